@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.20)
+
+file(STRINGS include/bitmill.h version_line REGEX "#define BITMILL_VERSION ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(bitmill VERSION ${version} LANGUAGES C)
+
+option(BITMILL_TESTS "Build the unit tests (needs cmocka)" OFF)
+option(BITMILL_WERROR "Treat warnings as errors" OFF)
+set(BITMILL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+include(cmake/compiler.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/kernels.cmake)
+include(cmake/matrix.cmake OPTIONAL)
+include(cmake/embed.cmake)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
+file(GLOB family_files CONFIGURE_DEPENDS families/*.json)
+bitmill_embed(BM_FAMILY_FILES families.c ${family_files})
+
+add_library(bitmill STATIC ${library_sources} ${CMAKE_CURRENT_BINARY_DIR}/families.c)
+target_include_directories(bitmill PUBLIC include PRIVATE src)
+target_link_libraries(bitmill PRIVATE bitmill_dependencies)
+
+file(GLOB command_sources CONFIGURE_DEPENDS cli/*.c)
+if(command_sources)
+  add_executable(bitmill_command ${command_sources})
+  set_target_properties(bitmill_command PROPERTIES OUTPUT_NAME bitmill)
+  target_link_libraries(bitmill_command PRIVATE bitmill m)
+endif()
+
+if(BITMILL_TESTS)
+  enable_testing()
+  add_subdirectory(tests/unit)
+endif()

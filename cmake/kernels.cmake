@@ -1,0 +1,1 @@
+# Compiler flags for the kernels.

@@ -1,0 +1,42 @@
+#include "base/error.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static void append(bm_error *err, const char *separator, const char *text) {
+    size_t used = strlen(err->message);
+    snprintf(err->message + used, sizeof err->message - used, "%s%s", separator, text);
+}
+
+void bm_error_set(bm_error *err, bitmill_status status, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(err->message, sizeof err->message, format, arguments);
+    va_end(arguments);
+    err->status = status;
+}
+
+void bm_error_set_system(bm_error *err, int errno_value, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(err->message, sizeof err->message, format, arguments);
+    va_end(arguments);
+    err->status = errno_value == ENOMEM ? BITMILL_ERROR_MEMORY : BITMILL_ERROR_IO;
+
+    char cause[256] = "unknown error";
+    strerror_r(errno_value, cause, sizeof cause);
+    append(err, ": ", cause);
+    if (errno_value == ENOSPC || errno_value == EDQUOT)
+        append(err, "; ", "the disk is full: free some space or write elsewhere");
+}
+
+void bm_error_prefix(bm_error *err, const char *format, ...) {
+    bm_error inner = *err;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(err->message, sizeof err->message, format, arguments);
+    va_end(arguments);
+    append(err, ": ", inner.message);
+}

@@ -1,0 +1,60 @@
+/* Files and folders, with errors that name the path. */
+#pragma once
+
+#include "base/memory.h"
+#include "base/text.h"
+
+/* An open file. Reads and writes name their offset, so threads share one. Zero-initialised means closed. */
+typedef struct bm_file {
+    const char *path; /* borrowed; NULL when closed */
+    int descriptor;
+    int64_t size; /* when it was opened */
+} bm_file;
+
+/* Follows symbolic links, and refuses anything but a regular file. */
+bool bm_file_open(bm_file *file, const char *path, bm_error *err);
+
+/* Makes a new file of `size` zero bytes. An old one is unlinked first, so no link leads a write elsewhere. */
+bool bm_file_create(bm_file *file, const char *path, int64_t size, bm_error *err);
+
+bool bm_file_read(const bm_file *file, int64_t offset, void *data, int64_t bytes, bm_error *err);
+bool bm_file_write(const bm_file *file, int64_t offset, const void *data, int64_t bytes, bm_error *err);
+
+/* Returns once the data would survive a power cut. */
+bool bm_file_sync(const bm_file *file, bm_error *err);
+void bm_file_close(bm_file *file);
+
+/* Appends a whole file, or a pipe, of at most `limit` bytes to `contents`. */
+bool bm_read_file(const char *path, int64_t limit, bm_text *contents, bm_error *err);
+
+/* Writes durably beside `path` and renames, so that `path` is never seen half written. */
+bool bm_replace_file(const char *path, const void *data, size_t bytes, bm_error *err);
+
+typedef enum bm_path_kind { BM_PATH_ABSENT, BM_PATH_FILE, BM_PATH_FOLDER, BM_PATH_OTHER } bm_path_kind;
+
+/* Follows symbolic links; a broken one is BM_PATH_OTHER. */
+bm_path_kind bm_path_kind_of(const char *path);
+
+char *bm_path_join(bm_arena *arena, const char *folder, const char *name, bm_error *err);
+char *bm_path_parent(bm_arena *arena, const char *path, bm_error *err);
+
+/* Absolute and free of links. The last components need not exist. */
+char *bm_path_resolve(bm_arena *arena, const char *path, bm_error *err);
+
+/* Whether resolved `path` is resolved `folder` or lies below it. */
+bool bm_path_within(const char *path, const char *folder);
+
+/* Whether a name from an index or a config stays below the folder that it is joined to. */
+bool bm_path_is_contained(const char *name);
+
+typedef BM_LIST(const char *) bm_names;
+
+/* Appends the entries' names, sorted bytewise. The names live in `arena`. */
+bool bm_list_folder(bm_arena *arena, const char *folder, bm_names *names, bm_error *err);
+
+/* Makes the folder and any missing parents. */
+bool bm_make_folder(const char *path, bm_error *err);
+
+/* Makes the folder's renames and removals durable. */
+bool bm_sync_folder(const char *path, bm_error *err);
+bool bm_free_disk(const char *folder, int64_t *bytes, bm_error *err);

@@ -1,0 +1,184 @@
+/* Parsing, and the checks that json-c leaves out. */
+#include "base/json.h"
+#include "base/quantity.h"
+#include "base/unicode.h"
+
+#include <json-c/json.h>
+
+static bm_json *syntax_error(const char *text, size_t offset, const char *name, const char *cause, bm_error *err) {
+    size_t line = 1, column = 1;
+    for (size_t i = 0; i < offset; i++) {
+        line += text[i] == '\n';
+        column = text[i] == '\n' ? 1 : column + (((unsigned char)text[i] & 0xC0) != 0x80);
+    }
+    bm_error_set(err, BITMILL_ERROR_INPUT, "%s: line %zu, column %zu: not valid JSON: %s", name, line, column, cause);
+    return NULL;
+}
+
+/* Walks text that json-c has accepted, beside its tree. json-c keeps the last of duplicate keys in silence, cuts keys
+ * at U+0000 and takes single quotes; each shows as a key in the text that the tree does not have in that place. */
+typedef struct {
+    const char *text;
+    size_t at, length;
+    size_t key_start;
+    const char *fault;
+} audit;
+
+static void skip_string(audit *a) {
+    a->key_start = a->at;
+    for (a->at++; a->at < a->length && a->text[a->at] != '"'; a->at++)
+        a->at += a->text[a->at] == '\\';
+}
+
+/* Counts the colons outside strings. */
+static size_t members_in_text(audit *a) {
+    size_t members = 0;
+    for (; a->at < a->length; a->at++) {
+        char c = a->text[a->at];
+        if (c == '"')
+            skip_string(a);
+        if (c == '\'') {
+            a->fault = "strings take double quotes";
+            break;
+        }
+        members += c == ':';
+    }
+    return members;
+}
+
+static size_t members_in_tree(const bm_json *json) {
+    size_t members = 0;
+    for (bm_json_member m = bm_json_first(json); m.key; m = bm_json_next(m))
+        members += 1 + members_in_tree(m.value);
+    for (size_t i = 0; bm_json_type_of(json) == BM_JSON_ARRAY && i < bm_json_count(json); i++)
+        members += members_in_tree(bm_json_at(json, i));
+    return members;
+}
+
+/* Moves to the second appearance of a key within one object. Slow, and only run when there is one. */
+static bool find_duplicate(audit *a) {
+    bm_json *seen = bm_json_new_object();
+    bool found = false;
+    for (; !found && a->at < a->length && a->text[a->at] != '}'; a->at += !found) {
+        char c = a->text[a->at];
+        if (c == '"') {
+            skip_string(a);
+        } else if (c == '{') {
+            a->at++;
+            found = find_duplicate(a);
+        } else if (c == ':') {
+            bm_text key = {0};
+            bm_text_append_bytes(&key, a->text + a->key_start, a->at - a->key_start);
+            bm_json *decoded = json_tokener_parse(bm_text_string(&key));
+            found = decoded && bm_json_has(seen, bm_json_string(decoded));
+            bm_json_put_null(seen, bm_json_string(decoded));
+            bm_json_free(decoded);
+            bm_text_free(&key);
+        }
+    }
+    bm_json_free(seen);
+    return found;
+}
+
+static bm_json *audited(bm_json *json, const char *text, size_t start, size_t end, const char *name, bm_error *err) {
+    audit a = {.text = text, .at = start, .length = end};
+    size_t members = members_in_text(&a);
+    if (!a.fault && members == members_in_tree(json))
+        return json;
+    bm_json_free(json);
+    if (a.fault)
+        return syntax_error(text, a.at, name, a.fault, err);
+    a.at = start;
+    if (!find_duplicate(&a)) { /* then json-c dropped a member that it had no memory for */
+        bm_fail_memory(err);
+        return NULL;
+    }
+    bm_text cause = {0};
+    bm_text_format(&cause, "the key %.*s appears twice", (int)(a.at - a.key_start), text + a.key_start);
+    syntax_error(text, a.key_start, name, bm_text_string(&cause), err);
+    bm_text_free(&cause);
+    return NULL;
+}
+
+/* Parses the value at `start` and leaves in `end` where it and the white space after it stop. */
+static bm_json *parse_value(const char *text, size_t start, size_t length, size_t *end, const char *name,
+                            bm_error *err) {
+    struct json_tokener *tokener = json_tokener_new_ex(BM_JSON_MAX_DEPTH);
+    if (!tokener) {
+        bm_fail_memory(err);
+        return NULL;
+    }
+    json_tokener_set_flags(tokener,
+                           JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS | JSON_TOKENER_VALIDATE_UTF8);
+    bm_json *json = json_tokener_parse_ex(tokener, text + start, (int)(length - start));
+    enum json_tokener_error cause = json_tokener_get_error(tokener);
+    *end = start + json_tokener_get_parse_end(tokener);
+    json_tokener_free(tokener);
+    if (bm_json_type_of(json) == BM_JSON_OBJECT || bm_json_type_of(json) == BM_JSON_ARRAY)
+        return audited(json, text, start, *end, name, err);
+    bm_json_free(json);
+    if (cause == json_tokener_success)
+        return syntax_error(text, start, name, "expected an object in { }", err);
+    if (cause == json_tokener_error_depth)
+        return syntax_error(text, *end, name, "nested deeper than the limit of 64 levels", err);
+    return syntax_error(text, *end, name,
+                        cause == json_tokener_continue ? "it ends too early" : json_tokener_error_desc(cause), err);
+}
+
+static bm_json *parse_between(const char *text, size_t start, size_t length, const char *filler, const char *name,
+                              bm_error *err) {
+    if (length > BM_JSON_MAX_BYTES) {
+        bm_error_set(err, BITMILL_ERROR_INPUT, "%s: %s of JSON is over the limit of %s", name,
+                     bm_show_size((int64_t)length).text, bm_show_size(BM_JSON_MAX_BYTES).text);
+        return NULL;
+    }
+    size_t end = 0;
+    bm_json *json = parse_value(text, start, length, &end, name, err);
+    while (json && end < length && text[end] && strchr(filler, text[end]))
+        end++;
+    if (!json || end == length)
+        return json;
+    bm_json_free(json);
+    return syntax_error(text, end, name, "more text follows the end", err);
+}
+
+bm_json *bm_json_parse(const char *text, size_t length, const char *name, bm_error *err) {
+    return parse_between(text, 0, length, " \t\r\n", name, err);
+}
+
+/* Where the first line that opens an object or array starts. Lines that hold a quoted key are no title. */
+static size_t skip_titles(const char *text) {
+    for (const char *line = text; *line;) {
+        const char *first = line + strspn(line, " \t"), *end = line + strcspn(line, "\r\n");
+        if (*first == '{' || (*first == '[' && !memchr(first, ']', (size_t)(end - first))))
+            return (size_t)(first - text);
+        if (*first == '"' && memchr(first, ':', (size_t)(end - first)))
+            return (size_t)(first - text);
+        line = end + (*end != '\0');
+    }
+    return 0;
+}
+
+static bm_json *load(const char *path, bool saved_by_hand, bm_error *err) {
+    bm_text text = {0};
+    bm_json *json = NULL;
+    if (bm_read_text(path, BM_JSON_MAX_BYTES, &text, err)) {
+        const char *data = bm_text_string(&text);
+        json = saved_by_hand ? parse_between(data, skip_titles(data), text.length, " \t\r\n`~\x1a", path, err)
+                             : bm_json_parse(data, text.length, path, err);
+    }
+    bm_text_free(&text);
+    if (!json || bm_json_type_of(json) == BM_JSON_OBJECT)
+        return json;
+    bm_json_free(json);
+    bm_error_set(err, BITMILL_ERROR_INPUT, "%s: expected a JSON object in { }, found a list", path);
+    return NULL;
+}
+
+bm_json *bm_json_load(const char *path, bm_error *err) {
+    return load(path, false, err);
+}
+
+bm_json *bm_json_load_saved(const char *path, bm_error *err) {
+    return load(path, true, err);
+}

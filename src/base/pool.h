@@ -1,0 +1,21 @@
+/* A fixed set of threads that run numbered tasks. */
+#pragma once
+
+#include "base/error.h"
+
+typedef struct bm_pool bm_pool;
+
+/* `worker` is below bm_pool_size and is never in two tasks at once, so it can pick scratch memory. */
+typedef bool bm_task(void *context, int64_t index, int worker, bm_error *err);
+
+/* The calling thread counts as one of `threads`. */
+bm_pool *bm_pool_new(int threads, bm_error *err);
+void bm_pool_free(bm_pool *pool);
+int bm_pool_size(const bm_pool *pool);
+
+/* Runs tasks 0 to count - 1, starting them in that order, and waits. After a failure no more start, and the error is
+ * that of the lowest failed task. A task must not call this. */
+bool bm_pool_run(bm_pool *pool, int64_t count, bm_task *task, void *context, bm_error *err);
+
+/* The same on workers 0 to `workers` - 1 only, when memory does not stretch to all. */
+bool bm_pool_run_on(bm_pool *pool, int workers, int64_t count, bm_task *task, void *context, bm_error *err);

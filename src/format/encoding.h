@@ -1,0 +1,68 @@
+/* An encoding is how one module lies on disk: a grid, and the tensors (parts) that hold its codes and scales. It is
+ * data, which packing.h interprets in both directions. Below, a matrix is [N, K] with G groups a row and b bits. */
+#pragma once
+
+#include "scheme/grid.h"
+
+enum { BM_MAX_PARTS = 5 };
+
+typedef enum bm_content {
+    BM_CODES, /* or the values of a BM_PLAIN encoding */
+    BM_SCALES,
+    BM_OFFSETS,      /* zero points or biases; for BM_INT the constant midpoint */
+    BM_TENSOR_SCALE, /* one F32 */
+    BM_INPUT_SCALE,  /* one float */
+    BM_SHAPE,        /* the integers N and K */
+    BM_GROUP_INDEX   /* I32 [K]: each column's group */
+} bm_content;
+
+/* Codes and zero points are b-bit fields of a little-endian bit stream, padded to whole elements of the part's dtype.
+ * Scales and biases are elements of the grid's scale type (a U8 part holds E4M3 or E8M0 bytes). */
+typedef enum bm_arrangement {
+    BM_BY_ROWS,          /* [N, K] or [N, G], a stream along each row; shared scales [ceil(N/block_rows), G] */
+    BM_BY_ROWS_BYTES,    /* the same with one byte a field */
+    BM_BY_ROWS_SIGNED,   /* the same with one two's-complement byte a field: the code less 2^(b-1) */
+    BM_WORDS_BY_COLUMNS, /* [K*b/32, N]: the words of BM_BY_ROWS, transposed */
+    BM_BY_COLUMNS,       /* [G, N], a stream along N */
+    BM_BY_COLUMNS_AWQ,   /* [K, N/8] or [G, N/8]: each word holds rows 0, 2, 4, 6, 1, 3, 5, 7 of eight */
+    BM_WORDS_DOWN_ROWS,  /* [ceil(N*b/32), G]: the words of BM_BY_COLUMNS, transposed */
+    BM_WHOLE             /* not divided by rows: the contents from BM_TENSOR_SCALE on, and one scale a tensor */
+} bm_arrangement;
+
+/* The same bytes under other dimensions. */
+typedef enum bm_dimensions {
+    BM_NATURAL,     /* as the arrangement says; one number is [1] */
+    BM_SQUEEZED,    /* without a last dimension of 1: one number is [], one scale a row is [N] */
+    BM_BLOCK_GRID,  /* [n, 1, G, 1] */
+    BM_GROUP_BYTES, /* [N, G, bytes of a group] */
+} bm_dimensions;
+
+typedef struct bm_part {
+    const char *suffix; /* after the module's name, static: ".qweight", "_blocks", or "" */
+    bm_content content;
+    bm_dtype dtype;
+    bm_arrangement arrangement;
+    bm_dimensions dimensions;
+    bool less_one; /* zero points are stored less one */
+} bm_part;
+
+typedef struct bm_encoding {
+    bm_grid grid;
+    int part_count;
+    bm_part parts[BM_MAX_PARTS]; /* the codes come first */
+} bm_encoding;
+
+/* One tensor that is its own values. */
+static inline bm_encoding bm_encoding_plain(bm_dtype dtype, const char *suffix) {
+    return (bm_encoding){.grid = {.scheme = bm_scheme_plain(dtype), .input_type = dtype, .scale_type = dtype},
+                         .part_count = 1,
+                         .parts = {{.suffix = suffix, .content = BM_CODES, .dtype = dtype}}};
+}
+
+/* The index of the part with this content, or -1. */
+static inline int bm_encoding_find(const bm_encoding *encoding, bm_content content) {
+    for (int i = 0; i < encoding->part_count; i++)
+        if (encoding->parts[i].content == content)
+            return i;
+    return -1;
+}

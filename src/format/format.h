@@ -1,0 +1,100 @@
+/* A format says how codes, scales and config are named and laid out. Each is one file and one row of the table. */
+#pragma once
+
+#include "base/json.h"
+#include "base/observer.h"
+#include "format/encoding.h"
+#include "model/module.h"
+#include "store/store.h"
+
+typedef struct bm_format bm_format;
+typedef struct bm_declaration bm_declaration;
+
+typedef enum bm_naming {
+    BM_NAMES_PER_EXPERT, /* the source's; quantized experts as 2-D modules "<block>.<expert>.<leaf>" */
+    BM_NAMES_STACKED,    /* the source's; experts as "<block>.<leaf>", [experts, rows, cols] */
+    BM_NAMES_MLX         /* mlx-lm's, with its changes of layout */
+} bm_naming;
+
+/* One matrix, or stack of them, to be stored. */
+typedef struct bm_request {
+    const bm_module *module;
+    int64_t rows, cols; /* as they will be stored, which MLX's split of a matrix can change */
+    bm_scheme scheme;   /* quantized */
+    bm_scheme base;     /* the plan's main scheme, for formats that fix some choices for the whole model */
+    bm_dtype dtype;     /* the model's float type in the output: BF16, F16 or F32 */
+} bm_request;
+
+/* One matrix, or stack of them, in the output. */
+typedef struct bm_entry {
+    const char *name;        /* the module's name there */
+    const bm_module *module; /* what it is made of; for a stack of separate experts, the first */
+    bm_scheme scheme;        /* BM_PLAIN if it is not quantized */
+    int64_t stack, rows, cols;
+} bm_entry;
+
+/* Everything that a manifest describes. */
+typedef struct bm_contents {
+    const bm_entry *entries; /* every matrix, quantized or not, in the order of the model's definition */
+    size_t entry_count;
+    const bm_tensor *tensors; /* every tensor, placed, in the order of the files */
+    size_t tensor_count;
+    bm_scheme base;
+    bool fp8_kv_cache;
+    const char *rounding;   /* "nearest", "search", "weighted" or "tuned" */
+    const char *family;     /* the family's name */
+    const char *base_model; /* a name for the source that is no local path */
+    int64_t alignment;      /* of an aligned container */
+    double optiq_target;    /* above 0 if OptiQ's allocator made the plan */
+
+    /* A recipe's manifest, if it is of this format; otherwise NULL. Its keys, order, patterns and labels are kept as
+     * far as they are true of `entries`. */
+    const bm_declaration *recipe;
+} bm_contents;
+
+typedef struct bm_document {
+    const char *path; /* static, within the output folder */
+    bm_json *json;    /* owned */
+    bm_json_style style;
+} bm_document;
+
+/* The JSON files of an output, but for the index. The first is config.json, which the caller starts as the source's
+ * without its quantization settings. */
+typedef struct bm_documents {
+    bm_document items[4];
+    int count;
+    const bm_json *manifest; /* the format's own: one of the items or a part of config.json; NULL for `dense` */
+} bm_documents;
+
+struct bm_format {
+    const char *name;
+    const char *default_scheme;
+    bm_kind bits_kind; /* what --bits means; BM_KEEP if nothing */
+    bm_container container;
+    bm_naming naming;
+    bool fuses_units;         /* its runtimes need a unit's members to share one scheme and one tensor scale */
+    bool quantizes_ends;      /* embedding and head get the chosen scheme by default */
+    const char *metadata;     /* the "format" in a safetensors header: "pt" or "mlx" */
+    const char *kv_scales[2]; /* what follows "<attention>." in the names of K and V scales; NULL if it has none */
+    const char *load_command; /* how to load an output, with %s for its folder; NULL if no stock runtime does */
+
+    /* How the format stores this, or an error that says why it cannot and what it can. The caller names the module.
+     * A ":decoded" scheme gives the grid to round on, and one plain BF16 part. */
+    bool (*encode)(const bm_request *request, bm_encoding *encoding, bm_error *err);
+
+    /* The scheme of this format that is closest to one from any format: of the same bits and group if there is one,
+     * and never narrower unless nothing is as wide. */
+    bm_scheme (*adapt)(bm_scheme scheme, bm_scheme base);
+
+    /* Writes the format's settings into the documents. Fails if it cannot declare this mix of schemes. */
+    bool (*compose)(const bm_contents *contents, bm_documents *documents, bm_error *err);
+};
+
+/* NULL past the last one. */
+const bm_format *bm_format_at(size_t index);
+
+/* A wrong name is a usage error that lists the choices. */
+const bm_format *bm_format_find(const char *name, bm_error *err);
+
+/* Removes every format's quantization settings from a config.json, at the top and in its text section. */
+void bm_strip_quantization(bm_json *config);

@@ -1,0 +1,23 @@
+/* What each serving runtime can load, as data, with the release that the data describes. */
+#pragma once
+
+#include "format/format.h"
+
+typedef struct bm_runtime bm_runtime;
+
+/* "vllm", "sglang", "transformers" or "mlx". A wrong name is a usage error. */
+const bm_runtime *bm_runtime_find(const char *name, bm_error *err);
+const char *bm_runtime_name(const bm_runtime *runtime);
+
+/* The format that --runtime alone implies, and the runtime that a format is first meant for (or NULL). */
+const bm_format *bm_runtime_format(const bm_runtime *runtime);
+const bm_runtime *bm_format_runtime(const bm_format *format);
+
+/* Whether the runtime loads this one matrix in this format, cut over `ranks` GPUs. If not, the error says why. */
+bool bm_runtime_accepts(const bm_runtime *runtime, const bm_format *format, const bm_entry *entry, int ranks,
+                        bm_error *err);
+
+/* The same for a whole output, with the rules that span modules. The error names the first module at fault, how many
+ * share the fault, and the options for a plan that would load: a scheme, a --set, a --tp or a format. */
+bool bm_runtime_accepts_all(const bm_runtime *runtime, const bm_format *format, const bm_contents *contents,
+                            const bm_json *config, int ranks, bm_error *err);

@@ -1,0 +1,30 @@
+/* What all commands share: setting up the machine, and turning a result or an error into the job's strings. */
+#pragma once
+
+#include "base/machine.h"
+#include "jobs/options.h"
+#include "source/source.h"
+
+/* One call of a command. */
+typedef struct bm_call {
+    const bm_options *options;
+    bm_machine machine;
+    const char *const *models;
+    size_t model_count;
+    const char *output; /* NULL if none was given */
+    bm_json *result;    /* an object for the command to fill; "seconds", "peak_memory", "notes" and "warnings" follow */
+} bm_call;
+
+typedef struct bm_command {
+    const char *name;
+    bool needs_output;
+    bool forward_pass; /* the default memory cap is then half of what is available; also whenever --text is given */
+    bool (*run)(bm_call *call, bm_error *err);
+    void (*summarise)(const bm_json *result, bm_text *out); /* from src/report/ */
+} bm_command;
+
+bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const char *const *models, size_t model_count,
+                          const char *output);
+
+/* Opens a model with the call's --family files. */
+bm_source *bm_call_open(const bm_call *call, const char *model, bm_error *err);

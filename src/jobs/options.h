@@ -1,0 +1,25 @@
+/* A job's options, checked as they are set. 0 or NULL means not given. */
+#pragma once
+
+#include "base/file.h"
+
+typedef struct bm_options {
+    const char *format, *scheme, *recipe, *runtime, *allocator, *rounding, *kv_cache, *dtype;
+    int64_t bits, group_size, tp, shard_size;
+    double target_bpw;
+    const char *candidates;
+    bm_names sets, drops;
+    bool force;
+
+    const char *source, *text, *prompt;
+    int64_t windows, window, tokens;
+
+    bm_names families;
+    int64_t threads, memory;
+    const char *cpu;
+
+    bm_arena arena; /* owns the strings */
+} bm_options;
+
+bool bm_options_set(bm_options *options, const char *name, const char *value, bm_error *err);
+void bm_options_free(bm_options *options);

@@ -1,0 +1,42 @@
+/* A grid is a scheme as one format stores it: what the scales may be, and the plain rule of the format's vendor.
+ * `nearest` runs that rule to the bit. Every other rounding heeds only the limits. */
+#pragma once
+
+#include "scheme/scheme.h"
+
+/* Each serves the kinds that its comment lists. docs/rounding.md gives the arithmetic. */
+typedef enum bm_plain_rule {
+    BM_RULE_MLX,                /* affine, nvfp4, mxfp4, mxfp8 */
+    BM_RULE_AUTOROUND,          /* int, uint; in F32 */
+    BM_RULE_COMPRESSED_TENSORS, /* int, uint, fp8, nvfp4, mxfp4, mxfp8; in the input type */
+    BM_RULE_MODELOPT,           /* fp8, nvfp4, mxfp8 */
+    BM_RULE_COUNT
+} bm_plain_rule;
+
+typedef enum bm_tensor_scale {
+    BM_NO_TENSOR_SCALE,
+    BM_TENSOR_SCALE_MULTIPLIES,
+    BM_TENSOR_SCALE_DIVIDES
+} bm_tensor_scale;
+
+typedef struct bm_grid {
+    bm_scheme scheme;
+    bm_plain_rule rule;
+    bm_dtype input_type; /* the vendor holds weights in this type, so `nearest` is given values that it holds exactly */
+    bm_dtype scale_type; /* of scales and affine biases: BF16, F16, F32, F8_E4M3 or F8_E8M0 */
+    bm_tensor_scale tensor_scale; /* of NVFP4; a stored input scale goes the same way */
+    int32_t least_zero_point;     /* 1 where the format stores the zero point less one */
+    bool signed_scales;           /* whether the format's runtimes take negative scales */
+} bm_grid;
+
+/* Whether rounding needs the largest magnitude of the whole matrix before it starts. */
+static inline bool bm_grid_needs_peak(const bm_grid *grid) {
+    return grid->tensor_scale != BM_NO_TENSOR_SCALE ||
+           (bm_scheme_is_quantized(grid->scheme) && grid->scheme.block_rows == 0);
+}
+
+/* The input scale to store for inputs whose largest magnitude is `input_peak`. */
+float bm_grid_input_scale(const bm_grid *grid, float input_peak);
+
+/* The peak that a stored input scale stands for. */
+float bm_grid_input_peak(const bm_grid *grid, float input_scale);

@@ -1,0 +1,163 @@
+#include "scheme/scheme.h"
+
+#include "base/sizes.h"
+#include "base/text.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { LARGEST_GROUP = 1 << 20 };
+
+static const struct {
+    const char *name;
+    bm_scheme scheme;
+} FIXED[] = {
+    {"keep", {.kind = BM_KEEP}},
+    {"bf16", {.kind = BM_PLAIN, .bits = 16, .block_rows = 1, .dtype = BM_BF16}},
+    {"f16", {.kind = BM_PLAIN, .bits = 16, .block_rows = 1, .dtype = BM_F16}},
+    {"f32", {.kind = BM_PLAIN, .bits = 32, .block_rows = 1, .dtype = BM_F32}},
+    {"nvfp4", {.kind = BM_NVFP4, .bits = 4, .group = 16, .block_rows = 1}},
+    {"nvfp4-a4", {.kind = BM_NVFP4, .bits = 4, .group = 16, .block_rows = 1, .activations = BM_ACTIVATIONS_STATIC}},
+    {"mxfp4", {.kind = BM_MXFP4, .bits = 4, .group = 32, .block_rows = 1}},
+    {"mxfp8", {.kind = BM_MXFP8, .bits = 8, .group = 32, .block_rows = 1}},
+    {"fp8", {.kind = BM_FP8, .bits = 8, .activations = BM_ACTIVATIONS_STATIC}},
+    {"fp8-channel", {.kind = BM_FP8, .bits = 8, .block_rows = 1, .activations = BM_ACTIVATIONS_DYNAMIC}},
+    {"fp8-block", {.kind = BM_FP8, .bits = 8, .group = 128, .block_rows = 128, .activations = BM_ACTIVATIONS_DYNAMIC}},
+};
+
+static const char *const INTEGER_KINDS[BM_KIND_COUNT] = {[BM_INT] = "int", [BM_UINT] = "uint", [BM_AFFINE] = "affine"};
+static const char *const ACTIVATIONS[] = {"a16", "dynamic", "static"};
+
+bm_scheme bm_scheme_plain(bm_dtype dtype) {
+    return (bm_scheme){.kind = BM_PLAIN, .bits = bm_dtype_bits(dtype), .block_rows = 1, .dtype = dtype};
+}
+
+bm_scheme bm_scheme_integer(bm_kind kind, int bits, int group) {
+    return (bm_scheme){.kind = kind, .bits = bits, .group = group, .block_rows = 1};
+}
+
+/* Takes `label` and a number from 1 to `most` off the front of `*at`. */
+static bool take_number(const char **at, const char *label, int32_t most, int32_t *number) {
+    if (!bm_starts_with(*at, label) || !isdigit((unsigned char)(*at)[strlen(label)]))
+        return false;
+    char *end = NULL;
+    long value = strtol(*at + strlen(label), &end, 10);
+    *at = end;
+    *number = (int32_t)bm_min(value, most);
+    return value >= 1 && value <= most;
+}
+
+static bool parse_grouping(const char *at, bm_scheme *scheme) {
+    scheme->block_rows = !bm_equal(at, "-tensor");
+    return bm_equal(at, "-tensor") || bm_equal(at, "-channel") ||
+           (take_number(&at, "-g", LARGEST_GROUP, &scheme->group) && !*at);
+}
+
+static bool parse_stem(const char *stem, bm_scheme *scheme) {
+    for (size_t i = 0; i < BM_COUNT(FIXED); i++) {
+        if (bm_equal(stem, FIXED[i].name)) {
+            *scheme = FIXED[i].scheme;
+            return true;
+        }
+    }
+    for (int kind = BM_INT; kind <= BM_AFFINE; kind++) {
+        const char *at = stem;
+        *scheme = (bm_scheme){.kind = (bm_kind)kind};
+        if (take_number(&at, INTEGER_KINDS[kind], 8, &scheme->bits))
+            return scheme->bits >= 2 && parse_grouping(at, scheme);
+    }
+    *scheme = bm_scheme_named("fp8-block");
+    return take_number(&stem, "fp8-block", LARGEST_GROUP, &scheme->block_rows) &&
+           take_number(&stem, "x", LARGEST_GROUP, &scheme->group) && !*stem;
+}
+
+static bool parse_suffix(const char *suffix, bm_scheme *scheme) {
+    if (!bm_scheme_is_quantized(*scheme))
+        return false;
+    for (size_t i = 0; i < BM_COUNT(ACTIVATIONS); i++) {
+        if (bm_equal(suffix, ACTIVATIONS[i])) {
+            scheme->activations = (bm_activations)i;
+            return true;
+        }
+    }
+    scheme->f32_scales |= bm_equal(suffix, "f32");
+    scheme->decoded |= bm_equal(suffix, "decoded");
+    return bm_equal(suffix, "f32") || bm_equal(suffix, "decoded");
+}
+
+bool bm_scheme_parse(const char *text, bm_scheme *scheme, bm_error *err) {
+    bm_scheme_text lower = {{0}};
+    bool ok = strlen(text) < sizeof lower.text;
+    for (size_t i = 0; ok && text[i]; i++)
+        lower.text[i] = (char)tolower((unsigned char)text[i]);
+    char *rest = NULL;
+    const char *stem = strtok_r(lower.text, ":", &rest);
+    ok = ok && stem && parse_stem(stem, scheme);
+    for (const char *suffix; ok && (suffix = strtok_r(NULL, ":", &rest));)
+        ok = parse_suffix(suffix, scheme);
+    return ok || bm_fail(err, BITMILL_ERROR_USAGE,
+                         "unknown scheme '%.100s'; write intB-gG, uintB-gG or affineB-gG (such as int4-g128, with B "
+                         "from 2 to 8, or -channel for -gG), or one of nvfp4, nvfp4-a4, mxfp4, mxfp8, fp8, "
+                         "fp8-channel, fp8-block, bf16, f16, f32, keep",
+                         text);
+}
+
+bm_scheme bm_scheme_named(const char *name) {
+    bm_scheme scheme = {0};
+    bm_error ignored;
+    return bm_scheme_parse(name, &scheme, &ignored) ? scheme : (bm_scheme){0};
+}
+
+/* Writes the name without suffixes, and gives the activations that this name implies. */
+static bm_activations show_stem(bm_scheme scheme, bm_scheme_text *shown) {
+    const size_t size = sizeof shown->text;
+    size_t best = BM_COUNT(FIXED);
+    for (size_t i = 0; i < BM_COUNT(FIXED); i++)
+        if (bm_scheme_same_values(scheme, FIXED[i].scheme) &&
+            (best == BM_COUNT(FIXED) || scheme.activations == FIXED[i].scheme.activations))
+            best = i;
+    if (best < BM_COUNT(FIXED)) {
+        snprintf(shown->text, size, "%s", FIXED[best].name);
+        return FIXED[best].scheme.activations;
+    }
+    if (scheme.kind == BM_FP8) {
+        snprintf(shown->text, size, "fp8-block%dx%d", scheme.block_rows, scheme.group);
+        return BM_ACTIVATIONS_DYNAMIC;
+    }
+    const char *kind = INTEGER_KINDS[scheme.kind];
+    if (!kind)
+        snprintf(shown->text, size, "%s", scheme.kind == BM_PLAIN ? bm_dtype_long_name(scheme.dtype) : "unknown");
+    else if (scheme.group)
+        snprintf(shown->text, size, "%s%d-g%d", kind, scheme.bits, scheme.group);
+    else
+        snprintf(shown->text, size, "%s%d-%s", kind, scheme.bits, scheme.block_rows ? "channel" : "tensor");
+    return BM_ACTIVATIONS_FLOAT;
+}
+
+bm_scheme_text bm_scheme_show(bm_scheme scheme) {
+    bm_scheme_text shown;
+    bool implied = show_stem(scheme, &shown) == scheme.activations;
+    size_t used = strlen(shown.text);
+    snprintf(shown.text + used, sizeof shown.text - used, "%s%s%s%s", implied ? "" : ":",
+             implied ? "" : ACTIVATIONS[scheme.activations], scheme.f32_scales ? ":f32" : "",
+             scheme.decoded ? ":decoded" : "");
+    return shown;
+}
+
+bool bm_scheme_same_values(bm_scheme a, bm_scheme b) {
+    return a.kind == b.kind && a.bits == b.bits && a.group == b.group && a.block_rows == b.block_rows &&
+           (a.kind != BM_PLAIN || a.dtype == b.dtype);
+}
+
+bool bm_scheme_equal(bm_scheme a, bm_scheme b) {
+    return bm_scheme_same_values(a, b) && a.activations == b.activations && a.f32_scales == b.f32_scales &&
+           a.decoded == b.decoded;
+}
+
+double bm_scheme_width(bm_scheme scheme) {
+    static const int BITS_PER_GROUP[BM_KIND_COUNT] = {
+        [BM_INT] = 16, [BM_UINT] = 20, [BM_AFFINE] = 32, [BM_FP8] = 32, [BM_NVFP4] = 8, [BM_MXFP4] = 8, [BM_MXFP8] = 8};
+    double shared_by = (double)scheme.group * scheme.block_rows;
+    return scheme.kind == BM_KEEP ? 64 : scheme.bits + (shared_by > 0 ? BITS_PER_GROUP[scheme.kind] / shared_by : 0);
+}

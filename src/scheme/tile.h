@@ -1,0 +1,33 @@
+/* The quantized tile: some whole rows of a matrix as codes and scales. A rounding makes one, and a format packs it. */
+#pragma once
+
+#include "kernels/kernels.h"
+#include "scheme/grid.h"
+
+typedef struct bm_tile {
+    const bm_grid *grid;
+    int64_t rows, cols, groups;
+    uint8_t *codes;     /* [rows][cols], one a byte: an unsigned integer, or the bits of an E2M1 or E4M3 number */
+    float *scales;      /* [rows][groups], each exact in the grid's scale type; rows that share a scale each hold it */
+    float *offsets;     /* [rows][groups]: zero points of BM_UINT, biases of BM_AFFINE; otherwise unspecified */
+    float tensor_scale; /* as stored; 1 where the grid has none */
+    float input_scale;  /* as stored, with static activations */
+    const int32_t *group_of; /* [cols], borrowed; NULL unless a GPTQ source has its columns out of group order */
+    void *scratch;           /* for whatever rounds, packs or unpacks this tile */
+} bm_tile;
+
+/* The memory that bm_tile_at needs. Nothing is kept in it between tiles. */
+int64_t bm_tile_bytes(const bm_grid *grid, int64_t rows, int64_t cols);
+
+/* Lays a tile out in `memory`, which came from bm_allocate. */
+bm_tile bm_tile_at(void *memory, const bm_grid *grid, int64_t rows, int64_t cols);
+
+/* Some rows of a tile, sharing its memory and its scratch. */
+bm_tile bm_tile_rows(const bm_tile *tile, int64_t first, int64_t count);
+
+/* Writes the values, [rows][cols]. Gives their largest magnitude, which is not finite if any value is not. */
+float bm_tile_decode(const bm_kernels *kernels, const bm_tile *tile, float *values);
+
+/* Puts a tile on another grid of the same values (bm_scheme_same_values) without touching its codes: rounds the scales
+ * to the new type and turns the tensor and input scales round. False if the grid's limits cannot hold it. */
+bool bm_tile_regrid(const bm_kernels *kernels, bm_tile *tile, const bm_grid *grid);

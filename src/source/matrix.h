@@ -1,0 +1,43 @@
+/* A logical matrix, [outputs, inputs], over stored tensors of any encoding: all of one, one expert of a stack, half of
+ * a fused pair, a transposed one, or several joined. It is a small value that borrows from its source. */
+#pragma once
+
+#include "format/stored.h"
+
+typedef struct bm_matrix {
+    int64_t rows, cols;
+
+    /* What lies underneath: the rows of `stored`, or else those of `pieces`, one after another or taken in turn. */
+    const bm_stored *stored;
+    const struct bm_matrix *pieces;
+    int32_t piece_count;
+    bool interleaved;
+
+    /* Element (r, c) is underneath at (first_row + r * row_step, c),
+     * or if transposed at (first_row + c * row_step, first_col + r * col_step). */
+    bool transposed;
+    int64_t first_row, row_step, first_col, col_step;
+
+    int64_t width; /* of the rows underneath; a plain tensor can be seen at any width that divides it */
+    float addend;  /* added to every value */
+} bm_matrix;
+
+/* All of `stored`, a stack as one tall matrix. */
+bm_matrix bm_matrix_of(const bm_stored *stored);
+
+/* Rows first, first + step, … */
+bm_matrix bm_matrix_rows(bm_matrix matrix, int64_t first, int64_t count, int64_t step);
+
+/* Of a matrix that is not transposed, or that is the whole transpose of one. */
+bm_matrix bm_matrix_transpose(bm_matrix matrix);
+
+/* `pieces` have equal widths, and equal heights if interleaved. They must outlive the result. */
+bm_matrix bm_matrix_join(const bm_matrix *pieces, int count, bool interleaved);
+
+/* Whether its rows are rows of one stored module, so that codes can be read as well as values. */
+static inline bool bm_matrix_is_direct(const bm_matrix *matrix) {
+    return matrix->stored && !matrix->transposed && matrix->addend == 0;
+}
+
+/* The stored module under its first row, for messages. */
+const bm_stored *bm_matrix_origin(const bm_matrix *matrix);

@@ -1,0 +1,23 @@
+/* Reading logical matrices. Each thread has a reader of its own, whose buffers grow as needed up to a known size. */
+#pragma once
+
+#include "scheme/tile.h"
+#include "source/matrix.h"
+
+typedef struct bm_reader bm_reader;
+
+/* Layouts whose rows are scattered on disk are read ahead by about `window_bytes`; a few MiB serve well. */
+bm_reader *bm_reader_new(const bm_store *store, const bm_kernels *kernels, int64_t window_bytes, bm_error *err);
+void bm_reader_free(bm_reader *reader);
+
+/* The most that a reader holds while reading this matrix. */
+int64_t bm_reader_bytes(const bm_matrix *matrix, int64_t window_bytes);
+
+/* Decodes any number of rows into `values`, [count][cols]. Integer tensors are read as their numbers. A value that is
+ * not finite is an error that names the file, the tensor and the place. Unless NULL, `peak` is raised to the largest
+ * magnitude. */
+bool bm_read_values(bm_reader *reader, const bm_matrix *matrix, int64_t first, int64_t count, float *values,
+                    float *peak, bm_error *err);
+
+/* Fills a tile, which is on the stored grid, with the rows from `first` of a direct, quantized matrix. */
+bool bm_read_codes(bm_reader *reader, const bm_matrix *matrix, int64_t first, bm_tile *tile, bm_error *err);

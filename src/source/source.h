@@ -1,0 +1,58 @@
+/* A checkpoint of any format, seen as the model that it holds: modules with roles, under the published model's names,
+ * each readable as logical matrices. Once open it does not change, and threads may share it. */
+#pragma once
+
+#include "model/family.h"
+#include "source/matrix.h"
+
+typedef struct bm_weight {
+    bm_module module;
+    const bm_stored *stored; /* where it comes from; the first, if joined from several */
+    bm_matrix matrix;        /* the matrix, or a stack's first */
+    int64_t stack_stride;    /* rows underneath from one expert of a stack to the next */
+    int32_t rank;            /* the published tensor's shape, where the module is all of one */
+    int64_t shape[BM_MAX_RANK];
+} bm_weight;
+
+typedef struct bm_source {
+    bm_store *store;
+    bm_declaration *declaration; /* NULL if it declares no quantization */
+    bm_family *family;
+    const bm_json *config;      /* config.json, or NULL */
+    const bm_json *text_config; /* its section for the language model, or the same */
+    const char *format;         /* "dense", or as bm_declared.kind */
+    const char *layer_prefix;   /* "model.layers."; NULL if no layers were found */
+    int32_t layer_count;        /* without MTP layers */
+    int32_t expert_count;       /* routed experts in a layer that has them */
+    bm_dtype dtype;             /* of most of its plain floats */
+    bm_stored_list stored;
+    BM_LIST(bm_weight) weights; /* in the order of the model's definition: embedding, layers, final norm, head, rest */
+    bm_map by_name;             /* a tensor's published name, to its (first) weight */
+    int32_t *experts;           /* [layer][bias?][projection][expert]: an index into `weights`, or -1 */
+    bm_arena arena;
+} bm_source;
+
+/* `family_files` add to the built-in families, and may be NULL. */
+bm_source *bm_source_open(const char *path, const bm_names *family_files, bm_observer *observer, bm_error *err);
+void bm_source_close(bm_source *source);
+
+/* The matrix of a weight, or of one expert of a stack. */
+bm_matrix bm_weight_matrix(const bm_weight *weight, int32_t index_in_stack);
+
+/* Each gives NULL when the model has no such tensor. Names include ".weight" where the tensor's does. */
+const bm_weight *bm_source_find(const bm_source *source, const char *name);
+
+/* `name` follows "<layer_prefix><layer>.": "self_attn.q_proj.weight". */
+const bm_weight *bm_source_in_layer(const bm_source *source, int32_t layer, const char *name);
+
+/* `name` stands beside the layers: "norm.weight" for "model.norm.weight". */
+const bm_weight *bm_source_beside_layers(const bm_source *source, const char *name);
+
+/* The token embedding, and the head: the embedding itself where the two are tied. */
+const bm_weight *bm_source_embedding(const bm_source *source);
+const bm_weight *bm_source_head(const bm_source *source);
+
+/* One routed expert's projection, or its bias, however experts are stored. Fills `matrix` and gives the weight that
+ * holds it. */
+const bm_weight *bm_source_expert(const bm_source *source, int32_t layer, int32_t expert, bm_projection projection,
+                                  bool bias, bm_matrix *matrix);
