@@ -1,0 +1,192 @@
+#include "matrix/algebra.h"
+
+#include "base/sizes.h"
+#include "matrix/blas.h"
+
+#include <math.h>
+#include <string.h>
+
+enum {
+    TILE = 512,  /* the longest side of one task's output: the BLAS is at full speed, and its buffers stay small */
+    PANEL = 128, /* the same for triangular work, which has less to share out */
+    VECTOR = 16
+};
+
+/* One side cut into nearly equal parts. */
+typedef struct {
+    int64_t length, size, count;
+} cut;
+
+static cut cut_side(int64_t length, int64_t most) {
+    int64_t size = length ? bm_round_up(bm_ceil_div(length, bm_ceil_div(length, most)), VECTOR) : 1;
+    return (cut){length, size, bm_ceil_div(length, size)};
+}
+
+static int64_t part_length(cut side, int64_t index) {
+    return bm_min(side.size, side.length - index * side.size);
+}
+
+static bm_view rows_of(bm_view view, cut side, int64_t index) {
+    return bm_view_rows(view, index * side.size, part_length(side, index));
+}
+
+static bm_view cols_of(bm_view view, cut side, int64_t index) {
+    return bm_view_cols(view, index * side.size, part_length(side, index));
+}
+
+typedef struct operation {
+    void (*part)(const struct operation *self, int64_t index);
+    float alpha, beta;
+    bm_view a, b, out;
+    cut down, across;
+} operation;
+
+static bool run_part(void *context, int64_t index, int worker, bm_error *err) {
+    (void)worker, (void)err;
+    const operation *work = context;
+    work->part(work, index);
+    return true;
+}
+
+static void run(bm_pool *pool, operation *work, int64_t parts) {
+    bm_error never;
+    if (pool && parts > 1)
+        bm_pool_run(pool, parts, run_part, work, &never);
+    else
+        for (int64_t i = 0; i < parts; i++)
+            work->part(work, i);
+}
+
+static int turn(bool transposed) {
+    return transposed ? BM_TRANSPOSED : BM_AS_IS;
+}
+
+/* The BLAS refuses a stride of 0 even where there is nothing to read. */
+static int stride(bm_view view) {
+    return (int)bm_max(view.stride, 1);
+}
+
+/* ---- Products ---- */
+
+static void multiply_tile(float alpha, bm_view a, bm_view b, float beta, bm_view out) {
+    const bm_blas *blas = bm_blas_routines();
+    if (out.rows > 1 || a.transposed || !a.cols) {
+        blas->sgemm(BM_ROW_MAJOR, turn(a.transposed), turn(b.transposed), (int)out.rows, (int)out.cols, (int)a.cols,
+                    alpha, a.data, stride(a), b.data, stride(b), beta, out.data, stride(out));
+        return;
+    }
+    /* One row: sgemm would copy all of b first. Some sgemv multiply by a zero beta, and so keep a NaN. */
+    if (beta == 0)
+        memset(out.data, 0, (size_t)out.cols * sizeof(float));
+    bm_view stored = b.transposed ? bm_view_transpose(b) : b;
+    blas->sgemv(BM_ROW_MAJOR, turn(!b.transposed), (int)stored.rows, (int)stored.cols, alpha, b.data, stride(b), a.data,
+                1, beta, out.data, 1);
+}
+
+static void multiply_part(const operation *work, int64_t index) {
+    int64_t i = index / work->across.count, j = index % work->across.count;
+    multiply_tile(work->alpha, rows_of(work->a, work->down, i), cols_of(work->b, work->across, j), work->beta,
+                  cols_of(rows_of(work->out, work->down, i), work->across, j));
+}
+
+void bm_multiply(bm_pool *pool, float alpha, bm_view a, bm_view b, float beta, bm_view out) {
+    if (out.transposed) {
+        bm_multiply(pool, alpha, bm_view_transpose(b), bm_view_transpose(a), beta, bm_view_transpose(out));
+        return;
+    }
+    operation work = {multiply_part, alpha, beta, a, b, out, cut_side(out.rows, TILE), cut_side(out.cols, TILE)};
+    run(pool, &work, work.down.count * work.across.count);
+}
+
+static void gram_part(const operation *work, int64_t index) {
+    int64_t i = index / work->down.count, j = index % work->down.count;
+    if (j > i)
+        return;
+    bm_view left = bm_view_transpose(cols_of(work->a, work->down, i));
+    bm_view out = cols_of(rows_of(work->out, work->down, i), work->down, j);
+    if (j < i)
+        multiply_tile(work->alpha, left, cols_of(work->a, work->down, j), work->beta, out);
+    else
+        bm_blas_routines()->ssyrk(BM_ROW_MAJOR, BM_LOWER, turn(left.transposed), (int)out.rows, (int)left.cols,
+                                  work->alpha, left.data, stride(left), work->beta, out.data, stride(out));
+}
+
+void bm_gram(bm_pool *pool, float alpha, bm_view x, float beta, bm_view out) {
+    operation work = {gram_part, alpha, beta, .a = x, .out = out, .down = cut_side(out.rows, TILE)};
+    run(pool, &work, work.down.count * work.down.count);
+}
+
+void bm_mirror_lower(bm_view out) {
+    for (int64_t top = 0; top < out.rows; top += VECTOR) /* in bands, so that writes fill whole cache lines */
+        for (int64_t c = 0, end = bm_min(top + VECTOR, out.rows); c < end; c++)
+            for (int64_t r = bm_max(top, c + 1); r < end; r++)
+                out.data[c * out.stride + r] = out.data[r * out.stride + c];
+}
+
+/* ---- Triangles ---- */
+
+/* Halves the triangle until it is small, so that most of the work is products, which run faster than strsm. */
+static void solve_columns(bm_view triangle, bm_view out) {
+    int64_t n = triangle.rows;
+    if (n <= PANEL) {
+        bm_view stored = out.transposed ? bm_view_transpose(out) : out;
+        bm_blas_routines()->strsm(BM_ROW_MAJOR, out.transposed ? BM_FROM_RIGHT : BM_FROM_LEFT, BM_LOWER,
+                                  turn(triangle.transposed != out.transposed), BM_NOT_UNIT, (int)stored.rows,
+                                  (int)stored.cols, 1, triangle.data, stride(triangle), out.data, stride(out));
+        return;
+    }
+    int64_t half = bm_round_up(n / 2, VECTOR);
+    int64_t start[2] = {0, half}, length[2] = {half, n - half};
+    int first = triangle.transposed, second = !first; /* an upper triangle is solved from its end */
+    bm_view known = bm_view_rows(out, start[first], length[first]);
+    bm_view rest = bm_view_rows(out, start[second], length[second]);
+    solve_columns(bm_view_part(triangle, start[first], length[first], start[first], length[first]), known);
+    bm_multiply(NULL, -1, bm_view_part(triangle, start[second], length[second], start[first], length[first]), known, 1,
+                rest);
+    solve_columns(bm_view_part(triangle, start[second], length[second], start[second], length[second]), rest);
+}
+
+static void solve_part(const operation *work, int64_t index) {
+    solve_columns(work->a, cols_of(work->out, work->across, index));
+}
+
+void bm_solve_triangular(bm_pool *pool, bm_view triangle, bm_view out) {
+    operation work = {solve_part, .a = triangle, .out = out, .across = cut_side(out.cols, 2 * PANEL)};
+    run(pool, &work, out.rows ? work.across.count : 0);
+}
+
+static void invert_part(const operation *work, int64_t index) {
+    bm_view out = cols_of(work->out, work->across, index);
+    int64_t first = index * work->across.size, rest = out.rows - first;
+    for (int64_t r = 0; r < out.rows; r++)
+        memset(bm_view_at(out, r, 0), 0, (size_t)out.cols * sizeof(float));
+    for (int64_t c = 0; c < out.cols; c++)
+        *bm_view_at(out, first + c, c) = 1;
+    solve_columns(bm_view_part(work->a, first, rest, first, rest), bm_view_rows(out, first, rest));
+}
+
+void bm_invert_lower(bm_pool *pool, bm_view lower, bm_view out) {
+    operation work = {invert_part, .a = lower, .out = out, .across = cut_side(out.cols, PANEL)};
+    run(pool, &work, work.across.count);
+}
+
+static bool factor_small(bm_view out) {
+    int n = (int)out.rows, step = stride(out), info = 0;
+    bm_blas_routines()->spotrf("U", &n, out.data, &step, &info, 1); /* Fortran's upper triangle is our lower */
+    for (int64_t i = 0; i < n && !info; i++)
+        info = !isfinite(*bm_view_at(out, i, i));
+    return !info;
+}
+
+bool bm_cholesky(bm_pool *pool, bm_view out) {
+    int64_t n = out.rows, half = bm_round_up(n / 2, VECTOR);
+    if (n <= PANEL)
+        return factor_small(out);
+    bm_view corner = bm_view_part(out, 0, half, 0, half), rest = bm_view_part(out, half, n - half, half, n - half);
+    bm_view beside = bm_view_transpose(bm_view_part(out, half, n - half, 0, half));
+    if (!bm_cholesky(pool, corner))
+        return false;
+    bm_solve_triangular(pool, corner, beside);
+    bm_gram(pool, -1, beside, 1, rest);
+    return bm_cholesky(pool, rest);
+}

@@ -1,0 +1,138 @@
+/* Each operation against sums in double precision, on shapes that cross its tiles, and on any number of threads. */
+#include "unit.h"
+
+#include "base/memory.h"
+#include "matrix/algebra.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+static bm_pool *pool;
+
+/* Values in [-1, 1), in rows that are longer in memory than they seem. */
+static bm_view random_view(int64_t rows, int64_t cols, bool transposed) {
+    static uint32_t state = 1;
+    bm_error err;
+    bm_view view = {NULL, rows, cols, (transposed ? rows : cols) + 3, transposed};
+    int64_t count = (transposed ? cols : rows) * view.stride;
+    view.data = bm_allocate(count, sizeof(float), &err);
+    assert_non_null(view.data);
+    for (int64_t i = 0; i < count; i++)
+        view.data[i] = (float)((state = state * 1664525 + 1013904223) >> 8) / (1 << 23) - 1;
+    return view;
+}
+
+static bm_view copy_of(bm_view view) {
+    bm_view copy = random_view(view.rows, view.cols, view.transposed);
+    memcpy(copy.data, view.data, (size_t)((view.transposed ? view.cols : view.rows) * view.stride) * sizeof(float));
+    return copy;
+}
+
+static void assert_same_bits_and_free(bm_view a, bm_view b) {
+    assert_memory_equal(a.data, b.data, (size_t)((a.transposed ? a.cols : a.rows) * a.stride) * sizeof(float));
+    free(a.data);
+    free(b.data);
+}
+
+/* On a sample of the elements, in every tile. */
+static void assert_product(bm_view a, bm_view b, bm_view expected) {
+    for (int64_t i = 0; i < expected.rows * expected.cols; i += 1 + expected.rows * expected.cols / 3001) {
+        int64_t r = i / expected.cols, c = i % expected.cols;
+        double sum = 0;
+        for (int64_t k = 0; k < a.cols; k++)
+            sum += (double)*bm_view_at(a, r, k) * *bm_view_at(b, k, c);
+        assert_true(fabs(sum - *bm_view_at(expected, r, c)) < 1e-3);
+    }
+}
+
+static void clear_upper(bm_view square) {
+    for (int64_t r = 0; r < square.rows; r++)
+        for (int64_t c = r + 1; c < square.cols; c++)
+            *bm_view_at(square, r, c) = 0;
+}
+
+static void products_in_every_layout(void **state) {
+    (void)state;
+    const int64_t shapes[][3] = {{530, 600, 37}, {1, 700, 65}, {9, 1, 4}, {3, 5, 0}};
+    for (int i = 0; i < 4 * 8; i++) {
+        const int64_t *shape = shapes[i / 8];
+        bm_view a = random_view(shape[0], shape[2], i & 1), b = random_view(shape[2], shape[1], i & 2);
+        bm_view out = random_view(shape[0], shape[1], i & 4);
+        out.data[0] = NAN;
+        bm_view alone = copy_of(out);
+        for (int pass = 0; pass < 2; pass++) {
+            bm_multiply(pool, 0.5F, a, b, (float)pass, out);
+            bm_multiply(NULL, 0.5F, a, b, (float)pass, alone);
+        }
+        assert_product(a, b, out);
+        assert_same_bits_and_free(out, alone);
+        free(a.data);
+        free(b.data);
+    }
+}
+
+static bm_view positive_matrix(int64_t n) {
+    bm_view x = random_view(50, n, false), square = random_view(n, n, false);
+    bm_gram(pool, 1, x, 0, square);
+    bm_mirror_lower(square);
+    assert_product(bm_view_transpose(x), x, square);
+    for (int64_t i = 0; i < n; i++)
+        *bm_view_at(square, i, i) += 5;
+    free(x.data);
+    return square;
+}
+
+static void factors_solves_and_inverts(void **state) {
+    (void)state;
+    const int64_t n = 555;
+    bm_view square = positive_matrix(n), lower = copy_of(square), alone = copy_of(square);
+    assert_true(bm_cholesky(pool, lower) && bm_cholesky(NULL, alone));
+    bm_view clean = copy_of(lower), inverse = random_view(n, n, false), identity = random_view(n, n, false);
+    clear_upper(clean);
+    assert_product(clean, bm_view_transpose(clean), square);
+
+    for (int i = 0; i < 4; i++) {
+        bm_view sides = random_view(n, 300, i & 1), solved = copy_of(sides);
+        bm_solve_triangular(pool, i & 2 ? bm_view_transpose(lower) : lower, solved);
+        assert_product(i & 2 ? bm_view_transpose(clean) : clean, solved, sides);
+        free(sides.data);
+        free(solved.data);
+    }
+    bm_invert_lower(pool, lower, inverse);
+    for (int64_t i = 0; i < n * n; i++)
+        *bm_view_at(identity, i / n, i % n) = i / n == i % n;
+    assert_product(clean, inverse, identity);
+    assert_same_bits_and_free(lower, alone);
+    free(square.data), free(clean.data), free(inverse.data), free(identity.data);
+}
+
+static void refuses_what_has_no_factor(void **state) {
+    (void)state;
+    const float faults[] = {-1e6F, NAN, INFINITY};
+    for (int i = 0; i < 3; i++) {
+        bm_view square = positive_matrix(200);
+        *bm_view_at(square, 190, 7) = faults[i];
+        assert_false(bm_cholesky(pool, square));
+        free(square.data);
+    }
+}
+
+static void loading_leaves_the_environment_alone(void **state) {
+    (void)state;
+    assert_string_equal(getenv("OPENBLAS_NUM_THREADS"), "7");
+    assert_null(getenv("OPENBLAS_CORETYPE"));
+}
+
+int main(void) {
+    bm_error err;
+    setenv("OPENBLAS_NUM_THREADS", "7", 1);
+    unsetenv("OPENBLAS_CORETYPE");
+    if (!bm_algebra_load(&err) || !(pool = bm_pool_new(3, &err)))
+        fail_msg("%s", err.message);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(products_in_every_layout), cmocka_unit_test(factors_solves_and_inverts),
+        cmocka_unit_test(refuses_what_has_no_factor), cmocka_unit_test(loading_leaves_the_environment_alone)};
+    int failures = cmocka_run_group_tests(tests, NULL, NULL);
+    bm_pool_free(pool);
+    return failures;
+}
