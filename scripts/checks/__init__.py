@@ -1,0 +1,1 @@
+"""What scripts/test runs: the stages, and the checks that no ready-made tool makes."""

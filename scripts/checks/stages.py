@@ -1,0 +1,96 @@
+"""The table of stages."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from checks.tree import ROOT, environment, sources
+
+RELEASE = "build-test"
+SANITIZED = "build-sanitize"
+
+Command = list[str]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    purpose: str
+    commands: Callable[[], list[Command]]  # run in order, up to the first failure
+    after: tuple[str, ...] = ()
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+def configure(folder: str, *options: str) -> Command:
+    common = ["-G", "Ninja", "-DCMAKE_C_COMPILER_LAUNCHER=ccache", "-DBITMILL_WERROR=ON", "-DBITMILL_TESTS=ON"]
+    return ["cmake", "-S", ".", "-B", folder, *common, *options]
+
+
+def ctest(folder: str) -> Command:
+    return ["ctest", "--test-dir", folder, "--output-on-failure", "--no-tests=error", "--timeout", "600"]
+
+
+def pytest(name: str, folder: str, marks: str) -> Command:
+    return [str(environment(name) / "python"), "-m", "pytest", "-q", "-p", "no:cacheprovider", folder, "-m", marks]
+
+
+def program(folder: str) -> dict[str, str]:
+    return {"BITMILL": str(ROOT / folder / "bitmill")}
+
+
+SANITIZE = ("-DBITMILL_SANITIZE=address,undefined", "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_C_FLAGS=-O1")
+
+# Stages start in this order as cores come free, so the slow ones stand early.
+STAGES = [
+    Stage("configure", "lay out the optimised build", lambda: [configure(RELEASE)]),
+    Stage("build", "compile with warnings as errors", lambda: [["cmake", "--build", RELEASE]], ("configure",)),
+    Stage(
+        "sanitize-build",
+        "compile with AddressSanitizer and UndefinedBehaviorSanitizer",
+        lambda: [configure(SANITIZED, *SANITIZE), ["cmake", "--build", SANITIZED]],
+    ),
+    Stage(
+        "peers",
+        "compare with vendors' tools, and load in mlx-lm and transformers",
+        lambda: [pytest("peers", "tests/peers", "not long")],
+        ("build",),
+        program(RELEASE),
+    ),
+    Stage(
+        "sanitize-e2e",
+        "the end-to-end tests under sanitizers",
+        lambda: [pytest("tools", "tests/e2e", "not long and not unsanitized")],
+        ("sanitize-build",),
+        program(SANITIZED),
+    ),
+    Stage("e2e", "run the command", lambda: [pytest("tools", "tests/e2e", "not long")], ("build",), program(RELEASE)),
+    Stage("tidy", "clang-tidy", lambda: [[sys.executable, "-m", "checks.tidy", RELEASE]], ("configure",)),
+    Stage("sanitize-unit", "the unit tests under sanitizers", lambda: [ctest(SANITIZED)], ("sanitize-build",)),
+    Stage("unit", "the unit and kernel tests", lambda: [ctest(RELEASE)], ("build",)),
+    Stage("neon", "the kernel test for arm64, under qemu", lambda: [["tests/kernels/run-neon"]]),
+    Stage("format", "clang-format", lambda: [["clang-format", "--dry-run", "--Werror", *sources(".c", ".h")]]),
+    Stage("layers", "no include points to a later folder", lambda: [[sys.executable, "-m", "checks.layers"]]),
+    Stage("ruff", "Python's lint and layout", lambda: [["ruff", "check", "."], ["ruff", "format", "--diff", "."]]),
+    Stage("mypy", "Python's types", lambda: [["mypy", *sources(".py")]]),
+    Stage(
+        "long-peers",
+        "larger models, every vendor's tool, and vLLM",
+        lambda: [pytest("peers", "tests/peers", "long")],
+        ("build",),
+        program(RELEASE),
+    ),
+    Stage(
+        "long-e2e",
+        "the end-to-end tests on larger models",
+        lambda: [pytest("tools", "tests/e2e", "long")],
+        ("build",),
+        program(RELEASE),
+    ),
+]
+
+GROUPS = {
+    "ci": [stage.name for stage in STAGES if not stage.name.startswith("long-")],
+    "lint": ["format", "layers", "ruff", "mypy", "tidy"],
+    "sanitize": ["sanitize-unit", "sanitize-e2e"],
+    "long": ["long-e2e", "long-peers"],
+}
