@@ -1,28 +1,65 @@
-/* A checkpoint as it lies on disk: its weight files, their tensors and the files beside them. Every header is checked
- * on opening, so each tensor lies within its file. Once open, a store may be read from any number of threads. */
+/* A checkpoint as it is stored: its weight files, their tensors and the files beside them. Every header is checked
+ * on opening, so each tensor lies within its file. Once open, a store may be read from any number of threads.
+ *
+ * Limits: a header, index or manifest of 100,000,000 bytes, nested 64 deep; a tensor name of 512 bytes; 8 dimensions.
+ */
 #pragma once
 
 #include "base/file.h"
 #include "base/json.h"
 #include "base/map.h"
 #include "base/observer.h"
+#include "store/place.h"
 #include "store/tensor.h"
+
+/* A folder that holds this file is an output still being written, or abandoned. */
+#define BM_UNFINISHED_FILE "bitmill.unfinished"
 
 typedef enum bm_container { BM_SAFETENSORS, BM_ALIGNED } bm_container;
 
+/* How an index and its shards can disagree. The first four are refused unless the store is opened as `tolerant`. */
+typedef enum bm_flaw_kind {
+    BM_FLAW_MISSING_FILE,     /* the index, or the shards' numbering, names a file that is not there */
+    BM_FLAW_SHORT_FILE,       /* shorter than its header says; the tensors that it cuts are left out */
+    BM_FLAW_MISSING_TENSOR,   /* indexed, but in no file */
+    BM_FLAW_DUPLICATE_TENSOR, /* in two files; the first is used */
+    BM_FLAW_MISPLACED_TENSOR, /* indexed under another file than its own */
+    BM_FLAW_UNINDEXED_TENSOR, /* in an indexed file, but not in the index; it is used */
+    BM_FLAW_STALE_INDEX,      /* it names none of the files that are there; they are used without it */
+    BM_FLAW_UNUSED_FILE,      /* a .safetensors file that is no part of the model; it is not read */
+    BM_FLAW_TOTAL_SIZE,       /* the index's total_size is neither the tensors' bytes nor the files' */
+    BM_FLAW_KINDS
+} bm_flaw_kind;
+
+typedef struct bm_flaw {
+    int64_t count;       /* 0 if the checkpoint is free of this kind */
+    const char *subject; /* the first tensor or file that has it */
+    const char *message; /* about that one: file, cause and what to do */
+} bm_flaw;
+
 typedef struct bm_store {
     const char *path;   /* as the user gave it, for messages */
-    const char *folder; /* that holds the weight files and the files beside them */
+    const char *folder; /* NULL for a model on a hub: read its files through the functions below, never by path */
     bm_container container;
-    BM_LIST(bm_file) files;
+    int64_t alignment; /* of an aligned container */
+    BM_LIST(bm_input) files;
     bm_tensors tensors; /* in natural order of their names, whatever the sharding */
     bm_map by_name;
-    bm_json *config; /* config.json; NULL if there is none */
+    bm_json *config;       /* config.json; NULL if there is none */
+    const char *framework; /* the first "format" in a header's "__metadata__", such as "pt" or "mlx"; or NULL */
+    bm_flaw flaws[BM_FLAW_KINDS];
+    bm_place place;
     bm_arena arena;
 } bm_store;
 
-/* `path` is a folder or one .safetensors file. */
+typedef struct bm_store_options {
+    bool tolerant; /* for a checker: every flaw is only recorded, and none is refused or warned of */
+    bool download; /* for a job that reads weights more than once: a hub's files are first fetched into its cache */
+} bm_store_options;
+
+/* `path` is a folder or one .safetensors file. The observer outlives the store. */
 bm_store *bm_store_open(const char *path, bm_observer *observer, bm_error *err);
+bm_store *bm_store_open_with(const char *path, bm_store_options options, bm_observer *observer, bm_error *err);
 void bm_store_close(bm_store *store);
 
 /* NULL when absent. */
@@ -35,9 +72,20 @@ const char *bm_store_file_of(const bm_store *store, const bm_tensor *tensor);
 bool bm_store_read(const bm_store *store, const bm_tensor *tensor, int64_t offset, void *data, int64_t bytes,
                    bm_error *err);
 
-/* A JSON file beside the weights, such as "tokenizer.json". If there is none, succeeds and gives NULL. */
+/* ---- The files beside the weights. To copy one, use bm_input_open(&input, &store->place, name, err). ---- */
+
+bool bm_store_has_file(const bm_store *store, const char *name);
+
+/* A text file such as "merges.txt", appended as UTF-8. It must exist. */
+bool bm_store_load_text(const bm_store *store, const char *name, int64_t limit, bm_text *text, bm_error *err);
+
+/* A JSON object such as "tokenizer.json". If there is none, succeeds and gives NULL. */
 bool bm_store_load_json(const bm_store *store, const char *name, bm_json **json, bm_error *err);
 
 /* Appends the side files' names: the top-level files that are neither weights in any format, their index, config.json
- * nor a quantization manifest, and the code that `auto_map` names. */
+ * nor a quantization manifest, and the code that `auto_map` names, which may lie in a subfolder. A lone .safetensors
+ * file has none unless a config.json lies beside it. */
 bool bm_store_side_files(const bm_store *store, bm_arena *arena, bm_names *names, bm_error *err);
+
+/* Whether a top-level file is, by its name, weights in any format, an index, config.json or a quantization manifest. */
+bool bm_is_checkpoint_file(const char *name);

@@ -3,7 +3,7 @@
 #include "base/dtype.h"
 #include "base/memory.h"
 
-enum { BM_MAX_RANK = 8 };
+enum { BM_MAX_RANK = 8, BM_MAX_NAME_BYTES = 512 };
 
 /* A stored tensor, in a source or in a planned output. */
 typedef struct bm_tensor {

@@ -1,0 +1,107 @@
+#include "store/place.h"
+
+#include "base/quantity.h"
+#include "base/sizes.h"
+#include "base/unicode.h"
+
+#include <stdlib.h>
+
+static bm_path_kind kind_within(const char *folder, const char *name) {
+    bm_text path = {0};
+    bm_text_format(&path, "%s/%s", folder, name);
+    bm_path_kind kind = path.failed ? BM_PATH_OTHER : bm_path_kind_of(path.data);
+    bm_text_free(&path);
+    return kind;
+}
+
+static bool open_folder(bm_place *place, const char *folder, bm_error *err) {
+    place->label = place->folder = folder;
+    if (!folder || !bm_list_folder(&place->arena, folder, &place->names, err))
+        return false;
+    size_t kept = 0;
+    for (size_t i = 0; i < place->names.count; i++)
+        if (kind_within(folder, place->names.items[i]) != BM_PATH_FOLDER)
+            place->names.items[kept++] = place->names.items[i];
+    place->names.count = kept;
+    return true;
+}
+
+bool bm_place_open(bm_place *place, const char *path, bm_error *err) {
+    *place = (bm_place){0};
+    bm_path_kind kind = bm_path_kind_of(path);
+    if (kind == BM_PATH_FOLDER)
+        return open_folder(place, bm_arena_copy(&place->arena, path, err), err);
+    if (kind == BM_PATH_ABSENT)
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s: no such folder or file", path);
+    place->only = bm_arena_copy(&place->arena, bm_after_last(path, '/'), err);
+    return place->only && open_folder(place, bm_path_parent(&place->arena, path, err), err);
+}
+
+void bm_place_close(bm_place *place) {
+    free(place->names.items);
+    bm_arena_free(&place->arena);
+    *place = (bm_place){0};
+}
+
+bool bm_place_has(const bm_place *place, const char *name) {
+    bm_path_kind kind = bm_path_is_contained(name) ? kind_within(place->folder, name) : BM_PATH_ABSENT;
+    return kind == BM_PATH_FILE || kind == BM_PATH_OTHER;
+}
+
+static bool open_local(bm_input *input, bm_error *err) {
+    if (bm_file_open(&input->local, input->path, err)) {
+        input->size = input->local.size;
+        return true;
+    }
+    if (err->status == BITMILL_ERROR_IO && bm_path_kind_of(input->path) == BM_PATH_OTHER)
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s: a symbolic link that leads nowhere; download the model again, or copy it with `cp -rL`",
+                       input->path);
+    return false;
+}
+
+bool bm_input_open(bm_input *input, const bm_place *place, const char *name, bm_error *err) {
+    *input = (bm_input){0};
+    if (!bm_path_is_contained(name))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s: the file name '%.300s' leaves the model's folder", place->label,
+                       name);
+    bm_text path = {0};
+    bm_text_format(&path, "%s%s%s", place->label, bm_ends_with(place->label, "/") ? "" : "/", name);
+    input->path = path.data;
+    bool ok = bm_text_check(&path, err);
+    if (ok)
+        input->name = path.data + path.length - strlen(name);
+    ok = ok && open_local(input, err);
+    if (!ok)
+        bm_input_close(input);
+    return ok;
+}
+
+bool bm_input_read(const bm_input *input, int64_t offset, void *data, int64_t bytes, bm_error *err) {
+    return bm_file_read(&input->local, offset, data, bytes, err);
+}
+
+void bm_input_close(bm_input *input) {
+    bm_file_close(&input->local);
+    free(input->path);
+    *input = (bm_input){0};
+}
+
+bool bm_input_read_text(const bm_input *input, int64_t limit, bm_text *text, bm_error *err) {
+    if (input->size > limit)
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s is over the limit of %s for a file of its kind", input->path,
+                       bm_show_size(input->size).text, bm_show_size(limit).text);
+    size_t start = text->length;
+    bm_text_repeat(text, ' ', (size_t)input->size);
+    return bm_text_check(text, err) && bm_input_read(input, 0, text->data + start, input->size, err) &&
+           bm_refuse_lfs_pointer(text->data + start, (size_t)input->size, input->path, err) &&
+           bm_decode_text(text, input->path, err);
+}
+
+bool bm_input_refuse_pointer(const bm_input *input, bm_error *err) {
+    enum { LONGEST_POINTER = 1024 };
+    char start[64];
+    int64_t length = bm_min(input->size, sizeof start);
+    return input->size > LONGEST_POINTER || (bm_input_read(input, 0, start, length, err) &&
+                                             bm_refuse_lfs_pointer(start, (size_t)length, input->path, err));
+}

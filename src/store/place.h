@@ -1,0 +1,37 @@
+/* Where a checkpoint's files are, and how to read them. Names are relative to the checkpoint and never leave it. */
+#pragma once
+
+#include "base/file.h"
+#include "base/observer.h"
+
+typedef struct bm_place {
+    const char *label;  /* what messages put before a file's name */
+    const char *folder; /* NULL unless the files are on this machine */
+    const char *only;   /* the file's name, if one file was given in place of its folder */
+    bm_names names;     /* of the top-level entries but folders, sorted bytewise */
+    bm_arena arena;
+} bm_place;
+
+bool bm_place_open(bm_place *place, const char *path, bm_error *err);
+void bm_place_close(bm_place *place);
+
+/* True for a broken link too, so that opening it says what is wrong. */
+bool bm_place_has(const bm_place *place, const char *name);
+
+/* An open file of a checkpoint, for any number of threads. Zero-initialised means closed. */
+typedef struct bm_input {
+    char *path;       /* for messages */
+    const char *name; /* the end of `path` */
+    int64_t size;
+    bm_file local;
+} bm_input;
+
+bool bm_input_open(bm_input *input, const bm_place *place, const char *name, bm_error *err);
+bool bm_input_read(const bm_input *input, int64_t offset, void *data, int64_t bytes, bm_error *err);
+void bm_input_close(bm_input *input);
+
+/* Appends all of a text file as UTF-8, as bm_read_text does. */
+bool bm_input_read_text(const bm_input *input, int64_t limit, bm_text *text, bm_error *err);
+
+/* Fails if Git left a pointer in place of the file. */
+bool bm_input_refuse_pointer(const bm_input *input, bm_error *err);

@@ -1,0 +1,159 @@
+/* Which safetensors files make up a checkpoint: the one given, those of the index, or those that loaders would take. */
+#include "store/index.h"
+#include "store/safetensors.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static bool is_safetensors(const char *name) {
+    return bm_ends_with(name, ".safetensors") && name[0] != '.'; /* macOS leaves "._" twins on foreign disks */
+}
+
+static bool is_model_shard(const char *name) {
+    return is_safetensors(name) && bm_starts_with(name, "model");
+}
+
+static bool has_any(const bm_place *place, bool (*fits)(const char *name)) {
+    for (size_t i = 0; i < place->names.count; i++)
+        if (fits(place->names.items[i]))
+            return true;
+    return false;
+}
+
+static bool is_open(const bm_store *store, const char *name) {
+    for (size_t i = 0; i < store->files.count; i++)
+        if (bm_equal(store->files.items[i].name, name))
+            return true;
+    return false;
+}
+
+/* "model-00002-of-00005.safetensors": the number starts at `stem` and has `digits`, and `tail` follows it. */
+typedef struct {
+    int stem, digits;
+    const char *tail;
+    long total;
+} numbering;
+
+static bool parse_numbering(const char *name, numbering *found) {
+    const char *tail = strstr(name, "-of-"), *number = tail;
+    if (!tail)
+        return false;
+    while (number > name && number[-1] >= '0' && number[-1] <= '9')
+        number--;
+    char *end = NULL;
+    *found = (numbering){(int)(number - name), (int)(tail - number), tail, strtol(tail + 4, &end, 10)};
+    return found->digits && found->total > 0 && found->total < 100000 && bm_equal(end, ".safetensors");
+}
+
+static bool has_shard(const bm_place *place, const char *like, const numbering *n, long number, char name[512]) {
+    snprintf(name, 512, "%.*s%ld%s", n->stem, like, number, n->tail);
+    if (bm_place_has(place, name))
+        return true;
+    snprintf(name, 512, "%.*s%0*ld%s", n->stem, like, n->digits, number, n->tail);
+    return bm_place_has(place, name);
+}
+
+/* With no index, only the names can show that a shard is missing. A few publishers count from 0. */
+static bool check_numbering(const bm_opening *opening, const char *like, const numbering *n, bm_error *err) {
+    const bm_place *place = &opening->store->place;
+    char name[512];
+    long last = n->total - has_shard(place, like, n, 0, name);
+    for (long number = 1; number <= last; number++)
+        if (!has_shard(place, like, n, number, name) &&
+            !bm_opening_flaw(opening, BM_FLAW_MISSING_FILE, name, err, "%s: the shard %s is missing; download it again",
+                             place->label, name))
+            return false;
+    return true;
+}
+
+static bool read_without_index(const bm_opening *opening, bm_error *err) {
+    const bm_place *place = &opening->store->place;
+    bool (*fits)(const char *) = has_any(place, is_model_shard) ? is_model_shard : is_safetensors;
+    const char *checked_tail = NULL;
+    for (size_t i = 0; i < place->names.count; i++) {
+        const char *name = place->names.items[i];
+        numbering n;
+        if (!fits(name) || is_open(opening->store, name))
+            continue;
+        if (parse_numbering(name, &n) && !bm_equal(n.tail, checked_tail)) {
+            checked_tail = n.tail;
+            if (!check_numbering(opening, name, &n, err))
+                return false;
+        }
+        if (!bm_read_safetensors(opening, name, err))
+            return false;
+    }
+    return bm_opening_sort(opening, err);
+}
+
+/* An index that was copied from the model that this one was made from. Loaders that ignore it never notice. */
+static bool is_stale(const bm_index *index, const bm_place *place) {
+    for (size_t i = 0; i < index->files.count; i++)
+        if (bm_place_has(place, index->files.items[i]))
+            return false;
+    return has_any(place, is_model_shard);
+}
+
+static bool read_indexed(const bm_opening *opening, bm_index *index, bm_error *err) {
+    const bm_place *place = &opening->store->place;
+    if (is_stale(index, place))
+        return bm_opening_flaw(opening, BM_FLAW_STALE_INDEX, index->input.name, err,
+                               "%s: names %.300s and no file that is there, so the shards are read without it",
+                               index->input.path, index->files.items[0]) &&
+               read_without_index(opening, err);
+    for (size_t i = 0; i < index->files.count; i++) {
+        const char *name = index->files.items[i];
+        if (!bm_place_has(place, name) &&
+            !bm_opening_flaw(opening, BM_FLAW_MISSING_FILE, name, err,
+                             "%s: the shard %.300s is missing, which should hold tensor %.512s; download it again",
+                             index->input.path, name, bm_index_example(index, name)))
+            return false;
+    }
+    for (size_t i = 0; i < index->files.count; i++)
+        if (bm_place_has(place, index->files.items[i]) && !bm_read_safetensors(opening, index->files.items[i], err))
+            return false;
+    return bm_opening_sort(opening, err) && bm_index_compare(index, opening, err);
+}
+
+static const char *find_index(const bm_place *place) {
+    if (bm_place_has(place, BM_SAFETENSORS_INDEX))
+        return BM_SAFETENSORS_INDEX;
+    for (size_t i = 0; i < place->names.count && !has_any(place, is_model_shard); i++)
+        if (bm_ends_with(place->names.items[i], ".safetensors.index.json") && place->names.items[i][0] != '.')
+            return place->names.items[i];
+    return NULL;
+}
+
+static bool report_unused(const bm_opening *opening, bm_error *err) {
+    const bm_place *place = &opening->store->place;
+    for (size_t i = 0; i < place->names.count; i++) {
+        const char *name = place->names.items[i];
+        if (is_safetensors(name) && !is_open(opening->store, name) &&
+            !bm_opening_flaw(opening, BM_FLAW_UNUSED_FILE, name, err,
+                             "%s: %s is not among the model's shards, so it is left out", place->label, name))
+            return false;
+    }
+    return true;
+}
+
+static bool read_lone_file(const bm_opening *opening, const char *name, bm_error *err) {
+    numbering n;
+    if (!bm_read_safetensors(opening, name, err) || !bm_opening_sort(opening, err))
+        return false;
+    if (parse_numbering(name, &n) && n.total > 1)
+        bm_warn(opening->observer, "%s is one shard of %ld; give its folder to take the whole model",
+                opening->store->path, n.total);
+    return true;
+}
+
+bool bm_read_shards(const bm_opening *opening, bm_error *err) {
+    const bm_place *place = &opening->store->place;
+    if (place->only)
+        return read_lone_file(opening, place->only, err);
+    const char *index_name = find_index(place);
+    bm_index index = {0};
+    bool ok = index_name ? bm_index_load(&index, place, index_name, err) && read_indexed(opening, &index, err)
+                         : read_without_index(opening, err);
+    bm_index_free(&index);
+    return ok && report_unused(opening, err);
+}

@@ -1,0 +1,167 @@
+#include "store/store.h"
+
+#include "base/quantity.h"
+#include "base/sizes.h"
+#include "base/system.h"
+#include "store/opening.h"
+
+#include <stdlib.h>
+
+static const char PICKLE[] = "are PyTorch pickles, which bitmill does not read because loading one can run code; "
+                             "take the model's safetensors release, or save it again with transformers";
+
+static const struct {
+    const char *suffix, *advice;
+} FOREIGN[] = {
+    {".gguf", "are GGUF, which bitmill does not read; start from the model's safetensors release"},
+    {".bin", PICKLE},
+    {".pt", PICKLE},
+    {".pth", PICKLE},
+    {".ckpt", PICKLE},
+};
+
+static bool refuse_foreign(const bm_store *store, const char *name, bm_error *err) {
+    for (size_t i = 0; i < BM_COUNT(FOREIGN); i++)
+        if (bm_ends_with(name, FOREIGN[i].suffix) && !bm_equal(name, "training_args.bin"))
+            return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s: its weights (%s) %s", store->path, name,
+                           FOREIGN[i].advice);
+    return true;
+}
+
+static const char *first_ending(const bm_place *place, const char *suffix) {
+    for (size_t i = 0; i < place->names.count; i++)
+        if (bm_ends_with(place->names.items[i], suffix))
+            return place->names.items[i];
+    return NULL;
+}
+
+static bool refuse_folder(const bm_store *store, bm_error *err) {
+    const bm_place *place = &store->place;
+    if (bm_place_has(place, "weights.bin"))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s: weights.bin cannot be read without its manifest.json",
+                       store->path);
+    for (size_t i = 0; i < place->names.count; i++)
+        if (!refuse_foreign(store, place->names.items[i], err))
+            return false;
+    if (bm_place_has(place, "refs/main"))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s: this is a hub cache's entry; give one of its snapshots/ folders",
+                       store->path);
+    return bm_fail(err, BITMILL_ERROR_INPUT, "%s: holds no .safetensors file; give the folder that has the weights",
+                   store->path);
+}
+
+static bool read_tensors(const bm_opening *opening, bm_error *err) {
+    const bm_store *store = opening->store;
+    const bm_place *place = &store->place;
+    if (bm_place_has(place, BM_UNFINISHED_FILE))
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s: an unfinished output of bitmill (it holds " BM_UNFINISHED_FILE
+                       "); run the command that made it again",
+                       place->label);
+    bool has_manifest = bm_place_has(place, "manifest.json");
+    if (place->only && has_manifest && bm_equal(place->only, "weights.bin"))
+        return bm_read_aligned(opening, err);
+    if (place->only)
+        return refuse_foreign(store, place->only, err) && bm_read_shards(opening, err);
+    if (first_ending(place, ".safetensors") || first_ending(place, ".safetensors.index.json"))
+        return bm_read_shards(opening, err);
+    return has_manifest ? bm_read_aligned(opening, err) : refuse_folder(store, err);
+}
+
+static void warn_of_flaws(const bm_store *store, bm_observer *observer) {
+    for (int kind = 0; kind < BM_FLAW_KINDS; kind++) {
+        const bm_flaw *flaw = &store->flaws[kind];
+        if (kind == BM_FLAW_TOTAL_SIZE || !flaw->count) /* nothing that bitmill does depends on total_size */
+            continue;
+        if (flaw->count == 1)
+            bm_warn(observer, "%s", flaw->message);
+        else
+            bm_warn(observer, "%s (and %s more like it)", flaw->message, bm_show_count(flaw->count - 1).text);
+    }
+}
+
+bm_store *bm_store_open_with(const char *path, bm_store_options options, bm_observer *observer, bm_error *err) {
+    bm_store *store = bm_allocate_zeroed(1, sizeof *store, err);
+    if (!store)
+        return NULL;
+    bm_opening opening = {store, options.tolerant, observer};
+    store->path = bm_arena_copy(&store->arena, path, err);
+    bool ok =
+        store->path && bm_place_open(&store->place, path, err) && read_tensors(&opening, err) &&
+        (store->tensors.count || options.tolerant || bm_fail(err, BITMILL_ERROR_INPUT, "%s: holds no tensors", path)) &&
+        bm_store_load_json(store, "config.json", &store->config, err);
+    if (!ok) {
+        bm_store_close(store);
+        return NULL;
+    }
+    store->folder = store->place.folder;
+    if (!options.tolerant)
+        warn_of_flaws(store, observer);
+    bm_trim_memory();
+    return store;
+}
+
+bm_store *bm_store_open(const char *path, bm_observer *observer, bm_error *err) {
+    return bm_store_open_with(path, (bm_store_options){0}, observer, err);
+}
+
+void bm_store_close(bm_store *store) {
+    if (!store)
+        return;
+    for (size_t i = 0; i < store->files.count; i++)
+        bm_input_close(&store->files.items[i]);
+    free(store->files.items);
+    free(store->tensors.items);
+    bm_map_free(&store->by_name);
+    bm_json_free(store->config);
+    bm_place_close(&store->place);
+    bm_arena_free(&store->arena);
+    free(store);
+}
+
+const bm_tensor *bm_store_find(const bm_store *store, const char *name) {
+    int64_t position = bm_map_get(&store->by_name, name);
+    return position < 0 ? NULL : &store->tensors.items[position];
+}
+
+const char *bm_store_file_of(const bm_store *store, const bm_tensor *tensor) {
+    return store->files.items[tensor->file].path;
+}
+
+bool bm_store_read(const bm_store *store, const bm_tensor *tensor, int64_t offset, void *data, int64_t bytes,
+                   bm_error *err) {
+    if (offset < 0 || bytes < 0 || offset > tensor->bytes - bytes)
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s: tensor %s has %s bytes, too few for %s at offset %s",
+                       bm_store_file_of(store, tensor), tensor->name, bm_show_count(tensor->bytes).text,
+                       bm_show_count(bytes).text, bm_show_count(offset).text);
+    return bm_input_read(&store->files.items[tensor->file], tensor->offset + offset, data, bytes, err);
+}
+
+bool bm_store_has_file(const bm_store *store, const char *name) {
+    return bm_place_has(&store->place, name);
+}
+
+bool bm_store_load_text(const bm_store *store, const char *name, int64_t limit, bm_text *text, bm_error *err) {
+    bm_input input = {0};
+    bool ok = bm_input_open(&input, &store->place, name, err) && bm_input_read_text(&input, limit, text, err);
+    bm_input_close(&input);
+    return ok;
+}
+
+bool bm_store_load_json(const bm_store *store, const char *name, bm_json **json, bm_error *err) {
+    *json = NULL;
+    if (!bm_store_has_file(store, name))
+        return true;
+    bm_input input = {0};
+    bm_text text = {0};
+    if (bm_input_open(&input, &store->place, name, err) && bm_input_read_text(&input, BM_JSON_MAX_BYTES, &text, err))
+        *json = bm_json_parse(bm_text_string(&text), text.length, input.path, err);
+    if (*json && bm_json_type_of(*json) != BM_JSON_OBJECT) {
+        bm_error_set(err, BITMILL_ERROR_INPUT, "%s: expected a JSON object in { }, found a list", input.path);
+        bm_json_free(*json);
+        *json = NULL;
+    }
+    bm_text_free(&text);
+    bm_input_close(&input);
+    return *json != NULL;
+}
