@@ -1,10 +1,29 @@
 /* Kernels only compute: no allocation, no threads, no state. Each has a portable C definition, and every vector variant
- * gives the same bits. Pointers need no alignment. This folder needs nothing but libc. */
+ * gives the same bits (any NaN counting as any other). Pointers need no alignment beyond their type's. This folder
+ * needs nothing but libc. */
 #pragma once
 
 #include "base/dtype.h"
 
 #include <stddef.h>
+
+/* What a code stands for before it is scaled. */
+typedef enum bm_element { BM_INTEGER, BM_E2M1, BM_E4M3, BM_ELEMENT_COUNT } bm_element;
+
+/* Groups of weights that lie back to back, and how their values and codes correspond. With T the rounding to
+ * `working_type`:
+ *
+ *   integer   code = clamp(rint(T((w - bias) / scale)) + zero point, 0, top)    w = (code - zero point) * scale + bias
+ *   float     code = nearest(T(w / scale)), saturating                          w = number(code) * scale          */
+typedef struct bm_coding {
+    size_t groups, size;
+    const float *scales;      /* [groups], like the next two */
+    const float *zero_points; /* whole numbers from 0 to `top`, or NULL for `middle` */
+    const float *biases;      /* or NULL */
+    float middle, top;
+    bm_dtype working_type; /* BF16, F16 or F32 */
+    bool zero_point_first; /* the integer is rint(T(T(…) + zero point - middle)) + middle */
+} bm_coding;
 
 typedef struct bm_kernels {
     const char *name; /* "scalar", "avx2", "avx512" or "neon" */
@@ -15,9 +34,34 @@ typedef struct bm_kernels {
     /* From F32, to nearest even. BF16 and F16 overflow to infinity and E4M3 saturates; E8M0 takes powers of two. */
     void (*narrow[BM_KERNEL_DTYPES])(const float *from, void *to, size_t count);
 
+    /* Narrows and widens again, in place. */
+    void (*snap[BM_KERNEL_DTYPES])(float *values, size_t count);
+
+    /* The least and greatest of each group of `size` values, none of them NaN. A zero is given as +0. */
+    void (*ranges)(const float *values, size_t groups, size_t size, float *lows, float *highs);
+
+    /* No quotient may be NaN. */
+    void (*encode[BM_ELEMENT_COUNT])(const bm_coding *coding, const float *values, uint8_t *codes);
+
+    /* Gives the largest magnitude, as `widen` does. */
+    float (*decode[BM_ELEMENT_COUNT])(const bm_coding *coding, const uint8_t *codes, float *values);
+
+    /* Between one code a byte and a little-endian stream of fields of 1 to 8 bits, padded with zeros to whole bytes. */
+    void (*pack)(const uint8_t *codes, size_t count, int bits, uint8_t *stream);
+    void (*unpack)(const uint8_t *stream, size_t count, int bits, uint8_t *codes);
+
+    /* Between 4-bit codes, [8][cols], and a word for each column that holds rows 0, 2, 4, 6, 1, 3, 5, 7. */
+    void (*pack_eight_rows)(const uint8_t *codes, size_t cols, uint32_t *words);
+    void (*unpack_eight_rows)(const uint32_t *words, size_t cols, uint8_t *codes);
+
     /* 32-bit elements, [rows][cols] to [cols][rows]. Strides count elements. */
     void (*transpose_words)(const void *from, size_t from_stride, void *to, size_t to_stride, size_t rows, size_t cols);
 } bm_kernels;
 
 /* Fills `kernels` for the named level, or for NULL the best one. False if this CPU or build lacks it. */
 bool bm_kernels_select(const char *level, bm_kernels *kernels);
+
+/* Where a row of eight lies in a word of `pack_eight_rows`. */
+static inline int bm_interleaved_shift(size_t row) {
+    return (int)(row % 2 * 16 + row / 2 * 4);
+}

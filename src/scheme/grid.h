@@ -2,6 +2,7 @@
  * `nearest` runs that rule to the bit. Every other rounding heeds only the limits. */
 #pragma once
 
+#include "kernels/kernels.h"
 #include "scheme/scheme.h"
 
 /* Each serves the kinds that its comment lists. docs/rounding.md gives the arithmetic. */
@@ -33,6 +34,16 @@ typedef struct bm_grid {
 static inline bool bm_grid_needs_peak(const bm_grid *grid) {
     return grid->tensor_scale != BM_NO_TENSOR_SCALE ||
            (bm_scheme_is_quantized(grid->scheme) && grid->scheme.block_rows == 0);
+}
+
+bm_element bm_grid_element(const bm_grid *grid);
+
+/* The tensor scale to store for weights whose largest magnitude is `peak`; 1 where the grid has none. */
+float bm_grid_tensor_scale(const bm_grid *grid, float peak);
+
+/* What multiplies a group's codes: its scale under the tensor scale. */
+static inline float bm_grid_step(const bm_grid *grid, float scale, float tensor_scale) {
+    return grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES ? scale / tensor_scale : scale * tensor_scale;
 }
 
 /* The input scale to store for inputs whose largest magnitude is `input_peak`. */

@@ -25,9 +25,24 @@ bm_tile bm_tile_at(void *memory, const bm_grid *grid, int64_t rows, int64_t cols
 /* Some rows of a tile, sharing its memory and its scratch. */
 bm_tile bm_tile_rows(const bm_tile *tile, int64_t first, int64_t count);
 
+/* Some of a tile's groups, all of one size and back to back: few enough to work on in the first-level cache. */
+enum { BM_STRIP_GROUPS = 256 };
+typedef struct bm_strip {
+    int64_t group, weight; /* where it starts in `scales` and in `codes` */
+    size_t groups, size;
+} bm_strip;
+
+/* Steps through the tile: `for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);)`. */
+bool bm_tile_next_strip(const bm_tile *tile, bm_strip *strip);
+
+/* How the strip's codes and values correspond, by the scales and offsets that the tile holds. The result may borrow
+ * `steps`, which has room for a float a group. */
+bm_coding bm_tile_coding(const bm_tile *tile, bm_strip strip, float *steps);
+
 /* Writes the values, [rows][cols]. Gives their largest magnitude, which is not finite if any value is not. */
 float bm_tile_decode(const bm_kernels *kernels, const bm_tile *tile, float *values);
 
 /* Puts a tile on another grid of the same values (bm_scheme_same_values) without touching its codes: rounds the scales
- * to the new type and turns the tensor and input scales round. False if the grid's limits cannot hold it. */
+ * to the new type and turns the tensor and input scales round. False, leaving the tile as it was, if the grid's limits
+ * cannot hold it. */
 bool bm_tile_regrid(const bm_kernels *kernels, bm_tile *tile, const bm_grid *grid);

@@ -1,0 +1,197 @@
+#include "kernels/portable.h"
+
+#include "kernels/numbers.h"
+
+static inline float load(const void *from, size_t index, bm_dtype dtype) {
+    const uint8_t *bytes = from;
+    uint16_t half;
+    float full;
+    switch (dtype) {
+    case BM_F8_E4M3:
+        return bm_from_e4m3(bytes[index]);
+    case BM_F8_E8M0:
+        return bm_from_e8m0(bytes[index]);
+    case BM_F32:
+        memcpy(&full, bytes + index * sizeof full, sizeof full);
+        return full;
+    default:
+        memcpy(&half, bytes + index * sizeof half, sizeof half);
+        return dtype == BM_BF16 ? bm_from_bf16(half) : bm_from_f16(half);
+    }
+}
+
+static inline void store(void *to, size_t index, bm_dtype dtype, float value) {
+    uint8_t *bytes = to;
+    if (dtype == BM_F32) {
+        memcpy(bytes + index * sizeof value, &value, sizeof value);
+    } else if (dtype == BM_BF16 || dtype == BM_F16) {
+        uint16_t half = dtype == BM_BF16 ? bm_to_bf16(value) : bm_to_f16(value);
+        memcpy(bytes + index * sizeof half, &half, sizeof half);
+    } else {
+        bytes[index] = dtype == BM_F8_E4M3 ? bm_to_e4m3(value) : bm_to_e8m0(value);
+    }
+}
+
+#define CONVERSIONS(name, dtype)                                           \
+    static float widen_##name(const void *from, float *to, size_t count) { \
+        float peak = 0;                                                    \
+        for (size_t i = 0; i < count; i++) {                               \
+            to[i] = load(from, i, dtype);                                  \
+            peak = bm_raise_peak(peak, to[i]);                             \
+        }                                                                  \
+        return peak;                                                       \
+    }                                                                      \
+    static void narrow_##name(const float *from, void *to, size_t count) { \
+        for (size_t i = 0; i < count; i++)                                 \
+            store(to, i, dtype, from[i]);                                  \
+    }                                                                      \
+    static void snap_##name(float *values, size_t count) {                 \
+        for (size_t i = 0; i < count; i++)                                 \
+            values[i] = bm_snap(values[i], dtype);                         \
+    }
+
+CONVERSIONS(bf16, BM_BF16)
+CONVERSIONS(f16, BM_F16)
+CONVERSIONS(f32, BM_F32)
+CONVERSIONS(e4m3, BM_F8_E4M3)
+CONVERSIONS(e8m0, BM_F8_E8M0)
+
+static void ranges(const float *values, size_t groups, size_t size, float *lows, float *highs) {
+    for (size_t g = 0; g < groups; g++, values += size) {
+        float low = values[0], high = values[0];
+        for (size_t i = 1; i < size; i++) {
+            low = bm_lesser(values[i], low);
+            high = bm_greater(values[i], high);
+        }
+        lows[g] = low + 0.0f;
+        highs[g] = high + 0.0f;
+    }
+}
+
+static void encode_integers(const bm_coding *coding, const float *values, uint8_t *codes) {
+    const bm_coding c = *coding;
+    for (size_t g = 0; g < c.groups; g++, values += c.size, codes += c.size) {
+        float bias = c.biases ? c.biases[g] : 0, zero = c.zero_points ? c.zero_points[g] : c.middle;
+        for (size_t i = 0; i < c.size; i++) {
+            float steps = bm_snap((values[i] - bias) / c.scales[g], c.working_type);
+            float code = c.zero_point_first ? bm_rint(bm_snap(steps + (zero - c.middle), c.working_type)) + c.middle
+                                            : bm_rint(steps) + zero;
+            codes[i] = (uint8_t)bm_clamp(code, 0, c.top);
+        }
+    }
+}
+
+static void encode_e2m1(const bm_coding *coding, const float *values, uint8_t *codes) {
+    const bm_coding c = *coding;
+    for (size_t g = 0; g < c.groups; g++, values += c.size, codes += c.size)
+        for (size_t i = 0; i < c.size; i++)
+            codes[i] = bm_to_e2m1(bm_snap(values[i] / c.scales[g], c.working_type));
+}
+
+static void encode_e4m3(const bm_coding *coding, const float *values, uint8_t *codes) {
+    const bm_coding c = *coding;
+    for (size_t g = 0; g < c.groups; g++, values += c.size, codes += c.size)
+        for (size_t i = 0; i < c.size; i++)
+            codes[i] = bm_to_e4m3(bm_snap(values[i] / c.scales[g], c.working_type));
+}
+
+static float decode_integers(const bm_coding *c, const uint8_t *codes, float *values) {
+    float peak = 0;
+    for (size_t g = 0; g < c->groups; g++, values += c->size, codes += c->size) {
+        float bias = c->biases ? c->biases[g] : 0, zero = c->zero_points ? c->zero_points[g] : c->middle;
+        for (size_t i = 0; i < c->size; i++) {
+            values[i] = ((float)codes[i] - zero) * c->scales[g] + bias;
+            peak = bm_raise_peak(peak, values[i]);
+        }
+    }
+    return peak;
+}
+
+static inline float decode_floats(const bm_coding *c, const uint8_t *codes, float *values, float (*number)(uint8_t)) {
+    float peak = 0;
+    for (size_t g = 0; g < c->groups; g++, values += c->size, codes += c->size) {
+        for (size_t i = 0; i < c->size; i++) {
+            values[i] = number(codes[i]) * c->scales[g];
+            peak = bm_raise_peak(peak, values[i]);
+        }
+    }
+    return peak;
+}
+
+static float decode_e2m1(const bm_coding *coding, const uint8_t *codes, float *values) {
+    return decode_floats(coding, codes, values, bm_from_e2m1);
+}
+
+static float decode_e4m3(const bm_coding *coding, const uint8_t *codes, float *values) {
+    return decode_floats(coding, codes, values, bm_from_e4m3);
+}
+
+static void pack(const uint8_t *codes, size_t count, int bits, uint8_t *stream) {
+    uint32_t pending = 0;
+    int held = 0;
+    for (size_t i = 0; i < count; i++) {
+        pending |= (uint32_t)codes[i] << held;
+        held += bits;
+        if (held >= 8) {
+            *stream++ = (uint8_t)pending;
+            pending >>= 8;
+            held -= 8;
+        }
+    }
+    if (held)
+        *stream = (uint8_t)pending;
+}
+
+static void unpack(const uint8_t *stream, size_t count, int bits, uint8_t *codes) {
+    uint32_t pending = 0;
+    int held = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (held < bits) {
+            pending |= (uint32_t)*stream++ << held;
+            held += 8;
+        }
+        codes[i] = (uint8_t)(pending & ((1u << bits) - 1));
+        pending >>= bits;
+        held -= bits;
+    }
+}
+
+static void pack_eight_rows(const uint8_t *codes, size_t cols, uint32_t *words) {
+    for (size_t col = 0; col < cols; col++) {
+        uint32_t word = 0;
+        for (size_t row = 0; row < 8; row++)
+            word |= (uint32_t)codes[row * cols + col] << bm_interleaved_shift(row);
+        words[col] = word;
+    }
+}
+
+static void unpack_eight_rows(const uint32_t *words, size_t cols, uint8_t *codes) {
+    for (size_t row = 0; row < 8; row++)
+        for (size_t col = 0; col < cols; col++)
+            codes[row * cols + col] = words[col] >> bm_interleaved_shift(row) & 15;
+}
+
+static void transpose_words(const void *from, size_t from_stride, void *to, size_t to_stride, size_t rows,
+                            size_t cols) {
+    enum { BAND = 16, WORD = 4 }; /* a band of rows fills one cache line of each column */
+    for (size_t first = 0; first < rows; first += BAND)
+        for (size_t col = 0; col < cols; col++)
+            for (size_t row = first; row < rows && row < first + BAND; row++)
+                memcpy((char *)to + (col * to_stride + row) * WORD,
+                       (const char *)from + (row * from_stride + col) * WORD, WORD);
+}
+
+const bm_kernels BM_PORTABLE = {
+    .name = "scalar",
+    .widen = {widen_bf16, widen_f16, widen_f32, widen_e4m3, widen_e8m0},
+    .narrow = {narrow_bf16, narrow_f16, narrow_f32, narrow_e4m3, narrow_e8m0},
+    .snap = {snap_bf16, snap_f16, snap_f32, snap_e4m3, snap_e8m0},
+    .ranges = ranges,
+    .encode = {encode_integers, encode_e2m1, encode_e4m3},
+    .decode = {decode_integers, decode_e2m1, decode_e4m3},
+    .pack = pack,
+    .unpack = unpack,
+    .pack_eight_rows = pack_eight_rows,
+    .unpack_eight_rows = unpack_eight_rows,
+    .transpose_words = transpose_words,
+};

@@ -1,0 +1,20 @@
+/* The vendors' plain rules: from each group's range to its scale and offset. docs/rounding.md gives the arithmetic. */
+#pragma once
+
+#include "scheme/tile.h"
+
+/* A rule works on a strip's groups in passes, each a loop that the compiler can vectorise or a kernel. */
+typedef struct bm_ruling {
+    const bm_kernels *kernels;
+    const bm_grid *grid;
+    float tensor_scale;
+    size_t count;
+    float lows[BM_STRIP_GROUPS], highs[BM_STRIP_GROUPS];     /* given; a rule may overwrite them */
+    float scales[BM_STRIP_GROUPS], offsets[BM_STRIP_GROUPS]; /* before their rounding to the scale type */
+} bm_ruling;
+
+/* A grid whose vendor has no rule for its kind gets that of a vendor who has. */
+void bm_apply_rule(bm_ruling *ruling);
+
+/* Sets the precision in which the vendor finds codes. */
+void bm_rule_precision(const bm_grid *grid, bm_coding *coding);

@@ -1,0 +1,34 @@
+#include "scheme/grid.h"
+
+#include "kernels/numbers.h"
+
+bm_element bm_grid_element(const bm_grid *grid) {
+    return bm_scheme_is_integer(grid->scheme) ? BM_INTEGER : grid->scheme.bits == 4 ? BM_E2M1 : BM_E4M3;
+}
+
+/* How many times its one scale the largest magnitude of a whole tensor is. */
+static float reach(const bm_grid *grid) {
+    if (bm_scheme_is_integer(grid->scheme))
+        return (float)((1 << grid->scheme.bits) - 1) / 2;
+    return grid->scheme.kind == BM_NVFP4 ? BM_E2M1_MAX * BM_E4M3_MAX : BM_E4M3_MAX;
+}
+
+static float whole_scale(const bm_grid *grid, float peak) {
+    bm_dtype type = grid->rule == BM_RULE_COMPRESSED_TENSORS ? grid->input_type : BM_F32;
+    float scale =
+        grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES ? bm_snap(1 / peak, type) * reach(grid) : peak / reach(grid);
+    scale = bm_snap(scale, type);
+    return isfinite(scale) && scale > 0 ? scale : 1;
+}
+
+float bm_grid_tensor_scale(const bm_grid *grid, float peak) {
+    return grid->tensor_scale == BM_NO_TENSOR_SCALE ? 1 : whole_scale(grid, peak);
+}
+
+float bm_grid_input_scale(const bm_grid *grid, float input_peak) {
+    return whole_scale(grid, input_peak);
+}
+
+float bm_grid_input_peak(const bm_grid *grid, float input_scale) {
+    return bm_grid_step(grid, reach(grid), input_scale);
+}

@@ -1,0 +1,145 @@
+#include "scheme/tile.h"
+
+#include "base/sizes.h"
+#include "kernels/numbers.h"
+
+enum { LINE = 64, STRIP_WEIGHTS = 4096 };
+
+static int64_t code_bytes(int64_t rows, int64_t cols) {
+    return bm_round_up(rows * cols, LINE);
+}
+
+static int64_t scale_bytes(const bm_grid *grid, int64_t rows, int64_t cols) {
+    return bm_round_up(rows * bm_scheme_groups(grid->scheme, cols) * (int64_t)sizeof(float), LINE);
+}
+
+/* The scratch holds two floats a group, and the codes again with rows and columns padded to whole words. */
+int64_t bm_tile_bytes(const bm_grid *grid, int64_t rows, int64_t cols) {
+    return code_bytes(rows, cols) + 4 * scale_bytes(grid, rows, cols) + code_bytes(rows + 4, cols + 4);
+}
+
+bm_tile bm_tile_at(void *memory, const bm_grid *grid, int64_t rows, int64_t cols) {
+    uint8_t *scales = (uint8_t *)memory + code_bytes(rows, cols);
+    int64_t bytes = scale_bytes(grid, rows, cols);
+    return (bm_tile){.grid = grid,
+                     .rows = rows,
+                     .cols = cols,
+                     .groups = bm_scheme_groups(grid->scheme, cols),
+                     .codes = memory,
+                     .scales = (float *)scales,
+                     .offsets = (float *)(scales + bytes),
+                     .tensor_scale = 1,
+                     .input_scale = 1,
+                     .scratch = scales + 2 * bytes};
+}
+
+bm_tile bm_tile_rows(const bm_tile *tile, int64_t first, int64_t count) {
+    bm_tile part = *tile;
+    part.rows = count;
+    part.codes += first * tile->cols;
+    part.scales += first * tile->groups;
+    part.offsets += first * tile->groups;
+    return part;
+}
+
+bool bm_tile_next_strip(const bm_tile *tile, bm_strip *strip) {
+    strip->group += (int64_t)strip->groups;
+    strip->weight += (int64_t)(strip->groups * strip->size);
+    if (strip->weight >= tile->rows * tile->cols)
+        return false;
+    int64_t size = tile->groups > 1 ? tile->grid->scheme.group : tile->cols;
+    int64_t alike = tile->rows * tile->groups - strip->group;
+    if (tile->groups * size != tile->cols) { /* each row ends in a short group */
+        int64_t rest_of_row = tile->cols - strip->weight % tile->cols;
+        size = bm_min(size, rest_of_row);
+        alike = rest_of_row / size;
+    }
+    strip->size = (size_t)size;
+    strip->groups = (size_t)bm_min(bm_min(alike, BM_STRIP_GROUPS), bm_round_up(bm_ceil_div(STRIP_WEIGHTS, size), 16));
+    return true;
+}
+
+bm_coding bm_tile_coding(const bm_tile *tile, bm_strip strip, float *steps) {
+    const bm_grid grid = *tile->grid;
+    const float *scales = tile->scales + strip.group, *offsets = tile->offsets + strip.group;
+    if (grid.tensor_scale != BM_NO_TENSOR_SCALE) {
+        const float tensor_scale = tile->tensor_scale;
+        for (size_t g = 0; g < strip.groups; g++)
+            steps[g] = bm_grid_step(&grid, scales[g], tensor_scale);
+        scales = steps;
+    }
+    return (bm_coding){.groups = strip.groups,
+                       .size = strip.size,
+                       .scales = scales,
+                       .zero_points = grid.scheme.kind == BM_UINT ? offsets : NULL,
+                       .biases = grid.scheme.kind == BM_AFFINE ? offsets : NULL,
+                       .middle = grid.scheme.kind == BM_AFFINE ? 0 : (float)(1 << (grid.scheme.bits - 1)),
+                       .top = (float)((1 << grid.scheme.bits) - 1),
+                       .working_type = BM_F32};
+}
+
+/* Only integers come with their columns out of group order. */
+static float decode_scattered(const bm_tile *tile, float *values) {
+    float peak = 0;
+    for (int64_t row = 0; row < tile->rows; row++) {
+        bm_coding c = bm_tile_coding(tile, (bm_strip){.group = row * tile->groups}, NULL);
+        for (int64_t col = 0, at = row * tile->cols; col < tile->cols; col++, at++) {
+            int32_t g = tile->group_of[col];
+            float zero = c.zero_points ? c.zero_points[g] : c.middle;
+            values[at] = ((float)tile->codes[at] - zero) * c.scales[g] + (c.biases ? c.biases[g] : 0);
+            peak = bm_raise_peak(peak, values[at]);
+        }
+    }
+    return peak;
+}
+
+float bm_tile_decode(const bm_kernels *kernels, const bm_tile *tile, float *values) {
+    if (tile->group_of)
+        return decode_scattered(tile, values);
+    bm_element element = bm_grid_element(tile->grid);
+    float peak = 0, steps[BM_STRIP_GROUPS];
+    for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);) {
+        bm_coding coding = bm_tile_coding(tile, strip, steps);
+        peak =
+            bm_raise_peak(peak, kernels->decode[element](&coding, tile->codes + strip.weight, values + strip.weight));
+    }
+    return peak;
+}
+
+static bool within_limits(const bm_grid *grid, const float *before, const float *scales, const float *offsets,
+                          size_t count) {
+    bool has_offsets = grid->scheme.kind == BM_UINT || grid->scheme.kind == BM_AFFINE;
+    for (size_t i = 0; i < count; i++) {
+        if (!isfinite(scales[i]) || (scales[i] < 0 && !grid->signed_scales) || (has_offsets && !isfinite(offsets[i])))
+            return false;
+        if (grid->scale_type == BM_F8_E8M0 && scales[i] != before[i])
+            return false;
+        if (grid->scheme.kind == BM_UINT && offsets[i] < (float)grid->least_zero_point)
+            return false;
+    }
+    return true;
+}
+
+bool bm_tile_regrid(const bm_kernels *kernels, bm_tile *tile, const bm_grid *grid) {
+    size_t count = (size_t)(tile->rows * tile->groups);
+    float *scales = tile->scratch, *offsets = scales + count;
+    bool folds = grid->tensor_scale == BM_NO_TENSOR_SCALE && tile->grid->tensor_scale != BM_NO_TENSOR_SCALE;
+    for (size_t i = 0; i < count; i++)
+        scales[i] = folds ? bm_grid_step(tile->grid, tile->scales[i], tile->tensor_scale) : tile->scales[i];
+    memcpy(offsets, tile->offsets, count * sizeof *offsets);
+    kernels->snap[grid->scale_type](scales, count);
+    if (grid->scheme.kind == BM_AFFINE)
+        kernels->snap[grid->scale_type](offsets, count);
+    if (!within_limits(grid, tile->scales, scales, offsets, count))
+        return false;
+    memcpy(tile->scales, scales, count * sizeof *scales);
+    memcpy(tile->offsets, offsets, count * sizeof *offsets);
+    if ((grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES) != (tile->grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES)) {
+        tile->tensor_scale = 1 / tile->tensor_scale;
+        tile->input_scale = 1 / tile->input_scale;
+    }
+    if (folds)
+        tile->tensor_scale = 1;
+    tile->grid = grid;
+    return true;
+}
