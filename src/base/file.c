@@ -144,7 +144,24 @@ char *bm_path_parent(bm_arena *arena, const char *path, bm_error *err) {
     return length ? bm_arena_copy_prefix(arena, path, length - (length > 1), err) : bm_arena_copy(arena, ".", err);
 }
 
-char *bm_path_resolve(bm_arena *arena, const char *path, bm_error *err) {
+static char *resolve(bm_arena *arena, const char *path, int *links_left, bm_error *err);
+
+/* `path` is an entry of the resolved `parent`. It may be a link, even one that leads nowhere yet. */
+static char *resolve_entry(bm_arena *arena, const char *parent, char *path, int *links_left, bm_error *err) {
+    char target[4096];
+    ssize_t length = readlink(path, target, sizeof target - 1);
+    if (length < 0)
+        return path;
+    if (--*links_left < 0) {
+        bm_error_set_system(err, ELOOP, "%s: cannot resolve", path);
+        return NULL;
+    }
+    target[length] = '\0';
+    const char *next = *target == '/' ? target : bm_path_join(arena, parent, target, err);
+    return next ? resolve(arena, next, links_left, err) : NULL;
+}
+
+static char *resolve(bm_arena *arena, const char *path, int *links_left, bm_error *err) {
     char *real = realpath(path, NULL);
     if (real) {
         char *copy = bm_arena_copy(arena, real, err);
@@ -159,15 +176,18 @@ char *bm_path_resolve(bm_arena *arena, const char *path, bm_error *err) {
     for (size_t length = strlen(path); trimmed && length > 1 && trimmed[length - 1] == '/'; length--)
         trimmed[length - 1] = '\0';
     char *parent = trimmed ? bm_path_parent(arena, trimmed, err) : NULL;
-    parent = parent ? bm_path_resolve(arena, parent, err) : NULL;
+    parent = parent ? resolve(arena, parent, links_left, err) : NULL;
     if (!parent || bm_equal(bm_after_last(trimmed, '/'), "."))
         return parent;
     if (bm_equal(bm_after_last(trimmed, '/'), ".."))
         return bm_path_parent(arena, parent, err);
     char *joined = bm_path_join(arena, parent, bm_after_last(trimmed, '/'), err);
-    /* After "missing/..", the path can lead back among things that exist, links included. */
-    bool exists = joined && bm_path_kind_of(joined) != BM_PATH_ABSENT && bm_path_kind_of(joined) != BM_PATH_OTHER;
-    return exists ? bm_path_resolve(arena, joined, err) : joined;
+    return joined ? resolve_entry(arena, parent, joined, links_left, err) : NULL;
+}
+
+char *bm_path_resolve(bm_arena *arena, const char *path, bm_error *err) {
+    int links_left = 40;
+    return resolve(arena, path, &links_left, err);
 }
 
 bool bm_path_within(const char *path, const char *folder) {

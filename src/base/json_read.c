@@ -3,7 +3,9 @@
 #include "base/quantity.h"
 #include "base/unicode.h"
 
+#include <errno.h>
 #include <json-c/json.h>
+#include <stdlib.h>
 
 static bm_json *syntax_error(const char *text, size_t offset, const char *name, const char *cause, bm_error *err) {
     size_t line = 1, column = 1;
@@ -16,18 +18,21 @@ static bm_json *syntax_error(const char *text, size_t offset, const char *name, 
 }
 
 /* Walks text that json-c has accepted, beside its tree. json-c keeps the last of duplicate keys in silence, cuts keys
- * at U+0000 and takes single quotes; each shows as a key in the text that the tree does not have in that place. */
+ * at U+0000, takes single quotes and clamps integers beyond 64 bits. */
 typedef struct {
     const char *text;
     size_t at, length;
     size_t key_start;
+    bool has_zero; /* the last string holds U+0000 */
     const char *fault;
 } audit;
 
 static void skip_string(audit *a) {
     a->key_start = a->at;
+    a->has_zero = false;
     for (a->at++; a->at < a->length && a->text[a->at] != '"'; a->at++)
-        a->at += a->text[a->at] == '\\';
+        if (a->text[a->at] == '\\')
+            a->has_zero |= strncmp(a->text + ++a->at, "u0000", 5) == 0;
 }
 
 /* Counts the colons outside strings. */
@@ -37,8 +42,8 @@ static size_t members_in_text(audit *a) {
         char c = a->text[a->at];
         if (c == '"')
             skip_string(a);
-        if (c == '\'') {
-            a->fault = "strings take double quotes";
+        if (c == '\'' || (c == ':' && a->has_zero)) {
+            a->fault = c == ':' ? "a key holds U+0000" : "strings take double quotes";
             break;
         }
         members += c == ':';
@@ -80,11 +85,53 @@ static bool find_duplicate(audit *a) {
     return found;
 }
 
+/* Moves past the next integer that lies at or beyond the ends of json-c's range, and gives it as a real that keeps its
+ * spelling. NULL if it lies at an end, where the tree has it right. */
+static bm_json *next_wide_integer(audit *a) {
+    for (; a->at < a->length; a->at++) {
+        const char *start = a->text + a->at;
+        if (*start == '"')
+            skip_string(a);
+        size_t length = strspn(start, "+-.0123456789eE");
+        if (!length)
+            continue;
+        a->at += length - 1;
+        char *end = NULL;
+        errno = 0;
+        bool extreme = *start == '-' ? strtoll(start, &end, 10) == INT64_MIN : strtoull(start, &end, 10) == UINT64_MAX;
+        if (!extreme || end != start + length)
+            continue;
+        a->at++;
+        char *spelling = errno ? strndup(start, length) : NULL;
+        bm_json *real = spelling ? json_object_new_double_s(strtod(spelling, NULL), spelling) : NULL;
+        free(spelling);
+        return real;
+    }
+    return NULL;
+}
+
+/* Gives the value to put in place of `json`, or NULL to keep it. */
+static bm_json *restore_wide_integers(audit *a, bm_json *json) {
+    bm_json *real = NULL;
+    for (bm_json_member m = bm_json_first(json); m.key; m = bm_json_next(m))
+        if ((real = restore_wide_integers(a, m.value)))
+            bm_json_put(json, m.key, real);
+    for (size_t i = 0; bm_json_type_of(json) == BM_JSON_ARRAY && i < bm_json_count(json); i++)
+        if ((real = restore_wide_integers(a, bm_json_at(json, i))))
+            json_object_array_put_idx(json, i, real);
+    bool clamped = bm_json_type_of(json) == BM_JSON_INTEGER &&
+                   (json_object_get_int64(json) == INT64_MIN || json_object_get_uint64(json) == UINT64_MAX);
+    return clamped ? next_wide_integer(a) : NULL;
+}
+
 static bm_json *audited(bm_json *json, const char *text, size_t start, size_t end, const char *name, bm_error *err) {
     audit a = {.text = text, .at = start, .length = end};
     size_t members = members_in_text(&a);
-    if (!a.fault && members == members_in_tree(json))
+    if (!a.fault && members == members_in_tree(json)) {
+        a.at = start;
+        restore_wide_integers(&a, json);
         return json;
+    }
     bm_json_free(json);
     if (a.fault)
         return syntax_error(text, a.at, name, a.fault, err);

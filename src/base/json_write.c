@@ -51,11 +51,13 @@ static void write_real(double value, bm_text *out) {
         return;
     }
     char digits[40];
-    for (int precision = 15; precision <= 17; precision++) {
-        snprintf(digits, sizeof digits, "%.*g", precision, value);
+    int decimals = 0;
+    for (; snprintf(digits, sizeof digits, "%.*e", decimals, value) > 0 && decimals < 16; decimals++)
         if (strtod(digits, NULL) == value)
             break;
-    }
+    int exponent = (int)strtol(bm_after_last(digits, 'e'), NULL, 10);
+    if (exponent >= -4 && exponent < 16)
+        snprintf(digits, sizeof digits, "%.*f", decimals > exponent ? decimals - exponent : 0, value);
     bm_text_format(out, "%s%s", digits, strpbrk(digits, ".e") ? "" : ".0");
 }
 

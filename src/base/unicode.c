@@ -22,6 +22,9 @@ static encoding detect(const bm_text *text) {
     for (size_t i = 0; i < BM_COUNT(MARKED); i++)
         if (text->length >= MARKED[i].mark_length && memcmp(data, MARKED[i].mark, MARKED[i].mark_length) == 0)
             return MARKED[i];
+    /* Unmarked UTF-32 that starts with an ASCII character has three bytes of four zero. */
+    if (text->length >= 4 && !data[1] && !data[2] && !data[0] != !data[3])
+        return (encoding){"", 0, 4, !data[0]};
     /* Unmarked UTF-16 that starts with two ASCII characters has every second byte zero. */
     if (text->length >= 4 && !data[0] != !data[1] && !data[0] == !data[2] && !data[1] == !data[3])
         return (encoding){"", 0, 2, !data[0]};
