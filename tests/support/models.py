@@ -1,14 +1,17 @@
 """Small checkpoints with seeded, heavy-tailed weights, under the names and layouts that real families publish."""
 
+import copy
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from support.tensors import Array, Tensor, write_file
+from support.tensors import Array, Tensor, framed, write_file
 
 HIDDEN, DENSE_WIDTH, EXPERT_WIDTH, VOCABULARY = 256, 512, 384, 640
 LAYERS, EXPERTS, HEADS, KV_HEADS, HEAD_WIDTH = 2, 4, 4, 2, 64
@@ -202,7 +205,25 @@ FAMILIES: dict[str, Callable[[Model], None]] = {
 }
 
 
-def make_model(family: str = "llama", dtype: str = "BF16") -> Model:
+@cache
+def _pristine(family: str, dtype: str) -> Model:
     model = Model({"model_type": family}, dtype)
     FAMILIES[family](model)
     return model
+
+
+def make_model(family: str = "llama", dtype: str = "BF16") -> Model:
+    return copy.deepcopy(_pristine(family, dtype))
+
+
+def save_hollow(folder: Path, shapes: Mapping[str, tuple[int, ...]], **config: Any) -> Path:
+    """A Llama of any size whose BF16 tensors read as zeros and take no room on disk."""
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "torch_dtype": "bfloat16"} | config))
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        begin, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [begin, end]}
+    with (folder / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(framed(header)) + end)
+    return folder

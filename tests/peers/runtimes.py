@@ -1,0 +1,112 @@
+"""Loads a checkpoint strictly in a real runtime, and returns the log-probability of each token after the first."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from support.command import execute
+from support.decoding import decode_folder, stack_experts
+from support.places import ROOT, python
+from support.tensors import Array, read_folder
+
+PASSAGE = ROOT / "tests/peers/passage.txt"
+
+
+def tokenize(model: Path, count: int, text: Path = PASSAGE) -> list[int]:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    tokens = tokenizer.encode(text.read_text(encoding="utf-8"), add_special_tokens=False).ids
+    assert len(tokens) >= count
+    return tokens[:count]
+
+
+def perplexity(scores: Array) -> float:
+    return float(np.exp(-scores.mean()))
+
+
+def _pick(logits: Array, tokens: list[int]) -> Array:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted[np.arange(len(tokens) - 1), tokens[1:]] - np.log(np.exp(shifted).sum(axis=1))
+
+
+def in_mlx(checkpoint: Path, tokens: list[int]) -> Array:
+    import mlx.core as mx
+    from mlx_lm.utils import load_model
+
+    mx.disable_compile()  # on a CPU it needs a C++ compiler
+    model, config = load_model(checkpoint, strict=True)
+    # This release of mlx-lm infers a module's settings from its tensors; earlier ones trust the config.
+    for path, module in model.named_modules():
+        if "scales" in module:
+            declared = config["quantization"].get(path, config["quantization"])
+            stored = (module.bits, module.group_size, module.mode)
+            assert stored == (declared["bits"], declared["group_size"], declared.get("mode", "affine")), path
+    model.set_dtype(mx.float32)  # the only type in which every module runs on a CPU
+    return _pick(np.array(model(mx.array([tokens[:-1]]))[0]), tokens)
+
+
+def _in_torch(loaded: tuple[Any, Mapping[str, Any]], tokens: list[int]) -> Array:
+    import torch
+
+    model, report = loaded
+    faults = {kind: sorted(names)[:5] for kind, names in report.items() if names}
+    assert not faults, "transformers would go on with random weights"
+    with torch.no_grad():
+        return _pick(model(torch.tensor([tokens[:-1]]), use_cache=False).logits[0].float().numpy(), tokens)
+
+
+def in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(checkpoint)
+    settings = getattr(config, "quantization_config", {})
+    # These two back ends compile nothing, and need 16-bit activations.
+    backend = {"gptq": "torch", "awq": "torch_awq"}.get(settings.get("quant_method", ""))
+    if backend:
+        settings["backend"] = backend
+    options = {"dtype": "float16" if backend else "float32", "device_map": "cpu", "output_loading_info": True}
+    return _in_torch(AutoModelForCausalLM.from_pretrained(checkpoint, config=config, **options), tokens)
+
+
+def in_vllm(checkpoint: Path, tokens: list[int], *options: str) -> Array:
+    """See vllm_scores.py for what this proves."""
+    run = execute(python("vllm"), "-m", "peers.vllm_scores", checkpoint, tokens, *options, cwd=ROOT / "tests")
+    return np.array(json.loads([line for line in run.stdout.splitlines() if line.startswith("[")][-1]))
+
+
+RUNTIMES: dict[str, Callable[[Path, list[int]], Array]] = {
+    "mlx": in_mlx,
+    "transformers": in_transformers,
+    "vllm": in_vllm,
+}
+
+
+def as_decoded(checkpoint: Path, source: Path, tokens: list[int]) -> Array:
+    """What a runtime should give: the source's own architecture in float32, on weights decoded by support.decoding."""
+    import torch
+    import transformers
+
+    arrays = decode_folder(checkpoint)
+    for (layer, part), stack in stack_experts(arrays).items():
+        for block in ("mlp", "block_sparse_moe"):
+            names = (f"{part}_proj", {"gate": "w1", "up": "w3", "down": "w2"}[part])
+            prefix = f"model.layers.{layer}.{block}"
+            arrays |= {f"{prefix}.experts.{e}.{name}.weight": w for e, w in enumerate(stack) for name in names}
+            arrays[f"{prefix}.{part}"] = stack
+
+    def weight(name: str) -> Array:
+        block, _, module = name.removesuffix(".weight").rpartition(".")
+        if module == "input_linear":
+            return np.concatenate([arrays.pop(f"{block}.gate"), arrays.pop(f"{block}.up")], axis=1)
+        return arrays[f"{block}.down" if module == "output_linear" else name]
+
+    state = {name: torch.tensor(weight(name)) for name in read_folder(source)}
+    arrays.clear()
+    config = transformers.AutoConfig.from_pretrained(source)
+    architecture = getattr(transformers, config.architectures[0])
+    options = {"config": config, "state_dict": state, "dtype": "float32", "output_loading_info": True}
+    return _in_torch(architecture.from_pretrained(None, **options), tokens)
