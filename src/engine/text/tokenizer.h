@@ -2,15 +2,13 @@
  * fallback. A part of any other kind is refused by name. A tokenizer serves one thread at a time. */
 #pragma once
 
+#include "engine/text/vocabulary.h"
 #include "store/store.h"
 
 typedef struct bm_tokenizer bm_tokenizer;
 
-/* Zero-initialise; release with free(tokens.items). */
-typedef BM_LIST(int32_t) bm_tokens;
-
-/* Keeps nothing of `json`, which the caller may free at once. `name` is for messages. */
-bm_tokenizer *bm_tokenizer_build(const bm_json *json, const char *name, bm_error *err);
+/* From the tokenizer.json at `path`. */
+bm_tokenizer *bm_tokenizer_read(const char *path, bm_error *err);
 
 /* From the tokenizer.json beside the weights. Fails, saying what to do, if there is none. */
 bm_tokenizer *bm_tokenizer_load(const bm_store *store, bm_error *err);

@@ -1,0 +1,230 @@
+#include "engine/text/dialect.h"
+
+#include "base/sizes.h"
+#include "engine/text/recent.h"
+
+#include <ctype.h>
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+enum { DEEPEST_CLASS = 8 };
+
+typedef struct {
+    bm_span rest;
+    int depth;
+    bm_error *err;
+} parser;
+
+static char peek(const parser *p, size_t ahead) {
+    return ahead < p->rest.length ? p->rest.data[ahead] : '\0';
+}
+
+static bool take(parser *p, const char *text) {
+    bool found = bm_span_starts_with(p->rest, (bm_span){text, strlen(text)});
+    if (found)
+        p->rest = bm_span_from(p->rest, strlen(text));
+    return found;
+}
+
+static bool copy(parser *p, size_t length, bm_text *out) {
+    length = (size_t)bm_min((int64_t)length, (int64_t)p->rest.length);
+    bm_text_append_bytes(out, p->rest.data, length);
+    p->rest = bm_span_from(p->rest, length);
+    return true;
+}
+
+static bool refuse(parser *p, size_t length) {
+    return bm_fail(p->err, BITMILL_ERROR_UNSUPPORTED, "'%.*s' in a split pattern is not supported",
+                   (int)bm_min((int64_t)length, (int64_t)p->rest.length), p->rest.data);
+}
+
+/* Appends `part` between two strings, and frees it. */
+static void wrap(bm_text *out, const char *before, bm_text *part, const char *after) {
+    bm_text_append(out, before);
+    bm_text_append_bytes(out, part->data, part->length);
+    bm_text_append(out, after);
+    out->failed |= part->failed;
+    bm_text_free(part);
+}
+
+/* Since 10.40 a bare script name also matches the punctuation that the script shares, and `sc=` does not. */
+static bool needs_script_prefix(const char *name) {
+    bm_text probe = {0};
+    bm_text_format(&probe, "\\p{sc=%s}", name);
+    int cause = 0;
+    PCRE2_SIZE offset = 0;
+    pcre2_code *code = pcre2_compile((PCRE2_SPTR)bm_text_string(&probe), probe.length, 0, &cause, &offset, NULL);
+    bool needed = code != NULL;
+    pcre2_code_free(code);
+    bm_text_free(&probe);
+    return needed;
+}
+
+static bool at_set(const parser *p) {
+    return peek(p, 0) == '\\' && peek(p, 1) && strchr("sSdDpP", peek(p, 1));
+}
+
+/* \s, \d, \p{...} or their opposites, as members of a class. */
+static bool read_set(parser *p, bm_text *members, bool *negated) {
+    *negated = isupper((unsigned char)peek(p, 1));
+    if (take(p, "\\s") || take(p, "\\S")) {
+        bm_text_append(members, "\\t-\\r\\x{85}\\p{Z}"); /* PCRE2's own \s also has U+180E */
+        return true;
+    }
+    char name[40] = "Nd";
+    if (!take(p, "\\d") && !take(p, "\\D")) {
+        if (!take(p, "\\p{") && !take(p, "\\P{"))
+            return refuse(p, 3);
+        *negated ^= take(p, "^");
+        memset(name, 0, sizeof name);
+        for (size_t i = 0; !take(p, "}"); i++, p->rest = bm_span_from(p->rest, 1))
+            if (i + 1 == sizeof name || !(name[i] = peek(p, 0)))
+                return bm_fail(p->err, BITMILL_ERROR_INPUT, "'\\p{%s' in a split pattern is never closed", name);
+    }
+    bm_append_recent_characters(members, name);
+    bm_text_format(members, "\\p{%s%s}", needs_script_prefix(name) ? "sc=" : "", name);
+    return true;
+}
+
+static bool translate_set(parser *p, bm_text *out) {
+    bm_text members = {0};
+    bool negated = false, ok = read_set(p, &members, &negated);
+    wrap(out, negated ? "[^" : "[", &members, "]");
+    return ok;
+}
+
+/* An escape that stands for one character. \w, \b, \h and the like mean other things to PCRE2. */
+static bool translate_escape(parser *p, bm_text *out) {
+    if (take(p, "\\u")) {
+        bm_text_append(out, "\\x{");
+        copy(p, 4, out);
+        bm_text_append(out, "}");
+        return true;
+    }
+    if (take(p, "\\v")) {
+        bm_text_append(out, "\\x0B");
+        return true;
+    }
+    unsigned char letter = (unsigned char)peek(p, 1);
+    if (letter == 'x' && peek(p, 2) == '{')
+        return copy(p, 3, out);
+    if (letter == 'x') /* above 7F it is a byte to Oniguruma */
+        return peek(p, 2) < '8' ? copy(p, 2, out) : refuse(p, 4);
+    return letter < 0x80 && isalnum(letter) && !strchr("rntf", letter) ? refuse(p, 2) : copy(p, 2, out);
+}
+
+/* What stands between a class's brackets and its &&s. PCRE2's classes do not nest, so those that would are kept apart.
+ */
+typedef struct {
+    bm_text members;
+    bm_text nested; /* each followed by | */
+} operand;
+
+static bool translate_class(parser *p, bm_text *out);
+
+static bool read_member(parser *p, operand *o) {
+    bool negated_set = at_set(p) && (peek(p, 1) < 'a') != (peek(p, 2) == '{' && peek(p, 3) == '^');
+    if (negated_set || peek(p, 0) == '[') {
+        bool ok = negated_set ? translate_set(p, &o->nested) : translate_class(p, &o->nested);
+        bm_text_append(&o->nested, "|");
+        return ok;
+    }
+    if (at_set(p))
+        return read_set(p, &o->members, &negated_set);
+    if (peek(p, 0) == '\\')
+        return translate_escape(p, &o->members);
+    if (peek(p, 0) == '^')
+        bm_text_append(&o->members, "\\");
+    return copy(p, 1, &o->members);
+}
+
+static bool read_operand(parser *p, operand *o) {
+    while (peek(p, 0) != ']' && !(peek(p, 0) == '&' && peek(p, 1) == '&')) {
+        if (!p->rest.length)
+            return bm_fail(p->err, BITMILL_ERROR_INPUT, "a '[' in a split pattern is never closed");
+        if (!read_member(p, o))
+            return false;
+    }
+    return o->members.length || o->nested.length || refuse(p, 2);
+}
+
+/* A look-ahead for one character of the operand. */
+static void append_test(bm_text *out, operand *o) {
+    wrap(out, "(?=", &o->nested, "");
+    if (o->members.length)
+        wrap(out, "[", &o->members, "])");
+    else
+        bm_text_append(out, "(?!))");
+}
+
+static bool translate_class(parser *p, bm_text *out) {
+    if (peek(p, 1) == ':' || p->depth == DEEPEST_CLASS)
+        return refuse(p, 9);
+    take(p, "[");
+    p->depth++;
+    operand o = {0};
+    bool negated = take(p, "^"), ok = read_operand(p, &o);
+    if (ok && !o.nested.length && take(p, "]")) {
+        wrap(out, negated ? "[^" : "[", &o.members, "]");
+    } else if (ok) {
+        bm_text_append(out, negated ? "(?:(?!" : "(?:(?:");
+        for (append_test(out, &o); ok && take(p, "&&"); append_test(out, &o))
+            ok = read_operand(p, &o);
+        take(p, "]");
+        bm_text_append(out, ")(?s:.))");
+    }
+    p->depth--;
+    bm_text_free(&o.members);
+    bm_text_free(&o.nested);
+    return ok;
+}
+
+/* Other options differ in meaning or in how far they reach. */
+static bool translate_group(parser *p, bm_text *out) {
+    static const char *const OPENINGS[] = {"(?:", "(?=", "(?!", "(?<", "(?>", "(?i:"};
+    if (peek(p, 1) != '?' && peek(p, 1) != '*')
+        return copy(p, 1, out);
+    for (size_t i = 0; i < BM_COUNT(OPENINGS); i++)
+        if (bm_span_starts_with(p->rest, (bm_span){OPENINGS[i], strlen(OPENINGS[i])}))
+            return copy(p, strlen(OPENINGS[i]), out);
+    return refuse(p, 4);
+}
+
+/* To Oniguruma {,n} is a count, {n,m}+ repeats the repetition, and {n}? makes it optional. */
+static bool translate_count(parser *p, bm_text *out) {
+    size_t end = 1;
+    while (isdigit((unsigned char)peek(p, end)) || peek(p, end) == ',')
+        end++;
+    if (end == 1 || peek(p, end) != '}')
+        return copy(p, 1, out);
+    if (peek(p, end + 1) == '+' || (peek(p, end + 1) == '?' && !memchr(p->rest.data, ',', end)))
+        return refuse(p, end + 2);
+    return peek(p, 1) == ',' ? refuse(p, end + 1) : copy(p, end + 1, out);
+}
+
+static bool translate_item(parser *p, bm_text *out) {
+    switch (peek(p, 0)) {
+    case '\\':
+        return at_set(p) ? translate_set(p, out) : translate_escape(p, out);
+    case '[':
+        return translate_class(p, out);
+    case '(':
+        return translate_group(p, out);
+    case '{':
+        return translate_count(p, out);
+    default:
+        return copy(p, 1, out);
+    }
+}
+
+bool bm_translate_pattern(bm_span pattern, bm_text *out, bm_error *err) {
+    parser p = {.rest = pattern, .err = err};
+    bm_text_append(out, "(*LF)(?m)"); /* ^ and $ hold at every line feed */
+    if (take(&p, "(?i)"))
+        bm_text_append(out, "(?i)");
+    while (p.rest.length)
+        if (!translate_item(&p, out))
+            return false;
+    return bm_text_check(out, err);
+}
