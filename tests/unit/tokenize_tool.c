@@ -1,11 +1,9 @@
 /* Opens the tokenizer and the corpus to the Python tests. The answer is JSON on standard output.
  *
- *   tokenize_tool ask FOLDER QUESTIONS    QUESTIONS is a JSON file: {"encode": [text...], "decode": [[id...]...]}
- *   tokenize_tool corpus FOLDER FILE VOCABULARY MEMORY [WINDOWS LENGTH [HELD]]
+ *   tokenize_tool ask MODEL QUESTIONS    QUESTIONS is a JSON file: {"encode": [text...], "decode": [[id...]...]}
+ *   tokenize_tool corpus MODEL FILE VOCABULARY MEMORY [WINDOWS LENGTH [HELD]]
  *
- * FOLDER holds a tokenizer.json. With HELD the windows are spread; without, they are the first. */
-#include "base/sizes.h"
-#include "base/system.h"
+ * With HELD the windows are spread; without, they are the first. */
 #include "engine/text/corpus.h"
 
 #include <stdio.h>
@@ -58,8 +56,7 @@ static bool print_answers(bm_tokenizer *tokenizer, const bm_json *questions, con
 }
 
 static void print_facts(const bm_tokenizer *tokenizer) {
-    printf("{\"peak_memory\":%lld,\"size\":%d,\"begin\":%d,\"special\":[", (long long)bm_peak_memory(),
-           bm_tokenizer_size(tokenizer), bm_tokenizer_begin(tokenizer));
+    printf("{\"size\":%d,\"begin\":%d,\"special\":[", bm_tokenizer_size(tokenizer), bm_tokenizer_begin(tokenizer));
     for (int32_t id = 0, printed = 0; id < bm_tokenizer_size(tokenizer); id++)
         if (bm_tokenizer_is_special(tokenizer, id))
             printf(printed++ ? ",%d" : "%d", id);
@@ -114,10 +111,11 @@ int main(int argc, char **argv) {
         fputs("usage: see the top of tests/unit/tokenize_tool.c\n", stderr);
         return 2;
     }
-    bm_store store = {.path = argv[2], .folder = argv[2]}; /* no weights are needed */
     bm_error err = {0};
-    if (asking ? ask(&store, argv[3], &err) : read_corpus(&store, argv[3], argv + 4, argc - 4, &err))
-        return 0;
-    fprintf(stderr, "%s\n", err.message);
-    return 1;
+    bm_store *store = bm_store_open(argv[2], NULL, &err);
+    bool ok = store && (asking ? ask(store, argv[3], &err) : read_corpus(store, argv[3], argv + 4, argc - 4, &err));
+    if (!ok)
+        fprintf(stderr, "%s\n", err.message);
+    bm_store_close(store);
+    return !ok;
 }

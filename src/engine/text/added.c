@@ -21,6 +21,11 @@ static int32_t follow(const bm_added *added, int32_t parent, char byte) {
 }
 
 bool bm_added_put(bm_added *added, bm_span content, bm_added_token token, bm_error *err) {
+    static const char WORD[] =
+        "[\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\\x{200C}\\x{200D}\\x{24B6}-\\x{24E9}" /* and boxed letters */
+        "\\x{1F130}-\\x{1F149}\\x{1F150}-\\x{1F169}\\x{1F170}-\\x{1F189}]";
+    if (token.single_word && !added->word_character && !(added->word_character = bm_matcher_regex(WORD, err)))
+        return false;
     int32_t link = 0;
     for (size_t i = 0; i < content.length; i++) {
         int32_t parent = link;
@@ -59,16 +64,17 @@ static bool is_space(int32_t character) {
            (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
 }
 
-/* Letters, marks, digits, letter-like numbers, connectors and the two joiners. */
-static bool is_word(int32_t character) {
-    utf8proc_category_t category = utf8proc_category(character);
-    return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) || category == UTF8PROC_CATEGORY_PC ||
-           character == 0x200C || character == 0x200D;
-}
-
-static bool touches_word(bm_span text, size_t start, size_t end) {
-    return (start && is_word(bm_previous_character(text, &start))) ||
-           (end < text.length && is_word(bm_next_character(text, &end)));
+static bool touches_word(const bm_added *added, bm_span text, size_t start, size_t end, bool *touches, bm_error *err) {
+    size_t before = start, after = end;
+    if (before)
+        bm_previous_character(text, &before);
+    if (after < text.length)
+        bm_next_character(text, &after);
+    bm_match left = {0}, right = {0};
+    bool ok = bm_matcher_next(added->word_character, bm_span_between(text, before, start), &left, err) &&
+              bm_matcher_next(added->word_character, bm_span_between(text, end, after), &right, err);
+    *touches = left.found || right.found;
+    return ok;
 }
 
 static size_t start_of_spaces(bm_span text, size_t least, size_t end) {
@@ -90,7 +96,10 @@ bool bm_added_split(const bm_added *added, bm_piece piece, bm_tokens *tokens, bm
     for (size_t start = 0, end = 0; added->nodes.count && start < text.length; start = end) {
         end = start + 1;
         const bm_added_token *token = longest_at(added, text, start, &end);
-        if (!token || (token->single_word && touches_word(text, start, end)))
+        bool within_word = false;
+        if (token && token->single_word && !touches_word(added, text, start, end, &within_word, err))
+            return false;
+        if (!token || within_word)
             continue;
         if (token->strip_left)
             start = start_of_spaces(text, done, start);
@@ -104,6 +113,7 @@ bool bm_added_split(const bm_added *added, bm_piece piece, bm_tokens *tokens, bm
 }
 
 void bm_added_free(bm_added *added) {
+    bm_matcher_free(added->word_character);
     free(added->nodes.items);
     *added = (bm_added){0};
 }

@@ -15,6 +15,7 @@ typedef struct bm_added_token {
 typedef struct bm_added {
     BM_LIST(struct bm_added_node) nodes; /* links are positions + 1 */
     int32_t roots[256];
+    bm_matcher *word_character; /* only if a token is `single_word` */
 } bm_added;
 
 bool bm_added_put(bm_added *added, bm_span content, bm_added_token token, bm_error *err);

@@ -1,6 +1,7 @@
 #include "engine/text/dialect.h"
 
 #include "base/sizes.h"
+#include "engine/text/characters.h"
 #include "engine/text/recent.h"
 
 #include <ctype.h>
@@ -8,11 +9,12 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-enum { DEEPEST_CLASS = 8 };
+enum { DEEPEST = 32 }; /* nesting of groups and classes */
 
 typedef struct {
     bm_span rest;
     int depth;
+    size_t item; /* where in the output the last thing that can be repeated starts */
     bm_error *err;
 } parser;
 
@@ -94,7 +96,7 @@ static bool translate_set(parser *p, bm_text *out) {
     return ok;
 }
 
-/* An escape that stands for one character. \w, \b, \h and the like mean other things to PCRE2. */
+/* An escape that stands for one character or one place. \w, \b, \h and the like mean other things to PCRE2. */
 static bool translate_escape(parser *p, bm_text *out) {
     if (take(p, "\\u")) {
         bm_text_append(out, "\\x{");
@@ -107,11 +109,13 @@ static bool translate_escape(parser *p, bm_text *out) {
         return true;
     }
     unsigned char letter = (unsigned char)peek(p, 1);
-    if (letter == 'x' && peek(p, 2) == '{')
-        return copy(p, 3, out);
+    if (letter == 'x' && peek(p, 2) == '{') {
+        const char *brace = memchr(p->rest.data, '}', p->rest.length);
+        return brace ? copy(p, (size_t)(brace + 1 - p->rest.data), out) : refuse(p, 3);
+    }
     if (letter == 'x') /* above 7F it is a byte to Oniguruma */
-        return peek(p, 2) < '8' ? copy(p, 2, out) : refuse(p, 4);
-    return letter < 0x80 && isalnum(letter) && !strchr("rntf", letter) ? refuse(p, 2) : copy(p, 2, out);
+        return peek(p, 2) < '8' && isxdigit((unsigned char)peek(p, 3)) ? copy(p, 4, out) : refuse(p, 4);
+    return letter < 0x80 && isalnum(letter) && !strchr("rntfAGzZ", letter) ? refuse(p, 2) : copy(p, 2, out);
 }
 
 /* What stands between a class's brackets and its &&s. PCRE2's classes do not nest, so those that would are kept apart.
@@ -159,7 +163,7 @@ static void append_test(bm_text *out, operand *o) {
 }
 
 static bool translate_class(parser *p, bm_text *out) {
-    if (peek(p, 1) == ':' || p->depth == DEEPEST_CLASS)
+    if (peek(p, 1) == ':' || p->depth == DEEPEST)
         return refuse(p, 9);
     take(p, "[");
     p->depth++;
@@ -180,42 +184,65 @@ static bool translate_class(parser *p, bm_text *out) {
     return ok;
 }
 
-/* Other options differ in meaning or in how far they reach. */
+static bool translate_item(parser *p, bm_text *out);
+
+/* Options other than (?i:...) differ in meaning or in how far they reach. */
 static bool translate_group(parser *p, bm_text *out) {
     static const char *const OPENINGS[] = {"(?:", "(?=", "(?!", "(?<", "(?>", "(?i:"};
-    if (peek(p, 1) != '?' && peek(p, 1) != '*')
-        return copy(p, 1, out);
+    size_t opening = peek(p, 1) != '?' && peek(p, 1) != '*';
     for (size_t i = 0; i < BM_COUNT(OPENINGS); i++)
         if (bm_span_starts_with(p->rest, (bm_span){OPENINGS[i], strlen(OPENINGS[i])}))
-            return copy(p, strlen(OPENINGS[i]), out);
-    return refuse(p, 4);
+            opening = strlen(OPENINGS[i]);
+    if (!opening || p->depth == DEEPEST)
+        return refuse(p, 4);
+    size_t start = out->length;
+    copy(p, opening, out);
+    p->depth++;
+    while (p->rest.length && peek(p, 0) != ')')
+        if (!translate_item(p, out))
+            return false;
+    p->depth--;
+    p->item = start;
+    return copy(p, 1, out);
 }
 
-/* To Oniguruma {,n} is a count, {n,m}+ repeats the repetition, and {n}? makes it optional. */
-static bool translate_count(parser *p, bm_text *out) {
-    size_t end = 1;
-    while (isdigit((unsigned char)peek(p, end)) || peek(p, end) == ',')
-        end++;
-    if (end == 1 || peek(p, end) != '}')
-        return copy(p, 1, out);
-    if (peek(p, end + 1) == '+' || (peek(p, end + 1) == '?' && !memchr(p->rest.data, ',', end)))
-        return refuse(p, end + 2);
-    return peek(p, 1) == ',' ? refuse(p, end + 1) : copy(p, end + 1, out);
+/* The length of a {n}, {n,}, {,m} or {n,m} that comes next, or 0. */
+static size_t count_length(const parser *p) {
+    size_t end = 1, commas = 0;
+    for (; isdigit((unsigned char)peek(p, end)) || peek(p, end) == ','; end++)
+        commas += peek(p, end) == ',';
+    return peek(p, 0) == '{' && peek(p, end) == '}' && commas < 2 && end > 1 + commas ? end + 1 : 0;
+}
+
+/* To Oniguruma {n,m}+ is not possessive but repeats the repetition, and {n}? is not lazy but makes it optional. */
+static bool translate_count(parser *p, size_t length, bm_text *out) {
+    bool repeated = peek(p, length) == '+' || (peek(p, length) == '?' && !memchr(p->rest.data, ',', length));
+    copy(p, 1, out);
+    if (peek(p, 0) == ',')
+        bm_text_append(out, "0");
+    copy(p, length - 1, out);
+    if (repeated && !out->failed) {
+        bm_text repetition = {0};
+        bm_text_append_bytes(&repetition, out->data + p->item, out->length - p->item);
+        out->length = p->item;
+        wrap(out, "(?:", &repetition, ")");
+    }
+    return true;
 }
 
 static bool translate_item(parser *p, bm_text *out) {
-    switch (peek(p, 0)) {
-    case '\\':
+    if (count_length(p))
+        return translate_count(p, count_length(p), out);
+    p->item = out->length;
+    if (peek(p, 0) == '\\')
         return at_set(p) ? translate_set(p, out) : translate_escape(p, out);
-    case '[':
+    if (peek(p, 0) == '[')
         return translate_class(p, out);
-    case '(':
+    if (peek(p, 0) == '(')
         return translate_group(p, out);
-    case '{':
-        return translate_count(p, out);
-    default:
-        return copy(p, 1, out);
-    }
+    size_t length = 0;
+    bm_next_character(p->rest, &length);
+    return copy(p, length, out);
 }
 
 bool bm_translate_pattern(bm_span pattern, bm_text *out, bm_error *err) {

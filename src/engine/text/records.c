@@ -61,7 +61,8 @@ static bool at_end(bm_records *records) {
     bm_cursor_take(&records->rest, ',');
     if (records->listed && bm_cursor_take(&records->rest, ']'))
         records->listed = false;
-    bm_cursor_peek(&records->rest);
+    if (bm_cursor_peek(&records->rest) && bm_span_starts_with(records->rest, (bm_span){"\xEF\xBB\xBF", 3}))
+        records->rest = bm_span_from(records->rest, 3); /* the byte-order mark of a file that was joined on */
     return !records->rest.length && !records->listed;
 }
 

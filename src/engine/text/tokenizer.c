@@ -1,13 +1,13 @@
 #include "engine/text/tokenizer.h"
 
 #include "base/sizes.h"
-#include "base/unicode.h"
 #include "engine/text/added.h"
 #include "engine/text/bpe.h"
 #include "engine/text/decoder.h"
 
 #include <stdlib.h>
 
+static const char FILE_NAME[] = "tokenizer.json";
 static const char WITHOUT_TOKENIZER[] = "give --text as JSON Lines with `input_ids`, which need no tokenizer";
 
 /* In the order that text passes through. */
@@ -18,7 +18,8 @@ struct bm_tokenizer {
     bm_steps pre_tokenizer;
     bm_bpe bpe; /* its vocabulary has no added tokens: a word must not be taken for one */
     bm_vocabulary added;
-    bm_tokens special; /* sorted */
+    bm_vocabulary normalized; /* added tokens as the normalizer spells them, which is how they decode */
+    bm_tokens special;        /* sorted */
     bm_decoder decoder;
     int32_t begin;
 };
@@ -61,8 +62,11 @@ bool bm_tokenizer_encode(bm_tokenizer *tokenizer, const char *text, size_t lengt
 /* ---- Decoding ---- */
 
 static bm_span token_of(const bm_tokenizer *tokenizer, int32_t id) {
-    bm_span added = bm_vocabulary_token(&tokenizer->added, id);
-    return added.data ? added : bm_vocabulary_token(&tokenizer->bpe.vocabulary, id);
+    const bm_vocabulary *const places[] = {&tokenizer->normalized, &tokenizer->added, &tokenizer->bpe.vocabulary};
+    bm_span token = {0};
+    for (size_t i = 0; !token.data && i < BM_COUNT(places); i++)
+        token = bm_vocabulary_token(places[i], id);
+    return token;
 }
 
 bool bm_tokenizer_decode(bm_tokenizer *tokenizer, const int32_t *ids, size_t count, bm_text *text, bm_error *err) {
@@ -110,13 +114,16 @@ static bool number_added_token(bm_tokenizer *tokenizer, bm_span content, int32_t
 }
 
 typedef struct {
-    bm_added *set;
+    bm_tokenizer *tokenizer;
     bm_added_token token;
 } addition;
 
 static bool put_normalized(void *context, bm_piece content, bm_error *err) {
     addition *a = context;
-    return bm_added_put(a->set, content.text, a->token, err);
+    bm_vocabulary *spellings = &a->tokenizer->normalized;
+    return bm_added_put(&a->tokenizer->normalized_tokens, content.text, a->token, err) &&
+           (bm_vocabulary_id(spellings, content.text) >= 0 ||
+            bm_vocabulary_add(spellings, content.text, a->token.id, err));
 }
 
 static bool read_added_token(bm_tokenizer *tokenizer, const bm_json *json, bm_error *err) {
@@ -124,7 +131,7 @@ static bool read_added_token(bm_tokenizer *tokenizer, const bm_json *json, bm_er
     if (!content.length)
         return true;
     bool special = bm_json_get_boolean(json, "special", false);
-    addition a = {&tokenizer->normalized_tokens,
+    addition a = {tokenizer,
                   {.single_word = bm_json_get_boolean(json, "single_word", false),
                    .strip_left = bm_json_get_boolean(json, "lstrip", false),
                    .strip_right = bm_json_get_boolean(json, "rstrip", false)}};
@@ -205,31 +212,26 @@ static bool parse(bm_tokenizer *tokenizer, bm_span file, const char *path, bm_er
     return ok || bm_fail_within(err, "%s", path);
 }
 
-bm_tokenizer *bm_tokenizer_read(const char *path, bm_error *err) {
+bm_tokenizer *bm_tokenizer_load(const bm_store *store, bm_error *err) {
+    if (!bm_store_has_file(store, FILE_NAME)) {
+        bm_error_set(err, BITMILL_ERROR_INPUT,
+                     "%s has no %s; copy it from the original model, have transformers write one (AutoTokenizer's "
+                     "save_pretrained), or %s",
+                     store->path, FILE_NAME, WITHOUT_TOKENIZER);
+        return NULL;
+    }
+    bm_input input = {0};
     bm_text file = {0};
     bm_tokenizer *tokenizer = bm_allocate_zeroed(1, sizeof *tokenizer, err);
-    bool ok = tokenizer && bm_read_text(path, BM_JSON_MAX_BYTES, &file, err) &&
-              parse(tokenizer, bm_span_of(&file), path, err);
+    bool ok = tokenizer && bm_input_open(&input, &store->place, FILE_NAME, err) &&
+              bm_input_read_text(&input, BM_JSON_MAX_BYTES, &file, err) &&
+              parse(tokenizer, bm_span_of(&file), input.path, err);
     bm_text_free(&file);
+    bm_input_close(&input);
     if (ok)
         return tokenizer;
     bm_tokenizer_free(tokenizer);
     return NULL;
-}
-
-bm_tokenizer *bm_tokenizer_load(const bm_store *store, bm_error *err) {
-    bm_arena arena = {0};
-    bm_tokenizer *tokenizer = NULL;
-    const char *path = bm_path_join(&arena, store->folder, "tokenizer.json", err);
-    if (path && bm_path_kind_of(path) == BM_PATH_ABSENT)
-        bm_error_set(err, BITMILL_ERROR_INPUT,
-                     "%s has no tokenizer.json; copy it from the original model, have transformers write one "
-                     "(AutoTokenizer's save_pretrained), or %s",
-                     store->path, WITHOUT_TOKENIZER);
-    else if (path)
-        tokenizer = bm_tokenizer_read(path, err);
-    bm_arena_free(&arena);
-    return tokenizer;
 }
 
 void bm_tokenizer_free(bm_tokenizer *tokenizer) {
@@ -241,6 +243,7 @@ void bm_tokenizer_free(bm_tokenizer *tokenizer) {
     bm_steps_free(&tokenizer->pre_tokenizer);
     bm_bpe_free(&tokenizer->bpe);
     bm_vocabulary_free(&tokenizer->added);
+    bm_vocabulary_free(&tokenizer->normalized);
     free(tokenizer->special.items);
     bm_decoder_free(&tokenizer->decoder);
     free(tokenizer);

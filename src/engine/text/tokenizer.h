@@ -7,9 +7,6 @@
 
 typedef struct bm_tokenizer bm_tokenizer;
 
-/* From the tokenizer.json at `path`. */
-bm_tokenizer *bm_tokenizer_read(const char *path, bm_error *err);
-
 /* From the tokenizer.json beside the weights. Fails, saying what to do, if there is none. */
 bm_tokenizer *bm_tokenizer_load(const bm_store *store, bm_error *err);
 void bm_tokenizer_free(bm_tokenizer *tokenizer);

@@ -62,9 +62,11 @@ bool bm_vocabulary_add(bm_vocabulary *vocabulary, bm_span token, int32_t id, bm_
         return bm_fail(err, BITMILL_ERROR_INPUT, "the token '%.*s' appears twice", (int)token.length, token.data);
     if (bm_vocabulary_token(vocabulary, id).data)
         return bm_fail(err, BITMILL_ERROR_INPUT, "two tokens have the id %d", id);
-    while (vocabulary->entries.count <= (size_t)id)
-        if (!BM_PUSH(&vocabulary->entries, err))
+    while (vocabulary->entries.count <= (size_t)id) {
+        const struct bm_vocabulary_entry *absent = BM_PUSH(&vocabulary->entries, err);
+        if (!absent)
             return false;
+    }
     uint32_t start = (uint32_t)vocabulary->spellings.length;
     bm_text_append_bytes(&vocabulary->spellings, token.data, token.length);
     if (!bm_text_check(&vocabulary->spellings, err))
