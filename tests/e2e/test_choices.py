@@ -1,0 +1,124 @@
+"""--bits, --group-size, --set, --drop and --dtype."""
+
+from pathlib import Path
+
+import pytest
+
+from support.command import bitmill, bitmill_json, quantize, refusal
+from support.decoding import decode_folder, split_modules
+from support.folders import read_json
+from support.models import HIDDEN, make_model
+from support.tensors import Tensor, read_folder, relative_error
+
+MATRIX = "model.layers.1.mlp.down_proj"
+
+
+def schemes(source: Path, *options: str) -> dict[str, str]:
+    return {module["name"]: module["scheme"] for module in bitmill_json("plan", source, *options)["modules"]}
+
+
+@pytest.mark.parametrize(
+    ("format_name", "bits"),
+    [*(("mlx", bits) for bits in (2, 3, 4, 5, 6, 8)), *((f, b) for f in ("autoround", "gptq") for b in (2, 3, 4, 8))],
+)
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_each_width_has_its_size_and_its_error(tmp_path: Path, format_name: str, bits: int, group_size: int) -> None:
+    model = make_model()
+    options = ["--format", format_name, "--bits", bits, "--group-size", group_size]
+    output = quantize(model.save(tmp_path / "source"), tmp_path / "out", *options)
+    weights, parts = model.tensors[f"{MATRIX}.weight"].values, split_modules(read_folder(output))[0][MATRIX]
+    assert parts["weight" if format_name == "mlx" else "qweight"].raw.nbytes * 8 == weights.size * bits
+    assert parts["scales"].raw.size * group_size == weights.size
+    # Rounding to a grid of step s leaves an error of s / sqrt(12), and the grid spans 4 to 7 deviations.
+    steps = relative_error(decode_folder(output)[f"{MATRIX}.weight"], weights) * 12**0.5 * 2**bits
+    assert 4 < steps < 8
+
+
+def test_selectors_are_roles_globs_or_expressions_and_the_last_wins(tmp_path: Path) -> None:
+    source = make_model().save(tmp_path / "source")
+    rules = ["mlp=affine3-g32", "*.layers.1.mlp.down_proj=affine6-g128", r"re:.*\.0\.self_attn\.[vo]_proj=affine8-g64"]
+    options = ["--format", "mlx", *(word for rule in [*rules, "head=keep"] for word in ("--set", rule))]
+    chosen = schemes(source, *options)
+    assert chosen["model.layers.0.mlp.down_proj"] == chosen["model.layers.1.mlp.up_proj"] == "affine3-g32"
+    assert chosen[MATRIX] == "affine6-g128"
+    assert chosen["model.layers.0.self_attn.v_proj"] == chosen["model.layers.0.self_attn.o_proj"] == "affine8-g64"
+    assert chosen["model.layers.0.self_attn.q_proj"] == chosen["model.layers.1.self_attn.o_proj"] == "affine4-g64"
+    assert chosen["lm_head"] == "keep"
+
+    output = quantize(source, tmp_path / "out", *options)
+    declared, (modules, _) = read_json(output / "config.json")["quantization"], split_modules(read_folder(output))
+    assert modules.keys() == chosen.keys() - {"lm_head"}
+    for name in modules:
+        setting = declared.get(name, declared)
+        assert f"affine{setting['bits']}-g{setting['group_size']}" == chosen[name]
+
+
+def test_a_fused_unit_is_never_left_mixed(tmp_path: Path) -> None:
+    source = make_model("qwen3_moe").save(tmp_path / "source")
+    for selector, unit in {"*.0.self_attn.q_proj": ".0.self_attn.", "*.0.mlp.experts.2.*": ".0.mlp.experts."}.items():
+        options = ["--format", "autoround", "--set", f"{selector}=int8-g128"]
+        run = bitmill("plan", source, *options, status=None)
+        assert unit.strip(".") in run.stderr, "either refused or widened, but not in silence"
+        if run.returncode == 0:
+            members = {s for name, s in schemes(source, *options).items() if unit in name and "o_proj" not in name}
+            assert members == {"int8-g128"}
+
+
+def test_a_selector_that_matches_nothing_is_reported(tmp_path: Path) -> None:
+    source = make_model().save(tmp_path / "source")
+    for option in (["--set", "*.dwon_proj=affine8-g64"], ["--drop", "*.dwon_proj"]):
+        assert "dwon_proj" in bitmill("plan", source, "--format", "mlx", *option, status=None).stderr
+
+
+@pytest.mark.parametrize("selector", ["vision", "model.visual.*", r"re:model\.visual\..*"])
+def test_drop_removes_modules_with_all_their_tensors(tmp_path: Path, selector: str) -> None:
+    model = make_model()
+    names = set(model.tensors)
+    model.linear("model.visual.blocks.0.attn.qkv", HIDDEN, HIDDEN)
+    model.put("model.visual.blocks.0.attn.qkv.bias", model.draw(HIDDEN))
+    model.norm("model.visual.blocks.0.norm1")
+    output = quantize(model.save(tmp_path / "source"), tmp_path / "out", "--format", "gptq", "--drop", selector)
+    assert decode_folder(output).keys() == names
+
+
+@pytest.mark.parametrize("format_name", ["mlx", "autoround", "compressed-tensors", "dense"])
+@pytest.mark.parametrize(("source_type", "wanted", "spelt"), [("F32", "BF16", "bfloat16"), ("BF16", "F16", "float16")])
+def test_dtype_casts_the_floats(tmp_path: Path, format_name: str, source_type: str, wanted: str, spelt: str) -> None:
+    model = make_model("llama", source_type)
+    model.put("model.layers.0.self_attn.A_log", model.draw(4), "F32")
+    options = ["--format", format_name, "--dtype", wanted.lower()]
+    output = quantize(model.save(tmp_path / "source"), tmp_path / "out", *options)
+    tensors = read_folder(output)
+    assert tensors.pop("model.layers.0.self_attn.A_log") == model.tensors["model.layers.0.self_attn.A_log"]
+    assert tensors["model.norm.weight"] == Tensor.of(model.tensors["model.norm.weight"].values, wanted)
+    assert source_type not in {tensor.dtype for tensor in tensors.values()}
+    assert read_json(output / "config.json")["torch_dtype"] == spelt
+
+
+def test_a_value_too_large_for_the_dtype_is_refused(tmp_path: Path) -> None:
+    model = make_model()
+    model.put("model.norm.weight", model.draw(HIDDEN) + 1e6)
+    source = model.save(tmp_path / "source")
+    assert "model.norm.weight" in refusal(
+        "quantize", source, "-o", tmp_path / "out", "--format", "mlx", "--dtype", "f16"
+    )
+
+
+def test_a_default_group_is_lowered_with_a_note_and_a_given_one_is_refused(tmp_path: Path) -> None:
+    model = make_model()
+    for part, shape in {"gate": (576, HIDDEN), "up": (576, HIDDEN), "down": (HIDDEN, 576)}.items():
+        model.linear(f"model.layers.1.mlp.{part}_proj", *shape)
+    source = model.save(tmp_path / "source")
+    assert schemes(source, "--format", "autoround")[MATRIX] == "int4-g64"
+    assert "64" in bitmill("plan", source, "--format", "autoround").stderr
+    for given in (["--group-size", "128"], ["--scheme", "int4-g128"], ["--set", "mlp=int4-g128"]):
+        message = refusal("quantize", source, "-o", tmp_path / "out", "--format", "autoround", *given)
+        assert all(word in message for word in (MATRIX, "576", "128"))
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("options", ["mlx --bits 7", "awq --bits 3", "gptq --scheme nvfp4", "mlx --group-size 16"])
+def test_a_scheme_that_the_format_lacks_is_refused(tmp_path: Path, options: str) -> None:
+    run = bitmill("plan", make_model().save(tmp_path / "source"), "--format", *options.split(), status=None)
+    assert run.returncode in (1, 2)
+    assert options.split()[0] in run.stderr

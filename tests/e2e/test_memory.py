@@ -1,0 +1,57 @@
+"""--memory caps the peak resident memory, as the system measures it."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.command import BITMILL, peak_memory, refusal
+from support.models import save_hollow
+
+pytestmark = pytest.mark.unsanitized
+
+CAP = 64 * 2**20
+TALL = {"model.layers.0.mlp.up_proj.weight": (2**14, 2**12)}  # each of these is twice the cap
+WIDE = {"model.layers.0.mlp.down_proj.weight": (2**9, 2**17)}
+TRANSPOSED = {
+    "model.layers.0.mlp.experts.gate_up_proj": (1, 2**12, 2**14),
+    "model.layers.0.mlp.experts.down_proj": (1, 2**13, 2**12),
+}
+
+
+def measure(source: Path, output: Path, *options: object) -> int:
+    peak = peak_memory(BITMILL, "quantize", source, "-o", output, *options)
+    shutil.rmtree(output)
+    return peak
+
+
+@pytest.mark.parametrize("format_name", ["mlx", "gptq", "awq", "modelopt"])
+@pytest.mark.parametrize("shapes", [TALL, WIDE, TRANSPOSED], ids=["tall", "wide", "transposed"])
+def test_a_tensor_larger_than_the_cap(tmp_path: Path, format_name: str, shapes: dict[str, tuple[int, ...]]) -> None:
+    family = "gpt_oss" if shapes is TRANSPOSED else "llama"
+    source = save_hollow(tmp_path / "source", shapes, model_type=family)
+    assert measure(source, tmp_path / "out", "--format", format_name, "--memory", CAP, "--threads", 64) < CAP
+
+
+def test_copied_tensors_and_side_files_stream_too(tmp_path: Path) -> None:
+    source = save_hollow(tmp_path / "source", {"model.embed_tokens.weight": (2**14, 2**12), **TALL})
+    with (source / "tokenizer.model").open("wb") as file:
+        file.truncate(2 * CAP)
+    assert measure(source, tmp_path / "out", "--format", "gptq", "--memory", CAP) < CAP
+
+
+def test_too_little_memory_gets_the_amount_needed_and_that_suffices(tmp_path: Path) -> None:
+    source, output = save_hollow(tmp_path / "source", WIDE), tmp_path / "out"
+    message = refusal("quantize", source, "-o", output, "--format", "gptq", "--memory", "2MiB")
+    assert not output.exists()
+    needed = int(re.findall(r"--memory (\d+)MiB", message)[-1]) * 2**20
+    assert measure(source, output, "--format", "gptq", "--memory", needed) < needed
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("format_name", ["mlx", "autoround", "awq", "modelopt"])
+def test_granite(tmp_path: Path, granite: Path, format_name: str) -> None:
+    peak = measure(granite, tmp_path / "out", "--format", format_name, "--memory", CAP)
+    print(f"peak {peak / 2**20:.1f} MiB")
+    assert peak < CAP
