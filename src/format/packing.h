@@ -13,6 +13,9 @@ int64_t bm_encoded_bytes(const bm_encoding *encoding, int64_t stack, int64_t row
 /* Every range of rows below starts at a multiple of this, and ends at one or at the matrix's end. */
 int64_t bm_row_alignment(const bm_encoding *encoding);
 
+/* The same for bm_packed_region and bm_unpack alone, which can start inside a block of rows that share scales. */
+int64_t bm_read_alignment(const bm_encoding *encoding);
+
 /* Whether a range of rows is scattered over a part, so that large ranges are much cheaper to read and write. */
 bool bm_encoding_is_strided(const bm_encoding *encoding);
 

@@ -90,14 +90,23 @@ static int64_t common_divisor(int64_t a, int64_t b) {
     return b ? common_divisor(b, a % b) : a;
 }
 
-int64_t bm_row_alignment(const bm_encoding *encoding) {
+static int64_t alignment_of(const bm_encoding *encoding, bool for_reading) {
     int64_t alignment = 1;
     for (int i = 0; i < encoding->part_count; i++) {
         bm_layout layout = bm_part_layout(encoding, i, 1);
         int64_t rows = layout.per_rows / common_divisor(layout.per_rows, layout.units);
-        alignment *= rows / common_divisor(alignment, rows);
+        if (!for_reading || encoding->parts[i].arrangement != BM_BY_ROWS)
+            alignment *= rows / common_divisor(alignment, rows);
     }
     return alignment;
+}
+
+int64_t bm_row_alignment(const bm_encoding *encoding) {
+    return alignment_of(encoding, false);
+}
+
+int64_t bm_read_alignment(const bm_encoding *encoding) {
+    return alignment_of(encoding, true);
 }
 
 bool bm_encoding_is_strided(const bm_encoding *encoding) {

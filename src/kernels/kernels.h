@@ -25,6 +25,24 @@ typedef struct bm_coding {
     bool zero_point_first; /* the integer is rint(T(T(…) + zero point - middle)) + middle */
 } bm_coding;
 
+/* A panel is one group of each of BM_PANEL_ROWS rows, transposed: [size][BM_PANEL_ROWS]. A vector then holds one
+ * column, so sums over a group run in column order on every level. */
+enum { BM_PANEL_ROWS = 16 };
+
+/* Ways to code a panel. Each array of a trial, and of its results, is [count][BM_PANEL_ROWS]. */
+typedef struct bm_trials {
+    const float *panel;
+    const float *weights; /* [size]: how much each column's squared error counts */
+    size_t size, count;
+    const float *scales, *zero_points, *biases; /* the last two, and `top`, for integers only */
+    float top;
+} bm_trials;
+
+/* Weighted sums of each weight's level (its code less the zero point) and residue, (w - bias) / scale - level. */
+typedef struct bm_moments {
+    float *residue, *level, *residue_squared, *residue_level, *level_squared;
+} bm_moments;
+
 typedef struct bm_kernels {
     const char *name; /* "scalar", "avx2", "avx512" or "neon" */
 
@@ -45,6 +63,12 @@ typedef struct bm_kernels {
 
     /* Gives the largest magnitude, as `widen` does. */
     float (*decode[BM_ELEMENT_COUNT])(const bm_coding *coding, const uint8_t *codes, float *values);
+
+    /* The weighted sum of squared errors that encoding and decoding would leave. */
+    void (*errors[BM_ELEMENT_COUNT])(const bm_trials *trials, float *errors);
+
+    /* For integers: what it takes to refit each trial by least squares. Divides by multiplying with 1 / scale. */
+    void (*moments)(const bm_trials *trials, const bm_moments *sums);
 
     /* Between one code a byte and a little-endian stream of fields of 1 to 8 bits, padded with zeros to whole bytes. */
     void (*pack)(const uint8_t *codes, size_t count, int bits, uint8_t *stream);

@@ -1,0 +1,89 @@
+/* The primitives of vector/lanes.h in AVX2 and F16C. */
+#include "kernels/levels.h"
+
+#if defined(__x86_64__)
+#define LANES 8
+#include "kernels/vector/coding.h"
+#include "kernels/vector/convert.h"
+#include "kernels/vector/fields.h"
+#include "kernels/vector/transpose.h"
+#include "kernels/vector/trials.h"
+
+#include <immintrin.h>
+
+INLINE floats lesser(floats a, floats b) {
+    return _mm256_min_ps(a, b);
+}
+
+INLINE floats greater(floats a, floats b) {
+    return _mm256_max_ps(a, b);
+}
+
+INLINE ints greater_ints(ints a, ints b) {
+    return (ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
+}
+
+INLINE floats splat(float value) {
+    return _mm256_set1_ps(value);
+}
+
+INLINE floats nearest_whole(floats values) {
+    return _mm256_round_ps(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+INLINE floats from_f16(halves bits) {
+    return _mm256_cvtph_ps((__m128i)bits);
+}
+
+INLINE halves to_f16(floats values) {
+    return (halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+}
+
+INLINE words load_bytes(const uint8_t *from) {
+    return (words)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+}
+
+INLINE halves load_signed_bytes(const uint8_t *from) {
+    return (halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from));
+}
+
+INLINE words load_halves(const void *from) {
+    return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+}
+
+INLINE void store_bytes(uint8_t *to, const words run[RUN_VECTORS]) {
+    __m256i pairs = _mm256_packus_epi32((__m256i)run[0], (__m256i)run[1]);
+    __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
+    _mm_storeu_si128((void *)to, _mm_shuffle_epi32(bytes, 0xD8));
+}
+
+INLINE void store_halves(void *to, const words run[RUN_VECTORS]) {
+    _mm256_storeu_si256(to, _mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)run[0], (__m256i)run[1]), 0xD8));
+}
+
+INLINE void unzip(floats a, floats b, int stage, floats *first, floats *second) {
+    *first = stage < 2 ? _mm256_shuffle_ps(a, b, 0x88) : _mm256_permute2f128_ps(a, b, 0x20);
+    *second = stage < 2 ? _mm256_shuffle_ps(a, b, 0xDD) : _mm256_permute2f128_ps(a, b, 0x31);
+}
+
+INLINE longs load_blocks(const uint8_t *from, size_t step) {
+    return (longs)_mm256_loadu2_m128i((const void *)(from + step), (const void *)from);
+}
+
+INLINE void store_blocks(uint8_t *to, size_t step, longs blocks) {
+    _mm_storeu_si128((void *)to, _mm256_castsi256_si128((__m256i)blocks));
+    _mm_storeu_si128((void *)(to + step), _mm256_extracti128_si256((__m256i)blocks, 1));
+}
+
+INLINE longs shuffle_blocks(longs blocks, longs pattern) {
+    return (longs)_mm256_shuffle_epi8((__m256i)blocks, (__m256i)pattern);
+}
+
+void bm_kernels_add_avx2(bm_kernels *kernels) {
+    add_conversions(kernels);
+    add_coding(kernels);
+    add_trials(kernels);
+    add_fields(kernels);
+    add_transpose(kernels);
+}
+#endif

@@ -1,0 +1,95 @@
+/* The primitives of vector/lanes.h in AVX-512 F and BW. Transposes stay with AVX2, whose squares fit smaller tiles. */
+#include "kernels/levels.h"
+
+#if defined(__x86_64__)
+#define LANES 16
+#include "kernels/vector/coding.h"
+#include "kernels/vector/convert.h"
+#include "kernels/vector/fields.h"
+#include "kernels/vector/trials.h"
+
+#include <immintrin.h>
+
+INLINE __m128i load_block(const void *from) {
+    return _mm_loadu_si128(from);
+}
+
+INLINE floats lesser(floats a, floats b) {
+    return _mm512_min_ps(a, b);
+}
+
+INLINE floats greater(floats a, floats b) {
+    return _mm512_max_ps(a, b);
+}
+
+INLINE ints greater_ints(ints a, ints b) {
+    return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
+}
+
+INLINE floats splat(float value) {
+    return _mm512_set1_ps(value);
+}
+
+INLINE floats nearest_whole(floats values) {
+    return _mm512_roundscale_ps(values, _MM_FROUND_TO_NEAREST_INT);
+}
+
+INLINE floats from_f16(halves bits) {
+    return _mm512_cvtph_ps((__m256i)bits);
+}
+
+INLINE halves to_f16(floats values) {
+    return (halves)_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+}
+
+INLINE words load_bytes(const uint8_t *from) {
+    return (words)_mm512_cvtepu8_epi32(load_block(from));
+}
+
+INLINE halves load_signed_bytes(const uint8_t *from) {
+    return (halves)_mm256_cvtepi8_epi16(load_block(from));
+}
+
+INLINE words load_halves(const void *from) {
+    return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+}
+
+INLINE void store_bytes(uint8_t *to, const words run[RUN_VECTORS]) {
+    _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((__m512i)run[0]));
+}
+
+INLINE void store_halves(void *to, const words run[RUN_VECTORS]) {
+    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)run[0]));
+}
+
+INLINE void unzip(floats a, floats b, int stage, floats *first, floats *second) {
+    (void)stage;
+    const ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    *first = _mm512_permutex2var_ps(a, (__m512i)even, b);
+    *second = _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+}
+
+INLINE longs load_blocks(const uint8_t *from, size_t step) {
+    __m512i blocks = _mm512_inserti32x4(_mm512_castsi128_si512(load_block(from)), load_block(from + step), 1);
+    blocks = _mm512_inserti32x4(blocks, load_block(from + 2 * step), 2);
+    return (longs)_mm512_inserti32x4(blocks, load_block(from + 3 * step), 3);
+}
+
+INLINE void store_blocks(uint8_t *to, size_t step, longs blocks) {
+    _mm_storeu_si128((void *)to, _mm512_extracti32x4_epi32((__m512i)blocks, 0));
+    _mm_storeu_si128((void *)(to + step), _mm512_extracti32x4_epi32((__m512i)blocks, 1));
+    _mm_storeu_si128((void *)(to + 2 * step), _mm512_extracti32x4_epi32((__m512i)blocks, 2));
+    _mm_storeu_si128((void *)(to + 3 * step), _mm512_extracti32x4_epi32((__m512i)blocks, 3));
+}
+
+INLINE longs shuffle_blocks(longs blocks, longs pattern) {
+    return (longs)_mm512_shuffle_epi8((__m512i)blocks, (__m512i)pattern);
+}
+
+void bm_kernels_add_avx512(bm_kernels *kernels) {
+    add_conversions(kernels);
+    add_coding(kernels);
+    add_trials(kernels);
+    add_fields(kernels);
+}
+#endif

@@ -1,0 +1,100 @@
+/* The primitives of vector/lanes.h in NEON. */
+#include "kernels/levels.h"
+
+#if defined(__aarch64__)
+#define LANES 4
+#include "kernels/vector/coding.h"
+#include "kernels/vector/convert.h"
+#include "kernels/vector/fields.h"
+#include "kernels/vector/transpose.h"
+#include "kernels/vector/trials.h"
+
+#include <arm_neon.h>
+
+INLINE uint8x8_t load_four(const uint8_t *from) {
+    uint32_t bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return vcreate_u8(bytes);
+}
+
+INLINE uint8x16_t low_halves(words a, words b) {
+    return vreinterpretq_u8_u16(vuzp1q_u16(vreinterpretq_u16_u32(a), vreinterpretq_u16_u32(b)));
+}
+
+INLINE floats lesser(floats a, floats b) {
+    return vminq_f32(a, b);
+}
+
+INLINE floats greater(floats a, floats b) {
+    return vmaxq_f32(a, b);
+}
+
+INLINE ints greater_ints(ints a, ints b) {
+    return vmaxq_s32(a, b);
+}
+
+INLINE floats splat(float value) {
+    return vdupq_n_f32(value);
+}
+
+INLINE floats nearest_whole(floats values) {
+    return vrndnq_f32(values);
+}
+
+INLINE floats from_f16(halves bits) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(bits));
+}
+
+INLINE halves to_f16(floats values) {
+    return vreinterpret_u16_f16(vcvt_f16_f32(values));
+}
+
+INLINE words load_bytes(const uint8_t *from) {
+    return vmovl_u16(vget_low_u16(vmovl_u8(load_four(from))));
+}
+
+INLINE halves load_signed_bytes(const uint8_t *from) {
+    return vreinterpret_u16_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(load_four(from)))));
+}
+
+INLINE words load_halves(const void *from) {
+    return vmovl_u16(vreinterpret_u16_u8(vld1_u8(from)));
+}
+
+INLINE void store_bytes(uint8_t *to, const words run[RUN_VECTORS]) {
+    vst1q_u8(to, vuzp1q_u8(low_halves(run[0], run[1]), low_halves(run[2], run[3])));
+}
+
+INLINE void store_halves(void *to, const words run[RUN_VECTORS]) {
+    vst1q_u8(to, low_halves(run[0], run[1]));
+    vst1q_u8((uint8_t *)to + 16, low_halves(run[2], run[3]));
+}
+
+INLINE void unzip(floats a, floats b, int stage, floats *first, floats *second) {
+    (void)stage;
+    *first = vuzp1q_f32(a, b);
+    *second = vuzp2q_f32(a, b);
+}
+
+INLINE longs load_blocks(const uint8_t *from, size_t step) {
+    (void)step;
+    return (longs)vld1q_u8(from);
+}
+
+INLINE void store_blocks(uint8_t *to, size_t step, longs blocks) {
+    (void)step;
+    vst1q_u8(to, (uint8x16_t)blocks);
+}
+
+INLINE longs shuffle_blocks(longs blocks, longs pattern) {
+    return (longs)vqtbl1q_u8((uint8x16_t)blocks, (uint8x16_t)pattern);
+}
+
+void bm_kernels_add_neon(bm_kernels *kernels) {
+    add_conversions(kernels);
+    add_coding(kernels);
+    add_trials(kernels);
+    add_fields(kernels);
+    add_transpose(kernels);
+}
+#endif

@@ -1,0 +1,118 @@
+/* Bit streams. Eight codes are one 64-bit lane, and `bits` bytes of a stream. */
+#pragma once
+
+#include "kernels/vector/lanes.h"
+
+enum { BLOCK = 16, CODES = 4 * LANES };
+
+/* Ones in the low `bits` of each span of 16, 32 or 64 bits. */
+INLINE uint64_t low_bits(int bits, int span) {
+    return (((uint64_t)1 << bits) - 1) * (span == 64 ? 1 : span == 32 ? 0x100000001u : 0x1000100010001u);
+}
+
+/* Each span holds a field of `bits` bits in each half. These bring the upper field down to the lower, and back. */
+INLINE longs join_fields(longs lanes, int bits, int span) {
+    return (lanes & low_bits(bits, span)) | (lanes >> (span / 2 - bits) & low_bits(bits, span) << bits);
+}
+
+INLINE longs split_fields(longs lanes, int bits, int span) {
+    return (lanes & low_bits(bits, span)) | (lanes << (span / 2 - bits) & low_bits(bits, span) << span / 2);
+}
+
+/* How many codes can go by whole vectors, each of which touches BLOCK bytes from its last block's start. */
+INLINE size_t vector_codes(size_t count, int bits) {
+    size_t spare = BLOCK * 8 / (size_t)bits;
+    return count > spare ? (count - spare) / CODES * CODES : 0;
+}
+
+INLINE void pack_as(const uint8_t *codes, size_t count, int bits, uint8_t *stream) {
+    uint8_t order[BLOCK];
+    for (int i = 0; i < BLOCK; i++)
+        order[i] = (uint8_t)(i < bits ? i : i < 2 * bits ? i - bits + 8 : 0x80);
+    const longs pattern = load_blocks(order, 0);
+    const size_t whole = vector_codes(count, bits);
+    for (size_t i = 0; i < whole; i += CODES, stream += CODES / 8 * bits) {
+        longs lanes =
+            join_fields(join_fields(join_fields((longs)load(codes + i), bits, 16), 2 * bits, 32), 4 * bits, 64);
+        store_blocks(stream, 2 * (size_t)bits, shuffle_blocks(lanes, pattern));
+    }
+    BM_PORTABLE.pack(codes + whole, count - whole, bits, stream);
+}
+
+INLINE void unpack_as(const uint8_t *stream, size_t count, int bits, uint8_t *codes) {
+    uint8_t order[BLOCK];
+    for (int i = 0; i < BLOCK; i++)
+        order[i] = (uint8_t)(i % 8 < bits ? i / 8 * bits + i % 8 : 0x80);
+    const longs pattern = load_blocks(order, 0);
+    const size_t whole = vector_codes(count, bits);
+    for (size_t i = 0; i < whole; i += CODES, stream += CODES / 8 * bits) {
+        longs lanes = shuffle_blocks(load_blocks(stream, 2 * (size_t)bits), pattern);
+        store(codes + i, (floats)split_fields(split_fields(split_fields(lanes, 4 * bits, 64), 2 * bits, 32), bits, 16));
+    }
+    BM_PORTABLE.unpack(stream, count - whole, bits, codes + whole);
+}
+
+/* Pairs of nibbles are whole bytes already, so one step and a shuffle do. */
+static void pack_nibbles(const uint8_t *codes, size_t count, uint8_t *stream) {
+    static const uint8_t EVEN_BYTES[BLOCK] = {0, 2, 4, 6, 8, 10, 12, 14};
+    const longs pattern = load_blocks(EVEN_BYTES, 0);
+    const size_t whole = vector_codes(count, 4);
+    for (size_t i = 0; i < whole; i += CODES) {
+        longs lanes = (longs)load(codes + i);
+        store_blocks(stream + i / 2, BLOCK / 2, shuffle_blocks(lanes | lanes >> 4, pattern));
+    }
+    BM_PORTABLE.pack(codes + whole, count - whole, 4, stream + whole / 2);
+}
+
+static void pack(const uint8_t *codes, size_t count, int bits, uint8_t *stream) {
+    if (bits == 8)
+        memcpy(stream, codes, count);
+    else if (bits == 4)
+        pack_nibbles(codes, count, stream);
+    else
+        pack_as(codes, count, bits, stream);
+}
+
+static void unpack(const uint8_t *stream, size_t count, int bits, uint8_t *codes) {
+    if (bits == 8)
+        memcpy(codes, stream, count);
+    else if (bits == 4)
+        unpack_as(stream, count, 4, codes);
+    else
+        unpack_as(stream, count, bits, codes);
+}
+
+static void pack_eight_rows(const uint8_t *codes, size_t cols, uint32_t *to) {
+    if (cols % RUN) {
+        BM_PORTABLE.pack_eight_rows(codes, cols, to);
+        return;
+    }
+    for (size_t col = 0; col < cols; col += LANES) {
+        words word = {0};
+        for (size_t row = 0; row < 8; row++)
+            word |= load_bytes(codes + row * cols + col) << bm_interleaved_shift(row);
+        store(to + col, (floats)word);
+    }
+}
+
+static void unpack_eight_rows(const uint32_t *from, size_t cols, uint8_t *codes) {
+    if (cols % RUN) {
+        BM_PORTABLE.unpack_eight_rows(from, cols, codes);
+        return;
+    }
+    for (size_t row = 0; row < 8; row++) {
+        for (size_t col = 0; col < cols; col += RUN) {
+            words run[RUN_VECTORS];
+            for (size_t v = 0; v < RUN_VECTORS; v++)
+                run[v] = (words)load(from + col + v * LANES) >> bm_interleaved_shift(row) & 15;
+            store_bytes(codes + row * cols + col, run);
+        }
+    }
+}
+
+INLINE void add_fields(bm_kernels *k) {
+    k->pack = pack;
+    k->unpack = unpack;
+    k->pack_eight_rows = pack_eight_rows;
+    k->unpack_eight_rows = unpack_eight_rows;
+}
