@@ -15,14 +15,14 @@ typedef struct bm_role_rule {
 
 typedef struct bm_unit_rule {
     const char *name;    /* "qkv_proj" */
-    const char *members; /* separated by spaces */
+    const bm_json *members; /* an array of last name segments */
     bool alias;          /* only a name that manifests use */
 } bm_unit_rule;
 
 /* How one tensor holds a stack of experts. */
 typedef struct bm_stack_rule {
     const char *tensor;       /* a template with one star: "*.input_linear.weight" */
-    const char *block;        /* the same star: "*.experts" */
+    const char *block;        /* the same star: "*.experts"; NULL for the tensor's parent */
     bm_projection projection; /* BM_GATE stands for gate and up when `fused` */
     bool fused, interleaved;
     bool transposed; /* [experts, inputs, outputs], unless it is quantized */
@@ -44,6 +44,7 @@ typedef enum bm_family_set {
     BM_SET_REPLICATED,
     BM_SET_MLX_DROP,    /* mlx-lm has no place for them */
     BM_SET_MLX_FLOAT,   /* matrices that mlx-lm cannot load quantized */
+    BM_SET_MLX_ROUTER, /* other matrices that it treats as routers */
     BM_SET_MLX_ADD_ONE, /* norms that are published as offsets from 1 */
     BM_SET_MLX_CONV,    /* [channels, 1, taps], which mlx-lm holds as [channels, taps, 1] */
     BM_SET_MLX_LATENT,  /* kv_b_proj, which mlx-lm splits by head into embed_q and unembed_out */
@@ -65,6 +66,7 @@ typedef struct bm_family {
     const char *mlx_router;                         /* the scheme that mlx-lm gives routers, or NULL */
     const char *mlx_loader;                         /* "mlx-lm", another package, or NULL if none is known */
     bool mlx_needs_head;                            /* mlx-lm wants a head even where it is tied */
+    const char *unused_file; /* borrowed: a --family file that is for other models, or NULL */
     bm_json *data;                                  /* every family's file: owns the strings */
 } bm_family;
 
@@ -77,6 +79,9 @@ bool bm_family_has(const bm_family *family, bm_family_set set, const char *tenso
 /* Append a tensor's name in mlx-lm, and the reverse. Stacking is not theirs to do. */
 void bm_family_to_mlx(const bm_family *family, const char *name, bm_text *out);
 void bm_family_from_mlx(const bm_family *family, const char *name, bm_text *out);
+
+/* Whether `leaf`, the last segment of a module's name, is one of the unit's members. */
+bool bm_unit_has(const bm_unit_rule *unit, const char *leaf);
 
 /* The section of a config.json that describes the language model. */
 const bm_json *bm_text_config(const bm_json *config);

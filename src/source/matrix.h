@@ -25,13 +25,17 @@ typedef struct bm_matrix {
 /* All of `stored`, a stack as one tall matrix. */
 bm_matrix bm_matrix_of(const bm_stored *stored);
 
+/* A plain tensor of any shape as one column of its elements. */
+bm_matrix bm_matrix_column(const bm_stored *stored);
+
 /* Rows first, first + step, … */
 bm_matrix bm_matrix_rows(bm_matrix matrix, int64_t first, int64_t count, int64_t step);
 
-/* Of a matrix that is not transposed, or that is the whole transpose of one. */
+/* Of a matrix that is not transposed, or that has all the rows of a transposed one. */
 bm_matrix bm_matrix_transpose(bm_matrix matrix);
 
-/* `pieces` have equal widths, and equal heights if interleaved. They must outlive the result. */
+/* `pieces` have equal widths, and equal heights if interleaved. They must outlive the result, and stay
+ * as they are for as long as any reader that has read it. */
 bm_matrix bm_matrix_join(const bm_matrix *pieces, int count, bool interleaved);
 
 /* Whether its rows are rows of one stored module, so that codes can be read as well as values. */

@@ -1,0 +1,192 @@
+#include "model/family.h"
+
+#include "base/sizes.h"
+#include "model/family_file.h"
+
+#include <stdlib.h>
+
+/* The texts of the files in families/, ended by NULL. The build generates it. */
+extern const char *const BM_FAMILY_FILES[];
+
+static const char ROOT_FAMILY[] = "common";
+
+const bm_json *bm_text_config(const bm_json *config) {
+    static const char *const SECTIONS[] = {"text_config", "llm_config", "language_config"};
+    for (size_t i = 0; i < BM_COUNT(SECTIONS); i++)
+        if (bm_json_type_of(bm_json_get(config, SECTIONS[i])) == BM_JSON_OBJECT)
+            return bm_json_get(config, SECTIONS[i]);
+    return config;
+}
+
+static bool keep_file(bm_json *all, bm_json *file, const char *name, bm_error *err) {
+    if (!file)
+        return false;
+    if (!bm_json_append(all, file))
+        return bm_fail_memory(err);
+    return bm_family_file_check(file, err) || bm_fail_within(err, "%s", name);
+}
+
+/* Fills `all` in order of precedence: the user's files, the last given first, and then those built in. */
+static bool load_files(bm_json *all, const bm_names *paths, bm_error *err) {
+    for (size_t i = paths ? paths->count : 0; i-- > 0;)
+        if (!keep_file(all, bm_json_load_saved(paths->items[i], err), paths->items[i], err))
+            return false;
+    for (const char *const *text = BM_FAMILY_FILES; *text; text++)
+        if (!keep_file(all, bm_json_parse(*text, strlen(*text), "a built-in family", err), "a built-in family", err))
+            return false;
+    return true;
+}
+
+static bool lists(const bm_json *array, const char *word) {
+    for (size_t i = 0; i < bm_json_count(array); i++)
+        if (bm_equal(bm_json_string(bm_json_at(array, i)), word))
+            return true;
+    return false;
+}
+
+static bool is_named(const bm_json *file, const char *name) {
+    return bm_equal(bm_json_get_string(file, "name"), name);
+}
+
+typedef struct assembly {
+    bm_family *family;
+    bool *added; /* one for each of the family's files */
+    bm_text sets[BM_SET_COUNT];
+} assembly;
+
+static bool add_named(assembly *work, const char *name, bm_error *err);
+
+/* Adds a file, then the files that it builds on: others of its name, and those that it extends. */
+static bool add_file(assembly *work, size_t index, bm_error *err) {
+    if (work->added[index])
+        return true;
+    work->added[index] = true;
+    const bm_json *file = bm_json_at(work->family->data, index);
+    const char *parent = bm_json_get_string(file, "extends");
+    return bm_family_file_add(file, work->family, work->sets, err) &&
+           add_named(work, bm_json_get_string(file, "name"), err) &&
+           (!parent || bm_equal(parent, ROOT_FAMILY) || add_named(work, parent, err));
+}
+
+static bool add_named(assembly *work, const char *name, bm_error *err) {
+    bool found = false;
+    for (size_t i = 0; i < bm_json_count(work->family->data); i++) {
+        if (!is_named(bm_json_at(work->family->data, i), name))
+            continue;
+        found = true;
+        if (!add_file(work, i, err))
+            return false;
+    }
+    return found || bm_fail(err, BITMILL_ERROR_INPUT,
+                            "a family extends \"%.100s\", which does not exist; docs/families.md lists the families", name);
+}
+
+/* A user's file that lists no types is for the model at hand. */
+static bool add_for_type(assembly *work, const char *type, size_t user_files, bm_error *err) {
+    for (size_t i = 0; i < bm_json_count(work->family->data); i++) {
+        const bm_json *types = bm_json_get(bm_json_at(work->family->data, i), "model_types");
+        if ((lists(types, type) || (i < user_files && !types)) && !add_file(work, i, err))
+            return false;
+    }
+    return true;
+}
+
+static bool is_listed(const bm_json *all, const char *type) {
+    for (size_t i = 0; i < bm_json_count(all); i++)
+        if (lists(bm_json_get(bm_json_at(all, i), "model_types"), type))
+            return true;
+    return false;
+}
+
+static bool assemble(assembly *work, const bm_json *config, const bm_names *files, bm_error *err) {
+    bm_family *family = work->family;
+    size_t user_files = files ? files->count : 0;
+    const char *outer = bm_json_get_string(config, "model_type");
+    bool wrapped = !is_listed(family->data, outer); /* an unknown wrapper may hold a known language model */
+    const char *type = wrapped ? bm_json_get_string(bm_text_config(config), "model_type") : outer;
+    if (!add_for_type(work, type, user_files, err))
+        return false;
+    family->known = family->name != NULL;
+    if (!family->known)
+        family->name = outer ? outer : "unknown";
+    if (!add_named(work, ROOT_FAMILY, err))
+        return false;
+    if (family->mlx_loader && (!*family->mlx_loader || !bm_equal(type, outer)))
+        family->mlx_loader = NULL;
+    for (size_t i = 0; i < user_files; i++)
+        if (!work->added[i])
+            family->unused_file = files->items[user_files - 1 - i];
+    for (int set = 0; set < BM_SET_COUNT; set++)
+        if (!bm_text_check(&work->sets[set], err) ||
+            (work->sets[set].length && !(family->sets[set] = bm_regex_compile(work->sets[set].data, err))))
+            return false;
+    return true;
+}
+
+bm_family *bm_family_for(const bm_json *config, const bm_names *files, bm_error *err) {
+    bm_family *family = bm_allocate_zeroed(1, sizeof *family, err);
+    if (!family)
+        return NULL;
+    family->data = bm_json_new_array();
+    assembly work = {.family = family};
+    bool ok = bm_json_check(family->data, err) && load_files(family->data, files, err) &&
+              (work.added = bm_allocate_zeroed((int64_t)bm_json_count(family->data), sizeof(bool), err)) &&
+              assemble(&work, config, files, err);
+    free(work.added);
+    for (int set = 0; set < BM_SET_COUNT; set++)
+        bm_text_free(&work.sets[set]);
+    if (ok)
+        return family;
+    bm_family_free(family);
+    return NULL;
+}
+
+void bm_family_free(bm_family *family) {
+    if (!family)
+        return;
+    for (size_t i = 0; i < family->roles.count; i++)
+        bm_regex_free(family->roles.items[i].pattern);
+    for (int set = 0; set < BM_SET_COUNT; set++)
+        bm_regex_free(family->sets[set]);
+    free(family->roles.items);
+    free(family->units.items);
+    free(family->stacks.items);
+    free(family->mlx_renames.items);
+    bm_json_free(family->data);
+    free(family);
+}
+
+bool bm_family_has(const bm_family *family, bm_family_set set, const char *tensor) {
+    return family->sets[set] && bm_regex_search(family->sets[set], tensor);
+}
+
+bool bm_unit_has(const bm_unit_rule *unit, const char *leaf) {
+    return lists(unit->members, leaf);
+}
+
+/* Every rename that fits applies, each to the result of those before it. */
+static void rename_all(const bm_family *family, const char *name, bool to_mlx, bm_text *out) {
+    bm_text names[2] = {{0}};
+    int turn = 0;
+    for (size_t i = 0; i < family->mlx_renames.count; i++) {
+        const bm_rename *rename = &family->mlx_renames.items[i];
+        bm_text_clear(&names[turn]);
+        if (bm_rewrite(to_mlx ? rename->from : rename->to, to_mlx ? rename->to : rename->from, name, &names[turn])) {
+            name = bm_text_string(&names[turn]);
+            turn = !turn;
+        }
+    }
+    bm_text_append(out, name);
+    for (size_t i = 0; i < BM_COUNT(names); i++) {
+        out->failed |= names[i].failed;
+        bm_text_free(&names[i]);
+    }
+}
+
+void bm_family_to_mlx(const bm_family *family, const char *name, bm_text *out) {
+    rename_all(family, name, true, out);
+}
+
+void bm_family_from_mlx(const bm_family *family, const char *name, bm_text *out) {
+    rename_all(family, name, false, out);
+}
