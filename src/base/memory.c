@@ -51,6 +51,15 @@ static struct bm_arena_block *block_with_room(bm_arena *arena, size_t bytes) {
     return block;
 }
 
+void *bm_buffer_reserve(bm_buffer *buffer, int64_t bytes, bm_error *err) {
+    if (!buffer->data || bytes > buffer->bytes) {
+        free(buffer->data);
+        buffer->data = bm_allocate(bytes, 1, err);
+        buffer->bytes = bytes;
+    }
+    return buffer->data;
+}
+
 void *bm_arena_allocate(bm_arena *arena, size_t count, size_t item_size, bm_error *err) {
     size_t bytes = 0;
     if (__builtin_mul_overflow(count, item_size, &bytes) || bytes > SIZE_MAX / 4)

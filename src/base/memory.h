@@ -9,6 +9,15 @@
 void *bm_allocate(int64_t count, size_t item_size, bm_error *err);
 void *bm_allocate_zeroed(int64_t count, size_t item_size, bm_error *err);
 
+/* Scratch memory that only grows. Zero-initialise, release with free(buffer.data). */
+typedef struct bm_buffer {
+    void *data;
+    int64_t bytes;
+} bm_buffer;
+
+/* At least `bytes`, as from bm_allocate. Growing loses the contents. */
+void *bm_buffer_reserve(bm_buffer *buffer, int64_t bytes, bm_error *err);
+
 /* Zero-initialise to start. Not thread-safe. */
 typedef struct bm_arena {
     struct bm_arena_block *blocks;

@@ -13,6 +13,9 @@ void bm_reader_free(bm_reader *reader);
 /* The most that a reader holds while reading this matrix. */
 int64_t bm_reader_bytes(const bm_matrix *matrix, int64_t window_bytes);
 
+/* How many of its rows are read ahead at once; 1 if it is not scattered. Ranges of this size waste nothing. */
+int64_t bm_reader_window_rows(const bm_matrix *matrix, int64_t window_bytes);
+
 /* Decodes any number of rows into `values`, [count][cols]. Integer tensors are read as their numbers. A value that is
  * not finite is an error that names the file, the tensor and the place. Unless NULL, `peak` is raised to the largest
  * magnitude. */

@@ -1,0 +1,208 @@
+#include "source/decoder.h"
+
+#include "base/quantity.h"
+#include "base/sizes.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* Weights decoded at once: small enough to stay in the second-level cache, large enough to pay for a system call. */
+enum { CHUNK = 64 * 1024 };
+
+void bm_decoder_free(bm_decoder *decoder) {
+    free(decoder->bytes.data);
+    free(decoder->tile.data);
+}
+
+bool bm_fail_not_finite(const bm_store *store, const bm_stored *stored, int64_t index, float value, bm_error *err) {
+    const bm_tensor *tensor = stored->parts[0];
+    bool quantized = bm_scheme_is_quantized(stored->encoding.grid.scheme);
+    int64_t logical[] = {stored->stack, stored->rows, stored->cols}, place[BM_MAX_RANK] = {0};
+    const int64_t *shape = quantized ? logical + !stored->stack : tensor->shape;
+    int rank = quantized ? 3 - !stored->stack : tensor->rank;
+    for (int axis = rank; axis-- > 0; index /= shape[axis])
+        place[axis] = index % shape[axis];
+    return bm_fail(err, BITMILL_ERROR_INPUT,
+                   "%s: %s %s %s at %s; expected a finite number. The checkpoint is damaged: download it again, or "
+                   "leave the tensor out with --drop",
+                   bm_store_file_of(store, tensor), tensor->name, quantized ? "with its scales decodes to" : "holds",
+                   isnan(value) ? "NaN" : "infinity", bm_show_shape(place, rank).text);
+}
+
+static bool note_peak(const bm_decoder *decoder, const bm_stored *stored, int64_t first, const float *values,
+                      float largest, float *peak, bm_error *err) {
+    if (isfinite(largest)) {
+        *peak = largest > *peak ? largest : *peak;
+        return true;
+    }
+    int64_t at = 0;
+    while (isfinite(values[at]))
+        at++;
+    return bm_fail_not_finite(decoder->store, stored, first + at, values[at], err);
+}
+
+#define WIDEN_FROM(type)                           \
+    for (int64_t i = 0; i < count; i++)            \
+        values[i] = (float)((const type *)raw)[i]; \
+    return true
+
+/* The types that no kernel reads. False for those that are not real numbers of whole bytes. */
+static bool widen_rare(bm_dtype dtype, const void *raw, float *values, int64_t count) {
+    switch (dtype) {
+    case BM_F64:
+        WIDEN_FROM(double);
+    case BM_BOOL:
+    case BM_U8:
+        WIDEN_FROM(uint8_t);
+    case BM_I8:
+        WIDEN_FROM(int8_t);
+    case BM_U16:
+        WIDEN_FROM(uint16_t);
+    case BM_I16:
+        WIDEN_FROM(int16_t);
+    case BM_U32:
+        WIDEN_FROM(uint32_t);
+    case BM_I32:
+        WIDEN_FROM(int32_t);
+    case BM_U64:
+        WIDEN_FROM(uint64_t);
+    case BM_I64:
+        WIDEN_FROM(int64_t);
+    default:
+        return false;
+    }
+}
+
+bool bm_decode_elements(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t count, float *values,
+                        float *peak, bm_error *err) {
+    const bm_tensor *tensor = stored->parts[0];
+    int64_t size = bm_dtype_bytes(tensor->dtype);
+    bool rare = (int)tensor->dtype >= BM_KERNEL_DTYPES;
+    decoder->loaded = NULL;
+    for (int64_t done = 0; done < count; done += CHUNK) {
+        int64_t part = bm_min(CHUNK, count - done);
+        float *to = values + done;
+        void *raw = tensor->dtype == BM_F32 ? to : bm_buffer_reserve(&decoder->bytes, CHUNK * size, err);
+        if (!raw || !bm_store_read(decoder->store, tensor, (first + done) * size, raw, part * size, err))
+            return false;
+        if (rare && !widen_rare(tensor->dtype, raw, to, part))
+            return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s: %s is %s, which can be copied but not read as numbers",
+                           bm_store_file_of(decoder->store, tensor), tensor->name, bm_dtype_name(tensor->dtype));
+        float largest = decoder->kernels->widen[rare ? BM_F32 : tensor->dtype](rare ? to : raw, to, (size_t)part);
+        if (!note_peak(decoder, stored, first + done, to, largest, peak, err))
+            return false;
+    }
+    return true;
+}
+
+static int64_t tall_rows(const bm_stored *stored) {
+    return (stored->stack ? stored->stack : 1) * stored->rows;
+}
+
+/* The rows unpacked at once. */
+static int64_t chunk_rows(const bm_stored *stored) {
+    return bm_round_up(bm_max(1, CHUNK / stored->cols), bm_read_alignment(&stored->encoding));
+}
+
+/* The rows loaded at once: as many as fill the window if they are scattered, and otherwise a few chunks. */
+static int64_t load_rows(const bm_stored *stored, int64_t window_bytes) {
+    int64_t row_bytes = bm_ceil_div(bm_encoded_bytes(&stored->encoding, 0, stored->rows, stored->cols), stored->rows);
+    int64_t chunk = chunk_rows(stored);
+    bool strided = bm_encoding_is_strided(&stored->encoding);
+    return strided ? bm_max(chunk, bm_round_down(window_bytes / row_bytes, chunk)) : 2 * chunk;
+}
+
+int64_t bm_decoder_window_rows(const bm_stored *stored, int64_t window_bytes) {
+    bool scattered = bm_scheme_is_quantized(stored->encoding.grid.scheme) && bm_encoding_is_strided(&stored->encoding);
+    return scattered ? load_rows(stored, window_bytes) : 1;
+}
+
+static bm_packed packed_rows(const bm_stored *stored, int64_t first, int64_t count) {
+    return (bm_packed){&stored->encoding, tall_rows(stored), stored->cols, first, bm_min(count, tall_rows(stored) - first), {0}};
+}
+
+int64_t bm_decoder_bytes(const bm_stored *stored, int64_t window_bytes) {
+    if (!bm_scheme_is_quantized(stored->encoding.grid.scheme))
+        return CHUNK * bm_dtype_bytes(stored->parts[0]->dtype);
+    bm_packed most = packed_rows(stored, 0, load_rows(stored, window_bytes));
+    return bm_packed_bytes(&most) + bm_tile_bytes(&stored->encoding.grid, chunk_rows(stored), stored->cols);
+}
+
+static bool load_part(bm_decoder *decoder, const bm_stored *stored, int part, bm_error *err) {
+    bm_region region = bm_packed_region(&decoder->packed, part);
+    for (int64_t run = 0; run < region.runs; run++)
+        if (!bm_store_read(decoder->store, stored->parts[part], region.offset + run * region.stride,
+                           decoder->packed.data[part] + run * region.run_bytes, region.run_bytes, err))
+            return false;
+    return true;
+}
+
+static bool load(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t count, bm_error *err) {
+    bm_packed *packed = &decoder->packed;
+    if (decoder->loaded == stored && first >= packed->first_row && first + count <= packed->first_row + packed->rows)
+        return true;
+    decoder->loaded = NULL;
+    *packed = packed_rows(stored, first, load_rows(stored, decoder->window_bytes));
+    if (!bm_buffer_reserve(&decoder->bytes, bm_packed_bytes(packed), err))
+        return false;
+    bm_packed_place(packed, decoder->bytes.data);
+    for (int part = 0; part < stored->encoding.part_count; part++)
+        if (!load_part(decoder, stored, part, err))
+            return false;
+    decoder->loaded = stored;
+    return true;
+}
+
+/* Gives in `tile` some rows from `first`: at least one, and at most `count`. It lasts until the next call. */
+static bool unpack_from(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t count, bm_tile *tile,
+                        bm_error *err) {
+    const bm_grid *grid = &stored->encoding.grid;
+    int64_t alignment = bm_read_alignment(&stored->encoding), start = bm_round_down(first, alignment);
+    int64_t end = bm_min(bm_min(bm_round_up(first + count, alignment), start + chunk_rows(stored)), tall_rows(stored));
+    if (!bm_buffer_reserve(&decoder->tile, bm_tile_bytes(grid, chunk_rows(stored), stored->cols), err) ||
+        !load(decoder, stored, start, end - start, err))
+        return false;
+    bm_tile whole = bm_tile_at(decoder->tile.data, grid, end - start, stored->cols);
+    if (!bm_unpack(decoder->kernels, &decoder->packed, start, &whole))
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s: the group index of %s points outside its groups. The checkpoint is damaged: download it again",
+                       bm_store_file_of(decoder->store, stored->parts[0]), stored->name);
+    *tile = bm_tile_rows(&whole, first - start, bm_min(count, end - first));
+    return true;
+}
+
+bool bm_decode_rows(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t count, float *values,
+                    float *peak, bm_error *err) {
+    bm_tile tile;
+    for (int64_t done = 0; done < count; done += tile.rows) {
+        float *to = values + done * stored->cols;
+        if (!unpack_from(decoder, stored, first + done, count - done, &tile, err) ||
+            !note_peak(decoder, stored, (first + done) * stored->cols, to, bm_tile_decode(decoder->kernels, &tile, to),
+                       peak, err))
+            return false;
+    }
+    return true;
+}
+
+static void copy_rows(const bm_tile *from, int64_t from_row, bm_tile *to, int64_t to_row, int64_t count) {
+    size_t scale_bytes = (size_t)(count * from->groups) * sizeof(float);
+    memcpy(to->codes + to_row * to->cols, from->codes + from_row * from->cols, (size_t)(count * from->cols));
+    memcpy(to->scales + to_row * to->groups, from->scales + from_row * from->groups, scale_bytes);
+    memcpy(to->offsets + to_row * to->groups, from->offsets + from_row * from->groups, scale_bytes);
+}
+
+bool bm_decode_codes(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t step, bm_tile *tile,
+                     bm_error *err) {
+    for (int64_t done = 0; done < tile->rows;) {
+        bm_tile some;
+        if (!unpack_from(decoder, stored, first + done * step, (tile->rows - done - 1) * step + 1, &some, err))
+            return false;
+        int64_t run = step == 1 ? some.rows : 1;
+        for (int64_t row = 0; row < some.rows; row += run * step, done += run)
+            copy_rows(&some, row, tile, done, run);
+        tile->tensor_scale = some.tensor_scale;
+        tile->input_scale = some.input_scale;
+        tile->group_of = some.group_of;
+    }
+    return true;
+}
