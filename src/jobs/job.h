@@ -7,6 +7,7 @@
 
 /* One call of a command. */
 typedef struct bm_call {
+    const struct bm_command *command;
     const bm_options *options;
     bm_machine machine;
     const char *const *models;

@@ -10,6 +10,8 @@ extern const char *const BM_FAMILY_FILES[];
 
 static const char ROOT_FAMILY[] = "common";
 
+const char *const BM_MLX_LATENT_LEAVES[2] = {"embed_q", "unembed_out"};
+
 const bm_json *bm_text_config(const bm_json *config) {
     static const char *const SECTIONS[] = {"text_config", "llm_config", "language_config"};
     for (size_t i = 0; i < BM_COUNT(SECTIONS); i++)
@@ -162,6 +164,23 @@ bool bm_family_has(const bm_family *family, bm_family_set set, const char *tenso
 
 bool bm_unit_has(const bm_unit_rule *unit, const char *leaf) {
     return lists(unit->members, leaf);
+}
+
+bm_projection bm_family_projection(const bm_family *family, const char *leaf) {
+    static const char *const NUMBERED[BM_PROJECTION_COUNT] = {"w1", "w3", "w2"};
+    const char *const *const spellings[] = {family->expert_leaves, BM_PROJECTION_NAMES, NUMBERED};
+    for (size_t i = 0; i < BM_COUNT(spellings); i++)
+        for (int projection = 0; projection < BM_PROJECTION_COUNT; projection++)
+            if (bm_equal(leaf, spellings[i][projection]))
+                return (bm_projection)projection;
+    return BM_NO_PROJECTION;
+}
+
+bm_name bm_family_mlx_stack(const bm_family *family, const bm_module *expert) {
+    const char *container = bm_after_last(expert->block, '.');
+    const char *leaf = expert->projection == BM_NO_PROJECTION ? expert->leaf : BM_PROJECTION_NAMES[expert->projection];
+    return bm_name_of("%.*s%s.%s.%s", (int)(container - expert->block), expert->block, family->mlx_experts, leaf,
+                      expert->is_matrix ? "weight" : "bias");
 }
 
 /* Every rename that fits applies, each to the result of those before it. */

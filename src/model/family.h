@@ -80,6 +80,15 @@ bool bm_family_has(const bm_family *family, bm_family_set set, const char *tenso
 void bm_family_to_mlx(const bm_family *family, const char *name, bm_text *out);
 void bm_family_from_mlx(const bm_family *family, const char *name, bm_text *out);
 
+/* An expert's stack in mlx-lm, before renames: "model.layers.3.mlp.switch_mlp.gate_proj.weight", or its ".bias". */
+bm_name bm_family_mlx_stack(const bm_family *family, const bm_module *expert);
+
+/* The two modules that mlx-lm makes of a BM_SET_MLX_LATENT matrix: for keys, then for values. */
+extern const char *const BM_MLX_LATENT_LEAVES[2];
+
+/* Which projection of an MLP a module with this last segment is, if any. */
+bm_projection bm_family_projection(const bm_family *family, const char *leaf);
+
 /* Whether `leaf`, the last segment of a module's name, is one of the unit's members. */
 bool bm_unit_has(const bm_unit_rule *unit, const char *leaf);
 

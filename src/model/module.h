@@ -26,6 +26,14 @@ extern const char *const BM_ROLE_NAMES[BM_ROLE_COUNT];
 
 typedef enum bm_projection { BM_NO_PROJECTION = -1, BM_GATE, BM_UP, BM_DOWN, BM_PROJECTION_COUNT } bm_projection;
 
+/* As mlx-lm and most models name them. */
+extern const char *const BM_PROJECTION_NAMES[BM_PROJECTION_COUNT];
+
+/* The parts of a checkpoint that stand apart from its language model. */
+static inline bool bm_role_is_tower(bm_role role) {
+    return role == BM_ROLE_MTP || role == BM_ROLE_VISION || role == BM_ROLE_AUDIO;
+}
+
 /* One matrix, or one projection of a stack of experts (so a fused gate and up are two modules), or any other tensor.
  * Names are those of the published model: where the source is an MLX checkpoint, its renames are undone. */
 typedef struct bm_module {
@@ -52,6 +60,21 @@ typedef struct bm_module {
     const char *stacked;      /* of an expert: "<block>.<leaf>" */
     const char *mlx_paths[2]; /* of a matrix: its module in mlx-lm, and a second where mlx-lm splits it */
 } bm_module;
+
+/* A module's or tensor's name, built on the stack. It has room for any that a store takes, and a short addition. */
+typedef struct bm_name {
+    char text[1024];
+} bm_name;
+
+bm_name bm_name_of(const char *format, ...) BM_PRINTF(1);
+
+/* The name of its tensor in the published model. */
+static inline bm_name bm_module_tensor(const bm_module *module) {
+    return bm_name_of("%s%s", module->name, module->suffix);
+}
+
+/* The length of `name` without its last segment and that one's dot; 0 if it has only one. */
+int bm_parent_length(const char *name);
 
 /* Calls `visit` with each name that the matrix has as a 2-D module, until that returns true: its own name, or one for
  * each expert of a stack. Gives whether any call did. */

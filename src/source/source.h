@@ -10,6 +10,8 @@ typedef struct bm_weight {
     const bm_stored *stored; /* where it comes from; the first, if joined from several */
     bm_matrix matrix;        /* the matrix, or a stack's first */
     int64_t stack_stride;    /* rows underneath from one expert of a stack to the next */
+    const bm_stack_rule *stack_rule; /* by which a stack was cut from `stored`; NULL if it is all of it, as it is */
+    bm_dtype dtype;          /* of its plain form: as published, or the model's own where it is stored quantized */
     int32_t rank;            /* the published tensor's shape, where the module is all of one */
     int64_t shape[BM_MAX_RANK];
 } bm_weight;
@@ -25,6 +27,10 @@ typedef struct bm_source {
     int32_t layer_count;        /* without MTP layers */
     int32_t expert_count;       /* routed experts in a layer that has them */
     bm_dtype dtype;             /* of most of its plain floats */
+    bool from_mlx;              /* it is stored under mlx-lm's names and layouts */
+    bool tied;                  /* the embedding serves as the head */
+    const bm_weight *embedding, *head; /* NULL if not stored */
+    bm_tally doubtful;          /* weights that may be matrices, but of no known role or layout */
     bm_stored_list stored;
     BM_LIST(bm_weight) weights; /* in the order of the model's definition: embedding, layers, final norm, head, rest */
     bm_map by_name;             /* a tensor's published name, to its (first) weight */
@@ -34,10 +40,25 @@ typedef struct bm_source {
 
 /* `family_files` add to the built-in families, and may be NULL. */
 bm_source *bm_source_open(const char *path, const bm_names *family_files, bm_observer *observer, bm_error *err);
+
+/* A `tolerant` source also passes over modules that cannot be decoded: they are in `stored`, with their fault, but not
+ * in `weights`. */
+bm_source *bm_source_open_with(const char *path, const bm_names *family_files, bm_store_options options,
+                               bm_observer *observer, bm_error *err);
 void bm_source_close(bm_source *source);
 
 /* The matrix of a weight, or of one expert of a stack. */
 bm_matrix bm_weight_matrix(const bm_weight *weight, int32_t index_in_stack);
+
+/* How it is stored: BM_PLAIN or a quantized scheme. */
+static inline bm_scheme bm_weight_scheme(const bm_weight *weight) {
+    return weight->stored->encoding.grid.scheme;
+}
+
+/* A whole number from the language model's config, under the first of the space-separated `keys` that it has. */
+int64_t bm_source_setting(const bm_source *source, const char *keys, int64_t otherwise);
+
+#define BM_HIDDEN_KEYS "hidden_size n_embd d_model dim"
 
 /* Each gives NULL when the model has no such tensor. Names include ".weight" where the tensor's does. */
 const bm_weight *bm_source_find(const bm_source *source, const char *name);

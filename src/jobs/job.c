@@ -1,0 +1,149 @@
+#include "jobs/job.h"
+
+#include "base/sizes.h"
+#include "base/system.h"
+#include "kernels/kernels.h"
+
+#include <locale.h>
+#include <stdlib.h>
+#ifdef __APPLE__
+#include <xlocale.h>
+#endif
+
+#define STREAMING_MEMORY (512 * BM_MIB)
+
+/* A bitmill command starts with less than this resident. More belongs to a program that embeds the library. */
+#define OWN_BASELINE (16 * BM_MIB)
+
+struct bitmill_job {
+    bm_options options;
+    bm_observer observer;
+    bm_text result, summary, error;
+};
+
+const char *bitmill_version(void) {
+    return BITMILL_VERSION;
+}
+
+bitmill_job *bitmill_job_new(void) {
+    bitmill_job *job = calloc(1, sizeof *job);
+    if (job)
+        bm_observer_init(&job->observer);
+    return job;
+}
+
+void bitmill_job_free(bitmill_job *job) {
+    if (!job)
+        return;
+    bm_options_free(&job->options);
+    bm_observer_free(&job->observer);
+    bm_text_free(&job->result);
+    bm_text_free(&job->summary);
+    bm_text_free(&job->error);
+    free(job);
+}
+
+static bitmill_status conclude(bitmill_job *job, bool ok, const bm_error *err) {
+    bm_text_clear(&job->error);
+    if (ok)
+        return BITMILL_OK;
+    bm_text_clear(&job->result);
+    bm_text_clear(&job->summary);
+    bm_text_append_printable(&job->error, err->message);
+    return err->status;
+}
+
+bitmill_status bitmill_job_set(bitmill_job *job, const char *option, const char *value) {
+    bm_error err;
+    return conclude(job, bm_options_set(&job->options, option ? option : "", value, &err), &err);
+}
+
+const char *bitmill_job_result(const bitmill_job *job) {
+    return job->result.length ? job->result.data : "{}";
+}
+
+const char *bitmill_job_summary(const bitmill_job *job) {
+    return bm_text_string(&job->summary);
+}
+
+const char *bitmill_job_error(const bitmill_job *job) {
+    return job->error.failed ? "out of memory" : bm_text_string(&job->error);
+}
+
+void bitmill_job_listen(bitmill_job *job, bitmill_listener *listener, void *user) {
+    job->observer.listener = listener;
+    job->observer.user = user;
+}
+
+void bitmill_job_cancel(bitmill_job *job) {
+    atomic_store(&job->observer.cancelled, true);
+}
+
+static bool has_forward_pass(const bm_call *call) {
+    return call->command->forward_pass || call->options->text;
+}
+
+static bool set_up_machine(bm_call *call, bm_kernels *kernels, bm_error *err) {
+    const bm_options *options = call->options;
+    bm_machine *machine = &call->machine;
+    if (!bm_kernels_select(options->cpu, kernels))
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "this CPU has no %s; leave --cpu out to use the best that it has",
+                       options->cpu);
+    int64_t available = bm_available_memory(), resident = bm_resident_memory();
+    machine->kernels = kernels;
+    machine->memory = options->memory ? options->memory
+                      : has_forward_pass(call) ? available / 2 : bm_min(STREAMING_MEMORY, available);
+    machine->memory_borrowed = resident > OWN_BASELINE ? resident : 0;
+    machine->pool = bm_pool_new(options->threads ? (int)options->threads : bm_usable_cores(), err);
+    return machine->pool != NULL;
+}
+
+static bool check_arguments(const bm_call *call, bm_error *err) {
+    bool named = call->model_count > 0;
+    for (size_t i = 0; i < call->model_count; i++)
+        named &= call->models[i] && *call->models[i];
+    if (!named)
+        return bm_fail(err, BITMILL_ERROR_USAGE, "%s needs a model", call->command->name);
+    if (call->output ? !*call->output : call->command->needs_output)
+        return bm_fail(err, BITMILL_ERROR_USAGE, "%s needs a path to write to: -o OUT", call->command->name);
+    return true;
+}
+
+static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
+    double started = bm_seconds();
+    bm_kernels kernels;
+    bool ok = bm_json_check(call->result, err) && check_arguments(call, err) &&
+              bm_progress_add(&job->observer, 0, err) && set_up_machine(call, &kernels, err) && call->command->run(call, err);
+    bm_pool_free(call->machine.pool);
+    bm_json_put_real(call->result, "seconds", bm_seconds() - started);
+    bm_json_put_integer(call->result, "peak_memory", bm_peak_memory());
+    bm_observer_collect(&job->observer, call->result);
+    if (!ok || !bm_json_write(call->result, (bm_json_style){.indent = 2, .broken_levels = 2, .ascii = true}, &job->result, err))
+        return false;
+    call->command->summarise(call->result, &job->summary);
+    return bm_text_check(&job->summary, err);
+}
+
+bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const char *const *models, size_t model_count,
+                          const char *output) {
+    /* Numbers in files and options have a decimal point whatever the embedding program's locale. */
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0), own = plain ? uselocale(plain) : (locale_t)0;
+    bm_call call = {.command = command, .options = &job->options, .machine = {.observer = &job->observer},
+                    .models = models, .model_count = model_count, .output = output, .result = bm_json_new_object()};
+    bm_error err;
+    bm_text_clear(&job->result);
+    bm_text_clear(&job->summary);
+    bool ok = run_and_report(job, &call, &err);
+    bm_json_free(call.result);
+    atomic_store(&job->observer.cancelled, false);
+    if (plain) {
+        uselocale(own);
+        freelocale(plain);
+    }
+    return conclude(job, ok, &err);
+}
+
+bm_source *bm_call_open(const bm_call *call, const char *model, bm_error *err) {
+    return bm_source_open_with(model, &call->options->families, (bm_store_options){.download = has_forward_pass(call)},
+                               call->machine.observer, err);
+}

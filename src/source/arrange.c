@@ -1,0 +1,283 @@
+/* From the way that a module is stored to the logical weights in it: stacks cut up, and MLX's changes undone. */
+#include "base/quantity.h"
+#include "base/sizes.h"
+#include "source/survey.h"
+
+/* An expert's tensors follow those of the expert before it, so its twin is among the last few weights. */
+enum { TWIN_DISTANCE = 8 };
+
+static bool is_quantized(const bm_stored *stored) {
+    return bm_scheme_is_quantized(stored->encoding.grid.scheme);
+}
+
+static bool holds_floats(const bm_stored *stored) {
+    return is_quantized(stored) || (bm_dtype_is_plain_float(stored->parts[0]->dtype) && stored->parts[0]->bytes);
+}
+
+static bool push(bm_survey *survey, const bm_weight *weight, bm_error *err) {
+    bm_weight *pushed = BM_PUSH(&survey->source->weights, err);
+    if (pushed)
+        *pushed = *weight;
+    return pushed != NULL;
+}
+
+static bool describe_and_push(bm_survey *survey, bm_weight weight, bm_role role, bm_error *err) {
+    weight.module.rows = weight.matrix.rows;
+    weight.module.cols = weight.matrix.cols;
+    return bm_survey_describe(survey, &weight.module, role, err) && push(survey, &weight, err);
+}
+
+static void make_matrix(bm_weight *weight, bm_matrix matrix) {
+    weight->module.is_matrix = true;
+    weight->matrix = matrix;
+    weight->rank = 2;
+    weight->shape[0] = matrix.rows;
+    weight->shape[1] = matrix.cols;
+}
+
+/* The stored module as one tensor of no particular kind. */
+static bool start_weight(bm_survey *survey, const bm_stored *stored, const char *tensor, bm_weight *weight,
+                         bm_error *err) {
+    const char *suffix = bm_ends_with(tensor, ".weight") ? ".weight" : "";
+    *weight = (bm_weight){.module = {.suffix = suffix, .projection = BM_NO_PROJECTION, .expert = -1}, .stored = stored};
+    if (is_quantized(stored)) {
+        int64_t shape[] = {stored->stack, stored->rows, stored->cols};
+        weight->matrix = bm_matrix_of(stored);
+        weight->dtype = survey->source->dtype;
+        weight->rank = stored->stack ? 3 : 2;
+        memcpy(weight->shape, shape + 3 - weight->rank, (size_t)weight->rank * sizeof *shape);
+    } else {
+        weight->matrix = bm_matrix_column(stored);
+        weight->dtype = stored->parts[0]->dtype;
+        weight->rank = stored->parts[0]->rank;
+        memcpy(weight->shape, stored->parts[0]->shape, sizeof weight->shape);
+    }
+    weight->module.name = bm_arena_copy_prefix(&survey->source->arena, tensor, strlen(tensor) - strlen(suffix), err);
+    return weight->module.name != NULL;
+}
+
+/* ---- Stacks of experts ---- */
+
+/* Shapes cannot always tell a transposed stack, but where they can they overrule the family, whose releases differ. */
+static bool orient_stack(const bm_source *source, const bm_stored *stored, const bm_stack_rule *rule, bool *transposed) {
+    int64_t hidden = bm_source_setting(source, BM_HIDDEN_KEYS, 0);
+    bool down = rule->projection == BM_DOWN;
+    bool fits = (down ? stored->rows : stored->cols) == hidden, fits_turned = (down ? stored->cols : stored->rows) == hidden;
+    *transposed = !is_quantized(stored) && (fits != fits_turned ? fits_turned : rule->transposed);
+    return source->family->known || (!rule->fused && fits && !fits_turned);
+}
+
+/* Expert 0's matrix, and the way to the next. False if the tensor is not what the rule describes. */
+static bool view_stack(const bm_source *source, const bm_stack_rule *rule, bm_weight *weight) {
+    const bm_stored *stored = weight->stored;
+    bool transposed = false;
+    if (weight->rank != (rule->bias ? 2 : 3) || !holds_floats(stored) || weight->shape[0] > BM_MAX_EXPERTS ||
+        (rule->bias ? is_quantized(stored) : !orient_stack(source, stored, rule, &transposed)))
+        return false;
+    bm_matrix first = bm_matrix_rows(rule->bias ? bm_matrix_column(stored) : bm_matrix_of(stored), 0, weight->shape[1], 1);
+    weight->matrix = transposed ? bm_matrix_transpose(first) : first;
+    weight->stack_stride = weight->shape[1];
+    weight->module.stack = (int32_t)weight->shape[0];
+    weight->module.is_matrix = !rule->bias;
+    return !rule->fused || weight->matrix.rows % 2 == 0;
+}
+
+static bool push_stack(bm_survey *survey, const bm_stack_rule *rule, bm_weight weight, bm_error *err) {
+    const bm_matrix whole = weight.matrix;
+    int halves = rule->fused ? 2 : 1;
+    for (int half = 0; half < halves; half++) {
+        int64_t rows = whole.rows / halves;
+        weight.module.projection = (bm_projection)(rule->projection + half);
+        weight.module.leaf = survey->source->family->expert_leaves[weight.module.projection];
+        weight.matrix = rule->interleaved ? bm_matrix_rows(whole, half, rows, halves) : bm_matrix_rows(whole, half * rows, rows, 1);
+        if (!describe_and_push(survey, weight, BM_ROLE_EXPERT, err))
+            return false;
+    }
+    return true;
+}
+
+/* A stack under one of the family's own names. Quantized parts may have displaced its ".weight", or added one. */
+static const bm_stack_rule *find_published_stack(bm_survey *survey, bm_weight *weight) {
+    const bm_family *family = survey->source->family;
+    bm_name bare = bm_name_of("%s", weight->module.name), full = bm_name_of("%s.weight", weight->module.name);
+    for (size_t i = 0; i < family->stacks.count; i++) {
+        const bm_stack_rule *rule = &family->stacks.items[i];
+        bool suffixed = bm_ends_with(rule->tensor, ".weight");
+        bm_weight viewed = *weight;
+        bm_text_clear(&survey->scratch);
+        if ((suffixed != !!*weight->module.suffix && !is_quantized(weight->stored)) ||
+            !bm_rewrite(rule->tensor, rule->block ? rule->block : "*", suffixed ? full.text : bare.text, &survey->scratch) ||
+            !view_stack(survey->source, rule, &viewed))
+            continue;
+        if (!rule->block) {
+            bm_text_clear(&survey->scratch);
+            bm_text_append_bytes(&survey->scratch, bare.text, (size_t)bm_parent_length(bare.text));
+        }
+        *weight = viewed;
+        weight->module.suffix = suffixed ? ".weight" : "";
+        weight->stack_rule = rule;
+        return rule;
+    }
+    return NULL;
+}
+
+/* "<parent>.experts.<projection>", or mlx-lm's spelling of that, or the bias of either. Leaves the block in `scratch`. */
+static bool find_plain_stack(bm_survey *survey, bm_weight *weight, bm_stack_rule *rule) {
+    const bm_family *family = survey->source->family;
+    bm_name name = bm_name_of("%s", weight->module.name);
+    *rule = (bm_stack_rule){.bias = bm_ends_with(name.text, ".bias")};
+    if (rule->bias)
+        name.text[bm_parent_length(name.text)] = 0;
+    rule->projection = bm_family_projection(family, bm_after_last(name.text, '.'));
+    name.text[bm_parent_length(name.text)] = 0;
+    const char *container = bm_after_last(name.text, '.');
+    bm_weight viewed = *weight;
+    if (rule->projection == BM_NO_PROJECTION ||
+        !(bm_equal(container, "experts") || bm_equal(container, family->mlx_experts)) ||
+        !view_stack(survey->source, rule, &viewed))
+        return false;
+    *weight = viewed;
+    bm_text_clear(&survey->scratch);
+    bm_text_format(&survey->scratch, "%.*sexperts", (int)(container - name.text), name.text);
+    return true;
+}
+
+/* `*found` says whether the weight was a stack, and is now pushed. */
+static bool try_stack(bm_survey *survey, bm_weight weight, bool *found, bm_error *err) {
+    bm_source *source = survey->source;
+    bm_stack_rule plain;
+    const bm_stack_rule *rule = source->from_mlx ? NULL : find_published_stack(survey, &weight);
+    *found = rule || find_plain_stack(survey, &weight, &plain);
+    if (!*found)
+        return true;
+    if (!bm_text_check(&survey->scratch, err) ||
+        !(weight.module.block = bm_arena_copy(&source->arena, bm_text_string(&survey->scratch), err)))
+        return false;
+    if (!rule && source->from_mlx &&
+        !(weight.module.name = bm_arena_format(&source->arena, err, "%s.%s%s", weight.module.block,
+                                               source->family->expert_leaves[plain.projection], plain.bias ? ".bias" : "")))
+        return false;
+    return push_stack(survey, rule ? rule : &plain, weight, err);
+}
+
+/* ---- Experts stored one by one ---- */
+
+/* In "<layers>.3.<block>.17.<leaf>", the second number. */
+static int64_t expert_number(const char *name, const char **start, const char **end) {
+    return bm_first_number(name, start, end) < 0 ? -1 : bm_first_number(*end + 1, start, end);
+}
+
+/* A like tensor of an earlier expert, whose description saves matching every rule again. */
+static const bm_weight *find_twin(const bm_source *source, const bm_weight *weight, const char *start, const char *end) {
+    size_t block_length = (size_t)(start - weight->module.name);
+    for (size_t back = 1; back <= TWIN_DISTANCE && back <= source->weights.count; back++) {
+        const bm_weight *twin = &source->weights.items[source->weights.count - back];
+        const char *name = twin->module.name;
+        if (twin->module.expert >= 0 && strncmp(name, weight->module.name, block_length) == 0 &&
+            bm_equal(strchr(name + block_length, '.'), end) && twin->module.is_matrix == weight->module.is_matrix)
+            return twin;
+    }
+    return NULL;
+}
+
+static bool push_single(bm_survey *survey, bm_weight weight, bm_error *err) {
+    bm_source *source = survey->source;
+    const char *name = weight.module.name, *start = NULL, *end = NULL;
+    int64_t expert = expert_number(name, &start, &end);
+    const bm_weight *twin = expert >= 0 && expert < BM_MAX_EXPERTS ? find_twin(source, &weight, start, end) : NULL;
+    if (twin) {
+        weight.module = twin->module;
+        weight.module.name = name;
+        weight.module.expert = (int32_t)expert;
+        weight.module.rows = weight.matrix.rows;
+        weight.module.cols = weight.matrix.cols;
+        return push(survey, &weight, err);
+    }
+    bm_role role = bm_survey_role(survey, name, false);
+    if (role == BM_ROLE_NORM && weight.module.is_matrix && !is_quantized(weight.stored))
+        weight.module.is_matrix = false;
+    if (role == BM_ROLE_EXPERT && expert >= 0 && expert < BM_MAX_EXPERTS &&
+        (weight.module.is_matrix || bm_ends_with(end + 1, ".bias"))) {
+        size_t leaf_length = strlen(end + 1) - (weight.module.is_matrix ? 0 : strlen(".bias"));
+        weight.module.expert = (int32_t)expert;
+        if (!(weight.module.block = bm_arena_copy_prefix(&source->arena, name, (size_t)(start - name - 1), err)) ||
+            !(weight.module.leaf = bm_arena_copy_prefix(&source->arena, end + 1, leaf_length, err)))
+            return false;
+        weight.module.projection = bm_family_projection(source->family, weight.module.leaf);
+    }
+    return describe_and_push(survey, weight, role, err);
+}
+
+/* ---- mlx-lm's changes of layout ---- */
+
+static const bm_stored *stored_beside(const bm_survey *survey, const char *name, const char *leaf) {
+    int64_t index = bm_map_get(&survey->by_tensor, bm_name_of("%.*s.%s.weight", bm_parent_length(name), name, leaf).text);
+    return index < 0 || survey->source->stored.items[index].fault ? NULL : &survey->source->stored.items[index];
+}
+
+/* kv_b_proj again: for each head, its rows of embed_q transposed, and then its rows of unembed_out. */
+static bool join_latent(bm_survey *survey, bm_weight weight, const bm_stored *keys, const bm_stored *values,
+                        const char *tensor, bm_error *err) {
+    bm_source *source = survey->source;
+    int64_t heads = keys->stack;
+    if (!heads || heads > BM_MAX_EXPERTS || values->stack != heads || keys->rows != values->cols || !holds_floats(keys) ||
+        !holds_floats(values))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s and %s are not two halves of one matrix for each head",
+                       source->store->path, keys->name, values->name);
+    bm_matrix *pieces = bm_arena_allocate(&source->arena, 2 * (size_t)heads, sizeof *pieces, err);
+    if (!pieces || !start_weight(survey, keys, tensor, &weight, err))
+        return false;
+    for (int64_t head = 0; head < heads; head++) {
+        pieces[2 * head] = bm_matrix_transpose(bm_matrix_rows(bm_matrix_of(keys), head * keys->rows, keys->rows, 1));
+        pieces[2 * head + 1] = bm_matrix_rows(bm_matrix_of(values), head * values->rows, values->rows, 1);
+    }
+    make_matrix(&weight, bm_matrix_join(pieces, 2 * (int)heads, false));
+    return push_single(survey, weight, err);
+}
+
+static bool try_latent(bm_survey *survey, const bm_weight *weight, bool *found, bm_error *err) {
+    const char *name = weight->module.name;
+    const bm_stored *keys = stored_beside(survey, name, BM_MLX_LATENT_LEAVES[0]);
+    const bm_stored *values = stored_beside(survey, name, BM_MLX_LATENT_LEAVES[1]);
+    bm_name tensor = bm_name_of("%.*s.kv_b_proj.weight", bm_parent_length(name), name);
+    *found = keys && values && (weight->stored == keys || weight->stored == values) &&
+             bm_family_has(survey->source->family, BM_SET_MLX_LATENT, tensor.text);
+    return !*found || weight->stored == values || join_latent(survey, *weight, keys, values, tensor.text, err);
+}
+
+static void undo_mlx(const bm_survey *survey, const char *tensor, bm_weight *weight) {
+    const bm_family *family = survey->source->family;
+    if (weight->rank == 3 && holds_floats(weight->stored) && bm_family_has(family, BM_SET_MLX_GROUPED, tensor))
+        make_matrix(weight, bm_matrix_of(weight->stored));
+    if (weight->rank == 3 && weight->shape[2] == 1 && bm_family_has(family, BM_SET_MLX_CONV, tensor)) {
+        weight->shape[2] = weight->shape[1];
+        weight->shape[1] = 1;
+    }
+    if (weight->dtype == BM_I32 && bm_family_has(family, BM_SET_MLX_INT32, tensor))
+        weight->dtype = BM_I64;
+    if (weight->rank == 1 && bm_family_has(family, BM_SET_MLX_ADD_ONE, tensor))
+        weight->matrix.addend = -1;
+}
+
+bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
+    const bm_source *source = survey->source;
+    const bm_stored *stored = &source->stored.items[index];
+    const char *tensor = survey->tensors[index], *start = NULL, *end = NULL;
+    bm_weight weight;
+    bool found = false, single = expert_number(tensor, &start, &end) >= 0;
+    if (!start_weight(survey, stored, tensor, &weight, err) ||
+        (!single && weight.rank >= 2 && !try_stack(survey, weight, &found, err)) ||
+        (!found && source->from_mlx && weight.rank == 3 && !try_latent(survey, &weight, &found, err)))
+        return false;
+    if (found)
+        return true;
+    bool as_mlx = source->from_mlx && !single && !bm_role_is_tower(bm_survey_role(survey, weight.module.name, true));
+    if (weight.rank == 2 && holds_floats(stored) &&
+        (is_quantized(stored) || (*weight.module.suffix && !bm_family_has(source->family, BM_SET_NOT_MATRIX, tensor)))) {
+        bool transposed = !is_quantized(stored) && !as_mlx && bm_family_has(source->family, BM_SET_TRANSPOSED, tensor);
+        make_matrix(&weight, transposed ? bm_matrix_transpose(bm_matrix_of(stored)) : bm_matrix_of(stored));
+    }
+    if (as_mlx)
+        undo_mlx(survey, tensor, &weight);
+    return push_single(survey, weight, err);
+}

@@ -1,0 +1,193 @@
+#include "base/sizes.h"
+#include "source/survey.h"
+
+#include <stdlib.h>
+
+/* Anything smaller on either side is a gate or a table, and costs nothing to keep. */
+enum { SMALLEST_GUESSED_SIDE = 32, MOST_VOCABULARY_PADDING = 1024 };
+
+int64_t bm_first_number(const char *name, const char **start, const char **end) {
+    for (const char *segment = name; segment;) {
+        size_t digits = strspn(segment, "0123456789");
+        if (digits && digits < 10 && segment[digits] == '.') {
+            *start = segment;
+            *end = segment + digits;
+            return strtol(segment, NULL, 10);
+        }
+        segment = strchr(segment, '.');
+        segment = segment ? segment + 1 : NULL;
+    }
+    return -1;
+}
+
+/* Whether a module or tensor called `leaf` shares the parent of `name`. */
+static bool stands_beside(const bm_survey *survey, const char *name, const char *leaf) {
+    int parent = bm_parent_length(name);
+    return bm_map_get(&survey->by_tensor, bm_name_of("%.*s.%s.weight", parent, name, leaf).text) >= 0 ||
+           bm_map_get(&survey->by_tensor, bm_name_of("%.*s.%s", parent, name, leaf).text) >= 0;
+}
+
+bm_role bm_survey_role(const bm_survey *survey, const char *name, bool towers) {
+    const bm_family *family = survey->source->family;
+    for (size_t i = 0; i < family->roles.count; i++) {
+        const bm_role_rule *rule = &family->roles.items[i];
+        if (bm_role_is_tower(rule->role) == towers && bm_regex_search(rule->pattern, name) &&
+            (!rule->beside || stands_beside(survey, name, rule->beside)))
+            return rule->role;
+    }
+    return BM_ROLE_OTHER;
+}
+
+/* A lone member is no unit: an attention gate called gate_proj has no up_proj to be fused with. */
+static bool joins(const bm_survey *survey, const char *name, const bm_unit_rule *unit) {
+    if (!bm_unit_has(unit, bm_after_last(name, '.')))
+        return false;
+    int present = 0;
+    for (size_t i = 0; i < bm_json_count(unit->members); i++)
+        present += stands_beside(survey, name, bm_json_string(bm_json_at(unit->members, i)));
+    return present > 1;
+}
+
+static bool find_units(const bm_survey *survey, bm_module *module, bm_error *err) {
+    bm_source *source = survey->source;
+    for (size_t i = 0; i < source->family->units.count; i++) {
+        const bm_unit_rule *unit = &source->family->units.items[i];
+        const char **name = unit->alias ? &module->fused_alias : &module->fused;
+        if (!*name && joins(survey, module->name, unit) &&
+            !(*name = bm_arena_format(&source->arena, err, "%.*s.%s", bm_parent_length(module->name), module->name,
+                                      unit->name)))
+            return false;
+    }
+    return true;
+}
+
+static bool find_mlx_paths(bm_survey *survey, bm_module *module, bm_error *err) {
+    bm_source *source = survey->source;
+    bm_text *path = &survey->scratch;
+    bm_text_clear(path);
+    bm_family_to_mlx(source->family, module->block ? bm_family_mlx_stack(source->family, module).text
+                                                   : bm_name_of("%s.weight", module->name).text, path);
+    if (!bm_text_check(path, err))
+        return false;
+    if (bm_ends_with(path->data, ".weight"))
+        path->data[path->length - strlen(".weight")] = 0;
+    if (!bm_family_has(source->family, BM_SET_MLX_LATENT, bm_module_tensor(module).text))
+        return (module->mlx_paths[0] = bm_arena_copy(&source->arena, path->data, err)) != NULL;
+    for (size_t i = 0; i < BM_COUNT(module->mlx_paths); i++)
+        if (!(module->mlx_paths[i] = bm_arena_format(&source->arena, err, "%.*s.%s", bm_parent_length(path->data),
+                                                     path->data, BM_MLX_LATENT_LEAVES[i])))
+            return false;
+    return true;
+}
+
+static void place_in_model(const bm_survey *survey, bm_module *module, bm_role role) {
+    const char *prefix = survey->source->layer_prefix, *start = NULL, *end = NULL;
+    bm_role tower = bm_survey_role(survey, module->name, true);
+    int64_t layer = bm_first_number(module->name, &start, &end);
+    if (layer >= 0 && !(prefix && start == module->name + strlen(prefix) && bm_starts_with(module->name, prefix)))
+        layer = -1;
+    if (tower == BM_ROLE_OTHER && layer >= survey->layer_limit)
+        tower = BM_ROLE_MTP;
+    module->role = tower == BM_ROLE_OTHER ? role : tower;
+    module->layer = tower == BM_ROLE_OTHER ? (int32_t)layer : -1;
+}
+
+bool bm_survey_describe(bm_survey *survey, bm_module *module, bm_role role, bm_error *err) {
+    bm_source *source = survey->source;
+    const bm_family *family = source->family;
+    bm_name tensor = bm_module_tensor(module);
+    place_in_model(survey, module, role);
+    if (module->block &&
+        !(module->stacked = bm_arena_format(&source->arena, err, "%s.%s", module->block, module->leaf)))
+        return false;
+    if (!module->is_matrix)
+        return true;
+    if (role == BM_ROLE_MLP || role == BM_ROLE_SHARED_EXPERT)
+        module->projection = bm_family_projection(family, bm_after_last(module->name, '.'));
+    module->is_linear = role != BM_ROLE_EMBEDDING && !bm_family_has(family, BM_SET_BARE, tensor.text);
+    module->splits_inputs = module->projection == BM_DOWN || bm_family_has(family, BM_SET_SPLITS_INPUTS, tensor.text);
+    module->is_replicated = role == BM_ROLE_ROUTER || bm_family_has(family, BM_SET_REPLICATED, tensor.text);
+    module->fused = module->block;
+    return (module->block || find_units(survey, module, err)) && find_mlx_paths(survey, module, err);
+}
+
+static bool mentions(const char *name, const char *const *words) {
+    for (; *words; words++)
+        if (strstr(name, *words))
+            return true;
+    return false;
+}
+
+typedef struct dimensions {
+    int64_t hidden, vocabulary, experts; /* 0 where neither config nor tensors tell */
+    bool has_embedding, has_head;
+} dimensions;
+
+static bm_role guess_end(const bm_module *module, const dimensions *model) {
+    static const char *const OUTPUT_WORDS[] = {"head", "out", "unembed", "logit", NULL};
+    bool spans_vocabulary = model->vocabulary && module->rows >= model->vocabulary &&
+                            module->rows < model->vocabulary + MOST_VOCABULARY_PADDING &&
+                            (!model->hidden || module->cols == model->hidden);
+    if (!spans_vocabulary)
+        return BM_ROLE_OTHER;
+    if (!model->has_embedding && !mentions(module->name, OUTPUT_WORDS))
+        return BM_ROLE_EMBEDDING;
+    return model->has_head ? BM_ROLE_OTHER : BM_ROLE_HEAD;
+}
+
+static bm_role guess_within_layer(const bm_module *module, const dimensions *model) {
+    static const char *const ATTENTION_WORDS[] = {"att", "mixer", NULL};
+    bool attends = module->role == BM_ROLE_ATTENTION || mentions(module->name, ATTENTION_WORDS);
+    bool reads_stream = !model->hidden || module->cols == model->hidden;
+    if (module->rows == model->experts && reads_stream && !attends && module->projection == BM_NO_PROJECTION)
+        return BM_ROLE_ROUTER;
+    if (module->rows < SMALLEST_GUESSED_SIDE || module->cols < SMALLEST_GUESSED_SIDE)
+        return BM_ROLE_GATE;
+    if (module->role != BM_ROLE_OTHER || !(reads_stream || module->rows == model->hidden))
+        return module->role;
+    return attends ? BM_ROLE_ATTENTION : BM_ROLE_MLP;
+}
+
+static bool is_guessable(const bm_module *module) {
+    return module->is_matrix && !module->block &&
+           (module->role == BM_ROLE_OTHER || module->role == BM_ROLE_MLP || module->role == BM_ROLE_ATTENTION);
+}
+
+static bool is_doubtful(const bm_weight *weight) {
+    const bm_module *module = &weight->module;
+    bool large = weight->rank >= 2 && weight->shape[weight->rank - 1] >= SMALLEST_GUESSED_SIDE &&
+                 weight->shape[weight->rank - 2] >= SMALLEST_GUESSED_SIDE;
+    return module->is_matrix ? module->role == BM_ROLE_OTHER
+                             : large && !module->block && (module->role == BM_ROLE_EXPERT || module->role == BM_ROLE_MLP);
+}
+
+bool bm_survey_guess(bm_survey *survey, bm_error *err) {
+    bm_source *source = survey->source;
+    dimensions model = {.hidden = bm_source_setting(source, BM_HIDDEN_KEYS, 0),
+                        .vocabulary = bm_source_setting(source, "vocab_size padded_vocab_size n_vocab", 0)};
+    for (size_t i = 0; i < source->weights.count; i++) {
+        const bm_module *module = &source->weights.items[i].module;
+        model.has_embedding |= module->role == BM_ROLE_EMBEDDING;
+        model.has_head |= module->role == BM_ROLE_HEAD;
+        if (module->block)
+            model.experts = bm_max(model.experts, bm_max(module->expert + 1, module->stack));
+    }
+    if (!model.experts)
+        model.experts = bm_source_setting(source, "num_experts n_routed_experts num_local_experts moe_num_experts", 0);
+    for (size_t i = 0; i < source->weights.count; i++) {
+        bm_weight *weight = &source->weights.items[i];
+        bm_module *module = &weight->module;
+        if (is_guessable(module) && (!source->family->known || module->role == BM_ROLE_OTHER)) {
+            bm_role role = module->layer >= 0              ? guess_within_layer(module, &model)
+                           : module->role == BM_ROLE_OTHER ? guess_end(module, &model)
+                                                           : module->role;
+            model.has_embedding |= role == BM_ROLE_EMBEDDING;
+            model.has_head |= role == BM_ROLE_HEAD;
+            if (role != module->role && !bm_survey_describe(survey, module, role, err))
+                return false;
+        }
+        if (is_doubtful(weight))
+            bm_tally_add(&source->doubtful, module->name);
+    }
+    return true;
+}

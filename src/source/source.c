@@ -1,0 +1,175 @@
+#include "source/source.h"
+
+#include "base/sizes.h"
+#include "source/survey.h"
+
+#include <stdlib.h>
+
+int64_t bm_source_setting(const bm_source *source, const char *keys, int64_t otherwise) {
+    while (*keys) {
+        int length = (int)strcspn(keys, " ");
+        int64_t value = bm_json_get_integer(source->text_config, bm_name_of("%.*s", length, keys).text, 0);
+        if (value > 0 && value <= INT32_MAX)
+            return value;
+        keys += length + (keys[length] != 0);
+    }
+    return otherwise;
+}
+
+/* Finds the source's format and float type, and refuses what cannot be decoded. */
+static bool take_stock(bm_source *source, bool tolerant, bm_error *err) {
+    int64_t bytes[BM_F32 + 1] = {0};
+    const char *format = NULL;
+    for (size_t i = 0; i < source->stored.count; i++) {
+        const bm_stored *stored = &source->stored.items[i];
+        if (stored->fault && !tolerant)
+            return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s: %s", bm_store_file_of(source->store, stored->parts[0]),
+                           stored->name, stored->fault);
+        if (!stored->fault && !stored->format && bm_dtype_is_plain_float(stored->parts[0]->dtype))
+            bytes[stored->parts[0]->dtype] += stored->parts[0]->bytes;
+        format = format ? format : stored->format;
+    }
+    for (int dtype = BM_BF16; dtype <= BM_F32; dtype++)
+        if (bytes[dtype] > bytes[source->dtype])
+            source->dtype = (bm_dtype)dtype;
+    const char *declared = source->declaration ? bm_declaration_facts(source->declaration)->kind : NULL;
+    source->format = declared ? declared : format ? format : "dense";
+    source->from_mlx = source->store->container == BM_SAFETENSORS &&
+                       (bm_equal(source->format, "mlx") || bm_equal(source->store->framework, "mlx"));
+    return true;
+}
+
+static bool publish_names(bm_survey *survey, bm_error *err) {
+    bm_source *source = survey->source;
+    if (!(survey->tensors = bm_allocate((int64_t)source->stored.count, sizeof *survey->tensors, err)))
+        return false;
+    for (size_t i = 0; i < source->stored.count; i++) {
+        const bm_stored *stored = &source->stored.items[i];
+        bool plain = !stored->fault && !stored->format;
+        bm_name tensor = plain ? bm_name_of("%s", stored->parts[0]->name) : bm_name_of("%s.weight", stored->name);
+        bm_text_clear(&survey->scratch);
+        if (source->from_mlx)
+            bm_family_from_mlx(source->family, tensor.text, &survey->scratch);
+        const char *name = source->from_mlx ? bm_text_string(&survey->scratch) : tensor.text;
+        if (!bm_text_check(&survey->scratch, err) || !(survey->tensors[i] = bm_arena_copy(&source->arena, name, err)))
+            return false;
+        int64_t other = bm_map_get(&survey->by_tensor, name);
+        if (other >= 0 && !stored->fault && !source->stored.items[other].fault)
+            return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s and %s both hold %s; remove one of them", source->store->path,
+                           source->stored.items[other].parts[0]->name, stored->parts[0]->name, name);
+        if (!bm_map_put(&survey->by_tensor, survey->tensors[i], (int64_t)i, err))
+            return false;
+    }
+    return true;
+}
+
+/* The layers are the numbered list, outside the towers, that holds the most bytes. Names are sorted, so each list is
+ * one run of them. */
+static bool find_layers(bm_survey *survey, bm_error *err) {
+    bm_source *source = survey->source;
+    const char *current = "", *best = NULL;
+    size_t current_length = SIZE_MAX, best_length = 0;
+    int64_t bytes = 0, most = -1;
+    bool tower = false;
+    for (size_t i = 0; i < source->stored.count; i++) {
+        const char *name = survey->tensors[i], *start = NULL, *end = NULL;
+        if (bm_first_number(name, &start, &end) < 0)
+            continue;
+        if ((size_t)(start - name) != current_length || strncmp(name, current, current_length) != 0) {
+            current = name;
+            current_length = (size_t)(start - name);
+            bytes = 0;
+            tower = bm_survey_role(survey, name, true) != BM_ROLE_OTHER;
+        }
+        bytes += source->stored.items[i].parts[0]->bytes;
+        if (!tower && bytes > most) {
+            most = bytes;
+            best = current;
+            best_length = current_length;
+        }
+    }
+    survey->layer_limit = bm_min(BM_MAX_LAYERS, bm_source_setting(source, "num_hidden_layers n_layer n_layers", BM_MAX_LAYERS));
+    return !best || (source->layer_prefix = bm_arena_copy_prefix(&source->arena, best, best_length, err));
+}
+
+static bool find_weights(bm_source *source, bm_error *err) {
+    bm_survey survey = {.source = source};
+    bool ok = publish_names(&survey, err) && find_layers(&survey, err);
+    for (size_t i = 0; ok && i < source->stored.count; i++)
+        ok = source->stored.items[i].fault || bm_survey_arrange(&survey, i, err);
+    ok = ok && bm_survey_guess(&survey, err);
+    free(survey.tensors);
+    bm_map_free(&survey.by_tensor);
+    bm_text_free(&survey.scratch);
+    return ok && bm_survey_order(source, err);
+}
+
+static bool load(bm_source *source, const bm_names *family_files, bool tolerant, bm_observer *observer, bm_error *err) {
+    source->config = source->store->config;
+    source->text_config = bm_text_config(source->config);
+    if (!(source->family = bm_family_for(source->config, family_files, err)))
+        return false;
+    if (source->family->unused_file)
+        bm_warn(observer, "%s was not used: its \"model_types\" do not include this model's type",
+                source->family->unused_file);
+    return bm_declaration_of_store(source->store, &source->declaration, err) &&
+           bm_recognise(source->store, source->declaration, &source->arena, &source->stored, err) &&
+           take_stock(source, tolerant, err) && find_weights(source, err);
+}
+
+bm_source *bm_source_open_with(const char *path, const bm_names *family_files, bm_store_options options,
+                               bm_observer *observer, bm_error *err) {
+    bm_source *source = bm_allocate_zeroed(1, sizeof *source, err);
+    if (source && (source->store = bm_store_open_with(path, options, observer, err)) &&
+        load(source, family_files, options.tolerant, observer, err))
+        return source;
+    bm_source_close(source);
+    return NULL;
+}
+
+bm_source *bm_source_open(const char *path, const bm_names *family_files, bm_observer *observer, bm_error *err) {
+    return bm_source_open_with(path, family_files, (bm_store_options){0}, observer, err);
+}
+
+void bm_source_close(bm_source *source) {
+    if (!source)
+        return;
+    free(source->experts);
+    bm_map_free(&source->by_name);
+    free(source->weights.items);
+    free(source->stored.items);
+    bm_arena_free(&source->arena);
+    bm_declaration_free(source->declaration);
+    bm_family_free(source->family);
+    bm_store_close(source->store);
+    free(source);
+}
+
+bm_matrix bm_weight_matrix(const bm_weight *weight, int32_t index_in_stack) {
+    bm_matrix matrix = weight->matrix;
+    matrix.first_row += index_in_stack * weight->stack_stride;
+    return matrix;
+}
+
+const bm_weight *bm_source_find(const bm_source *source, const char *name) {
+    int64_t index = bm_map_get(&source->by_name, name);
+    return index < 0 ? NULL : &source->weights.items[index];
+}
+
+const bm_weight *bm_source_in_layer(const bm_source *source, int32_t layer, const char *name) {
+    return source->layer_prefix ? bm_source_find(source, bm_name_of("%s%d.%s", source->layer_prefix, layer, name).text) : NULL;
+}
+
+const bm_weight *bm_source_beside_layers(const bm_source *source, const char *name) {
+    const char *prefix = source->layer_prefix ? source->layer_prefix : "";
+    int parent = *prefix ? bm_parent_length(bm_name_of("%.*s", (int)strlen(prefix) - 1, prefix).text) : 0;
+    return bm_source_find(source, bm_name_of("%.*s%s", parent ? parent + 1 : 0, prefix, name).text);
+}
+
+const bm_weight *bm_source_embedding(const bm_source *source) {
+    return source->embedding;
+}
+
+const bm_weight *bm_source_head(const bm_source *source) {
+    return source->tied ? source->embedding : source->head;
+}
