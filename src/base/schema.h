@@ -4,7 +4,7 @@
 #include "base/json.h"
 
 typedef struct bm_field {
-    const char *key; /* NULL ends a list */
+    const char *key;   /* NULL ends a list */
     bm_json_type type; /* BM_JSON_REAL takes integers too */
     bool required;
 } bm_field;

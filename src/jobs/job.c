@@ -87,12 +87,13 @@ static bool set_up_machine(bm_call *call, bm_kernels *kernels, bm_error *err) {
     const bm_options *options = call->options;
     bm_machine *machine = &call->machine;
     if (!bm_kernels_select(options->cpu, kernels))
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "this CPU has no %s; leave --cpu out to use the best that it has",
-                       options->cpu);
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "this CPU has no %s; leave --cpu out to use the best that it has", options->cpu);
     int64_t available = bm_available_memory(), resident = bm_resident_memory();
     machine->kernels = kernels;
-    machine->memory = options->memory ? options->memory
-                      : has_forward_pass(call) ? available / 2 : bm_min(STREAMING_MEMORY, available);
+    machine->memory = options->memory          ? options->memory
+                      : has_forward_pass(call) ? available / 2
+                                               : bm_min(STREAMING_MEMORY, available);
     machine->memory_borrowed = resident > OWN_BASELINE ? resident : 0;
     machine->pool = bm_pool_new(options->threads ? (int)options->threads : bm_usable_cores(), err);
     return machine->pool != NULL;
@@ -113,12 +114,14 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
     double started = bm_seconds();
     bm_kernels kernels;
     bool ok = bm_json_check(call->result, err) && check_arguments(call, err) &&
-              bm_progress_add(&job->observer, 0, err) && set_up_machine(call, &kernels, err) && call->command->run(call, err);
+              bm_progress_add(&job->observer, 0, err) && set_up_machine(call, &kernels, err) &&
+              call->command->run(call, err);
     bm_pool_free(call->machine.pool);
     bm_json_put_real(call->result, "seconds", bm_seconds() - started);
     bm_json_put_integer(call->result, "peak_memory", bm_peak_memory());
     bm_observer_collect(&job->observer, call->result);
-    if (!ok || !bm_json_write(call->result, (bm_json_style){.indent = 2, .broken_levels = 2, .ascii = true}, &job->result, err))
+    if (!ok || !bm_json_write(call->result, (bm_json_style){.indent = 2, .broken_levels = 2, .ascii = true},
+                              &job->result, err))
         return false;
     call->command->summarise(call->result, &job->summary);
     return bm_text_check(&job->summary, err);
@@ -128,8 +131,13 @@ bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const cha
                           const char *output) {
     /* Numbers in files and options have a decimal point whatever the embedding program's locale. */
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0), own = plain ? uselocale(plain) : (locale_t)0;
-    bm_call call = {.command = command, .options = &job->options, .machine = {.observer = &job->observer},
-                    .models = models, .model_count = model_count, .output = output, .result = bm_json_new_object()};
+    bm_call call = {.command = command,
+                    .options = &job->options,
+                    .machine = {.observer = &job->observer},
+                    .models = models,
+                    .model_count = model_count,
+                    .output = output,
+                    .result = bm_json_new_object()};
     bm_error err;
     bm_text_clear(&job->result);
     bm_text_clear(&job->summary);

@@ -12,7 +12,7 @@ typedef struct option_row {
     bitmill_option shown;
     value_kind kind;
     size_t offset;
-    int64_t least, most;                                /* INTEGER and SIZE */
+    int64_t least, most;                             /* INTEGER and SIZE */
     bool (*check)(const char *value, bm_error *err); /* TEXT and LIST; may be NULL */
 } option_row;
 
@@ -32,7 +32,8 @@ static bool check_scheme(const char *value, bm_error *err) {
 static bool check_assignment(const char *value, bm_error *err) {
     const char *scheme = bm_after_last(value, '=');
     if (scheme <= value + 1)
-        return bm_fail(err, BITMILL_ERROR_USAGE, "expected SELECTOR=SCHEME, such as attention=int8-g128, not '%.200s'", value);
+        return bm_fail(err, BITMILL_ERROR_USAGE, "expected SELECTOR=SCHEME, such as attention=int8-g128, not '%.200s'",
+                       value);
     return check_scheme(scheme, err);
 }
 
@@ -41,32 +42,61 @@ static bool check_assignment(const char *value, bm_error *err) {
 
 /* A WORD's placeholder lists its choices. */
 static const option_row OPTIONS[] = {
-    {{"format", "FORMAT", "mlx, autoround, gptq, awq, compressed-tensors, modelopt, int4-map, aligned or dense.", PLANNING, 0},
-     TEXT, AT(format), .check = check_format},
+    {{"format", "FORMAT", "mlx, autoround, gptq, awq, compressed-tensors, modelopt, int4-map, aligned or dense.",
+      PLANNING, 0},
+     TEXT,
+     AT(format),
+     .check = check_format},
     {{"scheme", "SCHEME", "The main scheme, such as int4-g128, affine3-g64, nvfp4 or fp8-channel.", PLANNING, 0},
-     TEXT, AT(scheme), .check = check_scheme},
+     TEXT,
+     AT(scheme),
+     .check = check_scheme},
     {{"bits", "B", "Bits a weight, in the format's own kind of scheme.", PLANNING, 0}, INTEGER, AT(bits), 2, 8},
-    {{"group-size", "G", "Weights that share a scale; -1 for a whole row.", PLANNING, 0}, INTEGER, AT(group_size), -1, 1 << 20},
-    {{"set", "SELECTOR=SCHEME", "A scheme for a role, a glob over module names, or re:REGEX. The last match wins.", PLANNING, 1},
-     LIST, AT(sets), .check = check_assignment},
+    {{"group-size", "G", "Weights that share a scale; -1 for a whole row.", PLANNING, 0},
+     INTEGER,
+     AT(group_size),
+     -1,
+     1 << 20},
+    {{"set", "SELECTOR=SCHEME", "A scheme for a role, a glob over module names, or re:REGEX. The last match wins.",
+      PLANNING, 1},
+     LIST,
+     AT(sets),
+     .check = check_assignment},
     {{"drop", "SELECTOR", "Leave these tensors out, such as mtp or vision.", PLANNING, 1}, LIST, AT(drops)},
-    {{"recipe", "FILE", "A manifest, a quantization config, a quantized model's folder or a saved plan to follow.", PLANNING, 0},
-     TEXT, AT(recipe)},
-    {{"allocator", "optiq", "How to spend --target-bpw: optiq is OptiQ's static method.", PLANNING, 0}, WORD, AT(allocator)},
+    {{"recipe", "FILE", "A manifest, a quantization config, a quantized model's folder or a saved plan to follow.",
+      PLANNING, 0},
+     TEXT,
+     AT(recipe)},
+    {{"allocator", "optiq", "How to spend --target-bpw: optiq is OptiQ's static method.", PLANNING, 0},
+     WORD,
+     AT(allocator)},
     {{"target-bpw", "X", "The bits a weight to aim for.", PLANNING, 0}, REAL, AT(target_bpw)},
-    {{"candidates", "S,S,...", "The schemes, or widths in bits, that the allocator chooses from.", PLANNING, 0}, TEXT, AT(candidates)},
+    {{"candidates", "S,S,...", "The schemes, or widths in bits, that the allocator chooses from.", PLANNING, 0},
+     TEXT,
+     AT(candidates)},
     {{"runtime", "RUNTIME", "Refuse a plan that vllm, sglang, transformers or mlx would not load.", PLANNING, 0},
-     TEXT, AT(runtime), .check = check_runtime},
+     TEXT,
+     AT(runtime),
+     .check = check_runtime},
     {{"tp", "N", "Refuse a plan that cannot be cut over this many GPUs.", PLANNING, 0}, INTEGER, AT(tp), 1, 4096},
     {{"kv-cache", "fp8", "Declare an FP8 KV cache.", PLANNING, 0}, WORD, AT(kv_cache)},
-    {{"dtype", "bf16|f16", "Cast the model's floats, but for those that it keeps in F32 on purpose.", PLANNING, 0}, WORD, AT(dtype)},
-    {{"shard-size", "SIZE", "The most tensor data in one file (5GB).", PLANNING, 0}, SIZE, AT(shard_size), 1, INT64_MAX},
+    {{"dtype", "bf16|f16", "Cast the model's floats, but for those that it keeps in F32 on purpose.", PLANNING, 0},
+     WORD,
+     AT(dtype)},
+    {{"shard-size", "SIZE", "The most tensor data in one file (5GB).", PLANNING, 0},
+     SIZE,
+     AT(shard_size),
+     1,
+     INT64_MAX},
     {{"rounding", "nearest", "How each weight gets its value.", PLANNING, 0}, WORD, AT(rounding)},
     {{"force", NULL, "Replace the output if it exists.", PLANNING, 0}, SWITCH, AT(force)},
     {{"family", "FILE", "A description of a model family, added to those built in.", "", 1}, LIST, AT(families)},
     {{"threads", "N", "Threads to use (all cores).", "", 0}, INTEGER, AT(threads), 1, 1024},
     {{"memory", "SIZE", "The cap on resident memory (512MiB; with a forward pass, half of what is available).", "", 0},
-     SIZE, AT(memory), 1, INT64_MAX},
+     SIZE,
+     AT(memory),
+     1,
+     INT64_MAX},
     {{"cpu", "scalar|avx2|avx512|neon", "The kernels to run (the best that the CPU has).", "", 0}, WORD, AT(cpu)},
 };
 
@@ -95,7 +125,8 @@ static bool set_switch(bool *field, const char *value, bm_error *err) {
 /* Zero stands for "not given", so it is never a value. */
 static bool set_number(const option_row *row, int64_t *field, const char *value, bm_error *err) {
     int64_t number = 0;
-    if (!(row->kind == SIZE ? bm_parse_size(value, &number, err) : bm_parse_integer(value, row->least, row->most, &number, err)))
+    if (!(row->kind == SIZE ? bm_parse_size(value, &number, err)
+                            : bm_parse_integer(value, row->least, row->most, &number, err)))
         return false;
     if (!number)
         return bm_fail(err, BITMILL_ERROR_USAGE, "expected more than 0");

@@ -79,8 +79,9 @@ static bool add_named(assembly *work, const char *name, bm_error *err) {
         if (!add_file(work, i, err))
             return false;
     }
-    return found || bm_fail(err, BITMILL_ERROR_INPUT,
-                            "a family extends \"%.100s\", which does not exist; docs/families.md lists the families", name);
+    return found ||
+           bm_fail(err, BITMILL_ERROR_INPUT,
+                   "a family extends \"%.100s\", which does not exist; docs/families.md lists the families", name);
 }
 
 /* A user's file that lists no types is for the model at hand. */

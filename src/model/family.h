@@ -14,9 +14,9 @@ typedef struct bm_role_rule {
 } bm_role_rule;
 
 typedef struct bm_unit_rule {
-    const char *name;    /* "qkv_proj" */
+    const char *name;       /* "qkv_proj" */
     const bm_json *members; /* an array of last name segments */
-    bool alias;          /* only a name that manifests use */
+    bool alias;             /* only a name that manifests use */
 } bm_unit_rule;
 
 /* How one tensor holds a stack of experts. */
@@ -44,7 +44,7 @@ typedef enum bm_family_set {
     BM_SET_REPLICATED,
     BM_SET_MLX_DROP,    /* mlx-lm has no place for them */
     BM_SET_MLX_FLOAT,   /* matrices that mlx-lm cannot load quantized */
-    BM_SET_MLX_ROUTER, /* other matrices that it treats as routers */
+    BM_SET_MLX_ROUTER,  /* other matrices that it treats as routers */
     BM_SET_MLX_ADD_ONE, /* norms that are published as offsets from 1 */
     BM_SET_MLX_CONV,    /* [channels, 1, taps], which mlx-lm holds as [channels, taps, 1] */
     BM_SET_MLX_LATENT,  /* kv_b_proj, which mlx-lm splits by head into embed_q and unembed_out */
@@ -66,7 +66,7 @@ typedef struct bm_family {
     const char *mlx_router;                         /* the scheme that mlx-lm gives routers, or NULL */
     const char *mlx_loader;                         /* "mlx-lm", another package, or NULL if none is known */
     bool mlx_needs_head;                            /* mlx-lm wants a head even where it is tied */
-    const char *unused_file; /* borrowed: a --family file that is for other models, or NULL */
+    const char *unused_file;                        /* borrowed: a --family file that is for other models, or NULL */
     bm_json *data;                                  /* every family's file: owns the strings */
 } bm_family;
 

@@ -6,22 +6,30 @@
 
 enum { NEWEST_VERSION = 1, MOST_STARS = 3 };
 
-static const bm_field FILE_FIELDS[] = {
-    {"bitmill_family", BM_JSON_INTEGER, true}, {"name", BM_JSON_STRING, true},
-    {"model_types", BM_JSON_ARRAY, false},     {"extends", BM_JSON_STRING, false},
-    {"roles", BM_JSON_ARRAY, false},           {"units", BM_JSON_ARRAY, false},
-    {"stacks", BM_JSON_ARRAY, false},          {"expert_names", BM_JSON_ARRAY, false},
-    {"not_matrix", BM_JSON_STRING, false},     {"bare", BM_JSON_STRING, false},
-    {"transposed", BM_JSON_STRING, false},     {"precise", BM_JSON_STRING, false},
-    {"splits_inputs", BM_JSON_STRING, false},  {"replicated", BM_JSON_STRING, false},
-    {"mlx", BM_JSON_OBJECT, false},            {0}};
+static const bm_field FILE_FIELDS[] = {{"bitmill_family", BM_JSON_INTEGER, true},
+                                       {"name", BM_JSON_STRING, true},
+                                       {"model_types", BM_JSON_ARRAY, false},
+                                       {"extends", BM_JSON_STRING, false},
+                                       {"roles", BM_JSON_ARRAY, false},
+                                       {"units", BM_JSON_ARRAY, false},
+                                       {"stacks", BM_JSON_ARRAY, false},
+                                       {"expert_names", BM_JSON_ARRAY, false},
+                                       {"not_matrix", BM_JSON_STRING, false},
+                                       {"bare", BM_JSON_STRING, false},
+                                       {"transposed", BM_JSON_STRING, false},
+                                       {"precise", BM_JSON_STRING, false},
+                                       {"splits_inputs", BM_JSON_STRING, false},
+                                       {"replicated", BM_JSON_STRING, false},
+                                       {"mlx", BM_JSON_OBJECT, false},
+                                       {0}};
 
-static const bm_field MLX_FIELDS[] = {
-    {"loader", BM_JSON_STRING, false},      {"renames", BM_JSON_ARRAY, false},  {"experts", BM_JSON_STRING, false},
-    {"router", BM_JSON_STRING, false},      {"drop", BM_JSON_STRING, false},    {"router_also", BM_JSON_STRING, false},
-    {"needs_head", BM_JSON_BOOLEAN, false}, {"float", BM_JSON_STRING, false},   {"add_one", BM_JSON_STRING, false},
-    {"conv", BM_JSON_STRING, false},        {"latent", BM_JSON_STRING, false},  {"grouped", BM_JSON_STRING, false},
-    {"int32", BM_JSON_STRING, false},       {0}};
+static const bm_field MLX_FIELDS[] = {{"loader", BM_JSON_STRING, false},      {"renames", BM_JSON_ARRAY, false},
+                                      {"experts", BM_JSON_STRING, false},     {"router", BM_JSON_STRING, false},
+                                      {"drop", BM_JSON_STRING, false},        {"router_also", BM_JSON_STRING, false},
+                                      {"needs_head", BM_JSON_BOOLEAN, false}, {"float", BM_JSON_STRING, false},
+                                      {"add_one", BM_JSON_STRING, false},     {"conv", BM_JSON_STRING, false},
+                                      {"latent", BM_JSON_STRING, false},      {"grouped", BM_JSON_STRING, false},
+                                      {"int32", BM_JSON_STRING, false},       {0}};
 
 static const bm_field ROLE_FIELDS[] = {
     {"role", BM_JSON_STRING, true}, {"match", BM_JSON_STRING, true}, {"beside", BM_JSON_STRING, false}, {0}};
@@ -40,14 +48,20 @@ static const char *const STACK_CONTENTS[] = {"gate", "up", "down", "gate-up"};
 static const struct {
     const char *key;
     bool under_mlx;
-} SETS[BM_SET_COUNT] = {
-    [BM_SET_NOT_MATRIX] = {"not_matrix", false},       [BM_SET_BARE] = {"bare", false},
-    [BM_SET_TRANSPOSED] = {"transposed", false},       [BM_SET_PRECISE] = {"precise", false},
-    [BM_SET_SPLITS_INPUTS] = {"splits_inputs", false}, [BM_SET_REPLICATED] = {"replicated", false},
-    [BM_SET_MLX_DROP] = {"drop", true},                [BM_SET_MLX_FLOAT] = {"float", true},
-    [BM_SET_MLX_ROUTER] = {"router_also", true},       [BM_SET_MLX_ADD_ONE] = {"add_one", true},
-    [BM_SET_MLX_CONV] = {"conv", true},                [BM_SET_MLX_LATENT] = {"latent", true},
-    [BM_SET_MLX_GROUPED] = {"grouped", true},          [BM_SET_MLX_INT32] = {"int32", true}};
+} SETS[BM_SET_COUNT] = {[BM_SET_NOT_MATRIX] = {"not_matrix", false},
+                        [BM_SET_BARE] = {"bare", false},
+                        [BM_SET_TRANSPOSED] = {"transposed", false},
+                        [BM_SET_PRECISE] = {"precise", false},
+                        [BM_SET_SPLITS_INPUTS] = {"splits_inputs", false},
+                        [BM_SET_REPLICATED] = {"replicated", false},
+                        [BM_SET_MLX_DROP] = {"drop", true},
+                        [BM_SET_MLX_FLOAT] = {"float", true},
+                        [BM_SET_MLX_ROUTER] = {"router_also", true},
+                        [BM_SET_MLX_ADD_ONE] = {"add_one", true},
+                        [BM_SET_MLX_CONV] = {"conv", true},
+                        [BM_SET_MLX_LATENT] = {"latent", true},
+                        [BM_SET_MLX_GROUPED] = {"grouped", true},
+                        [BM_SET_MLX_INT32] = {"int32", true}};
 
 static const char *set_pattern(const bm_json *file, int set) {
     return bm_json_get_string(SETS[set].under_mlx ? bm_json_get(file, "mlx") : file, SETS[set].key);
@@ -98,8 +112,8 @@ static bool check_rename(const bm_json *pair, bm_error *err) {
     const char *from = bm_json_string(bm_json_at(pair, 0)), *to = bm_json_string(bm_json_at(pair, 1));
     return (from && to && bm_json_count(pair) == 2 && count_stars(from) == count_stars(to) &&
             count_stars(from) <= MOST_STARS) ||
-           bm_fail(err, BITMILL_ERROR_INPUT, "each rename is two strings with as many * in one as in the other, at most %d",
-                   MOST_STARS);
+           bm_fail(err, BITMILL_ERROR_INPUT,
+                   "each rename is two strings with as many * in one as in the other, at most %d", MOST_STARS);
 }
 
 static bool check_each(const bm_json *array, bool (*check)(const bm_json *, bm_error *), bm_error *err) {
@@ -209,5 +223,6 @@ bool bm_family_file_add(const bm_json *file, bm_family *family, bm_text sets[BM_
         if (set_pattern(file, set))
             bm_text_format(&sets[set], "%s(?:%s)", sets[set].length ? "|" : "", set_pattern(file, set));
     return add_roles(bm_json_get(file, "roles"), family, err) && add_units(bm_json_get(file, "units"), family, err) &&
-           add_stacks(bm_json_get(file, "stacks"), family, err) && add_renames(bm_json_get(mlx, "renames"), family, err);
+           add_stacks(bm_json_get(file, "stacks"), family, err) &&
+           add_renames(bm_json_get(mlx, "renames"), family, err);
 }

@@ -59,10 +59,12 @@ static bool start_weight(bm_survey *survey, const bm_stored *stored, const char 
 /* ---- Stacks of experts ---- */
 
 /* Shapes cannot always tell a transposed stack, but where they can they overrule the family, whose releases differ. */
-static bool orient_stack(const bm_source *source, const bm_stored *stored, const bm_stack_rule *rule, bool *transposed) {
+static bool orient_stack(const bm_source *source, const bm_stored *stored, const bm_stack_rule *rule,
+                         bool *transposed) {
     int64_t hidden = bm_source_setting(source, BM_HIDDEN_KEYS, 0);
     bool down = rule->projection == BM_DOWN;
-    bool fits = (down ? stored->rows : stored->cols) == hidden, fits_turned = (down ? stored->cols : stored->rows) == hidden;
+    bool fits = (down ? stored->rows : stored->cols) == hidden,
+         fits_turned = (down ? stored->cols : stored->rows) == hidden;
     *transposed = !is_quantized(stored) && (fits != fits_turned ? fits_turned : rule->transposed);
     return source->family->known || (!rule->fused && fits && !fits_turned);
 }
@@ -74,7 +76,8 @@ static bool view_stack(const bm_source *source, const bm_stack_rule *rule, bm_we
     if (weight->rank != (rule->bias ? 2 : 3) || !holds_floats(stored) || weight->shape[0] > BM_MAX_EXPERTS ||
         (rule->bias ? is_quantized(stored) : !orient_stack(source, stored, rule, &transposed)))
         return false;
-    bm_matrix first = bm_matrix_rows(rule->bias ? bm_matrix_column(stored) : bm_matrix_of(stored), 0, weight->shape[1], 1);
+    bm_matrix first =
+        bm_matrix_rows(rule->bias ? bm_matrix_column(stored) : bm_matrix_of(stored), 0, weight->shape[1], 1);
     weight->matrix = transposed ? bm_matrix_transpose(first) : first;
     weight->stack_stride = weight->shape[1];
     weight->module.stack = (int32_t)weight->shape[0];
@@ -89,7 +92,8 @@ static bool push_stack(bm_survey *survey, const bm_stack_rule *rule, bm_weight w
         int64_t rows = whole.rows / halves;
         weight.module.projection = (bm_projection)(rule->projection + half);
         weight.module.leaf = survey->source->family->expert_leaves[weight.module.projection];
-        weight.matrix = rule->interleaved ? bm_matrix_rows(whole, half, rows, halves) : bm_matrix_rows(whole, half * rows, rows, 1);
+        weight.matrix =
+            rule->interleaved ? bm_matrix_rows(whole, half, rows, halves) : bm_matrix_rows(whole, half * rows, rows, 1);
         if (!describe_and_push(survey, weight, BM_ROLE_EXPERT, err))
             return false;
     }
@@ -106,7 +110,8 @@ static const bm_stack_rule *find_published_stack(bm_survey *survey, bm_weight *w
         bm_weight viewed = *weight;
         bm_text_clear(&survey->scratch);
         if ((suffixed != !!*weight->module.suffix && !is_quantized(weight->stored)) ||
-            !bm_rewrite(rule->tensor, rule->block ? rule->block : "*", suffixed ? full.text : bare.text, &survey->scratch) ||
+            !bm_rewrite(rule->tensor, rule->block ? rule->block : "*", suffixed ? full.text : bare.text,
+                        &survey->scratch) ||
             !view_stack(survey->source, rule, &viewed))
             continue;
         if (!rule->block) {
@@ -121,7 +126,8 @@ static const bm_stack_rule *find_published_stack(bm_survey *survey, bm_weight *w
     return NULL;
 }
 
-/* "<parent>.experts.<projection>", or mlx-lm's spelling of that, or the bias of either. Leaves the block in `scratch`. */
+/* "<parent>.experts.<projection>", or mlx-lm's spelling of that, or the bias of either. Leaves the block in `scratch`.
+ */
 static bool find_plain_stack(bm_survey *survey, bm_weight *weight, bm_stack_rule *rule) {
     const bm_family *family = survey->source->family;
     bm_name name = bm_name_of("%s", weight->module.name);
@@ -154,8 +160,9 @@ static bool try_stack(bm_survey *survey, bm_weight weight, bool *found, bm_error
         !(weight.module.block = bm_arena_copy(&source->arena, bm_text_string(&survey->scratch), err)))
         return false;
     if (!rule && source->from_mlx &&
-        !(weight.module.name = bm_arena_format(&source->arena, err, "%s.%s%s", weight.module.block,
-                                               source->family->expert_leaves[plain.projection], plain.bias ? ".bias" : "")))
+        !(weight.module.name =
+              bm_arena_format(&source->arena, err, "%s.%s%s", weight.module.block,
+                              source->family->expert_leaves[plain.projection], plain.bias ? ".bias" : "")))
         return false;
     return push_stack(survey, rule ? rule : &plain, weight, err);
 }
@@ -168,7 +175,8 @@ static int64_t expert_number(const char *name, const char **start, const char **
 }
 
 /* A like tensor of an earlier expert, whose description saves matching every rule again. */
-static const bm_weight *find_twin(const bm_source *source, const bm_weight *weight, const char *start, const char *end) {
+static const bm_weight *find_twin(const bm_source *source, const bm_weight *weight, const char *start,
+                                  const char *end) {
     size_t block_length = (size_t)(start - weight->module.name);
     for (size_t back = 1; back <= TWIN_DISTANCE && back <= source->weights.count; back++) {
         const bm_weight *twin = &source->weights.items[source->weights.count - back];
@@ -211,7 +219,8 @@ static bool push_single(bm_survey *survey, bm_weight weight, bm_error *err) {
 /* ---- mlx-lm's changes of layout ---- */
 
 static const bm_stored *stored_beside(const bm_survey *survey, const char *name, const char *leaf) {
-    int64_t index = bm_map_get(&survey->by_tensor, bm_name_of("%.*s.%s.weight", bm_parent_length(name), name, leaf).text);
+    int64_t index =
+        bm_map_get(&survey->by_tensor, bm_name_of("%.*s.%s.weight", bm_parent_length(name), name, leaf).text);
     return index < 0 || survey->source->stored.items[index].fault ? NULL : &survey->source->stored.items[index];
 }
 
@@ -220,8 +229,8 @@ static bool join_latent(bm_survey *survey, bm_weight weight, const bm_stored *ke
                         const char *tensor, bm_error *err) {
     bm_source *source = survey->source;
     int64_t heads = keys->stack;
-    if (!heads || heads > BM_MAX_EXPERTS || values->stack != heads || keys->rows != values->cols || !holds_floats(keys) ||
-        !holds_floats(values))
+    if (!heads || heads > BM_MAX_EXPERTS || values->stack != heads || keys->rows != values->cols ||
+        !holds_floats(keys) || !holds_floats(values))
         return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s and %s are not two halves of one matrix for each head",
                        source->store->path, keys->name, values->name);
     bm_matrix *pieces = bm_arena_allocate(&source->arena, 2 * (size_t)heads, sizeof *pieces, err);
@@ -273,7 +282,8 @@ bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
         return true;
     bool as_mlx = source->from_mlx && !single && !bm_role_is_tower(bm_survey_role(survey, weight.module.name, true));
     if (weight.rank == 2 && holds_floats(stored) &&
-        (is_quantized(stored) || (*weight.module.suffix && !bm_family_has(source->family, BM_SET_NOT_MATRIX, tensor)))) {
+        (is_quantized(stored) ||
+         (*weight.module.suffix && !bm_family_has(source->family, BM_SET_NOT_MATRIX, tensor)))) {
         bool transposed = !is_quantized(stored) && !as_mlx && bm_family_has(source->family, BM_SET_TRANSPOSED, tensor);
         make_matrix(&weight, transposed ? bm_matrix_transpose(bm_matrix_of(stored)) : bm_matrix_of(stored));
     }

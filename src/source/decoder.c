@@ -118,7 +118,8 @@ int64_t bm_decoder_window_rows(const bm_stored *stored, int64_t window_bytes) {
 }
 
 static bm_packed packed_rows(const bm_stored *stored, int64_t first, int64_t count) {
-    return (bm_packed){&stored->encoding, tall_rows(stored), stored->cols, first, bm_min(count, tall_rows(stored) - first), {0}};
+    return (bm_packed){
+        &stored->encoding, tall_rows(stored), stored->cols, first, bm_min(count, tall_rows(stored) - first), {0}};
 }
 
 int64_t bm_decoder_bytes(const bm_stored *stored, int64_t window_bytes) {
@@ -164,9 +165,10 @@ static bool unpack_from(bm_decoder *decoder, const bm_stored *stored, int64_t fi
         return false;
     bm_tile whole = bm_tile_at(decoder->tile.data, grid, end - start, stored->cols);
     if (!bm_unpack(decoder->kernels, &decoder->packed, start, &whole))
-        return bm_fail(err, BITMILL_ERROR_INPUT,
-                       "%s: the group index of %s points outside its groups. The checkpoint is damaged: download it again",
-                       bm_store_file_of(decoder->store, stored->parts[0]), stored->name);
+        return bm_fail(
+            err, BITMILL_ERROR_INPUT,
+            "%s: the group index of %s points outside its groups. The checkpoint is damaged: download it again",
+            bm_store_file_of(decoder->store, stored->parts[0]), stored->name);
     *tile = bm_tile_rows(&whole, first - start, bm_min(count, end - first));
     return true;
 }

@@ -9,7 +9,10 @@ enum { MOST_EXPERT_SLOTS = 1 << 22 };
 static int section_of(const bm_module *module) {
     if (module->layer >= 0)
         return 1;
-    return module->role == BM_ROLE_EMBEDDING ? 0 : module->role == BM_ROLE_NORM ? 2 : module->role == BM_ROLE_HEAD ? 3 : 4;
+    return module->role == BM_ROLE_EMBEDDING ? 0
+           : module->role == BM_ROLE_NORM    ? 2
+           : module->role == BM_ROLE_HEAD    ? 3
+                                             : 4;
 }
 
 /* Queries, keys and values in that order, then the rest, and the output projection last. */
@@ -37,8 +40,10 @@ static int compare_weights(const void *left, const void *right) {
     return order ? order : strcmp(a->suffix, b->suffix);
 }
 
-static int32_t *expert_slot(const bm_source *source, int32_t layer, bool bias, bm_projection projection, int32_t expert) {
-    return &source->experts[(((int64_t)layer * 2 + bias) * BM_PROJECTION_COUNT + projection) * source->expert_count + expert];
+static int32_t *expert_slot(const bm_source *source, int32_t layer, bool bias, bm_projection projection,
+                            int32_t expert) {
+    return &source->experts[(((int64_t)layer * 2 + bias) * BM_PROJECTION_COUNT + projection) * source->expert_count +
+                            expert];
 }
 
 static bool is_routed(const bm_module *module) {
@@ -72,7 +77,9 @@ static void find_ends(bm_source *source) {
     for (size_t i = 0; i < source->weights.count; i++) {
         const bm_weight *weight = &source->weights.items[i];
         bm_role role = weight->module.role;
-        const bm_weight **end = role == BM_ROLE_EMBEDDING ? &source->embedding : role == BM_ROLE_HEAD ? &source->head : NULL;
+        const bm_weight **end = role == BM_ROLE_EMBEDDING ? &source->embedding
+                                : role == BM_ROLE_HEAD    ? &source->head
+                                                          : NULL;
         if (end && weight->module.is_matrix && (!*end || weight->module.rows > (*end)->module.rows))
             *end = weight; /* the taller of two embeddings is the tokens', not the positions' */
     }

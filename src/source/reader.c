@@ -35,7 +35,8 @@ void bm_reader_free(bm_reader *reader) {
 
 static bm_reader *inner_of(bm_reader *reader, bm_error *err) {
     if (!reader->inner)
-        reader->inner = bm_reader_new(reader->decoder.store, reader->decoder.kernels, reader->decoder.window_bytes, err);
+        reader->inner =
+            bm_reader_new(reader->decoder.store, reader->decoder.kernels, reader->decoder.window_bytes, err);
     return reader->inner;
 }
 
@@ -119,10 +120,11 @@ static bool read_consecutive(bm_reader *reader, const bm_matrix *matrix, int64_t
                              float *peak, bm_error *err) {
     first += matrix->first_row;
     if (!matrix->stored)
-        return (matrix->interleaved ? read_in_turn : read_one_after_another)(reader, matrix, first, count, values, peak, err);
+        return (matrix->interleaved ? read_in_turn : read_one_after_another)(reader, matrix, first, count, values, peak,
+                                                                             err);
     if (is_plain(matrix))
-        return bm_decode_elements(&reader->decoder, matrix->stored, first * matrix->width, count * matrix->width, values,
-                                  peak, err);
+        return bm_decode_elements(&reader->decoder, matrix->stored, first * matrix->width, count * matrix->width,
+                                  values, peak, err);
     return bm_decode_rows(&reader->decoder, matrix->stored, first, count, values, peak, err);
 }
 
@@ -200,7 +202,8 @@ static bool read_transposed(bm_reader *reader, const bm_matrix *matrix, int64_t 
         reader->turned_first = first;
         reader->turned_count = window;
     }
-    memcpy(values, (char *)reader->turned.data + (first - reader->turned_first) * row_bytes, (size_t)(count * row_bytes));
+    memcpy(values, (char *)reader->turned.data + (first - reader->turned_first) * row_bytes,
+           (size_t)(count * row_bytes));
     return true;
 }
 
@@ -211,8 +214,9 @@ bool bm_read_values(bm_reader *reader, const bm_matrix *matrix, int64_t first, i
     bool consecutive = !matrix->transposed && matrix->row_step == 1;
     if (!total)
         return true;
-    if (!(consecutive ? read_consecutive(reader, matrix, first, count, values, &largest, err)
-                      : (matrix->transposed ? read_transposed : read_thinned)(reader, matrix, first, count, values, err)))
+    if (!(consecutive
+              ? read_consecutive(reader, matrix, first, count, values, &largest, err)
+              : (matrix->transposed ? read_transposed : read_thinned)(reader, matrix, first, count, values, err)))
         return false;
     for (size_t i = 0; matrix->addend != 0 && i < total; i++)
         values[i] += matrix->addend;

@@ -65,8 +65,10 @@ static bool find_mlx_paths(bm_survey *survey, bm_module *module, bm_error *err) 
     bm_source *source = survey->source;
     bm_text *path = &survey->scratch;
     bm_text_clear(path);
-    bm_family_to_mlx(source->family, module->block ? bm_family_mlx_stack(source->family, module).text
-                                                   : bm_name_of("%s.weight", module->name).text, path);
+    bm_family_to_mlx(source->family,
+                     module->block ? bm_family_mlx_stack(source->family, module).text
+                                   : bm_name_of("%s.weight", module->name).text,
+                     path);
     if (!bm_text_check(path, err))
         return false;
     if (bm_ends_with(path->data, ".weight"))
@@ -157,8 +159,9 @@ static bool is_doubtful(const bm_weight *weight) {
     const bm_module *module = &weight->module;
     bool large = weight->rank >= 2 && weight->shape[weight->rank - 1] >= SMALLEST_GUESSED_SIDE &&
                  weight->shape[weight->rank - 2] >= SMALLEST_GUESSED_SIDE;
-    return module->is_matrix ? module->role == BM_ROLE_OTHER
-                             : large && !module->block && (module->role == BM_ROLE_EXPERT || module->role == BM_ROLE_MLP);
+    return module->is_matrix
+               ? module->role == BM_ROLE_OTHER
+               : large && !module->block && (module->role == BM_ROLE_EXPERT || module->role == BM_ROLE_MLP);
 }
 
 bool bm_survey_guess(bm_survey *survey, bm_error *err) {

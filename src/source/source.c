@@ -55,8 +55,9 @@ static bool publish_names(bm_survey *survey, bm_error *err) {
             return false;
         int64_t other = bm_map_get(&survey->by_tensor, name);
         if (other >= 0 && !stored->fault && !source->stored.items[other].fault)
-            return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s and %s both hold %s; remove one of them", source->store->path,
-                           source->stored.items[other].parts[0]->name, stored->parts[0]->name, name);
+            return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s and %s both hold %s; remove one of them",
+                           source->store->path, source->stored.items[other].parts[0]->name, stored->parts[0]->name,
+                           name);
         if (!bm_map_put(&survey->by_tensor, survey->tensors[i], (int64_t)i, err))
             return false;
     }
@@ -88,7 +89,8 @@ static bool find_layers(bm_survey *survey, bm_error *err) {
             best_length = current_length;
         }
     }
-    survey->layer_limit = bm_min(BM_MAX_LAYERS, bm_source_setting(source, "num_hidden_layers n_layer n_layers", BM_MAX_LAYERS));
+    survey->layer_limit =
+        bm_min(BM_MAX_LAYERS, bm_source_setting(source, "num_hidden_layers n_layer n_layers", BM_MAX_LAYERS));
     return !best || (source->layer_prefix = bm_arena_copy_prefix(&source->arena, best, best_length, err));
 }
 
@@ -157,7 +159,8 @@ const bm_weight *bm_source_find(const bm_source *source, const char *name) {
 }
 
 const bm_weight *bm_source_in_layer(const bm_source *source, int32_t layer, const char *name) {
-    return source->layer_prefix ? bm_source_find(source, bm_name_of("%s%d.%s", source->layer_prefix, layer, name).text) : NULL;
+    return source->layer_prefix ? bm_source_find(source, bm_name_of("%s%d.%s", source->layer_prefix, layer, name).text)
+                                : NULL;
 }
 
 const bm_weight *bm_source_beside_layers(const bm_source *source, const char *name) {

@@ -7,12 +7,12 @@
 
 typedef struct bm_weight {
     bm_module module;
-    const bm_stored *stored; /* where it comes from; the first, if joined from several */
-    bm_matrix matrix;        /* the matrix, or a stack's first */
-    int64_t stack_stride;    /* rows underneath from one expert of a stack to the next */
+    const bm_stored *stored;         /* where it comes from; the first, if joined from several */
+    bm_matrix matrix;                /* the matrix, or a stack's first */
+    int64_t stack_stride;            /* rows underneath from one expert of a stack to the next */
     const bm_stack_rule *stack_rule; /* by which a stack was cut from `stored`; NULL if it is all of it, as it is */
-    bm_dtype dtype;          /* of its plain form: as published, or the model's own where it is stored quantized */
-    int32_t rank;            /* the published tensor's shape, where the module is all of one */
+    bm_dtype dtype; /* of its plain form: as published, or the model's own where it is stored quantized */
+    int32_t rank;   /* the published tensor's shape, where the module is all of one */
     int64_t shape[BM_MAX_RANK];
 } bm_weight;
 
@@ -20,17 +20,17 @@ typedef struct bm_source {
     bm_store *store;
     bm_declaration *declaration; /* NULL if it declares no quantization */
     bm_family *family;
-    const bm_json *config;      /* config.json, or NULL */
-    const bm_json *text_config; /* its section for the language model, or the same */
-    const char *format;         /* "dense", or as bm_declared.kind */
-    const char *layer_prefix;   /* "model.layers."; NULL if no layers were found */
-    int32_t layer_count;        /* without MTP layers */
-    int32_t expert_count;       /* routed experts in a layer that has them */
-    bm_dtype dtype;             /* of most of its plain floats */
-    bool from_mlx;              /* it is stored under mlx-lm's names and layouts */
-    bool tied;                  /* the embedding serves as the head */
+    const bm_json *config;             /* config.json, or NULL */
+    const bm_json *text_config;        /* its section for the language model, or the same */
+    const char *format;                /* "dense", or as bm_declared.kind */
+    const char *layer_prefix;          /* "model.layers."; NULL if no layers were found */
+    int32_t layer_count;               /* without MTP layers */
+    int32_t expert_count;              /* routed experts in a layer that has them */
+    bm_dtype dtype;                    /* of most of its plain floats */
+    bool from_mlx;                     /* it is stored under mlx-lm's names and layouts */
+    bool tied;                         /* the embedding serves as the head */
     const bm_weight *embedding, *head; /* NULL if not stored */
-    bm_tally doubtful;          /* weights that may be matrices, but of no known role or layout */
+    bm_tally doubtful;                 /* weights that may be matrices, but of no known role or layout */
     bm_stored_list stored;
     BM_LIST(bm_weight) weights; /* in the order of the model's definition: embedding, layers, final norm, head, rest */
     bm_map by_name;             /* a tensor's published name, to its (first) weight */
