@@ -107,8 +107,8 @@ BAD_FILES: dict[str, tuple[str, str | bytes, str]] = {
     "no-record": ("a.jsonl", GOOD + "just words", "line 3: expected a record"),
     "other-key": ("a.data", '{"content": "a", "url": "b"}', "(its keys: `content`, `url`)"),
     "null-text": ("a.jsonl", GOOD + '{"text": null}', "line 3: the record has neither a string under `text`"),
-    "large-id": ("a.jsonl", GOOD + '{"input_ids": [1, 257]}', "line 3: item 2 of `input_ids` is not a token"),
-    "negative-id": ("a.jsonl", '{"input_ids": [-100]}', "ids run from 0 to 256"),
+    "large-id": ("a.jsonl", GOOD + '{"input_ids": [1, 257]}', "line 3: item 2 of `input_ids` is not a whole"),
+    "negative-id": ("a.jsonl", '{"input_ids": [-100]}', "number from 0 to 256"),
     "broken-id": ("a.jsonl", '{"input_ids": [1.5]}', "item 1 of `input_ids`"),
     "ids-as-text": ("a.jsonl", '{"input_ids": "1 2"}', "must be a list"),
     "short-mask": ("a.jsonl", '{"input_ids": [1, 2], "attention_mask": [1]}', "as long as `input_ids`"),
@@ -214,7 +214,7 @@ def test_damaged_tokenizers_never_crash(tmp_path: Path) -> None:
 
 @pytest.mark.unsanitized
 def test_a_large_vocabulary_is_light(tmp_path: Path) -> None:
-    """A JSON tree of this file alone takes over 100 MiB."""
+    """A JSON tree of this file would take several times as much."""
     letters = string.ascii_letters + string.digits + "+"
     pairs = [a + b for a in letters for b in letters]
     tokens = [*letters, *pairs, *(pair + c for pair in pairs for c in letters)]

@@ -26,12 +26,15 @@ FRAGMENTS = [
     *[" ", " ", " ", "  ", "    ", "\n", "\n\n", "\r\n", "\r", "\t", " \n ", "\0", "\x1c", "\x7f", "\x85", "\xa0"],
     *["\u180e", "\u2003", "\u2028", "\u3000", "\u200b", "\u200d", "\ufeff", "\ufffd", "▁", "▁▁", "Ġ", "/", "\\", '"'],
     *["'s", "'S", "'ſ", "'t", "'RE", "'ve", "'m", "'Ll", "'d", "’s", "'", "...", "?!", "$", "+=", "(", ")", "_", "|"],
-    *["the", "The", "THE", "camelCase", "HTTPServer", "ǅx", "İ", "aaaaaaa", "1", "42", "2024", "1234567", "²", "Ⅷ", "٣٤"],
-    *["é", "e\u0301", "a\u0301\u0323", "\u212b", "ﬁ", "①", "ｶﾞ", "한국어", "\u1112\u1161\u11ab", "हिन्दी", "ภาษาไทย"],
-    *["中文", "々", "〇", "。", "，", "、", "ひらがな", "カタカナー", "русский", "Ελληνικά", "العربية", "𝔘", "👩‍👩‍👧", "🇩🇪"],
+    *["the", "The", "THE", "camelCase", "HTTPServer", "ǅx", "İ", "aaaaaaa", "1", "42", "2024", "1234567"],
+    *["²", "Ⅷ", "٣٤", "가\u11a7", "हिन्दी", "ภาษาไทย"],
+    *["é", "e\u0301", "a\u0301\u0323", "\u212b", "ﬁ", "①", "ｶﾞ", "한국어", "\u1112\u1161\u11ab"],
+    *["中文", "々", "〇", "。", "，", "、", "ひらがな", "カタカナー", "русский", "Ελληνικά", "العربية"],
+    *["𝔘", "👩\u200d👩\u200d👧", "🇩🇪"],
     *["\U0001fa77", "\U0001fae9", "\U00031350", "\U0002ebf0", "\ua7cb", "\U00011f50", "\U00011de0"],  # Unicode 15 to 17
 ]  # fmt: skip
-BLOCKS = [(0, 0x80), (0x20, 0x7F), (0x80, 0x800), (0x800, 0xD800), (0xE000, 0x10000), (0x10000, 0x20000), (0x20000, 0x110000)]  # fmt: skip
+BLOCKS = [(0x20, 0x7F), *itertools.pairwise([0, 0x80, 0x800, 0xD800])]
+BLOCKS += itertools.pairwise([0xE000, 0x10000, 0x20000, 0x110000])
 
 
 def random_texts(seed: int, count: int, extra: Sequence[str] = (), old: bool = False) -> list[str]:
@@ -122,17 +125,30 @@ SPLITS = {
     "o200k": [o200k(UPPER, LOWER, CONTRACTION + "?", "{1,3}", "/")],
     "tekken": [o200k(UPPER, LOWER, "", "", "/")],
     "kimi": [r"[\p{Han}]+|" + o200k(UPPER + NOT_HAN, LOWER + NOT_HAN, CONTRACTION + "?", "{1,3}", "")],
-    "bailing": [r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"],
+    "bailing": [
+        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+    ],
     "deepseek_v3": [
         r"\p{N}{1,3}",
         "[一-龥\u3040-ゟ゠-ヿ]+",
         r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+|"""
-        + " ?[\\p{P}\\p{S}]+[\r\n]*|" + BLANKS,
+        + " ?[\\p{P}\\p{S}]+[\r\n]*|"
+        + BLANKS,
     ],
-    "deepseek_v2": ["[\r\n]", r"\s?[A-Za-zµÀ-ÖØ-öø-ƺ]+", r"\s?[!-/:-~！-／：-～‘-‟　-。]+", r"\s+$", "[一-龥ࠀ-一가-\ud7ff]+"],
-    "afmoe": [r"\p{Nd}{1,510}(?=(?>\p{Nd}{510})*(?:\P{Nd}|$))|\G\p{Nd}{510}", r"\A\p{Nd}{1,2}(?=\p{Nd}{3}+\z)", r"\A\p{Nd}{3}|\G\p{Nd}{3}"],
+    "deepseek_v2": [
+        "[\r\n]",
+        r"\s?[A-Za-zµÀ-ÖØ-öø-ƺ]+",
+        r"\s?[!-/:-~！-／：-～‘-‟　-。]+",
+        r"\s+$",
+        "[一-龥ࠀ-一가-\ud7ff]+",
+    ],
+    "digits-from-the-right": [
+        r"\p{Nd}{1,510}(?=(?>\p{Nd}{510})*(?:\P{Nd}|$))|\G\p{Nd}{510}",
+        r"\A\p{Nd}{1,2}(?=\p{Nd}{3}+\z)",
+        r"\A\p{Nd}{3}|\G\p{Nd}{3}",
+    ],
     "bloom": [r" ?[^(\s|[.,!?…。，、।۔،])]+"],
-}  # fmt: skip
+}
 MARKERS = ["<s>", "</s>", "<unk>"]
 
 
@@ -219,23 +235,29 @@ PIPELINES: dict[str, Callable[[], Tokenizer]] = {
     "o200k": lambda: byte_level(*splits("o200k")),
     "tekken": lambda: byte_level(*splits("tekken")),
     "kimi": lambda: byte_level(*splits("kimi")),
-    "afmoe": lambda: byte_level(*splits("afmoe"), *splits("deepseek_v3")[1:]),
+    "digits-from-the-right": lambda: byte_level(*splits("digits-from-the-right"), *splits("deepseek_v3")[1:]),
     "deepseek_v3": lambda: byte_level(*splits("deepseek_v3"), normalizer=normalizers.Sequence([])),
     "deepseek_v2": lambda: byte_level(*splits("deepseek_v2"), pre.Digits(individual_digits=True)),
     "bloom": lambda: byte_level(*splits("bloom")),
     "falcon": lambda: byte_level(pre.Punctuation("contiguous"), pre.Digits(individual_digits=False)),
-    "gemma": lambda: build(pieces(), normalizer=normalizers.Replace(" ", "▁"), pre_tokenizer=pre.Split(" ", "merged_with_previous")),
-    "prefix-space": lambda: build(unsplit_bytes(), pre_tokenizer=pre.Sequence([pre.Digits(), pre.ByteLevel(add_prefix_space=True)])),
+    "gemma": lambda: build(
+        pieces(), normalizer=normalizers.Replace(" ", "▁"), pre_tokenizer=pre.Split(" ", "merged_with_previous")
+    ),
+    "prefix-space": lambda: build(
+        unsplit_bytes(), pre_tokenizer=pre.Sequence([pre.Digits(), pre.ByteLevel(add_prefix_space=True)])
+    ),
     "metaspace-always": lambda: metaspace("always", split=True),
     "metaspace-first": lambda: metaspace("first", split=True),
     "metaspace-never": lambda: metaspace("never", split=False),
     "nfd": lambda: byte_level(normalizer=normalizers.NFD()),
     "nfkd": lambda: byte_level(normalizer=normalizers.NFKD()),
-    "nfkc": lambda: byte_level(normalizer=normalizers.Sequence([normalizers.NFKC(), normalizers.Replace(Regex(" {2,}"), " ")])),
+    "nfkc": lambda: byte_level(
+        normalizer=normalizers.Sequence([normalizers.NFKC(), normalizers.Replace(Regex(" {2,}"), " ")])
+    ),
     "unknown-fused": lambda: build(pieces(), {"byte_fallback": False}, decoder=None),
     "unknown-each": lambda: build(without_tokens(pieces(), {"<0xF0>", "<0xE2>"}), {"fuse_unk": False}),
     "unknown-dropped": lambda: build(pieces(), {"byte_fallback": False, "unk_token": None}),
-}  # fmt: skip
+}
 OLD_TABLES = {"nfd", "nfkd", "nfkc", "falcon"}  # where `tokenizers` has not heard of recent characters
 
 

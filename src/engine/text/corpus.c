@@ -107,8 +107,8 @@ static bool add_ids(reading *r, const bm_json *ids, const bm_json *mask, bm_erro
         } else if (bm_json_integer(kept, bm_json_boolean(kept, true))) {
             if (id < 0 || id >= r->vocabulary)
                 return bm_fail(err, BITMILL_ERROR_INPUT,
-                               "item %zu of `input_ids` is not a token of %s, whose ids run from 0 to %lld", i + 1,
-                               r->model->path, (long long)r->vocabulary - 1);
+                               "item %zu of `input_ids` is not a whole number from 0 to %lld, as the ids of %s are",
+                               i + 1, (long long)r->vocabulary - 1, r->model->path);
             if (!bm_tokens_append(&r->corpus->tokens, (int32_t)id, err))
                 return false;
         }

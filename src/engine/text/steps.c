@@ -27,14 +27,16 @@ static bool append_normal_form(bm_step *step, bm_span text, bm_error *err) {
 }
 
 /* Nothing combines with an ASCII character that follows it, so only the runs between them need work, each with the
- * one character before it. */
+ * one character before it. A run also ends before U+11A7, which utf8proc 2.8 loses after a Hangul syllable. */
 static bool normalize(bm_step *step, bm_span text, bm_error *err) {
+    const bm_span vowel = {"\xE1\x86\xA7", 3};
     const unsigned char *bytes = (const unsigned char *)text.data;
     for (size_t done = 0, end = 0; done < text.length; done = end) {
         while (end < text.length && bytes[end] < 0x80)
             end++;
         size_t start = end - (end > done && end < text.length);
-        while (end < text.length && bytes[end] >= 0x80)
+        while (end < text.length && bytes[end] >= 0x80 &&
+               (end == start || !bm_span_starts_with(bm_span_from(text, end), vowel)))
             end++;
         bm_text_append_bytes(&step->changed, text.data + done, start - done);
         if (start < end && !append_normal_form(step, bm_span_between(text, start, end), err))
