@@ -64,11 +64,11 @@ def in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
 
     config = AutoConfig.from_pretrained(checkpoint)
     settings = getattr(config, "quantization_config", {})
-    # These two back ends compile nothing, and need 16-bit activations.
-    backend = {"gptq": "torch", "awq": "torch_awq"}.get(settings.get("quant_method", ""))
-    if backend:
-        settings["backend"] = backend
-    options = {"dtype": "float16" if backend else "float32", "device_map": "cpu", "output_loading_info": True}
+    method = settings.get("quant_method", "")
+    if method in ("gptq", "awq"):
+        settings["backend"] = {"gptq": "torch", "awq": "torch_awq"}[method]  # the others compile C++ on first use
+    dtype = "bfloat16" if method == "compressed-tensors" else "float16"  # what each decodes to
+    options = {"dtype": dtype, "device_map": "cpu", "output_loading_info": True}
     return _in_torch(AutoModelForCausalLM.from_pretrained(checkpoint, config=config, **options), tokens)
 
 

@@ -62,7 +62,8 @@ def allowed_gap(runtime: str, job: str) -> float:
     """In mean absolute log-probability, as a share of its spread over the tokens."""
     if runtime != "transformers":
         return 0.001
-    return 0.05 if job == "ct-fp8" else 0.01  # it rounds activations, to 8 bits or to 16
+    # It computes in F16, in BF16, or on FP8 activations.
+    return 0.1 if job == "ct-fp8" else 0.04 if job.startswith("ct") else 0.01
 
 
 def load(runtime: str, source: Path, job: str, output: Path, tokens: list[int]) -> float:

@@ -148,9 +148,11 @@ class TwinLoader(DefaultModelLoader):
 
 def score(checkpoint: Path, tokens: list[int], stock: bool) -> list[float]:
     room = len(tokens) + 1
+    config = json.loads((checkpoint / "config.json").read_text())
+    method = config.pop("quantization_config", {}).get("quant_method")
     arguments = vllm.EngineArgs(
         model=str(checkpoint),
-        dtype="bfloat16",
+        dtype="float16" if method == "awq" else "bfloat16",  # scales are loaded in this type
         skip_tokenizer_init=True,
         enforce_eager=True,
         max_model_len=room,
@@ -163,8 +165,6 @@ def score(checkpoint: Path, tokens: list[int], stock: bool) -> list[float]:
         if not stock:
             TwinLoader.quantized = arguments.create_engine_config()
             register_model_loader("twin")(TwinLoader)
-            config = json.loads((checkpoint / "config.json").read_text())
-            config.pop("quantization_config", None)
             Path(twin, "config.json").write_text(json.dumps(config))
             arguments = replace(arguments, model=twin, tokenizer=None, dtype="float32", load_format="twin")
         engine = vllm.LLM.from_engine_args(arguments)
