@@ -10,12 +10,14 @@ import os
 import shlex
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from checks.tree import CACHE, ROOT, sources
 
 PASSED = CACHE / "tidy"
+TIDY = Path(sysconfig.get_path("platlib"), "clang_tidy/data/bin/clang-tidy")  # its launcher needs an old setuptools
 
 
 def fingerprint(entry: dict[str, str], rules: bytes) -> str:
@@ -33,7 +35,7 @@ def passes(build: str, entry: dict[str, str], rules: bytes) -> bool:
     mark = PASSED / fingerprint(entry, rules)
     if mark.exists():
         return True
-    run = subprocess.run(["clang-tidy", "--quiet", "-p", build, entry["file"]], capture_output=True, text=True)
+    run = subprocess.run([TIDY, "--quiet", "-p", build, entry["file"]], capture_output=True, text=True)
     if run.returncode == 0:
         mark.touch()
     else:
@@ -47,7 +49,7 @@ def main(build: str, *names: str) -> int:
     unbuilt = [path for path in wanted if path not in entries]
     for path in unbuilt:
         print(f"{path}: no target of the build compiles it, so clang-tidy cannot examine it")
-    rules = subprocess.check_output(["clang-tidy", "--version"]) + (ROOT / ".clang-tidy").read_bytes()
+    rules = subprocess.check_output([TIDY, "--version"]) + (ROOT / ".clang-tidy").read_bytes()
     PASSED.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = list(pool.map(lambda path: passes(build, entries[path], rules), filter(entries.__contains__, wanted)))
