@@ -3,7 +3,7 @@
 #include "base/sizes.h"
 #include "engine/text/added.h"
 #include "engine/text/bpe.h"
-#include "engine/text/decoder.h"
+#include "engine/text/detokenizer.h"
 
 #include <stdlib.h>
 
@@ -20,7 +20,7 @@ struct bm_tokenizer {
     bm_vocabulary added;
     bm_vocabulary normalized; /* added tokens as the normalizer spells them, which is how they decode */
     bm_tokens special;        /* sorted */
-    bm_decoder decoder;
+    bm_detokenizer decoder;
     int32_t begin;
 };
 
@@ -78,7 +78,7 @@ bool bm_tokenizer_decode(bm_tokenizer *tokenizer, const int32_t *ids, size_t cou
         tokens[found] = token_of(tokenizer, ids[i]);
         found += tokens[found].data != NULL;
     }
-    bool ok = bm_decoder_run(&tokenizer->decoder, tokens, found, text, err);
+    bool ok = bm_detokenizer_run(&tokenizer->decoder, tokens, found, text, err);
     free(tokens);
     return ok;
 }
@@ -200,7 +200,7 @@ static bool parse(bm_tokenizer *tokenizer, bm_span file, const char *path, bm_er
     bool ok = bm_bpe_read(&tokenizer->bpe, bm_json_get(json, "model"), file, vocab, merges, err) &&
               bm_normalizer_read(&tokenizer->normalizer, bm_json_get(json, "normalizer"), err) &&
               bm_pre_tokenizer_read(&tokenizer->pre_tokenizer, bm_json_get(json, "pre_tokenizer"), err) &&
-              bm_decoder_read(&tokenizer->decoder, bm_json_get(json, "decoder"), err) &&
+              bm_detokenizer_read(&tokenizer->decoder, bm_json_get(json, "decoder"), err) &&
               read_added_tokens(tokenizer, bm_json_get(json, "added_tokens"), err);
     int64_t begin = first_token_of(bm_json_get(json, "post_processor"));
     tokenizer->begin = begin >= 0 && begin < bm_tokenizer_size(tokenizer) ? (int32_t)begin : -1;
@@ -245,6 +245,6 @@ void bm_tokenizer_free(bm_tokenizer *tokenizer) {
     bm_vocabulary_free(&tokenizer->added);
     bm_vocabulary_free(&tokenizer->normalized);
     free(tokenizer->special.items);
-    bm_decoder_free(&tokenizer->decoder);
+    bm_detokenizer_free(&tokenizer->decoder);
     free(tokenizer);
 }

@@ -1,4 +1,4 @@
-#include "engine/text/decoder.h"
+#include "engine/text/detokenizer.h"
 
 #include "base/sizes.h"
 #include "engine/text/characters.h"
@@ -36,9 +36,9 @@ static void free_strings(strings *list) {
     free(list->ends.items);
 }
 
-typedef struct bm_decoder_step step;
+typedef struct bm_detokenizer_step step;
 
-struct bm_decoder_step {
+struct bm_detokenizer_step {
     bool (*run)(const step *s, const strings *in, strings *out, bm_error *err);
     bm_matcher *matcher;
     bm_text text;              /* the replacement, the character to strip, or the separator */
@@ -133,7 +133,8 @@ static bool run_byte_fallback(const step *s, const strings *in, strings *out, bm
     return ok;
 }
 
-bool bm_decoder_run(const bm_decoder *decoder, const bm_span *tokens, size_t count, bm_text *out, bm_error *err) {
+bool bm_detokenizer_run(const bm_detokenizer *decoder, const bm_span *tokens, size_t count, bm_text *out,
+                        bm_error *err) {
     strings current = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < count; i++)
@@ -153,7 +154,7 @@ bool bm_decoder_run(const bm_decoder *decoder, const bm_span *tokens, size_t cou
 /* ---- Reading ---- */
 
 /* Takes the step's matcher, whether or not it succeeds. */
-static bool add(bm_decoder *decoder, step s, bm_span text, bm_error *err) {
+static bool add(bm_detokenizer *decoder, step s, bm_span text, bm_error *err) {
     step *added = BM_PUSH(decoder, err);
     if (!added) {
         bm_matcher_free(s.matcher);
@@ -205,7 +206,7 @@ static bool read_byte_fallback(void *decoder, const bm_json *part, bm_error *err
     return add(decoder, (step){.run = run_byte_fallback}, (bm_span){"", 0}, err);
 }
 
-bool bm_decoder_read(bm_decoder *decoder, const bm_json *json, bm_error *err) {
+bool bm_detokenizer_read(bm_detokenizer *decoder, const bm_json *json, bm_error *err) {
     static const bm_part_type TYPES[] = {
         {"ByteLevel", read_byte_level},
         {"ByteFallback", read_byte_fallback},
@@ -219,11 +220,11 @@ bool bm_decoder_read(bm_decoder *decoder, const bm_json *json, bm_error *err) {
     return bm_parts_read(&(bm_part_kind){"decoder", "decoders", TYPES, BM_COUNT(TYPES)}, json, decoder, err);
 }
 
-void bm_decoder_free(bm_decoder *decoder) {
+void bm_detokenizer_free(bm_detokenizer *decoder) {
     for (size_t i = 0; i < decoder->count; i++) {
         bm_matcher_free(decoder->items[i].matcher);
         bm_text_free(&decoder->items[i].text);
     }
     free(decoder->items);
-    *decoder = (bm_decoder){0};
+    *decoder = (bm_detokenizer){0};
 }
