@@ -16,6 +16,7 @@ include(cmake/compiler.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/kernels.cmake)
 include(cmake/matrix.cmake OPTIONAL)
+include(cmake/hub.cmake)
 include(cmake/embed.cmake)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)

@@ -62,6 +62,6 @@ bool bm_read_aligned(const bm_opening *opening, bm_error *err) {
     }
     bm_text_free(&text);
     bm_input_close(&input);
-    return ok && bm_opening_add_file(opening, found.file, err) && bm_opening_check_spans(opening, 0, 0, err) &&
-           bm_opening_sort(opening, err);
+    return ok && bm_opening_add_file(opening, found.file, err) &&
+           bm_opening_check_spans(opening, store->files.items, 0, 0, err) && bm_opening_sort(opening, err);
 }

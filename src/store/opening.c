@@ -172,9 +172,9 @@ static bool drop_cut_tensors(const bm_opening *opening, const bm_input *file, si
                            tensors->items[tensors->count].name);
 }
 
-bool bm_opening_check_spans(const bm_opening *opening, size_t first, int64_t start, bm_error *err) {
+bool bm_opening_check_spans(const bm_opening *opening, const bm_input *file, size_t first, int64_t start,
+                            bm_error *err) {
     bm_store *store = opening->store;
-    const bm_input *file = &store->files.items[store->files.count - 1];
     bool packed = store->container == BM_SAFETENSORS;
     if (store->tensors.count > first)
         qsort(store->tensors.items + first, store->tensors.count - first, sizeof(bm_tensor), compare_spans);

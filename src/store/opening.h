@@ -14,8 +14,14 @@ typedef struct bm_opening {
 bool bm_read_shards(const bm_opening *opening, bm_error *err);
 bool bm_read_aligned(const bm_opening *opening, bm_error *err);
 
-/* Adds one safetensors file and its tensors. */
-bool bm_read_safetensors(const bm_opening *opening, const char *name, bm_error *err);
+/* Makes these safetensors files the store's, and adds their tensors. */
+bool bm_read_safetensors(const bm_opening *opening, const char *const *names, size_t count, bm_error *err);
+
+/* The last step for a model that was named on a hub. */
+bool bm_settle_hub_store(bm_store *store, const bm_store_options *options, bm_observer *observer, bm_error *err);
+
+/* Abandons the fetches that are under way. */
+void bm_stop_streaming(bm_store *store);
 
 /* Counts a flaw. Fails if it is of a kind that is refused. */
 bool bm_opening_flaw(const bm_opening *opening, bm_flaw_kind kind, const char *subject, bm_error *err,
@@ -24,13 +30,14 @@ bool bm_opening_flaw(const bm_opening *opening, bm_flaw_kind kind, const char *s
 /* Opens a weight file as the store's last. */
 const bm_input *bm_opening_add_file(const bm_opening *opening, const char *name, bm_error *err);
 
-/* Reads the tensor whose name is the scanner's key, as one of the next or last file `file`. Its place is given by
+/* Reads the tensor whose name is the scanner's key, as one of the store's file `file`. Its place is given by
  * "data_offsets" in safetensors, and by "offset" and "bytes" in the aligned container. */
 void bm_opening_scan_tensor(const bm_opening *opening, bm_scan *scan, int32_t file);
 
-/* Checks that the tensors from `first` on, which are those of the last file, neither overlap nor pass its end. In
+/* Checks that the tensors from `first` on, which are those of `file`, neither overlap nor pass its end. In
  * safetensors they also fill it, from `start` on. */
-bool bm_opening_check_spans(const bm_opening *opening, size_t first, int64_t start, bm_error *err);
+bool bm_opening_check_spans(const bm_opening *opening, const bm_input *file, size_t first, int64_t start,
+                            bm_error *err);
 
 /* Puts the tensors in natural order, deals with duplicates and fills `by_name`. */
 bool bm_opening_sort(const bm_opening *opening, bm_error *err);

@@ -3,6 +3,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "base/unicode.h"
+#include "store/hub/repository.h"
 
 #include <stdlib.h>
 
@@ -26,26 +27,68 @@ static bool open_folder(bm_place *place, const char *folder, bm_error *err) {
     return true;
 }
 
-bool bm_place_open(bm_place *place, const char *path, bm_error *err) {
+static bool list_repository(bm_place *place, bm_error *err) {
+    const bm_repository *repository = place->repository;
+    for (size_t i = 0; i < repository->files.count; i++) {
+        if (strchr(repository->files.items[i].name, '/'))
+            continue;
+        const char **name = BM_PUSH(&place->names, err);
+        if (!name)
+            return false;
+        *name = repository->files.items[i].name;
+    }
+    if (place->names.count)
+        qsort(place->names.items, place->names.count, sizeof *place->names.items, bm_compare_strings);
+    return true;
+}
+
+static bool open_hub(bm_place *place, const char *path, bm_observer *observer, bm_error *err) {
+    bm_repository *repository = place->repository = bm_repository_open(path, observer, err);
+    if (!repository)
+        return false;
+    place->label = place->hub_name = repository->name;
+    place->commit = repository->commit;
+    return repository->client ? list_repository(place, err) : open_folder(place, repository->snapshot, err);
+}
+
+bool bm_place_open(bm_place *place, const char *path, bm_observer *observer, bm_error *err) {
     *place = (bm_place){0};
     bm_path_kind kind = bm_path_kind_of(path);
     if (kind == BM_PATH_FOLDER)
         return open_folder(place, bm_arena_copy(&place->arena, path, err), err);
     if (kind == BM_PATH_ABSENT)
-        return bm_fail(err, BITMILL_ERROR_INPUT, "%s: no such folder or file", path);
+        return bm_is_hub_name(path) ? open_hub(place, path, observer, err)
+                                    : bm_fail(err, BITMILL_ERROR_INPUT, "%s: no such folder or file%s", path,
+                                              strchr(path, '/') ? "" : "; a name on the hub is written owner/model");
     place->only = bm_arena_copy(&place->arena, bm_after_last(path, '/'), err);
     return place->only && open_folder(place, bm_path_parent(&place->arena, path, err), err);
 }
 
 void bm_place_close(bm_place *place) {
+    bm_repository_close(place->repository);
     free(place->names.items);
     bm_arena_free(&place->arena);
     *place = (bm_place){0};
 }
 
 bool bm_place_has(const bm_place *place, const char *name) {
+    if (!place->folder)
+        return bm_repository_find(place->repository, name) != NULL;
     bm_path_kind kind = bm_path_is_contained(name) ? kind_within(place->folder, name) : BM_PATH_ABSENT;
     return kind == BM_PATH_FILE || kind == BM_PATH_OTHER;
+}
+
+static bool open_on_hub(bm_input *input, const bm_repository *repository, bm_error *err) {
+    bm_hub_file *file = bm_repository_find(repository, input->name);
+    if (!file)
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s: the hub has no such file", input->path);
+    input->size = file->remote.size;
+    bm_text cached = {0};
+    bm_error ignored;
+    if (!bm_repository_cached(repository, file, &cached) || !bm_file_open(&input->local, cached.data, &ignored))
+        input->remote = &file->remote;
+    input->cached_path = cached.data;
+    return true;
 }
 
 static bool open_local(bm_input *input, bm_error *err) {
@@ -71,19 +114,24 @@ bool bm_input_open(bm_input *input, const bm_place *place, const char *name, bm_
     bool ok = bm_text_check(&path, err);
     if (ok)
         input->name = path.data + path.length - strlen(name);
-    ok = ok && open_local(input, err);
+    ok = ok && (place->folder ? open_local(input, err) : open_on_hub(input, place->repository, err));
     if (!ok)
         bm_input_close(input);
     return ok;
 }
 
 bool bm_input_read(const bm_input *input, int64_t offset, void *data, int64_t bytes, bm_error *err) {
-    return bm_file_read(&input->local, offset, data, bytes, err);
+    if (!input->remote)
+        return bm_file_read(&input->local, offset, data, bytes, err);
+    if (bm_remote_read(input->remote, offset, data, bytes, err))
+        return true;
+    return err->status == BITMILL_CANCELLED ? false : bm_fail_within(err, "%s", input->path);
 }
 
 void bm_input_close(bm_input *input) {
     bm_file_close(&input->local);
     free(input->path);
+    free(input->cached_path);
     *input = (bm_input){0};
 }
 
@@ -102,6 +150,7 @@ bool bm_input_refuse_pointer(const bm_input *input, bm_error *err) {
     enum { LONGEST_POINTER = 1024 };
     char start[64];
     int64_t length = bm_min(input->size, sizeof start);
-    return input->size > LONGEST_POINTER || (bm_input_read(input, 0, start, length, err) &&
-                                             bm_refuse_lfs_pointer(start, (size_t)length, input->path, err));
+    return input->remote || input->size > LONGEST_POINTER ||
+           (bm_input_read(input, 0, start, length, err) &&
+            bm_refuse_lfs_pointer(start, (size_t)length, input->path, err));
 }

@@ -5,14 +5,17 @@
 #include "base/observer.h"
 
 typedef struct bm_place {
-    const char *label;  /* what messages put before a file's name */
-    const char *folder; /* NULL unless the files are on this machine */
-    const char *only;   /* the file's name, if one file was given in place of its folder */
-    bm_names names;     /* of the top-level entries but folders, sorted bytewise */
+    const char *label;                /* what messages put before a file's name */
+    const char *folder;               /* NULL unless all the files are on this machine */
+    struct bm_repository *repository; /* NULL unless the model was given by its name on a hub */
+    const char *hub_name, *commit;    /* of such a model: "owner/model", and the one commit that is read */
+    const char *only;                 /* the file's name, if one file was given in place of its folder */
+    bm_names names;                   /* of the top-level entries but folders, sorted bytewise */
     bm_arena arena;
 } bm_place;
 
-bool bm_place_open(bm_place *place, const char *path, bm_error *err);
+/* `path` is a folder, a file or, if it is neither, a hub name. Close the place whatever the outcome. */
+bool bm_place_open(bm_place *place, const char *path, bm_observer *observer, bm_error *err);
 void bm_place_close(bm_place *place);
 
 /* True for a broken link too, so that opening it says what is wrong. */
@@ -24,6 +27,8 @@ typedef struct bm_input {
     const char *name; /* the end of `path` */
     int64_t size;
     bm_file local;
+    struct bm_remote *remote; /* NULL for a file on this machine, as in a hub's cache */
+    char *cached_path;
 } bm_input;
 
 bool bm_input_open(bm_input *input, const bm_place *place, const char *name, bm_error *err);

@@ -1,12 +1,14 @@
 /* One safetensors file: eight bytes of length, that much JSON, then the tensors with no gaps. */
 #include "store/opening.h"
 
+#include "base/pool.h"
 #include "base/quantity.h"
+#include "base/sizes.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { PREFIX_BYTES = 8 };
+enum { PREFIX_BYTES = 8, HEADERS_AT_ONCE = 8 };
 
 /* What else people find under this name, by its first bytes. */
 static const struct {
@@ -51,7 +53,7 @@ static bool scan_header(const bm_opening *opening, const bm_input *file, const c
     int metadata_count = 0;
     for (bm_scan_open(&scan, '{'); bm_scan_member(&scan);) {
         if (!bm_scan_key_is(&scan, "__metadata__"))
-            bm_opening_scan_tensor(opening, &scan, (int32_t)opening->store->files.count - 1);
+            bm_opening_scan_tensor(opening, &scan, (int32_t)(file - opening->store->files.items));
         else if (metadata_count++)
             bm_scan_fail(&scan, "it has \"__metadata__\" twice");
         else
@@ -66,29 +68,69 @@ static bool report_cut_header(const bm_opening *opening, const bm_input *file, b
                            bm_show_count(file->size).text);
 }
 
-bool bm_read_safetensors(const bm_opening *opening, const char *name, bm_error *err) {
-    const bm_input *file = bm_opening_add_file(opening, name, err);
-    if (!file)
-        return false;
-    if (file->size < PREFIX_BYTES)
-        return report_cut_header(opening, file, err);
-    char prefix[PREFIX_BYTES + 1] = {0};
-    if (!bm_input_read(file, 0, prefix, PREFIX_BYTES, err))
-        return false;
-    uint64_t length = 0;
-    memcpy(&length, prefix, sizeof length);
-    if (length < 2 || length > BM_JSON_MAX_BYTES)
-        return refuse_prefix(file, prefix, length, err);
-    if ((int64_t)length > file->size - PREFIX_BYTES)
-        return report_cut_header(opening, file, err);
+typedef struct {
+    const bm_input *file;
+    char *text; /* NULL if the file ends before the header does */
+    int64_t length;
+} header;
 
-    char *text = bm_allocate((int64_t)length + 1, 1, err);
-    if (!text)
+static bool fetch_header(void *headers, int64_t index, int worker, bm_error *err) {
+    (void)worker;
+    header *h = (header *)headers + index;
+    if (h->file->size < PREFIX_BYTES)
+        return true;
+    char prefix[PREFIX_BYTES + 1] = {0};
+    if (!bm_input_read(h->file, 0, prefix, PREFIX_BYTES, err))
         return false;
-    text[length] = '\0';
+    memcpy(&h->length, prefix, sizeof h->length);
+    if (h->length < 2 || h->length > BM_JSON_MAX_BYTES)
+        return refuse_prefix(h->file, prefix, (uint64_t)h->length, err);
+    if (h->length > h->file->size - PREFIX_BYTES)
+        return true;
+    h->text = bm_allocate(h->length + 1, 1, err);
+    if (h->text)
+        h->text[h->length] = '\0';
+    return h->text && bm_input_read(h->file, PREFIX_BYTES, h->text, h->length, err);
+}
+
+static bool take_header(const bm_opening *opening, const header *h, bm_error *err) {
+    if (!h->text)
+        return report_cut_header(opening, h->file, err);
     size_t first = opening->store->tensors.count;
-    bool ok =
-        bm_input_read(file, PREFIX_BYTES, text, (int64_t)length, err) && scan_header(opening, file, text, length, err);
-    free(text);
-    return ok && bm_opening_check_spans(opening, first, PREFIX_BYTES + (int64_t)length, err);
+    return scan_header(opening, h->file, h->text, (size_t)h->length, err) &&
+           bm_opening_check_spans(opening, h->file, first, PREFIX_BYTES + h->length, err);
+}
+
+/* As many files as the pool has threads. */
+static bool read_batch(const bm_opening *opening, bm_pool *pool, const bm_input *files, int64_t count, bm_error *err) {
+    header headers[HEADERS_AT_ONCE] = {0};
+    for (int64_t i = 0; i < count; i++)
+        headers[i].file = &files[i];
+    bool ok = bm_pool_run(pool, count, fetch_header, headers, err);
+    for (int64_t i = 0; i < count; i++) {
+        ok = ok && take_header(opening, &headers[i], err);
+        free(headers[i].text);
+    }
+    return ok;
+}
+
+bool bm_read_safetensors(const bm_opening *opening, const char *const *names, size_t count, bm_error *err) {
+    const bm_store *store = opening->store;
+    int64_t remote = 0;
+    for (size_t i = 0; i < count; i++) {
+        const bm_input *file = bm_opening_add_file(opening, names[i], err);
+        if (!file)
+            return false;
+        remote += file->remote != NULL;
+    }
+    bm_pool *pool = bm_pool_new((int)bm_max(1, bm_min(remote, HEADERS_AT_ONCE)), err);
+    bm_observer *observer = remote > HEADERS_AT_ONCE ? opening->observer : NULL;
+    bm_progress_start(observer, "fetching headers", "files", (int64_t)count);
+    bool ok = pool != NULL;
+    for (int64_t done = 0, step = 0; ok && done < (int64_t)count; done += step) {
+        step = bm_min(bm_pool_size(pool), (int64_t)count - done);
+        ok = read_batch(opening, pool, store->files.items + done, step, err) && bm_progress_add(observer, step, err);
+    }
+    bm_pool_free(pool);
+    return ok;
 }

@@ -66,24 +66,36 @@ static bool check_numbering(const bm_opening *opening, const char *like, const n
     return true;
 }
 
+static bool push_name(bm_names *names, const char *name, bm_error *err) {
+    const char **slot = BM_PUSH(names, err);
+    return slot && (*slot = name);
+}
+
+/* Frees the list. `chosen` tells whether making it went well. */
+static bool read_chosen(const bm_opening *opening, bool chosen, bm_names *names, bm_error *err) {
+    bool ok = chosen && bm_read_safetensors(opening, names->items, names->count, err) && bm_opening_sort(opening, err);
+    free(names->items);
+    return ok;
+}
+
 static bool read_without_index(const bm_opening *opening, bm_error *err) {
     const bm_place *place = &opening->store->place;
     bool (*fits)(const char *) = has_any(place, is_model_shard) ? is_model_shard : is_safetensors;
     const char *checked_tail = NULL;
-    for (size_t i = 0; i < place->names.count; i++) {
+    bm_names names = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < place->names.count; i++) {
         const char *name = place->names.items[i];
         numbering n;
-        if (!fits(name) || is_open(opening->store, name))
+        if (!fits(name))
             continue;
         if (parse_numbering(name, &n) && !bm_equal(n.tail, checked_tail)) {
             checked_tail = n.tail;
-            if (!check_numbering(opening, name, &n, err))
-                return false;
+            ok = check_numbering(opening, name, &n, err);
         }
-        if (!bm_read_safetensors(opening, name, err))
-            return false;
+        ok = ok && push_name(&names, name, err);
     }
-    return bm_opening_sort(opening, err);
+    return read_chosen(opening, ok, &names, err);
 }
 
 /* An index that was copied from the model that this one was made from. Loaders that ignore it never notice. */
@@ -101,18 +113,18 @@ static bool read_indexed(const bm_opening *opening, bm_index *index, bm_error *e
                                "%s: names %.300s and no file that is there, so the shards are read without it",
                                index->input.path, index->files.items[0]) &&
                read_without_index(opening, err);
-    for (size_t i = 0; i < index->files.count; i++) {
+    bm_names names = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < index->files.count; i++) {
         const char *name = index->files.items[i];
-        if (!bm_place_has(place, name) &&
-            !bm_opening_flaw(opening, BM_FLAW_MISSING_FILE, name, err,
-                             "%s: the shard %.300s is missing, which should hold tensor %.512s; download it again",
-                             index->input.path, name, bm_index_example(index, name)))
-            return false;
+        if (bm_place_has(place, name))
+            ok = push_name(&names, name, err);
+        else
+            ok = bm_opening_flaw(opening, BM_FLAW_MISSING_FILE, name, err,
+                                 "%s: the shard %.300s is missing, which should hold tensor %.512s; download it again",
+                                 index->input.path, name, bm_index_example(index, name));
     }
-    for (size_t i = 0; i < index->files.count; i++)
-        if (bm_place_has(place, index->files.items[i]) && !bm_read_safetensors(opening, index->files.items[i], err))
-            return false;
-    return bm_opening_sort(opening, err) && bm_index_compare(index, opening, err);
+    return read_chosen(opening, ok, &names, err) && bm_index_compare(index, opening, err);
 }
 
 static const char *find_index(const bm_place *place) {
@@ -138,7 +150,7 @@ static bool report_unused(const bm_opening *opening, bm_error *err) {
 
 static bool read_lone_file(const bm_opening *opening, const char *name, bm_error *err) {
     numbering n;
-    if (!bm_read_safetensors(opening, name, err) || !bm_opening_sort(opening, err))
+    if (!bm_read_safetensors(opening, &name, 1, err) || !bm_opening_sort(opening, err))
         return false;
     if (parse_numbering(name, &n) && n.total > 1)
         bm_warn(opening->observer, "%s is one shard of %ld; give its folder to take the whole model",

@@ -87,9 +87,10 @@ bm_store *bm_store_open_with(const char *path, bm_store_options options, bm_obse
     bm_opening opening = {store, options.tolerant, observer};
     store->path = bm_arena_copy(&store->arena, path, err);
     bool ok =
-        store->path && bm_place_open(&store->place, path, err) && read_tensors(&opening, err) &&
+        store->path && bm_place_open(&store->place, path, observer, err) && read_tensors(&opening, err) &&
         (store->tensors.count || options.tolerant || bm_fail(err, BITMILL_ERROR_INPUT, "%s: holds no tensors", path)) &&
-        bm_store_load_json(store, "config.json", &store->config, err);
+        bm_store_load_json(store, "config.json", &store->config, err) &&
+        (!store->place.repository || bm_settle_hub_store(store, &options, observer, err));
     if (!ok) {
         bm_store_close(store);
         return NULL;
@@ -108,6 +109,7 @@ bm_store *bm_store_open(const char *path, bm_observer *observer, bm_error *err) 
 void bm_store_close(bm_store *store) {
     if (!store)
         return;
+    bm_stop_streaming(store);
     for (size_t i = 0; i < store->files.count; i++)
         bm_input_close(&store->files.items[i]);
     free(store->files.items);
@@ -134,7 +136,10 @@ bool bm_store_read(const bm_store *store, const bm_tensor *tensor, int64_t offse
         return bm_fail(err, BITMILL_ERROR_INPUT, "%s: tensor %s has %s bytes, too few for %s at offset %s",
                        bm_store_file_of(store, tensor), tensor->name, bm_show_count(tensor->bytes).text,
                        bm_show_count(bytes).text, bm_show_count(offset).text);
-    return bm_input_read(&store->files.items[tensor->file], tensor->offset + offset, data, bytes, err);
+    const bm_input *file = &store->files.items[tensor->file];
+    if (file->remote && store->ahead)
+        return bm_read_ahead_read(store->ahead, file, tensor->offset + offset, data, bytes, err);
+    return bm_input_read(file, tensor->offset + offset, data, bytes, err);
 }
 
 bool bm_store_has_file(const bm_store *store, const char *name) {

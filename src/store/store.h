@@ -10,6 +10,7 @@
 #include "base/map.h"
 #include "base/observer.h"
 #include "store/place.h"
+#include "store/read_ahead.h"
 #include "store/tensor.h"
 
 /* A folder that holds this file is an output still being written, or abandoned. */
@@ -49,15 +50,17 @@ typedef struct bm_store {
     const char *framework; /* the first "format" in a header's "__metadata__", such as "pt" or "mlx"; or NULL */
     bm_flaw flaws[BM_FLAW_KINDS];
     bm_place place;
+    bm_read_ahead *ahead;
     bm_arena arena;
 } bm_store;
 
 typedef struct bm_store_options {
-    bool tolerant; /* for a checker: every flaw is only recorded, and none is refused or warned of */
-    bool download; /* for a job that reads weights more than once: a hub's files are first fetched into its cache */
+    bool tolerant;  /* for a checker: every flaw is only recorded, and none is refused or warned of */
+    bool download;  /* for a job that reads weights more than once: a hub's files are first fetched into its cache */
+    int64_t memory; /* the job's cap, of which a download takes a share for a while; 0 if there is none */
 } bm_store_options;
 
-/* `path` is a folder or one .safetensors file. The observer outlives the store. */
+/* `path` is a folder, one .safetensors file or a hub name. The observer outlives the store. */
 bm_store *bm_store_open(const char *path, bm_observer *observer, bm_error *err);
 bm_store *bm_store_open_with(const char *path, bm_store_options options, bm_observer *observer, bm_error *err);
 void bm_store_close(bm_store *store);
@@ -71,6 +74,20 @@ const char *bm_store_file_of(const bm_store *store, const bm_tensor *tensor);
 /* `offset` counts from the tensor's start. */
 bool bm_store_read(const bm_store *store, const bm_tensor *tensor, int64_t offset, void *data, int64_t bytes,
                    bm_error *err);
+
+/* ---- Streaming. Each read from a hub is a request, unless the job has said what it will read. ---- */
+
+/* Whether any weights would be read over the network. */
+bool bm_store_is_remote(const bm_store *store);
+
+/* Appends the place of some of a tensor's bytes, unless they are on this machine. */
+bool bm_store_add_stretch(const bm_store *store, const bm_tensor *tensor, int64_t offset, int64_t bytes,
+                          bm_stretches *stretches, bm_error *err);
+
+/* Says, while no thread reads, what `readers` threads will read next, in about that order; what is read twice is
+ * listed twice. Takes up to `memory` bytes, from BM_LEAST_READ_AHEAD to BM_MOST_READ_AHEAD, until it is called again.
+ * An empty list takes none. */
+bool bm_store_expect(bm_store *store, const bm_stretches *stretches, int64_t memory, int readers, bm_error *err);
 
 /* ---- The files beside the weights. To copy one, use bm_input_open(&input, &store->place, name, err). ---- */
 

@@ -1,0 +1,112 @@
+/* What a store does beyond the usual when its model is on a hub. */
+#include "store/opening.h"
+
+#include "base/sizes.h"
+#include "store/download.h"
+#include "store/hub/repository.h"
+
+#include <stdlib.h>
+
+static const int64_t DOWNLOAD_MEMORY = 128 * BM_MIB;
+
+bool bm_store_is_remote(const bm_store *store) {
+    for (size_t i = 0; i < store->files.count; i++)
+        if (store->files.items[i].remote)
+            return true;
+    return false;
+}
+
+bool bm_store_add_stretch(const bm_store *store, const bm_tensor *tensor, int64_t offset, int64_t bytes,
+                          bm_stretches *stretches, bm_error *err) {
+    const bm_input *file = &store->files.items[tensor->file];
+    if (!file->remote)
+        return true;
+    bm_stretch *stretch = BM_PUSH(stretches, err);
+    if (stretch)
+        *stretch = (bm_stretch){file, tensor->offset + offset, bytes};
+    return stretch != NULL;
+}
+
+bool bm_store_expect(bm_store *store, const bm_stretches *stretches, int64_t memory, int readers, bm_error *err) {
+    bm_read_ahead_free(store->ahead);
+    store->ahead = NULL;
+    if (!stretches->count)
+        return true;
+    bm_read_ahead_shape shape = bm_read_ahead_shape_for(memory, readers);
+    bm_client_limit(store->place.repository->client, shape.fetchers);
+    store->ahead = bm_read_ahead_new(stretches->items, stretches->count, shape, err);
+    return store->ahead != NULL;
+}
+
+void bm_stop_streaming(bm_store *store) {
+    if (store->ahead)
+        bm_client_stop(store->place.repository->client);
+    bm_read_ahead_free(store->ahead);
+    store->ahead = NULL;
+}
+
+/* The weights, and all else that makes the snapshot serve offline. */
+static bool list_downloads(const bm_store *store, bm_arena *arena, bm_names *names, bm_error *err) {
+    const bm_names *top = &store->place.names;
+    bool ok = bm_store_side_files(store, arena, names, err);
+    for (size_t i = 0; ok && i < top->count + store->files.count; i++) {
+        const char *name = i < top->count ? top->items[i] : store->files.items[i - top->count].name;
+        bool listed = false;
+        for (size_t k = 0; k < names->count; k++)
+            listed |= bm_equal(names->items[k], name);
+        if (i >= top->count || (!listed && bm_ends_with(name, ".json"))) {
+            const char **slot = BM_PUSH(names, err);
+            ok = slot && (*slot = name);
+        }
+    }
+    return ok;
+}
+
+static bool download(bm_store *store, int64_t cap, bm_error *err) {
+    bm_arena arena = {0};
+    bm_names names = {0};
+    bool ok = list_downloads(store, &arena, &names, err) &&
+              bm_download(&store->place, &names, cap ? bm_min(cap / 4, DOWNLOAD_MEMORY) : DOWNLOAD_MEMORY, err);
+    for (size_t i = 0; ok && i < store->files.count; i++) {
+        bm_input cached, *file = &store->files.items[i];
+        ok = bm_input_open(&cached, &store->place, file->name, err);
+        if (ok) {
+            bm_input_close(file);
+            *file = cached;
+        }
+    }
+    free(names.items);
+    bm_arena_free(&arena);
+    return ok;
+}
+
+/* Offline, the snapshot holds only what was once asked for. huggingface_hub keeps the whole list beside it. */
+static void warn_of_absent_files(const bm_store *store, bm_observer *observer) {
+    const bm_repository *repository = store->place.repository;
+    bm_arena arena = {0};
+    bm_error ignored;
+    const char *path = bm_arena_format(&arena, &ignored, "%s/trees/%s.json", repository->entry, repository->commit);
+    bm_json *tree = path ? bm_json_load(path, &ignored) : NULL;
+    bm_tally absent = {0};
+    for (bm_json_member m = bm_json_first(bm_json_get(tree, "files")); m.key; m = bm_json_next(m))
+        if (*m.key != '.' && !strchr(m.key, '/') && !bm_store_has_file(store, m.key) &&
+            (!bm_is_checkpoint_file(m.key) || bm_ends_with(m.key, "config.json")))
+            bm_tally_add(&absent, m.key);
+    if (absent.count)
+        bm_warn(observer, "%s: the cache lacks %s of the model's files, so the job goes without", repository->name,
+                bm_tally_show(&absent).text);
+    bm_json_free(tree);
+    bm_arena_free(&arena);
+}
+
+bool bm_settle_hub_store(bm_store *store, const bm_store_options *options, bm_observer *observer, bm_error *err) {
+    bm_client *client = store->place.repository->client;
+    if (!client) {
+        warn_of_absent_files(store, observer);
+        return true;
+    }
+    if (options->download && !download(store, options->memory, err))
+        return false;
+    bm_client_limit(client, 2); /* until bm_store_expect says what memory there is for more */
+    return true;
+}
