@@ -125,6 +125,10 @@ bm_json *bm_json_copy(const bm_json *json) {
     return ok ? copy : NULL;
 }
 
+bm_json *bm_json_share(const bm_json *json) {
+    return json_object_get((bm_json *)json);
+}
+
 /* A container's user data is free for our use: when set, a member was lost. */
 static bm_json *mark_incomplete(bm_json *container, bm_json *orphan) {
     if (container)

@@ -71,6 +71,7 @@ bm_json *bm_json_new_integer(int64_t value);
 bm_json *bm_json_new_real(double value);
 bm_json *bm_json_new_boolean(bool value);
 bm_json *bm_json_copy(const bm_json *json);
+bm_json *bm_json_share(const bm_json *json); /* one more owner of the same tree, which none may change */
 
 /* The container takes `value` and returns it, for filling. NULL here is a failed allocation, not null. A member that
  * exists keeps its place. */

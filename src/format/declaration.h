@@ -5,8 +5,8 @@
 #include "format/format.h"
 
 /* Detects the kind of `json`: any format's manifest, or a config.json that holds one. Gives NULL in `declaration` if
- * nothing is declared. A feature that bitmill cannot read is refused by name. `json` is copied; `name` is for errors.
- */
+ * nothing is declared. A feature that bitmill cannot read is refused by name. `json` is shared, so it may be freed
+ * but not changed; `name` is for errors. */
 bool bm_declaration_read(const bm_json *json, const char *name, bm_declaration **declaration, bm_error *err);
 
 /* The same from the most telling of the files in a checkpoint's folder. */
@@ -29,8 +29,8 @@ typedef struct bm_declared {
 const bm_declared *bm_declaration_facts(const bm_declaration *declaration);
 
 typedef struct bm_verdict {
-    bm_scheme
-        scheme; /* `keep` if the manifest leaves it as the source has it; BM_PLAIN if it excludes it or casts it */
+    bm_scheme scheme;  /* `keep` if the manifest leaves it as the source has it; BM_PLAIN if it excludes or casts it */
+    bool casts;        /* the manifest states this plain type; any other BM_PLAIN only means "not quantized" */
     const char *entry; /* the key or pattern that decided, which the declaration owns; NULL for its general setting */
     bool dropped;      /* the manifest lists every tensor, and not this one */
 } bm_verdict;

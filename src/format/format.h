@@ -23,6 +23,10 @@ typedef struct bm_request {
     bm_scheme scheme;   /* quantized */
     bm_scheme base;     /* the plan's main scheme, for formats that fix some choices for the whole model */
     bm_dtype dtype;     /* the model's float type in the output: BF16, F16 or F32 */
+
+    /* The source's encoding, if its codes are to pass through; otherwise NULL. The format then keeps the type of its
+     * scales where it can, and refuses if it has no place for them. */
+    const bm_encoding *kept;
 } bm_request;
 
 /* One matrix, or stack of them, in the output. */
@@ -46,6 +50,9 @@ typedef struct bm_contents {
     const char *base_model; /* a name for the source that is no local path */
     int64_t alignment;      /* of an aligned container */
     double optiq_target;    /* above 0 if OptiQ's allocator made the plan */
+    int optiq_bits[2];      /* that allocator's narrowest and widest candidates; 0 for those in use */
+
+    const bm_declaration *source; /* what the source declares, or NULL */
 
     /* A recipe's manifest, if it is of this format; otherwise NULL. Its keys, order, patterns and labels are kept as
      * far as they are true of `entries`. */
@@ -63,7 +70,7 @@ typedef struct bm_document {
 typedef struct bm_documents {
     bm_document items[4];
     int count;
-    const bm_json *manifest; /* the format's own: one of the items or a part of config.json; NULL for `dense` */
+    const bm_json *manifest; /* the format's own: one of the items */
 } bm_documents;
 
 struct bm_format {
@@ -98,3 +105,6 @@ const bm_format *bm_format_find(const char *name, bm_error *err);
 
 /* Removes every format's quantization settings from a config.json, at the top and in its text section. */
 void bm_strip_quantization(bm_json *config);
+
+/* The keys under which a config holds such settings, and the sections that may hold those keys. Each ends in NULL. */
+extern const char *const BM_QUANTIZATION_KEYS[], *const BM_TEXT_SECTIONS[];

@@ -57,6 +57,11 @@ bool bm_scheme_equal(bm_scheme a, bm_scheme b);
 /* Whether weights take the same values under both: activations and the way of storing aside. */
 bool bm_scheme_same_values(bm_scheme a, bm_scheme b);
 
+/* Whether a config would say the same of both: the values and the activations. */
+static inline bool bm_scheme_declared_alike(bm_scheme a, bm_scheme b) {
+    return bm_scheme_same_values(a, b) && a.activations == b.activations;
+}
+
 static inline bool bm_scheme_is_quantized(bm_scheme scheme) {
     return scheme.kind > BM_PLAIN;
 }

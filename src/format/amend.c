@@ -1,0 +1,120 @@
+#include "format/amend.h"
+
+#include <stdlib.h>
+
+/* The entry as the module that a loader of the output sees. */
+static bm_ruling resolve_entry(bm_declaration *declaration, const bm_entry *entry) {
+    bm_module module = *entry->module;
+    module.name = module.mlx_paths[0] = entry->name;
+    module.mlx_paths[1] = NULL;
+    module.stack = module.block ? (int32_t)entry->stack : 0;
+    return declaration->dialect->resolve(declaration, &module);
+}
+
+static bool is_true(const bm_dialect *dialect, const bm_ruling *ruling, const bm_entry *entry) {
+    bm_scheme declared = ruling->verdict.scheme, stored = entry->scheme;
+    if (!bm_scheme_is_packed(stored))
+        return !bm_scheme_is_packed(declared) || (dialect == &BM_DIALECT_MLX && !ruling->rule);
+    if (dialect->as_declared) {
+        declared = dialect->as_declared(declared);
+        stored = dialect->as_declared(stored);
+    }
+    return bm_scheme_declared_alike(declared, stored);
+}
+
+/* Marks the entries that need a rule. Gives whether it retired one, which may have served an entry already passed. */
+static bool audit(const bm_amendment *amendment, bool fresh, bool *open) {
+    bool retired = false;
+    for (size_t i = 0; i < amendment->contents->entry_count; i++) {
+        const bm_entry *entry = &amendment->contents->entries[i];
+        bm_ruling ruling = resolve_entry(amendment->draft, entry);
+        while (ruling.rule && !is_true(amendment->draft->dialect, &ruling, entry)) {
+            ruling.rule->retired = retired = true;
+            ruling = resolve_entry(amendment->draft, entry);
+        }
+        bool unnamed_float = !ruling.rule && !bm_scheme_is_packed(entry->scheme);
+        open[i] = !is_true(amendment->draft->dialect, &ruling, entry) || (unnamed_float && (fresh || ruling.doubtful));
+    }
+    return retired;
+}
+
+static bool prove(const bm_dialect *dialect, const bm_contents *contents, const bm_json *manifest, bm_error *err) {
+    bm_declaration *written = bm_declaration_new(dialect, bm_json_copy(manifest), err);
+    bool ok = written;
+    for (size_t i = 0; ok && i < contents->entry_count; i++) {
+        const bm_entry *entry = &contents->entries[i];
+        bm_ruling ruling = resolve_entry(written, entry);
+        if (!is_true(dialect, &ruling, entry))
+            ok = bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                         "%s cannot declare %s as %s: its loaders would take it for %s, by \"%s\"; give it the scheme "
+                         "of its neighbours with --set, or choose another format",
+                         dialect->kind, entry->name, bm_scheme_show(entry->scheme).text,
+                         bm_scheme_show(ruling.verdict.scheme).text,
+                         ruling.verdict.entry ? ruling.verdict.entry : "the general setting");
+    }
+    bm_declaration_free(written);
+    return ok;
+}
+
+bool bm_amend(const bm_amender *amender, const bm_contents *contents, bm_json *manifest, void *context, bm_error *err) {
+    bm_amendment amendment = {.contents = contents, .manifest = manifest, .context = context, .err = err};
+    bool *open = bm_allocate_zeroed((int64_t)contents->entry_count, sizeof *open, err);
+    amendment.draft = open ? bm_declaration_new(amender->dialect, bm_json_copy(manifest), err) : NULL;
+    bool ok = amendment.draft, changed = false;
+    while (ok && audit(&amendment, !bm_recipe_manifest(contents, amender->dialect), open))
+        changed = true;
+    if (ok)
+        amender->prune(&amendment);
+    for (size_t i = 0; ok && i < contents->entry_count; i++) {
+        changed |= open[i];
+        ok = !open[i] || amender->declare(&amendment, &contents->entries[i]);
+    }
+    ok = ok && (!changed || prove(amender->dialect, contents, manifest, err));
+    bm_declaration_free(amendment.draft);
+    bm_map_free(&amendment.added);
+    bm_arena_free(&amendment.arena);
+    free(open);
+    return ok;
+}
+
+bool bm_covers_packed(const bm_dialect *dialect, const bm_contents *contents, const bm_json *manifest) {
+    bm_error ignored; /* amending reads it again */
+    bm_declaration *declaration = bm_declaration_new(dialect, bm_json_share(manifest), &ignored);
+    bool covers = declaration;
+    for (size_t i = 0; covers && i < contents->entry_count; i++)
+        covers = !bm_scheme_is_packed(contents->entries[i].scheme) ||
+                 bm_scheme_is_packed(resolve_entry(declaration, &contents->entries[i]).verdict.scheme);
+    bm_declaration_free(declaration);
+    return covers;
+}
+
+static bool is_obsolete(const bm_rules *rules, const char *key) {
+    int64_t index = key ? bm_map_get(&rules->by_text, key) : -1;
+    const bm_rule *rule = index < 0 ? NULL : &rules->list.items[index];
+    return rule && (rule->retired || (!rule->matched && bm_scheme_is_quantized(rule->scheme)));
+}
+
+void bm_prune_keys(const bm_amendment *amendment, bm_json *object) {
+    for (bm_json_member m = bm_json_first(object); m.key; m = bm_json_next(m))
+        if (is_obsolete(&amendment->draft->settings, m.key) || is_obsolete(&amendment->draft->exclusions, m.key))
+            bm_json_remove(object, m.key);
+}
+
+void bm_prune_list(const bm_rules *rules, bm_json *object, const char *key) {
+    const bm_json *list = bm_json_get(object, key);
+    if (!list)
+        return;
+    bm_json *kept = bm_json_new_array();
+    for (size_t i = 0; i < bm_json_count(list); i++)
+        if (!is_obsolete(rules, bm_json_string(bm_json_at(list, i))))
+            bm_json_append(kept, bm_json_share(bm_json_at(list, i)));
+    bm_json_put(object, key, kept);
+}
+
+bool bm_append_once(bm_amendment *amendment, bm_json *list, const char *text) {
+    if (!text || bm_map_get(&amendment->added, text) >= 0)
+        return true;
+    const char *key = bm_arena_copy(&amendment->arena, text, amendment->err);
+    bm_json_append(list, bm_json_new_string(text));
+    return key && bm_map_put(&amendment->added, key, 0, amendment->err);
+}

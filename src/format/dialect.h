@@ -1,0 +1,96 @@
+/* The inside of a declaration. A dialect is one kind of manifest: how to tell it, read it and resolve its names. */
+#pragma once
+
+#include "format/declaration.h"
+#include "format/rules.h"
+
+/* A verdict with the rule behind it, which is NULL for the general setting. */
+typedef struct bm_ruling {
+    bm_verdict verdict;
+    bm_rule *rule;
+    bool doubtful; /* the manifest is silent, and some loader would take the module for quantized */
+} bm_ruling;
+
+typedef struct bm_dialect {
+    const char *kind;
+    const bm_format *format;
+    bool tensors_decide; /* its loaders leave a module in float if it is stored so, whatever the manifest says */
+    bool (*detect)(const bm_json *manifest);
+    bool (*read)(bm_declaration *declaration, bm_error *err); /* from facts.manifest */
+    bm_ruling (*resolve)(bm_declaration *declaration, const bm_module *module);
+    bm_scheme (*as_declared)(bm_scheme scheme); /* if not NULL: the one name that it has for several schemes */
+} bm_dialect;
+
+struct bm_declaration {
+    bm_declared facts;
+    const bm_dialect *dialect;
+    bm_json *json; /* owns the manifest, and with it the rules' keys */
+    bm_rules exclusions, settings;
+    bm_rules blocks;     /* if any, the general setting holds only below these */
+    bm_rules leaves;     /* if any, only for modules that these match */
+    bm_rules floats;     /* modules that the checkpoint stores unquantized, where the dialect's tensors decide */
+    bool general;        /* facts.base holds for modules that no rule names */
+    bool head;           /* the general setting covers the head */
+    bool zeros_less_one; /* of GPTQ's layout */
+    bool reordered;      /* columns are out of group order */
+    bm_arena arena;
+};
+
+extern const bm_dialect BM_DIALECT_ALIGNED, BM_DIALECT_AUTOROUND, BM_DIALECT_AWQ, BM_DIALECT_COMPRESSED_TENSORS,
+    BM_DIALECT_FP8, BM_DIALECT_GPTQ, BM_DIALECT_INT4_MAP, BM_DIALECT_MLX, BM_DIALECT_MODELOPT, BM_DIALECT_MXFP4,
+    BM_DIALECT_OPTIQ;
+
+/* Reads a manifest of a known kind, and takes it even on failure. */
+bm_declaration *bm_declaration_new(const bm_dialect *dialect, bm_json *manifest, bm_error *err);
+
+/* ---- For dialects ---- */
+
+static inline bm_scheme bm_unquantized(void) {
+    return bm_scheme_plain(BM_BF16);
+}
+
+static inline bm_ruling bm_ruling_by(bm_rule *rule) {
+    return (bm_ruling){.verdict = {.scheme = rule->scheme, .entry = rule->key}, .rule = rule};
+}
+
+static inline bm_ruling bm_ruling_of(bm_scheme scheme) {
+    return (bm_ruling){.verdict = {.scheme = scheme}};
+}
+
+static inline bool bm_is_linear(const bm_module *module) {
+    return module->is_matrix && (module->is_linear || module->block);
+}
+
+/* Whether it belongs to the language model proper, which is all that vendors' tools quantize unasked. */
+static inline bool bm_is_text(const bm_module *module) {
+    return module->role != BM_ROLE_VISION && module->role != BM_ROLE_AUDIO && module->role != BM_ROLE_MTP;
+}
+
+/* The general setting as AutoRound, GPTQ and AWQ apply it: to the linear layers of the listed blocks, or else of the
+ * decoder's. */
+bm_ruling bm_ruling_in_blocks(bm_declaration *declaration, const bm_module *module);
+
+/* Whether "quant_method" is this, in any case and with - for _. */
+bool bm_method_is(const bm_json *manifest, const char *method);
+
+/* Each refuses a value of the wrong type or range, naming `key`. An absent or null one leaves `value` as it is. */
+bool bm_read_number(const bm_json *object, const char *key, int32_t least, int32_t most, int32_t *value, bm_error *err);
+bool bm_read_flag(const bm_json *object, const char *key, bool *value, bm_error *err);
+bool bm_expect(const bm_json *object, const char *key, bm_json_type type, bm_error *err);
+
+/* A group size, where -1 means a whole row. */
+bool bm_read_group(const bm_json *object, const char *key, int32_t *group, bm_error *err);
+
+/* Adds each string of the list under `key`, and of lists within it. "re:" marks an expression where `matching` has
+ * BM_MATCH_START. */
+bool bm_read_list(const bm_json *object, const char *key, unsigned matching, bm_scheme scheme, bm_rules *rules,
+                  bm_error *err);
+
+/* Reads the prefixes under `key`: a list, or one string with commas. */
+bool bm_read_blocks(bm_declaration *declaration, const char *key, bm_error *err);
+
+/* The quantized scheme that most rules give; `keep` if there is none. */
+bm_scheme bm_commonest_scheme(const bm_rules *rules);
+
+#define bm_refuse_feature(err, ...) \
+    (bm_error_set(err, BITMILL_ERROR_UNSUPPORTED, __VA_ARGS__), bm_fail_within(err, "unsupported feature"))

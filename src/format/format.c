@@ -1,0 +1,29 @@
+#include "format/writing.h"
+
+static const bm_format *const FORMATS[] = {
+    &BM_FORMAT_MLX,      &BM_FORMAT_AUTOROUND, &BM_FORMAT_GPTQ,    &BM_FORMAT_AWQ,   &BM_FORMAT_COMPRESSED_TENSORS,
+    &BM_FORMAT_MODELOPT, &BM_FORMAT_INT4_MAP,  &BM_FORMAT_ALIGNED, &BM_FORMAT_DENSE,
+};
+
+const char *const BM_QUANTIZATION_KEYS[] = {"quantization", "quantization_config", "compression_config", NULL};
+const char *const BM_TEXT_SECTIONS[] = {"text_config", "llm_config", "language_config", NULL};
+
+const bm_format *bm_format_at(size_t index) {
+    return index < BM_COUNT(FORMATS) ? FORMATS[index] : NULL;
+}
+
+const bm_format *bm_format_find(const char *name, bm_error *err) {
+    const char *names[BM_COUNT(FORMATS)];
+    for (size_t i = 0; i < BM_COUNT(FORMATS); i++)
+        names[i] = FORMATS[i]->name;
+    int index = bm_choose("format", name, names, BM_COUNT(FORMATS), err);
+    return index < 0 ? NULL : FORMATS[index];
+}
+
+void bm_strip_quantization(bm_json *config) {
+    for (const char *const *key = BM_QUANTIZATION_KEYS; *key; key++)
+        bm_json_remove(config, *key);
+    bm_json_remove(config, "expert_dtype");
+    for (const char *const *key = BM_TEXT_SECTIONS; config && *key; key++)
+        bm_strip_quantization(bm_json_get(config, *key));
+}

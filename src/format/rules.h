@@ -1,0 +1,67 @@
+/* A manifest's list of names and patterns, each with the scheme that it gives. Serves one thread at a time. */
+#pragma once
+
+#include "base/map.h"
+#include "base/memory.h"
+#include "base/pattern.h"
+#include "model/module.h"
+#include "scheme/scheme.h"
+
+/* How a rule's text meets a name. All but the expressions also match an equal name. They combine with `|`. */
+typedef enum bm_matching {
+    BM_MATCH_NAME = 0,
+    BM_MATCH_SEGMENTS = 1, /* any run of whole dot-separated segments */
+    BM_MATCH_SUBSTRING = 2,
+    BM_MATCH_GLOB = 4,
+    BM_MATCH_SEARCH = 8, /* a regular expression, anywhere */
+    BM_MATCH_START = 16  /* the same, at the start */
+} bm_matching;
+
+/* The three-letter runs of a text, hashed to bits. A name that lacks a bit of a pattern's literal text cannot match
+ * it, which settles nearly every pair of name and pattern in four instructions. */
+typedef struct bm_trigrams {
+    uint64_t bits[4];
+} bm_trigrams;
+
+typedef struct bm_rule {
+    const char *key;  /* as the manifest spells it; borrowed */
+    const char *text; /* the key without a marker such as "re:" */
+    unsigned matching;
+    bm_regex *regex;
+    bm_scheme scheme;
+    bool matched; /* some module, whether or not it decided */
+    bool retired; /* matches nothing from now on */
+    bool implied; /* by the tensors beside the manifest, and not listed in it */
+} bm_rule;
+
+typedef struct bm_pattern {
+    bm_trigrams needs;
+    size_t rule;
+} bm_pattern;
+
+/* Zero-initialise. An equal name wins; after that the first rule listed, or with `alphabetical` the first in order. */
+typedef struct bm_rules {
+    BM_LIST(bm_rule) list;
+    BM_LIST(bm_pattern) patterns;
+    bm_map by_text;
+    bool has_segments, alphabetical;
+} bm_rules;
+
+/* `marker` bytes of `key` come before its text. A name that is listed again takes the later scheme. The result is valid
+ * until the next call. */
+bm_rule *bm_rules_add(bm_rules *rules, const char *key, size_t marker, unsigned matching, bm_scheme scheme,
+                      bm_error *err);
+void bm_rules_free(bm_rules *rules);
+
+/* Each gives the rule that decides, or NULL, and marks all that match. `name` may be NULL. */
+bm_rule *bm_rules_named(bm_rules *rules, const char *name);
+bm_rule *bm_rules_find(bm_rules *rules, const char *name);
+
+/* Under the module's own name, or those of a stack's experts, of which the widest decides. */
+bm_rule *bm_rules_find_own(bm_rules *rules, const bm_module *module);
+
+/* Also under the names that runtimes give it: fused, stacked, or with a multimodal prefix turned round. */
+bm_rule *bm_rules_find_any(bm_rules *rules, const bm_module *module);
+
+/* Writes the name as vLLM's multimodal models hold it, or the reverse. False if it has neither prefix. */
+bool bm_turn_prefix(const char *name, char *turned, size_t size);
