@@ -67,6 +67,15 @@ BITMILL_API bitmill_status bitmill_plan(bitmill_job *job, const char *model, con
 /* Writes a whole checkpoint into the folder `output`. */
 BITMILL_API bitmill_status bitmill_quantize(bitmill_job *job, const char *model, const char *output);
 
+/* Scores each of `count` models on the "text" option; with "source", against that model, whose pass they share. */
+BITMILL_API bitmill_status bitmill_evaluate(bitmill_job *job, const char *const *models, size_t count);
+
+/* Continues the "prompt" option with the model's likeliest tokens. */
+BITMILL_API bitmill_status bitmill_run(bitmill_job *job, const char *model);
+
+/* Saves what each matrix is fed on the "text" option, or else on text that the model writes: docs/statistics.md. */
+BITMILL_API bitmill_status bitmill_calibrate(bitmill_job *job, const char *model, const char *statistics_file);
+
 /* ---- Watching a job ---- */
 
 typedef enum bitmill_event_kind {

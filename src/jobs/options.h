@@ -11,7 +11,7 @@ typedef struct bm_options {
     bm_names sets, drops;
     bool force;
 
-    const char *source, *text, *prompt;
+    const char *source, *text, *stats, *prompt;
     int64_t windows, window, tokens;
 
     bm_names families;

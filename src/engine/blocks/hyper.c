@@ -1,0 +1,98 @@
+/* Manifold-constrained hyper-connections (Xie et al., 2025). With n streams, a token's weights are n to read them, n to
+ * write to them, and an n x n matrix that mixes them, which Sinkhorn's iteration makes doubly stochastic. */
+#include "engine/blocks/blocks.h"
+
+#include <math.h>
+#include <stdio.h>
+
+typedef struct {
+    int64_t streams, iterations;
+    float epsilon, norm_epsilon;
+} hyper;
+
+/* Makes each of the n lines, `across` apart, of n elements, `along` apart, sum to 1. */
+static void balance(float *matrix, int64_t n, int64_t across, int64_t along, float epsilon) {
+    for (int64_t i = 0; i < n; i++) {
+        float sum = 0;
+        for (int64_t j = 0; j < n; j++)
+            sum += matrix[i * across + j * along];
+        for (int64_t j = 0; j < n; j++)
+            matrix[i * across + j * along] /= sum + epsilon;
+    }
+}
+
+static void sinkhorn(const hyper *h, float *matrix) {
+    int64_t n = h->streams;
+    for (int64_t i = 0; i < n; i++)
+        bm_softmax(matrix + i * n, n, -INFINITY);
+    for (int64_t i = 0; i < n * n; i++)
+        matrix[i] += h->epsilon;
+    for (int64_t round = 0; round < h->iterations; round++) {
+        if (round)
+            balance(matrix, n, n, 1, h->epsilon);
+        balance(matrix, n, 1, n, h->epsilon);
+    }
+}
+
+/* The projection was taken of the streams as they are, so their RMSNorm is applied here, after it. */
+static void weigh(const bm_passage *span) {
+    const hyper *h = span->settings;
+    const float *base = span->constants[0], *scale = span->constants[1];
+    int64_t n = h->streams, width = span->in[1].cols;
+    for (int64_t t = 0; t < span->out.rows; t++) {
+        const float *streams = bm_view_at(span->in[1], t, 0), *raw = bm_view_at(span->in[0], t, 0);
+        float norm = 1 / sqrtf(bm_dot(streams, streams, width) / (float)width + h->norm_epsilon);
+        float *weights = bm_view_at(span->out, t, 0);
+        for (int64_t i = 0; i < span->out.cols; i++) {
+            float x = raw[i] * norm * scale[bm_min(i / n, 2)] + base[i];
+            weights[i] = i < n ? 1 / (1 + expf(-x)) + h->epsilon : i < 2 * n ? 2 / (1 + expf(-x)) : x;
+        }
+        if (span->out.cols > n)
+            sinkhorn(h, weights + 2 * n);
+    }
+}
+
+bm_value bm_hyper_weights(bm_builder *b, bm_value streams, const char *name, bool read_only) {
+    hyper h = {.streams = bm_size(b, "hc_mult"), .norm_epsilon = bm_usual_norm(b, NULL, 0).epsilon};
+    h.iterations = bm_size(b, "hc_sinkhorn_iters");
+    h.epsilon = bm_real_or(b, "hc_eps", 1e-6);
+    int64_t count = read_only ? h.streams : (2 + h.streams) * h.streams;
+    char tensor[64];
+    snprintf(tensor, sizeof tensor, "%s_fn", name);
+    bm_step step = {.in = {bm_project(b, streams, tensor, count), streams}, .compute = weigh};
+    snprintf(tensor, sizeof tensor, "%s_base", name);
+    step.constants[0] = bm_constant(b, tensor, count);
+    snprintf(tensor, sizeof tensor, "%s_scale", name);
+    step.constants[1] = bm_constant(b, tensor, read_only ? 1 : 3);
+    return bm_emit(b, step, count, &h, sizeof h);
+}
+
+static void read_streams(const bm_passage *span) {
+    int64_t width = span->out.cols, n = span->in[0].cols / width;
+    memset(span->out.data, 0, (size_t)(span->out.rows * width) * sizeof(float));
+    for (int64_t t = 0; t < span->out.rows; t++)
+        for (int64_t i = 0; i < n; i++)
+            bm_accumulate(bm_view_at(span->out, t, 0), bm_view_at(span->in[0], t, i * width),
+                          span->in[1].data ? *bm_view_at(span->in[1], t, i) : 1 / (float)n, width);
+}
+
+bm_value bm_hyper_read(bm_builder *b, bm_value streams, bm_value weights) {
+    return bm_emit(b, (bm_step){.in = {streams, weights}, .compute = read_streams}, b->network->hidden, NULL, 0);
+}
+
+static void write_streams(const bm_passage *span) {
+    int64_t width = span->in[2].cols, n = span->out.cols / width;
+    for (int64_t t = 0; t < span->out.rows; t++) {
+        const float *writes = bm_view_at(span->in[1], t, n), *mix = writes + n;
+        for (int64_t to = 0; to < n; to++) {
+            float *stream = bm_view_at(span->out, t, to * width);
+            bm_scale(stream, bm_view_at(span->in[2], t, 0), writes[to], width);
+            for (int64_t from = 0; from < n; from++)
+                bm_accumulate(stream, bm_view_at(span->in[0], t, from * width), mix[from * n + to], width);
+        }
+    }
+}
+
+bm_value bm_hyper_write(bm_builder *b, bm_value streams, bm_value weights, bm_value output) {
+    return bm_emit(b, (bm_step){.in = {streams, weights, output}, .compute = write_streams}, streams.width, NULL, 0);
+}

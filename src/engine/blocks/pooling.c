@@ -1,0 +1,76 @@
+/* Pooling tokens into entries, and the lightning indexer that picks among them (DeepSeek-V3.2 and V4). */
+#include "engine/blocks/blocks.h"
+
+#include <math.h>
+
+typedef struct {
+    int64_t pool;
+    bool overlap;
+} pooling;
+
+/* The entry of the pool that ends before position `end`. */
+static void pool_entry(const bm_passage *span, int64_t end, float *entry) {
+    const pooling *p = span->settings;
+    bm_view values = span->in[0], gates = span->in[1];
+    int64_t width = span->out.cols, own = end - p->pool, first = p->overlap && own ? own - p->pool : own;
+    for (int64_t c = 0; c < width; c++) {
+        float *weights = span->scratch, *members = weights + 2 * p->pool;
+        for (int64_t t = first; t < end; t++) {
+            int64_t column = p->overlap && t >= own ? width + c : c;
+            weights[t - first] = *bm_view_at(gates, t, column) + span->constants[0][t % p->pool * gates.cols + column];
+            members[t - first] = *bm_view_at(values, t, column);
+        }
+        bm_softmax(weights, end - first, -INFINITY);
+        entry[c] = bm_dot(weights, members, end - first);
+    }
+}
+
+static void pool_tokens(const bm_passage *span) {
+    const pooling *p = span->settings;
+    memset(span->out.data, 0, (size_t)(span->out.rows * span->out.cols) * sizeof(float));
+    for (int64_t t = 0; t < span->out.rows; t++)
+        if ((span->start + t + 1) % p->pool == 0)
+            pool_entry(span, span->start + t + 1, bm_view_at(span->out, t, 0));
+}
+
+bm_value bm_pool_tokens(bm_builder *b, bm_value values, bm_value gates, const char *position_bias, int64_t pool,
+                        bool overlap) {
+    bm_step step = {.in = {values, gates},
+                    .compute = pool_tokens,
+                    .constants = {bm_constant(b, position_bias, pool * gates.width)},
+                    .history = 1 << 0 | 1 << 1,
+                    .scratch = 4 * pool};
+    return bm_emit(b, step, overlap ? values.width / 2 : values.width, &(pooling){pool, overlap}, sizeof(pooling));
+}
+
+static void pick_pools(const bm_passage *span) {
+    const pooling *p = span->settings;
+    bm_view queries = span->in[0], weights = span->in[1], entries = span->in[2];
+    int64_t heads = weights.cols, wanted = span->out.cols;
+    for (int64_t t = 0; t < span->out.rows; t++) {
+        int64_t pools = (span->start + t + 1) / p->pool;
+        float *picks = bm_view_at(span->out, t, 0);
+        if (pools <= wanted) {
+            for (int64_t i = 0; i < wanted; i++)
+                picks[i] = i < pools ? (float)i : -1;
+            continue;
+        }
+        bm_view matches = bm_view_of(span->scratch, heads, pools);
+        bm_view scores = bm_view_of(span->scratch + heads * pools, 1, pools);
+        bm_multiply(NULL, 1, bm_view_of(bm_view_at(queries, t, 0), heads, entries.cols),
+                    bm_view_transpose(bm_pooled_entries(entries, p->pool, pools)), 0, matches);
+        for (int64_t i = 0; i < heads * pools; i++)
+            matches.data[i] = matches.data[i] < 0 ? 0 : matches.data[i];
+        bm_multiply(NULL, 1, bm_view_rows(weights, t, 1), matches, 0, scores);
+        bm_choose_largest(scores.data, pools, wanted, picks);
+    }
+}
+
+bm_value bm_pick_pools(bm_builder *b, bm_value queries, bm_value weights, bm_value entries, int64_t pool,
+                       int64_t count) {
+    bm_step step = {.in = {queries, weights, entries},
+                    .compute = pick_pools,
+                    .history = 1 << 2,
+                    .scratch_per_position = bm_ceil_div(weights.width + 1, pool)};
+    return bm_emit(b, step, count, &(pooling){.pool = pool}, sizeof(pooling));
+}

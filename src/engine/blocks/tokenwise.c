@@ -1,0 +1,129 @@
+/* Steps that treat each token by itself: norms, gates and rearrangements. */
+#include "engine/blocks/blocks.h"
+
+#include <math.h>
+#include <stdio.h>
+
+static void normalise_run(const bm_norm *norm, const float *x, const float *weight, const float *bias, float *out) {
+    int64_t n = norm->width;
+    if (norm->centred) {
+        float sum = 0;
+        for (int64_t i = 0; i < n; i++)
+            sum += x[i];
+        for (int64_t i = 0; i < n; i++)
+            out[i] = x[i] - sum / (float)n;
+        x = out;
+    }
+    bm_scale(out, x, 1 / sqrtf(bm_dot(x, x, n) / (float)n + norm->epsilon), n);
+    float offset = norm->from_one ? 1 : 0;
+    if (weight)
+        for (int64_t i = 0; i < n; i++)
+            out[i] *= weight[i] + offset;
+    if (bias)
+        bm_accumulate(out, bias, 1, n);
+}
+
+static void normalise(const bm_passage *span) {
+    const bm_norm *norm = span->settings;
+    for (int64_t at = 0; at < span->out.rows * span->out.cols; at += norm->width)
+        normalise_run(norm, span->in[0].data + at, span->constants[0], span->constants[1], span->out.data + at);
+}
+
+bm_value bm_normalise(bm_builder *b, bm_value x, bm_norm norm) {
+    bm_step step = {.in = {x}, .compute = normalise};
+    if (norm.name)
+        step.constants[0] = bm_constant(b, norm.name, norm.width);
+    if (norm.centred) {
+        char bias[128];
+        snprintf(bias, sizeof bias, "%s.bias", norm.name);
+        step.constants[1] = bm_constant(b, bias, norm.width);
+    }
+    return bm_emit(b, step, x.width, &norm, sizeof norm);
+}
+
+bm_norm bm_usual_norm(bm_builder *b, const char *name, int64_t width) {
+    return (bm_norm){name, width, bm_real_or(b, "rms_norm_eps", 1e-6), .from_one = b->traits & BM_NORMS_FROM_ONE};
+}
+
+bm_value bm_rms_norm(bm_builder *b, bm_value x, const char *name) {
+    return bm_normalise(b, x, bm_usual_norm(b, name, x.width));
+}
+
+/* ---- Rearrangements ---- */
+
+typedef struct {
+    int64_t first, width, stride;
+    float factor;
+} runs;
+
+static void copy_runs(const bm_passage *span) {
+    const runs *from = span->settings;
+    for (int64_t t = 0; t < span->out.rows; t++)
+        for (int64_t i = 0; i * from->width < span->out.cols; i++)
+            bm_scale(bm_view_at(span->out, t, i * from->width),
+                     bm_view_at(span->in[0], t, from->first + i * from->stride), from->factor, from->width);
+}
+
+bm_value bm_slices(bm_builder *b, bm_value x, int64_t first, int64_t width, int64_t stride, int64_t count) {
+    runs from = {first, width, stride, 1};
+    return bm_emit(b, (bm_step){.in = {x}, .compute = copy_runs}, width * count, &from, sizeof from);
+}
+
+bm_value bm_slice(bm_builder *b, bm_value x, int64_t first, int64_t width) {
+    return bm_slices(b, x, first, width, 0, 1);
+}
+
+bm_value bm_scaled(bm_builder *b, bm_value x, float factor, int64_t copies) {
+    if (factor == 1 && copies == 1)
+        return x;
+    runs from = {0, x.width, 0, factor};
+    return bm_emit(b, (bm_step){.in = {x}, .compute = copy_runs}, x.width * copies, &from, sizeof from);
+}
+
+static void join(const bm_passage *span) {
+    bm_view left = span->in[0], right = span->in[1];
+    for (int64_t t = 0; t < span->out.rows; t++) {
+        memcpy(bm_view_at(span->out, t, 0), bm_view_at(left, t, 0), (size_t)left.cols * sizeof(float));
+        memcpy(bm_view_at(span->out, t, left.cols), bm_view_at(right, t, 0), (size_t)right.cols * sizeof(float));
+    }
+}
+
+bm_value bm_join(bm_builder *b, bm_value left, bm_value right) {
+    if (!left.id)
+        return right;
+    return bm_emit(b, (bm_step){.in = {left, right}, .compute = join}, left.width + right.width, NULL, 0);
+}
+
+/* ---- Sums and gates ---- */
+
+static void sum(const bm_passage *span) {
+    for (int64_t i = 0; i < span->out.rows * span->out.cols; i++)
+        span->out.data[i] = span->in[0].data[i] + span->in[1].data[i];
+}
+
+bm_value bm_sum(bm_builder *b, bm_value x, bm_value y) {
+    return bm_emit(b, (bm_step){.in = {x, y}, .compute = sum}, x.width, NULL, 0);
+}
+
+static void gate(const bm_passage *span) {
+    const float *x = span->in[0].data, *gates = span->in[1].data;
+    int64_t count = span->out.rows * span->in[1].cols, run = span->out.cols / span->in[1].cols;
+    if (run == 1)
+        bm_gate(span->out.data, x, gates, count);
+    else
+        for (int64_t i = 0; i < count; i++)
+            bm_scale(span->out.data + i * run, x + i * run, 1 / (1 + expf(-gates[i])), run);
+}
+
+bm_value bm_gated(bm_builder *b, bm_value x, bm_value gates) {
+    return bm_emit(b, (bm_step){.in = {x, gates}, .compute = gate}, x.width, NULL, 0);
+}
+
+static void apply_glu(const bm_passage *span) {
+    const bm_glu *glu = span->settings;
+    bm_apply_glu(span->out.data, span->in[0].data, span->in[1].data, *glu, span->out.rows * span->out.cols);
+}
+
+bm_value bm_glu_of(bm_builder *b, bm_value gates, bm_value up, bm_glu glu) {
+    return bm_emit(b, (bm_step){.in = {gates, up}, .compute = apply_glu}, up.width, &glu, sizeof glu);
+}

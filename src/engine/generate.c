@@ -1,0 +1,256 @@
+#include "engine/generate.h"
+
+#include "base/quantity.h"
+#include "base/sizes.h"
+#include "engine/head.h"
+#include "engine/pass.h"
+#include "engine/questions.h"
+#include "engine/random.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { SAMPLE_TOKENS = 256 }; /* more and shorter samples vary more, and share each reading of the weights */
+
+/* A batch of sequences that grow together. */
+typedef struct {
+    const bm_network *network;
+    int64_t sequences;
+    int64_t longest_feed, logit_rows; /* the most tokens of a sequence in one pass, and the most logits wanted of it */
+    bm_cache cache;
+    bm_workspace space;
+    bm_loader loader;
+    float *logits; /* [sequences * logit_rows][vocabulary] */
+} writer;
+
+static int64_t own_floats(const writer *w) {
+    return bm_cache_floats(w->network, w->sequences, w->cache.capacity) +
+           w->sequences * w->logit_rows * w->network->vocabulary;
+}
+
+/* More than the activations of one new token a sequence take. They must not lose their room to weights. */
+static int64_t activation_bytes(const writer *w) {
+    int64_t widest = 0;
+    for (int32_t s = 0; s < w->network->stage_count; s++) {
+        int64_t width = w->network->hidden;
+        for (size_t i = 0; i < w->network->stages[s].steps.count; i++)
+            width += w->network->stages[s].steps.items[i].out.width;
+        widest = bm_max(widest, width);
+    }
+    return 2 * widest * w->sequences * w->logit_rows * (int64_t)sizeof(float);
+}
+
+static int64_t reserve_of(writer *w, const bm_machine *machine) {
+    bm_pass sizes = {.sequences = w->sequences, .length = w->longest_feed, .cache = &w->cache};
+    return bm_pass_bytes(w->network, machine, &sizes) + own_floats(w) * (int64_t)sizeof(float);
+}
+
+static bool open_writer(writer *w, const bm_machine *machine, bm_error *err) {
+    if (!bm_pass_check_length(w->network, w->cache.capacity, err) ||
+        !bm_workspace_open(&w->space, machine, reserve_of(w, machine), "running this model", err) ||
+        !bm_loader_open(&w->loader, w->network, &w->space, true, err) ||
+        !(w->logits = bm_take(&w->space, own_floats(w), err)))
+        return false;
+    w->loader.left_free = activation_bytes(w);
+    w->cache.memory = w->logits + w->sequences * w->logit_rows * w->network->vocabulary;
+    return true;
+}
+
+static void close_writer(writer *w) {
+    bm_give(&w->space, w->logits);
+    bm_loader_close(&w->loader);
+    bm_workspace_close(&w->space);
+}
+
+static bool check_finite(const writer *w, int64_t rows, bm_error *err) {
+    for (int64_t i = 0; i < rows * w->network->vocabulary; i++)
+        if (!isfinite(w->logits[i]))
+            return bm_fail(err, BITMILL_ERROR_INPUT,
+                           "%s: its logits are not finite, so its weights or scales are damaged; try bitmill check",
+                           w->network->source->store->path);
+    return true;
+}
+
+/* Runs `length` more tokens of each sequence from `position`, and takes the logits of the last `wanted` rows. */
+static bool feed(writer *w, const int32_t *ids, int64_t position, int64_t length, int64_t wanted, bm_error *err) {
+    w->cache.position = position;
+    bm_pass pass = {&w->loader, ids, w->sequences, length, .cache = &w->cache};
+    bm_tape last = {0};
+    bool ok = bm_pass_run(&pass, err) && bm_tape_tail(&last, pass.state, wanted, err) &&
+              (!wanted || bm_head_logits(&w->loader, &last, w->logits, err)) && check_finite(w, wanted, err);
+    bm_tape_close(&last);
+    bm_pass_end(&pass);
+    return ok;
+}
+
+/* ---- The likeliest continuation ---- */
+
+static int32_t likeliest(const float *logits, int64_t vocabulary) {
+    int32_t best = 0;
+    for (float top = bm_largest(logits, vocabulary); logits[best] != top;)
+        best++;
+    return best;
+}
+
+static bool is_among(int32_t id, const bm_tokens *tokens) {
+    for (size_t i = 0; i < tokens->count; i++)
+        if (tokens->items[i] == id)
+            return true;
+    return false;
+}
+
+/* Settles the open place of the block about which the model is surest. `open` has an item for each. */
+static void settle_surest(writer *w, int32_t *block, bool *open, int32_t mask) {
+    int64_t vocabulary = w->network->vocabulary, surest = -1;
+    int32_t token = 0;
+    float least_sum = INFINITY;
+    for (int64_t i = 0; i < w->network->block; i++) {
+        float *logits = w->logits + i * vocabulary;
+        if (!open[i])
+            continue;
+        logits[mask] = -INFINITY;
+        int32_t best = likeliest(logits, vocabulary);
+        float sum = bm_exponentiate(logits, logits, logits[best], vocabulary);
+        if (surest < 0 || sum < least_sum)
+            surest = i, token = best, least_sum = sum;
+    }
+    if (surest >= 0) {
+        block[surest] = token;
+        open[surest] = false;
+    }
+}
+
+/* Fills the rest of the block in which position `known` lies. The cache holds the tokens before `*cached`. */
+static bool fill_block(writer *w, int32_t *ids, int64_t known, int64_t *cached, int32_t mask, bm_error *err) {
+    int64_t size = w->network->block, first = bm_round_down(known, size);
+    bool *open = bm_allocate_zeroed(size, sizeof *open, err);
+    bool ok = open && (*cached == first || feed(w, ids + *cached, *cached, first - *cached, 0, err));
+    *cached = first;
+    for (int64_t i = known; ok && i < first + size; i++) {
+        ids[i] = mask;
+        open[i - first] = true;
+    }
+    for (int64_t i = known; ok && i < first + size; i++)
+        if ((ok = feed(w, ids + first, first, size, size, err)))
+            settle_surest(w, ids + first, open, mask);
+    free(open);
+    return ok;
+}
+
+static bool extend(writer *w, int32_t *ids, bm_tokens *tokens, int64_t end, const bm_tokens *stops, bm_error *err) {
+    bm_observer *observer = w->space.machine->observer;
+    int64_t size = w->network->block, cached = 0, filled = (int64_t)tokens->count;
+    int32_t mask = size ? bm_mask_token(w->network, observer) : 0;
+    bm_progress_start(observer, "writing", "tokens", end - filled);
+    for (int64_t at = filled; at < end; at++) {
+        if (at == filled && size) {
+            if (!fill_block(w, ids, at, &cached, mask, err))
+                return false;
+            filled = cached + size;
+        } else if (at == filled) {
+            if (!feed(w, ids + cached, cached, at - cached, 1, err))
+                return false;
+            cached = at;
+            ids[filled++] = likeliest(w->logits, w->network->vocabulary);
+        }
+        if (!bm_tokens_append(tokens, ids[at], err) || !bm_progress_add(observer, 1, err))
+            return false;
+        if (is_among(ids[at], stops))
+            break;
+    }
+    return true;
+}
+
+bool bm_continue(const bm_network *network, const bm_machine *machine, bm_tokens *tokens, int64_t most,
+                 const bm_tokens *stops, bm_error *err) {
+    int64_t prompt = (int64_t)tokens->count, size = bm_max(network->block, 1);
+    writer w = {network, 1, bm_max(prompt, size), size, .cache.capacity = bm_round_up(prompt + most, size)};
+    int32_t *ids = bm_allocate(w.cache.capacity, sizeof *ids, err);
+    if (ids)
+        memcpy(ids, tokens->items, (size_t)prompt * sizeof *ids);
+    bool ok = ids && open_writer(&w, machine, err) && extend(&w, ids, tokens, prompt + most, stops, err);
+    close_writer(&w);
+    free(ids);
+    return ok;
+}
+
+/* ---- Samples ---- */
+
+typedef struct {
+    writer *writer;
+    int32_t *latest; /* [sequences] */
+    int64_t position;
+} drawing;
+
+static uint64_t seed_of(int64_t sequence, int64_t position) {
+    return (uint64_t)sequence << 32 | (uint64_t)position;
+}
+
+static bool draw(void *context, int64_t sequence, int worker, bm_error *err) {
+    (void)worker, (void)err;
+    const drawing *work = context;
+    int64_t vocabulary = work->writer->network->vocabulary;
+    float *masses = work->writer->logits + sequence * vocabulary;
+    int32_t drawn = likeliest(masses, vocabulary); /* stands if rounding lets the walk below run off the end */
+    uint64_t seed = seed_of(sequence, work->position);
+    double left = bm_random(&seed) * bm_exponentiate(masses, masses, masses[drawn], vocabulary);
+    for (int32_t id = 0; id < vocabulary && left >= 0; id++)
+        if ((left -= masses[id]) < 0)
+            drawn = id;
+    work->latest[sequence] = drawn;
+    return true;
+}
+
+static int32_t first_token(int64_t sequence, int64_t vocabulary, const bm_tokenizer *tokenizer) {
+    uint64_t seed = seed_of(sequence, 0);
+    int32_t id = 0;
+    for (int tries = 0; !tries || (tokenizer && bm_tokenizer_is_special(tokenizer, id) && tries < 100); tries++)
+        id = (int32_t)(bm_random(&seed) * (double)vocabulary);
+    return id;
+}
+
+/* `ids` is [sequences][capacity], and then room for one more token of each. */
+static bool write_samples(writer *w, const bm_tokenizer *tokenizer, int32_t *ids, bm_error *err) {
+    const bm_machine *machine = w->space.machine;
+    int64_t length = w->cache.capacity;
+    drawing work = {w, ids + w->sequences * length, 0};
+    for (int64_t s = 0; s < w->sequences; s++)
+        work.latest[s] = first_token(s, w->network->vocabulary, tokenizer);
+    bm_progress_start(machine->observer, "writing calibration text", "tokens", w->sequences * length);
+    for (; work.position < length; work.position++) {
+        if (work.position && (!feed(w, work.latest, work.position - 1, 1, w->sequences, err) ||
+                              !bm_pool_run(machine->pool, w->sequences, draw, &work, err)))
+            return false;
+        for (int64_t s = 0; s < w->sequences; s++)
+            ids[s * length + work.position] = work.latest[s];
+        if (!bm_progress_add(machine->observer, w->sequences, err))
+            return false;
+    }
+    return true;
+}
+
+bool bm_sample_windows(const bm_network *network, const bm_machine *machine, const bm_tokenizer *tokenizer,
+                       int64_t count, int64_t length, bm_windows *windows, bm_error *err) {
+    const char *path = network->source->store->path;
+    if (network->block)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s: a diffusion model is too slow at writing its own calibration text; pass --text FILE", path);
+    int64_t sample = bm_ceil_div(length, bm_ceil_div(length, SAMPLE_TOKENS));
+    writer w = {network, bm_ceil_div(count * length, sample), 1, 1, .cache.capacity = sample};
+    int64_t weights = network->floats * (int64_t)sizeof(float);
+    int64_t needed = bm_workspace_bytes(machine, reserve_of(&w, machine) + weights + activation_bytes(&w));
+    if (needed > bm_machine_room(machine))
+        return bm_fail(err, BITMILL_ERROR_MEMORY,
+                       "%s: to write its own calibration text at a useful speed it must be whole in memory, which "
+                       "takes about %s; pass --text FILE with about %s tokens of varied text, or raise --memory",
+                       path, bm_show_memory(needed + machine->memory - bm_machine_room(machine) + 16 * BM_MIB).text,
+                       bm_show_count(count * length).text);
+    *windows = (bm_windows){bm_allocate(w.sequences * (sample + 1), sizeof(int32_t), err), count, length};
+    bool ok = windows->ids && open_writer(&w, machine, err) && write_samples(&w, tokenizer, windows->ids, err);
+    close_writer(&w);
+    if (!ok) {
+        free(windows->ids);
+        *windows = (bm_windows){0};
+    }
+    return ok;
+}

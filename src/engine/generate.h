@@ -1,0 +1,16 @@
+/* Making text, with a cache of the tokens so far. Weights stay in memory as far as there is room. */
+#pragma once
+
+#include "base/machine.h"
+#include "engine/network.h"
+#include "engine/text/corpus.h"
+
+/* Appends to `tokens`, which is not empty, the likeliest continuation: `most` tokens, or fewer and then one of `stops`.
+ * A diffusion model fills a block at a time, its surest mask first. */
+bool bm_continue(const bm_network *network, const bm_machine *machine, bm_tokens *tokens, int64_t most,
+                 const bm_tokens *stops, bm_error *err);
+
+/* Has the model write calibration text: windows made of short samples at temperature 1, each from one random token that
+ * `tokenizer` (which may be NULL) does not call special. Fails, asking for --text, unless all weights fit in memory. */
+bool bm_sample_windows(const bm_network *network, const bm_machine *machine, const bm_tokenizer *tokenizer,
+                       int64_t count, int64_t length, bm_windows *windows, bm_error *err);

@@ -1,0 +1,30 @@
+/* Brings a network's operands into memory as F32, whatever their encoding, using all threads. */
+#pragma once
+
+#include "engine/network.h"
+#include "engine/workspace.h"
+#include "source/reader.h"
+
+/* Zero-initialised means closed. */
+typedef struct bm_loader {
+    const bm_network *network;
+    bm_workspace *space;
+    bm_reader **readers; /* one for each thread */
+    float **kept;        /* by operand; NULL unless it keeps what it has loaded */
+    int64_t kept_bytes;
+    int64_t left_free; /* spare bytes that it does not fill; the caller may set them */
+} bm_loader;
+
+/* What its readers come to hold. This is part of the workspace's reserve. */
+int64_t bm_loader_bytes(const bm_network *network, const bm_machine *machine);
+
+/* With `keep`, operands stay in memory as long as there is room, for jobs that pass through the network often. */
+bool bm_loader_open(bm_loader *loader, const bm_network *network, bm_workspace *space, bool keep, bm_error *err);
+void bm_loader_close(bm_loader *loader);
+
+/* Gives NULL in `values` for no operand. Each load is followed by bm_unload, even if it fails. */
+bool bm_load(bm_loader *loader, const bm_operand *operand, float **values, bm_error *err);
+void bm_unload(bm_loader *loader, const bm_operand *operand, float *values);
+
+/* Reads an operand into memory of the caller's. */
+bool bm_load_into(const bm_loader *loader, const bm_operand *operand, float *values, bm_error *err);

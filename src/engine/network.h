@@ -1,0 +1,110 @@
+/* A model's forward pass as data: stages of steps, each step making one activation from earlier ones. It is built from
+ * headers alone, so every shape is checked, and the memory known, before a weight is read. pass.h runs it. */
+#pragma once
+
+#include "matrix/algebra.h"
+#include "matrix/vector.h"
+#include "source/source.h"
+
+/* Numbers that a step reads from the checkpoint, seen as [rows][cols]. */
+typedef struct bm_operand {
+    const bm_weight *weight;
+    bm_matrix matrix; /* the same elements, perhaps in another shape */
+    int64_t rows, cols;
+    int64_t first_row; /* within the module's matrix, of which a grouped projection or the head uses a part at a time */
+    int32_t expert;    /* -1 unless it is a routed expert's */
+    int32_t bound;     /* if not 0, the values are places below this */
+    int64_t id;        /* counts the network's operands */
+} bm_operand;
+
+/* An activation: `width` floats a token. Zero-initialised, it is absent. */
+typedef struct bm_value {
+    int32_t id; /* BM_STAGE_INPUT, or one more for each step of its stage */
+    int64_t width;
+} bm_value;
+
+enum { BM_STAGE_INPUT = 1, BM_STEP_INPUTS = 6, BM_STEP_CONSTANTS = 2, BM_LONGEST_SEQUENCE = 1 << 24 };
+
+/* What a computation is given: consecutive tokens of one sequence. */
+typedef struct bm_passage {
+    bm_view in[BM_STEP_INPUTS]; /* an input with history starts at position 0, and the others at `start` */
+    bm_view out;
+    int64_t start;
+    const int32_t *ids;
+    int64_t part;
+    const void *settings;
+    const float *constants[BM_STEP_CONSTANTS];
+    float *state; /* this part's: zero at position 0, and kept from one span to the next */
+    float *scratch;
+} bm_passage;
+
+typedef struct bm_linear {
+    const bm_operand *matrix, *bias; /* the bias may be NULL */
+} bm_linear;
+
+typedef enum bm_step_kind {
+    BM_STEP_COMPUTE, /* anything without a matrix */
+    BM_STEP_LINEAR,  /* out = onto + gain (W x + bias) */
+    BM_STEP_EXPERTS  /* out = onto + gain Σ share · expert(x), over each token's chosen experts */
+} bm_step_kind;
+
+/* The inputs of the last two kinds. `onto` may be absent. */
+enum { BM_IN_X, BM_IN_ONTO, BM_IN_CHOICES, BM_IN_SHARES };
+
+/* What a runtime would keep of a step's output in its KV cache. */
+enum { BM_CACHED_KEYS = 1, BM_CACHED_VALUES = 2 };
+
+typedef struct bm_step {
+    bm_step_kind kind;
+    bm_value in[BM_STEP_INPUTS], out;
+    unsigned last_reader; /* bit i: no later step reads input i */
+    unsigned cached;
+
+    void (*compute)(const bm_passage *span);
+    const void *settings;
+    const bm_operand *constants[BM_STEP_CONSTANTS]; /* each may be NULL */
+    int64_t parts;    /* independent tasks in a whole sequence, such as heads; 0 if each token is independent */
+    unsigned history; /* bit i: it looks back at earlier tokens of input i */
+    int64_t state;    /* floats that each part carries along a sequence */
+    int64_t scratch, scratch_per_position; /* floats */
+    bool chooses_experts;
+
+    const bm_linear *linears; /* one, or [experts][BM_PROJECTION_COUNT] */
+    int32_t experts;
+    float gain;
+    bm_glu glu;
+} bm_step;
+
+/* Its output is its last step's, or its input if it has none. */
+typedef struct bm_stage {
+    int32_t layer; /* -1 for the first stage and the last, which lead from the embedding and to the head */
+    BM_LIST(bm_step) steps;
+} bm_stage;
+
+typedef struct bm_network {
+    const bm_source *source;
+    bm_stage *stages;
+    int32_t stage_count;
+    const bm_operand *embedding;
+    const bm_operand **head; /* in slices of the vocabulary */
+    int64_t head_slices;
+    float logit_scale;
+    int64_t vocabulary, hidden;
+    int64_t longest; /* the most positions for which its position encoding is fixed */
+    int64_t block;   /* a diffusion model's block of tokens; 0 for one that predicts the next token */
+    int64_t operand_count;
+    int64_t floats;        /* in all operands but the embedding */
+    int64_t active_floats; /* in the matrices that one token meets, the head aside */
+    bm_arena arena;
+} bm_network;
+
+/* Whether bitmill has a forward pass for the model's type. */
+bool bm_network_supported(const bm_source *source);
+
+/* Borrows the source. Fails if a tensor is missing or misshapen, or if a layer holds one that the pass would ignore. */
+bm_network *bm_network_build(const bm_source *source, bm_error *err);
+void bm_network_free(bm_network *network);
+
+static inline int64_t bm_operand_floats(const bm_operand *operand) {
+    return operand ? operand->rows * operand->cols : 0;
+}

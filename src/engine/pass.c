@@ -1,0 +1,125 @@
+#include "base/sizes.h"
+#include "engine/head.h"
+#include "engine/step.h"
+
+#include <stdlib.h>
+
+static const struct {
+    bool (*run)(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bm_error *err);
+    int64_t (*floats)(const bm_pass *pass, const bm_step *step, int threads);
+} KINDS[] = {
+    [BM_STEP_COMPUTE] = {bm_run_compute, bm_compute_floats},
+    [BM_STEP_LINEAR] = {bm_run_linear, bm_linear_floats},
+    [BM_STEP_EXPERTS] = {bm_run_experts, bm_experts_floats},
+};
+
+int64_t bm_pass_bytes(const bm_network *network, const bm_machine *machine, const bm_pass *pass) {
+    int64_t floats = 0;
+    for (int32_t s = 0; s < network->stage_count; s++)
+        for (size_t i = 0; i < network->stages[s].steps.count; i++) {
+            const bm_step *step = &network->stages[s].steps.items[i];
+            floats = bm_max(floats, KINDS[step->kind].floats(pass, step, bm_pool_size(machine->pool)));
+        }
+    int64_t head = bm_head_bytes(network, machine, pass->sequences * pass->length, 1);
+    return bm_max(floats * (int64_t)sizeof(float), head) + bm_loader_bytes(network, machine);
+}
+
+bool bm_pass_check_length(const bm_network *network, int64_t length, bm_error *err) {
+    if (length > network->longest)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s: bitmill runs this model on at most %lld tokens at a time, not %lld; ask for fewer",
+                       network->source->store->path, (long long)network->longest, (long long)length);
+    return true;
+}
+
+/* ---- The embedding ---- */
+
+typedef struct {
+    const bm_pass *pass;
+    const int32_t *ids;
+    bm_view out;
+} embedding;
+
+static bool embed_token(void *context, int64_t index, int worker, bm_error *err) {
+    const embedding *work = context;
+    const bm_loader *loader = work->pass->loader;
+    return bm_read_values(loader->readers[worker], &loader->network->embedding->matrix, work->ids[index], 1,
+                          bm_view_at(work->out, index, 0), NULL, err);
+}
+
+static bool embed_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    const bm_pass *pass = context;
+    embedding work = {pass, pass->ids + first, views[0]};
+    return bm_pool_run(pass->loader->space->machine->pool, views[0].rows, embed_token, &work, err);
+}
+
+bool bm_pass_begin(bm_pass *pass, bm_error *err) {
+    pass->streams = pass->streams ? pass->streams : 1;
+    bm_tape *first = &pass->state[0];
+    bool ok =
+        bm_tape_open(first, pass->loader->space, pass->sequences * pass->length, pass->loader->network->hidden, err) &&
+        bm_sweep_run(&(bm_sweep){{first}, .writes = 1}, embed_stretch, pass, err);
+    for (int s = 1; ok && s < pass->streams; s++)
+        ok = bm_tape_copy(&pass->state[s], first, err);
+    return ok;
+}
+
+/* ---- Stages ---- */
+
+static void close_all(bm_tape *tapes, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        bm_tape_close(&tapes[i]);
+}
+
+/* `values` is [value's id][stream]. */
+static bool run_steps(bm_pass *pass, const bm_stage *stage, bm_tape *values, bm_error *err) {
+    int32_t last_x = 0;
+    for (size_t at = 0; at < stage->steps.count; at++) {
+        const bm_step *step = &stage->steps.items[at];
+        bm_step_tapes tapes = {.out = values + step->out.id * pass->streams};
+        for (int i = 0; i < BM_STEP_INPUTS; i++)
+            tapes.in[i] = values + step->in[i].id * pass->streams;
+        tapes.same_inputs = step->in[BM_IN_X].id == last_x;
+        if (step->kind != BM_STEP_COMPUTE)
+            last_x = step->kind == BM_STEP_LINEAR ? step->in[BM_IN_X].id : 0;
+        if (!KINDS[step->kind].run(pass, step, &tapes, err))
+            return false;
+        for (unsigned i = 0; i < BM_STEP_INPUTS; i++)
+            if (step->last_reader >> i & 1)
+                close_all(tapes.in[i], pass->streams);
+        if (pass->hook.output && !pass->hook.output(pass->hook.context, stage->layer, step, tapes.out, err))
+            return false;
+    }
+    return true;
+}
+
+bool bm_pass_run_stage(bm_pass *pass, bm_error *err) {
+    const bm_stage *stage = &pass->loader->network->stages[pass->stage++];
+    int64_t last = BM_STAGE_INPUT + (int64_t)stage->steps.count, count = (last + 1) * pass->streams;
+    bm_tape *values = bm_allocate_zeroed(count, sizeof *values, err);
+    if (!values)
+        return false;
+    for (int s = 0; s < pass->streams; s++)
+        values[BM_STAGE_INPUT * pass->streams + s] = bm_tape_move(&pass->state[s]);
+    bool ok = run_steps(pass, stage, values, err);
+    for (int s = 0; s < pass->streams; s++)
+        pass->state[s] = bm_tape_move(&values[last * pass->streams + s]);
+    close_all(values, count);
+    free(values);
+    return ok;
+}
+
+bool bm_pass_run(bm_pass *pass, bm_error *err) {
+    bool ok = bm_pass_begin(pass, err);
+    while (ok && !bm_pass_done(pass)) {
+        bool counts = !pass->cache && pass->loader->network->stages[pass->stage].layer >= 0;
+        ok = bm_pass_run_stage(pass, err) && bm_progress_add(pass->loader->space->machine->observer, counts, err);
+    }
+    return ok;
+}
+
+void bm_pass_end(bm_pass *pass) {
+    close_all(pass->state, BM_MAX_STREAMS);
+    pass->stage = 0;
+    pass->cache_used = 0;
+}

@@ -1,0 +1,85 @@
+/* A forward pass, a stage at a time: every token goes through one step before any goes through the next, so each weight
+ * is read once, and only one matrix is in memory.
+ *
+ * A pass may carry several streams of the same tokens. They differ by what a hook does to the matrices that each meets:
+ * tuned rounding leaves stream 0 as it is and rounds them for stream 1, and a probe disturbs some for each stream. */
+#pragma once
+
+#include "engine/loader.h"
+#include "engine/tape.h"
+
+enum { BM_MAX_STREAMS = 16 };
+
+/* One matrix about to meet its inputs. Arrays have an item for each stream. */
+typedef struct bm_product {
+    const bm_operand *matrix;
+    const float *bias;   /* or NULL */
+    const bm_tape *in;   /* [rows][matrix.cols]; an expert's may have no rows */
+    bool same_inputs;    /* as the product before had */
+    const bm_step *step; /* that it belongs to */
+
+    /* A routed expert's; otherwise NULL. Rows from `routed[stream]` on are guests, whose share is 0. */
+    const int32_t *const *tokens; /* each row's token */
+    const float *const *shares;
+    const int64_t *routed;
+    const bm_tape *layer_in; /* the inputs of all the layer's experts: every token's */
+
+    /* If step.gain · share · (W x + bias) is to be added to the token's row of a running sum, that sum; otherwise NULL.
+     * The streams before the current one have been added to already. */
+    const bm_tape *sums;
+} bm_product;
+
+/* Either function may be NULL. */
+typedef struct bm_hook {
+    void *context;
+
+    /* Called for each stream in turn, with the source's values. For any stream but 0, it may change them. */
+    bool (*product)(void *context, const bm_product *product, int stream, float *values, bm_error *err);
+
+    /* After each step, with its output in each stream. */
+    bool (*output)(void *context, int32_t layer, const bm_step *step, const bm_tape *out, bm_error *err);
+} bm_hook;
+
+/* What a pass with one stream remembers of earlier tokens, so that the next can go on from them. */
+typedef struct bm_cache {
+    float *memory;    /* bm_cache_floats of them */
+    int64_t capacity; /* positions in each sequence */
+    int64_t position; /* of the next pass's first token; the caller moves it on */
+} bm_cache;
+
+int64_t bm_cache_floats(const bm_network *network, int64_t sequences, int64_t capacity);
+
+/* The caller fills the first part and zeroes the rest. */
+typedef struct bm_pass {
+    bm_loader *loader;
+    const int32_t *ids; /* [sequences][length], each below the vocabulary */
+    int64_t sequences, length;
+    int streams;      /* 0 means 1 */
+    bool one_routing; /* all streams take the experts that stream 0 chooses, so that their rows pair up */
+    int64_t guests;   /* an expert with fewer tokens than this is also shown others, which it does not affect */
+    bm_hook hook;
+    bm_cache *cache; /* or NULL */
+
+    int32_t stage;                 /* the next to run */
+    bm_tape state[BM_MAX_STREAMS]; /* its input; in the end, the head's. The caller may change them between stages */
+    int64_t cache_used;
+} bm_pass;
+
+/* The reserve that a pass and a reading of its head take, the loader's included. Only `pass`'s sizes, and its cache's
+ * capacity, are read. */
+int64_t bm_pass_bytes(const bm_network *network, const bm_machine *machine, const bm_pass *pass);
+
+/* Fails, saying why, if the network cannot run sequences of this length. */
+bool bm_pass_check_length(const bm_network *network, int64_t length, bm_error *err);
+
+/* Embeds the tokens, in every stream. bm_pass_end follows, whatever happens. */
+bool bm_pass_begin(bm_pass *pass, bm_error *err);
+bool bm_pass_run_stage(bm_pass *pass, bm_error *err);
+
+static inline bool bm_pass_done(const bm_pass *pass) {
+    return pass->stage == pass->loader->network->stage_count;
+}
+
+/* Begins, and runs all stages. Each layer counts as one unit of progress unless there is a cache. */
+bool bm_pass_run(bm_pass *pass, bm_error *err);
+void bm_pass_end(bm_pass *pass);

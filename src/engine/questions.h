@@ -1,0 +1,21 @@
+/* What a model is asked about windows of text: the next token at each position, or for a diffusion model the tokens
+ * behind masks. */
+#pragma once
+
+#include "engine/network.h"
+#include "engine/text/corpus.h"
+
+typedef struct bm_questions {
+    int32_t *ids;       /* [windows][length]: what the model reads */
+    int32_t *positions; /* [count]: the places in `ids` whose logits are scored, in order */
+    int32_t *targets;   /* [count]: the right answers */
+    int64_t windows, length, count;
+} bm_questions;
+
+/* A diffusion model has a quarter of its tokens masked, the same ones in every run. */
+bool bm_questions_make(bm_questions *questions, const bm_network *network, const bm_windows *windows,
+                       bm_observer *observer, bm_error *err);
+void bm_questions_free(bm_questions *questions);
+
+/* A diffusion model's mask. */
+int32_t bm_mask_token(const bm_network *network, bm_observer *observer);

@@ -1,0 +1,133 @@
+/* Steps without a matrix: cutting them into spans for the threads, and keeping what a cache needs. */
+#include "base/sizes.h"
+#include "engine/step.h"
+
+enum { PIECE = 64, OUT = BM_STEP_INPUTS }; /* tokens in a task, where they are independent; the output's view */
+
+/* A step's cache is, for each sequence, [capacity][width] for each input with history and then its parts' states. */
+static int64_t history_floats(const bm_step *step, unsigned before_input, int64_t capacity) {
+    int64_t floats = 0;
+    for (unsigned i = 0; i < before_input; i++)
+        floats += step->history >> i & 1 ? capacity * step->in[i].width : 0;
+    return floats;
+}
+
+static int64_t remembered_floats(const bm_step *step, int64_t capacity) {
+    return history_floats(step, BM_STEP_INPUTS, capacity) + step->parts * step->state;
+}
+
+int64_t bm_cache_floats(const bm_network *network, int64_t sequences, int64_t capacity) {
+    int64_t floats = 0;
+    for (int32_t s = 0; s < network->stage_count; s++)
+        for (size_t i = 0; i < network->stages[s].steps.count; i++)
+            floats += remembered_floats(&network->stages[s].steps.items[i], capacity);
+    return floats * sequences;
+}
+
+/* A thread's scratch, then a state for when there is no cache. */
+static int64_t worker_floats(const bm_pass *pass, const bm_step *step) {
+    int64_t positions = pass->cache ? pass->cache->capacity : pass->length;
+    return bm_round_up(step->scratch + step->scratch_per_position * positions + step->state, 16);
+}
+
+int64_t bm_compute_floats(const bm_pass *pass, const bm_step *step, int threads) {
+    int64_t width = step->out.width, floats = threads * worker_floats(pass, step);
+    for (int i = 0; i < BM_STEP_INPUTS; i++)
+        width += step->in[i].width;
+    for (int i = 0; i < BM_STEP_CONSTANTS; i++)
+        floats += bm_operand_floats(step->constants[i]);
+    return floats + bm_sweep_floats(pass->sequences * pass->length, width, pass->length);
+}
+
+typedef struct {
+    const bm_pass *pass;
+    const bm_step *step;
+    float *constants[BM_STEP_CONSTANTS], *scratch;
+    const bm_view *views;   /* of the current stretch */
+    int64_t first_sequence; /* in it */
+    int64_t tasks;          /* in a sequence */
+} computation;
+
+/* Where a sequence's history of an input starts; for BM_STEP_INPUTS, its states. */
+static float *remembered(const computation *work, int64_t sequence, unsigned input) {
+    const bm_cache *cache = work->pass->cache;
+    return cache->memory + work->pass->cache_used +
+           (work->first_sequence + sequence) * remembered_floats(work->step, cache->capacity) +
+           history_floats(work->step, input, cache->capacity);
+}
+
+static bool compute_span(void *context, int64_t index, int worker, bm_error *err) {
+    (void)err;
+    const computation *work = context;
+    const bm_pass *pass = work->pass;
+    const bm_step *step = work->step;
+    int64_t sequence = index / work->tasks, task = index % work->tasks, origin = sequence * pass->length;
+    int64_t first = step->parts ? 0 : task * PIECE;
+    int64_t count = step->parts ? pass->length : bm_min(PIECE, pass->length - first);
+    int64_t known = pass->cache ? pass->cache->position : 0, own = worker_floats(pass, step);
+    bm_passage span = {.out = bm_view_rows(work->views[OUT], origin + first, count),
+                       .start = known + first,
+                       .ids = pass->ids + work->first_sequence * pass->length + origin + first,
+                       .part = task,
+                       .settings = step->settings,
+                       .scratch = work->scratch + worker * own};
+    memcpy(span.constants, work->constants, sizeof span.constants);
+    for (unsigned i = 0; i < BM_STEP_INPUTS; i++) {
+        if (!step->in[i].id)
+            continue;
+        if (!(step->history >> i & 1))
+            span.in[i] = bm_view_rows(work->views[i], origin + first, count);
+        else if (pass->cache)
+            span.in[i] = bm_view_of(remembered(work, sequence, i), known + pass->length, step->in[i].width);
+        else
+            span.in[i] = bm_view_rows(work->views[i], origin, pass->length);
+    }
+    span.state = pass->cache ? remembered(work, sequence, BM_STEP_INPUTS) + task * step->state
+                             : span.scratch + own - step->state;
+    if (!known)
+        memset(span.state, 0, (size_t)step->state * sizeof(float));
+    step->compute(&span);
+    return true;
+}
+
+static bool compute_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    computation *work = context;
+    const bm_pass *pass = work->pass;
+    int64_t sequences = views[OUT].rows / pass->length;
+    work->views = views;
+    work->first_sequence = first / pass->length;
+    for (unsigned i = 0; pass->cache && i < BM_STEP_INPUTS; i++)
+        for (int64_t s = 0; work->step->history >> i & 1 && views[i].data && s < sequences; s++)
+            memcpy(remembered(work, s, i) + pass->cache->position * views[i].cols,
+                   bm_view_at(views[i], s * pass->length, 0), (size_t)(pass->length * views[i].cols) * sizeof(float));
+    return bm_pool_run(pass->loader->space->machine->pool, sequences * work->tasks, compute_span, work, err);
+}
+
+static bool compute_stream(computation *work, const bm_step_tapes *tapes, int stream, bm_error *err) {
+    const bm_pass *pass = work->pass;
+    bm_tape *out = &tapes->out[stream];
+    if (stream && pass->one_routing && work->step->chooses_experts)
+        return bm_tape_copy(out, &tapes->out[0], err);
+    bm_sweep sweep = {.tapes[OUT] = out, .writes = 1 << OUT, .multiple = pass->length};
+    for (int i = 0; i < BM_STEP_INPUTS; i++)
+        sweep.tapes[i] = &tapes->in[i][stream];
+    return bm_tape_open(out, pass->loader->space, pass->sequences * pass->length, work->step->out.width, err) &&
+           bm_sweep_run(&sweep, compute_stretch, work, err);
+}
+
+bool bm_run_compute(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bm_error *err) {
+    bm_workspace *space = pass->loader->space;
+    computation work = {pass, step, .tasks = step->parts ? step->parts : bm_ceil_div(pass->length, PIECE)};
+    work.scratch = bm_take(space, bm_pool_size(space->machine->pool) * worker_floats(pass, step), err);
+    bool ok = work.scratch != NULL;
+    for (int i = 0; ok && i < BM_STEP_CONSTANTS; i++)
+        ok = bm_load(pass->loader, step->constants[i], &work.constants[i], err);
+    for (int s = 0; ok && s < pass->streams; s++)
+        ok = compute_stream(&work, tapes, s, err);
+    for (int i = 0; i < BM_STEP_CONSTANTS; i++)
+        bm_unload(pass->loader, step->constants[i], work.constants[i]);
+    bm_give(space, work.scratch);
+    if (pass->cache)
+        pass->cache_used += pass->sequences * remembered_floats(step, pass->cache->capacity);
+    return ok;
+}

@@ -1,0 +1,87 @@
+/* Steps with one matrix, and the place where every matrix passes the hook. */
+#include "base/sizes.h"
+#include "engine/step.h"
+
+int64_t bm_linear_floats(const bm_pass *pass, const bm_step *step, int threads) {
+    (void)threads;
+    const bm_operand *matrix = step->linears->matrix;
+    return bm_operand_floats(matrix) + matrix->rows +
+           bm_sweep_floats(pass->sequences * pass->length, matrix->rows + matrix->cols, 0);
+}
+
+static bool clear_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    (void)context, (void)first, (void)err;
+    memset(views[0].data, 0, (size_t)(views[0].rows * views[0].cols) * sizeof(float));
+    return true;
+}
+
+bool bm_open_sums(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bool zeroed, bm_error *err) {
+    bool ok = true;
+    for (int s = 0; ok && s < pass->streams; s++) {
+        bm_tape *out = &tapes->out[s], *onto = &tapes->in[BM_IN_ONTO][s];
+        if (!onto->space)
+            ok = bm_tape_open(out, pass->loader->space, pass->sequences * pass->length, step->out.width, err) &&
+                 (!zeroed || bm_sweep_run(&(bm_sweep){{out}, .writes = 1}, clear_stretch, NULL, err));
+        else if (step->last_reader >> BM_IN_ONTO & 1)
+            *out = bm_tape_move(onto);
+        else
+            ok = bm_tape_copy(out, onto, err);
+    }
+    return ok;
+}
+
+bool bm_each_stream(bm_pass *pass, const bm_linear *linear, bm_product *product, bm_apply *apply, void *context,
+                    bm_error *err) {
+    const bm_hook *hook = &pass->hook;
+    float *values = NULL, *bias = NULL;
+    bool ok = bm_load(pass->loader, linear->matrix, &values, err) && bm_load(pass->loader, linear->bias, &bias, err);
+    product->matrix = linear->matrix;
+    product->bias = bias;
+    for (int s = 0; ok && s < pass->streams; s++) {
+        if (hook->product)
+            ok = (s < 2 || bm_load_into(pass->loader, linear->matrix, values, err)) &&
+                 hook->product(hook->context, product, s, values, err);
+        ok = ok && apply(context, product, s, values, err);
+    }
+    bm_unload(pass->loader, linear->matrix, values);
+    bm_unload(pass->loader, linear->bias, bias);
+    return ok;
+}
+
+typedef struct {
+    bm_pool *pool;
+    bm_view weights;
+    const float *bias;
+    float gain;
+    bool adding;
+} multiplication;
+
+static bool multiply_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    (void)first, (void)err;
+    const multiplication *work = context;
+    bm_view out = views[1];
+    bm_multiply(work->pool, work->gain, views[0], bm_view_transpose(work->weights), work->adding ? 1 : 0, out);
+    for (int64_t t = 0; work->bias && t < out.rows; t++)
+        bm_accumulate(bm_view_at(out, t, 0), work->bias, work->gain, out.cols);
+    return true;
+}
+
+bool bm_multiply_tape(const bm_product *product, int stream, const float *values, float gain, bool adding,
+                      const bm_tape *out, bm_error *err) {
+    multiplication work = {out->space->machine->pool, bm_view_of(values, product->matrix->rows, product->matrix->cols),
+                           product->bias, gain, adding};
+    bm_sweep sweep = {{&product->in[stream], out}, .writes = adding ? 0 : 1 << 1, .updates = adding ? 1 << 1 : 0};
+    return bm_sweep_run(&sweep, multiply_stretch, &work, err);
+}
+
+static bool apply(void *context, const bm_product *product, int stream, const float *values, bm_error *err) {
+    const bm_tape *out = context;
+    return bm_multiply_tape(product, stream, values, product->step->gain, product->sums != NULL, &out[stream], err);
+}
+
+bool bm_run_linear(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bm_error *err) {
+    bm_product product = {.in = tapes->in[BM_IN_X], .same_inputs = tapes->same_inputs, .step = step};
+    product.sums = step->in[BM_IN_ONTO].id ? tapes->out : NULL;
+    return bm_open_sums(pass, step, tapes, false, err) &&
+           bm_each_stream(pass, step->linears, &product, apply, tapes->out, err);
+}

@@ -1,0 +1,64 @@
+/* A tape holds one activation of every token, [rows][width]: in memory while there is room, otherwise in a nameless
+ * file under $TMPDIR. Where it lies changes no result. */
+#pragma once
+
+#include "base/file.h"
+#include "engine/workspace.h"
+#include "matrix/algebra.h"
+
+/* $TMPDIR, or else /var/tmp, since /tmp is often memory itself. */
+const char *bm_temporary_folder(void);
+
+/* Zero-initialised means closed. */
+typedef struct bm_tape {
+    bm_workspace *space;
+    int64_t rows, width;
+    float *data; /* NULL if it lies in `file` */
+    bm_file file;
+} bm_tape;
+
+/* Its rows are unspecified until written. */
+bool bm_tape_open(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err);
+void bm_tape_close(bm_tape *tape);
+
+/* Gives the tape a new owner, and leaves `from` closed. */
+bm_tape bm_tape_move(bm_tape *from);
+
+/* Opens `copy` with the rows of `tape`. */
+bool bm_tape_copy(bm_tape *copy, const bm_tape *tape, bm_error *err);
+
+/* Opens `tail` with the last `count` rows. */
+bool bm_tape_tail(bm_tape *tail, const bm_tape *tape, int64_t count, bm_error *err);
+
+/* Opens `picked` with the listed rows of `tape`. */
+bool bm_tape_gather(bm_tape *picked, const bm_tape *tape, const int32_t *rows, int64_t count, bm_error *err);
+
+/* Raises `peak` to the tape's largest magnitude. */
+bool bm_tape_peak(const bm_tape *tape, float *peak, bm_error *err);
+
+/* Threads may call these at once for different rows. */
+bool bm_tape_read(const bm_tape *tape, int64_t first, int64_t count, float *values, bm_error *err);
+bool bm_tape_write(const bm_tape *tape, int64_t first, int64_t count, const float *values, bm_error *err);
+
+/* Adds `factor` times `values` to a row. `spare` holds a row. */
+bool bm_tape_add(const bm_tape *tape, int64_t row, const float *values, float factor, float *spare, bm_error *err);
+
+/* ---- Sweeps: tapes of one length, brought into memory side by side, a stretch at a time ---- */
+
+enum { BM_SWEEP_TAPES = 32, BM_SWEEP_ROWS = 512 };
+
+typedef struct bm_sweep {
+    const bm_tape *tapes[BM_SWEEP_TAPES]; /* the first is open; NULL or closed ones get empty views */
+    unsigned writes;                      /* bit i: tape i is written, and what it held is not wanted */
+    unsigned updates;                     /* bit i: tape i is read and written */
+    int64_t multiple;                     /* of which every stretch but the last has its rows; 0 for BM_SWEEP_ROWS */
+} bm_sweep;
+
+/* `views` are in the order of the tapes and start at row `first`. The stretches depend on the shapes alone. */
+typedef bool bm_visit(void *context, int64_t first, const bm_view *views, bm_error *err);
+
+bool bm_sweep_run(const bm_sweep *sweep, bm_visit *visit, void *context, bm_error *err);
+
+/* The rows of a stretch, for tapes whose widths sum to `width`; and the most reserve that such a sweep takes. */
+int64_t bm_sweep_stretch(int64_t rows, int64_t width, int64_t multiple);
+int64_t bm_sweep_floats(int64_t rows, int64_t width, int64_t multiple);

@@ -1,0 +1,37 @@
+/* The memory of a job with a forward pass. Work in hand (a matrix, a stretch of activations) draws on a reserve that is
+ * sized before the job starts. What remains under the cap holds whatever may as well be on disk. One thread uses it. */
+#pragma once
+
+#include "base/machine.h"
+
+enum { BM_IDLE_BUFFERS = 32 };
+
+typedef struct bm_workspace {
+    const bm_machine *machine;
+    int64_t limit, held; /* bytes of all buffers, idle ones included */
+    int64_t spare;       /* bytes that may still be claimed */
+    int64_t spilled;     /* bytes of activations that went to disk so far */
+
+    /* Buffers given back, oldest first. Fresh pages cost more than most of the steps that fill them. */
+    float *idle[BM_IDLE_BUFFERS];
+    int idle_count;
+} bm_workspace;
+
+/* The memory that a workspace with this reserve needs. */
+int64_t bm_workspace_bytes(const bm_machine *machine, int64_t reserve);
+
+/* Loads the BLAS, and fails unless `reserve` bytes fit. `what` is as for bm_machine_require. */
+bool bm_workspace_open(bm_workspace *space, const bm_machine *machine, int64_t reserve, const char *what,
+                       bm_error *err);
+void bm_workspace_close(bm_workspace *space);
+
+/* A buffer from the reserve, not initialised. Giving back NULL does nothing. */
+float *bm_take(bm_workspace *space, int64_t floats, bm_error *err);
+void bm_give(bm_workspace *space, float *buffer);
+
+/* Whether a buffer of this size fits beside the reserve. If so, its room is set aside until it is released. */
+bool bm_claim(bm_workspace *space, int64_t floats);
+void bm_release(bm_workspace *space, int64_t floats);
+
+/* The bytes that a claim takes. */
+int64_t bm_claim_bytes(int64_t floats);

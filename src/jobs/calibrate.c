@@ -1,0 +1,69 @@
+#include "jobs/forward.h"
+#include "report/forward.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <unistd.h>
+
+/* Statistics and weights have one suffix, so even --force replaces only statistics. */
+static bool check_output(const bm_call *call, bm_arena *arena, bm_error *err) {
+    bm_path_kind kind = bm_path_kind_of(call->output);
+    const char *parent = bm_path_parent(arena, call->output, err);
+    if (kind == BM_PATH_ABSENT)
+        return parent && bm_make_folder(parent, err);
+    if (kind != BM_PATH_FILE)
+        return bm_fail(err, BITMILL_ERROR_USAGE, "%s is not a file; give -o a name such as statistics.safetensors",
+                       call->output);
+    if (!call->options->force)
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s exists; pass --force to replace it", call->output);
+    if (!bm_is_statistics_file(call->output))
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s is no statistics file, so --force does not replace it; remove it "
+                       "or choose another name",
+                       call->output);
+    return true;
+}
+
+/* Writes beside the output and renames, so that a file of that name is always whole. */
+static bool write_statistics(bm_call *call, const bm_network *network, const bm_questions *questions, bm_arena *arena,
+                             bm_error *err) {
+    const char *partial = bm_arena_format(arena, err, "%s.%ld.partial", call->output, (long)getpid());
+    if (!partial)
+        return false;
+    bm_expert_use use;
+    bool ok = bm_calibrate(network, &call->machine, questions, partial, &use, err) &&
+              (rename(partial, call->output) == 0 || bm_fail_system(err, errno, "cannot write %s", call->output));
+    if (!ok) {
+        unlink(partial);
+        return false;
+    }
+    bm_json_put_string(call->result, "output", call->output);
+    bm_json_put_string(call->result, "text", call->options->text);
+    bm_json_put_integer(call->result, "windows", questions->windows);
+    bm_json_put_integer(call->result, "window", questions->length);
+    bm_json_put_integer(call->result, "tokens", questions->windows * questions->length);
+    bm_report_expert_use(&use, call->machine.observer, call->result);
+    return true;
+}
+
+static bool calibrate(bm_call *call, bm_error *err) {
+    bm_runnable model;
+    bm_questions questions = {0};
+    bm_arena arena = {0};
+    bool ok = bm_runnable_open(&model, call, call->models[0], err) && check_output(call, &arena, err) &&
+              bm_calibration_text(call, model.network, &questions, NULL, err) &&
+              write_statistics(call, model.network, &questions, &arena, err);
+    bm_arena_free(&arena);
+    bm_questions_free(&questions);
+    bm_runnable_close(&model);
+    return ok;
+}
+
+bitmill_status bitmill_calibrate(bitmill_job *job, const char *model, const char *statistics_file) {
+    static const bm_command COMMAND = {.name = "calibrate",
+                                       .needs_output = true,
+                                       .forward_pass = true,
+                                       .run = calibrate,
+                                       .summarise = bm_report_calibration};
+    return bm_job_run(job, &COMMAND, &model, 1, statistics_file);
+}

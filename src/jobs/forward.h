@@ -1,0 +1,36 @@
+/* What the jobs with a forward pass share: opening a model to run it, and getting text to calibrate on. */
+#pragma once
+
+#include "engine/calibrate.h"
+#include "engine/statistics.h"
+#include "jobs/job.h"
+
+/* Zero-initialised means closed. */
+typedef struct bm_runnable {
+    bm_source *source;
+    bm_network *network;
+} bm_runnable;
+
+/* bm_runnable_close follows, whatever happens. */
+bool bm_runnable_open(bm_runnable *model, const bm_call *call, const char *path, bm_error *err);
+void bm_runnable_close(bm_runnable *model);
+
+/* Says so if the model's runtimes would also quantize its activations or its KV cache, and gives whether. */
+bool bm_note_unsimulated(const bm_source *source, bm_observer *observer);
+
+/* --window, or its default. */
+int64_t bm_window_length(const bm_call *call);
+
+/* --windows; by default 64, or more where the average expert would see few tokens. */
+int64_t bm_calibration_count(const bm_call *call, const bm_network *network);
+
+/* Windows spread over --text, or without it the model's own samples. Unless `held` is NULL it gets a few more that
+ * share no token with them, or none if the text has none to spare. The caller frees both, whatever happens. */
+bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_questions *questions, bm_questions *held,
+                         bm_error *err);
+
+/* Warns of experts that saw few tokens or none. Unless `result` is NULL, puts the counts there under "experts". */
+void bm_report_expert_use(const bm_expert_use *use, bm_observer *observer, bm_json *result);
+
+/* The statistics of --stats; or else those of a pass over the calibration text, which leaves no file behind. */
+bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, bm_error *err);

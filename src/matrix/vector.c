@@ -1,0 +1,159 @@
+/* Plain loops, written so that compilers vectorise them: no branches, no calls, and sums kept in LANES parts. */
+#include "matrix/vector.h"
+
+#include <math.h>
+#include <string.h>
+
+/* Where the loader can pick among copies of a function, there is one for AVX2 too. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
+#define WIDE __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDE
+#endif
+#define INLINE static inline __attribute__((always_inline))
+
+enum { LANES = 32 };
+
+/* exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, and exp(r) by its series. Within 2 units of the last place; 0 below -87.
+ */
+INLINE float exponential(float x) {
+    const float round_by_adding = 12582912.0F; /* 1.5 * 2^23: the sum's low bits are the nearest integer */
+    float bounded = x < -87.0F ? -87.0F : x;
+    bounded = bounded > 88.0F ? 88.0F : bounded;
+    float shifted = bounded * 1.44269504F + round_by_adding, n = shifted - round_by_adding;
+    float r = bounded - n * 0.693359375F + n * 2.12194440e-4F; /* ln 2 in two parts, the first exact in products */
+    float r2 = r * r;
+    float tail = (1.0F / 24 + r * (1.0F / 120)) + r2 * (1.0F / 720 + r * (1.0F / 5040));
+    float series = 1 + (r + r2 * ((0.5F + r * (1.0F / 6)) + r2 * tail));
+    uint32_t bits = 0;
+    memcpy(&bits, &shifted, sizeof bits);
+    bits = (bits + 127) << 23;
+    float power = 0;
+    memcpy(&power, &bits, sizeof power);
+    return x < -87.0F ? 0 : series * power;
+}
+
+INLINE float total(float lanes[LANES]) {
+    for (int half = LANES / 2; half; half /= 2)
+        for (int j = 0; j < half; j++)
+            lanes[j] += lanes[j + half];
+    return lanes[0];
+}
+
+WIDE float bm_dot(const float *x, const float *y, int64_t count) {
+    float lanes[LANES] = {0}, rest = 0;
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        for (int j = 0; j < LANES; j++)
+            lanes[j] += x[i + j] * y[i + j];
+    for (; i < count; i++)
+        rest += x[i] * y[i];
+    return total(lanes) + rest;
+}
+
+/* Floats order as these integers do, and compilers vectorise only the integers' maximum. It is its own inverse. */
+INLINE int32_t ordered(int32_t bits) {
+    return bits < 0 ? bits ^ INT32_MAX : bits;
+}
+
+INLINE float largest_under_mask(const float *x, int64_t count, int32_t mask, float least) {
+    const int32_t infinity = 0x7F800000;
+    int32_t best = 0;
+    memcpy(&best, &least, sizeof best);
+    best = ordered(best);
+    for (int64_t i = 0; i < count; i++) {
+        int32_t bits = 0;
+        memcpy(&bits, &x[i], sizeof bits);
+        bits = ordered(bits & mask);
+        bits = bits > infinity ? INT32_MIN : bits;
+        best = bits > best ? bits : best;
+    }
+    best = ordered(best);
+    memcpy(&least, &best, sizeof best);
+    return least;
+}
+
+WIDE float bm_largest(const float *x, int64_t count) {
+    return largest_under_mask(x, count, -1, -INFINITY);
+}
+
+WIDE float bm_peak(const float *x, int64_t count) {
+    return largest_under_mask(x, count, INT32_MAX, 0);
+}
+
+WIDE void bm_scale(float *to, const float *from, float factor, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        to[i] = factor * from[i];
+}
+
+WIDE void bm_accumulate(float *to, const float *from, float factor, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        to[i] += factor * from[i];
+}
+
+WIDE void bm_accumulate_squares(float *to, const float *from, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        to[i] += from[i] * from[i];
+}
+
+WIDE float bm_exponentiate(float *to, const float *from, float shift, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        to[i] = exponential(from[i] - shift);
+    float lanes[LANES] = {0}, rest = 0;
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        for (int j = 0; j < LANES; j++)
+            lanes[j] += to[i + j];
+    for (; i < count; i++)
+        rest += to[i];
+    return total(lanes) + rest;
+}
+
+void bm_softmax(float *x, int64_t count, float sink) {
+    float top = fmaxf(bm_largest(x, count), sink);
+    bm_scale(x, x, 1 / (bm_exponentiate(x, x, top, count) + exponential(sink - top)), count);
+}
+
+WIDE void bm_gate(float *to, const float *x, const float *gate, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        to[i] = x[i] / (1 + exponential(-gate[i]));
+}
+
+WIDE void bm_apply_glu(float *to, const float *gate, const float *up, bm_glu glu, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        float g = gate[i] > glu.limit ? glu.limit : gate[i];
+        float u = up[i] > glu.limit ? glu.limit : up[i];
+        u = u < -glu.limit ? -glu.limit : u;
+        to[i] = g / (1 + exponential(-glu.sharpness * g)) * (u + glu.shift);
+    }
+}
+
+void bm_choose_largest(const float *x, int64_t count, int64_t wanted, float *places) {
+    for (int64_t i = 0; i < count; i++) {
+        int64_t slot = i < wanted ? i : wanted;
+        for (; slot > 0 && x[i] > x[(int64_t)places[slot - 1]]; slot--)
+            if (slot < wanted)
+                places[slot] = places[slot - 1];
+        if (slot < wanted)
+            places[slot] = (float)i;
+    }
+}
+
+WIDE void bm_delta_rule(float *restrict state, int64_t keys, int64_t values, bm_delta_token token,
+                        float *restrict spare, float *restrict out) {
+    memcpy(spare, token.v, (size_t)values * sizeof(float));
+    for (int64_t i = 0; i < keys; i++) {
+        float weight = token.decay[i] * token.k[i];
+        for (int64_t j = 0; j < values; j++)
+            spare[j] -= weight * state[i * values + j];
+    }
+    memset(out, 0, (size_t)values * sizeof(float));
+    for (int64_t i = 0; i < keys; i++) {
+        float decay = token.decay[i], k = token.beta * token.k[i], q = token.q[i];
+        for (int64_t j = 0; j < values; j++) {
+            float updated = decay * state[i * values + j] + k * spare[j];
+            state[i * values + j] = updated;
+            out[j] += q * updated;
+        }
+    }
+}

@@ -1,0 +1,96 @@
+/* Runs a model on token ids and writes its logits, for tests against other implementations.
+ *
+ *     logits_tool MODEL IDS LENGTH LOGITS [whole | spilled | cached]
+ *
+ * IDS holds I32 [sequences][LENGTH], and LOGITS gets F32 [sequences][LENGTH][vocabulary]. `spilled` keeps every
+ * activation on disk. `cached` feeds a few tokens and then one at a time, or a diffusion model's blocks. */
+#include "base/sizes.h"
+#include "engine/head.h"
+#include "engine/pass.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { PROMPT_TOKENS = 7 };
+
+/* Runs `count` positions from `first` of every sequence, and puts their logits in place. */
+static bool run_positions(bm_pass whole, int64_t first, int64_t count, float *logits, bm_error *err) {
+    int64_t vocabulary = whole.loader->network->vocabulary;
+    int32_t *ids = bm_allocate(whole.sequences * count, sizeof *ids, err);
+    float *part = ids ? bm_allocate(whole.sequences * count * vocabulary, sizeof *part, err) : NULL;
+    for (int64_t s = 0; part && s < whole.sequences; s++)
+        memcpy(ids + s * count, whole.ids + s * whole.length + first, (size_t)count * sizeof *ids);
+    bm_pass pass = whole;
+    pass.ids = ids;
+    pass.length = count;
+    if (pass.cache)
+        pass.cache->position = first;
+    bool ok = part && bm_pass_run(&pass, err) && bm_head_logits(pass.loader, pass.state, part, err);
+    for (int64_t s = 0; ok && s < whole.sequences; s++)
+        memcpy(logits + (s * whole.length + first) * vocabulary, part + s * count * vocabulary,
+               (size_t)(count * vocabulary) * sizeof *part);
+    bm_pass_end(&pass);
+    free(ids);
+    free(part);
+    return ok;
+}
+
+static bool run_cached(bm_pass pass, float *logits, bm_error *err) {
+    const bm_network *network = pass.loader->network;
+    bm_cache cache = {bm_allocate(bm_cache_floats(network, pass.sequences, pass.length), sizeof(float), err),
+                      .capacity = pass.length};
+    pass.cache = &cache;
+    bool ok = cache.memory != NULL;
+    for (int64_t first = 0, count = 0; ok && first < pass.length; first += count) {
+        count = bm_min(network->block ? network->block : first ? 1 : PROMPT_TOKENS, pass.length - first);
+        ok = run_positions(pass, first, count, logits, err);
+    }
+    free(cache.memory);
+    return ok;
+}
+
+static bool run(const bm_network *network, const bm_machine *machine, bm_pass pass, const char *mode, const char *path,
+                bm_error *err) {
+    int64_t floats = pass.sequences * pass.length * network->vocabulary;
+    float *logits = bm_allocate(floats, sizeof *logits, err);
+    bm_workspace space = {0};
+    bm_loader loader = {0};
+    pass.loader = &loader;
+    bool cached = bm_equal(mode, "cached");
+    bool ok = logits && bm_pass_check_length(network, pass.length, err) &&
+              bm_workspace_open(&space, machine, bm_pass_bytes(network, machine, &pass), "this", err) &&
+              bm_loader_open(&loader, network, &space, cached, err);
+    if (bm_equal(mode, "spilled"))
+        space.spare = 0;
+    ok = ok && (cached ? run_cached(pass, logits, err) : run_positions(pass, 0, pass.length, logits, err)) &&
+         bm_replace_file(path, logits, (size_t)floats * sizeof *logits, err);
+    bm_loader_close(&loader);
+    bm_workspace_close(&space);
+    free(logits);
+    return ok;
+}
+
+int main(int argc, char **argv) {
+    int64_t length = argc >= 5 ? strtol(argv[3], NULL, 10) : 0;
+    if (length < 1) {
+        fputs("usage: logits_tool MODEL IDS LENGTH LOGITS [whole | spilled | cached]\n", stderr);
+        return 2;
+    }
+    bm_error err;
+    bm_kernels kernels;
+    bm_kernels_select(NULL, &kernels);
+    bm_machine machine = {.kernels = &kernels, .pool = bm_pool_new(2, &err), .memory = 8 * BM_GIB};
+    bm_text ids = {0};
+    bm_source *source =
+        machine.pool && bm_read_file(argv[2], BM_GIB, &ids, &err) ? bm_source_open(argv[1], NULL, NULL, &err) : NULL;
+    bm_network *network = source ? bm_network_build(source, &err) : NULL;
+    bm_pass pass = {.ids = (const int32_t *)ids.data, .sequences = (int64_t)ids.length / 4 / length, .length = length};
+    bool ok = network && run(network, &machine, pass, argv[5], argv[4], &err);
+    if (!ok)
+        fprintf(stderr, "%s\n", err.message);
+    bm_network_free(network);
+    bm_source_close(source);
+    bm_text_free(&ids);
+    bm_pool_free(machine.pool);
+    return !ok;
+}
