@@ -115,12 +115,8 @@ static void pack_shape(const bm_packed *packed, const bm_place *place) {
     memcpy(place->data + size, &packed->cols, size);
 }
 
-static int64_t group_size(const bm_tile *tile) {
-    return tile->groups > 1 ? tile->grid->scheme.group : tile->cols;
-}
-
 static void pack_group_index(const bm_tile *tile, int32_t *index) {
-    const int64_t size = group_size(tile);
+    const int64_t size = bm_grid_group_size(tile->grid, tile->cols);
     if (tile->group_of) {
         memmove(index, tile->group_of, (size_t)tile->cols * sizeof *index);
         return;
@@ -131,7 +127,7 @@ static void pack_group_index(const bm_tile *tile, int32_t *index) {
 }
 
 static bool unpack_group_index(const int32_t *index, bm_tile *tile) {
-    const int64_t size = group_size(tile);
+    const int64_t size = bm_grid_group_size(tile->grid, tile->cols);
     int32_t moved = 0;
     for (int64_t g = 0; g < tile->groups; g++)
         for (int64_t col = g * size, end = bm_min(col + size, tile->cols); col < end; col++)

@@ -9,6 +9,7 @@
 
 /* What a code stands for before it is scaled. */
 typedef enum bm_element { BM_INTEGER, BM_E2M1, BM_E4M3, BM_ELEMENT_COUNT } bm_element;
+enum { BM_TRIAL_ELEMENTS = BM_E2M1 + 1 };
 
 /* Groups of weights that lie back to back, and how their values and codes correspond. With T the rounding to
  * `working_type`:
@@ -27,14 +28,14 @@ typedef struct bm_coding {
 
 /* A panel is one group of each of BM_PANEL_ROWS rows, transposed: [size][BM_PANEL_ROWS]. A vector then holds one
  * column, so sums over a group run in column order on every level. */
-enum { BM_PANEL_ROWS = 16 };
+enum { BM_PANEL_ROWS = 16, BM_SWEEP_COLUMNS = 128 };
 
 /* Ways to code a panel. Each array of a trial, and of its results, is [count][BM_PANEL_ROWS]. */
 typedef struct bm_trials {
     const float *panel;
     const float *weights; /* [size]: how much each column's squared error counts */
     size_t size, count;
-    const float *scales, *zero_points, *biases; /* the last two, and `top`, for integers only */
+    const float *scales, *zero_points, *biases; /* the last two are zeros for E2M1 */
     float top;
 } bm_trials;
 
@@ -65,10 +66,15 @@ typedef struct bm_kernels {
     float (*decode[BM_ELEMENT_COUNT])(const bm_coding *coding, const uint8_t *codes, float *values);
 
     /* The weighted sum of squared errors that encoding and decoding would leave. */
-    void (*errors[BM_ELEMENT_COUNT])(const bm_trials *trials, float *errors);
+    void (*errors[BM_TRIAL_ELEMENTS])(const bm_trials *trials, float *errors);
 
     /* For integers: what it takes to refit each trial by least squares. Divides by multiplying with 1 / scale. */
     void (*moments)(const bm_trials *trials, const bm_moments *sums);
+
+    /* Rounds at most BM_SWEEP_COLUMNS columns from last to first, each after adding the later ones' errors: column j
+     * takes feedback[j * size + i] of column i's. `errors` weighs what each rounding itself lost. Unless NULL, `levels`
+     * gets the first trial's, as a panel. Divides as `moments` does. */
+    void (*sweep[BM_TRIAL_ELEMENTS])(const bm_trials *trials, const float *feedback, float *errors, float *levels);
 
     /* Between one code a byte and a little-endian stream of fields of 1 to 8 bits, padded with zeros to whole bytes. */
     void (*pack)(const uint8_t *codes, size_t count, int bits, uint8_t *stream);

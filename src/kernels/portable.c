@@ -1,6 +1,7 @@
 #include "kernels/levels.h"
 
 #include "kernels/numbers.h"
+#include "kernels/portable_trials.h"
 
 static inline float load(const void *from, size_t index, bm_dtype dtype) {
     const uint8_t *bytes = from;
@@ -126,64 +127,6 @@ static float decode_e4m3(const bm_coding *coding, const uint8_t *codes, float *v
     return decode_floats(coding, codes, values, bm_from_e4m3);
 }
 
-static inline float level_of(float steps, float zero_point, float top) {
-    return bm_rint(bm_clamp(steps, -zero_point, top - zero_point));
-}
-
-static inline float rounded(const bm_trials *t, size_t trial, float value, bm_element element) {
-    float scale = t->scales[trial];
-    if (element == BM_INTEGER)
-        return level_of((value - t->biases[trial]) / scale, t->zero_points[trial], t->top) * scale + t->biases[trial];
-    return (element == BM_E2M1 ? bm_from_e2m1(bm_to_e2m1(value / scale)) : bm_snap(value / scale, BM_F8_E4M3)) * scale;
-}
-
-static inline void errors_of(const bm_trials *t, float *errors, bm_element element) {
-    for (size_t first = 0; first < t->count * BM_PANEL_ROWS; first += BM_PANEL_ROWS) {
-        float sums[BM_PANEL_ROWS] = {0};
-        for (size_t col = 0; col < t->size; col++) {
-            for (size_t row = 0; row < BM_PANEL_ROWS; row++) {
-                float value = t->panel[col * BM_PANEL_ROWS + row];
-                float error = value - rounded(t, first + row, value, element);
-                sums[row] += t->weights[col] * (error * error);
-            }
-        }
-        memcpy(errors + first, sums, sizeof sums);
-    }
-}
-
-static void integer_errors(const bm_trials *trials, float *errors) {
-    errors_of(trials, errors, BM_INTEGER);
-}
-
-static void e2m1_errors(const bm_trials *trials, float *errors) {
-    errors_of(trials, errors, BM_E2M1);
-}
-
-static void e4m3_errors(const bm_trials *trials, float *errors) {
-    errors_of(trials, errors, BM_E4M3);
-}
-
-static void moments(const bm_trials *t, const bm_moments *sums) {
-    for (size_t i = 0; i < t->count * BM_PANEL_ROWS; i++) {
-        float inverse = 1 / t->scales[i], r = 0, l = 0, rr = 0, rl = 0, ll = 0;
-        for (size_t col = 0; col < t->size; col++) {
-            float steps = (t->panel[col * BM_PANEL_ROWS + i % BM_PANEL_ROWS] - t->biases[i]) * inverse;
-            float level = level_of(steps, t->zero_points[i], t->top), residue = steps - level;
-            float weighted_residue = t->weights[col] * residue, weighted_level = t->weights[col] * level;
-            r += weighted_residue;
-            l += weighted_level;
-            rr += weighted_residue * residue;
-            rl += weighted_residue * level;
-            ll += weighted_level * level;
-        }
-        sums->residue[i] = r;
-        sums->level[i] = l;
-        sums->residue_squared[i] = rr;
-        sums->residue_level[i] = rl;
-        sums->level_squared[i] = ll;
-    }
-}
-
 static void pack(const uint8_t *codes, size_t count, int bits, uint8_t *stream) {
     uint32_t pending = 0;
     int held = 0;
@@ -247,8 +190,9 @@ const bm_kernels BM_PORTABLE = {
     .ranges = ranges,
     .encode = {encode_integers, encode_e2m1, encode_e4m3},
     .decode = {decode_integers, decode_e2m1, decode_e4m3},
-    .errors = {integer_errors, e2m1_errors, e4m3_errors},
-    .moments = moments,
+    .errors = {bm_integer_errors, bm_e2m1_errors},
+    .moments = bm_integer_moments,
+    .sweep = {bm_integer_sweep, bm_e2m1_sweep},
     .pack = pack,
     .unpack = unpack,
     .pack_eight_rows = pack_eight_rows,

@@ -34,10 +34,6 @@ static void find_block_ranges(const bm_kernels *kernels, const float *values, fl
     }
 }
 
-static bool all_finite(const bm_kernels *kernels, float *values, size_t count) {
-    return isfinite(kernels->widen[BM_F32](values, values, count));
-}
-
 static bool round_strip(bm_ruling *ruling, const float *values, bm_strip strip, bm_tile *tile) {
     const bm_kernels *kernels = ruling->kernels;
     const bm_grid *grid = tile->grid;
@@ -56,31 +52,16 @@ static bool round_strip(bm_ruling *ruling, const float *values, bm_strip strip, 
         memcpy(offsets, ruling->offsets, bytes);
 
     float steps[BM_STRIP_GROUPS];
-    bm_coding coding = bm_tile_coding(tile, strip, steps);
+    bm_coding coding = bm_tile_coding_to_encode(tile, strip, steps);
     bm_rule_precision(grid, &coding);
-    if (grid->scheme.kind == BM_NVFP4) { /* a step that vanished gives codes of zero */
-        for (size_t g = 0; g < count; g++)
-            steps[g] = coding.scales[g] == 0 ? INFINITY : coding.scales[g];
-        coding.scales = steps;
-    }
     kernels->encode[bm_grid_element(grid)](&coding, values, tile->codes + strip.weight);
-    if (grid->scheme.kind != BM_AFFINE)
-        return true;
-
-    /* MLX finds its codes first and rounds its scales after. */
-    kernels->snap[grid->scale_type](scales, count);
-    kernels->snap[grid->scale_type](offsets, count);
-    return all_finite(kernels, scales, count) && all_finite(kernels, offsets, count);
+    return true;
 }
 
 bool bm_round_nearest(const bm_kernels *kernels, float *values, bm_dtype exact_in, float peak, bm_tile *tile) {
     const bm_grid *grid = tile->grid;
-    if (grid->input_type != exact_in && grid->input_type != BM_F32) {
-        size_t count = (size_t)(tile->rows * tile->cols);
-        kernels->snap[grid->input_type](values, count);
-        if (grid->input_type == BM_F16 && !all_finite(kernels, values, count))
-            return false;
-    }
+    if (!bm_snap_inputs(kernels, values, exact_in, tile))
+        return false;
     peak = bm_grid_needs_peak(grid) ? bm_snap(peak, grid->input_type) : 0;
     if (!isfinite(peak))
         return false;
@@ -96,5 +77,5 @@ bool bm_round_nearest(const bm_kernels *kernels, float *values, bm_dtype exact_i
     for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);)
         if (!round_strip(&ruling, values + strip.weight, strip, tile))
             return false;
-    return true;
+    return grid->scheme.kind != BM_AFFINE || bm_snap_affine(kernels, tile);
 }

@@ -208,3 +208,18 @@ void bm_rule_precision(const bm_grid *grid, bm_coding *coding) {
         coding->working_type = grid->input_type;
     coding->zero_point_first = compressed && grid->scheme.kind == BM_UINT;
 }
+
+static bool snap_finite(const bm_kernels *kernels, float *values, int64_t count, bm_dtype dtype) {
+    kernels->snap[dtype](values, (size_t)count);
+    return isfinite(kernels->widen[BM_F32](values, values, (size_t)count));
+}
+
+bool bm_snap_inputs(const bm_kernels *kernels, float *values, bm_dtype exact_in, const bm_tile *tile) {
+    bm_dtype type = tile->grid->input_type;
+    return type == exact_in || type == BM_F32 || snap_finite(kernels, values, tile->rows * tile->cols, type);
+}
+
+bool bm_snap_affine(const bm_kernels *kernels, bm_tile *tile) {
+    return snap_finite(kernels, tile->scales, tile->rows * tile->groups, tile->grid->scale_type) &&
+           snap_finite(kernels, tile->offsets, tile->rows * tile->groups, tile->grid->scale_type);
+}

@@ -18,3 +18,9 @@ void bm_apply_rule(bm_ruling *ruling);
 
 /* Sets the precision in which the vendor finds codes. */
 void bm_rule_precision(const bm_grid *grid, bm_coding *coding);
+
+/* Rounds a tile's values to the type in which the vendor holds weights. False if one overflows. */
+bool bm_snap_inputs(const bm_kernels *kernels, float *values, bm_dtype exact_in, const bm_tile *tile);
+
+/* MLX finds its codes first, and rounds scales and biases to their type after. False if one overflows. */
+bool bm_snap_affine(const bm_kernels *kernels, bm_tile *tile);

@@ -36,6 +36,11 @@ static inline bool bm_grid_needs_peak(const bm_grid *grid) {
            (bm_scheme_is_quantized(grid->scheme) && grid->scheme.block_rows == 0);
 }
 
+/* Of every group of a row but the last, which may be shorter. */
+static inline int64_t bm_grid_group_size(const bm_grid *grid, int64_t cols) {
+    return grid->scheme.group && grid->scheme.group < cols ? grid->scheme.group : cols;
+}
+
 bm_element bm_grid_element(const bm_grid *grid);
 
 /* The tensor scale to store for weights whose largest magnitude is `peak`; 1 where the grid has none. */

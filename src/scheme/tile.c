@@ -13,9 +13,12 @@ static int64_t scale_bytes(const bm_grid *grid, int64_t rows, int64_t cols) {
     return bm_round_up(rows * bm_scheme_groups(grid->scheme, cols) * (int64_t)sizeof(float), LINE);
 }
 
-/* The scratch holds two floats a group, and the codes again with rows and columns padded to whole words. */
+/* Packing's scratch is two floats a group, and the codes again with rows and columns padded to whole words.
+ * A search's is a panel, and a float a column. */
 int64_t bm_tile_bytes(const bm_grid *grid, int64_t rows, int64_t cols) {
-    return code_bytes(rows, cols) + 4 * scale_bytes(grid, rows, cols) + code_bytes(rows + 4, cols + 4);
+    int64_t packing = 2 * scale_bytes(grid, rows, cols) + code_bytes(rows + 4, cols + 4);
+    int64_t searching = (BM_PANEL_ROWS * bm_grid_group_size(grid, cols) + cols) * (int64_t)sizeof(float);
+    return code_bytes(rows, cols) + 2 * scale_bytes(grid, rows, cols) + bm_round_up(bm_max(packing, searching), LINE);
 }
 
 bm_tile bm_tile_at(void *memory, const bm_grid *grid, int64_t rows, int64_t cols) {
@@ -47,7 +50,7 @@ bool bm_tile_next_strip(const bm_tile *tile, bm_strip *strip) {
     strip->weight += (int64_t)(strip->groups * strip->size);
     if (strip->weight >= tile->rows * tile->cols)
         return false;
-    int64_t size = tile->groups > 1 ? tile->grid->scheme.group : tile->cols;
+    int64_t size = bm_grid_group_size(tile->grid, tile->cols);
     int64_t alike = tile->rows * tile->groups - strip->group;
     if (tile->groups * size != tile->cols) { /* each row ends in a short group */
         int64_t rest_of_row = tile->cols - strip->weight % tile->cols;
@@ -76,6 +79,16 @@ bm_coding bm_tile_coding(const bm_tile *tile, bm_strip strip, float *steps) {
                        .middle = grid.scheme.kind == BM_AFFINE ? 0 : (float)(1 << (grid.scheme.bits - 1)),
                        .top = (float)((1 << grid.scheme.bits) - 1),
                        .working_type = BM_F32};
+}
+
+bm_coding bm_tile_coding_to_encode(const bm_tile *tile, bm_strip strip, float *steps) {
+    bm_coding coding = bm_tile_coding(tile, strip, steps);
+    if (tile->grid->scheme.kind == BM_NVFP4) {
+        for (size_t g = 0; g < strip.groups; g++)
+            steps[g] = coding.scales[g] == 0 ? INFINITY : coding.scales[g];
+        coding.scales = steps;
+    }
+    return coding;
 }
 
 /* Only integers come with their columns out of group order. */

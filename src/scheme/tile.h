@@ -39,6 +39,9 @@ bool bm_tile_next_strip(const bm_tile *tile, bm_strip *strip);
  * `steps`, which has room for a float a group. */
 bm_coding bm_tile_coding(const bm_tile *tile, bm_strip strip, float *steps);
 
+/* The same, but a step that has vanished gives codes of zero, not NaN. */
+bm_coding bm_tile_coding_to_encode(const bm_tile *tile, bm_strip strip, float *steps);
+
 /* Writes the values, [rows][cols]. Gives their largest magnitude, which is not finite if any value is not. */
 float bm_tile_decode(const bm_kernels *kernels, const bm_tile *tile, float *values);
 

@@ -152,6 +152,14 @@ static void moments(call *c) {
     c->kernels->moments(&trials, &(bm_moments){f, f + 100, f + 200, f + 300, f + 400});
 }
 
+static void sweep(call *c) {
+    static float feedback[MOST];
+    c->flavour = c->flavour == ANY_FINITE ? BELL : c->flavour; /* errors that are fed back must not overflow */
+    bm_trials trials = roll_trials(c);
+    roll_values(&c->dice, BELL, feedback, trials.size * trials.size);
+    c->kernels->sweep[c->variant](&trials, feedback, c->floats, roll_below(&c->dice, 4) ? c->floats + 100 : NULL);
+}
+
 static void pack(call *c) {
     size_t count = roll_count(c);
     c->kernels->pack(roll_code_input(c, c->variant, count), count, c->variant, (uint8_t *)c->words + 1);
@@ -199,8 +207,9 @@ static const struct kernel {
     KERNEL(ranges, 0, 1),
     KERNEL(encode, 0, BM_ELEMENT_COUNT),
     KERNEL(decode, 0, BM_ELEMENT_COUNT),
-    KERNEL(errors, 0, BM_ELEMENT_COUNT),
+    KERNEL(errors, 0, BM_TRIAL_ELEMENTS),
     KERNEL(moments, 0, 1),
+    KERNEL(sweep, 0, BM_TRIAL_ELEMENTS),
     KERNEL(pack, 1, 8),
     KERNEL(unpack, 1, 8),
     KERNEL(pack_eight_rows, 0, 1),

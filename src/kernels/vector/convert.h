@@ -89,10 +89,9 @@ INLINE float widen_as(const uint8_t *from, float *to, size_t count, bm_dtype dty
 INLINE floats snap_as(floats values, bm_dtype dtype) {
     if (dtype == BM_F16)
         return snap_working(values, dtype);
-    words snapped = dtype == BM_BF16
-                        ? (words)snap_bf16(values)
-                        : (words)snap_magnitudes(magnitude(values), BM_E4M3) | ((words)values & BM_SIGN_BIT);
-    return (floats)choose(is_nan(values), (words)values | 0x400000, snapped);
+    floats snapped =
+        dtype == BM_BF16 ? snap_bf16(values) : with_sign_of(values, snap_magnitudes(magnitude(values), BM_E4M3));
+    return (floats)choose(is_nan(values), (words)values | 0x400000, (words)snapped);
 }
 
 INLINE void snap_all(float *values, size_t count, bm_dtype dtype) {

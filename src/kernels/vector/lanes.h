@@ -65,6 +65,10 @@ INLINE floats magnitude(floats values) {
     return (floats)((words)values & ~BM_SIGN_BIT);
 }
 
+INLINE floats with_sign_of(floats signs, floats magnitudes) {
+    return (floats)((words)magnitudes | ((words)signs & BM_SIGN_BIT));
+}
+
 INLINE floats clamp(floats values, floats low, floats high) {
     return lesser(greater(values, low), high);
 }

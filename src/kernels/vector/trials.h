@@ -7,11 +7,8 @@ INLINE void errors_as(const bm_trials t, float *errors, bm_element element) {
     for (size_t first = 0; first < t.count * BM_PANEL_ROWS; first += LANES) {
         const float *column = t.panel + first % BM_PANEL_ROWS;
         const floats scale = load(t.scales + first);
-        floats sum = {0}, bias = {0}, zero = {0};
-        if (element == BM_INTEGER) {
-            bias = load(t.biases + first);
-            zero = load(t.zero_points + first);
-        }
+        const floats bias = load(t.biases + first), zero = load(t.zero_points + first);
+        floats sum = {0};
         for (size_t col = 0; col < t.size; col++, column += BM_PANEL_ROWS) {
             floats values = load(column), error;
             if (element == BM_INTEGER)
@@ -30,10 +27,6 @@ static void integer_errors(const bm_trials *trials, float *errors) {
 
 static void e2m1_errors(const bm_trials *trials, float *errors) {
     errors_as(*trials, errors, BM_E2M1);
-}
-
-static void e4m3_errors(const bm_trials *trials, float *errors) {
-    errors_as(*trials, errors, BM_E4M3);
 }
 
 static void moments(const bm_trials *trials, const bm_moments *sums) {
@@ -61,9 +54,62 @@ static void moments(const bm_trials *trials, const bm_moments *sums) {
     }
 }
 
+/* Two trials go together, so that one's sums advance while the other's wait. An odd last trial is done twice. */
+enum { PANEL_VECTORS = BM_PANEL_ROWS / LANES, TOGETHER = 2 * PANEL_VECTORS };
+
+INLINE void sweep_two(const bm_trials t, const size_t at[TOGETHER], const float *feedback, float *errors, float *levels,
+                      bm_element element) {
+    floats left[BM_SWEEP_COLUMNS][TOGETHER], inverse[TOGETHER], sum[TOGETHER];
+    for (size_t v = 0; v < TOGETHER; v++) {
+        inverse[v] = 1 / load(t.scales + at[v]);
+        sum[v] = splat(0);
+    }
+    for (size_t col = t.size; col-- > 0;) {
+        const float *column = t.panel + col * BM_PANEL_ROWS;
+        floats aim[TOGETHER];
+        for (size_t v = 0; v < TOGETHER; v++)
+            aim[v] = load(column + v % PANEL_VECTORS * LANES);
+        for (size_t later = t.size - 1; later > col; later--)
+            for (size_t v = 0; v < TOGETHER; v++)
+                aim[v] += feedback[col * t.size + later] * left[later][v];
+#pragma GCC unroll 8
+        for (size_t v = 0; v < TOGETHER; v++) {
+            floats bias = load(t.biases + at[v]), zero = load(t.zero_points + at[v]);
+            floats steps = (aim[v] - bias) * inverse[v];
+            floats level = element == BM_INTEGER ? nearest_whole(clamp(steps, -zero, t.top - zero))
+                                                 : with_sign_of(steps, snap_magnitudes(magnitude(steps), BM_E2M1));
+            floats value = level * load(t.scales + at[v]) + bias;
+            left[col][v] = load(column + v % PANEL_VECTORS * LANES) - value;
+            sum[v] += t.weights[col] * ((aim[v] - value) * (aim[v] - value));
+            if (levels && v < PANEL_VECTORS)
+                store(levels + col * BM_PANEL_ROWS + v * LANES, level + 0.0f);
+        }
+    }
+    for (size_t v = 0; v < TOGETHER; v++)
+        store(errors + at[v], sum[v]);
+}
+
+INLINE void sweep_as(const bm_trials t, const float *feedback, float *errors, float *levels, bm_element element) {
+    for (size_t trial = 0; trial < t.count; trial += 2) {
+        size_t at[TOGETHER];
+        for (size_t v = 0; v < TOGETHER; v++)
+            at[v] = trial * BM_PANEL_ROWS + (trial + 1 < t.count ? v : v % PANEL_VECTORS) * LANES;
+        sweep_two(t, at, feedback, errors, trial == 0 ? levels : NULL, element);
+    }
+}
+
+static void integer_sweep(const bm_trials *trials, const float *feedback, float *errors, float *levels) {
+    sweep_as(*trials, feedback, errors, levels, BM_INTEGER);
+}
+
+static void e2m1_sweep(const bm_trials *trials, const float *feedback, float *errors, float *levels) {
+    sweep_as(*trials, feedback, errors, levels, BM_E2M1);
+}
+
 INLINE void add_trials(bm_kernels *k) {
     k->errors[BM_INTEGER] = integer_errors;
     k->errors[BM_E2M1] = e2m1_errors;
-    k->errors[BM_E4M3] = e4m3_errors;
     k->moments = moments;
+    k->sweep[BM_INTEGER] = integer_sweep;
+    k->sweep[BM_E2M1] = e2m1_sweep;
 }
