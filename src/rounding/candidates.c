@@ -32,12 +32,17 @@ void bm_settle_scales(const bm_kernels *kernels, const bm_grid *grid, float *sca
     kernels->snap[grid->scale_type](scales, count);
 }
 
-void bm_candidates_start(bm_candidates *candidates, const bm_kernels *kernels, float peak, bm_tile *tile) {
+void bm_candidates_prepare_tile(bm_tile *tile, float peak) {
+    tile->tensor_scale = bm_grid_tensor_scale(tile->grid, peak * (BM_E4M3_MAX / 256));
+    tile->group_of = NULL;
+}
+
+void bm_candidates_start(bm_candidates *candidates, const bm_kernels *kernels, const bm_tile *tile) {
     const bm_grid *grid = tile->grid;
     const float middle = grid->scheme.kind == BM_INT ? (float)(1 << (grid->scheme.bits - 1)) : 0;
     candidates->kernels = kernels;
     candidates->grid = grid;
-    candidates->tensor_scale = tile->tensor_scale = bm_grid_tensor_scale(grid, peak * (BM_E4M3_MAX / 256));
+    candidates->tensor_scale = tile->tensor_scale;
     candidates->trials = (bm_trials){.scales = grid->scheme.kind == BM_NVFP4 ? candidates->steps : candidates->scales,
                                      .zero_points = candidates->zero_points,
                                      .biases = candidates->biases,
@@ -46,7 +51,6 @@ void bm_candidates_start(bm_candidates *candidates, const bm_kernels *kernels, f
         candidates->zero_points[i] = middle;
         candidates->biases[i] = 0;
     }
-    tile->group_of = NULL;
 }
 
 void bm_fill_panel(const bm_kernels *kernels, const float *values, int64_t stride, int64_t rows, int64_t size,
@@ -279,4 +283,15 @@ bool bm_candidates_store(const bm_candidates *candidates, int64_t first_row, int
         finite = finite && isfinite(candidates->scales[row]) && isfinite(offsets[row]);
     }
     return finite;
+}
+
+void bm_candidates_recall(bm_candidates *candidates, const bm_tile *tile, int64_t first_row, int64_t rows,
+                          int64_t group) {
+    float *offsets = tile->grid->scheme.kind == BM_AFFINE ? candidates->biases : candidates->zero_points;
+    for (int64_t row = 0; row < ROWS; row++) {
+        int64_t at = (first_row + (row < rows ? row : 0)) * tile->groups + group;
+        candidates->scales[row] = tile->scales[at];
+        offsets[row] = tile->offsets[at];
+    }
+    candidates->trials.count = 1;
 }

@@ -18,8 +18,11 @@ typedef struct bm_candidates {
     float errors[BM_CANDIDATE_LANES];
 } bm_candidates;
 
-/* Also sets the tile's tensor scale, with room for groups whose peak is better put on 4 than on 6. */
-void bm_candidates_start(bm_candidates *candidates, const bm_kernels *kernels, float peak, bm_tile *tile);
+/* Sets the tile's tensor scale, with room for groups whose peak is better put on 4 than on 6. */
+void bm_candidates_prepare_tile(bm_tile *tile, float peak);
+
+/* For a tile so prepared. */
+void bm_candidates_start(bm_candidates *candidates, const bm_kernels *kernels, const bm_tile *tile);
 
 /* Transposes `rows` rows of `size` values into a panel, and fills the panel's other rows with zeros. */
 void bm_fill_panel(const bm_kernels *kernels, const float *values, int64_t stride, int64_t rows, int64_t size,
@@ -40,6 +43,10 @@ void bm_candidates_keep_best(bm_candidates *candidates);
 /* Writes the first candidate to one group of some rows of the tile. False if it is not finite. */
 bool bm_candidates_store(const bm_candidates *candidates, int64_t first_row, int64_t rows, int64_t group,
                          bm_tile *tile);
+
+/* The reverse: makes what was stored the one candidate. For integers, as only they come in large groups. */
+void bm_candidates_recall(bm_candidates *candidates, const bm_tile *tile, int64_t first_row, int64_t rows,
+                          int64_t group);
 
 /* Rounds scales to ones that the grid stores and its runtimes keep exactly; never to zero. */
 void bm_settle_scales(const bm_kernels *kernels, const bm_grid *grid, float *scales, size_t count);

@@ -30,7 +30,8 @@ static bool search(const bm_kernels *kernels, const float *values, float peak, c
     const int64_t cols = tile->cols, size = bm_grid_group_size(tile->grid, cols);
     float *panel = tile->scratch, *normal = panel + BM_PANEL_ROWS * size;
     bm_candidates candidates;
-    bm_candidates_start(&candidates, kernels, peak, tile);
+    bm_candidates_prepare_tile(tile, peak);
+    bm_candidates_start(&candidates, kernels, tile);
     normalise_weights(weights, tile, normal);
     for (int64_t row = 0; row < tile->rows; row += BM_PANEL_ROWS) {
         const int64_t rows = bm_min(BM_PANEL_ROWS, tile->rows - row);

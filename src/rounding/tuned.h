@@ -1,0 +1,41 @@
+/* Rounding that minimises the error of a matrix's outputs, and cancels part of the error that reached its inputs.
+ *
+ * Over T tokens, let X̃ be the inputs in the model as quantized so far, [T][cols], and E, [T][rows], what the original
+ * model's outputs exceed X̃ Wᵀ by. Then the Hessian is X̃ᵀ X̃ / T and the drift is Eᵀ X̃ / T; any other common factor
+ * or weighting of tokens does as well. docs/rounding.md gives the method.
+ *
+ * Call bm_algebra_load first. A pool may be NULL, as it must be within a pool's task. The bytes do not depend on the
+ * pool, nor on how a matrix is cut into tiles, provided that each starts at a multiple of BM_TUNER_ROWS. */
+#pragma once
+
+#include "base/pool.h"
+#include "scheme/tile.h"
+
+enum { BM_TUNER_ROWS = 64 };
+
+typedef struct bm_tuning {
+    float damping;        /* added to the Hessian's diagonal, in medians of it: how far the text is distrusted */
+    float cancelling;     /* the share of the drift to cancel; with 0 none is prepared for */
+    float cancel_damping; /* as `damping`, for working out that correction */
+    int32_t descents;     /* passes of coordinate descent */
+} bm_tuning;
+
+/* The settings that serve the scheme best. */
+bm_tuning bm_tuning_for(bm_scheme scheme);
+
+/* The factorised Hessian. It serves every matrix with these inputs and this group size, from any number of threads. */
+typedef struct bm_tuner bm_tuner;
+
+/* What a tuner holds, with what one bm_round_tuned takes on a pool of `threads`. */
+int64_t bm_tuner_bytes(int64_t cols, int threads);
+
+/* Reads the lower triangle of `hessian`, [cols][cols], and does not keep it. `group` is the scheme's. A Hessian that is
+ * singular, or zero, is damped until it can be factorised; one that is not finite is an error. */
+bm_tuner *bm_tuner_new(bm_pool *pool, const float *hessian, int64_t cols, int32_t group, bm_tuning tuning,
+                       bm_error *err);
+void bm_tuner_free(bm_tuner *tuner);
+
+/* Fills the tile from `values` and, unless NULL, the same rows of the drift; both are [rows][cols]. `peak` is as for
+ * bm_round_nearest. The tile's grid has the tuner's group size, and bm_search_covers it. */
+bool bm_round_tuned(const bm_kernels *kernels, bm_pool *pool, const bm_tuner *tuner, const float *values,
+                    const float *drift, float peak, bm_tile *tile, bm_error *err);

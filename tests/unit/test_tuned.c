@@ -1,0 +1,183 @@
+#include "tiles.h"
+
+#include "matrix/algebra.h"
+#include "rounding/search.h"
+#include "rounding/tuned.h"
+
+enum { ROWS = 2 * BM_TUNER_ROWS + 5, COLS = 288, TOKENS = 600, THEMES = 24, WEIGHTS = ROWS * COLS };
+
+/* A matrix, and inputs that are correlated and of uneven strength. */
+static struct {
+    bm_kernels kernels;
+    float *values, peak;
+    float inputs[TOKENS * COLS], hessian[COLS * COLS], strengths[COLS];
+} problem;
+
+static int set_up(void **state) {
+    (void)state;
+    static float themes[THEMES * COLS], mixes[TOKENS * THEMES];
+    bm_error err;
+    dice d = {1};
+    assert_true(bm_algebra_load(&err));
+    problem.kernels = kernels_of(NULL);
+    problem.values = new_values(2, BELL, WEIGHTS, &problem.peak);
+    roll_values(&d, BELL, themes, BM_COUNT(themes));
+    roll_values(&d, BELL, mixes, BM_COUNT(mixes));
+    roll_values(&d, BELL, problem.inputs, BM_COUNT(problem.inputs));
+    const bm_view inputs = bm_view_of(problem.inputs, TOKENS, COLS);
+    bm_multiply(NULL, 1000, bm_view_of(mixes, TOKENS, THEMES), bm_view_of(themes, THEMES, COLS), 50, inputs);
+    for (size_t i = 0; i < BM_COUNT(problem.inputs); i++)
+        problem.inputs[i] *= i % COLS % 37 == 5 ? 6.0f : 1;
+    bm_gram(NULL, 1.0f / TOKENS, inputs, 0, bm_view_of(problem.hessian, COLS, COLS));
+    for (int i = 0; i < COLS; i++)
+        problem.strengths[i] = problem.hessian[i * COLS + i];
+    return 0;
+}
+
+static int tear_down(void **state) {
+    (void)state;
+    free(problem.values);
+    return 0;
+}
+
+/* The squared distance of the tile's outputs from those of `wanted`. */
+static double output_error(const bm_tile *tile, const float *wanted) {
+    static float difference[WEIGHTS], outputs[TOKENS * ROWS];
+    bm_tile_decode(&problem.kernels, tile, difference);
+    for (int i = 0; i < WEIGHTS; i++)
+        difference[i] -= wanted[i];
+    bm_multiply(NULL, 1, bm_view_of(problem.inputs, TOKENS, COLS),
+                bm_view_transpose(bm_view_of(difference, ROWS, COLS)), 0, bm_view_of(outputs, TOKENS, ROWS));
+    double sum = 0;
+    for (size_t i = 0; i < BM_COUNT(outputs); i++)
+        sum += (double)outputs[i] * outputs[i];
+    return sum;
+}
+
+static bm_tile tuned(const bm_grid *grid, const float *hessian, const float *drift, bm_tuning tuning) {
+    bm_error err;
+    bm_tile tile = new_tile(grid, ROWS, COLS);
+    bm_tuner *tuner = bm_tuner_new(NULL, hessian, COLS, grid->scheme.group, tuning, &err);
+    assert_non_null(tuner);
+    assert_true(bm_round_tuned(&problem.kernels, NULL, tuner, problem.values, drift, problem.peak, &tile, &err));
+    assert_on_grid(&tile);
+    bm_tuner_free(tuner);
+    return tile;
+}
+
+static double tuned_error(const bm_grid *grid, const float *drift, const float *wanted, bm_tuning tuning) {
+    bm_tile tile = tuned(grid, problem.hessian, drift, tuning);
+    double error = output_error(&tile, wanted);
+    free(tile.codes);
+    return error;
+}
+
+static void each_step_lowers_the_output_error(void **state) {
+    (void)state;
+    for (size_t g = 0; g < BM_COUNT(TEST_GRIDS); g++) {
+        const bm_grid grid = test_grid(g);
+        if (!bm_search_covers(&grid))
+            continue;
+        bm_tile tile = new_tile(&grid, ROWS, COLS);
+        assert_true(bm_round_search(&problem.kernels, problem.values, BM_BF16, problem.peak, problem.strengths, &tile));
+        double weighted = output_error(&tile, problem.values);
+        double swept = tuned_error(&grid, NULL, problem.values, (bm_tuning){.damping = 0.01f});
+        double descended = tuned_error(&grid, NULL, problem.values, (bm_tuning){.damping = 0.01f, .descents = 2});
+        if (!(swept < 0.6 * weighted && descended < swept))
+            fail_msg("%s: weighted %g, swept %g, descended %g", TEST_GRIDS[g].scheme, weighted, swept, descended);
+        free(tile.codes);
+    }
+}
+
+/* The outputs fall short by what other weights would add, so cancelling all of the drift finds those weights. */
+static void drift_is_cancelled(void **state) {
+    (void)state;
+    static float full[COLS * COLS], drift[WEIGHTS];
+    float peak, *wanted = new_values(3, BELL, WEIGHTS, &peak);
+    memcpy(full, problem.hessian, sizeof full);
+    bm_mirror_lower(bm_view_of(full, COLS, COLS));
+    bm_multiply(NULL, 1, bm_view_of(wanted, ROWS, COLS), bm_view_of(full, COLS, COLS), 0,
+                bm_view_of(drift, ROWS, COLS));
+    for (int i = 0; i < WEIGHTS; i++)
+        wanted[i] += problem.values[i];
+    const bm_grid grid = grid_of(BM_RULE_MLX, "affine8-g64");
+    double none = tuned_error(&grid, NULL, wanted, (bm_tuning){0.01f, 1, 1e-4f, 1});
+    assert_float_equal(tuned_error(&grid, drift, wanted, (bm_tuning){0.01f, 0.5f, 1e-4f, 1}) / none, 0.25, 0.005);
+    assert_true(tuned_error(&grid, drift, wanted, (bm_tuning){0.01f, 1, 1e-4f, 1}) < 1e-3 * none);
+    free(wanted);
+}
+
+static void bytes_depend_on_neither_threads_nor_tiles_nor_level(void **state) {
+    (void)state;
+    bm_error err;
+    const bm_kernels scalar = kernels_of("scalar");
+    const bm_grid grid = grid_of(BM_RULE_MODELOPT, "nvfp4");
+    const bm_tuning tuning = bm_tuning_for(grid.scheme);
+    const float *drift = problem.values;
+    bm_tile alone = tuned(&grid, problem.hessian, drift, tuning), shared = new_tile(&grid, ROWS, COLS);
+    bm_tile top = bm_tile_rows(&shared, 0, BM_TUNER_ROWS), rest = bm_tile_rows(&shared, top.rows, ROWS - top.rows);
+    bm_pool *pool = bm_pool_new(3, &err);
+    bm_tuner *tuner = bm_tuner_new(pool, problem.hessian, COLS, grid.scheme.group, tuning, &err);
+    const int64_t skip = top.rows * COLS;
+    assert_true(bm_round_tuned(&scalar, pool, tuner, problem.values, drift, problem.peak, &top, &err));
+    assert_true(
+        bm_round_tuned(&problem.kernels, pool, tuner, problem.values + skip, drift + skip, problem.peak, &rest, &err));
+    shared.tensor_scale = rest.tensor_scale;
+    assert_same_tiles(&alone, &shared);
+    bm_tuner_free(tuner);
+    bm_pool_free(pool);
+    free(alone.codes);
+    free(shared.codes);
+}
+
+/* No token at all, one token, and a matrix that rounding errors have left indefinite. */
+static void poor_hessians_still_give_sound_weights(void **state) {
+    (void)state;
+    static float hessian[COLS * COLS];
+    const bm_grid grid = grid_of(BM_RULE_AUTOROUND, "int4-g32");
+    bm_tile searched = new_tile(&grid, ROWS, COLS);
+    assert_true(bm_round_search(&problem.kernels, problem.values, BM_BF16, problem.peak, NULL, &searched));
+    for (int kind = 0; kind < 3; kind++) {
+        if (kind == 1)
+            bm_gram(NULL, 1, bm_view_of(problem.inputs, 1, COLS), 0, bm_view_of(hessian, COLS, COLS));
+        if (kind == 2)
+            hessian[COLS] = 1e4f;
+        bm_tile tile = tuned(&grid, hessian, NULL, (bm_tuning){.damping = kind == 1 ? 0.5f : 0, .descents = 1});
+        double ratio = tile_error(&tile, problem.values, NULL) / tile_error(&searched, problem.values, NULL);
+        assert_true(ratio < (kind ? 1.5 : 1.001));
+        free(tile.codes);
+    }
+    free(searched.codes);
+}
+
+static void numbers_that_are_not_finite_are_refused(void **state) {
+    (void)state;
+    static float hessian[COLS * COLS], spoiled[WEIGHTS];
+    bm_error err;
+    const bm_grid grid = grid_of(BM_RULE_AUTOROUND, "int4-g32");
+    hessian[COLS] = NAN;
+    assert_null(bm_tuner_new(NULL, hessian, COLS, 32, bm_tuning_for(grid.scheme), &err));
+    assert_contains(err.message, "inputs on the calibration text are not finite");
+
+    bm_tuner *tuner = bm_tuner_new(NULL, problem.hessian, COLS, 32, bm_tuning_for(grid.scheme), &err);
+    bm_tile tile = new_tile(&grid, ROWS, COLS);
+    spoiled[WEIGHTS - 1] = INFINITY;
+    assert_false(bm_round_tuned(&problem.kernels, NULL, tuner, problem.values, spoiled, 1, &tile, &err));
+    assert_contains(err.message, "outputs on the calibration text are not finite");
+    spoiled[WEIGHTS - 1] = 1e9f;
+    assert_false(bm_round_tuned(&problem.kernels, NULL, tuner, spoiled, NULL, 1e9f, &tile, &err));
+    assert_contains(err.message, "too large for F16 scales");
+    bm_tuner_free(tuner);
+    free(tile.codes);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(each_step_lowers_the_output_error),
+        cmocka_unit_test(drift_is_cancelled),
+        cmocka_unit_test(bytes_depend_on_neither_threads_nor_tiles_nor_level),
+        cmocka_unit_test(poor_hessians_still_give_sound_weights),
+        cmocka_unit_test(numbers_that_are_not_finite_are_refused),
+    };
+    return cmocka_run_group_tests(tests, set_up, tear_down);
+}
