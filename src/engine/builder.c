@@ -9,7 +9,7 @@
 /* Small enough that a product of three sizes fits 64 bits, and that floats count places exactly. */
 enum { LARGEST_SIZE = 1 << 20, LARGEST_WIDTH = 1 << 24, NAME_BYTES = 256 };
 
-bool bm_expect(bm_builder *b, bool holds, const char *format, ...) {
+bool bm_insist(bm_builder *b, bool holds, const char *format, ...) {
     if (holds || b->failed)
         return !b->failed;
     char message[sizeof b->err->message];
@@ -52,7 +52,7 @@ const bm_json *bm_setting(const bm_builder *b, const char *key) {
 
 static int64_t size_from(bm_builder *b, const char *key, int64_t least) {
     int64_t size = bm_json_integer(bm_setting(b, key), -1);
-    bool sound = bm_expect(b, size >= least && size <= LARGEST_SIZE, "config.json needs %.*s, a number from %d to %d",
+    bool sound = bm_insist(b, size >= least && size <= LARGEST_SIZE, "config.json needs %.*s, a number from %d to %d",
                            (int)strcspn(key, "|"), key, (int)least, LARGEST_SIZE);
     return sound ? size : 1;
 }
@@ -68,12 +68,12 @@ int64_t bm_size_or(bm_builder *b, const char *key, int64_t otherwise) {
 float bm_real_or(bm_builder *b, const char *key, double otherwise) {
     const bm_json *value = bm_setting(b, key);
     float real = (float)(value ? bm_json_real(value, NAN) : otherwise);
-    return bm_expect(b, !value || isfinite(real), "%s in config.json is not a finite number", key) ? real : 1;
+    return bm_insist(b, !value || isfinite(real), "%s in config.json is not a finite number", key) ? real : 1;
 }
 
 bool bm_flag_or(bm_builder *b, const char *key, bool otherwise) {
     const bm_json *value = bm_setting(b, key);
-    bm_expect(b, !value || bm_json_type_of(value) == BM_JSON_BOOLEAN, "%s in config.json is not true or false", key);
+    bm_insist(b, !value || bm_json_type_of(value) == BM_JSON_BOOLEAN, "%s in config.json is not true or false", key);
     return bm_json_boolean(value, otherwise);
 }
 
@@ -111,9 +111,9 @@ bool bm_has(const bm_builder *b, const char *name) {
 static const bm_weight *require(bm_builder *b, const char *name) {
     const bm_weight *weight = find(b, name);
     if (b->layer < 0)
-        bm_expect(b, weight, "there is no tensor %s%s beside the layers", b->scope, name);
+        bm_insist(b, weight, "there is no tensor %s%s beside the layers", b->scope, name);
     else
-        bm_expect(b, weight, "layer %d has no tensor %s%s", b->layer, b->scope, name);
+        bm_insist(b, weight, "layer %d has no tensor %s%s", b->layer, b->scope, name);
     return b->failed ? NULL : weight;
 }
 
@@ -133,7 +133,7 @@ bm_operand *bm_operand_of(bm_builder *b, const bm_weight *weight, bm_matrix matr
     cols = cols ? cols : 1;
     int64_t floats = 0;
     bool fits = bm_checked_multiply(rows, cols, &floats) && matrix.rows * matrix.cols == floats && floats > 0;
-    bm_expect(b, fits && (!exact || matrix.rows == rows), "%s is %s, where %s was expected", weight->module.name,
+    bm_insist(b, fits && (!exact || matrix.rows == rows), "%s is %s, where %s was expected", weight->module.name,
               bm_show_shape((int64_t[]){matrix.rows, matrix.cols}, 2).text,
               bm_show_shape((int64_t[]){rows, cols}, 2).text);
     bm_operand *operand = allocate(b, sizeof *operand);
@@ -154,7 +154,7 @@ bm_operand *bm_constant(bm_builder *b, const char *name, int64_t floats) {
 
 bm_value bm_emit(bm_builder *b, bm_step step, int64_t width, const void *settings, size_t settings_size) {
     const bm_value nothing = {BM_STAGE_INPUT, 1};
-    bm_expect(b, width > 0 && width <= LARGEST_WIDTH, "config.json implies activations of width %lld",
+    bm_insist(b, width > 0 && width <= LARGEST_WIDTH, "config.json implies activations of width %lld",
               (long long)width);
     void *copy = settings ? allocate(b, settings_size) : NULL;
     if (b->failed)
@@ -202,7 +202,7 @@ bm_value bm_project_onto(bm_builder *b, bm_value onto, bm_value x, const char *n
 bm_value bm_project_group(bm_builder *b, bm_value x, const char *name, int64_t rows, int64_t group, int64_t groups) {
     const bm_weight *weight = require(b, name);
     bm_operand *operand = NULL;
-    if (weight && bm_expect(b, weight->matrix.rows == rows * groups, "%s has %lld rows, where %lld were expected",
+    if (weight && bm_insist(b, weight->matrix.rows == rows * groups, "%s has %lld rows, where %lld were expected",
                             weight->module.name, (long long)weight->matrix.rows, (long long)rows * groups))
         operand = bm_operand_of(b, weight, bm_matrix_rows(weight->matrix, group * rows, rows, 1), rows, x.width);
     if (operand)

@@ -18,7 +18,7 @@ typedef struct bm_builder {
 } bm_builder;
 
 /* Fails unless `holds`, and gives whether the builder is still sound. */
-bool bm_expect(bm_builder *b, bool holds, const char *format, ...) BM_PRINTF(3);
+bool bm_insist(bm_builder *b, bool holds, const char *format, ...) BM_PRINTF(3);
 
 /* Fails for a sound model that asks for something that bitmill lacks. */
 void bm_refuse(bm_builder *b, const char *key, const char *value);

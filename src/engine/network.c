@@ -46,13 +46,13 @@ static void add_ends(bm_builder *b) {
     const bm_weight *embedding = bm_source_embedding(network->source), *head = bm_source_head(network->source);
     network->hidden = bm_size(b, "hidden_size");
     if (!embedding || !head) {
-        bm_expect(b, false, "it has no %s", embedding ? "head, and does not tie one to its embedding" : "embedding");
+        bm_insist(b, false, "it has no %s", embedding ? "head, and does not tie one to its embedding" : "embedding");
         return;
     }
     int64_t rows = network->vocabulary = embedding->matrix.rows;
     network->embedding = bm_operand_of(b, embedding, embedding->matrix, rows, network->hidden);
     network->floats = 0;
-    if (!bm_expect(b, head->matrix.rows == rows && rows <= INT32_MAX, "its head has %lld rows and its embedding %lld",
+    if (!bm_insist(b, head->matrix.rows == rows && rows <= INT32_MAX, "its head has %lld rows and its embedding %lld",
                    (long long)head->matrix.rows, (long long)rows))
         return;
     int64_t slice = bm_round_up(HEAD_SLICE_BYTES / (int64_t)sizeof(float) / network->hidden, HEAD_SLICE_ROWS);
@@ -84,7 +84,7 @@ static void mark_last_readers(bm_stage *stage) {
 static void add_stages(bm_builder *b, const bm_architecture *architecture) {
     bm_network *network = b->network;
     int32_t layers = (int32_t)bm_size(b, "num_hidden_layers");
-    if (!bm_expect(b, layers == network->source->layer_count, "it holds %d layers, where %d were expected",
+    if (!bm_insist(b, layers == network->source->layer_count, "it holds %d layers, where %d were expected",
                    network->source->layer_count, layers))
         return;
     network->stages = bm_arena_allocate(&network->arena, (size_t)layers + 2, sizeof(bm_stage), b->err);
@@ -107,7 +107,7 @@ static void expect_all_used(bm_builder *b) {
         bool inside = module->layer >= 0 && module->layer < source->layer_count && module->role != BM_ROLE_MTP;
         bool idle = bm_has_word("inv_freq k_scale v_scale q_scale kv_scale prob_scale k_zero_point v_zero_point",
                                 bm_after_last(module->name, '.'));
-        bm_expect(b, b->used[i] || !inside || idle, "%s has no place in a model of type %s", module->name,
+        bm_insist(b, b->used[i] || !inside || idle, "%s has no place in a model of type %s", module->name,
                   type_of(source));
     }
 }

@@ -91,7 +91,7 @@ static void attend(const bm_passage *span) {
 
 bm_value bm_attend(bm_builder *b, bm_attention attention) {
     const bm_attention *a = &attention;
-    bm_expect(b, a->heads % a->key_heads == 0, "%lld query heads cannot share %lld key heads", (long long)a->heads,
+    bm_insist(b, a->heads % a->key_heads == 0, "%lld query heads cannot share %lld key heads", (long long)a->heads,
               (long long)a->key_heads);
     bm_step step = {.in = {a->queries, a->keys, a->values, a->shared_keys, a->entries, a->picks},
                     .compute = attend,

@@ -153,7 +153,7 @@ static bm_value index_entries(bm_builder *b, bm_value x, bm_value latent_query, 
 /* Each group of heads has a low-rank projection of its own. */
 static bm_value project_groups(bm_builder *b, bm_value heads) {
     int64_t groups = bm_size(b, "o_groups"), rank = bm_size(b, "o_lora_rank"), width = heads.width / groups;
-    bm_expect(b, heads.width % groups == 0, "the heads do not divide into %lld o_groups", (long long)groups);
+    bm_insist(b, heads.width % groups == 0, "the heads do not divide into %lld o_groups", (long long)groups);
     bm_value all = {0};
     for (int64_t i = 0; i < groups && !b->failed; i++)
         all = bm_join(b, all, bm_project_group(b, bm_slice(b, heads, i * width, width), "wo_a", rank, i, groups));
@@ -166,7 +166,7 @@ bm_value bm_compressed_attention(bm_builder *b, bm_value x, bm_value onto) {
     a.heads = bm_size(b, "num_attention_heads");
     a.window = bm_size(b, "sliding_window");
     a.pool = bm_json_integer(bm_json_at(bm_setting(b, "compress_ratios"), (size_t)b->layer), -1);
-    if (!bm_expect(b, a.pool >= 0 && a.pool < 65536, "config.json needs compress_ratios, with a number for each layer"))
+    if (!bm_insist(b, a.pool >= 0 && a.pool < 65536, "config.json needs compress_ratios, with a number for each layer"))
         return x;
     bm_rope rope =
         a.pool ? bm_rope_scaled(b, turned, bm_real_or(b, "compress_rope_theta", 160000)) : bm_rope_plain(b, turned);

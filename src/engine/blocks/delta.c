@@ -90,7 +90,7 @@ static void recur(const bm_passage *span) {
 
 /* The heads' outputs, normalised. */
 static bm_value delta_heads(bm_builder *b, const recurrence *r, const char *norm_name) {
-    bm_expect(b, r->heads % r->key_heads == 0, "%lld value heads cannot share %lld key heads", (long long)r->heads,
+    bm_insist(b, r->heads % r->key_heads == 0, "%lld value heads cannot share %lld key heads", (long long)r->heads,
               (long long)r->key_heads);
     bm_step step = {.compute = recur,
                     .parts = r->heads,

@@ -29,7 +29,7 @@ static const bm_operand *expert_operand(bm_builder *b, int32_t expert, bm_projec
                                         int64_t cols) {
     bm_matrix matrix;
     const bm_weight *weight = bm_source_expert(b->network->source, b->layer, expert, projection, !cols, &matrix);
-    bm_expect(b, weight || !cols, "expert %d of layer %d lacks one of its three matrices", expert, b->layer);
+    bm_insist(b, weight || !cols, "expert %d of layer %d lacks one of its three matrices", expert, b->layer);
     bm_operand *operand = weight ? bm_operand_of(b, weight, matrix, rows, cols) : NULL;
     if (operand)
         operand->expert = expert;

@@ -25,7 +25,7 @@ static double parameter(bm_builder *b, const char *key, double otherwise) {
 
 static double positive(bm_builder *b, const char *key, double otherwise) {
     double value = parameter(b, key, otherwise);
-    return bm_expect(b, value > 0 && value < 1e15, "config.json needs a positive %s for its RoPE", key) ? value : 1;
+    return bm_insist(b, value > 0 && value < 1e15, "config.json needs a positive %s for its RoPE", key) ? value : 1;
 }
 
 static double original_length(const stretching *s) {
@@ -85,7 +85,7 @@ static void stretch_longrope(const stretching *s) {
     const bm_json *factors = bm_json_get(s->parameters, "short_factor");
     for (int64_t i = 0; i < s->pairs; i++) {
         double own = bm_json_real(bm_json_at(factors, (size_t)i), 0);
-        if (bm_expect(s->b, own > 0, "config.json needs %lld positive numbers in short_factor", (long long)s->pairs))
+        if (bm_insist(s->b, own > 0, "config.json needs %lld positive numbers in short_factor", (long long)s->pairs))
             blend(&s->frequencies[i], own, 1);
     }
     s->rope->magnitude = (float)parameter(s->b, "attention_factor", sqrt(1 + log(fmax(factor, 1)) / log(length)));
@@ -103,7 +103,7 @@ static const struct {
 
 static bm_rope make_rope(bm_builder *b, int64_t width, double theta, const char *type) {
     bm_rope rope = {.magnitude = 1, .softmax_factor = 1, .width = width};
-    if (!bm_expect(b, width % 2 == 0, "RoPE cannot turn an odd width of %lld", (long long)width) || !width)
+    if (!bm_insist(b, width % 2 == 0, "RoPE cannot turn an odd width of %lld", (long long)width) || !width)
         return rope;
     stretching s = {b, parameters_of(b), theta > 0 ? theta : positive(b, "rope_theta", 10000), NULL, width / 2, &rope};
     rope.frequencies = s.frequencies = bm_arena_allocate(&b->network->arena, (size_t)s.pairs, sizeof(float), b->err);
@@ -184,7 +184,7 @@ static void rotate(const bm_passage *span) {
 bm_value bm_rotate(bm_builder *b, bm_value x, int64_t head_width, bm_rope rope) {
     if (!rope.width)
         return x;
-    bm_expect(b, rope.width <= head_width, "RoPE cannot turn %lld of a head's %lld floats", (long long)rope.width,
+    bm_insist(b, rope.width <= head_width, "RoPE cannot turn %lld of a head's %lld floats", (long long)rope.width,
               (long long)head_width);
     rotation settings = {rope, head_width};
     bm_step step = {.in = {x}, .compute = rotate, .scratch = rope.width};

@@ -111,12 +111,12 @@ static bm_value chosen(bm_builder *b, bm_value scores, router *r, int64_t count)
     r->block = b->network->block;
     r->capacity = r->block ? bm_min(bm_size_or(b, "expert_capacity", 0), experts) : 0;
     if (r->capacity) {
-        bm_expect(b, r->capacity >= count, "expert_capacity is below num_experts_per_tok");
+        bm_insist(b, r->capacity >= count, "expert_capacity is below num_experts_per_tok");
         step.compute = choose_by_block;
         step.parts = 1;
     } else if ((r->groups = bm_size_or(b, "n_group", 0)) > 1) {
         r->kept_groups = bm_size(b, "topk_group");
-        bm_expect(b, experts % r->groups == 0 && experts >= 2 * r->groups, "%lld experts do not make %lld groups",
+        bm_insist(b, experts % r->groups == 0 && experts >= 2 * r->groups, "%lld experts do not make %lld groups",
                   (long long)experts, (long long)r->groups);
     } else {
         r->groups = 0;
@@ -145,7 +145,7 @@ bm_routing bm_route(bm_builder *b, bm_value x, int64_t experts) {
     if (name && !bm_equal(name, SCORINGS[r.scoring]))
         bm_refuse(b, "scoring_func", name);
     int64_t count = bm_size(b, "num_experts_per_tok");
-    bm_expect(b, count <= experts, "a token cannot choose %lld of %lld experts", (long long)count, (long long)experts);
+    bm_insist(b, count <= experts, "a token cannot choose %lld of %lld experts", (long long)count, (long long)experts);
 
     bm_value logits = bm_project(b, x, "gate|router|router.gate|router.layer", experts);
     bm_value scores = bm_emit(b, (bm_step){.in = {logits}, .compute = score}, experts, &r, sizeof r);
