@@ -12,8 +12,8 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-bool bm_file_open(bm_file *file, const char *path, bm_error *err) {
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* or opening a named pipe would hang */
+static bool open_regular(bm_file *file, const char *path, int flags, bm_error *err) {
+    int descriptor = open(path, flags | O_CLOEXEC | O_NONBLOCK, 0666); /* or opening a named pipe would hang */
     if (descriptor < 0)
         return bm_fail_system(err, errno, "%s: cannot open", path);
     struct stat status;
@@ -23,6 +23,14 @@ bool bm_file_open(bm_file *file, const char *path, bm_error *err) {
     }
     *file = (bm_file){path, descriptor, status.st_size};
     return true;
+}
+
+bool bm_file_open(bm_file *file, const char *path, bm_error *err) {
+    return open_regular(file, path, O_RDONLY, err);
+}
+
+bool bm_file_open_shared(bm_file *file, const char *path, bm_error *err) {
+    return open_regular(file, path, O_RDWR | O_CREAT | O_NOFOLLOW, err);
 }
 
 bool bm_file_create(bm_file *file, const char *path, int64_t size, bm_error *err) {

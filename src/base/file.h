@@ -17,6 +17,9 @@ bool bm_file_open(bm_file *file, const char *path, bm_error *err);
 /* Makes a new file of `size` zero bytes. An old one is unlinked first, so no link leads a write elsewhere. */
 bool bm_file_create(bm_file *file, const char *path, int64_t size, bm_error *err);
 
+/* Opens a file for reading and writing, making it if need be. It does not follow a link. */
+bool bm_file_open_shared(bm_file *file, const char *path, bm_error *err);
+
 bool bm_file_read(const bm_file *file, int64_t offset, void *data, int64_t bytes, bm_error *err);
 bool bm_file_write(const bm_file *file, int64_t offset, const void *data, int64_t bytes, bm_error *err);
 

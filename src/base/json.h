@@ -95,6 +95,7 @@ typedef struct bm_json_style {
     int indent;        /* 0: one line with no spaces */
     int sorted_levels; /* how many levels from the top have their keys sorted */
     int broken_levels; /* if not 0, containers deeper than this many levels stay on one line */
+    bool flat_records; /* an object in an array stays on one line, unless one of its members is an array */
     bool ascii;        /* escape everything else */
     bool final_newline;
 } bm_json_style;

@@ -89,6 +89,13 @@ static void start_line(const bm_json_style *style, int level, bm_text *out) {
     bm_text_repeat(out, ' ', (size_t)style->indent * (size_t)level);
 }
 
+static bool is_record(const bm_json *json) {
+    for (bm_json_member m = bm_json_first(json); m.key; m = bm_json_next(m))
+        if (bm_json_type_of(m.value) == BM_JSON_ARRAY)
+            return false;
+    return bm_json_type_of(json) == BM_JSON_OBJECT;
+}
+
 static void write_entry(const char *key, const bm_json *value, size_t index, const bm_json_style *style, int level,
                         bm_text *out) {
     if (index)
@@ -99,7 +106,10 @@ static void write_entry(const char *key, const bm_json *value, size_t index, con
         write_string(key, strlen(key), style->ascii, out);
         bm_text_append(out, style->indent ? ": " : ":");
     }
-    write_value(value, style, level + 1, out);
+    bm_json_style inner = *style;
+    if (style->flat_records && !key && is_broken(style, level) && is_record(value))
+        inner.broken_levels = level + 1;
+    write_value(value, &inner, level + 1, out);
 }
 
 static void write_members(const bm_json *object, const bm_json_style *style, int level, bm_text *out) {

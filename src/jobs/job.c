@@ -152,6 +152,7 @@ bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const cha
 }
 
 bm_source *bm_call_open(const bm_call *call, const char *model, bm_error *err) {
-    return bm_source_open_with(model, &call->options->families, (bm_store_options){.download = has_forward_pass(call)},
+    return bm_source_open_with(model, &call->options->families,
+                               (bm_store_options){.download = has_forward_pass(call), .memory = call->machine.memory},
                                call->machine.observer, err);
 }

@@ -55,6 +55,13 @@ static inline bm_scheme bm_weight_scheme(const bm_weight *weight) {
     return weight->stored->encoding.grid.scheme;
 }
 
+/* The source's bytes that hold `parameters` of the weight's, scales included; and those that hold all of them. */
+int64_t bm_weight_share(const bm_weight *weight, int64_t parameters);
+
+static inline int64_t bm_weight_bytes(const bm_weight *weight) {
+    return bm_weight_share(weight, bm_module_parameters(&weight->module));
+}
+
 /* A whole number from the language model's config, under the first of the space-separated `keys` that it has. */
 int64_t bm_source_setting(const bm_source *source, const char *keys, int64_t otherwise);
 

@@ -1,0 +1,181 @@
+#include "jobs/planning.h"
+
+#include "base/quantity.h"
+#include "base/sizes.h"
+
+#include <stdlib.h>
+
+static const char OPTIQ_CANDIDATES[] = "4,8";
+#define OPTIQ_TARGET 5.0
+
+static bool fail_without_format(bm_error *err) {
+    bm_text names = {0};
+    for (size_t i = 0; bm_format_at(i); i++)
+        bm_text_format(&names, "%s%s", i ? ", " : "", bm_format_at(i)->name);
+    bm_error_set(err, BITMILL_ERROR_USAGE,
+                 "say what to write: --format (%s), --runtime (vllm, sglang, transformers, mlx) or --recipe FILE",
+                 bm_text_string(&names));
+    bm_text_free(&names);
+    return false;
+}
+
+static bool choose_format(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+    if (options->runtime)
+        wishes->runtime = bm_runtime_find(options->runtime, err);
+    if (options->format)
+        wishes->format = bm_format_find(options->format, err);
+    else if (!wishes->format && wishes->runtime)
+        wishes->format = bm_runtime_format(wishes->runtime);
+    else if (!wishes->format && bm_equal(options->allocator, "optiq"))
+        wishes->format = bm_format_find("mlx", err);
+    return wishes->format || fail_without_format(err);
+}
+
+static bool choose_base(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+    const bm_format *format = wishes->format;
+    bm_scheme usual = bm_scheme_named(format->default_scheme), *base = &wishes->base;
+    if (options->scheme && (options->bits || options->group_size))
+        return bm_fail(err, BITMILL_ERROR_USAGE,
+                       "--scheme names the bits and the group already; leave out --bits and --group-size");
+    if (!wishes->recipe_format)
+        *base = usual;
+    else if (wishes->recipe_format != format)
+        *base = bm_scheme_is_quantized(*base) ? format->adapt(*base, usual) : usual;
+    wishes->group_given |= options->scheme || options->group_size;
+    if (options->scheme)
+        return bm_scheme_parse(options->scheme, base, err);
+    if (!options->bits && !options->group_size)
+        return true;
+    if (format->bits_kind == BM_KEEP)
+        return bm_fail(err, BITMILL_ERROR_USAGE,
+                       "%s has no integer schemes for --bits and --group-size to mean; use --scheme, "
+                       "such as --scheme %s",
+                       format->name, format->default_scheme);
+    if (!bm_scheme_is_integer(*base))
+        *base = usual;
+    base->bits = options->bits ? (int32_t)options->bits : base->bits;
+    base->group = options->group_size ? (int32_t)bm_max(0, options->group_size) : base->group;
+    return true;
+}
+
+/* A scheme that the format cannot store at any width is wrong whatever the model. */
+static bool check_scheme(const bm_wishes *wishes, bm_scheme scheme, bm_error *err) {
+    const bm_module module = {.name = "a matrix",
+                              .suffix = ".weight",
+                              .role = BM_ROLE_MLP,
+                              .is_matrix = true,
+                              .is_linear = true,
+                              .projection = BM_NO_PROJECTION,
+                              .expert = -1};
+    int64_t side = 1024 * bm_max(1, scheme.group) * bm_max(1, scheme.block_rows);
+    bm_request request = {&module, side, side, scheme, wishes->base, BM_BF16};
+    bm_encoding encoding;
+    if (!bm_scheme_is_quantized(scheme) || wishes->format->encode(&request, &encoding, err))
+        return true;
+    err->status = BITMILL_ERROR_USAGE;
+    return bm_fail_within(err, "%s in %s", bm_scheme_show(scheme).text, wishes->format->name);
+}
+
+static int compare_widths(const void *a, const void *b) {
+    double difference = bm_scheme_width(*(const bm_scheme *)a) - bm_scheme_width(*(const bm_scheme *)b);
+    return (difference > 0) - (difference < 0);
+}
+
+/* A bare number is that many bits of the main scheme; 16 is `keep`. */
+static bool add_candidate(bm_wishes *wishes, const char *text, bm_error *err) {
+    bm_scheme *scheme = BM_PUSH(&wishes->candidates, err);
+    int64_t bits = 0;
+    if (!scheme || bm_equal(text, "16"))
+        return scheme != NULL;
+    if (strspn(text, "0123456789") != strlen(text) || !bm_scheme_is_integer(wishes->base))
+        return bm_scheme_parse(text, scheme, err) && check_scheme(wishes, *scheme, err);
+    if (!bm_parse_integer(text, 2, 8, &bits, err))
+        return false;
+    *scheme = wishes->base;
+    scheme->bits = (int32_t)bits;
+    return check_scheme(wishes, *scheme, err);
+}
+
+static bool read_candidates(bm_wishes *wishes, const char *list, bm_error *err) {
+    for (list += strspn(list, ", "); *list; list += strspn(list, ", ")) {
+        size_t length = strcspn(list, ", ");
+        if (!add_candidate(wishes, bm_name_of("%.*s", (int)bm_min((int64_t)length, 100), list).text, err))
+            return bm_fail_within(err, "--candidates");
+        list += length;
+    }
+    if (!wishes->candidates.count)
+        return bm_fail(err, BITMILL_ERROR_USAGE, "--candidates needs at least one scheme");
+    qsort(wishes->candidates.items, wishes->candidates.count, sizeof(bm_scheme), compare_widths);
+    return true;
+}
+
+static bool choose_allocator(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+    if (!options->allocator)
+        return (!options->candidates && options->target_bpw == 0) ||
+               bm_fail(err, BITMILL_ERROR_USAGE, "--target-bpw and --candidates need --allocator optiq");
+    if (wishes->format->naming != BM_NAMES_MLX || options->recipe)
+        return bm_fail(err, BITMILL_ERROR_USAGE,
+                       "--allocator optiq makes an mlx plan of its own; leave out --recipe, and any other "
+                       "format. To carry its widths over, save it with `plan -o` and use that as the recipe");
+    wishes->allocator = BM_ALLOCATOR_OPTIQ;
+    wishes->optiq_target = options->target_bpw > 0 ? options->target_bpw : OPTIQ_TARGET;
+    if (!read_candidates(wishes, options->candidates ? options->candidates : OPTIQ_CANDIDATES, err))
+        return false;
+    const bm_scheme *schemes = wishes->candidates.items;
+    for (size_t i = 0; i < wishes->candidates.count; i++)
+        if ((bm_scheme_is_quantized(schemes[i]) ? schemes[i].kind != BM_AFFINE : i == 0) ||
+            (i && schemes[i].bits == schemes[i - 1].bits))
+            return bm_fail(
+                err, BITMILL_ERROR_USAGE,
+                "--allocator optiq chooses among affine schemes of different widths, such as --candidates 2,4");
+    return true;
+}
+
+static bool add_rules(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+    bool ok = true;
+    for (size_t i = 0; ok && i < options->sets.count; i++)
+        ok = bm_wishes_add_rule(wishes, options->sets.items[i], "--set", false, err);
+    for (size_t i = 0; ok && i < options->drops.count; i++)
+        ok = bm_wishes_add_drop(wishes, options->drops.items[i], err);
+    if (!ok && err->status == BITMILL_ERROR_INPUT)
+        err->status = BITMILL_ERROR_USAGE;
+    return ok;
+}
+
+static bool take_settings(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+    if (options->kv_cache && !wishes->format->kv_scales[0])
+        return bm_fail(err, BITMILL_ERROR_USAGE,
+                       "%s cannot declare an FP8 KV cache; modelopt and compressed-tensors can", wishes->format->name);
+    if (options->dtype && wishes->base.kind == BM_PLAIN && !options->scheme)
+        wishes->base = bm_scheme_named(options->dtype);
+    if (options->dtype || wishes->base.kind == BM_PLAIN) {
+        wishes->casts = true;
+        wishes->dtype = options->dtype ? bm_scheme_named(options->dtype).dtype : wishes->base.dtype;
+    }
+    wishes->fp8_kv_cache |= options->kv_cache != NULL;
+    wishes->shard_size = options->shard_size ? options->shard_size : wishes->shard_size;
+    wishes->ranks = (int)options->tp;
+    wishes->rounding = options->rounding ? options->rounding : "nearest";
+    return true;
+}
+
+bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err) {
+    const bm_options *options = call->options;
+    bm_wishes *wishes = &planning->wishes;
+    return (!options->recipe || bm_wishes_read_recipe(wishes, options->recipe, &options->families, err)) &&
+           choose_format(wishes, options, err) && choose_base(wishes, options, err) &&
+           (wishes->recipe_format || check_scheme(wishes, wishes->base, err)) &&
+           choose_allocator(wishes, options, err) && add_rules(wishes, options, err) &&
+           take_settings(wishes, options, err) && (planning->source = bm_call_open(call, call->models[0], err));
+}
+
+bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err) {
+    planning->plan = bm_plan_make(planning->source, &planning->wishes, call->machine.observer, err);
+    return planning->plan != NULL;
+}
+
+void bm_planning_free(bm_planning *planning) {
+    bm_plan_free(planning->plan);
+    bm_source_close(planning->source);
+    bm_wishes_free(&planning->wishes);
+}

@@ -1,0 +1,17 @@
+/* From a job's options to what a plan is asked for. */
+#pragma once
+
+#include "jobs/job.h"
+#include "plan/plan.h"
+
+/* A source and its plan. Zero-initialise; release with bm_planning_free, also after a failure. */
+typedef struct bm_planning {
+    bm_wishes wishes;
+    bm_source *source;
+    bm_plan *plan;
+} bm_planning;
+
+/* Reads the options and any recipe, and then opens the model, so that a slip in the former is reported at once. */
+bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err);
+bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err);
+void bm_planning_free(bm_planning *planning);

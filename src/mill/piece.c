@@ -1,0 +1,289 @@
+#include "mill/piece.h"
+
+#include "base/sizes.h"
+#include "format/packing.h"
+#include "rounding/nearest.h"
+#include "source/decoder.h"
+
+#include <math.h>
+
+enum {
+    TILE_WEIGHTS = 32 * 1024,
+    PLAIN_TILE_WEIGHTS = 64 * 1024,
+    PIECE_WEIGHTS = 1024 * 1024,
+    STRIDED_PACK_ROWS = 128, /* enough to fill whole cache lines of a layout that runs down the rows */
+    LARGEST_EXACT_INTEGER = 1 << 24
+};
+
+#define F16_OVERFLOW 65520.0F
+#define BF16_OVERFLOW 0x1.FFp127F
+
+/* What is stored for a static activation scale that no data informed. NVIDIA's own data-free recipes use it. */
+#define DATA_FREE_INPUT_SCALE 1.0F
+
+static bool is_packed(const bm_item *item) {
+    return bm_scheme_is_packed(item->encoding.grid.scheme);
+}
+
+static bm_packed packed_rows(const bm_item *item, int64_t first, int64_t count) {
+    return (bm_packed){&item->encoding, bm_item_rows(item), item->slabs->cols, first, count, {0}};
+}
+
+bm_cuts bm_cuts_for(const bm_item *item, bm_allowance allowance) {
+    const bm_encoding *encoding = &item->encoding;
+    int64_t rows = bm_max(1, item->slabs->rows), cols = item->slabs->cols;
+    bool plain = encoding->grid.scheme.kind == BM_PLAIN, strided = is_packed(item) && bm_encoding_is_strided(encoding);
+    int64_t alignment = is_packed(item) ? bm_row_alignment(encoding) : bm_max(1, encoding->grid.scheme.block_rows);
+    int64_t unit = strided ? bm_max(1, encoding->grid.scheme.block_rows) : alignment;
+    bm_cuts cuts = {.tile = bm_round_up(bm_max(1, (plain ? PLAIN_TILE_WEIGHTS : TILE_WEIGHTS) / cols), unit)};
+    cuts.pack = strided ? bm_round_up(bm_max(STRIDED_PACK_ROWS, cuts.tile), alignment) : cuts.tile;
+    int64_t wanted =
+        strided ? rows : bm_max(PIECE_WEIGHTS / cols, bm_reader_window_rows(item->slabs, allowance.window));
+    if (is_packed(item))
+        wanted = bm_min(wanted, allowance.staging / bm_ceil_div(bm_encoded_bytes(encoding, 0, rows, cols), rows));
+    int64_t pieces = bm_ceil_div(rows, bm_max(cuts.pack, bm_round_down(wanted, cuts.pack)));
+    cuts.piece = bm_round_up(bm_ceil_div(rows, pieces), cuts.pack);
+    return cuts;
+}
+
+static void own_needs(const bm_item *item, bm_cuts cuts, int64_t bytes[BM_READER_BUFFERS]) {
+    const bm_grid *grid = &item->encoding.grid;
+    int64_t rows = item->slabs->rows, cols = item->slabs->cols, weights = bm_min(cuts.tile, rows) * cols;
+    bm_packed packed = packed_rows(item, 0, bm_min(cuts.piece, rows));
+    bytes[BM_VALUES_BUFFER] = weights * (int64_t)sizeof(float);
+    bytes[BM_TILE_BUFFER] = grid->scheme.kind == BM_PLAIN ? 0 : bm_tile_bytes(grid, bm_min(cuts.pack, rows), cols);
+    if (item->action == BM_REPACK)
+        bytes[BM_TILE_BUFFER] = bm_max(
+            bytes[BM_TILE_BUFFER], bm_tile_bytes(&item->slabs->stored->encoding.grid, bm_min(cuts.pack, rows), cols));
+    bytes[BM_STAGING_BUFFER] =
+        is_packed(item) ? bm_packed_bytes(&packed) : weights * bm_dtype_bits(item->encoding.parts[0].dtype) / 8;
+}
+
+void bm_piece_needs(const bm_item *item, bm_allowance allowance, int64_t bytes[BM_BUFFER_KINDS]) {
+    int64_t own[BM_BUFFER_KINDS];
+    own_needs(item, bm_cuts_for(item, allowance), own);
+    own[BM_READER_BUFFERS] = item->action == BM_COPY ? 0 : bm_reader_bytes(item->slabs, allowance.window);
+    for (int kind = 0; kind < BM_BUFFER_KINDS; kind++)
+        bytes[kind] = bm_max(bytes[kind], own[kind]);
+}
+
+static bool reserve(bm_worker *worker, const bm_piece *piece, bm_error *err) {
+    int64_t bytes[BM_READER_BUFFERS];
+    own_needs(piece->item, piece->cuts, bytes);
+    for (int kind = 0; kind < BM_READER_BUFFERS; kind++)
+        if (!bm_buffer_reserve(&worker->buffers[kind], bytes[kind], err))
+            return false;
+    return true;
+}
+
+static const bm_matrix *slab_of(const bm_piece *piece) {
+    return &piece->item->slabs[piece->slab];
+}
+
+static float *values_of(const bm_worker *worker) {
+    return worker->buffers[BM_VALUES_BUFFER].data;
+}
+
+static bool fail_too_large(const bm_worker *worker, const bm_piece *piece, const char *what, bm_dtype dtype,
+                           bm_error *err) {
+    const bm_tensor *tensor = bm_matrix_origin(slab_of(piece))->parts[0];
+    return bm_fail(err, BITMILL_ERROR_INPUT,
+                   "%s: %s has values too large for %s%s; leave it as it is with --set '%s=keep'",
+                   bm_store_file_of(worker->plan->source->store, tensor), tensor->name, what, bm_dtype_name(dtype),
+                   piece->item->weight->module.name);
+}
+
+/* ---- Codes ---- */
+
+static bool round_rows(bm_worker *worker, const bm_piece *piece, int64_t first, float measure, bm_tile *tile,
+                       bm_error *err) {
+    const bm_matrix *slab = slab_of(piece);
+    bm_scheme stored = bm_matrix_origin(slab)->encoding.grid.scheme;
+    bm_dtype exact_in = stored.kind == BM_PLAIN && slab->stored && slab->addend == 0 ? stored.dtype : BM_F32;
+    return bm_read_values(worker->reader, slab, first, tile->rows, values_of(worker), NULL, err) &&
+           (bm_round_nearest(worker->kernels, values_of(worker), exact_in, measure, tile) ||
+            fail_too_large(worker, piece, "scales in ", tile->grid->scale_type, err));
+}
+
+static float tensor_factor(const bm_tile *tile) {
+    return bm_grid_step(tile->grid, 1, tile->tensor_scale);
+}
+
+/* Puts rows under a larger tensor scale than their own, because runtimes take only one for a fused unit. */
+static void share_tensor_scale(const bm_kernels *kernels, bm_tile *tile, float factor) {
+    size_t count = (size_t)(tile->rows * tile->groups);
+    float ratio = tensor_factor(tile) / factor;
+    for (size_t i = 0; i < count; i++)
+        tile->scales[i] *= ratio;
+    kernels->narrow[tile->grid->scale_type](tile->scales, tile->scratch, count);
+    kernels->widen[tile->grid->scale_type](tile->scratch, tile->scales, count);
+}
+
+/* Decoding finds a NaN among the codes or scales, which would otherwise be copied in silence. */
+static bool read_codes(bm_worker *worker, const bm_piece *piece, int64_t first, bm_tile *tile, bm_error *err) {
+    const bm_matrix *slab = slab_of(piece);
+    tile->grid = &slab->stored->encoding.grid;
+    if (!bm_read_codes(worker->reader, slab, first, tile, err))
+        return false;
+    if (tile->grid->scheme.activations != BM_ACTIVATIONS_STATIC)
+        tile->input_scale = DATA_FREE_INPUT_SCALE;
+    return isfinite(bm_tile_decode(worker->kernels, tile, values_of(worker))) ||
+           bm_read_values(worker->reader, slab, first, tile->rows, values_of(worker), NULL, err);
+}
+
+/* Where the new grid cannot hold a row's scales or zero points, that row alone is rounded again. */
+static bool repack_rows(bm_worker *worker, const bm_piece *piece, int64_t first, float measure, bm_tile *tile,
+                        bm_error *err) {
+    const bm_grid *grid = &piece->item->encoding.grid;
+    if (!read_codes(worker, piece, first, tile, err))
+        return false;
+    if (tile->grid->tensor_scale) {
+        if (tensor_factor(tile) != measure)
+            share_tensor_scale(worker->kernels, tile, measure);
+        tile->tensor_scale = tile->grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES ? 1 / measure : measure;
+    }
+    if (bm_tile_regrid(worker->kernels, tile, grid))
+        return true;
+    if (!bm_scheme_is_integer(grid->scheme) || grid->scheme.block_rows != 1)
+        return fail_too_large(worker, piece, "scales in ", grid->scale_type, err);
+    for (int64_t row = 0; row < tile->rows; row++) {
+        bm_tile one = bm_tile_rows(tile, row, 1);
+        if (bm_tile_regrid(worker->kernels, &one, grid))
+            continue;
+        one.grid = grid;
+        worker->rows_rounded_again++;
+        if (!round_rows(worker, piece, first + row, measure, &one, err))
+            return false;
+    }
+    tile->grid = grid;
+    return true;
+}
+
+static bool fill_tile(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, float measure,
+                      bm_tile *tile, bm_error *err) {
+    const bm_item *item = piece->item;
+    *tile = bm_tile_at(worker->buffers[BM_TILE_BUFFER].data, &item->encoding.grid, rows, item->slabs->cols);
+    for (int64_t row = 0; row < rows; row += piece->cuts.tile) {
+        bm_tile part = bm_tile_rows(tile, row, bm_min(piece->cuts.tile, rows - row));
+        part.input_scale = DATA_FREE_INPUT_SCALE;
+        if (!(item->action == BM_REPACK ? repack_rows : round_rows)(worker, piece, first + row, measure, &part, err))
+            return false;
+        tile->tensor_scale = part.tensor_scale;
+        tile->input_scale = part.input_scale;
+    }
+    return true;
+}
+
+static bool write_packed(bm_worker *worker, const bm_piece *piece, float measure, bm_error *err) {
+    const bm_item *item = piece->item;
+    int64_t above = piece->slab * item->slabs->rows, end = piece->first + piece->count;
+    bm_packed packed = packed_rows(item, above + piece->first, piece->count);
+    bm_packed_place(&packed, worker->buffers[BM_STAGING_BUFFER].data);
+    for (int64_t row = piece->first; row < end; row += piece->cuts.pack) {
+        bm_tile tile;
+        if (!fill_tile(worker, piece, row, bm_min(piece->cuts.pack, end - row), measure, &tile, err))
+            return false;
+        bm_pack(worker->kernels, &tile, above + row, &packed);
+    }
+    return bm_output_write_packed(worker->output, item, &packed, err);
+}
+
+/* ---- Plain tensors ---- */
+
+/* A matrix must be finite. Other tensors may hold infinities, as masks and bounds do, but no NaN. */
+static bool copy_rows(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, void *bytes,
+                      bm_error *err) {
+    const bm_matrix *slab = slab_of(piece);
+    const bm_tensor *tensor = slab->stored->parts[0];
+    const bm_store *store = worker->plan->source->store;
+    int64_t start = (slab->first_row + first) * slab->width, count = rows * slab->width,
+            bits = bm_dtype_bits(tensor->dtype);
+    float *values = values_of(worker);
+    if (!bm_store_read(store, tensor, start * bits / 8, bytes, count * bits / 8, err))
+        return false;
+    if (!bm_dtype_is_plain_float(tensor->dtype) ||
+        isfinite(worker->kernels->widen[tensor->dtype](bytes, values, (size_t)count)))
+        return true;
+    for (int64_t i = 0; i < count; i++)
+        if (isnan(values[i]) || (isinf(values[i]) && piece->item->weight->module.is_matrix))
+            return bm_fail_not_finite(store, slab->stored, start + i, values[i], err);
+    return true;
+}
+
+static bool narrow(const bm_worker *worker, const bm_piece *piece, float peak, int64_t count, void *bytes,
+                   bm_error *err) {
+    bm_dtype dtype = piece->item->encoding.parts[0].dtype;
+    const float *values = values_of(worker);
+    bool integers = dtype == BM_I32 || dtype == BM_I64;
+    float limit = integers           ? LARGEST_EXACT_INTEGER
+                  : dtype == BM_F16  ? F16_OVERFLOW
+                  : dtype == BM_BF16 ? BF16_OVERFLOW
+                                     : INFINITY;
+    if (peak >= limit)
+        return fail_too_large(worker, piece, "", dtype, err);
+    if (!integers)
+        worker->kernels->narrow[dtype](values, bytes, (size_t)count);
+    for (int64_t i = 0; dtype == BM_I32 && i < count; i++)
+        ((int32_t *)bytes)[i] = (int32_t)values[i];
+    for (int64_t i = 0; dtype == BM_I64 && i < count; i++)
+        ((int64_t *)bytes)[i] = (int64_t)values[i];
+    return true;
+}
+
+static bool cast_rows(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, float measure, void *bytes,
+                      bm_error *err) {
+    float peak = 0;
+    bm_tile tile;
+    if (piece->item->action == BM_CAST
+            ? !bm_read_values(worker->reader, slab_of(piece), first, rows, values_of(worker), &peak, err)
+            : !fill_tile(worker, piece, first, rows, measure, &tile, err))
+        return false;
+    if (piece->item->action != BM_CAST)
+        peak = bm_tile_decode(worker->kernels, &tile, values_of(worker));
+    return narrow(worker, piece, peak, rows * piece->item->slabs->cols, bytes, err);
+}
+
+static bool write_plain(bm_worker *worker, const bm_piece *piece, float measure, bm_error *err) {
+    const bm_item *item = piece->item;
+    int64_t row_bits = item->slabs->cols * bm_dtype_bits(item->encoding.parts[0].dtype),
+            end = piece->first + piece->count;
+    void *bytes = worker->buffers[BM_STAGING_BUFFER].data;
+    for (int64_t row = piece->first; row < end; row += piece->cuts.tile) {
+        int64_t rows = bm_min(piece->cuts.tile, end - row),
+                offset = (piece->slab * item->slabs->rows + row) * row_bits / 8;
+        if (!(item->action == BM_COPY ? copy_rows(worker, piece, row, rows, bytes, err)
+                                      : cast_rows(worker, piece, row, rows, measure, bytes, err)) ||
+            !bm_output_write(worker->output, item->tensors[0], offset, bytes, rows * row_bits / 8, err))
+            return false;
+    }
+    return true;
+}
+
+bool bm_piece_write(bm_worker *worker, const bm_piece *piece, float measure, bm_error *err) {
+    return reserve(worker, piece, err) &&
+           (is_packed(piece->item) ? write_packed : write_plain)(worker, piece, measure, err);
+}
+
+bool bm_item_needs_measure(const bm_item *item) {
+    if (item->action == BM_REPACK)
+        return item->slabs->stored->encoding.grid.tensor_scale != BM_NO_TENSOR_SCALE;
+    return item->action == BM_ROUND && bm_grid_needs_peak(&item->encoding.grid);
+}
+
+bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, float *measure, bm_error *err) {
+    const bm_matrix *slab = slab_of(piece);
+    if (!reserve(worker, piece, err))
+        return false;
+    if (piece->item->action == BM_REPACK) {
+        bm_tile tile = bm_tile_at(worker->buffers[BM_TILE_BUFFER].data, &piece->item->encoding.grid, 1, slab->cols);
+        if (!read_codes(worker, piece, piece->first, &tile, err))
+            return false;
+        *measure = fmaxf(*measure, tensor_factor(&tile));
+        return true;
+    }
+    for (int64_t row = 0; row < piece->count; row += piece->cuts.tile)
+        if (!bm_read_values(worker->reader, slab, piece->first + row, bm_min(piece->cuts.tile, piece->count - row),
+                            values_of(worker), measure, err))
+            return false;
+    return true;
+}

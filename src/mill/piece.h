@@ -1,0 +1,50 @@
+/* The work of one thread: some rows of one item, read, rounded, packed and written, a tile at a time. */
+#pragma once
+
+#include "base/machine.h"
+#include "mill/output.h"
+#include "source/reader.h"
+
+/* How an item's rows are cut up. Each is a multiple of the one before. The bytes written depend on none of them. */
+typedef struct bm_cuts {
+    int64_t tile;  /* read and rounded at once, within the cache */
+    int64_t pack;  /* packed at once */
+    int64_t piece; /* written at once */
+} bm_cuts;
+
+/* What each thread may spend on making reads and writes large. */
+typedef struct bm_allowance {
+    int64_t staging, window;
+} bm_allowance;
+
+bm_cuts bm_cuts_for(const bm_item *item, bm_allowance allowance);
+
+/* A thread's buffers. They grow to the largest item's needs, and so each to its own largest. */
+enum { BM_VALUES_BUFFER, BM_TILE_BUFFER, BM_STAGING_BUFFER, BM_READER_BUFFERS, BM_BUFFER_KINDS };
+
+/* Raises each of `bytes` to what this item needs. */
+void bm_piece_needs(const bm_item *item, bm_allowance allowance, int64_t bytes[BM_BUFFER_KINDS]);
+
+typedef struct bm_worker {
+    const bm_plan *plan;
+    const bm_output *output;
+    const bm_kernels *kernels;
+    bm_reader *reader;
+    bm_buffer buffers[BM_READER_BUFFERS];
+    int64_t rows_rounded_again; /* of those that were to keep their codes */
+} bm_worker;
+
+typedef struct bm_piece {
+    const bm_item *item;
+    bm_cuts cuts;
+    int64_t slab, first, count; /* rows within the slab */
+} bm_piece;
+
+/* Whether the item cannot be written until it, and all that share its tensor scale, have been measured. */
+bool bm_item_needs_measure(const bm_item *item);
+
+/* Raises `measure` to the piece's: its largest magnitude, or where codes pass through, its tensor scale as a factor. */
+bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, float *measure, bm_error *err);
+
+/* `measure` is the largest of all that share the item's tensor scale. */
+bool bm_piece_write(bm_worker *worker, const bm_piece *piece, float measure, bm_error *err);

@@ -1,0 +1,230 @@
+#include "base/quantity.h"
+#include "base/sizes.h"
+#include "plan/steps.h"
+
+enum { SMALLEST_DEFAULT_GROUP = 32, MOST_CHANGES_SHOWN = 8 };
+
+static const char BY_ROLE[] = "the default for its role";
+static const char BY_RECIPE[] = "the recipe";
+
+static bool takes_base(const bm_plan *plan, const bm_weight *weight) {
+    static const bool BODY[BM_ROLE_COUNT] = {[BM_ROLE_ATTENTION] = true,
+                                             [BM_ROLE_LINEAR_ATTENTION] = true,
+                                             [BM_ROLE_MLP] = true,
+                                             [BM_ROLE_EXPERT] = true,
+                                             [BM_ROLE_SHARED_EXPERT] = true};
+    bm_role role = weight->module.role;
+    bool end = role == BM_ROLE_EMBEDDING || role == BM_ROLE_HEAD;
+    return weight->module.is_matrix &&
+           (BODY[role] || (end && plan->format->quantizes_ends) || plan->base.kind == BM_PLAIN);
+}
+
+static void choose_by_role(bm_plan *plan, const bm_weight *weight, bm_choice *choice) {
+    const bm_family *family = plan->source->family;
+    const bm_module *module = &weight->module;
+    *choice = (bm_choice){.reason = BY_ROLE};
+    if (takes_base(plan, weight))
+        choice->wish = plan->base;
+    else if (module->is_matrix && bm_plan_as_mlx(plan, weight) && family->mlx_router &&
+             (module->role == BM_ROLE_ROUTER ||
+              bm_family_has(family, BM_SET_MLX_ROUTER, bm_module_tensor(module).text)))
+        *choice = (bm_choice){.wish = bm_scheme_named(family->mlx_router), .reason = "as mlx-lm does for routers"};
+}
+
+/* ---- Recipes ---- */
+
+typedef struct carried {
+    struct {
+        bm_scheme from, to;
+        bm_tally modules;
+    } changes[MOST_CHANGES_SHOWN];
+    size_t count;
+} carried;
+
+/* A scheme that was written for the recipe's format, as the output's format has it. */
+static bm_scheme carry_over(const bm_plan *plan, const bm_module *module, bm_scheme scheme, carried *log) {
+    const bm_wishes *wishes = plan->wishes;
+    bm_scheme to = scheme;
+    if (!bm_scheme_is_quantized(scheme))
+        return scheme;
+    bool foreign = wishes->recipe_format != plan->format;
+    bool unusual = !module->is_linear || module->role == BM_ROLE_ROUTER;
+    if (foreign && unusual && !plan->format->quantizes_ends)
+        to = (bm_scheme){0}; /* its runtimes build these as floats */
+    else if (bm_scheme_equal(scheme, wishes->recipe_base))
+        to = plan->base;
+    else if (foreign)
+        to = plan->format->adapt(scheme, plan->base);
+    size_t i = 0;
+    while (i < log->count &&
+           !(bm_scheme_equal(log->changes[i].from, scheme) && bm_scheme_equal(log->changes[i].to, to)))
+        i++;
+    if (!bm_scheme_equal(to, scheme) && i < MOST_CHANGES_SHOWN) {
+        log->count += i == log->count;
+        log->changes[i].from = scheme;
+        log->changes[i].to = to;
+        bm_tally_add(&log->changes[i].modules, module->name);
+    }
+    return to;
+}
+
+/* Loaders tell from the tensors which modules are quantized, so a checkpoint says more than its manifest. */
+static void follow_example(const bm_source *example, const bm_module *module, bm_verdict *verdict) {
+    const bm_weight *twin = example ? bm_source_find(example, bm_module_tensor(module).text) : NULL;
+    if (!twin || !module->is_matrix || verdict->scheme.decoded)
+        return;
+    bm_scheme stored = bm_weight_scheme(twin);
+    if (bm_scheme_is_quantized(stored) ? !bm_scheme_same_values(stored, verdict->scheme)
+                                       : bm_scheme_is_quantized(verdict->scheme))
+        *verdict = (bm_verdict){.scheme = stored};
+}
+
+static void choose_by_recipe(bm_plan *plan, const bm_weight *weight, bm_choice *choice, carried *log) {
+    const bm_module *module = &weight->module;
+    bm_verdict verdict = bm_declaration_resolve(plan->wishes->recipe, module);
+    follow_example(plan->wishes->example, module, &verdict);
+    bm_scheme stored = bm_weight_scheme(weight), wish = carry_over(plan, module, verdict.scheme, log);
+    if (wish.kind == BM_PLAIN && !verdict.casts)
+        wish = stored.kind == BM_PLAIN ? (bm_scheme){0} : bm_scheme_plain(plan->dtype);
+    if ((wish.kind == BM_PLAIN && bm_scheme_equal(wish, stored)) || !bm_dtype_is_plain_float(weight->dtype) ||
+        (bm_scheme_is_quantized(wish) && !module->is_matrix))
+        wish = (bm_scheme){0};
+    *choice = (bm_choice){.wish = wish,
+                          .reason = BY_RECIPE,
+                          .entry = verdict.entry,
+                          .rank = BM_RANK_RECIPE,
+                          .dropped = verdict.dropped,
+                          .literal = true};
+}
+
+static void report_recipe(const bm_plan *plan, bm_observer *observer) {
+    const bm_declared *facts = bm_declaration_facts(plan->wishes->recipe);
+    bm_tally unmatched = bm_declaration_unmatched(plan->wishes->recipe), dropped = {0};
+    for (size_t i = 0; i < plan->source->weights.count; i++)
+        if (plan->choices[i].dropped && plan->choices[i].reason == BY_RECIPE)
+            bm_tally_add(&dropped, plan->source->weights.items[i].module.name);
+    if (unmatched.count)
+        bm_warn(observer, "entries of the recipe match nothing in this model: %s", bm_tally_show(&unmatched).text);
+    if (dropped.count)
+        bm_warn(observer, "the recipe leaves tensors out: %s; keep one with --set NAME=keep",
+                bm_tally_show(&dropped).text);
+    if (facts->method)
+        bm_note(observer,
+                "the recipe's own model was rounded by %s, and this one will be by %s, so its values will differ",
+                facts->method, plan->wishes->rounding);
+    if (facts->unwritable)
+        bm_warn(observer, "the recipe asks for %s, which bitmill does not write; the output goes without",
+                facts->unwritable);
+}
+
+/* ---- Rules ---- */
+
+/* A role stands for its matrices, so that a scheme for `attention` leaves its sinks and biases alone. */
+static bool applies(bm_rule *rule, const bm_weight *weight) {
+    const bm_module *module = &weight->module;
+    if (rule->drop)
+        return bm_selector_matches(&rule->selector, module) || bm_selector_matches_owner(&rule->selector, module);
+    if (!module->is_matrix &&
+        (bm_scheme_is_quantized(rule->scheme) || (!rule->selector.regex && module->role != BM_ROLE_NORM)))
+        return false;
+    return (rule->scheme.kind == BM_KEEP || bm_dtype_is_plain_float(weight->dtype)) &&
+           bm_selector_matches(&rule->selector, module);
+}
+
+static bool fail_unmatched(const bm_plan *plan, const bm_rule *rule, bm_error *err) {
+    const bm_source *source = plan->source;
+    bm_suggestion role = {.typed = rule->text};
+    for (int i = 0; rule->selector.regex && i < BM_ROLE_COUNT; i++)
+        bm_suggestion_offer(&role, BM_ROLE_NAMES[i]);
+    for (size_t i = 0; rule->selector.regex && i < source->weights.count; i++)
+        if (strstr(source->weights.items[i].module.name, rule->text) && source->weights.items[i].module.is_matrix)
+            return bm_fail(err, BITMILL_ERROR_INPUT,
+                           "%s matches nothing in %s: a glob covers a whole name, such as %s. Did you mean '*%s*'?",
+                           rule->label, source->store->path, source->weights.items[i].module.name, rule->text);
+    if (role.best)
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s matches nothing in %s; did you mean the role '%s'?", rule->label,
+                       source->store->path, role.best);
+    bool tied = source->tied && (bm_ends_with(rule->text, "head"));
+    return bm_fail(err, BITMILL_ERROR_INPUT, "%s matches %s in %s; %s", rule->label,
+                   bm_scheme_is_quantized(rule->scheme) ? "no matrix" : "nothing", source->store->path,
+                   tied ? "its head is tied to the embedding, so select `embedding`"
+                        : "`bitmill plan --json` lists the modules and their roles");
+}
+
+static bool apply_rule(bm_plan *plan, size_t index, carried *log, bm_observer *observer, bm_error *err) {
+    bm_rule *rule = &plan->wishes->rules.items[index];
+    bool matched = false;
+    for (size_t i = 0; i < plan->source->weights.count; i++) {
+        const bm_weight *weight = &plan->source->weights.items[i];
+        if (!applies(rule, weight))
+            continue;
+        matched = true;
+        plan->choices[i] =
+            (bm_choice){.wish = rule->saved ? carry_over(plan, &weight->module, rule->scheme, log) : rule->scheme,
+                        .reason = rule->label,
+                        .rank = BM_RANK_RULES + (int32_t)index,
+                        .dropped = rule->drop,
+                        .demanded = !rule->saved || plan->wishes->recipe_format == plan->format,
+                        .literal = rule->saved};
+    }
+    if (matched || (rule->saved && !rule->selector.regex))
+        return true;
+    fail_unmatched(plan, rule, err);
+    /* One script may serve many models, of which only some have a given role. */
+    if (rule->saved || !rule->selector.regex)
+        bm_warn(observer, "%s", err->message);
+    return rule->saved || !rule->selector.regex;
+}
+
+/* ---- The default group ---- */
+
+static bool has_default(const bm_plan *plan, size_t index) {
+    const bm_choice *choice = &plan->choices[index];
+    return choice->reason == BY_ROLE && bm_scheme_equal(choice->wish, plan->base);
+}
+
+/* To the largest that divides every width that the smallest divides. */
+static void lower_group(bm_plan *plan, bm_observer *observer) {
+    bm_scheme lowered = plan->base;
+    const bm_module *cause = NULL;
+    for (size_t i = 0; i < plan->source->weights.count; i++) {
+        const bm_module *module = &plan->source->weights.items[i].module;
+        while (has_default(plan, i) && module->cols % SMALLEST_DEFAULT_GROUP == 0 && module->cols % lowered.group) {
+            lowered.group /= 2;
+            cause = module;
+        }
+    }
+    if (!cause)
+        return;
+    bm_note(observer, "groups of %d, not the default %d, which does not divide the %s inputs of %s", lowered.group,
+            plan->base.group, bm_show_count(cause->cols).text, cause->name);
+    for (size_t i = 0; i < plan->source->weights.count; i++)
+        if (has_default(plan, i))
+            plan->choices[i].wish = lowered;
+    plan->base = lowered;
+}
+
+bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err) {
+    const bm_wishes *wishes = plan->wishes;
+    carried log = {0};
+    for (size_t i = 0; i < plan->source->weights.count; i++) {
+        if (wishes->recipe_decides)
+            choose_by_recipe(plan, &plan->source->weights.items[i], &plan->choices[i], &log);
+        else
+            choose_by_role(plan, &plan->source->weights.items[i], &plan->choices[i]);
+    }
+    if (wishes->allocator == BM_ALLOCATOR_OPTIQ && !bm_plan_allocate_optiq(plan, observer, err))
+        return false;
+    for (size_t i = 0; i < wishes->rules.count; i++)
+        if (!apply_rule(plan, i, &log, observer, err))
+            return false;
+    if (wishes->recipe_decides)
+        report_recipe(plan, observer);
+    for (size_t i = 0; i < log.count; i++)
+        bm_note(observer, "the recipe's %s becomes %s in %s: %s", bm_scheme_show(log.changes[i].from).text,
+                bm_scheme_show(log.changes[i].to).text, plan->format->name,
+                bm_tally_show(&log.changes[i].modules).text);
+    if (!wishes->group_given && bm_scheme_is_integer(plan->base) && plan->base.group)
+        lower_group(plan, observer);
+    return true;
+}

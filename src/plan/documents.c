@@ -1,0 +1,156 @@
+/* The output's config and manifests, and the runtime's verdict on the whole. */
+#include "base/sizes.h"
+#include "plan/steps.h"
+
+#include <stdlib.h>
+
+/* What a config promises of a tower. A count becomes 0, and a section goes. */
+static const struct {
+    bm_role role;
+    const char *key;
+} PROMISES[] = {{BM_ROLE_MTP, "num_nextn_predict_layers"},
+                {BM_ROLE_MTP, "mtp_num_hidden_layers"},
+                {BM_ROLE_VISION, "vision_config"},
+                {BM_ROLE_AUDIO, "audio_config"}};
+
+static bool is_hub_name(const char *name) {
+    const char *slash = name ? strchr(name, '/') : NULL;
+    return slash && slash > name && slash[1] && !strchr(slash + 1, '/') && !strchr("./~", *name) && !strchr(name, '\\');
+}
+
+bm_name bm_source_label(const bm_source *source) {
+    const bm_store *store = source->store;
+    if (store->place.hub_name)
+        return bm_name_of("%s", store->place.hub_name);
+    bm_arena arena = {0};
+    bm_error ignored;
+    const char *folder = bm_path_resolve(&arena, store->folder, &ignored);
+    const char *cached = folder ? strstr(folder, "/models--") : NULL;
+    bm_name label = bm_name_of("%s", folder ? bm_after_last(folder, '/') : "model");
+    if (cached) { /* a hub's cache: models--OWNER--NAME/snapshots/COMMIT */
+        cached += strlen("/models--");
+        label = bm_name_of("%.*s", (int)strcspn(cached, "/"), cached);
+        char *dashes = strstr(label.text, "--");
+        if (dashes) {
+            *dashes = '/';
+            memmove(dashes + 1, dashes + 2, strlen(dashes + 2) + 1);
+        }
+    }
+    bm_arena_free(&arena);
+    return label;
+}
+
+static bool is_dropped_whole(const bm_plan *plan, bm_role role) {
+    bool any = false;
+    for (size_t i = 0; i < plan->source->weights.count; i++) {
+        if (plan->source->weights.items[i].module.role != role)
+            continue;
+        if (!plan->choices[i].dropped)
+            return false;
+        any = true;
+    }
+    return any;
+}
+
+static void edit_section(const bm_plan *plan, bm_json *section) {
+    static const char *const DTYPE_KEYS[] = {"torch_dtype", "dtype"};
+    const bm_source *source = plan->source;
+    for (size_t i = 0; i < BM_COUNT(PROMISES); i++) {
+        const bm_json *promise = bm_json_get(section, PROMISES[i].key);
+        if (!promise || !is_dropped_whole(plan, PROMISES[i].role))
+            continue;
+        if (bm_json_type_of(promise) == BM_JSON_OBJECT)
+            bm_json_remove(section, PROMISES[i].key);
+        else
+            bm_json_put_integer(section, PROMISES[i].key, 0);
+    }
+    for (size_t i = 0; plan->wishes->casts && i < BM_COUNT(DTYPE_KEYS); i++)
+        if (bm_json_has(section, DTYPE_KEYS[i]))
+            bm_json_put_string(section, DTYPE_KEYS[i], bm_dtype_long_name(plan->dtype));
+    /* Loaders would overwrite a tied head with the embedding. */
+    const bm_choice *head = source->head && source->tied ? bm_plan_choice(plan, source->head) : NULL;
+    if (head && !head->dropped && bm_scheme_is_packed(head->scheme) && plan->format->naming != BM_NAMES_MLX)
+        bm_json_put_boolean(section, "tie_word_embeddings", false);
+}
+
+/* "_name_or_path" holds the folder that a section was once loaded from. */
+static void remove_local_paths(bm_json *section) {
+    const char *name = bm_json_get_string(section, "_name_or_path");
+    if (name && *name && !is_hub_name(name))
+        bm_json_remove(section, "_name_or_path");
+    for (bm_json_member member = bm_json_first(section); member.key; member = bm_json_next(member))
+        remove_local_paths(member.value);
+}
+
+static bool start_config(bm_plan *plan, bm_error *err) {
+    bm_json *config = plan->source->config ? bm_json_copy(plan->source->config) : bm_json_new_object();
+    plan->documents.items[plan->documents.count++] =
+        (bm_document){"config.json", config, {.indent = 2, .ascii = true, .final_newline = true}};
+    if (!bm_json_check(config, err))
+        return false;
+    bm_strip_quantization(config);
+    remove_local_paths(config);
+    edit_section(plan, config);
+    if (bm_text_config(config) != config)
+        edit_section(plan, (bm_json *)bm_text_config(config));
+    return true;
+}
+
+static size_t list_entries(const bm_plan *plan, bm_entry *entries) {
+    size_t count = 0;
+    for (size_t i = 0; i < plan->items.count; i++) {
+        const bm_item *item = &plan->items.items[i];
+        const bm_module *module = &item->weight->module;
+        bool as_stored = item->encoding.grid.scheme.kind == BM_PLAIN && !module->mlx_paths[1];
+        if (module->is_matrix)
+            entries[count++] =
+                (bm_entry){.name = item->name,
+                           .module = module,
+                           .scheme = bm_plan_choice(plan, item->weight)->scheme,
+                           .stack = item->rank == 3 ? item->shape[0] : 0,
+                           .rows = as_stored && item->rank == 2 ? module->rows : item->shape[item->rank - 2],
+                           .cols = as_stored && item->rank == 2 ? module->cols : item->shape[item->rank - 1]};
+    }
+    return count;
+}
+
+/* A runtime or a GPU count that was asked about is a demand. The format's usual runtime only earns a warning. */
+static bool consult_runtime(const bm_plan *plan, const bm_contents *contents, bm_observer *observer, bm_error *err) {
+    const bm_wishes *wishes = plan->wishes;
+    const bm_runtime *runtime = wishes->runtime ? wishes->runtime : bm_format_runtime(plan->format);
+    if (!runtime)
+        return wishes->ranks <= 1 ||
+               bm_fail(err, BITMILL_ERROR_USAGE, "--tp needs a runtime, and no stock one loads %s", plan->format->name);
+    if (bm_runtime_accepts_all(runtime, plan->format, contents, plan->documents.items[0].json,
+                               wishes->ranks ? wishes->ranks : 1, err))
+        return true;
+    if (wishes->runtime || wishes->ranks || err->status == BITMILL_ERROR_MEMORY)
+        return false;
+    bm_warn(observer, "%s", err->message);
+    return true;
+}
+
+bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
+    const bm_wishes *wishes = plan->wishes;
+    bm_entry *entries = bm_allocate((int64_t)plan->items.count, sizeof *entries, err);
+    if (!entries)
+        return false;
+    bm_name label = bm_source_label(plan->source);
+    bool own_recipe = wishes->recipe && bm_equal(bm_declaration_facts(wishes->recipe)->kind, plan->format->name);
+    bm_contents contents = {.entries = entries,
+                            .entry_count = list_entries(plan, entries),
+                            .tensors = plan->tensors.items,
+                            .tensor_count = plan->tensors.count,
+                            .base = plan->base,
+                            .fp8_kv_cache = plan->fp8_kv_cache,
+                            .rounding = wishes->rounding,
+                            .family = plan->source->family->name,
+                            .base_model = label.text,
+                            .alignment = plan->alignment,
+                            .optiq_target = plan->format->naming == BM_NAMES_MLX ? wishes->optiq_target : 0,
+                            .recipe = own_recipe ? wishes->recipe : NULL};
+    bool ok = start_config(plan, err) && plan->format->compose(&contents, &plan->documents, err) &&
+              consult_runtime(plan, &contents, observer, err);
+    free(entries);
+    return ok;
+}

@@ -1,0 +1,118 @@
+/* The output's modules under the format's names and layouts; experts.c has those of routed experts. */
+#include "base/quantity.h"
+#include "base/sizes.h"
+#include "plan/item.h"
+
+#include <stdlib.h>
+
+static bool add_latent_halves(bm_plan *plan, const bm_weight *weight, bm_latent_split split, bm_error *err) {
+    bm_matrix *slabs = bm_allocate(split.heads, sizeof *slabs, err);
+    bool ok = slabs != NULL;
+    for (int half = 0; ok && half < 2; half++) {
+        for (int64_t head = 0; head < split.heads; head++) {
+            int64_t first = head * (split.rows[0] + split.rows[1]) + half * split.rows[0];
+            bm_matrix rows = bm_matrix_rows(weight->matrix, first, split.rows[half], 1);
+            slabs[head] = half ? rows : bm_matrix_transpose(rows);
+        }
+        bm_draft draft =
+            bm_draft_of(bm_name_of("%s.weight", weight->module.mlx_paths[half]), weight, slabs, split.heads, true);
+        ok = bm_plan_add_item(plan, &draft, err);
+    }
+    free(slabs);
+    return ok;
+}
+
+static bool reshape_for_mlx(const bm_plan *plan, bm_draft *draft, bm_matrix *slab, bm_error *err) {
+    const bm_source *source = plan->source;
+    const char *tensor = draft->tensor.text;
+    if (draft->rank == 1 && bm_family_has(source->family, BM_SET_MLX_ADD_ONE, tensor))
+        slab->addend += 1;
+    if (draft->rank == 3 && draft->shape[1] == 1 && bm_family_has(source->family, BM_SET_MLX_CONV, tensor)) {
+        draft->shape[1] = draft->shape[2];
+        draft->shape[2] = 1;
+    }
+    if (!draft->weight->module.is_matrix || !bm_family_has(source->family, BM_SET_MLX_GROUPED, tensor))
+        return true;
+    int64_t groups = bm_source_setting(source, "o_groups", 0);
+    if (!groups || slab->rows % groups)
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s has %s rows; expected a multiple of o_groups in config.json",
+                       source->store->path, tensor, bm_show_count(slab->rows).text);
+    draft->rank = 3;
+    memcpy(draft->shape, (int64_t[]){groups, slab->rows / groups, slab->cols}, 3 * sizeof(int64_t));
+    return true;
+}
+
+static bool add_single(bm_plan *plan, const bm_weight *weight, bm_name tensor, bm_error *err) {
+    const bm_module *module = &weight->module;
+    bm_matrix slab = weight->matrix;
+    bm_draft draft = {.tensor = tensor, .weight = weight, .slabs = &slab, .slab_count = 1, .rank = weight->rank};
+    memcpy(draft.shape, weight->shape, sizeof draft.shape);
+    bm_latent_split split;
+    int which = 0;
+    size_t kv_owner = bm_kv_scale_owner(module, &which);
+    if (!bm_plan_latent_split(plan, weight, &split, err))
+        return false;
+    if (split.heads)
+        return add_latent_halves(plan, weight, split, err);
+    if (kv_owner)
+        draft.tensor = bm_name_of("%.*s.%s", (int)kv_owner, module->name, plan->format->kv_scales[which]);
+    if (bm_plan_as_mlx(plan, weight))
+        return reshape_for_mlx(plan, &draft, &slab, err) && bm_plan_rename(plan, weight, &draft.tensor, err) &&
+               bm_plan_add_item(plan, &draft, err);
+    if (module->is_matrix && bm_plan_choice(plan, weight)->scheme.kind == BM_PLAIN &&
+        bm_family_has(plan->source->family, BM_SET_TRANSPOSED, tensor.text)) {
+        slab = bm_matrix_transpose(slab);
+        draft = bm_draft_of(tensor, weight, &slab, 1, false);
+    }
+    return bm_plan_add_item(plan, &draft, err);
+}
+
+/* Members of a fused unit share one tensor scale; among experts, each one's gate and up do. */
+static bm_name scale_group_of(const bm_item *item) {
+    const bm_module *module = &item->weight->module;
+    if (module->block && module->projection != BM_GATE && module->projection != BM_UP)
+        return bm_name_of("%s", item->name);
+    if (module->block)
+        return bm_name_of("%.*s", bm_parent_length(item->name), item->name);
+    return bm_name_of("%s", module->fused ? module->fused : item->name);
+}
+
+static bool share_tensor_scales(bm_plan *plan, bm_error *err) {
+    bm_map leaders = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < plan->items.count; i++) {
+        bm_item *item = &plan->items.items[i];
+        if (!item->encoding.grid.tensor_scale)
+            continue;
+        bm_name group = scale_group_of(item);
+        int64_t leader = bm_map_get(&leaders, group.text);
+        const char *key = leader < 0 ? bm_arena_copy(&plan->arena, group.text, err) : NULL;
+        ok = leader >= 0 || (key && bm_map_put(&leaders, key, (int64_t)i, err));
+        item->leader = (int32_t)(leader < 0 ? (int64_t)i : leader);
+        if (item->action == BM_ROUND)
+            plan->items.items[item->leader].action = BM_ROUND;
+    }
+    /* Codes that were chosen under another tensor scale cannot stay. */
+    for (size_t i = 0; i < plan->items.count; i++)
+        plan->items.items[i].action = plan->items.items[plan->items.items[i].leader].action;
+    bm_map_free(&leaders);
+    return ok;
+}
+
+bool bm_plan_list_items(bm_plan *plan, bm_error *err) {
+    const bm_source *source = plan->source;
+    const bm_weight *end = source->weights.items + source->weights.count;
+    for (const bm_weight *weight = source->weights.items, *next = NULL; weight < end; weight = next) {
+        next = weight + 1;
+        while (next < end && bm_equal(next->module.block, weight->module.block))
+            next++;
+        if (!(weight->module.block ? bm_plan_add_experts(plan, weight, next, err)
+                                   : bm_plan_choice(plan, weight)->dropped ||
+                                         add_single(plan, weight, bm_module_tensor(&weight->module), err)))
+            return false;
+    }
+    bool headless =
+        plan->format->naming == BM_NAMES_MLX && source->family->mlx_needs_head && source->tied && !source->head;
+    return (!headless || add_single(plan, source->embedding, bm_name_of("lm_head.weight"), err)) &&
+           share_tensor_scales(plan, err);
+}

@@ -1,0 +1,80 @@
+/* A plan fixes every output tensor's file, offset and size from headers alone, before anything is written. */
+#pragma once
+
+#include "plan/wishes.h"
+
+/* What becomes of one of the source's weights. */
+typedef struct bm_choice {
+    bm_scheme wish;     /* may be `keep` */
+    bm_scheme scheme;   /* what will be stored: never `keep` */
+    const char *reason; /* what decided: "--set expert=int3-g64", "the recipe" */
+    const char *entry;  /* the recipe's key or pattern, or NULL */
+    int32_t rank;       /* where a unit's members differ, the highest decides */
+    bool dropped;
+    bool demanded; /* if the format cannot store the wish, that is an error and no reason to keep the weight */
+    bool literal;  /* the wish is meant to the letter: activation scales of the source are not added to it */
+} bm_choice;
+
+typedef enum bm_action {
+    BM_COPY,   /* plain bytes as they are */
+    BM_CAST,   /* values into a plain type: another type, decoded, or rearranged */
+    BM_ROUND,  /* values to codes and scales */
+    BM_REPACK, /* codes and scales as they are, into the output's layout */
+} bm_action;
+
+/* One module of the output: a matrix, a stack of them, or any other tensor. */
+typedef struct bm_item {
+    const char *name;        /* without its parts' suffixes */
+    const bm_weight *weight; /* what it is made of; the first, if of several */
+    const bm_matrix *slabs;  /* [slab_count], of one shape: stored one after another as a tall matrix */
+    int64_t slab_count;
+    int32_t rank; /* the shape of a plain tensor, or [stack,] rows, cols */
+    int64_t shape[BM_MAX_RANK];
+    bm_encoding encoding;
+    bm_action action;
+    int32_t tensors[BM_MAX_PARTS]; /* each part's place in the plan's tensors */
+    int32_t leader;                /* the first of the items that share its tensor scale; itself if none do */
+    bool aside;                    /* goes in a file that the format's loaders do not open */
+} bm_item;
+
+typedef struct bm_planned_file {
+    const char *name;
+    bm_text header;
+    int64_t bytes; /* all of it */
+} bm_planned_file;
+
+/* It borrows from its source and its wishes. */
+typedef struct bm_plan {
+    const bm_source *source;
+    bm_wishes *wishes;
+    const bm_format *format;
+    bm_scheme base;
+    bm_dtype dtype; /* the model's float type in the output */
+    bool fp8_kv_cache;
+    int64_t alignment;  /* of an aligned container */
+    bm_choice *choices; /* one for each of the source's weights */
+
+    BM_LIST(bm_item) items; /* in the order of the model's definition */
+    bm_tensors tensors;     /* in the order of the files */
+    BM_LIST(bm_planned_file) files;
+    bm_documents documents;
+    int64_t parameters, bytes, file_bytes; /* `bytes` counts tensor data */
+    bm_arena arena;
+} bm_plan;
+
+bm_plan *bm_plan_make(const bm_source *source, bm_wishes *wishes, bm_observer *observer, bm_error *err);
+void bm_plan_free(bm_plan *plan);
+
+static inline bm_choice *bm_plan_choice(const bm_plan *plan, const bm_weight *weight) {
+    return &plan->choices[weight - plan->source->weights.items];
+}
+
+static inline int64_t bm_item_rows(const bm_item *item) {
+    return item->slab_count * item->slabs->rows;
+}
+
+/* Of all its parts. */
+int64_t bm_item_bytes(const bm_plan *plan, const bm_item *item);
+
+/* A name for the source that is no local path. */
+bm_name bm_source_label(const bm_source *source);

@@ -1,0 +1,115 @@
+#include "plan/plan_file.h"
+
+#include "base/schema.h"
+#include "base/sizes.h"
+#include "plan/fold.h"
+
+enum { VERSION = 1, LARGEST_ALIGNMENT = 1 << 30 };
+
+static const char MARK[] = "bitmill_plan";
+
+static const bm_field FIELDS[] = {{MARK, BM_JSON_INTEGER, true},
+                                  {"model", BM_JSON_STRING, false},
+                                  {"format", BM_JSON_STRING, true},
+                                  {"scheme", BM_JSON_STRING, true},
+                                  {"dtype", BM_JSON_STRING, false},
+                                  {"kv_cache", BM_JSON_STRING, false},
+                                  {"shard_size", BM_JSON_INTEGER, false},
+                                  {"alignment", BM_JSON_INTEGER, false},
+                                  {"optiq_target_bpw", BM_JSON_REAL, false},
+                                  {"rules", BM_JSON_ARRAY, false},
+                                  {"manifest", BM_JSON_OBJECT, false},
+                                  {0}};
+
+bool bm_is_plan_file(const bm_json *json) {
+    return bm_json_has(json, MARK);
+}
+
+static bool read_settings(const bm_json *json, bm_wishes *wishes, bm_error *err) {
+    const char *dtype = bm_json_get_string(json, "dtype"), *kv_cache = bm_json_get_string(json, "kv_cache");
+    bm_scheme cast = {0};
+    if (!(wishes->format = bm_format_find(bm_json_get_string(json, "format"), err)) ||
+        !bm_scheme_parse(bm_json_get_string(json, "scheme"), &wishes->base, err))
+        return false;
+    if (dtype && !(bm_scheme_parse(dtype, &cast, err) && cast.kind == BM_PLAIN))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "\"dtype\" is '%.100s'; expected bf16, f16 or f32", dtype);
+    if (kv_cache && !bm_equal(kv_cache, "fp8"))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "\"kv_cache\" is '%.100s'; expected fp8, or no such key", kv_cache);
+    wishes->recipe_format = wishes->format;
+    wishes->recipe_base = wishes->base;
+    wishes->group_given = true;
+    wishes->casts = dtype != NULL;
+    wishes->dtype = cast.dtype;
+    wishes->fp8_kv_cache = kv_cache != NULL;
+    wishes->shard_size = bm_json_get_integer(json, "shard_size", 0);
+    wishes->alignment = bm_json_get_integer(json, "alignment", 0);
+    wishes->optiq_target = bm_json_get_real(json, "optiq_target_bpw", 0);
+    if (wishes->alignment < 0 || wishes->alignment > LARGEST_ALIGNMENT || (wishes->alignment & (wishes->alignment - 1)))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "\"alignment\" must be a power of two, up to %d", LARGEST_ALIGNMENT);
+    return (wishes->shard_size >= 0 && wishes->optiq_target >= 0 && wishes->optiq_target <= 32) ||
+           bm_fail(err, BITMILL_ERROR_INPUT,
+                   "\"shard_size\" must be positive, and \"optiq_target_bpw\" a number of bits");
+}
+
+static bool read_manifest(const bm_json *folded, bm_wishes *wishes, bm_error *err) {
+    bm_json *manifest = folded ? bm_unfold(folded, err) : NULL;
+    bool ok = !folded || (manifest && bm_declaration_read(manifest, "its \"manifest\"", &wishes->recipe, err));
+    bm_json_free(manifest);
+    return ok;
+}
+
+bool bm_plan_file_read(const bm_json *json, const char *path, bm_wishes *wishes, bm_error *err) {
+    const bm_json *rules = bm_json_get(json, "rules");
+    bool ok = bm_json_check_version(json, MARK, VERSION, err) && bm_json_conforms(json, FIELDS, "the plan", err) &&
+              bm_json_all_strings(rules, "\"rules\"", err) && read_settings(json, wishes, err) &&
+              read_manifest(bm_json_get(json, "manifest"), wishes, err);
+    for (size_t i = 0; ok && i < bm_json_count(rules); i++)
+        ok = bm_wishes_add_rule(wishes, bm_json_string(bm_json_at(rules, i)), "the plan's rule", true, err);
+    if (!ok && err->status == BITMILL_ERROR_USAGE)
+        err->status = BITMILL_ERROR_INPUT; /* the wrong word was in a file */
+    return ok || bm_fail_within(err, "%s", path);
+}
+
+/* Only a recipe's manifest has anything that the rules would not give again. Offsets follow from the rest, and as they
+ * all differ they would keep it from folding. */
+static bool put_manifest(const bm_plan *plan, bm_json *file, bm_error *err) {
+    const bm_declaration *recipe = plan->wishes->recipe;
+    if (!recipe || !plan->documents.manifest || !bm_equal(bm_declaration_facts(recipe)->kind, plan->format->name))
+        return true;
+    bm_json *manifest = bm_json_copy(plan->documents.manifest);
+    for (bm_json_member tensor = bm_json_first(bm_json_get(manifest, "tensors")); plan->alignment && tensor.key;
+         tensor = bm_json_next(tensor))
+        bm_json_put_integer(tensor.value, "offset", 0);
+    bm_json *folded = bm_json_check(manifest, err) ? bm_fold(manifest, err) : NULL;
+    bm_json_free(manifest);
+    if (folded)
+        bm_json_put(file, "manifest", folded);
+    return folded != NULL;
+}
+
+bool bm_plan_file_write(const bm_plan *plan, const char *path, bm_error *err) {
+    const bm_wishes *wishes = plan->wishes;
+    bm_json *file = bm_json_new_object();
+    bm_json_put_integer(file, MARK, VERSION);
+    bm_json_put_string(file, "model", bm_source_label(plan->source).text);
+    bm_json_put_string(file, "format", plan->format->name);
+    bm_json_put_string(file, "scheme", bm_scheme_show(plan->base).text);
+    if (wishes->casts)
+        bm_json_put_string(file, "dtype", bm_scheme_show(bm_scheme_plain(plan->dtype)).text);
+    if (plan->fp8_kv_cache)
+        bm_json_put_string(file, "kv_cache", "fp8");
+    if (wishes->shard_size)
+        bm_json_put_integer(file, "shard_size", wishes->shard_size);
+    if (plan->alignment)
+        bm_json_put_integer(file, "alignment", plan->alignment);
+    if (wishes->optiq_target > 0 && plan->format->naming == BM_NAMES_MLX)
+        bm_json_put_real(file, "optiq_target_bpw", wishes->optiq_target);
+    bm_text text = {0};
+    bool ok =
+        bm_plan_as_rules(plan, bm_json_put(file, "rules", bm_json_new_array()), err) && put_manifest(plan, file, err) &&
+        bm_json_write(file, (bm_json_style){.indent = 2, .flat_records = true, .final_newline = true}, &text, err) &&
+        bm_replace_file(path, text.data, text.length, err);
+    bm_text_free(&text);
+    bm_json_free(file);
+    return ok;
+}

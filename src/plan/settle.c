@@ -1,0 +1,268 @@
+#include "base/quantity.h"
+#include "base/sizes.h"
+#include "plan/steps.h"
+
+#include <stdlib.h>
+
+bool bm_plan_latent_split(const bm_plan *plan, const bm_weight *weight, bm_latent_split *split, bm_error *err) {
+    const bm_source *source = plan->source;
+    *split = (bm_latent_split){0};
+    if (!bm_plan_as_mlx(plan, weight) || !weight->module.mlx_paths[1])
+        return true;
+    *split = (bm_latent_split){
+        bm_source_setting(source, "num_attention_heads", 0),
+        {bm_source_setting(source, "qk_nope_head_dim", 0), bm_source_setting(source, "v_head_dim", 0)}};
+    return (split->rows[0] && split->rows[1] &&
+            split->heads * (split->rows[0] + split->rows[1]) == weight->module.rows) ||
+           bm_fail(err, BITMILL_ERROR_INPUT,
+                   "%s: %s has %s rows; expected num_attention_heads x (qk_nope_head_dim + v_head_dim) of config.json",
+                   source->store->path, weight->module.name, bm_show_count(weight->module.rows).text);
+}
+
+bool bm_plan_can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, bm_error *err) {
+    const bm_module *module = &weight->module;
+    bm_request request = {module, module->rows, module->cols, scheme, plan->base, plan->dtype};
+    bm_encoding encoding;
+    bm_latent_split split;
+    if (bm_plan_as_mlx(plan, weight) && !module->block && !scheme.decoded &&
+        bm_family_has(plan->source->family, BM_SET_MLX_FLOAT, bm_module_tensor(module).text))
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "mlx-lm holds it as a plain parameter, which cannot be quantized");
+    if (!bm_plan_latent_split(plan, weight, &split, err))
+        return false;
+    bm_request keys = request;
+    keys.rows = module->cols;
+    keys.cols = split.rows[0];
+    return plan->format->encode(&request, &encoding, err) &&
+           (!split.heads || plan->format->encode(&keys, &encoding, err));
+}
+
+size_t bm_kv_scale_owner(const bm_module *module, int *which) {
+    size_t length = strlen(module->name), owner = 0;
+    const bm_format *format = NULL;
+    for (size_t i = 0; !module->is_matrix && bm_ends_with(module->name, "_scale") && (format = bm_format_at(i)); i++) {
+        for (int side = 0; side < 2 && format->kv_scales[side]; side++) {
+            bm_name ending = bm_name_of(".%s", format->kv_scales[side]);
+            size_t rest = length - strlen(ending.text);
+            if (bm_ends_with(module->name, ending.text) && (!owner || rest < owner)) {
+                owner = rest;
+                *which = side;
+            }
+        }
+    }
+    return owner;
+}
+
+/* Why the output has no place for the weight, or NULL. */
+static const char *homeless(const bm_plan *plan, const bm_weight *weight) {
+    const bm_source *source = plan->source;
+    int which = 0;
+    if (bm_kv_scale_owner(&weight->module, &which) && !plan->fp8_kv_cache)
+        return "the output has no FP8 KV cache";
+    if (!bm_plan_as_mlx(plan, weight) || weight->module.block)
+        return NULL;
+    if (weight == source->head && source->tied && !source->family->mlx_needs_head)
+        return "it is tied to the embedding";
+    return bm_family_has(source->family, BM_SET_MLX_DROP, bm_module_tensor(&weight->module).text)
+               ? "mlx-lm computes it anew"
+               : NULL;
+}
+
+static void drop_homeless(bm_plan *plan, bm_observer *observer) {
+    bm_tally dropped = {0};
+    const char *first_reason = NULL;
+    for (size_t i = 0; i < plan->source->weights.count; i++) {
+        const char *reason = plan->choices[i].dropped ? NULL : homeless(plan, &plan->source->weights.items[i]);
+        if (!reason)
+            continue;
+        plan->choices[i] = (bm_choice){.reason = reason, .dropped = true, .rank = BM_RANK_FORCED};
+        first_reason = first_reason ? first_reason : reason;
+        bm_tally_add(&dropped, plan->source->weights.items[i].module.name);
+    }
+    if (dropped.count)
+        bm_note(observer, "left out, as %s: %s", first_reason, bm_tally_show(&dropped).text);
+}
+
+/* ---- Units ---- */
+
+/* Gives for each weight the first weight of its unit. Where experts are stacked, a stack is one. */
+static int32_t *find_units(const bm_plan *plan, bm_error *err) {
+    const bm_source *source = plan->source;
+    int32_t *units = bm_allocate((int64_t)source->weights.count, sizeof *units, err);
+    bm_map firsts = {0};
+    for (size_t i = 0; units && i < source->weights.count; i++) {
+        const bm_module *module = &source->weights.items[i].module;
+        const char *unit = plan->format->fuses_units                     ? module->fused
+                           : plan->format->naming != BM_NAMES_PER_EXPERT ? module->stacked
+                                                                         : NULL;
+        bool member = unit && module->is_matrix && !plan->choices[i].dropped;
+        int64_t first = member ? bm_map_get(&firsts, unit) : -1;
+        units[i] = (int32_t)(first < 0 ? (int64_t)i : first);
+        if (member && first < 0 && !bm_map_put(&firsts, unit, (int64_t)i, err)) {
+            free(units);
+            units = NULL;
+        }
+    }
+    bm_map_free(&firsts);
+    return units;
+}
+
+static bool outranks(const bm_choice *a, const bm_choice *b) {
+    return a->rank != b->rank ? a->rank > b->rank : bm_scheme_width(a->wish) > bm_scheme_width(b->wish);
+}
+
+static void follow(bm_choice *choice, const bm_choice *leader, const bm_weight *weight, bm_tally *changed) {
+    if (bm_scheme_equal(choice->wish, leader->wish))
+        return;
+    if (bm_scheme_is_quantized(choice->wish) || bm_scheme_is_quantized(leader->wish))
+        bm_tally_add(changed, weight->module.name);
+    *choice = *leader;
+}
+
+/* Every member takes the wish of the latest rule among them, or where one rule gave several, the widest. */
+static bm_tally unite(bm_plan *plan, const int32_t *units) {
+    const bm_weight *weights = plan->source->weights.items;
+    bm_tally changed = {0};
+    for (size_t i = 0; i < plan->source->weights.count; i++) {
+        bm_choice *first = &plan->choices[units[i]];
+        if (outranks(&plan->choices[i], first)) {
+            follow(first, &plan->choices[i], &weights[units[i]], &changed);
+            first->rank = plan->choices[i].rank;
+        }
+    }
+    for (size_t i = 0; i < plan->source->weights.count; i++)
+        follow(&plan->choices[i], &plan->choices[units[i]], &weights[i], &changed);
+    return changed;
+}
+
+/* ---- What the format can store ---- */
+
+static bool fail_unstorable(const bm_plan *plan, const bm_weight *weight, const bm_choice *choice, bm_error *err) {
+    return bm_fail_within(err, "%s: %s cannot be %s in %s, as %s asks",
+                          bm_store_file_of(plan->source->store, weight->stored->parts[0]), weight->module.name,
+                          bm_scheme_show(choice->wish).text, plan->format->name,
+                          choice->rank == BM_RANK_DEFAULT ? "the main scheme" : choice->reason);
+}
+
+/* A group size that someone chose is never changed or passed over; a default gives way. */
+static bool keep_unstorable(bm_plan *plan, bm_observer *observer, bm_error *err) {
+    bm_tally kept = {0};
+    bm_error first_cause = {0};
+    size_t stored = 0, first = 0;
+    for (size_t i = 0; i < plan->source->weights.count; i++) {
+        const bm_weight *weight = &plan->source->weights.items[i];
+        bm_choice *choice = &plan->choices[i];
+        if (choice->dropped || !bm_scheme_is_quantized(choice->wish))
+            continue;
+        if (bm_plan_can_store(plan, weight, choice->wish, err)) {
+            stored++;
+            continue;
+        }
+        bool misfit = choice->wish.group && weight->module.cols % choice->wish.group;
+        if (choice->demanded || (misfit && plan->wishes->group_given && weight->module.role != BM_ROLE_ROUTER))
+            return fail_unstorable(plan, weight, choice, err);
+        if (!kept.count) {
+            first_cause = *err;
+            first = i;
+        }
+        bm_tally_add(&kept, weight->module.name);
+        choice->rank = BM_RANK_FORCED;
+    }
+    if (kept.count && !stored) {
+        *err = first_cause;
+        plan->choices[first].rank = plan->wishes->recipe_decides ? BM_RANK_RECIPE : BM_RANK_DEFAULT;
+        return fail_unstorable(plan, &plan->source->weights.items[first], &plan->choices[first], err);
+    }
+    for (size_t i = 0; i < plan->source->weights.count; i++)
+        if (plan->choices[i].rank == BM_RANK_FORCED && !plan->choices[i].dropped)
+            plan->choices[i] = (bm_choice){.reason = "the format cannot quantize it", .rank = BM_RANK_FORCED};
+    if (kept.count)
+        bm_warn(observer, "not quantized: %s, because %s", bm_tally_show(&kept).text, first_cause.message);
+    return true;
+}
+
+/* F32 tensors of a 16-bit model are so on purpose, and no cast touches them. */
+static bm_scheme plain_form(const bm_plan *plan, const bm_weight *weight) {
+    bm_dtype dtype = weight->dtype;
+    if (bm_scheme_is_quantized(bm_weight_scheme(weight)))
+        return bm_scheme_plain(plan->dtype);
+    if (plan->wishes->casts && bm_dtype_is_plain_float(dtype) &&
+        (dtype != BM_F32 || (plan->source->dtype == BM_F32 && !bm_family_has(plan->source->family, BM_SET_PRECISE,
+                                                                             bm_module_tensor(&weight->module).text))))
+        dtype = plan->dtype;
+    if (dtype == BM_I64 && bm_plan_as_mlx(plan, weight) &&
+        bm_family_has(plan->source->family, BM_SET_MLX_INT32, bm_module_tensor(&weight->module).text))
+        dtype = BM_I32;
+    return bm_scheme_plain(dtype);
+}
+
+/* A quantized module stays so wherever the format can hold its codes and scales. */
+static bm_scheme kept_form(const bm_plan *plan, const bm_weight *weight) {
+    const bm_grid *grid = &weight->stored->encoding.grid;
+    bm_scheme wide = grid->scheme, narrow = grid->scheme;
+    bm_error ignored;
+    wide.f32_scales = true;
+    narrow.f32_scales = false;
+    bool split = bm_plan_as_mlx(plan, weight) && weight->module.mlx_paths[1] && weight->matrix.stored;
+    if (!bm_scheme_is_quantized(grid->scheme) || !weight->module.is_matrix || weight->stored->reordered || split)
+        return plain_form(plan, weight);
+    bm_request request = {&weight->module, weight->module.rows, weight->module.cols, narrow, plan->base, plan->dtype};
+    bm_encoding encoding;
+    bool storable =
+        bm_plan_can_store(plan, weight, narrow, &ignored) && plan->format->encode(&request, &encoding, &ignored);
+    if (storable && grid->tensor_scale && !encoding.grid.tensor_scale)
+        return plain_form(plan, weight);
+    if (grid->scale_type == BM_F32 && !(storable && encoding.grid.scale_type == BM_F32) &&
+        bm_plan_can_store(plan, weight, wide, &ignored))
+        return wide;
+    return storable ? narrow : plain_form(plan, weight);
+}
+
+static void resolve(const bm_plan *plan, const bm_weight *weight, bm_choice *choice) {
+    bm_scheme stored = bm_weight_scheme(weight), with_activations = choice->wish;
+    bm_error ignored;
+    with_activations.activations = stored.activations;
+    if (!choice->literal && stored.activations == BM_ACTIVATIONS_STATIC &&
+        bm_scheme_same_values(stored, choice->wish) && bm_plan_can_store(plan, weight, with_activations, &ignored))
+        choice->wish = with_activations;
+    choice->scheme = choice->wish.kind == BM_KEEP ? kept_form(plan, weight) : choice->wish;
+}
+
+/* A source may hold a unit's members in different schemes. Kept, they are then all widened. */
+static void level_units(bm_plan *plan, const int32_t *units) {
+    for (int pass = 0; pass < 2; pass++) {
+        for (size_t i = 0; i < plan->source->weights.count; i++) {
+            bm_choice *pair[] = {&plan->choices[i], &plan->choices[units[i]]};
+            if (bm_scheme_equal(pair[0]->scheme, pair[1]->scheme))
+                continue;
+            for (size_t side = 0; side < BM_COUNT(pair); side++) {
+                if (pair[side]->wish.kind != BM_KEEP && pair[!side]->scheme.activations == BM_ACTIVATIONS_STATIC)
+                    pair[side]->wish = pair[side]->scheme = pair[!side]->scheme;
+                else if (pair[side]->wish.kind == BM_KEEP && bm_scheme_is_quantized(pair[side]->scheme))
+                    pair[side]->scheme = bm_scheme_plain(plan->dtype);
+            }
+        }
+    }
+}
+
+bool bm_plan_settle(bm_plan *plan, bm_observer *observer, bm_error *err) {
+    drop_homeless(plan, observer);
+    int32_t *units = find_units(plan, err);
+    if (!units)
+        return false;
+    bm_tally changed = unite(plan, units);
+    if (changed.count)
+        bm_warn(observer, "%s: given the scheme of the modules that %s runtimes %s", bm_tally_show(&changed).text,
+                plan->format->name, plan->format->fuses_units ? "fuse them with" : "stack them with");
+    bool ok = keep_unstorable(plan, observer, err);
+    changed = ok ? unite(plan, units) : (bm_tally){0};
+    if (changed.count)
+        bm_warn(observer, "not quantized either, since a unit is quantized whole or not at all: %s",
+                bm_tally_show(&changed).text);
+    for (size_t i = 0; ok && i < plan->source->weights.count; i++)
+        resolve(plan, &plan->source->weights.items[i], &plan->choices[i]);
+    if (ok)
+        level_units(plan, units);
+    free(units);
+    return ok;
+}

@@ -1,0 +1,46 @@
+/* The steps of bm_plan_make, in order. Private to this folder. */
+#pragma once
+
+#include "plan/plan.h"
+
+/* Who decided. A rule's rank is BM_RANK_RULES plus its index. */
+enum { BM_RANK_DEFAULT, BM_RANK_RECIPE, BM_RANK_RULES, BM_RANK_FORCED = INT32_MAX };
+
+/* choose.c: each weight's wish, from defaults, the recipe or an allocator, and then the rules. */
+bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err);
+
+/* optiq.c: OptiQ's static allocator, in place of the defaults. */
+bool bm_plan_allocate_optiq(bm_plan *plan, bm_observer *observer, bm_error *err);
+
+/* settle.c: from wishes to schemes that the format can store and on which units agree. */
+bool bm_plan_settle(bm_plan *plan, bm_observer *observer, bm_error *err);
+
+/* Whether the format can store the weight so. If not, the error says why, without naming it. */
+bool bm_plan_can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, bm_error *err);
+
+/* items.c: the output's modules under the format's names. */
+bool bm_plan_list_items(bm_plan *plan, bm_error *err);
+
+/* layout.c: their tensors, files and offsets. */
+bool bm_plan_lay_out(bm_plan *plan, bm_error *err);
+
+/* documents.c: the config and manifests, and whether the runtime would load it all. */
+bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err);
+
+/* ---- What several steps ask ---- */
+
+/* Whether the weight is written under mlx-lm's names and layouts. Towers are not: mlx-lm has no place for them. */
+static inline bool bm_plan_as_mlx(const bm_plan *plan, const bm_weight *weight) {
+    return plan->format->naming == BM_NAMES_MLX && !bm_role_is_tower(weight->module.role);
+}
+
+/* How mlx-lm cuts a matrix by head: `rows[0]` rows for keys, to be transposed, and then `rows[1]` for values. */
+typedef struct bm_latent_split {
+    int64_t heads, rows[2];
+} bm_latent_split;
+
+/* `heads` is 0 if the weight is not cut. */
+bool bm_plan_latent_split(const bm_plan *plan, const bm_weight *weight, bm_latent_split *split, bm_error *err);
+
+/* For a K or V scale of an FP8 cache, the length of its attention module's name, and in `which` 0 or 1. Otherwise 0. */
+size_t bm_kv_scale_owner(const bm_module *module, int *which);

@@ -1,0 +1,57 @@
+/* What was asked for, by options, a recipe or a saved plan, before any model is looked at. */
+#pragma once
+
+#include "format/runtime.h"
+#include "plan/selector.h"
+#include "source/source.h"
+
+typedef struct bm_rule {
+    bm_selector selector;
+    const char *text;  /* the selector as written */
+    const char *label; /* how to name the rule to its author: "--set expert=int3-g64" */
+    bm_scheme scheme;
+    bool drop;
+    bool saved; /* from a plan's file, which may have been written for another model */
+} bm_rule;
+
+typedef enum bm_allocator { BM_NO_ALLOCATOR, BM_ALLOCATOR_OPTIQ } bm_allocator;
+
+/* Zero-initialise. It owns all that it points to but formats and runtimes. */
+typedef struct bm_wishes {
+    const bm_format *format;
+    bm_scheme base;
+    bool group_given;       /* otherwise the base's group may be lowered to fit the model */
+    BM_LIST(bm_rule) rules; /* the last that matches wins */
+
+    /* A manifest to follow. That of a saved plan only lends its labels and order. */
+    bm_declaration *recipe;
+    bool recipe_decides;
+    const bm_format *recipe_format; /* that the recipe or saved plan was written for; NULL if there is none */
+    bm_scheme recipe_base;          /* its main scheme, whose modules get `base` */
+    bm_source *example;             /* the checkpoint that the recipe came with, or NULL */
+
+    bm_allocator allocator;
+    double optiq_target; /* above 0 if OptiQ's allocator is to make the plan, or made the recipe */
+    BM_LIST(bm_scheme) candidates;
+
+    bool casts;
+    bm_dtype dtype; /* if it casts */
+    bool fp8_kv_cache;
+    int64_t shard_size, alignment; /* 0 for the defaults */
+    const bm_runtime *runtime;     /* that must load the result, or NULL */
+    int ranks;                     /* 0 unless tensor parallelism was asked about */
+    const char *rounding;
+    bm_arena arena;
+} bm_wishes;
+
+/* `text` is "SELECTOR=SCHEME", where the scheme may be "drop". `origin` starts its label. */
+bool bm_wishes_add_rule(bm_wishes *wishes, const char *text, const char *origin, bool saved, bm_error *err);
+bool bm_wishes_add_drop(bm_wishes *wishes, const char *selector, bm_error *err);
+
+/* Reads any kind of recipe, a file or a quantized model, into fresh wishes. Sets everything that it tells. */
+bool bm_wishes_read_recipe(bm_wishes *wishes, const char *path, const bm_names *family_files, bm_error *err);
+
+/* Whether `path` is to be read as one JSON file, and not as a model. */
+bool bm_is_recipe_file(const char *path);
+
+void bm_wishes_free(bm_wishes *wishes);
