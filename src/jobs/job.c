@@ -117,6 +117,7 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
               bm_progress_add(&job->observer, 0, err) && set_up_machine(call, &kernels, err) &&
               call->command->run(call, err);
     bm_pool_free(call->machine.pool);
+    call->machine = (bm_machine){0};
     bm_json_put_real(call->result, "seconds", bm_seconds() - started);
     bm_json_put_integer(call->result, "peak_memory", bm_peak_memory());
     bm_observer_collect(&job->observer, call->result);

@@ -40,7 +40,7 @@ static bool choose_base(bm_wishes *wishes, const bm_options *options, bm_error *
     if (!wishes->recipe_format)
         *base = usual;
     else if (wishes->recipe_format != format)
-        *base = bm_scheme_is_quantized(*base) ? format->adapt(*base, usual) : usual;
+        *base = bm_scheme_is_quantized(*base) ? format->adapt(*base, *base) : usual;
     wishes->group_given |= options->scheme || options->group_size;
     if (options->scheme)
         return bm_scheme_parse(options->scheme, base, err);
@@ -68,7 +68,7 @@ static bool check_scheme(const bm_wishes *wishes, bm_scheme scheme, bm_error *er
                               .projection = BM_NO_PROJECTION,
                               .expert = -1};
     int64_t side = 1024 * bm_max(1, scheme.group) * bm_max(1, scheme.block_rows);
-    bm_request request = {&module, side, side, scheme, wishes->base, BM_BF16};
+    bm_request request = {&module, side, side, scheme, wishes->base, BM_BF16, NULL};
     bm_encoding encoding;
     if (!bm_scheme_is_quantized(scheme) || wishes->format->encode(&request, &encoding, err))
         return true;
@@ -148,7 +148,7 @@ static bool take_settings(bm_wishes *wishes, const bm_options *options, bm_error
                        "%s cannot declare an FP8 KV cache; modelopt and compressed-tensors can", wishes->format->name);
     if (options->dtype && wishes->base.kind == BM_PLAIN && !options->scheme)
         wishes->base = bm_scheme_named(options->dtype);
-    if (options->dtype || wishes->base.kind == BM_PLAIN) {
+    if (options->dtype || (wishes->base.kind == BM_PLAIN && !wishes->recipe_decides)) {
         wishes->casts = true;
         wishes->dtype = options->dtype ? bm_scheme_named(options->dtype).dtype : wishes->base.dtype;
     }
@@ -159,12 +159,21 @@ static bool take_settings(bm_wishes *wishes, const bm_options *options, bm_error
     return true;
 }
 
+static bool read_recipe(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+    if (!bm_wishes_read_recipe(wishes, options->recipe, &options->families, err))
+        return false;
+    const char *feature = wishes->recipe_decides ? bm_declaration_facts(wishes->recipe)->unwritable : NULL;
+    return !feature ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                   "%s asks for %s, which bitmill reads but does not write; use --format %s --scheme %s to go without",
+                   options->recipe, feature, wishes->format->name, bm_scheme_show(wishes->base).text);
+}
+
 bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err) {
     const bm_options *options = call->options;
     bm_wishes *wishes = &planning->wishes;
-    return (!options->recipe || bm_wishes_read_recipe(wishes, options->recipe, &options->families, err)) &&
-           choose_format(wishes, options, err) && choose_base(wishes, options, err) &&
-           (wishes->recipe_format || check_scheme(wishes, wishes->base, err)) &&
+    return (!options->recipe || read_recipe(wishes, options, err)) && choose_format(wishes, options, err) &&
+           choose_base(wishes, options, err) && (wishes->recipe_format || check_scheme(wishes, wishes->base, err)) &&
            choose_allocator(wishes, options, err) && add_rules(wishes, options, err) &&
            take_settings(wishes, options, err) && (planning->source = bm_call_open(call, call->models[0], err));
 }

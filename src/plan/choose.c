@@ -41,15 +41,16 @@ typedef struct carried {
     size_t count;
 } carried;
 
-/* A scheme that was written for the recipe's format, as the output's format has it. */
-static bm_scheme carry_over(const bm_plan *plan, const bm_module *module, bm_scheme scheme, carried *log) {
+/* A scheme that was written for the recipe's format, as the output's format has it. `named` says that the recipe
+ * singled the module out, and did not just sweep it up with its general setting. */
+static bm_scheme carry_over(const bm_plan *plan, const bm_module *module, bm_scheme scheme, bool named, carried *log) {
     const bm_wishes *wishes = plan->wishes;
     bm_scheme to = scheme;
     if (!bm_scheme_is_quantized(scheme))
         return scheme;
     bool foreign = wishes->recipe_format != plan->format;
     bool unusual = !module->is_linear || module->role == BM_ROLE_ROUTER;
-    if (foreign && unusual && !plan->format->quantizes_ends)
+    if ((foreign || !named) && unusual && !plan->format->quantizes_ends)
         to = (bm_scheme){0}; /* its runtimes build these as floats */
     else if (bm_scheme_equal(scheme, wishes->recipe_base))
         to = plan->base;
@@ -76,14 +77,15 @@ static void follow_example(const bm_source *example, const bm_module *module, bm
     bm_scheme stored = bm_weight_scheme(twin);
     if (bm_scheme_is_quantized(stored) ? !bm_scheme_same_values(stored, verdict->scheme)
                                        : bm_scheme_is_quantized(verdict->scheme))
-        *verdict = (bm_verdict){.scheme = stored};
+        *verdict = (bm_verdict){.scheme = stored, .entry = twin->module.name};
 }
 
 static void choose_by_recipe(bm_plan *plan, const bm_weight *weight, bm_choice *choice, carried *log) {
     const bm_module *module = &weight->module;
     bm_verdict verdict = bm_declaration_resolve(plan->wishes->recipe, module);
     follow_example(plan->wishes->example, module, &verdict);
-    bm_scheme stored = bm_weight_scheme(weight), wish = carry_over(plan, module, verdict.scheme, log);
+    bm_scheme stored = bm_weight_scheme(weight),
+              wish = carry_over(plan, module, verdict.scheme, verdict.entry != NULL, log);
     if (wish.kind == BM_PLAIN && !verdict.casts)
         wish = stored.kind == BM_PLAIN ? (bm_scheme){0} : bm_scheme_plain(plan->dtype);
     if ((wish.kind == BM_PLAIN && bm_scheme_equal(wish, stored)) || !bm_dtype_is_plain_float(weight->dtype) ||
@@ -112,9 +114,6 @@ static void report_recipe(const bm_plan *plan, bm_observer *observer) {
         bm_note(observer,
                 "the recipe's own model was rounded by %s, and this one will be by %s, so its values will differ",
                 facts->method, plan->wishes->rounding);
-    if (facts->unwritable)
-        bm_warn(observer, "the recipe asks for %s, which bitmill does not write; the output goes without",
-                facts->unwritable);
 }
 
 /* ---- Rules ---- */
@@ -160,7 +159,7 @@ static bool apply_rule(bm_plan *plan, size_t index, carried *log, bm_observer *o
             continue;
         matched = true;
         plan->choices[i] =
-            (bm_choice){.wish = rule->saved ? carry_over(plan, &weight->module, rule->scheme, log) : rule->scheme,
+            (bm_choice){.wish = rule->saved ? carry_over(plan, &weight->module, rule->scheme, true, log) : rule->scheme,
                         .reason = rule->label,
                         .rank = BM_RANK_RULES + (int32_t)index,
                         .dropped = rule->drop,

@@ -136,7 +136,7 @@ bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
     if (!entries)
         return false;
     bm_name label = bm_source_label(plan->source);
-    bool own_recipe = wishes->recipe && bm_equal(bm_declaration_facts(wishes->recipe)->kind, plan->format->name);
+    size_t widths = wishes->allocator ? wishes->candidates.count : 0;
     bm_contents contents = {.entries = entries,
                             .entry_count = list_entries(plan, entries),
                             .tensors = plan->tensors.items,
@@ -148,7 +148,12 @@ bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
                             .base_model = label.text,
                             .alignment = plan->alignment,
                             .optiq_target = plan->format->naming == BM_NAMES_MLX ? wishes->optiq_target : 0,
-                            .recipe = own_recipe ? wishes->recipe : NULL};
+                            .source = plan->source->declaration,
+                            .recipe = wishes->recipe};
+    for (size_t end = 0; widths && end < 2; end++) {
+        bm_scheme candidate = wishes->candidates.items[end ? widths - 1 : 0];
+        contents.optiq_bits[end] = bm_scheme_is_quantized(candidate) ? candidate.bits : 16;
+    }
     bool ok = start_config(plan, err) && plan->format->compose(&contents, &plan->documents, err) &&
               consult_runtime(plan, &contents, observer, err);
     free(entries);

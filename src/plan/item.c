@@ -23,39 +23,40 @@ bool bm_plan_rename(const bm_plan *plan, const bm_weight *weight, bm_name *tenso
     return ok;
 }
 
-/* Whether the slab's stored codes and scales are what the item is to hold. */
-static bool passes_through(const bm_matrix *slab, const bm_grid *grid) {
-    const bm_grid *stored = bm_matrix_is_direct(slab) ? &slab->stored->encoding.grid : NULL;
-    if (!stored || !bm_scheme_same_values(stored->scheme, grid->scheme))
+/* Whether the slab's stored bytes, or codes and scales, are what the scheme asks for. */
+static bool passes_through(const bm_matrix *slab, bm_scheme scheme) {
+    if (!bm_matrix_is_direct(slab) || !bm_scheme_same_values(slab->stored->encoding.grid.scheme, scheme))
         return false;
-    if (grid->scheme.kind == BM_PLAIN)
+    if (scheme.kind == BM_PLAIN)
         return slab->row_step == 1;
-    int64_t block = grid->scheme.block_rows;
-    return !slab->stored->reordered && !grid->scheme.decoded && (grid->tensor_scale || !stored->tensor_scale) &&
-           (block <= 1 || (slab->row_step == 1 && slab->first_row % block == 0));
-}
-
-static bm_action action_for(const bm_item *item) {
-    bool passes = true, plain = item->encoding.grid.scheme.kind == BM_PLAIN;
-    for (int64_t i = 0; i < item->slab_count; i++)
-        passes &= passes_through(&item->slabs[i], &item->encoding.grid);
-    return plain ? (passes ? BM_COPY : BM_CAST) : (passes ? BM_REPACK : BM_ROUND);
+    return !slab->stored->reordered && !scheme.decoded &&
+           (scheme.block_rows <= 1 || (slab->row_step == 1 && slab->first_row % scheme.block_rows == 0));
 }
 
 static bool encode(bm_plan *plan, const bm_draft *draft, bm_item *item, bm_error *err) {
     bm_scheme scheme = bm_plan_choice(plan, draft->weight)->scheme;
-    const char *suffix = bm_ends_with(draft->tensor.text, ".weight") ? ".weight" : "";
-    bm_request request = {
-        &draft->weight->module, draft->slabs->rows, draft->slabs->cols, scheme, plan->base, plan->dtype};
-    item->name =
-        bm_arena_copy_prefix(&plan->arena, draft->tensor.text, strlen(draft->tensor.text) - strlen(suffix), err);
-    if (!item->name)
+    const char *tensor = draft->tensor.text, *suffix = bm_ends_with(tensor, ".weight") ? ".weight" : "";
+    bool passes = true;
+    for (int64_t i = 0; i < item->slab_count; i++)
+        passes &= passes_through(&item->slabs[i], scheme);
+    if (!(item->name = bm_arena_copy_prefix(&plan->arena, tensor, strlen(tensor) - strlen(suffix), err)))
         return false;
     if (scheme.kind == BM_PLAIN) {
         item->encoding = bm_encoding_plain(scheme.dtype, suffix);
+        item->action = passes ? BM_COPY : BM_CAST;
         return true;
     }
-    return plan->format->encode(&request, &item->encoding, err) || bm_fail_within(err, "%s", item->name);
+    bm_request request = {&draft->weight->module,
+                          item->slabs->rows,
+                          item->slabs->cols,
+                          scheme,
+                          plan->base,
+                          plan->dtype,
+                          passes ? &item->slabs->stored->encoding : NULL};
+    item->action = passes && plan->format->encode(&request, &item->encoding, err) ? BM_REPACK : BM_ROUND;
+    request.kept = NULL;
+    return item->action == BM_REPACK || plan->format->encode(&request, &item->encoding, err) ||
+           bm_fail_within(err, "%s", item->name);
 }
 
 bool bm_plan_add_item(bm_plan *plan, const bm_draft *draft, bm_error *err) {
@@ -70,10 +71,7 @@ bool bm_plan_add_item(bm_plan *plan, const bm_draft *draft, bm_error *err) {
                       .leader = (int32_t)plan->items.count - 1,
                       .aside = plan->format->naming == BM_NAMES_MLX && !bm_plan_as_mlx(plan, draft->weight)};
     memcpy(item->shape, draft->shape, sizeof item->shape);
-    if (!encode(plan, draft, item, err))
-        return false;
-    item->action = action_for(item);
-    return true;
+    return encode(plan, draft, item, err);
 }
 
 int64_t bm_item_bytes(const bm_plan *plan, const bm_item *item) {

@@ -74,9 +74,13 @@ bool bm_plan_file_read(const bm_json *json, const char *path, bm_wishes *wishes,
  * all differ they would keep it from folding. */
 static bool put_manifest(const bm_plan *plan, bm_json *file, bm_error *err) {
     const bm_declaration *recipe = plan->wishes->recipe;
-    if (!recipe || !plan->documents.manifest || !bm_equal(bm_declaration_facts(recipe)->kind, plan->format->name))
+    if (!recipe || !bm_equal(bm_declaration_facts(recipe)->kind, plan->format->name))
         return true;
-    bm_json *manifest = bm_json_copy(plan->documents.manifest);
+    const bm_json *whole = plan->documents.manifest;
+    bm_json *manifest = whole == plan->documents.items[0].json ? bm_json_new_object() : bm_json_copy(whole);
+    for (const char *const *key = BM_QUANTIZATION_KEYS; *key && !bm_json_count(manifest); key++)
+        if (bm_json_get(whole, *key)) /* of config.json, only the settings */
+            bm_json_put_copy(manifest, *key, bm_json_get(whole, *key));
     for (bm_json_member tensor = bm_json_first(bm_json_get(manifest, "tensors")); plan->alignment && tensor.key;
          tensor = bm_json_next(tensor))
         bm_json_put_integer(tensor.value, "offset", 0);

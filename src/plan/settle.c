@@ -19,9 +19,10 @@ bool bm_plan_latent_split(const bm_plan *plan, const bm_weight *weight, bm_laten
                    source->store->path, weight->module.name, bm_show_count(weight->module.rows).text);
 }
 
-bool bm_plan_can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, bm_error *err) {
+static bool can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, const bm_encoding *kept,
+                      bm_error *err) {
     const bm_module *module = &weight->module;
-    bm_request request = {module, module->rows, module->cols, scheme, plan->base, plan->dtype};
+    bm_request request = {module, module->rows, module->cols, scheme, plan->base, plan->dtype, kept};
     bm_encoding encoding;
     bm_latent_split split;
     if (bm_plan_as_mlx(plan, weight) && !module->block && !scheme.decoded &&
@@ -35,6 +36,10 @@ bool bm_plan_can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme s
     keys.cols = split.rows[0];
     return plan->format->encode(&request, &encoding, err) &&
            (!split.heads || plan->format->encode(&keys, &encoding, err));
+}
+
+bool bm_plan_can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, bm_error *err) {
+    return can_store(plan, weight, scheme, NULL, err);
 }
 
 size_t bm_kv_scale_owner(const bm_module *module, int *which) {
@@ -198,24 +203,12 @@ static bm_scheme plain_form(const bm_plan *plan, const bm_weight *weight) {
 
 /* A quantized module stays so wherever the format can hold its codes and scales. */
 static bm_scheme kept_form(const bm_plan *plan, const bm_weight *weight) {
-    const bm_grid *grid = &weight->stored->encoding.grid;
-    bm_scheme wide = grid->scheme, narrow = grid->scheme;
+    bm_scheme stored = bm_weight_scheme(weight);
+    bool split = bm_plan_as_mlx(plan, weight) && weight->module.mlx_paths[1], joined = !weight->matrix.stored;
     bm_error ignored;
-    wide.f32_scales = true;
-    narrow.f32_scales = false;
-    bool split = bm_plan_as_mlx(plan, weight) && weight->module.mlx_paths[1] && weight->matrix.stored;
-    if (!bm_scheme_is_quantized(grid->scheme) || !weight->module.is_matrix || weight->stored->reordered || split)
-        return plain_form(plan, weight);
-    bm_request request = {&weight->module, weight->module.rows, weight->module.cols, narrow, plan->base, plan->dtype};
-    bm_encoding encoding;
-    bool storable =
-        bm_plan_can_store(plan, weight, narrow, &ignored) && plan->format->encode(&request, &encoding, &ignored);
-    if (storable && grid->tensor_scale && !encoding.grid.tensor_scale)
-        return plain_form(plan, weight);
-    if (grid->scale_type == BM_F32 && !(storable && encoding.grid.scale_type == BM_F32) &&
-        bm_plan_can_store(plan, weight, wide, &ignored))
-        return wide;
-    return storable ? narrow : plain_form(plan, weight);
+    bool stays = bm_scheme_is_quantized(stored) && weight->module.is_matrix && !weight->stored->reordered &&
+                 split == joined && can_store(plan, weight, stored, &weight->stored->encoding, &ignored);
+    return stays ? stored : plain_form(plan, weight);
 }
 
 static void resolve(const bm_plan *plan, const bm_weight *weight, bm_choice *choice) {

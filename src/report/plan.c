@@ -123,7 +123,7 @@ void bm_report_modules(const bm_plan *plan, bm_json *result) {
             add_module(plan, i, differs, modules);
     }
     bm_json_put_copy(result, "manifest",
-                     plan->documents.manifest ? plan->documents.manifest : plan->documents.items[0].json);
+                     plan->documents.manifest);
 }
 
 static void append_for_shell(const char *word, bm_text *out) {
