@@ -1,0 +1,104 @@
+#include "commands.h"
+
+#include <string.h>
+
+static bitmill_status inspect(bitmill_job *job, const cli_request *request) {
+    return bitmill_inspect(job, request->models[0]);
+}
+
+static bitmill_status plan(bitmill_job *job, const cli_request *request) {
+    return bitmill_plan(job, request->models[0], request->output);
+}
+
+static bitmill_status quantize(bitmill_job *job, const cli_request *request) {
+    return bitmill_quantize(job, request->models[0], request->output);
+}
+
+static const cli_command COMMANDS[] = {
+    {
+        .name = "inspect",
+        .arguments = "MODEL|RECIPE",
+        .summary = "Show what a model or a recipe is, holds and weighs",
+        .details = "Reads only headers, so it takes moments at any size.",
+        .examples = {{"See what a model is made of", "./model"}, {"Get the same for a script", "./model --json"}},
+        .run = inspect,
+    },
+    {
+        .name = "plan",
+        .arguments = "MODEL [-o PLAN]",
+        .summary = "Show what quantize would write, to the byte",
+        .details = "Gives each module's scheme, the reason for it, and the exact size of the result. A saved plan is a "
+                   "recipe: edit it, then hand it to quantize with --recipe.",
+        .output = "PLAN",
+        .output_help = "Save the plan as an editable recipe.",
+        .examples = {{"Learn the size before spending the time", "./model --format awq"},
+                     {"Save a plan to edit", "./model --format mlx --bits 3 -o plan.json"}},
+        .run = plan,
+    },
+    {
+        .name = "quantize",
+        .arguments = "MODEL -o OUT",
+        .summary = "Write a smaller checkpoint that a runtime loads",
+        .details = "Streams the model through a fixed amount of memory into a whole folder: shards, index, config and "
+                   "side files. Say what to write with --format, --runtime or --recipe.",
+        .output = "OUT",
+        .output_help = "The folder to write.",
+        .needs_output = true,
+        .examples = {{"Make a 4-bit model for MLX", "./model --format mlx -o out"},
+                     {"Make one for vLLM, in little memory", "./model --runtime vllm --memory 256MiB -o out"},
+                     {"Give the experts fewer bits than the rest",
+                      "./model --format mlx --bits 6 --set expert=affine3-g64 -o out"},
+                     {"Follow a saved plan, or another tool's config", "./model --recipe plan.json -o out"}},
+        .run = quantize,
+    },
+};
+
+const cli_command *cli_command_at(size_t index) {
+    return index < sizeof COMMANDS / sizeof *COMMANDS ? &COMMANDS[index] : NULL;
+}
+
+const cli_command *cli_command_find(const char *name) {
+    for (size_t i = 0; cli_command_at(i); i++)
+        if (strcmp(COMMANDS[i].name, name) == 0)
+            return &COMMANDS[i];
+    return NULL;
+}
+
+static const struct {
+    char letter;
+    bitmill_option option;
+} OWN_OPTIONS[CLI_OWN_OPTIONS] = {
+    [CLI_OUTPUT] = {'o', {.name = "output", .value = "PATH", .help = "Where to write.", .commands = ""}},
+    [CLI_JSON] = {0, {.name = "json", .help = "Print the result as one JSON object.", .commands = ""}},
+    [CLI_QUIET] = {'q', {.name = "quiet", .help = "Print no progress and no notes.", .commands = ""}},
+    [CLI_HELP] = {'h', {.name = "help", .help = "Show help, with examples.", .commands = ""}},
+    [CLI_VERSION] = {0, {.name = "version", .help = "Show the version.", .commands = ""}},
+};
+
+const bitmill_option *cli_option_at(size_t index) {
+    return index < CLI_OWN_OPTIONS ? &OWN_OPTIONS[index].option : bitmill_option_at(index - CLI_OWN_OPTIONS);
+}
+
+char cli_option_letter(size_t index) {
+    return index < CLI_OWN_OPTIONS ? OWN_OPTIONS[index].letter : '\0';
+}
+
+bool cli_reads_option(const cli_command *command, size_t index) {
+    if (index == CLI_OUTPUT)
+        return command->output != NULL;
+    const char *readers = cli_option_at(index)->commands;
+    size_t length = strlen(command->name);
+    for (const char *at = readers; (at = strstr(at, command->name)); at++)
+        if ((at == readers || at[-1] == ' ') && (at[length] == ' ' || !at[length]))
+            return true;
+    return !*readers;
+}
+
+bitmill_option cli_option_for(const cli_command *command, size_t index) {
+    bitmill_option option = *cli_option_at(index);
+    if (index == CLI_OUTPUT && command) {
+        option.value = command->output;
+        option.help = command->output_help;
+    }
+    return option;
+}
