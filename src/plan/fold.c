@@ -67,7 +67,8 @@ static bool merge(body *lines, const bm_json *nodes, int32_t number, bm_error *e
         while (found < lines->count && !bm_json_equal(lines->items[found].node, bm_json_at(nodes, i)))
             found++;
         if (found == lines->count) {
-            if (!BM_PUSH(lines, err))
+            const line *room = BM_PUSH(lines, err);
+            if (!room)
                 return false;
             memmove(&lines->items[at + 1], &lines->items[at], (lines->count - 1 - at) * sizeof(line));
             lines->items[at] = (line){.node = bm_json_copy(bm_json_at(nodes, i))};
@@ -241,12 +242,12 @@ static bool unfold_nodes(unfolding *work, const bm_json *nodes, int level, bm_er
         bool holds = !only.count || !level || bm_numbers_have(&only, work->numbers[level - 1]);
         work->steps +=
             1 + (int64_t)(only.count + loop.count) / 64 + (int64_t)bm_json_count(bm_json_get(node, "value")) / 8;
-        if (ok && (work->steps > MOST_UNFOLDED || (loop.count && level == LEVELS)))
+        if (ok && (work->steps > MOST_UNFOLDED || (loop.count && level >= LEVELS)))
             ok = bm_fail(err, BITMILL_ERROR_INPUT,
                          "\"manifest\" unfolds to over %d entries, or nests its loops too deep", MOST_UNFOLDED);
         if (ok && holds && !loop.count)
             ok = add_unfolded(work, node, level, err);
-        for (size_t n = 0; ok && holds && n < loop.count; n++) {
+        for (size_t n = 0; ok && holds && level < LEVELS && n < loop.count; n++) {
             work->numbers[level] = loop.items[n];
             ok = unfold_nodes(work, bm_json_get(node, "do"), level + 1, err);
         }
