@@ -55,6 +55,8 @@ static void mlx_affine(bm_ruling *r) {
 /* MLX's and ModelOpt's: the least power of two that clips nothing. */
 static void ceiling_power(bm_ruling *r) {
     divide_peaks(r, largest_element(r));
+    if (r->grid->rule == BM_RULE_MLX)
+        snap(r, r->scales, r->grid->input_type);
     for (size_t i = 0; i < r->count; i++) {
         float power = bm_float_of((bm_bits_of(r->scales[i]) + 0x7FFFFF) & BM_INFINITY_BITS);
         r->scales[i] = r->scales[i] <= 0x1p-127f ? 0x1p-127f : power;
@@ -143,14 +145,16 @@ static void compressed_fp8(bm_ruling *r) {
     compressed_settle_scales(r);
 }
 
-/* The peak's power of two, or the next from 1.75 times it, over the element type's largest power of two. */
+/* The peak's power of two, or the next from 1.75 times it, over the element type's largest power of two.
+ * The vendor rounds an F16's bits, which among subnormals gives the least normal number or none. */
 static void compressed_power(bm_ruling *r) {
     const float shrink = r->grid->scheme.bits == 4 ? 0x1p-2f : 0x1p-8f;
     const float least_power = r->grid->input_type == BM_F16 ? 0x1p-14f : 0;
     divide_peaks(r, 1);
     for (size_t i = 0; i < r->count; i++) {
         float power = bm_float_of((bm_bits_of(r->scales[i]) + 0x200000) & BM_INFINITY_BITS);
-        r->scales[i] = power < least_power ? 1 : bm_greater(power * shrink, 0x1p-127f);
+        r->scales[i] =
+            r->scales[i] < 0.75f * least_power ? 1 : bm_greater(bm_greater(power, least_power) * shrink, 0x1p-127f);
     }
 }
 
