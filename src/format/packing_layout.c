@@ -86,17 +86,20 @@ int64_t bm_encoded_bytes(const bm_encoding *encoding, int64_t stack, int64_t row
     return bytes;
 }
 
-static int64_t common_divisor(int64_t a, int64_t b) {
-    return b ? common_divisor(b, a % b) : a;
+/* The least multiple of `rows` that takes whole units. */
+static int64_t fill_units(bm_layout layout, int64_t rows) {
+    int64_t multiple = rows;
+    while (multiple * layout.units % layout.per_rows)
+        multiple += rows;
+    return multiple;
 }
 
 static int64_t alignment_of(const bm_encoding *encoding, bool for_reading) {
     int64_t alignment = 1;
     for (int i = 0; i < encoding->part_count; i++) {
-        bm_layout layout = bm_part_layout(encoding, i, 1);
-        int64_t rows = layout.per_rows / common_divisor(layout.per_rows, layout.units);
+
         if (!for_reading || encoding->parts[i].arrangement != BM_BY_ROWS)
-            alignment *= rows / common_divisor(alignment, rows);
+            alignment = fill_units(bm_part_layout(encoding, i, 1), alignment);
     }
     return alignment;
 }

@@ -52,8 +52,7 @@ static bool round_strip(bm_ruling *ruling, const float *values, bm_strip strip, 
         memcpy(offsets, ruling->offsets, bytes);
 
     float steps[BM_STRIP_GROUPS];
-    bm_coding coding = bm_tile_coding_to_encode(tile, strip, steps);
-    bm_rule_precision(grid, &coding);
+    bm_coding coding = bm_rule_coding(tile, strip, steps);
     kernels->encode[bm_grid_element(grid)](&coding, values, tile->codes + strip.weight);
     return true;
 }

@@ -187,9 +187,8 @@ void bm_apply_rule(bm_ruling *ruling) {
     static rule *const OF_NVFP4[] = {[BM_NO_TENSOR_SCALE] = mlx_nvfp4,
                                      [BM_TENSOR_SCALE_MULTIPLIES] = modelopt_nvfp4,
                                      [BM_TENSOR_SCALE_DIVIDES] = compressed_nvfp4};
-    static const struct {
-        rule *usual, *compressed;
-    } OF_KIND[BM_KIND_COUNT] = {
+    static rule *const OF_KIND[BM_KIND_COUNT][2] = {
+        /* the usual rule, and compressed-tensors' */
         [BM_INT] = {autoround_int, compressed_int},     [BM_UINT] = {autoround_uint, compressed_uint},
         [BM_AFFINE] = {mlx_affine, mlx_affine},         [BM_FP8] = {modelopt_fp8, compressed_fp8},
         [BM_MXFP4] = {ceiling_power, compressed_power}, [BM_MXFP8] = {ceiling_power, compressed_power},
@@ -199,18 +198,24 @@ void bm_apply_rule(bm_ruling *ruling) {
         OF_NVFP4[grid->tensor_scale](ruling);
     else if (grid->scheme.kind == BM_FP8 && grid->scale_type == BM_F8_E8M0)
         ceiling_power(ruling);
-    else if (grid->rule == BM_RULE_COMPRESSED_TENSORS)
-        OF_KIND[grid->scheme.kind].compressed(ruling);
     else
-        OF_KIND[grid->scheme.kind].usual(ruling);
+        OF_KIND[grid->scheme.kind][grid->rule == BM_RULE_COMPRESSED_TENSORS](ruling);
 }
 
-void bm_rule_precision(const bm_grid *grid, bm_coding *coding) {
+bm_coding bm_rule_coding(const bm_tile *tile, bm_strip strip, float *steps) {
+    const bm_grid *grid = tile->grid;
+    bm_coding coding = bm_tile_coding_to_encode(tile, strip, steps);
     bool compressed = grid->rule == BM_RULE_COMPRESSED_TENSORS;
     bool modelopt_whole = grid->rule == BM_RULE_MODELOPT && grid->scheme.block_rows == 0;
     if ((compressed && grid->scheme.kind != BM_NVFP4 && !grid->scheme.f32_scales) || modelopt_whole)
-        coding->working_type = grid->input_type;
-    coding->zero_point_first = compressed && grid->scheme.kind == BM_UINT;
+        coding.working_type = grid->input_type;
+    coding.zero_point_first = compressed && grid->scheme.kind == BM_UINT;
+    if (grid->rule == BM_RULE_MLX && grid->scale_type == BM_F8_E8M0 && grid->input_type == BM_F16) {
+        for (size_t g = 0; g < strip.groups; g++) /* where the scale vanished in F16, only signs are kept */
+            steps[g] = coding.scales[g] < 0x1p-24f ? 1 : coding.scales[g];
+        coding.scales = steps;
+    }
+    return coding;
 }
 
 static bool snap_finite(const bm_kernels *kernels, float *values, int64_t count, bm_dtype dtype) {

@@ -16,8 +16,8 @@ typedef struct bm_ruling {
 /* A grid whose vendor has no rule for its kind gets that of a vendor who has. */
 void bm_apply_rule(bm_ruling *ruling);
 
-/* Sets the precision in which the vendor finds codes. */
-void bm_rule_precision(const bm_grid *grid, bm_coding *coding);
+/* The coding by which the vendor finds a strip's codes. It may borrow `steps`, as bm_tile_coding does. */
+bm_coding bm_rule_coding(const bm_tile *tile, bm_strip strip, float *steps);
 
 /* Rounds a tile's values to the type in which the vendor holds weights. False if one overflows. */
 bool bm_snap_inputs(const bm_kernels *kernels, float *values, bm_dtype exact_in, const bm_tile *tile);

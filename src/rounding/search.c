@@ -21,7 +21,7 @@ static void normalise_weights(const float *weights, const bm_tile *tile, float *
         for (int64_t col = first; weights && col < end; col++)
             greatest = bm_greater(weights[col], greatest);
         for (int64_t col = first; col < end; col++)
-            normal[col] = greatest > 0 ? bm_greater(weights[col] / greatest, LEAST_WEIGHT) : 1;
+            normal[col] = weights && greatest > 0 ? bm_greater(weights[col] / greatest, LEAST_WEIGHT) : 1;
     }
 }
 

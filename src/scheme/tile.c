@@ -94,12 +94,13 @@ bm_coding bm_tile_coding_to_encode(const bm_tile *tile, bm_strip strip, float *s
 /* Only integers come with their columns out of group order. */
 static float decode_scattered(const bm_tile *tile, float *values) {
     float peak = 0;
+    const bm_kind kind = tile->grid->scheme.kind;
+    const float middle = kind == BM_INT ? (float)(1 << (tile->grid->scheme.bits - 1)) : 0;
     for (int64_t row = 0; row < tile->rows; row++) {
-        bm_coding c = bm_tile_coding(tile, (bm_strip){.group = row * tile->groups}, NULL);
         for (int64_t col = 0, at = row * tile->cols; col < tile->cols; col++, at++) {
-            int32_t g = tile->group_of[col];
-            float zero = c.zero_points ? c.zero_points[g] : c.middle;
-            values[at] = ((float)tile->codes[at] - zero) * c.scales[g] + (c.biases ? c.biases[g] : 0);
+            int64_t g = row * tile->groups + tile->group_of[col];
+            float level = (float)tile->codes[at] - (kind == BM_UINT ? tile->offsets[g] : middle);
+            values[at] = level * tile->scales[g] + (kind == BM_AFFINE ? tile->offsets[g] : 0);
             peak = bm_raise_peak(peak, values[at]);
         }
     }

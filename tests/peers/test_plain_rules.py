@@ -11,6 +11,7 @@ from auto_round.data_type.int import quant_tensor_asym, quant_tensor_sym
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle.forward import quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
 from support.command import execute, tool
 
 ROWS, COLS = 256, 256
