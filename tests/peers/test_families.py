@@ -1,0 +1,103 @@
+"""Each family's forward pass against transformers, and its quantized checkpoints against the source and mlx-lm."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from peers.tiny_configs import FAMILIES, SETTINGS, UNRUN
+from peers.tiny_models import tiny_model
+from support.command import execute, quantize, tool
+from support.places import shared
+from support.tensors import Array, read_file
+
+FLOAT32_TOLERANCE = 1e-3  # of the logits' standard deviation
+
+
+def our_logits(checkpoint: Path, ids: Array, scratch: Path, mode: str = "whole") -> Array:
+    ids.astype(np.int32).tofile(scratch / "ids")
+    execute(tool("logits_tool"), checkpoint, scratch / "ids", ids.shape[1], scratch / "logits", mode)
+    return np.fromfile(scratch / "logits", np.float32).reshape(*ids.shape, -1)
+
+
+def mlx_logits(checkpoint: Path, ids: Array) -> Array:
+    import mlx.core as mx
+    from mlx_lm.utils import load_model
+
+    mx.disable_compile()  # on a CPU it needs a C++ compiler
+    model, _ = load_model(checkpoint, strict=True)
+    model.set_dtype(mx.float32)
+    return np.array(model(mx.array(ids)))
+
+
+def assert_same(found: Array, expected: Array) -> None:
+    assert found.shape == expected.shape
+    assert np.abs(found - expected).max() / expected.std() < FLOAT32_TOLERANCE
+
+
+def assert_close(found: Array, expected: Array) -> None:
+    """Rounding sends a few tokens to another expert, so the worst are left out. A misplaced matrix moves them all."""
+    errors = (found - expected).std(axis=-1) / expected.std()
+    assert FLOAT32_TOLERANCE < np.quantile(errors, 0.75) < 0.05
+
+
+# ---- Forward passes ----
+
+
+@pytest.mark.parametrize("mode", ["whole", "spilled", "cached"])
+@pytest.mark.parametrize("name", FAMILIES | SETTINGS)
+def test_logits(name: str, mode: str, tmp_path: Path) -> None:
+    model, ids, expected = tiny_model(name)
+    assert_same(our_logits(model, ids, tmp_path, mode), expected)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "-" not in name and name != "mistral"])
+def test_logits_of_the_shared_stand_ins(name: str, tmp_path: Path) -> None:
+    execute(sys.executable, shared("tools/tiny_model.py"), name, tmp_path / "model")
+    reference = read_file((tmp_path / "model/reference.safetensors").rename(tmp_path / "reference"))
+    assert_same(our_logits(tmp_path / "model", reference["input_ids"].values, tmp_path), reference["logits"].values)
+
+
+# ---- Through a format and back ----
+
+Quantized = Callable[[str, str], Path]
+HOW = {
+    "mlx": ["--format", "mlx", "--bits", "8"],
+    "compressed-tensors": ["--format", "compressed-tensors", "--bits", "8"],
+    "mlx-unquantized": ["--format", "mlx", "--set", "*=bf16"],
+}
+
+
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory: pytest.TempPathFactory) -> Quantized:
+    return cache(lambda name, how: quantize(tiny_model(name)[0], tmp_path_factory.mktemp(name) / how, *HOW[how]))
+
+
+@pytest.mark.parametrize("how", ["mlx", "compressed-tensors"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_eight_bits_stay_close(name: str, how: str, quantized: Quantized, tmp_path: Path) -> None:
+    _, ids, expected = tiny_model(name)
+    assert_close(our_logits(quantized(name, how), ids, tmp_path), expected)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_mlx_names_lose_nothing(name: str, quantized: Quantized, tmp_path: Path) -> None:
+    """With no rounding, renaming, stacking and splitting must be undone exactly."""
+    _, ids, expected = tiny_model(name)
+    assert_same(our_logits(quantized(name, "mlx-unquantized"), ids, tmp_path), expected)
+
+
+@pytest.mark.parametrize("name", [name for name, case in FAMILIES.items() if case.in_mlx])
+def test_mlx_lm_agrees_on_our_output(name: str, quantized: Quantized, tmp_path: Path) -> None:
+    checkpoint, ids = quantized(name, "mlx"), tiny_model(name)[1]
+    assert_same(mlx_logits(checkpoint, ids), our_logits(checkpoint, ids, tmp_path))
+
+
+@pytest.mark.parametrize("name", UNRUN)
+def test_mlx_lm_runs_families_that_we_do_not(name: str, quantized: Quantized) -> None:
+    _, ids, expected = tiny_model(name)
+    assert_close(mlx_logits(quantized(name, "mlx"), ids), expected)

@@ -1,0 +1,336 @@
+"""The config.json of a tiny model of each family, spelled as its publisher spells it.
+
+Windows, pools, clamps and the original context of a RoPE scaling are short enough to change the logits of LENGTH
+tokens. Sizes differ from each other where they can, so that a swapped pair shows.
+"""
+
+# ruff: noqa: C408 (settings read better without quotes)
+from dataclasses import dataclass
+from typing import Any
+
+Config = dict[str, Any]
+
+LENGTH, WIDTH, VOCABULARY = 51, 192, 288
+
+
+@dataclass(frozen=True)
+class Case:
+    config: Config
+    packed: str = ""  # a regex for the tensors that are published in FP8 or FP4
+    length: int = LENGTH
+    in_mlx: bool = True  # whether mlx-lm has the model
+
+
+def config(model_type: str, *parts: Config, **settings: Any) -> Config:
+    common = dict(
+        model_type=model_type,
+        vocab_size=VOCABULARY,
+        hidden_size=WIDTH,
+        intermediate_size=320,
+        num_hidden_layers=2,
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        max_position_embeddings=256,
+        hidden_act="silu",
+        rms_norm_eps=1e-5,
+        rope_theta=500.0,
+        tie_word_embeddings=False,
+        pad_token_id=0,
+        bos_token_id=1,
+        eos_token_id=2,
+    )
+    return common | {key: value for part in parts for key, value in part.items()} | settings
+
+
+def wrapped(model_type: str, key: str, text: Config, **settings: Any) -> Config:
+    return {"model_type": model_type, "tie_word_embeddings": False, key: text} | settings
+
+
+def scaled(kind: str, factor: float = 8.0, **settings: Any) -> Config:
+    return {"rope_scaling": {"rope_type": kind, "factor": factor} | settings}
+
+
+SHORT = dict(original_max_position_embeddings=32)
+YARN = SHORT | dict(beta_fast=4.0, beta_slow=1.0)
+WIDE_HEADS = dict(num_attention_heads=4, head_dim=64)
+EXPERTS = dict(moe_intermediate_size=64, num_experts_per_tok=2)
+LOCAL_EXPERTS = dict(intermediate_size=64, num_local_experts=5, num_experts_per_tok=2)
+SIGMOID = EXPERTS | dict(norm_topk_prob=True, routed_scaling_factor=2.0, first_k_dense_replace=1)
+GROUPED = SIGMOID | dict(n_group=4, topk_group=2)
+LATENT = dict(num_attention_heads=2, num_key_value_heads=2, q_lora_rank=128, kv_lora_rank=64, qk_nope_head_dim=64)
+INDEXER = dict(index_n_heads=16, index_head_dim=32)  # with few heads, scores tie at zero
+STREAMS = dict(hc_mult=4, hc_eps=1e-6, hc_sinkhorn_iters=20)
+TOWER = dict(depth=1, hidden_size=64, intermediate_size=64, num_heads=2, out_hidden_size=WIDTH, patch_size=2)
+FP8 = dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=[128, 128])
+
+DEEPSEEK_V3 = config(
+    "deepseek_v3",
+    GROUPED,
+    LATENT,
+    scaled("yarn", type="yarn", mscale=1.0, mscale_all_dim=0.7, **YARN),
+    qk_rope_head_dim=32,
+    v_head_dim=96,
+    n_routed_experts=12,
+    n_shared_experts=2,
+    scoring_func="sigmoid",
+    topk_method="noaux_tc",
+)
+DEEPSEEK_V4 = config(
+    "deepseek_v4",
+    EXPERTS,
+    WIDE_HEADS,
+    INDEXER,
+    STREAMS,
+    scaled("yarn", type="yarn", **YARN),
+    num_hidden_layers=3,
+    num_key_value_heads=1,
+    q_lora_rank=128,
+    qk_rope_head_dim=16,
+    o_groups=2,
+    o_lora_rank=128,
+    sliding_window=11,
+    compress_ratios=[0, 4, 128],
+    compress_rope_theta=2000.0,
+    index_topk=5,
+    n_routed_experts=5,
+    n_shared_experts=1,
+    num_hash_layers=1,
+    num_nextn_predict_layers=0,
+    norm_topk_prob=True,
+    routed_scaling_factor=1.5,
+    scoring_func="sqrtsoftplus",
+    swiglu_limit=1.25,
+    quantization_config=FP8 | dict(scale_fmt="ue8m0"),
+)
+DEEPSEEK_V4_PACKED = r"\.(w[123]|wq_[ab]|wo_[ab]|attn\.wkv)\.weight"
+GLM5_TEXT = config(
+    "glm5_next_text",
+    SIGMOID,
+    LATENT,
+    INDEXER,
+    STREAMS,
+    layer_types=["linear_attention", "deepseek_sparse_attention"],
+    mlp_layer_types=["dense", "sparse"],
+    indexer_types=["full", "full"],
+    linear_attn_config=dict(num_heads=2, head_dim=64, short_conv_kernel_size=4, gate_lower_bound=-5.0),
+    qk_rope_head_dim=0,
+    v_head_dim=96,
+    mla_use_nope=True,
+    index_topk=12,
+    index_kpool=4,
+    index_kpool_compress=True,
+    index_kpool_always_select_tail=True,
+    n_routed_experts=5,
+    n_shared_experts=1,
+    n_group=1,
+    topk_group=1,
+    num_nextn_predict_layers=0,
+    scoring_func="sigmoid",
+    swiglu_limit=1.25,
+)
+BAILING_HYBRID = config(
+    "bailing_hybrid",
+    GROUPED,
+    LATENT,
+    architectures=["BailingMoeV3ForCausalLM"],
+    layer_group_size=2,
+    head_dim=64,
+    qk_rope_head_dim=32,
+    v_head_dim=64,
+    rope_interleave=True,
+    gated_attention_proj_granularity_type="head_wise",
+    short_conv_kernel_size=4,
+    no_kda_lora=True,
+    kda_safe_gate=True,
+    kda_lower_bound=-5.0,
+    use_qk_norm=True,
+    num_experts=12,
+    num_shared_experts=1,
+    moe_shared_expert_intermediate_size=64,
+    num_nextn_predict_layers=0,
+    score_function="sigmoid",
+    rms_norm_eps=1e-6,
+)
+LLADA2 = config(
+    "llada2_moe",
+    GROUPED,
+    architectures=["LLaDA2MoeModelLM"],
+    head_dim=32,
+    partial_rotary_factor=0.5,
+    use_qk_norm=True,
+    use_qkv_bias=False,
+    num_experts=12,
+    num_shared_experts=1,
+    score_function="sigmoid",
+    moe_router_enable_expert_bias=True,
+    block_size=8,
+)
+AFMOE = config(
+    "afmoe",
+    EXPERTS,
+    WIDE_HEADS,
+    layer_types=["sliding_attention", "full_attention"],
+    global_attn_every_n_layers=2,
+    sliding_window=11,
+    mup_enabled=True,
+    num_dense_layers=1,
+    num_experts=5,
+    num_shared_experts=1,
+    score_func="sigmoid",
+    route_norm=True,
+    route_scale=2.0,
+)
+QWEN3_5_TEXT = config(
+    "qwen3_5_moe_text",
+    EXPERTS,
+    WIDE_HEADS,
+    full_attention_interval=2,
+    layer_types=["linear_attention", "full_attention"],
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=32,
+    linear_value_head_dim=64,
+    linear_conv_kernel_dim=4,
+    num_experts=5,
+    shared_expert_intermediate_size=128,
+    rope_parameters=dict(rope_type="default", rope_theta=500.0, partial_rotary_factor=0.25, mrope_section=[4, 2, 2]),
+)
+GPT_OSS = config(
+    "gpt_oss",
+    LOCAL_EXPERTS,
+    WIDE_HEADS,
+    scaled("yarn", **YARN),
+    attention_bias=True,
+    layer_types=["sliding_attention", "full_attention"],
+    sliding_window=11,
+)
+GRANITE_MOE = config(
+    "granitemoe",
+    LOCAL_EXPERTS,
+    tie_word_embeddings=True,
+    attention_bias=False,
+    embedding_multiplier=6.0,
+    attention_multiplier=0.125,
+    residual_multiplier=0.7,
+    logits_scaling=2.0,
+)
+LATER_WINDOWS = dict(use_sliding_window=True, sliding_window=11, max_window_layers=1)
+LONG_ROPE = dict(short_factor=[1 + n / 16 for n in range(16)], long_factor=[1.0 + n for n in range(16)])
+
+# One for each family and each way of storing it. These are also quantized.
+FAMILIES = {
+    "llama": Case(config("llama", WIDE_HEADS, scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT))),
+    "mistral": Case(config("mistral", sliding_window=None)),
+    "qwen2": Case(config("qwen2", tie_word_embeddings=True)),
+    "qwen3": Case(config("qwen3", WIDE_HEADS)),
+    "qwen3_moe": Case(
+        config(
+            "qwen3_moe",
+            EXPERTS,
+            WIDE_HEADS,
+            num_experts=5,
+            norm_topk_prob=True,
+            decoder_sparse_step=1,
+            mlp_only_layers=[0],
+        )
+    ),
+    "qwen3_5_moe": Case(wrapped("qwen3_5_moe", "text_config", QWEN3_5_TEXT, vision_config=TOWER)),
+    "mixtral": Case(config("mixtral", LOCAL_EXPERTS)),
+    "granitemoe": Case(GRANITE_MOE),
+    "deepseek_v3": Case(DEEPSEEK_V3),
+    "deepseek_v3-fp8": Case(DEEPSEEK_V3 | dict(quantization_config=FP8), r"_proj(_with_mqa)?\.weight"),
+    "gpt_oss": Case(GPT_OSS),
+    "gpt_oss-mxfp4": Case(GPT_OSS | dict(quantization_config=dict(quant_method="mxfp4")), r"experts\.\w+_proj$"),
+    "afmoe": Case(AFMOE),
+    "deepseek_v4": Case(DEEPSEEK_V4 | dict(expert_dtype="fp8"), DEEPSEEK_V4_PACKED, length=147, in_mlx=False),
+    "deepseek_v4-fp4": Case(DEEPSEEK_V4 | dict(expert_dtype="fp4"), DEEPSEEK_V4_PACKED, length=147, in_mlx=False),
+    "glm5_next": Case(
+        wrapped(
+            "glm5_next",
+            "text_config",
+            GLM5_TEXT,
+            vision_config=TOWER | dict(projection_intermediate_size=64),
+            quantization_config=FP8,
+        ),
+        r"layers.*(mlp\..*_proj|q_[ab]_proj|with_mqa)\.weight",
+        in_mlx=False,
+    ),
+    "llada2_moe": Case(LLADA2 | dict(expert_capacity=4), length=48, in_mlx=False),
+    "bailing_hybrid": Case(BAILING_HYBRID),
+    "lingv3_tts": Case(wrapped("lingv3_tts", "llm_config", BAILING_HYBRID), in_mlx=False),
+}
+
+# Settings that change the forward pass and nothing about the files.
+SETTINGS = {
+    "llama-linear": Case(config("llama", rope_scaling=dict(type="linear", factor=3.0))),
+    "llama-dynamic": Case(config("llama", scaled("dynamic"))),
+    "llama-longrope": Case(config("llama", scaled("longrope", original_max_position_embeddings=64, **LONG_ROPE))),
+    "llama-yarn": Case(config("llama", scaled("yarn", **YARN))),
+    "llama-biases": Case(config("llama", attention_bias=True, mlp_bias=True, num_key_value_heads=6)),
+    "llama-rope-parameters": Case(config("llama", rope_parameters=dict(rope_type="default", rope_theta=90.0))),
+    "mistral-window": Case(config("mistral", WIDE_HEADS, sliding_window=11)),
+    "mistral-yarn": Case(config("mistral", scaled("yarn", attention_factor=1.5, **YARN), sliding_window=None)),
+    "mixtral-window": Case(config("mixtral", LOCAL_EXPERTS, sliding_window=11)),
+    "qwen2-window": Case(config("qwen2", LATER_WINDOWS)),
+    "qwen2-window-off": Case(config("qwen2", LATER_WINDOWS, use_sliding_window=False)),
+    "qwen3-window-yarn": Case(config("qwen3", WIDE_HEADS, LATER_WINDOWS, scaled("yarn", **SHORT))),
+    "qwen3_moe-unnormalised": Case(config("qwen3_moe", EXPERTS, WIDE_HEADS, num_experts=5, decoder_sparse_step=2)),
+    "deepseek_v3-full-query": Case(DEEPSEEK_V3 | dict(q_lora_rank=None, rope_scaling=None, norm_topk_prob=False)),
+    "gpt_oss-clamped": Case(GPT_OSS | scaled("yarn", truncate=False, **YARN) | dict(swiglu_limit=1.25)),
+    "llada2_moe-groups": Case(LLADA2, length=48),
+    "bailing_hybrid-full-query": Case(BAILING_HYBRID | dict(q_lora_rank=None)),
+}
+
+QWEN3_MOE_LAYERS = EXPERTS | WIDE_HEADS | dict(num_experts=5, decoder_sparse_step=1, mlp_only_layers=[])
+LLAMA4_TEXT = config(
+    "llama4_text",
+    LOCAL_EXPERTS,
+    WIDE_HEADS,
+    num_hidden_layers=4,  # the fourth has no RoPE
+    num_experts_per_tok=1,
+    intermediate_size_mlp=320,
+    interleave_moe_layer_step=2,
+    attention_bias=False,
+    attention_chunk_size=64,
+    use_qk_norm=True,
+    rope_scaling=None,
+)
+LLAMA4_TOWER = dict(hidden_size=64, intermediate_size=256, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+LLAMA4_TOWER |= dict(vision_output_dim=64, projector_input_dim=64, projector_output_dim=64)
+GLM4_MOE = dict(n_routed_experts=12, n_shared_experts=1, attention_bias=False, use_qk_norm=True, rope_scaling=None)
+
+# Families that bitmill names for mlx-lm but does not run.
+UNRUN = {
+    "qwen2_moe": Case(config("qwen2_moe", EXPERTS, num_experts=5, shared_expert_intermediate_size=128)),
+    "olmoe": Case(config("olmoe", intermediate_size=64, num_experts=5, num_experts_per_tok=2)),
+    "qwen3_next": Case(
+        QWEN3_5_TEXT | QWEN3_MOE_LAYERS | dict(model_type="qwen3_next", partial_rotary_factor=0.25, norm_topk_prob=True)
+    ),
+    "qwen3_5": Case(
+        wrapped(
+            "qwen3_5", "text_config", QWEN3_5_TEXT | dict(model_type="qwen3_5_text", num_experts=0), vision_config=TOWER
+        )
+    ),
+    "qwen3_vl_moe": Case(
+        wrapped(
+            "qwen3_vl_moe",
+            "text_config",
+            config("qwen3_vl_moe_text", QWEN3_MOE_LAYERS, norm_topk_prob=True),
+            vision_config=TOWER | dict(deepstack_visual_indexes=[0], num_position_embeddings=16),
+        )
+    ),
+    "glm4_moe": Case(config("glm4_moe", GROUPED, WIDE_HEADS, GLM4_MOE, partial_rotary_factor=0.5)),
+    "glm4_moe_lite": Case(DEEPSEEK_V3 | dict(model_type="glm4_moe_lite", rope_scaling=None)),
+    "deepseek_v32": Case(DEEPSEEK_V3 | INDEXER | dict(model_type="deepseek_v32", index_head_dim=64, index_topk=64)),
+    "bailing_moe": Case(
+        {key: value for key, value in LLADA2.items() if key not in ("block_size", "architectures")}
+        | dict(model_type="bailing_moe")
+    ),
+    "llama4": Case(wrapped("llama4", "text_config", LLAMA4_TEXT, vision_config=LLAMA4_TOWER)),
+    "gpt2": Case(
+        dict(model_type="gpt2", vocab_size=VOCABULARY, n_embd=WIDTH, n_head=6, n_layer=2, n_positions=64, n_ctx=64)
+        | dict(layer_norm_epsilon=1e-5)
+    ),
+}
+
+CASES = FAMILIES | SETTINGS | UNRUN
