@@ -28,13 +28,15 @@ target_include_directories(bitmill PUBLIC include PRIVATE src)
 target_link_libraries(bitmill PRIVATE bitmill_dependencies)
 
 file(GLOB command_sources CONFIGURE_DEPENDS cli/*.c)
-if(command_sources)
-  add_executable(bitmill_command ${command_sources})
-  set_target_properties(bitmill_command PROPERTIES OUTPUT_NAME bitmill)
-  target_link_libraries(bitmill_command PRIVATE bitmill m)
-endif()
+add_executable(bitmill_command ${command_sources})
+set_target_properties(bitmill_command PROPERTIES OUTPUT_NAME bitmill)
+target_link_libraries(bitmill_command PRIVATE bitmill m)
+
+include(cmake/install.cmake)
 
 if(BITMILL_TESTS)
   enable_testing()
   add_subdirectory(tests/unit)
+  add_library(bitmill_example OBJECT examples/quantize.c) # for the warnings and the linter
+  target_link_libraries(bitmill_example PRIVATE bitmill)
 endif()

@@ -44,7 +44,7 @@ static const cli_command COMMANDS[] = {
         .output = "OUT",
         .output_help = "The folder to write.",
         .needs_output = true,
-        .examples = {{"Make a 4-bit model for MLX", "./model --format mlx -o out"},
+        .examples = {{"Make a 4-bit model for MLX", "HuggingFaceTB/SmolLM2-135M-Instruct --format mlx -o out"},
                      {"Make one for vLLM, in little memory", "./model --runtime vllm --memory 256MiB -o out"},
                      {"Give the experts fewer bits than the rest",
                       "./model --format mlx --bits 6 --set expert=affine3-g64 -o out"},
@@ -92,6 +92,10 @@ bool cli_reads_option(const cli_command *command, size_t index) {
         if ((at == readers || at[-1] == ' ') && (at[length] == ' ' || !at[length]))
             return true;
     return !*readers;
+}
+
+bool cli_option_is_common(size_t index) {
+    return index != CLI_OUTPUT && !*cli_option_at(index)->commands;
 }
 
 bitmill_option cli_option_for(const cli_command *command, size_t index) {

@@ -44,6 +44,7 @@ const bitmill_option *cli_option_at(size_t index);
 char cli_option_letter(size_t index);
 
 bool cli_reads_option(const cli_command *command, size_t index);
+bool cli_option_is_common(size_t index); /* every command reads it */
 
 /* The option as one command describes it. */
 bitmill_option cli_option_for(const cli_command *command, size_t index);

@@ -3,7 +3,8 @@
 #include <string.h>
 
 const char CLI_PURPOSE[] = "Turns a model checkpoint into a smaller one that a serving runtime loads.";
-const char CLI_ABOUT_MODELS[] = "MODEL is a folder or one .safetensors file.";
+const char CLI_ABOUT_MODELS[] =
+    "MODEL is a folder, one .safetensors file, or a name on the Hugging Face hub: owner/model[@revision].";
 const char CLI_ABOUT_STATUS[] = "Results go to standard output, progress and messages to standard error. The exit "
                                 "status is 0 when done, 1 on failure or interruption, and 2 for wrong usage.";
 
@@ -38,17 +39,13 @@ static void print_option(FILE *out, const cli_command *command, size_t index) {
     print_wrapped(out, option.help, HELP_COLUMN, HELP_COLUMN);
 }
 
-static bool is_common(size_t index) {
-    return index != CLI_OUTPUT && !*cli_option_at(index)->commands;
-}
-
 static void print_common_options(FILE *out) {
     fputs("\nOptions of every command:\n", out);
     for (size_t i = CLI_OWN_OPTIONS; cli_option_at(i); i++)
-        if (is_common(i))
+        if (cli_option_is_common(i))
             print_option(out, NULL, i);
     for (size_t i = 0; i < CLI_OWN_OPTIONS; i++)
-        if (is_common(i))
+        if (cli_option_is_common(i))
             print_option(out, NULL, i);
 }
 
@@ -80,7 +77,7 @@ void cli_print_command_help(FILE *out, const cli_command *command) {
     for (size_t i = 0; i < CLI_MOST_EXAMPLES; i++)
         print_example(out, command, &command->examples[i]);
     for (size_t i = 0, printed = 0; cli_option_at(i); i++) {
-        if (is_common(i) || !cli_reads_option(command, i))
+        if (cli_option_is_common(i) || !cli_reads_option(command, i))
             continue;
         if (!printed++)
             fputs("\nOptions:\n", out);
