@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+import pytest
+
 NAME = "owner/model"
 PAGE = 3  # entries of a listing
 
@@ -86,6 +88,14 @@ class Hub:
         }
         ours = {"HF_ENDPOINT": self.addresses["hub"], "HF_HOME": self.home, "HF_HUB_DOWNLOAD_TIMEOUT": 20} | more
         return kept | {name: str(value) for name, value in ours.items()}
+
+    def adopt_environment(self, patch: pytest.MonkeyPatch) -> None:
+        """Makes this process such a client."""
+        wanted = self.environment()
+        for name in os.environ.keys() - wanted.keys():
+            patch.delenv(name)
+        for name, value in wanted.items():
+            patch.setenv(name, value)
 
     def answer(self, request: Request) -> Answer:
         address = urlsplit(request.path)

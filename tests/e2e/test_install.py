@@ -1,0 +1,101 @@
+"""Each way of installing runs the main job outside the checkout."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.command import BITMILL, execute, quantize
+from support.folders import contents
+from support.models import make_model
+from support.places import ROOT
+
+pytestmark = pytest.mark.unsanitized
+BUILD = BITMILL.parent
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return make_model("llama").save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def expected(model: Path, tmp_path_factory: pytest.TempPathFactory) -> dict[str, str]:
+    return contents(quantize(model, tmp_path_factory.mktemp("expected") / "out", "--format", "mlx"))
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """An installation that has since been moved."""
+    folder = tmp_path_factory.mktemp("installed")
+    execute("cmake", "--install", BUILD, "--prefix", folder / "first")
+    return (folder / "first").rename(folder / "moved")
+
+
+def made_by(command: Path, model: Path, folder: Path) -> dict[str, str]:
+    execute(command, "quantize", model, "--format", "mlx", "-o", "by-command", cwd=folder)
+    return contents(folder / "by-command")
+
+
+def test_cmake_install(prefix: Path, model: Path, expected: dict[str, str], tmp_path: Path) -> None:
+    assert made_by(prefix / "bin/bitmill", model, tmp_path) == expected
+    assert (prefix / "share/man/man1/bitmill.1").exists()
+    assert (prefix / "share/bash-completion/completions/bitmill.bash").exists()
+
+
+def test_the_shared_library_offers_the_header_and_nothing_else(prefix: Path) -> None:
+    if sys.platform != "linux":
+        pytest.skip("reads the symbols of an ELF file")
+    listing = execute("nm", "-D", "--defined-only", "-j", next(prefix.glob("lib*/libbitmill.so.0"))).stdout
+    lines = (prefix / "include/bitmill.h").read_text().splitlines()
+    declared = {line.split("(")[0].split()[-1].lstrip("*") for line in lines if line.startswith("BITMILL_API")}
+    assert set(listing.split()) == declared
+
+
+def test_the_example_builds_with_pkg_config(
+    prefix: Path, model: Path, expected: dict[str, str], tmp_path: Path
+) -> None:
+    folder = next(prefix.glob("lib*/pkgconfig"))
+    environment = os.environ | {"PKG_CONFIG_PATH": f"{folder}:{os.getenv('PKG_CONFIG_PATH', '')}"}
+    flags = execute("pkg-config", "--cflags", "--libs", "bitmill", env=environment).stdout.split()
+    execute("cc", ROOT / "examples/quantize.c", *flags, f"-Wl,-rpath,{folder.parent}", "-o", tmp_path / "example")
+    execute(tmp_path / "example", model, tmp_path / "out")
+    assert contents(tmp_path / "out") == expected
+
+
+def test_the_example_builds_with_cmake(prefix: Path, model: Path, expected: dict[str, str], tmp_path: Path) -> None:
+    execute("cmake", "-S", prefix / "share/doc/bitmill/examples", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    execute("cmake", "--build", tmp_path)
+    for program in ("quantize", "quantize_static"):
+        execute(tmp_path / program, model, tmp_path / f"by-{program}")
+        assert contents(tmp_path / f"by-{program}") == expected
+
+
+def test_the_deb(model: Path, expected: dict[str, str], tmp_path: Path) -> None:
+    if not (shutil.which("dpkg-shlibdeps") and shutil.which("file")):
+        pytest.skip("making a .deb needs the packages dpkg-dev and file")
+    execute("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path, cwd=tmp_path)
+    (package,) = tmp_path.glob("bitmill_*.deb")
+    needs = execute("dpkg-deb", "--field", package, "Depends").stdout
+    assert all(name in needs for name in ("libjson-c", "libcurl4", "libopenblas0"))
+    execute("dpkg-deb", "--extract", package, tmp_path / "root")
+    assert made_by(tmp_path / "root/usr/bin/bitmill", model, tmp_path) == expected
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_pip(source: str, model: Path, expected: dict[str, str], tmp_path: Path) -> None:
+    """The git URL gives the last commit, and the wheel the working tree."""
+    execute(sys.executable, "-m", "venv", tmp_path / "venv")
+    programs = tmp_path / "venv/bin"
+    if source == "wheel":
+        execute(programs / "pip", "wheel", ROOT, "-w", tmp_path)
+    wanted = next(tmp_path.glob("bitmill-*-py3-none-*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
+    execute(programs / "pip", "install", wanted)
+    assert made_by(programs / "bitmill", model, tmp_path) == expected
+    script = "import bitmill, sys; bitmill.quantize(sys.argv[1], 'by-module', format='mlx')"
+    execute(programs / "python", "-I", "-c", script, model, cwd=tmp_path)
+    assert contents(tmp_path / "by-module") == expected
+    assert list(tmp_path.glob("venv/lib/*/site-packages/bitmill/py.typed"))

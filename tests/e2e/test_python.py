@@ -1,0 +1,114 @@
+"""The Python module, over the shared library of the build under test."""
+
+import importlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from support.command import BITMILL, bitmill_json, quantize
+from support.folders import contents, looks_whole
+from support.hub import NAME, Answer, Hub, serving
+from support.models import make_model
+from support.places import ROOT
+
+if TYPE_CHECKING:
+    import bitmill
+
+pytestmark = pytest.mark.unsanitized
+
+
+@pytest.fixture(scope="module", autouse=True)
+def module() -> None:
+    library = BITMILL.with_name("libbitmill.dylib" if sys.platform == "darwin" else "libbitmill.so")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BITMILL_LIBRARY", str(library))
+        patch.syspath_prepend(ROOT / "python")
+        globals()["bitmill"] = importlib.import_module("bitmill")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return make_model("mixtral").save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def stalling_hub(model: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Hub]:
+    """Serves headers and no weights, so that a job ends only when it is cancelled."""
+    with serving(tmp_path / "home") as hub:
+        hub.publish(model)
+        hub.fault = lambda _request, answer: Answer(0, stall=True) if len(answer.body) > 50_000 else answer
+        hub.adopt_environment(monkeypatch)
+        yield hub
+
+
+def test_functions_do_what_the_commands_do(model: Path, tmp_path: Path) -> None:
+    events: list[tuple[bitmill.Event, int]] = []
+    result = bitmill.quantize(
+        model,
+        tmp_path / "module",
+        format="mlx",
+        group_size=32,
+        set={"expert": "affine3-g64", "head": "keep"},
+        dtype=None,
+        force=False,
+        progress=lambda event: events.append((event, threading.get_ident())),
+    )
+    options = ["--format", "mlx", "--group-size", "32", "--set", "expert=affine3-g64", "--set", "head=keep"]
+    assert contents(tmp_path / "module") == contents(quantize(model, tmp_path / "command", *options))
+    assert result["file_bytes"] == bitmill_json("plan", model, *options)["file_bytes"]
+    assert "bits" in result.summary
+    assert {thread for _, thread in events} == {threading.get_ident()}
+    assert any(event.kind == "progress" and event.done == event.total > 0 for event, _ in events)
+
+    planned = bitmill.plan(str(model), tmp_path / "plan.json", format="awq")
+    assert bitmill.plan(model, recipe=tmp_path / "plan.json")["bytes"] == planned["bytes"]
+    assert bitmill.inspect(model)["parameters"] == bitmill_json("inspect", model)["parameters"]
+
+
+def test_failures_are_exceptions_of_their_kind(model: Path, tmp_path: Path) -> None:
+    with pytest.raises(bitmill.UsageError, match="did you mean 'format'"):
+        bitmill.plan(model, fromat="mlx")
+    with pytest.raises(bitmill.UsageError, match="inspect does not take"):
+        bitmill.inspect(model, bits=4)
+    with pytest.raises(bitmill.UsageError, match="zero byte"):
+        bitmill.inspect(f"{model}\0other")
+    with pytest.raises(bitmill.InputError, match="no such folder"):
+        bitmill.inspect(tmp_path / "absent")
+    (tmp_path / "pytorch_model.bin").touch()
+    with pytest.raises(bitmill.UnsupportedError, match="pickle"):
+        bitmill.inspect(tmp_path)
+    with pytest.raises(MemoryError, match="--memory"):
+        bitmill.quantize(model, tmp_path / "out", format="mlx", memory="1MiB")
+
+
+def test_warnings_are_not_lost_without_a_callback(tmp_path: Path) -> None:
+    folder = make_model("llama").save(tmp_path)
+    (folder / "old.safetensors").touch()
+    with pytest.warns(bitmill.ResultWarning, match="old.safetensors") as caught:
+        bitmill.inspect(folder)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, ZeroDivisionError])
+def test_an_interruption_stops_the_job(stalling_hub: Hub, tmp_path: Path, kind: type[BaseException]) -> None:
+    ctrl_c = threading.Timer(0.05, signal.raise_signal, [signal.SIGINT])
+
+    def interrupt(event: "bitmill.Event") -> None:
+        if event.unit == "bytes" and kind is not KeyboardInterrupt:
+            raise kind
+        if event.unit == "bytes" and ctrl_c.ident is None:
+            ctrl_c.start()
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(kind):
+            bitmill.quantize(NAME, tmp_path / "out", format="mlx", progress=interrupt)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert not looks_whole(tmp_path / "out")
+    assert all(thread.name != "bitmill" for thread in threading.enumerate())
