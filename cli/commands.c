@@ -14,6 +14,18 @@ static bitmill_status quantize(bitmill_job *job, const cli_request *request) {
     return bitmill_quantize(job, request->models[0], request->output);
 }
 
+static bitmill_status calibrate(bitmill_job *job, const cli_request *request) {
+    return bitmill_calibrate(job, request->models[0], request->output);
+}
+
+static bitmill_status evaluate(bitmill_job *job, const cli_request *request) {
+    return bitmill_evaluate(job, request->models, request->model_count);
+}
+
+static bitmill_status run(bitmill_job *job, const cli_request *request) {
+    return bitmill_run(job, request->models[0]);
+}
+
 static const cli_command COMMANDS[] = {
     {
         .name = "inspect",
@@ -50,6 +62,40 @@ static const cli_command COMMANDS[] = {
                       "./model --format mlx --bits 6 --set expert=affine3-g64 -o out"},
                      {"Follow a saved plan, or another tool's config", "./model --recipe plan.json -o out"}},
         .run = quantize,
+    },
+    {
+        .name = "calibrate",
+        .arguments = "MODEL -o STATS [--text FILE]",
+        .summary = "Save what each matrix is fed, for better rounding",
+        .details = "Runs the model over text, or over text that it writes itself, and saves statistics for quantize "
+                   "--stats. One file serves every format and width.",
+        .output = "STATS",
+        .output_help = "The statistics file to write.",
+        .needs_output = true,
+        .examples = {{"Gather statistics on your own text", "./model --text sample.txt -o statistics.safetensors"},
+                     {"Let the model write the text", "./model -o statistics.safetensors"}},
+        .run = calibrate,
+    },
+    {
+        .name = "eval",
+        .arguments = "MODEL... [--source MODEL] --text FILE",
+        .summary = "Measure perplexity, and the damage against a source",
+        .details = "Runs each model a layer at a time, so it need not fit in memory. With --source it also gives KL "
+                   "divergence, top-1 agreement and the error after each layer.",
+        .several_models = true,
+        .examples = {{"See what quantizing cost", "out --source ./model --text sample.txt"},
+                     {"Compare two in one pass, in little memory",
+                      "out3 out4 --source ./model --text sample.txt --memory 1GiB"}},
+        .run = evaluate,
+    },
+    {
+        .name = "run",
+        .arguments = "MODEL --prompt TEXT",
+        .summary = "Continue a prompt, to see that a model talks sense",
+        .details =
+            "Writes the likeliest tokens, until the model's end token or --tokens. It is a smoke test, not a server.",
+        .examples = {{"Try a quantized model", "out --prompt 'The capital of France is'"}},
+        .run = run,
     },
 };
 

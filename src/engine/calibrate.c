@@ -11,7 +11,7 @@
 
 enum { COLUMNS = 256, ROWS = 64 }; /* in a task; and summed in F32 before they join the F64 sums */
 
-typedef struct {
+typedef struct bm_gatherer {
     const bm_network *network;
     bm_pool *pool;
     bm_tensors tensors;
@@ -21,10 +21,10 @@ typedef struct {
     bm_expert_use *use;
 
     /* Of the latest inputs. */
-    double *squares; /* [widest] */
-    float *means;    /* [widest] */
-    float *peaks;    /* of each task's columns */
-    int64_t rows;
+    double *squares;           /* [widest] */
+    float *means;              /* [widest] */
+    float *peaks;              /* of each task's columns */
+    int64_t rows, wanted_rows; /* measured so far; and of this tape, whose others are guests */
     bm_view stretch;
 
     int32_t layer;
@@ -127,15 +127,15 @@ static bool add_columns(void *context, int64_t index, int worker, bm_error *err)
 }
 
 static bool add_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
-    (void)first;
     gatherer *g = context;
-    g->stretch = views[0];
-    g->rows += views[0].rows;
+    g->stretch = bm_view_rows(views[0], 0, bm_max(bm_min(views[0].rows, g->wanted_rows - first), 0));
+    g->rows += g->stretch.rows;
     return bm_pool_run(g->pool, bm_ceil_div(views[0].cols, COLUMNS), add_columns, g, err);
 }
 
 /* With `more`, adds to the figures of the inputs before. */
-static bool measure(gatherer *g, const bm_tape *in, bool more, bm_error *err) {
+static bool measure(gatherer *g, const bm_tape *in, int64_t rows, bool more, bm_error *err) {
+    g->wanted_rows = rows;
     if (!more) {
         g->rows = 0;
         memset(g->squares, 0, (size_t)in->width * sizeof *g->squares);
@@ -174,12 +174,15 @@ static bool count_tokens(gatherer *g, const bm_operand *matrix, int64_t tokens, 
 }
 
 static bool watch_product(void *context, const bm_product *product, int stream, float *values, bm_error *err) {
-    (void)stream, (void)values;
+    (void)values;
     gatherer *g = context;
+    if (stream)
+        return true;
+    int64_t rows = product->routed ? product->routed[0] : product->in->rows;
     /* The groups of a grouped projection come one after another, and share their figures. */
-    return (product->same_inputs || measure(g, product->in, product->matrix->first_row > 0, err)) &&
+    return (product->same_inputs || measure(g, product->in, rows, product->matrix->first_row > 0, err)) &&
            record(g, product->matrix, err) &&
-           (!product->routed || !product->sums || count_tokens(g, product->matrix, product->routed[0], err));
+           (!product->routed || !product->sums || count_tokens(g, product->matrix, rows, err));
 }
 
 static bool watch_output(void *context, int32_t layer, const bm_step *step, const bm_tape *out, bm_error *err) {
@@ -208,41 +211,63 @@ static int64_t widest_input(const bm_network *network) {
     return widest;
 }
 
-static int64_t reserve_for(const bm_network *network, const bm_machine *machine, int64_t windows, int64_t length) {
-    return bm_pass_bytes(network, machine, &(bm_pass){.sequences = windows, .length = length}) +
-           bm_sweep_floats(windows * length, widest_input(network), 0) * (int64_t)sizeof(float);
+int64_t bm_gatherer_bytes(const bm_network *network, int64_t tokens) {
+    return bm_sweep_floats(tokens, widest_input(network), 0) * (int64_t)sizeof(float);
 }
 
-int64_t bm_calibrate_bytes(const bm_network *network, const bm_machine *machine, int64_t windows, int64_t length) {
-    return bm_workspace_bytes(machine, reserve_for(network, machine, windows, length));
+bm_gatherer *bm_gatherer_new(const bm_network *network, bm_pool *pool, int64_t tokens, const char *path,
+                             bm_expert_use *use, bm_error *err) {
+    gatherer *g = bm_allocate(1, sizeof *g, err);
+    if (!g)
+        return NULL;
+    *use = (bm_expert_use){0};
+    *g = (gatherer){network, pool, .use = use};
+    size_t widest = (size_t)widest_input(network);
+    if ((g->squares = bm_arena_allocate(&g->arena, widest, sizeof *g->squares, err)) &&
+        (g->means = bm_arena_allocate(&g->arena, widest, sizeof *g->means, err)) &&
+        (g->peaks = bm_arena_allocate(&g->arena, widest, sizeof *g->peaks, err)) && declare_all(g, err) &&
+        create_file(g, path, tokens, err))
+        return g;
+    bm_gatherer_free(g);
+    return NULL;
+}
+
+bm_hook bm_gatherer_hook(bm_gatherer *g) {
+    return (bm_hook){g, watch_product, watch_output};
+}
+
+bool bm_gatherer_finish(bm_gatherer *g, const bm_tape *states, bm_error *err) {
+    return measure(g, states, states->rows, false, err) && record(g, g->network->head[0], err) &&
+           bm_file_sync(&g->file, err);
+}
+
+void bm_gatherer_free(bm_gatherer *g) {
+    if (!g)
+        return;
+    bm_file_close(&g->file);
+    bm_map_free(&g->by_name);
+    free(g->tensors.items);
+    bm_arena_free(&g->arena);
+    free(g);
 }
 
 bool bm_calibrate(const bm_network *network, const bm_machine *machine, const bm_questions *questions, const char *path,
                   bm_expert_use *use, bm_error *err) {
-    *use = (bm_expert_use){0};
-    gatherer g = {network, machine->pool, .use = use};
-    size_t widest = (size_t)widest_input(network);
     bm_workspace space = {0};
     bm_loader loader = {0};
-    bm_pass pass = {&loader, questions->ids, questions->windows, questions->length,
-                    .hook = {&g, watch_product, watch_output}};
-    bool ok = (g.squares = bm_arena_allocate(&g.arena, widest, sizeof *g.squares, err)) &&
-              (g.means = bm_arena_allocate(&g.arena, widest, sizeof *g.means, err)) &&
-              (g.peaks = bm_arena_allocate(&g.arena, widest, sizeof *g.peaks, err)) && declare_all(&g, err) &&
-              bm_workspace_open(&space, machine, reserve_for(network, machine, pass.sequences, pass.length),
-                                "calibrating this model", err) &&
-              bm_loader_open(&loader, network, &space, false, err) &&
-              create_file(&g, path, pass.sequences * pass.length, err);
+    bm_pass pass = {&loader, questions->ids, questions->windows, .length = questions->length};
+    int64_t tokens = pass.sequences * pass.length;
+    int64_t reserve = bm_pass_bytes(network, machine, &pass) + bm_gatherer_bytes(network, tokens);
+    gatherer *g = bm_gatherer_new(network, machine->pool, tokens, path, use, err);
+    pass.hook = bm_gatherer_hook(g);
+    bool ok = g && bm_workspace_open(&space, machine, reserve, "calibrating this model", err) &&
+              bm_loader_open(&loader, network, &space, false, err);
     if (ok)
         bm_progress_start(machine->observer, "calibrating", "layers", network->stage_count - 2);
-    ok = ok && bm_pass_run(&pass, err) && measure(&g, pass.state, false, err) && record(&g, network->head[0], err) &&
-         bm_file_sync(&g.file, err);
+    ok = ok && bm_pass_run(&pass, err) && bm_gatherer_finish(g, pass.state, err);
     bm_pass_end(&pass);
     bm_loader_close(&loader);
     bm_workspace_close(&space);
-    bm_file_close(&g.file);
-    bm_map_free(&g.by_name);
-    free(g.tensors.items);
-    bm_arena_free(&g.arena);
+    bm_gatherer_free(g);
     return ok;
 }

@@ -1,7 +1,7 @@
 /* Gathers the statistics of statistics.h in one pass, writing them as it goes. */
 #pragma once
 
-#include "base/machine.h"
+#include "engine/pass.h"
 #include "engine/questions.h"
 
 enum { BM_FEW_TOKENS = 64 };
@@ -14,9 +14,22 @@ typedef struct bm_expert_use {
     int32_t least_layer, least_expert;
 } bm_expert_use;
 
-/* The memory that it needs. */
-int64_t bm_calibrate_bytes(const bm_network *network, const bm_machine *machine, int64_t windows, int64_t length);
-
 /* Writes a new file at `path`, which after a failure is incomplete and the caller's to remove. */
 bool bm_calibrate(const bm_network *network, const bm_machine *machine, const bm_questions *questions, const char *path,
                   bm_expert_use *use, bm_error *err);
+
+/* ---- The same beside other work, on stream 0 of the caller's pass ---- */
+
+typedef struct bm_gatherer bm_gatherer;
+
+/* What it adds to the pass's reserve. */
+int64_t bm_gatherer_bytes(const bm_network *network, int64_t tokens);
+
+/* Borrows `path` and `use`. */
+bm_gatherer *bm_gatherer_new(const bm_network *network, bm_pool *pool, int64_t tokens, const char *path,
+                             bm_expert_use *use, bm_error *err);
+bm_hook bm_gatherer_hook(bm_gatherer *g);
+
+/* Completes the file, from the pass's final states. */
+bool bm_gatherer_finish(bm_gatherer *g, const bm_tape *states, bm_error *err);
+void bm_gatherer_free(bm_gatherer *g);

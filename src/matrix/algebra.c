@@ -7,7 +7,7 @@
 #include <string.h>
 
 enum {
-    TILE = 512,  /* the longest side of one task's output: the BLAS is at full speed, and its buffers stay small */
+    TILE = 512,  /* the usual side of one task's output: the BLAS is at full speed, and its buffers stay small */
     PANEL = 128, /* the same for triangular work, which has less to share out */
     VECTOR = 16
 };
@@ -94,7 +94,9 @@ void bm_multiply(bm_pool *pool, float alpha, bm_view a, bm_view b, float beta, b
         bm_multiply(pool, alpha, bm_view_transpose(b), bm_view_transpose(a), beta, bm_view_transpose(out));
         return;
     }
-    operation work = {multiply_part, alpha, beta, a, b, out, cut_side(out.rows, TILE), cut_side(out.cols, TILE)};
+    /* Each tile packs its operands anew, so tiles grow where there are plenty of them. */
+    int64_t most = out.rows >= 8 * TILE ? 2 * TILE : TILE;
+    operation work = {multiply_part, alpha, beta, a, b, out, cut_side(out.rows, most), cut_side(out.cols, most)};
     run(pool, &work, work.down.count * work.across.count);
 }
 

@@ -120,7 +120,7 @@ const char *bm_algebra_name(void) {
 }
 
 int64_t bm_algebra_bytes(int threads) {
-    return (2 + 2 * threads) * BM_MIB; /* its code, and the packed copies of one tile's operands */
+    return (2 + 3 * threads) * BM_MIB; /* its code, and the packed copies of one tile's operands */
 }
 
 const bm_blas *bm_blas_routines(void) {

@@ -2,6 +2,7 @@
 #include "matrix/vector.h"
 
 #include <math.h>
+#include <stdbool.h>
 #include <string.h>
 
 /* Where the loader can pick among copies of a function, there is one for AVX2 too. */
@@ -51,34 +52,32 @@ WIDE float bm_dot(const float *x, const float *y, int64_t count) {
     return total(lanes) + rest;
 }
 
-/* Floats order as these integers do, and compilers vectorise only the integers' maximum. It is its own inverse. */
-INLINE int32_t ordered(int32_t bits) {
-    return bits < 0 ? bits ^ INT32_MAX : bits;
+INLINE float larger(float x, float best) {
+    return x > best ? x : best;
 }
 
-INLINE float largest_under_mask(const float *x, int64_t count, int32_t mask, float least) {
-    const int32_t infinity = 0x7F800000;
-    int32_t best = 0;
-    memcpy(&best, &least, sizeof best);
-    best = ordered(best);
-    for (int64_t i = 0; i < count; i++) {
-        int32_t bits = 0;
-        memcpy(&bits, &x[i], sizeof bits);
-        bits = ordered(bits & mask);
-        bits = bits > infinity ? INT32_MIN : bits;
-        best = bits > best ? bits : best;
-    }
-    best = ordered(best);
-    memcpy(&least, &best, sizeof best);
-    return least;
+INLINE float largest_of(const float *x, int64_t count, bool magnitudes) {
+    float lanes[LANES], best = magnitudes ? 0 : -INFINITY;
+    for (int j = 0; j < LANES; j++)
+        lanes[j] = best;
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+#pragma GCC unroll 4 /* unrolled in full, it would be LANES separate maxima, which GCC does not vectorise */
+        for (int j = 0; j < LANES; j++)
+            lanes[j] = larger(magnitudes ? fabsf(x[i + j]) : x[i + j], lanes[j]);
+    for (; i < count; i++)
+        best = larger(magnitudes ? fabsf(x[i]) : x[i], best);
+    for (int j = 0; j < LANES / 2; j++)
+        best = larger(larger(lanes[j], lanes[j + LANES / 2]), best);
+    return best;
 }
 
 WIDE float bm_largest(const float *x, int64_t count) {
-    return largest_under_mask(x, count, -1, -INFINITY);
+    return largest_of(x, count, false);
 }
 
 WIDE float bm_peak(const float *x, int64_t count) {
-    return largest_under_mask(x, count, INT32_MAX, 0);
+    return largest_of(x, count, true);
 }
 
 WIDE void bm_scale(float *to, const float *from, float factor, int64_t count) {

@@ -1,0 +1,77 @@
+"""`calibrate` and its file, against a forward pass in numpy."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.command import bitmill, bitmill_json, refusal
+from support.forward import Forward, lively_model, save_ids
+from support.models import EXPERTS, LAYERS
+from support.tensors import Array, read_file, read_header
+
+
+def figures(name: str, inputs: list[Array], stacked: bool) -> dict[str, Array]:
+    squares = np.array([(x**2).sum(0) / max(len(x), 1) for x in inputs])
+    peaks = np.array([np.abs(x).max(initial=0) for x in inputs])
+    return {f"{name}.mean_square": squares if stacked else squares[0], f"{name}.peak": peaks}
+
+
+def expected_statistics(forward: Forward) -> dict[str, Array]:
+    expected: dict[str, Array] = {}
+    for module, inputs in forward.inputs.items():
+        expected |= {} if ".experts." in module else figures(module, [inputs], stacked=False)
+    for layer, (keys, values) in enumerate(forward.cached):
+        expected[f"layers.{layer}.key_peak"] = np.abs(keys).max()[None]
+        expected[f"layers.{layer}.value_peak"] = np.abs(values).max()[None]
+        for kind, leaf in (("input", "w1"), ("inner", "w2")) if forward.config["model_type"] == "mixtral" else ():
+            each = [forward.inputs[f"model.layers.{layer}.block_sparse_moe.experts.{e}.{leaf}"] for e in range(EXPERTS)]
+            expected |= figures(f"layers.{layer}.experts.{kind}", each, stacked=True)
+            expected[f"layers.{layer}.experts.tokens"] = np.array([len(x) for x in each])
+    return expected
+
+
+@pytest.mark.parametrize(("family", "windows", "window"), [("llama", 3, 70), ("mixtral", 5, 70), ("mixtral", 1, 2)])
+def test_the_file_holds_what_the_page_says(tmp_path: Path, family: str, windows: int, window: int) -> None:
+    model, output = lively_model(family), tmp_path / "new/statistics.safetensors"
+    forward = Forward.of(model)
+    forward.run(save_ids(tmp_path / "text.jsonl", windows, window))
+    text = ["--text", tmp_path / "text.jsonl", "--windows", windows, "--window", window]
+    result = bitmill_json("calibrate", model.save(tmp_path / "my-model"), "-o", output, *text)
+
+    found, expected = read_file(output), expected_statistics(forward)
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_allclose(found[name].values, values, rtol=1e-3, atol=1e-9, err_msg=name)
+    metadata = {"format": "bitmill-statistics", "version": "1", "model": "my-model", "model_type": family}
+    assert read_header(output)[0]["__metadata__"] == metadata | {"tokens": str(windows * window)}
+    assert [path.name for path in output.parent.iterdir()] == [output.name]
+    if family == "mixtral":
+        counts = np.array([expected[f"layers.{layer}.experts.tokens"] for layer in range(LAYERS)])
+        assert result["experts"]["with_no_tokens"] == (counts == 0).sum()
+        assert result["experts"]["with_few_tokens"] == ((counts > 0) & (counts < 64)).sum()
+        assert bool(result["warnings"]) == (counts.min() < 64)
+
+
+def test_with_no_text_the_model_writes_the_same_each_time(tmp_path: Path) -> None:
+    command = ["calibrate", lively_model("mixtral").save(tmp_path / "model"), "--windows", 4, "--window", 24]
+    assert "model's own text" in bitmill(*command, "-o", tmp_path / "a", "--threads", 1).stdout
+    bitmill(*command, "-o", tmp_path / "b", "--threads", 3)
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
+@pytest.mark.unsanitized
+def test_a_model_that_does_not_fit_asks_for_text(smol: Path, tmp_path: Path) -> None:
+    assert "pass --text FILE" in refusal("calibrate", smol, "-o", tmp_path / "out", "--memory", "400MiB")
+    assert not list(tmp_path.iterdir())
+
+
+def test_only_statistics_are_replaced_and_only_by_force(tmp_path: Path) -> None:
+    model = lively_model().save(tmp_path / "model")
+    command = ["calibrate", model, "--windows", 1, "--window", 8, "-o"]
+    bitmill(*command, tmp_path / "out")
+    assert "--force" in refusal(*command, tmp_path / "out")
+    bitmill(*command, tmp_path / "out", "--force")
+    weights = (model / "model.safetensors").read_bytes()
+    assert "no statistics file" in refusal(*command, model / "model.safetensors", "--force")
+    assert (model / "model.safetensors").read_bytes() == weights
