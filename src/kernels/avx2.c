@@ -23,6 +23,10 @@ INLINE ints greater_ints(ints a, ints b) {
     return (ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
 }
 
+INLINE run_bytes greater_bytes(run_bytes a, run_bytes b) {
+    return (run_bytes)_mm_max_epu8((__m128i)a, (__m128i)b);
+}
+
 INLINE floats splat(float value) {
     return _mm256_set1_ps(value);
 }

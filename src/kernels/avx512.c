@@ -26,6 +26,10 @@ INLINE ints greater_ints(ints a, ints b) {
     return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
 }
 
+INLINE run_bytes greater_bytes(run_bytes a, run_bytes b) {
+    return (run_bytes)_mm_max_epu8((__m128i)a, (__m128i)b);
+}
+
 INLINE floats splat(float value) {
     return _mm512_set1_ps(value);
 }

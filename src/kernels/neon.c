@@ -33,6 +33,10 @@ INLINE ints greater_ints(ints a, ints b) {
     return vmaxq_s32(a, b);
 }
 
+INLINE run_bytes greater_bytes(run_bytes a, run_bytes b) {
+    return vmaxq_u8(a, b);
+}
+
 INLINE floats splat(float value) {
     return vdupq_n_f32(value);
 }

@@ -46,9 +46,13 @@ static inline void store(void *to, size_t index, bm_dtype dtype, float value) {
         for (size_t i = 0; i < count; i++)                                 \
             store(to, i, dtype, from[i]);                                  \
     }                                                                      \
-    static void snap_##name(float *values, size_t count) {                 \
-        for (size_t i = 0; i < count; i++)                                 \
+    static float snap_##name(float *values, size_t count) {                \
+        float peak = 0;                                                    \
+        for (size_t i = 0; i < count; i++) {                               \
             values[i] = bm_snap(values[i], dtype);                         \
+            peak = bm_raise_peak(peak, values[i]);                         \
+        }                                                                  \
+        return peak;                                                       \
     }
 
 CONVERSIONS(bf16, BM_BF16)

@@ -219,8 +219,7 @@ bm_coding bm_rule_coding(const bm_tile *tile, bm_strip strip, float *steps) {
 }
 
 static bool snap_finite(const bm_kernels *kernels, float *values, int64_t count, bm_dtype dtype) {
-    kernels->snap[dtype](values, (size_t)count);
-    return isfinite(kernels->widen[BM_F32](values, values, (size_t)count));
+    return isfinite(kernels->snap[dtype](values, (size_t)count));
 }
 
 bool bm_snap_inputs(const bm_kernels *kernels, float *values, bm_dtype exact_in, const bm_tile *tile) {

@@ -62,7 +62,7 @@ static void narrow(call *c) {
     size_t count = roll_count(c);
     c->kernels->narrow[c->variant](roll_any_input(c, count), (char *)c->words + 1, count);
     BM_PORTABLE.widen[c->variant]((char *)c->words + 1, c->floats, count);
-    for (size_t i = 0; c->variant == BM_F16 && i < count; i++)
+    for (size_t i = 0; c->variant <= BM_F16 && i < count; i++)
         if (isnan(c->floats[i])) /* its payload may differ */
             memset((char *)c->words + 1 + 2 * i, 0, 2);
 }
@@ -70,7 +70,7 @@ static void narrow(call *c) {
 static void snap(call *c) {
     size_t count = roll_count(c);
     memcpy(c->floats, roll_any_input(c, count), count * sizeof(float));
-    c->kernels->snap[c->variant](c->floats, count);
+    c->result = c->kernels->snap[c->variant](c->floats, count);
 }
 
 /* Powers of two keep ties ties. */
@@ -186,7 +186,8 @@ static void unpack_eight_rows(call *c) {
 }
 
 static void transpose_words(call *c) {
-    size_t rows = 1 + roll_below(&c->dice, 50), cols = 1 + roll_below(&c->dice, 50);
+    size_t rows = 1 + roll_below(&c->dice, c->flavour == BELL ? 300 : 50),
+           cols = 1 + roll_below(&c->dice, rows > 50 ? 11 : 50);
     size_t from_stride = cols + roll_below(&c->dice, 3), to_stride = rows + roll_below(&c->dice, 3);
     const uint8_t *from = roll_code_input(c, 8, 4 * ((rows - 1) * from_stride + cols));
     c->kernels->transpose_words(from, from_stride, c->words, to_stride, rows, cols);

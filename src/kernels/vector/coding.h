@@ -126,10 +126,35 @@ INLINE void encode_as(const bm_coding *c, const float *values, uint8_t *codes, b
         encode_in(c, values, codes, BM_F32, element);
 }
 
+/* Finds each group's peak among its codes, which is cheaper, and leaves anything that is not finite to the definition.
+ */
+INLINE float decode_bytes(const bm_coding *coding, const uint8_t *codes, float *values) {
+    const bm_coding c = *coding;
+    ints peaks = {0};
+    for (size_t g = 0, i = 0; g < c.groups; g++) {
+        const floats scale = splat(c.scales[g] * 0x1p8f);
+        run_bytes largest = {0}, run;
+        for (size_t end = i + c.size; i < end; i += RUN) {
+            memcpy(&run, codes + i, sizeof run);
+            largest = greater_bytes(largest, run & 0x7F);
+            for (size_t at = 0; at < RUN; at += LANES)
+                store(values + i + at, load_small_e4m3(codes + i + at) * scale);
+        }
+        uint8_t tops[RUN];
+        memcpy(tops, &largest, sizeof tops);
+        for (size_t at = 0; at < RUN; at += LANES)
+            peaks = raise_peaks(peaks, load_e4m3(tops + at) * 0x1p-8f * scale);
+    }
+    float peak = highest_peak(peaks);
+    return isfinite(peak) ? peak : BM_PORTABLE.decode[BM_E4M3](coding, codes, values);
+}
+
 INLINE float decode_as(const bm_coding *coding, const uint8_t *codes, float *values, bm_element element) {
     const bm_coding c = *coding;
     if (c.size % RUN)
         return BM_PORTABLE.decode[element](coding, codes, values);
+    if (element == BM_E4M3)
+        return decode_bytes(coding, codes, values);
     ints peaks = {0};
     for (size_t g = 0; g < c.groups; g++) {
         const floats scale = splat(c.scales[g]), bias = splat(c.biases ? c.biases[g] : 0);
@@ -140,7 +165,7 @@ INLINE float decode_as(const bm_coding *coding, const uint8_t *codes, float *val
                 if (element == BM_INTEGER)
                     decoded = (__builtin_convertvector((ints)load_bytes(codes + at), floats) - zero) * scale + bias;
                 else
-                    decoded = (element == BM_E2M1 ? load_e2m1(codes + at) : load_e4m3(codes + at)) * scale;
+                    decoded = load_e2m1(codes + at) * scale;
                 peaks = raise_peaks(peaks, decoded);
                 store(values + at, decoded);
             }

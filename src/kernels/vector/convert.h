@@ -48,6 +48,11 @@ INLINE floats load_e4m3(const uint8_t *from) {
     return from_f16(bits | ((bits + 0x80) & 0x4000)) * 0x1p8f; /* only NaN carries into the exponent's top bit */
 }
 
+/* 2^-8 times the numbers, and wrong for NaN. */
+INLINE floats load_small_e4m3(const uint8_t *from) {
+    return from_f16(load_signed_bytes(from) << 7 & 0xBF80);
+}
+
 INLINE floats load_e2m1(const uint8_t *from) {
     halves bits = load_signed_bytes(from) << 12;
     return from_f16((bits & 0x8000) | (bits >> 3 & 0x0E00)) * 0x1p14f;
@@ -86,19 +91,18 @@ INLINE float widen_as(const uint8_t *from, float *to, size_t count, bm_dtype dty
     return bm_raise_peak(highest_peak(peaks), BM_PORTABLE.widen[dtype](from + i * size_of(dtype), to + i, count - i));
 }
 
-INLINE floats snap_as(floats values, bm_dtype dtype) {
-    if (dtype == BM_F16)
-        return snap_working(values, dtype);
-    floats snapped =
-        dtype == BM_BF16 ? snap_bf16(values) : with_sign_of(values, snap_magnitudes(magnitude(values), BM_E4M3));
-    return (floats)choose(is_nan(values), (words)values | 0x400000, (words)snapped);
-}
-
-INLINE void snap_all(float *values, size_t count, bm_dtype dtype) {
+/* Rounding keeps order, so the peak of the results is the peak of the values, rounded. */
+INLINE float snap_all(float *values, size_t count, bm_dtype dtype) {
+    ints peaks = {0};
     size_t i = 0;
-    for (; i + LANES <= count; i += LANES)
-        store(values + i, snap_as(load(values + i), dtype));
-    BM_PORTABLE.snap[dtype](values + i, count - i);
+    for (; i + LANES <= count; i += LANES) {
+        floats before = load(values + i), after = snap_working(before, dtype);
+        if (dtype == BM_F8_E4M3)
+            after = with_sign_of(before, snap_magnitudes(magnitude(before), BM_E4M3));
+        store(values + i, (floats)((ints)after | is_nan(before)));
+        peaks = raise_peaks(peaks, before);
+    }
+    return bm_raise_peak(bm_snap(highest_peak(peaks), dtype), BM_PORTABLE.snap[dtype](values + i, count - i));
 }
 
 INLINE void narrow_as(const float *from, uint8_t *to, size_t count, bm_dtype dtype) {
@@ -111,7 +115,7 @@ INLINE void narrow_as(const float *from, uint8_t *to, size_t count, bm_dtype dty
                 halves bits = to_f16(values);
                 memcpy(to + 2 * (i + v * LANES), &bits, sizeof bits);
             } else if (dtype == BM_BF16) {
-                run[v] = (words)snap_as(values, dtype) >> 16;
+                run[v] = ((words)snap_bf16(values) | (words)is_nan(values)) >> 16;
             } else {
                 run[v] = to_e4m3(values) | ((words)is_nan(values) & 0x7F);
             }
@@ -134,8 +138,8 @@ INLINE void narrow_as(const float *from, uint8_t *to, size_t count, bm_dtype dty
     static void narrow_##name(const float *from, void *to, size_t count) { \
         narrow_as(from, to, count, dtype);                                 \
     }                                                                      \
-    static void snap_all_##name(float *values, size_t count) {             \
-        snap_all(values, count, dtype);                                    \
+    static float snap_all_##name(float *values, size_t count) {            \
+        return snap_all(values, count, dtype);                             \
     }
 
 CONVERSIONS(bf16, BM_BF16)
@@ -143,6 +147,10 @@ CONVERSIONS(f16, BM_F16)
 CONVERSIONS(e4m3, BM_F8_E4M3)
 WIDEN(f32, BM_F32)
 WIDEN(e8m0, BM_F8_E8M0)
+
+static float snap_all_f32(float *values, size_t count) {
+    return widen_f32(values, values, count);
+}
 
 INLINE void add_conversions(bm_kernels *k) {
     k->widen[BM_BF16] = widen_bf16;
@@ -155,5 +163,6 @@ INLINE void add_conversions(bm_kernels *k) {
     k->narrow[BM_F8_E4M3] = narrow_e4m3;
     k->snap[BM_BF16] = snap_all_bf16;
     k->snap[BM_F16] = snap_all_f16;
+    k->snap[BM_F32] = snap_all_f32;
     k->snap[BM_F8_E4M3] = snap_all_e4m3;
 }

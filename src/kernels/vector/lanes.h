@@ -19,11 +19,13 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint64_t longs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+typedef uint8_t run_bytes __attribute__((vector_size(RUN)));
 
 /* Of numbers that are not NaN; of two zeros, either. */
 INLINE floats lesser(floats a, floats b);
 INLINE floats greater(floats a, floats b);
 INLINE ints greater_ints(ints a, ints b);
+INLINE run_bytes greater_bytes(run_bytes a, run_bytes b);
 
 INLINE floats splat(float value);
 INLINE floats nearest_whole(floats values);

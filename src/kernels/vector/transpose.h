@@ -3,7 +3,7 @@
 
 #include "kernels/vector/lanes.h"
 
-enum { WORD = 4, BAND = 16 }; /* a band of rows fills one cache line of each column */
+enum { WORD = 4, SHORT_BAND = 16, LONG_BAND = 256 };
 
 INLINE void transpose_square(const char *from, size_t from_stride, char *to, size_t to_stride) {
     floats before[LANES], after[LANES];
@@ -25,9 +25,11 @@ static void transpose_words(const void *from, size_t from_stride, void *to, size
     const char *source = from;
     char *target = to;
     const size_t whole_rows = rows / LANES * LANES, whole_cols = cols / LANES * LANES;
-    for (size_t first = 0; first < whole_rows; first += BAND)
+    /* Rows go in bands, such that the side whose lines lie far apart is touched in long runs. */
+    const size_t band = to_stride > from_stride ? LONG_BAND : SHORT_BAND;
+    for (size_t first = 0; first < whole_rows; first += band)
         for (size_t col = 0; col < whole_cols; col += LANES)
-            for (size_t row = first; row < whole_rows && row < first + BAND; row += LANES)
+            for (size_t row = first; row < whole_rows && row < first + band; row += LANES)
                 transpose_square(source + (row * from_stride + col) * WORD, from_stride,
                                  target + (col * to_stride + row) * WORD, to_stride);
     if (whole_cols < cols)
