@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import random
+import ssl
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -198,6 +199,22 @@ def test_the_token_goes_to_the_hub_alone(hub: Hub, source: str) -> None:
     read(hub, HF_TOKEN=TOKEN if source != "file" else "", HF_HUB_DISABLE_IMPLICIT_TOKEN=int(source == "disabled"))
     expected = {"variable": f"Bearer {TOKEN}", "file": "Bearer hf_saved", "disabled": None}[source]
     assert {(r.server, r.authorization) for r in hub.requests} == {("hub", expected), ("storage", None)}
+
+
+def test_tls_is_verified_and_never_left(hub: Hub, folder: Path, data: bytes, tmp_path: Path) -> None:
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    identity = "-newkey rsa:2048 -nodes -subj /CN=127.0.0.1 -addext subjectAltName=IP:127.0.0.1"
+    execute("openssl", "req", "-x509", *identity.split(), "-keyout", key, "-out", certificate)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with serving(hub.home, tls) as secure:
+        secure.publish(folder)
+        assert "certificate" in failure(secure)
+        assert not secure.requests
+        assert read(secure, SSL_CERT_FILE=certificate) == data
+        secure.addresses["storage"] = hub.addresses["storage"]
+        assert "not HTTPS" in failure(secure, SSL_CERT_FILE=certificate)
+        assert not hub.requests
 
 
 def test_a_token_cannot_add_a_header(hub: Hub) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -150,7 +151,7 @@ def _handler(hub: Hub, server: str) -> type[BaseHTTPRequestHandler]:
         disable_nagle_algorithm = True
 
         def handle(self) -> None:
-            with suppress(ConnectionError):
+            with suppress(ConnectionError, ssl.SSLError):
                 super().handle()
 
         def do_GET(self) -> None:
@@ -196,12 +197,14 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving(home: Path) -> Iterator[Hub]:
+def serving(home: Path, tls: ssl.SSLContext | None = None) -> Iterator[Hub]:
     """`home` is for the client's cache."""
     hub = Hub(home)
     servers = {name: _Server(("127.0.0.1", 0), _handler(hub, name)) for name in ("hub", "storage")}
     for name, server in servers.items():
-        hub.addresses[name] = f"http://127.0.0.1:{server.server_port}"
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+        hub.addresses[name] = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield hub
