@@ -2,38 +2,18 @@
 
 #include <stdlib.h>
 
-/* The entry as the module that a loader of the output sees. */
-static bm_ruling resolve_entry(bm_declaration *declaration, const bm_entry *entry) {
-    bm_module module = *entry->module;
-    module.name = module.mlx_paths[0] = entry->name;
-    module.mlx_paths[1] = NULL;
-    module.stack = module.block ? (int32_t)entry->stack : 0;
-    return declaration->dialect->resolve(declaration, &module);
-}
-
-static bool is_true(const bm_dialect *dialect, const bm_ruling *ruling, const bm_entry *entry) {
-    bm_scheme declared = ruling->verdict.scheme, stored = entry->scheme;
-    if (!bm_scheme_is_packed(stored))
-        return !bm_scheme_is_packed(declared) || (dialect == &BM_DIALECT_MLX && !ruling->rule);
-    if (dialect->as_declared) {
-        declared = dialect->as_declared(declared);
-        stored = dialect->as_declared(stored);
-    }
-    return bm_scheme_declared_alike(declared, stored);
-}
-
 /* Marks the entries that need a rule. Gives whether it retired one, which may have served an entry already passed. */
 static bool audit(const bm_amendment *amendment, bool fresh, bool *open) {
     bool retired = false;
     for (size_t i = 0; i < amendment->contents->entry_count; i++) {
         const bm_entry *entry = &amendment->contents->entries[i];
-        bm_ruling ruling = resolve_entry(amendment->draft, entry);
-        while (ruling.rule && !is_true(amendment->draft->dialect, &ruling, entry)) {
+        bm_ruling ruling = bm_resolve_entry(amendment->draft, entry);
+        while (ruling.rule && !bm_ruling_holds(amendment->draft, &ruling, entry)) {
             ruling.rule->retired = retired = true;
-            ruling = resolve_entry(amendment->draft, entry);
+            ruling = bm_resolve_entry(amendment->draft, entry);
         }
         bool unnamed_float = !ruling.rule && !bm_scheme_is_packed(entry->scheme);
-        open[i] = !is_true(amendment->draft->dialect, &ruling, entry) || (unnamed_float && (fresh || ruling.doubtful));
+        open[i] = !bm_ruling_holds(amendment->draft, &ruling, entry) || ruling.doubtful || (unnamed_float && fresh);
     }
     return retired;
 }
@@ -43,8 +23,8 @@ static bool prove(const bm_dialect *dialect, const bm_contents *contents, const 
     bool ok = written;
     for (size_t i = 0; ok && i < contents->entry_count; i++) {
         const bm_entry *entry = &contents->entries[i];
-        bm_ruling ruling = resolve_entry(written, entry);
-        if (!is_true(dialect, &ruling, entry))
+        bm_ruling ruling = bm_resolve_entry(written, entry);
+        if (!bm_ruling_holds(written, &ruling, entry))
             ok = bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                          "%s cannot declare %s as %s: its loaders would take it for %s, by \"%s\"; give it the scheme "
                          "of its neighbours with --set, or choose another format",
@@ -83,7 +63,7 @@ bool bm_covers_packed(const bm_dialect *dialect, const bm_contents *contents, co
     bool covers = declaration;
     for (size_t i = 0; covers && i < contents->entry_count; i++)
         covers = !bm_scheme_is_packed(contents->entries[i].scheme) ||
-                 bm_scheme_is_packed(resolve_entry(declaration, &contents->entries[i]).verdict.scheme);
+                 bm_scheme_is_packed(bm_resolve_entry(declaration, &contents->entries[i]).verdict.scheme);
     bm_declaration_free(declaration);
     return covers;
 }

@@ -33,7 +33,7 @@ static bool read_setting(bm_declaration *declaration, const bm_json *setting, bm
 /* The loader searches for every key that names no linear layer. One that spells out a path within a layer is taken to
  * be a name, which spares a list of 30,000 names from being tried as expressions. */
 static unsigned matching_of(const char *key) {
-    if (strpbrk(key, "*+?^$()[]{}|\\"))
+    if (strpbrk(key, BM_REGEX_SPECIALS))
         return BM_MATCH_SEARCH;
     for (const char *dot = strchr(key, '.'); dot; dot = strchr(dot + 1, '.')) {
         const char *after = dot + 1 + strspn(dot + 1, "0123456789");

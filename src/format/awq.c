@@ -63,7 +63,7 @@ static bool encode(const bm_request *request, bm_encoding *encoding, bm_error *e
         return false;
     if (bm_scheme_is_packed(request->base) && request->scheme.group != request->base.group)
         return bm_cannot_store("awq", request, "one group size serves the whole model; autoround can mix them", err);
-    return (module->layer >= 0 && bm_is_text(module)) ||
+    return (module->layer >= 0 && !bm_role_is_tower(module->role)) ||
            bm_cannot_store("awq", request, "its config cannot declare a module outside the decoder's layers", err);
 }
 

@@ -191,7 +191,8 @@ static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
     if (target && class)
         return bm_ruling_by(target);
     const bm_rule *by_class = bm_rules_named(&declaration->settings, class);
-    return bm_ruling_of(by_class ? by_class->scheme : bm_unquantized());
+    return (bm_ruling){.verdict = {.scheme = by_class ? by_class->scheme : bm_unquantized()},
+                       .doubtful = by_class && module->role == BM_ROLE_HEAD}; /* no linear layer to vLLM */
 }
 
 const bm_dialect BM_DIALECT_COMPRESSED_TENSORS = {

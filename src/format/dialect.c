@@ -12,13 +12,35 @@ bm_ruling bm_ruling_in_blocks(bm_declaration *declaration, const bm_module *modu
     if (module->role == BM_ROLE_HEAD)
         return bm_ruling_of(declaration->head ? declaration->facts.base : bm_unquantized());
     bool listed = declaration->blocks.list.count;
-    bool inside =
-        listed ? bm_rules_find_any(&declaration->blocks, module) != NULL : module->layer >= 0 && bm_is_text(module);
+    bool inside = listed ? bm_rules_find_any(&declaration->blocks, module) != NULL
+                         : module->layer >= 0 && !bm_role_is_tower(module->role);
     if (inside && declaration->leaves.list.count)
         return bm_ruling_of(bm_rules_find_own(&declaration->leaves, module) ? declaration->facts.base
                                                                             : bm_unquantized());
     return (bm_ruling){.verdict = {.scheme = inside ? declaration->facts.base : bm_unquantized()},
                        .doubtful = !inside && !listed};
+}
+
+bm_ruling bm_resolve_entry(bm_declaration *declaration, const bm_entry *entry) {
+    bm_module module = *entry->module;
+    module.name = module.mlx_paths[0] = entry->name;
+    module.mlx_paths[1] = NULL;
+    module.stack = module.block ? (int32_t)entry->stack : 0;
+    bm_ruling ruling = declaration->dialect->resolve(declaration, &module);
+    if (declaration->dialect == &BM_DIALECT_MLX && !ruling.rule) /* whatever has scales is quantized */
+        ruling.verdict.scheme = bm_scheme_is_packed(entry->scheme) ? declaration->facts.base : bm_unquantized();
+    return ruling;
+}
+
+bool bm_ruling_holds(const bm_declaration *declaration, const bm_ruling *ruling, const bm_entry *entry) {
+    bm_scheme declared = ruling->verdict.scheme, stored = entry->scheme;
+    if (!bm_scheme_is_packed(stored))
+        return !bm_scheme_is_packed(declared);
+    if (declaration->dialect->as_declared) {
+        declared = declaration->dialect->as_declared(declared);
+        stored = declaration->dialect->as_declared(stored);
+    }
+    return !declared.decoded && bm_scheme_declared_alike(declared, stored);
 }
 
 bool bm_method_is(const bm_json *manifest, const char *method) {

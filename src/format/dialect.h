@@ -8,7 +8,7 @@
 typedef struct bm_ruling {
     bm_verdict verdict;
     bm_rule *rule;
-    bool doubtful; /* the manifest is silent, and some loader would take the module for quantized */
+    bool doubtful; /* the manifest is silent, and its loaders differ */
 } bm_ruling;
 
 typedef struct bm_dialect {
@@ -43,6 +43,10 @@ extern const bm_dialect BM_DIALECT_ALIGNED, BM_DIALECT_AUTOROUND, BM_DIALECT_AWQ
 /* Reads a manifest of a known kind, and takes it even on failure. */
 bm_declaration *bm_declaration_new(const bm_dialect *dialect, bm_json *manifest, bm_error *err);
 
+/* What the manifest says of a matrix of the checkpoint that it stands in, and whether that is so. */
+bm_ruling bm_resolve_entry(bm_declaration *declaration, const bm_entry *entry);
+bool bm_ruling_holds(const bm_declaration *declaration, const bm_ruling *ruling, const bm_entry *entry);
+
 /* ---- For dialects ---- */
 
 static inline bm_scheme bm_unquantized(void) {
@@ -59,11 +63,6 @@ static inline bm_ruling bm_ruling_of(bm_scheme scheme) {
 
 static inline bool bm_is_linear(const bm_module *module) {
     return module->is_matrix && (module->is_linear || module->block);
-}
-
-/* Whether it belongs to the language model proper, which is all that vendors' tools quantize unasked. */
-static inline bool bm_is_text(const bm_module *module) {
-    return module->role != BM_ROLE_VISION && module->role != BM_ROLE_AUDIO && module->role != BM_ROLE_MTP;
 }
 
 /* The general setting as AutoRound, GPTQ and AWQ apply it: to the linear layers of the listed blocks, or else of the

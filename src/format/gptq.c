@@ -73,11 +73,19 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
     return true;
 }
 
+static bool precedes(const bm_declaration *declaration, const bm_rule *a, const bm_rule *b) {
+    bm_json_member m = bm_json_first(bm_json_get(declaration->facts.manifest, "dynamic"));
+    while (m.key && m.key != a->key && m.key != b->key)
+        m = bm_json_next(m);
+    return m.key == a->key;
+}
+
 /* As GPTQModel, which tries exclusions first. An override changes a module that is quantized, and adds none. */
 static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
     bm_rule *exclusion = bm_rules_find_any(&declaration->exclusions, module);
     bm_rule *setting = bm_rules_find_any(&declaration->settings, module);
-    if (exclusion)
+    if (exclusion &&
+        !(setting && declaration->settings.habits & BM_IN_FILE_ORDER && precedes(declaration, setting, exclusion)))
         return bm_ruling_by(exclusion);
     bm_ruling general = bm_ruling_in_blocks(declaration, module);
     return setting && (bm_scheme_is_quantized(general.verdict.scheme) || general.doubtful) ? bm_ruling_by(setting)
@@ -138,7 +146,7 @@ static void put_leaves(const bm_contents *contents, bm_json *manifest) {
         if (bm_scheme_is_packed(entry->scheme))
             bm_json_put_null(leaves, leaf ? leaf : entry->name);
         else
-            needed |= leaf && bm_is_linear(entry->module) && bm_is_text(entry->module);
+            needed |= leaf && bm_is_linear(entry->module) && !bm_role_is_tower(entry->module->role);
     }
     if (needed) {
         bm_json *list = bm_json_append(bm_json_put(manifest, LEAVES, bm_json_new_array()), bm_json_new_array());

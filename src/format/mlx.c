@@ -73,7 +73,7 @@ bm_ruling bm_mlx_resolve(bm_declaration *declaration, const bm_module *module) {
     }
     if (found)
         return bm_ruling_by(found);
-    bool quantizable = (bm_is_linear(module) || module->role == BM_ROLE_EMBEDDING) && bm_is_text(module);
+    bool quantizable = (bm_is_linear(module) || module->role == BM_ROLE_EMBEDDING) && !bm_role_is_tower(module->role);
     return bm_ruling_of(quantizable ? declaration->facts.base : bm_unquantized());
 }
 

@@ -66,7 +66,7 @@ static void add_row(table *out, const bm_entry *entry) {
 static bool belongs_in_table(const bm_entry *entry, int32_t group) {
     const bm_module *module = entry->module;
     return bm_is_linear(module) && (module->block || !entry->stack) &&
-           (bm_scheme_is_packed(entry->scheme) || (bm_is_text(module) && entry->cols % group == 0));
+           (bm_scheme_is_packed(entry->scheme) || (!bm_role_is_tower(module->role) && entry->cols % group == 0));
 }
 
 /* The recipe's rows in its order; then the rest in OptiQ's, which is the model's backwards. */

@@ -3,7 +3,7 @@
 #include "base/sizes.h"
 
 #include <ctype.h>
-#include <stdio.h>
+
 #include <stdlib.h>
 
 enum { EXPRESSION = BM_MATCH_SEARCH | BM_MATCH_START };
@@ -103,7 +103,8 @@ bm_rule *bm_rules_named(bm_rules *rules, const char *name) {
 
 static bm_rule *prefer(const bm_rules *rules, bm_rule *best, bm_rule *rule) {
     rule->matched = true;
-    return !best || (rules->alphabetical ? strcmp(rule->key, best->key) < 0 : rule < best) ? rule : best;
+    bool by_key = rules->alphabetical && !(rules->habits & BM_IN_FILE_ORDER);
+    return !best || (by_key ? strcmp(rule->key, best->key) < 0 : rule < best) ? rule : best;
 }
 
 static bm_rule *find_segments(bm_rules *rules, const char *name) {
@@ -112,18 +113,30 @@ static bm_rule *find_segments(bm_rules *rules, const char *name) {
         for (const char *end = start; *end; end += *end != 0) {
             end += strcspn(end, ".");
             bm_rule *rule = spelled(rules, start, (size_t)(end - start));
-            if (rule && rule->matching & BM_MATCH_SEGMENTS)
+            if (rule && rule->matching & BM_MATCH_SEGMENTS && !(*end && rules->habits & BM_LITERAL_ENDINGS))
                 best = prefer(rules, best, rule);
         }
     }
     return best;
 }
 
-static bool pattern_matches(const bm_rule *rule, const char *name) {
+static bool holds_segments(const char *name, const char *text, bool at_end) {
+    size_t length = strlen(text);
+    for (const char *at = strstr(name, text); at && length; at = strstr(at + 1, text))
+        if ((at == name || at[-1] == '.') && (!at[length] || (at[length] == '.' && !at_end)))
+            return true;
+    return false;
+}
+
+static bool pattern_matches(const bm_rule *rule, unsigned habits, const char *name) {
+    if (habits & BM_LITERAL_ENDINGS && !strpbrk(rule->text, BM_REGEX_SPECIALS))
+        return holds_segments(name, rule->text, true);
     if (rule->regex)
         return rule->matching & BM_MATCH_START ? bm_regex_match(rule->regex, name) : bm_regex_search(rule->regex, name);
-    return (rule->matching & BM_MATCH_SUBSTRING && strstr(name, rule->text)) ||
-           (rule->matching & BM_MATCH_GLOB && bm_glob_match(rule->text, name));
+    if (rule->matching & BM_MATCH_SUBSTRING &&
+        (habits & BM_WHOLE_SEGMENTS ? holds_segments(name, rule->text, false) : strstr(name, rule->text) != NULL))
+        return true;
+    return rule->matching & BM_MATCH_GLOB && bm_glob_match(rule->text, name);
 }
 
 bm_rule *bm_rules_find(bm_rules *rules, const char *name) {
@@ -135,42 +148,40 @@ bm_rule *bm_rules_find(bm_rules *rules, const char *name) {
     for (size_t i = 0; i < rules->patterns.count; i++) {
         const bm_pattern *pattern = &rules->patterns.items[i];
         bm_rule *rule = &rules->list.items[pattern->rule];
-        if (covers(&has, &pattern->needs) && !rule->retired && pattern_matches(rule, name))
+        if (covers(&has, &pattern->needs) && !rule->retired && pattern_matches(rule, rules->habits, name))
             best = prefer(rules, best, rule);
     }
     bm_rule *named = bm_rules_named(rules, name);
-    return named && !(named->matching & BM_MATCH_START) ? named : best;
-}
-
-bool bm_turn_prefix(const char *name, char *turned, size_t size) {
-    static const char *const PREFIXES[] = {"model.language_model.", "language_model.model."};
-    for (int i = 0; i < 2; i++) {
-        if (bm_starts_with(name, PREFIXES[i])) {
-            snprintf(turned, size, "%s%s", PREFIXES[!i], name + strlen(PREFIXES[i]));
-            return true;
-        }
-    }
-    return false;
+    return !named ? best : rules->habits & BM_IN_FILE_ORDER ? prefer(rules, best, named) : named;
 }
 
 typedef struct {
     bm_rules *rules;
-    bool turn;
+    bool turn; /* also try the multimodal prefix as vLLM's models hold it, or the reverse */
     bm_rule *found;
 } search;
 
-static bm_rule *find_spelling(const search *state, const char *name) {
-    bm_rule *rule = bm_rules_find(state->rules, name);
-    char turned[1024];
-    if (!name || !state->turn || !bm_turn_prefix(name, turned, sizeof turned))
-        return rule;
-    bm_rule *other = bm_rules_find(state->rules, turned);
-    return rule ? rule : other;
+static bm_rule *find_spelling(const search *state, const char *name, bool exactly) {
+    static const char *const PREFIXES[] = {"model.language_model.", "language_model.model."};
+    bm_rule *(*find)(bm_rules *, const char *) = exactly ? bm_rules_named : bm_rules_find;
+    bm_rule *rule = find(state->rules, name);
+    for (int i = 0; name && state->turn && i < 2; i++) {
+        if (!bm_starts_with(name, PREFIXES[i]))
+            continue;
+        char turned[sizeof(bm_name)]; /* the two are of one length */
+        size_t length = strnlen(name, sizeof turned - 1);
+        memcpy(turned, name, length);
+        memcpy(turned, PREFIXES[!i], strlen(PREFIXES[i]));
+        turned[length] = 0;
+        bm_rule *other = find(state->rules, turned);
+        rule = rule ? rule : other;
+    }
+    return rule;
 }
 
 static bool keep_widest(const char *name, void *context) {
     search *state = context;
-    bm_rule *rule = find_spelling(state, name);
+    bm_rule *rule = find_spelling(state, name, false);
     if (rule && (!state->found || bm_scheme_width(rule->scheme) > bm_scheme_width(state->found->scheme)))
         state->found = rule;
     return false;
@@ -183,17 +194,36 @@ bm_rule *bm_rules_find_own(bm_rules *rules, const bm_module *module) {
     return state.found;
 }
 
+static void offer(search *state, const char *name, bool exactly) {
+    bm_rule *rule = find_spelling(state, name, exactly);
+    state->found = state->found ? state->found : rule;
+}
+
+static void offer_experts(search *state, const bm_module *module) {
+    unsigned habits = state->rules->habits;
+    if (!(habits & BM_NO_SINGLE_EXPERTS))
+        bm_module_any_name(module, keep_widest, state);
+    if (module->stack && !(habits & (BM_NO_SINGLE_EXPERTS | BM_NO_BLOCKS))) {
+        offer(state, module->name, false);
+        offer(state, module->stacked, false);
+    }
+    if (!(habits & BM_NO_BLOCKS))
+        offer(state, module->block, false);
+}
+
 bm_rule *bm_rules_find_any(bm_rules *rules, const bm_module *module) {
     search state = {rules, true, NULL};
-    if (!rules->list.count)
-        return NULL;
-    bm_module_any_name(module, keep_widest, &state);
-    const char *others[] = {module->stack ? module->name : NULL, module->stack ? module->stacked : NULL,
-                            module->block ? module->block : module->fused, module->fused_alias,
-                            module->role == BM_ROLE_HEAD ? "lm_head" : NULL};
-    for (size_t i = 0; i < BM_COUNT(others); i++) {
-        bm_rule *rule = find_spelling(&state, others[i]);
-        state.found = state.found ? state.found : rule;
+    unsigned habits = module->fused ? rules->habits : 0;
+    if (rules->list.count && module->block) {
+        offer_experts(&state, module);
+    } else if (rules->list.count) {
+        if (habits & BM_FUSED_FIRST)
+            offer(&state, module->fused, false);
+        if (!(habits & BM_NO_MEMBERS))
+            offer(&state, module->name, habits & BM_NO_MEMBER_PATTERNS);
+        offer(&state, module->fused, habits & BM_NO_FUSED_PATTERNS);
+        offer(&state, module->fused_alias, false);
+        offer(&state, module->role == BM_ROLE_HEAD ? "lm_head" : NULL, false);
     }
     return state.found;
 }

@@ -7,6 +7,8 @@
 #include "model/module.h"
 #include "scheme/scheme.h"
 
+#define BM_REGEX_SPECIALS "*+?^$()[]{}|\\"
+
 /* How a rule's text meets a name. All but the expressions also match an equal name. They combine with `|`. */
 typedef enum bm_matching {
     BM_MATCH_NAME = 0,
@@ -34,6 +36,19 @@ typedef struct bm_rule {
     bool implied; /* by the tensors beside the manifest, and not listed in it */
 } bm_rule;
 
+/* Where one runtime's matching departs from that of the tool that wrote the manifest. They combine with `|`. */
+typedef enum bm_habit {
+    BM_NO_MEMBERS = 1,         /* a fused module is asked for by its fused name only */
+    BM_NO_MEMBER_PATTERNS = 2, /* its members count only where they are named exactly */
+    BM_NO_FUSED_PATTERNS = 4,  /* the reverse */
+    BM_FUSED_FIRST = 8,
+    BM_NO_SINGLE_EXPERTS = 16, /* routed experts are asked for by their block's name only */
+    BM_NO_BLOCKS = 32,         /* the reverse */
+    BM_WHOLE_SEGMENTS = 64,    /* a substring must start and end at dots */
+    BM_LITERAL_ENDINGS = 128,  /* a key without special characters must be the name's last segments */
+    BM_IN_FILE_ORDER = 256     /* the first rule listed wins, even over an equal name */
+} bm_habit;
+
 typedef struct bm_pattern {
     bm_trigrams needs;
     size_t rule;
@@ -45,6 +60,7 @@ typedef struct bm_rules {
     BM_LIST(bm_pattern) patterns;
     bm_map by_text;
     bool has_segments, alphabetical;
+    unsigned habits;
 } bm_rules;
 
 /* `marker` bytes of `key` come before its text. A name that is listed again takes the later scheme. The result is valid
@@ -62,6 +78,3 @@ bm_rule *bm_rules_find_own(bm_rules *rules, const bm_module *module);
 
 /* Also under the names that runtimes give it: fused, stacked, or with a multimodal prefix turned round. */
 bm_rule *bm_rules_find_any(bm_rules *rules, const bm_module *module);
-
-/* Writes the name as vLLM's multimodal models hold it, or the reverse. False if it has neither prefix. */
-bool bm_turn_prefix(const char *name, char *turned, size_t size);

@@ -1,6 +1,7 @@
 #include "format/runtime.h"
 
 #include "format/writing.h"
+#include "model/family.h"
 
 #include <stdio.h>
 
@@ -28,12 +29,15 @@ static const ability VLLM[] = {
     {0},
 };
 
+/* Read in its source, and never run. */
 static const ability SGLANG[] = {
     {"autoround gptq", MARLIN("int[48]"), DENSE | EXPERT},
     {"autoround awq", MARLIN("uint4") MARLIN("int4"), DENSE | EXPERT},
-    {"compressed-tensors", MARLIN("int[48]") "nvfp4-a4 fp8 fp8:dynamic fp8-channel fp8-block", DENSE | EXPERT},
-    {"compressed-tensors", MARLIN("uint4") "int8-channel:dynamic fp8:a16 fp8-channel:*", DENSE},
-    {"modelopt", "nvfp4-a4 fp8", DENSE | EXPERT},
+    {"compressed-tensors", MARLIN("int[48]") MARLIN("uint4") "nvfp4* mxfp4 fp8 fp8:dynamic fp8-channel",
+     DENSE | EXPERT},
+    {"compressed-tensors", "fp8-block", LINEAR | EXPERT},
+    {"compressed-tensors", MARLIN("uint8") "int8-channel:dynamic mxfp8:dynamic fp8:a16 fp8-channel:*", DENSE},
+    {"modelopt", "nvfp4 nvfp4-a4 fp8 mxfp8* fp8-block*", DENSE | EXPERT},
     {0},
 };
 
@@ -51,6 +55,18 @@ static const ability MLX[] = {
     {0},
 };
 
+/* Models that a runtime loads unquantized, and gets wrong in a format that it has for others. Each was seen by running
+ * a small one. */
+static const struct {
+    const char *runtime, *formats, *model_types, *why;
+} MISREAD[] = {
+    {"transformers", "autoround", "gpt_oss", "it joins gate and up in the wrong order, and reports nothing"},
+    {"transformers", "autoround", "llama4", "its output is wrong, and it reports nothing"},
+    {"transformers", "autoround", "mixtral", "it looks for experts under other names than vLLM does"},
+    {"transformers", "autoround compressed-tensors", "glm5_next deepseek_v4", "it does not rename quantized tensors"},
+    {"transformers", "compressed-tensors", "gpt2", "it does not take Conv1D layers for linear ones"},
+};
+
 struct bm_runtime {
     const char *name;
     const char *release; /* that the data describes */
@@ -62,8 +78,7 @@ struct bm_runtime {
 
 static const bm_runtime RUNTIMES[] = {
     {"vllm", "vLLM 0.35", VLLM, &BM_FORMAT_COMPRESSED_TENSORS, .fuses_units = true},
-    {"sglang", "SGLang (unverified: from its source, never run)", SGLANG, &BM_FORMAT_COMPRESSED_TENSORS,
-     .fuses_units = true},
+    {"sglang", "SGLang 1.0 (unverified)", SGLANG, &BM_FORMAT_COMPRESSED_TENSORS, .fuses_units = true},
     {"transformers", "transformers 5.21", TRANSFORMERS, &BM_FORMAT_COMPRESSED_TENSORS, .joins_experts = true},
     {"mlx", "mlx-lm 0.32", MLX, &BM_FORMAT_MLX, .fuses_units = false},
 };
@@ -82,6 +97,10 @@ const char *bm_runtime_name(const bm_runtime *runtime) {
 
 const char *bm_runtime_release(const bm_runtime *runtime) {
     return runtime->release;
+}
+
+bool bm_runtime_fuses_units(const bm_runtime *runtime) {
+    return runtime->fuses_units;
 }
 
 const bm_format *bm_runtime_format(const bm_runtime *runtime) {
@@ -148,7 +167,7 @@ static int64_t cut_unit(const bm_format *format, const bm_entry *entry) {
 static bool can_cut(const bm_format *format, const bm_entry *entry, int ranks) {
     const bm_module *module = entry->module;
     int64_t unit = cut_unit(format, entry), size = module->splits_inputs ? entry->cols : entry->rows;
-    if (ranks <= 1 || module->is_replicated || module->role == BM_ROLE_EMBEDDING || !bm_is_text(module) ||
+    if (ranks <= 1 || module->is_replicated || module->role == BM_ROLE_EMBEDDING || bm_role_is_tower(module->role) ||
         module->role == BM_ROLE_ROUTER)
         return true;
     if (module->role == BM_ROLE_HEAD) /* the vocabulary is padded */
@@ -172,6 +191,12 @@ bool bm_runtime_accepts(const bm_runtime *runtime, const bm_format *format, cons
     if (bm_scheme_is_packed(scheme) && runtime->joins_experts && entry->module->stack && format == runtime->format)
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load %s experts of a model whose own are stacked",
                        runtime->release, format->name);
+    return bm_runtime_cuts(runtime, format, entry, ranks, err);
+}
+
+bool bm_runtime_cuts(const bm_runtime *runtime, const bm_format *format, const bm_entry *entry, int ranks,
+                     bm_error *err) {
+    bm_scheme scheme = entry->scheme;
     bool inputs = entry->module->splits_inputs;
     return can_cut(format, entry, ranks) ||
            bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
@@ -181,20 +206,32 @@ bool bm_runtime_accepts(const bm_runtime *runtime, const bm_format *format, cons
                    ranks, bm_scheme_show(scheme).text, (long long)cut_unit(format, entry));
 }
 
+bool bm_runtime_loads_model(const bm_runtime *runtime, const bm_format *format, const bm_json *config, bm_error *err) {
+    const char *type = bm_json_get_string(config, "model_type");
+    for (size_t i = 0; type && i < BM_COUNT(MISREAD); i++)
+        if (bm_equal(MISREAD[i].runtime, runtime->name) && bm_has_word(MISREAD[i].formats, format->name) &&
+            bm_has_word(MISREAD[i].model_types, type))
+            return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not run %s models in %s: %s", runtime->release,
+                           type, format->name, MISREAD[i].why);
+    return reads(runtime, format) ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load the format %s", runtime->release, format->name);
+}
+
 /* ---- Whole outputs ---- */
 
 typedef struct {
     const bm_runtime *runtime;
     const bm_format *format;
     const bm_contents *contents;
-    const bm_json *text_config;
+    const bm_json *config;
     int ranks;
 } trial;
 
-static bool heads_divide(const trial *t) {
-    int64_t heads = bm_json_get_integer(t->text_config, "num_attention_heads", t->ranks);
-    int64_t shared = bm_json_get_integer(t->text_config, "num_key_value_heads", heads);
-    return heads % t->ranks == 0 && (shared % t->ranks == 0 || (shared > 0 && t->ranks % shared == 0));
+bool bm_heads_divide(const bm_json *config, int ranks) {
+    const bm_json *text_config = bm_text_config(config);
+    int64_t heads = bm_json_get_integer(text_config, "num_attention_heads", ranks);
+    int64_t shared = bm_json_get_integer(text_config, "num_key_value_heads", heads);
+    return heads % ranks == 0 && (shared % ranks == 0 || (shared > 0 && ranks % shared == 0));
 }
 
 /* Whether every entry would load, with `to` in place of the scheme `from`. */
@@ -211,7 +248,7 @@ static bool would_load(const trial *t, bm_scheme from, bm_scheme to) {
              !t->format->encode(&request, &encoding, &ignored)))
             return false;
     }
-    return heads_divide(t);
+    return bm_heads_divide(t->config, t->ranks) && bm_runtime_loads_model(t->runtime, t->format, t->config, &ignored);
 }
 
 /* The nearest plans that load: the same scheme in another format, smaller groups, then other widths and kinds. */
@@ -241,15 +278,15 @@ static void advise(trial t, const bm_entry *fault, bm_text *advice) {
     bool is_main = !fault || bm_scheme_equal(fault->scheme, t.contents->base);
     if (is_main && bm_scheme_is_packed(t.contents->base))
         advise_scheme(t, t.contents->base, advice);
-    if (!advice->length && fault && reads(t.runtime, t.format) && bm_scheme_is_packed(fault->scheme)) {
+    if (!advice->length && fault && bm_scheme_is_packed(fault->scheme)) {
         bm_entry other = *fault;
         other.scheme = t.contents->base;
         bool fits = !is_main && bm_runtime_accepts(t.runtime, t.format, &other, t.ranks, &ignored);
         bm_text_format(advice, " --set %s=%s", BM_ROLE_NAMES[fault->module->role],
                        fits ? bm_scheme_show(other.scheme).text : "bf16");
     }
-    if (!advice->length && !reads(t.runtime, t.format))
-        bm_text_format(advice, " --format %s", t.runtime->format->name);
+    if (!advice->length && !bm_runtime_loads_model(t.runtime, t.format, t.config, &ignored))
+        bm_text_append(advice, " --format dense");
     while (--t.ranks >= 1) {
         if (would_load(&t, none, none)) {
             bm_text_format(advice, "%s --tp %d", advice->length ? ", or" : "", t.ranks);
@@ -303,14 +340,14 @@ static bool units_agree(const trial *t, bm_error *err) {
 bool bm_runtime_accepts_all(const bm_runtime *runtime, const bm_format *format, const bm_contents *contents,
                             const bm_json *config, int ranks, bm_error *err) {
     trial t = {runtime, format, contents, config, (int)bm_max(ranks, 1)};
-    for (const char *const *key = BM_TEXT_SECTIONS; *key; key++)
-        t.text_config = bm_json_get(config, *key) ? bm_json_get(config, *key) : t.text_config;
     bm_tally tally = {0};
-    if (!heads_divide(&t)) {
+    if (!bm_heads_divide(config, t.ranks)) {
         bm_error_set(err, BITMILL_ERROR_UNSUPPORTED, "%s cannot share this model's attention heads among %d ranks",
                      runtime->release, t.ranks);
         return refuse(&t, NULL, &tally, err);
     }
+    if (bm_main_scheme(contents).kind && !bm_runtime_loads_model(runtime, format, config, err))
+        return refuse(&t, NULL, &tally, err);
     const bm_entry *fault = NULL;
     for (size_t i = 0; i < contents->entry_count; i++) {
         bm_error later;
