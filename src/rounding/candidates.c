@@ -251,26 +251,43 @@ void bm_candidates_propose_optiq(bm_candidates *candidates) {
     c->kernels->errors[BM_INTEGER](&c->trials, c->errors);
 }
 
-void bm_candidates_keep_best(bm_candidates *candidates) {
-    bm_candidates *c = candidates;
+static void swap(float *values, int32_t a, int32_t b) {
+    float held = values[a];
+    values[a] = values[b];
+    values[b] = held;
+}
+
+/* Moves each row's best of the candidates from lane `first` on to that lane. */
+static void bring_forward(bm_candidates *c, int32_t first) {
     float least[ROWS];
-    int32_t best[ROWS] = {0};
-    for (size_t row = 0; row < ROWS; row++)
+    int32_t best[ROWS];
+    for (size_t row = 0; row < ROWS; row++) {
         least[row] = INFINITY;
-    for (int32_t first = 0; first < (int32_t)lanes(c); first += ROWS) {
+        best[row] = first;
+    }
+    for (int32_t at = first; at < (int32_t)lanes(c); at += ROWS) {
 #pragma GCC unroll 1
         for (int32_t row = 0; row < ROWS; row++) {
-            best[row] = c->errors[first + row] < least[row] ? first : best[row];
-            least[row] = bm_lesser(c->errors[first + row], least[row]);
+            best[row] = c->errors[at + row] < least[row] ? at : best[row];
+            least[row] = bm_lesser(c->errors[at + row], least[row]);
         }
     }
     for (int32_t row = 0; row < ROWS; row++) {
-        c->steps[row] = c->trials.scales[best[row] + row];
-        c->scales[row] = c->scales[best[row] + row];
-        c->zero_points[row] = c->zero_points[best[row] + row];
-        c->biases[row] = c->biases[best[row] + row];
+        swap(c->errors, first + row, best[row] + row);
+        swap(c->scales, first + row, best[row] + row);
+        swap(c->zero_points, first + row, best[row] + row);
+        swap(c->biases, first + row, best[row] + row);
+        if (c->trials.scales == c->steps)
+            swap(c->steps, first + row, best[row] + row);
     }
-    c->trials.count = 1;
+}
+
+void bm_candidates_keep_best(bm_candidates *candidates, size_t count) {
+    if (count >= candidates->trials.count)
+        return;
+    for (size_t k = 0; k < count; k++)
+        bring_forward(candidates, (int32_t)k * ROWS);
+    candidates->trials.count = count;
 }
 
 bool bm_candidates_store(const bm_candidates *candidates, int64_t first_row, int64_t rows, int64_t group,

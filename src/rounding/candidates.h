@@ -37,8 +37,8 @@ void bm_candidates_propose(bm_candidates *candidates);
 /* Lists the candidates of OptiQ's search, whose scales and biases are yet to be rounded to their type. */
 void bm_candidates_propose_optiq(bm_candidates *candidates);
 
-/* Leaves for each row only the first candidate with the least error. */
-void bm_candidates_keep_best(bm_candidates *candidates);
+/* Leaves for each row only the `count` candidates with the least error. */
+void bm_candidates_keep_best(bm_candidates *candidates, size_t count);
 
 /* Writes the first candidate to one group of some rows of the tile. False if it is not finite. */
 bool bm_candidates_store(const bm_candidates *candidates, int64_t first_row, int64_t rows, int64_t group,

@@ -40,7 +40,7 @@ static bool search(const bm_kernels *kernels, const float *values, float peak, c
             bm_fill_panel(kernels, values + row * cols + col, cols, rows, width, panel);
             bm_candidates_take(&candidates, panel, normal + col, (size_t)width);
             propose(&candidates);
-            bm_candidates_keep_best(&candidates);
+            bm_candidates_keep_best(&candidates, 1);
             if (!bm_candidates_store(&candidates, row, rows, col / size, tile))
                 return false;
         }

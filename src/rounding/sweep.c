@@ -1,11 +1,13 @@
-/* GPTQ: each block is rounded after it has taken up the errors of those before it. Within a block, every candidate
- * scale is given a sweep of its own and the best result stays. */
+/* GPTQ: each block is rounded after it has taken up the errors of those before it. Within a block, the likeliest
+ * candidate scales are each given a sweep, and the best result stays. */
 #include "rounding/tuner.h"
 
 #include "base/sizes.h"
 #include "rounding/candidates.h"
 
 #include <string.h>
+
+enum { SHORTLIST = 6 };
 
 /* Gives the values at which the block would add nothing to the loss, [rows][size]. */
 static const float *correct_block(const bm_band *band, const bm_block *block) {
@@ -37,7 +39,7 @@ static bool choose_for_large_group(bm_band *band, const bm_block *block, bm_cand
         bm_candidates_take(candidates, band->panels[0], band->tuner->pivots + block->group_first,
                            (size_t)block->group_size);
         bm_candidates_propose(candidates);
-        bm_candidates_keep_best(candidates);
+        bm_candidates_keep_best(candidates, 1);
         if (!bm_candidates_store(candidates, row, rows, block->group, &band->tile))
             return false;
     }
@@ -53,8 +55,9 @@ static bool sweep_panel(bm_band *band, const bm_block *block, const float *aims,
     bm_candidates_take(candidates, band->panels[0], band->tuner->pivots + block->first, (size_t)block->size);
     if (block->size == block->group_size) {
         bm_candidates_propose(candidates);
+        bm_candidates_keep_best(candidates, SHORTLIST);
         kernels->sweep[element](&candidates->trials, band->square, candidates->errors, NULL);
-        bm_candidates_keep_best(candidates);
+        bm_candidates_keep_best(candidates, 1);
         if (!bm_candidates_store(candidates, row, rows, block->group, &band->tile))
             return false;
     } else {

@@ -12,7 +12,7 @@ enum { BLOCK_FLOATS = BM_TUNER_ROWS * BM_SWEEP_COLUMNS, SQUARE_FLOATS = BM_SWEEP
 
 bm_tuning bm_tuning_for(bm_scheme scheme) {
     return (bm_tuning){
-        .damping = 0.5f, .cancelling = 0.5f, .cancel_damping = 1.5f, .descents = scheme.bits < 4 ? 2 : 1};
+        .damping = 0.5f, .cancelling = 0.5f, .cancel_damping = 1.5f, .descents = scheme.bits < 4 ? 3 : 2};
 }
 
 static int64_t band_floats(int64_t cols) {
