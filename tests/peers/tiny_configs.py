@@ -83,6 +83,7 @@ DEEPSEEK_V4 = config(
     STREAMS,
     scaled("yarn", type="yarn", **YARN),
     num_hidden_layers=3,
+    intermediate_size=64,  # transformers takes it for the experts' width
     num_key_value_heads=1,
     q_lora_rank=128,
     qk_rope_head_dim=16,
@@ -215,7 +216,7 @@ GRANITE_MOE = config(
     logits_scaling=2.0,
 )
 LATER_WINDOWS = dict(use_sliding_window=True, sliding_window=11, max_window_layers=1)
-LONG_ROPE = dict(short_factor=[1 + n / 16 for n in range(16)], long_factor=[1.0 + n for n in range(16)])
+LONG_ROPE: Config = dict(short_factor=[1 + n / 16 for n in range(16)], long_factor=[1.0 + n for n in range(16)])
 
 # One for each family and each way of storing it. These are also quantized.
 FAMILIES = {
