@@ -16,7 +16,7 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
-from support.command import execute
+from support.command import execute, refusal
 from support.places import ROOT, shared
 from support.text import TOKENIZE, ask, model_with
 
@@ -331,11 +331,10 @@ def test_the_command_for_messages_works(listed: bool, smol: Path, tmp_path: Path
     chat = tmp_path / "Ada's $chats.json"
     lines = "\n\n".join(json.dumps(record, ensure_ascii=False) for record in records)
     chat.write_text(json.dumps(records, indent=2) if listed else lines, encoding="utf-16" if listed else "utf-8")
-    limits = (49152, 1 << 30)
-    message = execute(TOKENIZE, "corpus", smol, chat, *limits, status=1).stderr
+    message = refusal("eval", smol, "--text", chat)
     assert "`messages` need the model's chat template" in message
-    command = re.findall(r"\n  python3( .*)", message)[0]
+    command = re.findall(r"writes: python3( .*)", message)[0]
     execute("sh", "-c", shlex.quote(sys.executable) + command, cwd=tmp_path)
-    ids = json.loads(execute(TOKENIZE, "corpus", smol, f"{chat}.rendered.jsonl", *limits).stdout)["ids"]
+    ids = json.loads(execute(TOKENIZE, "corpus", smol, f"{chat}.rendered.jsonl", 49152, 1 << 30).stdout)["ids"]
     text = Tokenizer.from_file(str(smol / "tokenizer.json")).decode(ids, skip_special_tokens=False)
     assert text.endswith("<|im_start|>user\nIt's 2\u2028°C<|im_end|>\nplain")

@@ -108,8 +108,8 @@ bool bm_records_refuse_messages(const bm_records *records, const char *model, bm
     append_shell_word(&command, bm_after_last(records->path, '/'), ".rendered.jsonl");
     if (bm_text_check(&command, err))
         bm_error_set(err, BITMILL_ERROR_UNSUPPORTED,
-                     "`messages` need the model's chat template, which bitmill does not run; render them, then pass "
-                     "the new file to --text:\n  %s",
+                     "`messages` need the model's chat template, which bitmill does not run; pass --text the file "
+                     "that this command writes: %s",
                      command.data);
     bm_text_free(&command);
     return false;
