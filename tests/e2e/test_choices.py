@@ -29,9 +29,10 @@ def test_each_width_has_its_size_and_its_error(tmp_path: Path, format_name: str,
     weights, parts = model.tensors[f"{MATRIX}.weight"].values, split_modules(read_folder(output))[0][MATRIX]
     assert parts["weight" if format_name == "mlx" else "qweight"].raw.nbytes * 8 == weights.size * bits
     assert parts["scales"].raw.size * group_size == weights.size
-    # Rounding to a grid of step s leaves an error of s / sqrt(12), and the grid spans 4 to 7 deviations.
+    # Rounding to a grid of step s leaves an error of s / sqrt(12), and the grid spans 4 to 8 deviations.
+    # At 8 bits, the rounding of a BF16 scale adds to it.
     steps = relative_error(decode_folder(output)[f"{MATRIX}.weight"], weights) * 12**0.5 * 2**bits
-    assert 4 < steps < 8
+    assert 4 < steps < (9.5 if (format_name, bits) == ("mlx", 8) else 8)
 
 
 def test_selectors_are_roles_globs_or_expressions_and_the_last_wins(tmp_path: Path) -> None:

@@ -19,9 +19,8 @@ def test_the_summary_gives_size_bits_and_how_to_load(tmp_path: Path, format_name
     source, output = make_model().save(tmp_path / "source"), tmp_path / "it's here"
     plan = bitmill_json("plan", source, "--format", format_name)
     run = bitmill("quantize", source, "-o", output, "--format", format_name)
-    size, unit = re.findall(r"([\d.]+) ([kM])B", run.stdout)[0]
-    assert float(size) * {"k": 1e3, "M": 1e6}[unit] == pytest.approx(plan["file_bytes"], rel=0.05)
-    assert float(re.findall(r"([\d.]+) bits", run.stdout)[0]) == pytest.approx(plan["bits_per_weight"], abs=0.01)
+    assert f"{plan['file_bytes']:,} bytes" in run.stdout
+    assert float(re.findall(r"([\d.]+) bits per weight", run.stdout)[0]) == pytest.approx(plan["bits_per_weight"], abs=0.01)
     (command,) = (line for line in run.stdout.splitlines() if loader in line)
     assert str(output) in shlex.split(command[command.index(loader) :])
     assert "nearest" in run.stderr

@@ -12,8 +12,8 @@ from support.models import save_hollow
 pytestmark = pytest.mark.unsanitized
 
 CAP = 64 * 2**20
-TALL = {"model.layers.0.mlp.up_proj.weight": (2**14, 2**12)}  # each of these is twice the cap
-WIDE = {"model.layers.0.mlp.down_proj.weight": (2**9, 2**17)}
+TALL = {"model.layers.0.mlp.up_proj.weight": (2**14, 2**12)}  # each of these is about twice the cap
+WIDE = {"model.layers.0.mlp.down_proj.weight": (1280, 53248)}  # the widest rows published, Llama 3.1 405B's
 TRANSPOSED = {
     "model.layers.0.mlp.experts.gate_up_proj": (1, 2**12, 2**14),
     "model.layers.0.mlp.experts.down_proj": (1, 2**13, 2**12),

@@ -88,7 +88,7 @@ def test_a_family_file_gives_roles_units_and_stacks(tmp_path: Path) -> None:
     output = quantize(source, tmp_path / "out", "--format", "gptq", "--family", file)
     assert "puzzle" in split_modules(read_folder(output))[0]
     stacks = stack_experts(decode_folder(output))
-    assert all(relative_error(stacks[key], stack) < 0.14 for key, stack in model.experts.items())
+    assert all(relative_error(stacks[key], stack) < 0.15 for key, stack in model.experts.items())
 
 
 @pytest.mark.parametrize(

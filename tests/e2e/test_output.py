@@ -126,7 +126,7 @@ def test_every_source_tensor_is_accounted_for(tmp_path: Path) -> None:
     result = bitmill_json("quantize", source, "-o", tmp_path / "out", "--format", "mlx")
     norms = sum("norm" in name for name in model.tensors)
     expected = {"quantized": len(model.tensors) - norms - 1, "copied": norms, "transformed": 0, "dropped": 1}
-    assert result["tensors"] == expected
+    assert result["source_tensors"] == expected
 
 
 @pytest.mark.parametrize("format_name", ["mlx", "autoround", "compressed-tensors"])

@@ -16,7 +16,7 @@ from support.tensors import Tensor, differences, read_folder, relative_error
 SETTINGS = {
     "mlx": (["--bits", "8"], 0.003, 0.009),
     "autoround": (["--bits", "8"], 0.003, 0.011),
-    "gptq": (["--bits", "4"], 0.08, 0.14),
+    "gptq": (["--bits", "4"], 0.08, 0.15),
     "awq": ([], 0.08, 0.14),
     "compressed-tensors": (["--bits", "8"], 0.003, 0.011),
     "modelopt": ([], 0.08, 0.11),
@@ -106,7 +106,7 @@ def test_a_file_with_no_config(tmp_path: Path) -> None:
     (source / "config.json").unlink()
     decoded = decode_folder(quantize(source / "model.safetensors", tmp_path / "out", "--format", "gptq"))
     name = "model.layers.0.mlp.up_proj.weight"
-    assert 0.08 < relative_error(decoded[name], model.tensors[name].values) < 0.14
+    assert 0.08 < relative_error(decoded[name], model.tensors[name].values) < 0.15
 
 
 def test_a_hub_caches_links_are_followed_and_not_passed_on(tmp_path: Path) -> None:

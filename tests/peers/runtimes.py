@@ -54,7 +54,7 @@ def _in_torch(loaded: tuple[Any, Mapping[str, Any]], tokens: list[int]) -> Array
 
     model, report = loaded
     faults = {kind: sorted(names)[:5] for kind, names in report.items() if names}
-    assert not faults, "transformers would go on with random weights"
+    assert not faults, f"transformers would go on with random weights: {faults}"
     with torch.no_grad():
         return _pick(model(torch.tensor([tokens[:-1]]), use_cache=False).logits[0].float().numpy(), tokens)
 
