@@ -1,7 +1,9 @@
 """Loads a checkpoint strictly in a real runtime, and returns the log-probability of each token after the first."""
 
 import json
+import multiprocessing
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +61,7 @@ def _in_torch(loaded: tuple[Any, Mapping[str, Any]], tokens: list[int]) -> Array
         return _pick(model(torch.tensor([tokens[:-1]]), use_cache=False).logits[0].float().numpy(), tokens)
 
 
-def in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
+def _load_in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.from_pretrained(checkpoint)
@@ -70,6 +72,14 @@ def in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
     dtype = "bfloat16" if method == "compressed-tensors" else "float16"  # what each decodes to
     options = {"dtype": dtype, "device_map": "cpu", "output_loading_info": True}
     return _in_torch(AutoModelForCausalLM.from_pretrained(checkpoint, config=config, **options), tokens)
+
+
+def in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
+    """In a process of its own, because the loaders patch transformers for every later model."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["transformers.models.llama.modeling_llama", "transformers.quantizers"])
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(_load_in_transformers, checkpoint, tokens).result()
 
 
 def in_vllm(checkpoint: Path, tokens: list[int], *options: str) -> Array:
