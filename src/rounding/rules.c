@@ -206,8 +206,7 @@ bm_coding bm_rule_coding(const bm_tile *tile, bm_strip strip, float *steps) {
     const bm_grid *grid = tile->grid;
     bm_coding coding = bm_tile_coding_to_encode(tile, strip, steps);
     bool compressed = grid->rule == BM_RULE_COMPRESSED_TENSORS;
-    bool modelopt_whole = grid->rule == BM_RULE_MODELOPT && grid->scheme.block_rows == 0;
-    if ((compressed && grid->scheme.kind != BM_NVFP4 && !grid->scheme.f32_scales) || modelopt_whole)
+    if (compressed && grid->scheme.kind != BM_NVFP4 && !grid->scheme.f32_scales)
         coding.working_type = grid->input_type;
     coding.zero_point_first = compressed && grid->scheme.kind == BM_UINT;
     if (grid->rule == BM_RULE_MLX && grid->scale_type == BM_F8_E8M0 && grid->input_type == BM_F16) {
