@@ -33,6 +33,10 @@ bool bm_file_open_shared(bm_file *file, const char *path, bm_error *err) {
     return open_regular(file, path, O_RDWR | O_CREAT | O_NOFOLLOW, err);
 }
 
+bool bm_file_open_to_write(bm_file *file, const char *path, bool readable, bm_error *err) {
+    return open_regular(file, path, (readable ? O_RDWR : O_WRONLY) | O_NOFOLLOW, err);
+}
+
 bool bm_file_create(bm_file *file, const char *path, int64_t size, bm_error *err) {
     unlink(path);
     int descriptor = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
@@ -119,9 +123,15 @@ bool bm_read_file(const char *path, int64_t limit, bm_text *contents, bm_error *
 }
 
 bool bm_replace_file(const char *path, const void *data, size_t bytes, bm_error *err) {
+    char ending[32];
+    snprintf(ending, sizeof ending, ".%ld.partial", (long)getpid());
+    return bm_replace_file_by_way_of(path, ending, data, bytes, err);
+}
+
+bool bm_replace_file_by_way_of(const char *path, const char *ending, const void *data, size_t bytes, bm_error *err) {
     bm_arena arena = {0};
     bm_file file = {0};
-    const char *draft = bm_arena_format(&arena, err, "%s.%ld.partial", path, (long)getpid());
+    const char *draft = bm_arena_format(&arena, err, "%s%s", path, ending);
     bool ok = draft && bm_file_create(&file, draft, 0, err) && bm_file_write(&file, 0, data, (int64_t)bytes, err) &&
               bm_file_sync(&file, err) &&
               (rename(draft, path) == 0 || bm_fail_system(err, errno, "%s: cannot replace", path));

@@ -20,6 +20,9 @@ bool bm_file_create(bm_file *file, const char *path, int64_t size, bm_error *err
 /* Opens a file for reading and writing, making it if need be. It does not follow a link. */
 bool bm_file_open_shared(bm_file *file, const char *path, bm_error *err);
 
+/* Opens a file that exists, likewise; for writing only unless `readable`. */
+bool bm_file_open_to_write(bm_file *file, const char *path, bool readable, bm_error *err);
+
 bool bm_file_read(const bm_file *file, int64_t offset, void *data, int64_t bytes, bm_error *err);
 bool bm_file_write(const bm_file *file, int64_t offset, const void *data, int64_t bytes, bm_error *err);
 
@@ -32,6 +35,10 @@ bool bm_read_file(const char *path, int64_t limit, bm_text *contents, bm_error *
 
 /* Writes durably beside `path` and renames, so that `path` is never seen half written. */
 bool bm_replace_file(const char *path, const void *data, size_t bytes, bm_error *err);
+
+/* The same for a caller that is alone in the folder: the draft is `path` + `ending`, so a second try leaves no litter.
+ */
+bool bm_replace_file_by_way_of(const char *path, const char *ending, const void *data, size_t bytes, bm_error *err);
 
 typedef enum bm_path_kind { BM_PATH_ABSENT, BM_PATH_FILE, BM_PATH_FOLDER, BM_PATH_OTHER } bm_path_kind;
 
@@ -51,6 +58,14 @@ bool bm_path_within(const char *path, const char *folder);
 bool bm_path_is_contained(const char *name);
 
 typedef BM_LIST(const char *) bm_names;
+
+/* The list borrows `name`. NULL is a failure that has been reported already. */
+static inline bool bm_names_add(bm_names *names, const char *name, bm_error *err) {
+    const char **place = name ? BM_PUSH(names, err) : NULL;
+    if (place)
+        *place = name;
+    return place != NULL;
+}
 
 /* Appends the entries' names, sorted bytewise. The names live in `arena`. */
 bool bm_list_folder(bm_arena *arena, const char *folder, bm_names *names, bm_error *err);

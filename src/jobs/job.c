@@ -80,7 +80,9 @@ void bitmill_job_cancel(bitmill_job *job) {
 }
 
 static bool has_forward_pass(const bm_call *call) {
-    return call->command->forward_pass || call->options->text;
+    const bm_options *options = call->options;
+    return call->command->forward_pass || options->text || bm_equal(options->rounding, "tuned") ||
+           (bm_equal(options->rounding, "weighted") && !options->stats);
 }
 
 static bool set_up_machine(bm_call *call, bm_kernels *kernels, bm_error *err) {

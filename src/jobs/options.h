@@ -9,6 +9,7 @@ typedef struct bm_options {
     double target_bpw;
     const char *candidates;
     bm_names sets, drops;
+    const char *part;
     bool force;
 
     const char *source, *text, *stats, *prompt;

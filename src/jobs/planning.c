@@ -142,6 +142,21 @@ static bool add_rules(bm_wishes *wishes, const bm_options *options, bm_error *er
     return ok;
 }
 
+static void choose_rounding(bm_wishes *wishes, const bm_options *options) {
+    static const char *const NAMES[] = {[BM_NEAREST] = "nearest",
+                                        [BM_OPTIQ_SEARCH] = "search",
+                                        [BM_SEARCH] = "search",
+                                        [BM_WEIGHTED] = "weighted",
+                                        [BM_TUNED] = "tuned"};
+    bool as_optiq = wishes->optiq_target > 0 && wishes->format->naming == BM_NAMES_MLX;
+    wishes->method = options->text ? BM_TUNED : options->stats ? BM_WEIGHTED : as_optiq ? BM_OPTIQ_SEARCH : BM_NEAREST;
+    for (size_t i = 0; i < BM_COUNT(NAMES); i++)
+        if (bm_equal(options->rounding, NAMES[i]))
+            wishes->method = (bm_method)i;
+    wishes->rounding = NAMES[wishes->method];
+    wishes->calibrated = wishes->method >= BM_WEIGHTED || options->text || options->stats;
+}
+
 static bool take_settings(bm_wishes *wishes, const bm_options *options, bm_error *err) {
     if (options->kv_cache && !wishes->format->kv_scales[0])
         return bm_fail(err, BITMILL_ERROR_USAGE,
@@ -155,7 +170,7 @@ static bool take_settings(bm_wishes *wishes, const bm_options *options, bm_error
     wishes->fp8_kv_cache |= options->kv_cache != NULL;
     wishes->shard_size = options->shard_size ? options->shard_size : wishes->shard_size;
     wishes->ranks = (int)options->tp;
-    wishes->rounding = options->rounding ? options->rounding : "nearest";
+    choose_rounding(wishes, options);
     return true;
 }
 

@@ -1,11 +1,15 @@
 #include "base/quantity.h"
+#include "jobs/forward.h"
 #include "jobs/planning.h"
-#include "mill/mill.h"
+#include "jobs/writing.h"
+#include "mill/folder.h"
 #include "report/plan.h"
 
 /* Of the source, for each thread, from a warm cache. A slow disk or network adds to it; progress then shows the rate.
  */
 #define BYTES_PER_SECOND 1.5e9
+
+#define SEARCH_SLOWDOWN 15
 
 static void announce(const bm_plan *plan, const bm_machine *machine) {
     const bm_store *store = plan->source->store;
@@ -13,36 +17,54 @@ static void announce(const bm_plan *plan, const bm_machine *machine) {
     for (size_t i = 0; i < store->files.count; i++)
         bytes += store->files.items[i].size;
     int threads = bm_pool_size(machine->pool);
-    bm_note(machine->observer,
-            "%s to %s of %s: %s rounding, %s; %d thread%s on %s kernels, about %s if the %s keeps up",
+    double seconds =
+        (double)bytes / BYTES_PER_SECOND / threads * (plan->wishes->method == BM_NEAREST ? 1 : SEARCH_SLOWDOWN);
+    bm_note(machine->observer, "%s to %s of %s: %s rounding%s; %d thread%s on %s kernels, %s %s if the %s keeps up",
             bm_show_size(bytes).text, bm_show_size(plan->file_bytes).text, plan->format->name, plan->wishes->rounding,
-            plan->wishes->allocator ? "optiq allocator" : "no allocator", threads, threads == 1 ? "" : "s",
-            machine->kernels->name, bm_show_seconds((double)bytes / BYTES_PER_SECOND / threads).text,
+            plan->wishes->allocator ? ", optiq allocator" : "", threads, threads == 1 ? "" : "s",
+            machine->kernels->name, seconds < 1 ? "under" : "about", bm_show_seconds(seconds < 1 ? 1 : seconds).text,
             bm_store_is_remote(store) ? "network" : "disk");
 }
 
+/* Statistics are gathered only if the rounding or a scale needs them. */
+static bool needs_statistics(const bm_plan *plan) {
+    bool needs = plan->wishes->method >= BM_WEIGHTED;
+    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
+        needs |= bm_item_is_cache_scale(item) || (item->encoding.grid.scheme.activations == BM_ACTIVATIONS_STATIC &&
+                                                  !bm_item_inherits_input_scale(item));
+    return needs && plan->wishes->calibrated;
+}
+
 static bool write_out(const bm_plan *plan, const bm_call *call, bm_error *err) {
-    bm_mill *mill = bm_mill_new(plan, &call->machine, err);
-    if (mill)
-        announce(plan, &call->machine);
-    bm_output *output = mill ? bm_output_begin(plan, call->output, call->options->force, err) : NULL;
-    bool ok = output && bm_mill_run(mill, output, err);
-    bm_mill_free(mill);
-    ok = ok && bm_output_finish(output, err);
-    bm_output_close(output);
+    bm_writing writing = {0};
+    bm_statistics *statistics = NULL;
+    announce(plan, &call->machine);
+    if (plan->wishes->method == BM_TUNED)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "this build has no tuned rounding; pass --rounding weighted");
+    bool ok = (!needs_statistics(plan) || (statistics = bm_call_statistics(call, plan->source, err))) &&
+              bm_writing_begin(&writing, call, plan, err);
+    writing.milling.statistics = statistics;
+    ok = ok && bm_writing_complete(&writing, call, err);
+    bm_writing_end(&writing, ok ? NULL : err);
+    bm_statistics_close(statistics);
     return ok;
+}
+
+static bool check_part(const bm_call *call, const bm_wishes *wishes, bm_error *err) {
+    int part = 0, parts = 1;
+    return bm_call_part(call, &part, &parts, err) &&
+           (parts == 1 || wishes->method != BM_TUNED ||
+            bm_fail(err, BITMILL_ERROR_USAGE,
+                    "tuned rounding takes the layers in order, so it cannot be run in parts; run "
+                    "`bitmill calibrate`, and give its file to each part with --stats"));
 }
 
 static bool run(bm_call *call, bm_error *err) {
     bm_planning planning = {0};
-    bool ok = bm_planning_open(&planning, call, err) &&
-              bm_output_check(call->output, planning.source->store, call->options->force, err) &&
+    bool ok = bm_planning_open(&planning, call, err) && check_part(call, &planning.wishes, err) &&
+              bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
               bm_planning_plan(&planning, call, err) && bm_report_plan(planning.plan, call->result, err) &&
               write_out(planning.plan, call, err);
-    if (ok) {
-        bm_json_put_string(call->result, "kernels", call->machine.kernels->name);
-        bm_report_output(planning.plan, call->output, call->result);
-    }
     bm_planning_free(&planning);
     return ok;
 }

@@ -2,13 +2,17 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "base/system.h"
 #include "mill/schedule.h"
 
 #include <stdlib.h>
 
-/* Beyond these, larger reads and writes gain nothing. */
+/* Larger reads and writes gain nothing; below the fair size, scattered ones cost more than a thread brings. */
 #define MOST_STAGING (32 * BM_MIB)
+#define FAIR_STAGING (4 * BM_MIB)
 #define LEAST_STAGING (256 * BM_KIB)
+
+#define SECONDS_BETWEEN_RECORDS 2.0
 
 /* What is known of the items that share a tensor scale. */
 typedef struct scale_group {
@@ -16,154 +20,183 @@ typedef struct scale_group {
     float measure;
 } scale_group;
 
-struct bm_mill {
-    const bm_plan *plan;
-    const bm_machine *machine;
+typedef struct mill {
+    const bm_milling *milling;
+    bm_output *output;
     bm_allowance allowance;
     bm_schedule schedule;
     int worker_count;
     bm_worker *workers;
 
-    pthread_mutex_t lock; /* guards what follows; taken twice a piece, and only for items that are measured */
+    pthread_mutex_t lock; /* guards `groups` and `failed`; taken once a piece, and only for items that are measured */
     pthread_cond_t measured;
     scale_group *groups; /* by the index of their leader */
     bool failed;
-};
+
+    pthread_mutex_t recording; /* guards `recorded_at`; no thread waits for it */
+    double recorded_at;
+} mill;
 
 static int64_t worker_bytes(const bm_plan *plan, bm_allowance allowance) {
-    int64_t bytes[BM_BUFFER_KINDS] = {0};
+    int64_t bytes[BM_BUFFER_KINDS] = {0}, total = 0;
     for (size_t i = 0; i < plan->items.count; i++)
-        bm_piece_needs(&plan->items.items[i], allowance, bytes);
-    /* A reader has several buffers, and different matrices may stretch different ones. */
-    return bytes[BM_VALUES_BUFFER] + bytes[BM_TILE_BUFFER] + bytes[BM_STAGING_BUFFER] + 2 * bytes[BM_READER_BUFFERS];
+        bm_piece_needs(plan, &plan->items.items[i], allowance, bytes);
+    for (int kind = 0; kind < BM_BUFFER_KINDS; kind++)
+        total += bytes[kind];
+    /* A reader has several buffers, which different matrices may stretch; and the allocator does not always return a
+     * buffer that was outgrown. */
+    total += bytes[BM_READER_BUFFERS];
+    return total + total / 4 + 1;
 }
 
-/* Buffers shrink first, and then the number of threads. */
-static bool fit_memory(bm_mill *mill, bm_error *err) {
-    const bm_plan *plan = mill->plan;
+/* Buffers shrink to a fair size, then the threads grow fewer, and then the last one's buffers shrink on. */
+static bool fit_memory(const bm_plan *plan, const bm_machine *machine, bm_allowance *allowance, int *workers,
+                       bm_error *err) {
     /* The schedule, and at the end the index. */
     int64_t fixed =
         (int64_t)(plan->items.count * (4 * sizeof(bm_step) + sizeof(scale_group)) + plan->tensors.count * 256);
-    int64_t room = bm_machine_room(mill->machine) - fixed, each = 0;
-    int threads = bm_pool_size(mill->machine->pool);
+    int64_t room = bm_machine_room(machine) - fixed, each = 0;
+    int threads = bm_pool_size(machine->pool);
     for (int64_t staging = MOST_STAGING; staging >= LEAST_STAGING; staging /= 2) {
-        mill->allowance = (bm_allowance){.staging = staging, .window = staging / 2};
-        each = worker_bytes(plan, mill->allowance);
-        each += each / 4 + 1; /* the allocator does not always return a buffer that was outgrown */
-        if (each <= room / threads)
+        *allowance = (bm_allowance){.staging = staging, .window = staging / 2};
+        each = worker_bytes(plan, *allowance);
+        if (each <= room / threads || (staging <= FAIR_STAGING && each <= room))
             break;
     }
-    mill->worker_count = (int)bm_max(1, bm_min(threads, room / each));
-    return each <= room || bm_machine_require(mill->machine, fixed + each, "writing this model", err);
+    *workers = (int)bm_max(1, bm_min(threads, room / each));
+    return each <= room || bm_machine_require(machine, fixed + each, "writing this model", err);
 }
 
-static bool make_workers(bm_mill *mill, bm_error *err) {
-    if (!(mill->workers = bm_allocate_zeroed(mill->worker_count, sizeof *mill->workers, err)))
+bool bm_mill_check(const bm_plan *plan, const bm_machine *machine, bm_error *err) {
+    bm_allowance allowance;
+    int workers = 0;
+    return fit_memory(plan, machine, &allowance, &workers, err);
+}
+
+static bool prepare(mill *work, bm_error *err) {
+    const bm_milling *milling = work->milling;
+    const bm_plan *plan = milling->plan;
+    bm_span span = bm_span_of_part(plan, milling->part, milling->parts);
+    span.first = bm_min(span.end, bm_max(span.first, bm_output_progress(work->output).row));
+    if (!fit_memory(plan, milling->machine, &work->allowance, &work->worker_count, err) ||
+        !bm_schedule_make(&work->schedule, plan, span, work->allowance, err) ||
+        !(work->groups = bm_allocate_zeroed((int64_t)plan->items.count, sizeof *work->groups, err)) ||
+        !(work->workers = bm_allocate_zeroed(work->worker_count, sizeof *work->workers, err)))
         return false;
-    for (int i = 0; i < mill->worker_count; i++) {
-        bm_worker *worker = &mill->workers[i];
-        worker->plan = mill->plan;
-        worker->kernels = mill->machine->kernels;
-        if (!(worker->reader = bm_reader_new(mill->plan->source->store, worker->kernels, mill->allowance.window, err)))
+    for (size_t i = 0; i < work->schedule.steps.count; i++) {
+        const bm_step *step = &work->schedule.steps.items[i];
+        work->groups[step->item->leader].unmeasured += step->measures ? step->tasks : 0;
+    }
+    for (int i = 0; i < work->worker_count; i++) {
+        work->workers[i] = (bm_worker){.plan = plan,
+                                       .output = work->output,
+                                       .kernels = milling->machine->kernels,
+                                       .statistics = milling->statistics};
+        if (!(work->workers[i].reader =
+                  bm_reader_new(plan->source->store, milling->machine->kernels, work->allowance.window, err)))
             return false;
     }
     return true;
 }
 
-bm_mill *bm_mill_new(const bm_plan *plan, const bm_machine *machine, bm_error *err) {
-    bm_mill *mill = bm_allocate_zeroed(1, sizeof *mill, err);
-    if (!mill)
-        return NULL;
-    mill->plan = plan;
-    mill->machine = machine;
-    pthread_mutex_init(&mill->lock, NULL);
-    pthread_cond_init(&mill->measured, NULL);
-    if (fit_memory(mill, err) && make_workers(mill, err) &&
-        bm_schedule_make(&mill->schedule, plan, mill->allowance, err) &&
-        (mill->groups = bm_allocate_zeroed((int64_t)plan->items.count, sizeof *mill->groups, err)))
-        return mill;
-    bm_mill_free(mill);
-    return NULL;
-}
-
-void bm_mill_free(bm_mill *mill) {
-    if (!mill)
-        return;
-    for (int i = 0; mill->workers && i < mill->worker_count; i++) {
-        bm_reader_free(mill->workers[i].reader);
-        for (int kind = 0; kind < BM_READER_BUFFERS; kind++)
-            free(mill->workers[i].buffers[kind].data);
-    }
-    pthread_cond_destroy(&mill->measured);
-    pthread_mutex_destroy(&mill->lock);
-    free(mill->workers);
-    free(mill->groups);
-    free(mill->schedule.steps.items);
-    free(mill);
-}
-
-/* Progress counts the source's bytes. */
-static int64_t row_cost(const bm_item *item) {
-    return bm_max(1, bm_weight_share(item->weight, item->slabs->cols));
-}
-
-static bool measure_piece(bm_mill *mill, bm_worker *worker, const bm_piece *piece, bm_error *err) {
-    scale_group *group = &mill->groups[piece->item->leader];
+static bool measure_piece(mill *work, bm_worker *worker, const bm_piece *piece, bm_error *err) {
+    scale_group *group = &work->groups[piece->item->leader];
     float measure = 0;
     bool ok = bm_piece_measure(worker, piece, &measure, err);
-    pthread_mutex_lock(&mill->lock);
+    pthread_mutex_lock(&work->lock);
     group->measure = measure > group->measure ? measure : group->measure;
-    mill->failed |= !ok;
+    work->failed |= !ok;
     if (!--group->unmeasured || !ok)
-        pthread_cond_broadcast(&mill->measured);
-    pthread_mutex_unlock(&mill->lock);
+        pthread_cond_broadcast(&work->measured);
+    pthread_mutex_unlock(&work->lock);
     return ok;
 }
 
 /* Tasks start in order, so those that measure the group are running or done. False if one of them failed. */
-static bool await_measure(bm_mill *mill, const bm_item *item, float *measure) {
-    const scale_group *group = &mill->groups[item->leader];
-    pthread_mutex_lock(&mill->lock);
-    while (group->unmeasured && !mill->failed)
-        pthread_cond_wait(&mill->measured, &mill->lock);
-    bool ok = !mill->failed;
+static bool await_measure(mill *work, const bm_item *item, float *measure) {
+    const scale_group *group = &work->groups[item->leader];
+    pthread_mutex_lock(&work->lock);
+    while (group->unmeasured && !work->failed)
+        pthread_cond_wait(&work->measured, &work->lock);
+    bool ok = !group->unmeasured && !work->failed;
     *measure = group->measure;
-    pthread_mutex_unlock(&mill->lock);
+    pthread_mutex_unlock(&work->lock);
     return ok;
 }
 
-static bool run_task(void *context, int64_t task, int worker, bm_error *err) {
-    bm_mill *mill = context;
-    bm_piece piece;
-    float measure = 0;
-    if (bm_schedule_task(&mill->schedule, task, &piece)->measures)
-        return measure_piece(mill, &mill->workers[worker], &piece, err) &&
-               bm_progress_add(mill->machine->observer, 0, err);
-    if (bm_item_needs_measure(piece.item) && !await_measure(mill, piece.item, &measure))
-        return true; /* the task that failed reports it */
-    return bm_piece_write(&mill->workers[worker], &piece, measure, err) &&
-           bm_progress_add(mill->machine->observer, piece.count * row_cost(piece.item), err);
+/* No worker is behind the last task that it began, so all before the earliest of those are done. */
+static bool record(mill *work, bm_error *err) {
+    int64_t earliest = INT64_MAX;
+    for (int i = 0; i < work->worker_count; i++)
+        earliest = bm_min(earliest, atomic_load(&work->workers[i].task));
+    bm_progress_record progress = bm_output_progress(work->output);
+    progress.row = bm_schedule_row(&work->schedule, earliest);
+    return bm_output_record(work->output, progress, err);
 }
 
-bool bm_mill_run(bm_mill *mill, const bm_output *output, bm_error *err) {
-    int64_t cost = 0, rounded_again = 0;
-    for (size_t i = 0; i < mill->schedule.steps.count; i++) {
-        const bm_step *step = &mill->schedule.steps.items[i];
-        if (step->measures)
-            mill->groups[step->item->leader].unmeasured += step->tasks;
-        else
-            cost += bm_item_rows(step->item) * row_cost(step->item);
-    }
-    for (int i = 0; i < mill->worker_count; i++)
-        mill->workers[i].output = output;
-    bm_progress_start(mill->machine->observer, "writing", "bytes", cost);
-    if (!bm_pool_run_on(mill->machine->pool, mill->worker_count, mill->schedule.tasks, run_task, mill, err))
+static bool record_if_due(mill *work, bm_error *err) {
+    if (pthread_mutex_trylock(&work->recording) != 0)
+        return true;
+    bool due = bm_seconds() - work->recorded_at >= SECONDS_BETWEEN_RECORDS, ok = !due || record(work, err);
+    if (due)
+        work->recorded_at = bm_seconds();
+    pthread_mutex_unlock(&work->recording);
+    return ok;
+}
+
+static bool run_task(void *context, int64_t task, int index, bm_error *err) {
+    mill *work = context;
+    bm_worker *worker = &work->workers[index];
+    bm_observer *observer = work->milling->machine->observer;
+    bm_piece piece;
+    float measure = 0;
+    if (worker->stalled)
+        return true;
+    atomic_store(&worker->task, task);
+    if (bm_schedule_task(&work->schedule, task, &piece)->measures)
+        return measure_piece(work, worker, &piece, err) && bm_progress_add(observer, 0, err);
+    if (!piece.count)
+        return true;
+    bool placed = work->milling->placed && bm_placed_has(work->milling->placed, piece.item, piece.slab);
+    worker->stalled = !placed && bm_item_needs_measure(piece.item) && !await_measure(work, piece.item, &measure);
+    if (worker->stalled)
+        return true; /* the task that failed reports it */
+    return (placed ? bm_piece_write_input_scale(worker, &piece, err) : bm_piece_write(worker, &piece, measure, err)) &&
+           bm_progress_add(observer, piece.count * bm_row_cost(piece.item), err) && record_if_due(work, err);
+}
+
+static bool run(mill *work, bm_error *err) {
+    const bm_machine *machine = work->milling->machine;
+    int64_t rounded_again = 0;
+    bm_error ignored;
+    bm_progress_start(machine->observer, "writing", "bytes", work->schedule.bytes);
+    work->recorded_at = bm_seconds();
+    if (!bm_pool_run_on(machine->pool, work->worker_count, work->schedule.tasks, run_task, work, err)) {
+        record(work, &ignored);
         return false;
-    for (int i = 0; i < mill->worker_count; i++)
-        rounded_again += mill->workers[i].rows_rounded_again;
+    }
+    for (int i = 0; i < work->worker_count; i++)
+        rounded_again += work->workers[i].rows_rounded_again;
     if (rounded_again)
-        bm_warn(mill->machine->observer,
-                "%s rows were rounded again, because %s cannot hold their scales or zero points",
-                bm_show_count(rounded_again).text, mill->plan->format->name);
+        bm_warn(machine->observer, "%s rows were rounded again, because %s cannot hold their scales or zero points",
+                bm_show_count(rounded_again).text, work->milling->plan->format->name);
     return true;
+}
+
+bool bm_mill_run(const bm_milling *milling, bm_output *output, bm_error *err) {
+    mill work = {.milling = milling,
+                 .output = output,
+                 .lock = PTHREAD_MUTEX_INITIALIZER,
+                 .measured = PTHREAD_COND_INITIALIZER,
+                 .recording = PTHREAD_MUTEX_INITIALIZER};
+    bool ok = bm_output_progress(output).done || (prepare(&work, err) && run(&work, err));
+    for (int i = 0; work.workers && i < work.worker_count; i++)
+        bm_worker_free(&work.workers[i]);
+    pthread_cond_destroy(&work.measured);
+    pthread_mutex_destroy(&work.lock);
+    pthread_mutex_destroy(&work.recording);
+    free(work.workers);
+    free(work.groups);
+    free(work.schedule.steps.items);
+    return ok;
 }

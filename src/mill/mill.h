@@ -2,13 +2,20 @@
 #pragma once
 
 #include "base/machine.h"
+#include "engine/statistics.h"
 #include "mill/output.h"
+#include "mill/placed.h"
 
-typedef struct bm_mill bm_mill;
+typedef struct bm_milling {
+    const bm_plan *plan;
+    const bm_machine *machine;
+    int part, parts;                 /* this run's, from 0, of how many */
+    const bm_statistics *statistics; /* for weighted rounding and for activation and cache scales; may be NULL */
+    const bm_placed *placed;         /* matrices that are already written; may be NULL */
+} bm_milling;
 
-/* Fails, saying what it needs, if the work cannot fit in memory. The plan and the machine outlive it. */
-bm_mill *bm_mill_new(const bm_plan *plan, const bm_machine *machine, bm_error *err);
-void bm_mill_free(bm_mill *mill);
+/* Fails, saying what it needs, if the work cannot fit in memory. */
+bool bm_mill_check(const bm_plan *plan, const bm_machine *machine, bm_error *err);
 
-/* Writes every tensor. */
-bool bm_mill_run(bm_mill *mill, const bm_output *output, bm_error *err);
+/* Writes this part's tensors, from where its journal left off, and records its progress every few seconds. */
+bool bm_mill_run(const bm_milling *milling, bm_output *output, bm_error *err);

@@ -1,27 +1,43 @@
-/* The folder that a plan is written into. Until it is finished it holds a marker, and its weights have other names, so
- * that nothing in it looks whole. */
+/* The folder that a plan is written into, by one run or by several parts. Until it is finished it holds a journal, and
+ * its weights have other names and no headers, so that nothing in it looks whole. */
 #pragma once
 
 #include "format/packing.h"
+#include "mill/journal.h"
 #include "plan/plan.h"
 
 typedef struct bm_output bm_output;
 
-/* The checks that need no plan: the folder is apart from the source, and is new, empty, unfinished or `force`d. */
-bool bm_output_check(const char *folder, const bm_store *source, bool force, bm_error *err);
+typedef struct bm_destination {
+    const char *folder;
+    bool force;
+    int part, parts; /* this run's, from 0, of how many */
+    bm_digest job;
+} bm_destination;
 
-/* Checks free disk, clears what was there, and makes the weight files with their headers. The plan outlives it. */
-bm_output *bm_output_begin(const bm_plan *plan, const char *folder, bool force, bm_error *err);
+/* Takes up the same job if the folder holds it unfinished. Otherwise checks free disk, clears what was there and makes
+ * the weight files. The plan and the destination outlive it. */
+bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destination, bm_error *err);
 
-/* `offset` counts from the tensor's start. Any number of threads may write. */
-bool bm_output_write(const bm_output *output, int32_t tensor, int64_t offset, const void *data, int64_t bytes,
-                     bm_error *err);
+/* How far this part has durably come. */
+bm_progress_record bm_output_progress(const bm_output *output);
+
+/* `offset` counts from the tensor's start. Any number of threads may write, and one at a time may record. */
+bool bm_output_write(bm_output *output, int32_t tensor, int64_t offset, const void *data, int64_t bytes, bm_error *err);
 
 /* Some packed rows of an item. The parts that are not divided by rows go with its first. */
-bool bm_output_write_packed(const bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err);
+bool bm_output_write_packed(bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err);
 
-/* Makes the data durable, adds the side files and manifests, and last the index and config. */
-bool bm_output_finish(bm_output *output, bm_error *err);
+/* Reading back, for a job of one part only. */
+bool bm_output_read(const bm_output *output, int32_t tensor, int64_t offset, void *data, int64_t bytes, bm_error *err);
+bool bm_output_read_packed(const bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err);
 
-/* Removes all that was written, unless the output was finished. */
-void bm_output_close(bm_output *output);
+/* Makes all that was written durable, and then records that it was. */
+bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *err);
+
+/* Records this part as done. The last part to do so adds the headers, side files and manifests, and last of all the
+ * index and config; `*complete` says whether that was this one. */
+bool bm_output_finish(bm_output *output, bool *complete, bm_error *err);
+
+/* An unfinished output stays to be taken up again, unless `abandon` says that its job can never succeed. */
+void bm_output_close(bm_output *output, bool abandon);

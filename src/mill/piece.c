@@ -3,9 +3,11 @@
 #include "base/sizes.h"
 #include "format/packing.h"
 #include "rounding/nearest.h"
+#include "rounding/search.h"
 #include "source/decoder.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 enum {
     TILE_WEIGHTS = 32 * 1024,
@@ -18,8 +20,10 @@ enum {
 #define F16_OVERFLOW 65520.0F
 #define BF16_OVERFLOW 0x1.FFp127F
 
-/* What is stored for a static activation scale that no data informed. NVIDIA's own data-free recipes use it. */
-#define DATA_FREE_INPUT_SCALE 1.0F
+/* What is stored for an activation or cache scale that no data informed. NVIDIA's own data-free recipes use it. */
+#define DATA_FREE_SCALE 1.0F
+
+#define E4M3_LARGEST 448.0F
 
 static bool is_packed(const bm_item *item) {
     return bm_scheme_is_packed(item->encoding.grid.scheme);
@@ -29,12 +33,14 @@ static bm_packed packed_rows(const bm_item *item, int64_t first, int64_t count) 
     return (bm_packed){&item->encoding, bm_item_rows(item), item->slabs->cols, first, count, {0}};
 }
 
-bm_cuts bm_cuts_for(const bm_item *item, bm_allowance allowance) {
+bm_cuts bm_cuts_for(const bm_plan *plan, const bm_item *item, bm_allowance allowance) {
     const bm_encoding *encoding = &item->encoding;
     int64_t rows = bm_max(1, item->slabs->rows), cols = item->slabs->cols;
     bool plain = encoding->grid.scheme.kind == BM_PLAIN, strided = is_packed(item) && bm_encoding_is_strided(encoding);
     int64_t alignment = is_packed(item) ? bm_row_alignment(encoding) : bm_max(1, encoding->grid.scheme.block_rows);
     int64_t unit = strided ? bm_max(1, encoding->grid.scheme.block_rows) : alignment;
+    if (item->action == BM_ROUND && plan->wishes->method != BM_NEAREST && unit % BM_PANEL_ROWS)
+        unit *= BM_PANEL_ROWS;
     bm_cuts cuts = {.tile = bm_round_up(bm_max(1, (plain ? PLAIN_TILE_WEIGHTS : TILE_WEIGHTS) / cols), unit)};
     cuts.pack = strided ? bm_round_up(bm_max(STRIDED_PACK_ROWS, cuts.tile), alignment) : cuts.tile;
     int64_t wanted =
@@ -51,6 +57,7 @@ static void own_needs(const bm_item *item, bm_cuts cuts, int64_t bytes[BM_READER
     int64_t rows = item->slabs->rows, cols = item->slabs->cols, weights = bm_min(cuts.tile, rows) * cols;
     bm_packed packed = packed_rows(item, 0, bm_min(cuts.piece, rows));
     bytes[BM_VALUES_BUFFER] = weights * (int64_t)sizeof(float);
+    bytes[BM_IMPORTANCE_BUFFER] = cols * (int64_t)sizeof(float);
     bytes[BM_TILE_BUFFER] = grid->scheme.kind == BM_PLAIN ? 0 : bm_tile_bytes(grid, bm_min(cuts.pack, rows), cols);
     if (item->action == BM_REPACK)
         bytes[BM_TILE_BUFFER] = bm_max(
@@ -59,10 +66,17 @@ static void own_needs(const bm_item *item, bm_cuts cuts, int64_t bytes[BM_READER
         is_packed(item) ? bm_packed_bytes(&packed) : weights * bm_dtype_bits(item->encoding.parts[0].dtype) / 8;
 }
 
-void bm_piece_needs(const bm_item *item, bm_allowance allowance, int64_t bytes[BM_BUFFER_KINDS]) {
+void bm_worker_free(bm_worker *worker) {
+    bm_reader_free(worker->reader);
+    for (int kind = 0; kind < BM_READER_BUFFERS; kind++)
+        free(worker->buffers[kind].data);
+}
+
+void bm_piece_needs(const bm_plan *plan, const bm_item *item, bm_allowance allowance, int64_t bytes[BM_BUFFER_KINDS]) {
     int64_t own[BM_BUFFER_KINDS];
-    own_needs(item, bm_cuts_for(item, allowance), own);
-    own[BM_READER_BUFFERS] = item->action == BM_COPY ? 0 : bm_reader_bytes(item->slabs, allowance.window);
+    own_needs(item, bm_cuts_for(plan, item, allowance), own);
+    own[BM_READER_BUFFERS] =
+        item->action == BM_COPY || bm_item_is_cache_scale(item) ? 0 : bm_reader_bytes(item->slabs, allowance.window);
     for (int kind = 0; kind < BM_BUFFER_KINDS; kind++)
         bytes[kind] = bm_max(bytes[kind], own[kind]);
 }
@@ -95,13 +109,40 @@ static bool fail_too_large(const bm_worker *worker, const bm_piece *piece, const
 
 /* ---- Codes ---- */
 
+static bool round_values(const bm_worker *worker, bm_dtype exact_in, float peak, bm_tile *tile) {
+    bm_method method = worker->plan->wishes->method;
+    if (method == BM_NEAREST || method == BM_OPTIQ_SEARCH)
+        return (method == BM_NEAREST ? bm_round_nearest : bm_round_optiq)(worker->kernels, values_of(worker), exact_in,
+                                                                          peak, tile);
+    return bm_round_search(worker->kernels, values_of(worker), exact_in, peak, worker->importance, tile);
+}
+
+/* Where mlx-lm splits a matrix by head, the halves read other inputs than it does. */
+static bool load_importance(bm_worker *worker, const bm_piece *piece, bm_error *err) {
+    const bm_item *item = piece->item;
+    const bm_module *module = &item->weight->module;
+    float *importance = worker->buffers[BM_IMPORTANCE_BUFFER].data;
+    bool weighted = worker->statistics && worker->plan->wishes->method >= BM_WEIGHTED && item->action == BM_ROUND &&
+                    !(module->mlx_paths[1] && item->rank == 3);
+    worker->importance = weighted ? importance : NULL;
+    return !weighted ||
+           bm_statistics_importance(worker->statistics, module, item->expert + (int32_t)piece->slab, importance, err);
+}
+
+static float input_scale_of(const bm_worker *worker, const bm_item *item) {
+    float peak = worker->statistics ? bm_statistics_input_peak(worker->statistics, &item->weight->module) : 0;
+    return peak > 0 && item->encoding.grid.scheme.activations == BM_ACTIVATIONS_STATIC
+               ? bm_grid_input_scale(&item->encoding.grid, peak)
+               : DATA_FREE_SCALE;
+}
+
 static bool round_rows(bm_worker *worker, const bm_piece *piece, int64_t first, float measure, bm_tile *tile,
                        bm_error *err) {
     const bm_matrix *slab = slab_of(piece);
     bm_scheme stored = bm_matrix_origin(slab)->encoding.grid.scheme;
     bm_dtype exact_in = stored.kind == BM_PLAIN && slab->stored && slab->addend == 0 ? stored.dtype : BM_F32;
     return bm_read_values(worker->reader, slab, first, tile->rows, values_of(worker), NULL, err) &&
-           (bm_round_nearest(worker->kernels, values_of(worker), exact_in, measure, tile) ||
+           (round_values(worker, exact_in, measure, tile) ||
             fail_too_large(worker, piece, "scales in ", tile->grid->scale_type, err));
 }
 
@@ -125,8 +166,7 @@ static bool read_codes(bm_worker *worker, const bm_piece *piece, int64_t first, 
     tile->grid = &slab->stored->encoding.grid;
     if (!bm_read_codes(worker->reader, slab, first, tile, err))
         return false;
-    if (tile->grid->scheme.activations != BM_ACTIVATIONS_STATIC)
-        tile->input_scale = DATA_FREE_INPUT_SCALE;
+
     return isfinite(bm_tile_decode(worker->kernels, tile, values_of(worker))) ||
            bm_read_values(worker->reader, slab, first, tile->rows, values_of(worker), NULL, err);
 }
@@ -165,11 +205,11 @@ static bool fill_tile(bm_worker *worker, const bm_piece *piece, int64_t first, i
     *tile = bm_tile_at(worker->buffers[BM_TILE_BUFFER].data, &item->encoding.grid, rows, item->slabs->cols);
     for (int64_t row = 0; row < rows; row += piece->cuts.tile) {
         bm_tile part = bm_tile_rows(tile, row, bm_min(piece->cuts.tile, rows - row));
-        part.input_scale = DATA_FREE_INPUT_SCALE;
+
         if (!(item->action == BM_REPACK ? repack_rows : round_rows)(worker, piece, first + row, measure, &part, err))
             return false;
         tile->tensor_scale = part.tensor_scale;
-        tile->input_scale = part.input_scale;
+        tile->input_scale = bm_item_inherits_input_scale(item) ? part.input_scale : input_scale_of(worker, item);
     }
     return true;
 }
@@ -259,8 +299,33 @@ static bool write_plain(bm_worker *worker, const bm_piece *piece, float measure,
     return true;
 }
 
+/* ---- Single numbers ---- */
+
+static bool write_number(bm_worker *worker, const bm_item *item, int part, float value, bm_error *err) {
+    bm_dtype dtype = item->encoding.parts[part].dtype;
+    uint8_t bytes[sizeof value];
+    worker->kernels->narrow[dtype](&value, bytes, 1);
+    return bm_output_write(worker->output, item->tensors[part], 0, bytes, bm_dtype_bytes(dtype), err);
+}
+
+bool bm_piece_write_input_scale(bm_worker *worker, const bm_piece *piece, bm_error *err) {
+    int part = bm_encoding_find(&piece->item->encoding, BM_INPUT_SCALE);
+    return part < 0 || piece->slab || piece->first ||
+           write_number(worker, piece->item, part, input_scale_of(worker, piece->item), err);
+}
+
+static bool write_cache_scale(bm_worker *worker, const bm_item *item, bm_error *err) {
+    float peaks[2] = {0};
+    if (worker->statistics)
+        bm_statistics_cache_peaks(worker->statistics, item->weight->module.layer, &peaks[0], &peaks[1]);
+    float peak = peaks[item->action == BM_VALUE_SCALE];
+    return write_number(worker, item, 0, peak > 0 ? peak / E4M3_LARGEST : DATA_FREE_SCALE, err);
+}
+
 bool bm_piece_write(bm_worker *worker, const bm_piece *piece, float measure, bm_error *err) {
-    return reserve(worker, piece, err) &&
+    if (bm_item_is_cache_scale(piece->item))
+        return write_cache_scale(worker, piece->item, err);
+    return reserve(worker, piece, err) && load_importance(worker, piece, err) &&
            (is_packed(piece->item) ? write_packed : write_plain)(worker, piece, measure, err);
 }
 

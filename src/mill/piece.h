@@ -2,10 +2,11 @@
 #pragma once
 
 #include "base/machine.h"
+#include "engine/statistics.h"
 #include "mill/output.h"
 #include "source/reader.h"
 
-/* How an item's rows are cut up. Each is a multiple of the one before. The bytes written depend on none of them. */
+/* How an item's rows are cut up. A piece is a multiple of a pack. The bytes written depend on none of them. */
 typedef struct bm_cuts {
     int64_t tile;  /* read and rounded at once, within the cache */
     int64_t pack;  /* packed at once */
@@ -17,22 +18,30 @@ typedef struct bm_allowance {
     int64_t staging, window;
 } bm_allowance;
 
-bm_cuts bm_cuts_for(const bm_item *item, bm_allowance allowance);
+/* Only `piece` depends on the allowance. */
+bm_cuts bm_cuts_for(const bm_plan *plan, const bm_item *item, bm_allowance allowance);
 
 /* A thread's buffers. They grow to the largest item's needs, and so each to its own largest. */
-enum { BM_VALUES_BUFFER, BM_TILE_BUFFER, BM_STAGING_BUFFER, BM_READER_BUFFERS, BM_BUFFER_KINDS };
+enum { BM_VALUES_BUFFER, BM_TILE_BUFFER, BM_STAGING_BUFFER, BM_IMPORTANCE_BUFFER, BM_READER_BUFFERS, BM_BUFFER_KINDS };
 
 /* Raises each of `bytes` to what this item needs. */
-void bm_piece_needs(const bm_item *item, bm_allowance allowance, int64_t bytes[BM_BUFFER_KINDS]);
+void bm_piece_needs(const bm_plan *plan, const bm_item *item, bm_allowance allowance, int64_t bytes[BM_BUFFER_KINDS]);
 
 typedef struct bm_worker {
     const bm_plan *plan;
-    const bm_output *output;
+    bm_output *output;
+    const bm_statistics *statistics; /* may be NULL */
     const bm_kernels *kernels;
     bm_reader *reader;
     bm_buffer buffers[BM_READER_BUFFERS];
     int64_t rows_rounded_again; /* of those that were to keep their codes */
+    const float *importance;    /* of the columns of the piece in hand; NULL to count all alike */
+    atomic_int_fast64_t task;   /* the last that it began */
+    bool stalled;               /* it gave up that task, because another failed */
 } bm_worker;
+
+/* Frees its reader and buffers. */
+void bm_worker_free(bm_worker *worker);
 
 typedef struct bm_piece {
     const bm_item *item;
@@ -48,3 +57,6 @@ bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, float *measure, 
 
 /* `measure` is the largest of all that share the item's tensor scale. */
 bool bm_piece_write(bm_worker *worker, const bm_piece *piece, float measure, bm_error *err);
+
+/* For rows that are written already: only the item's input scale, if it has one and the piece is its first. */
+bool bm_piece_write_input_scale(bm_worker *worker, const bm_piece *piece, bm_error *err);

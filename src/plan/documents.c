@@ -102,7 +102,7 @@ static size_t list_entries(const bm_plan *plan, bm_entry *entries) {
         const bm_item *item = &plan->items.items[i];
         const bm_module *module = &item->weight->module;
         bool as_stored = item->encoding.grid.scheme.kind == BM_PLAIN && !module->mlx_paths[1];
-        if (module->is_matrix)
+        if (module->is_matrix && !bm_item_is_cache_scale(item))
             entries[count++] =
                 (bm_entry){.name = item->name,
                            .module = module,

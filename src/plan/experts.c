@@ -80,6 +80,7 @@ static bool add_one(const block *all, const bm_weight *weight, int32_t expert, b
     bm_matrix slab = bm_weight_matrix(weight, module->stack ? expert : 0);
     bm_draft draft = bm_draft_of(bm_name_of("%s.%d.%s.%s", module->block, expert, module->leaf, suffix_of(module)),
                                  weight, &slab, 1, false);
+    draft.expert = expert;
     return !is_kept(all, weight) || bm_plan_add_item(all->plan, &draft, err);
 }
 
@@ -104,7 +105,7 @@ static bool add_as_stored(const block *all, bm_error *err) {
         if (weight->stack_rule && weight->stack_rule->fused && weight->module.projection == BM_UP)
             continue;
         bm_matrix slab = bm_matrix_column(weight->stored);
-        bm_draft draft = {bm_module_tensor(&weight->module), weight, &slab, 1, weight->rank, {0}};
+        bm_draft draft = {bm_module_tensor(&weight->module), weight, &slab, 1, weight->rank, {0}, 0};
         memcpy(draft.shape, weight->shape, sizeof draft.shape);
         if (!bm_plan_add_item(all->plan, &draft, err))
             return false;

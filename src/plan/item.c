@@ -67,6 +67,7 @@ bool bm_plan_add_item(bm_plan *plan, const bm_draft *draft, bm_error *err) {
     *item = (bm_item){.weight = draft->weight,
                       .slabs = memcpy(slabs, draft->slabs, (size_t)draft->slab_count * sizeof *slabs),
                       .slab_count = draft->slab_count,
+                      .expert = draft->expert,
                       .rank = draft->rank,
                       .leader = (int32_t)plan->items.count - 1,
                       .aside = plan->format->naming == BM_NAMES_MLX && !bm_plan_as_mlx(plan, draft->weight)};

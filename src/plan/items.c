@@ -67,6 +67,49 @@ static bool add_single(bm_plan *plan, const bm_weight *weight, bm_name tensor, b
     return bm_plan_add_item(plan, &draft, err);
 }
 
+static bool add_cache_scale(bm_plan *plan, const bm_weight *attention, int which, bm_error *err) {
+    const char *name = attention->module.name;
+    bm_matrix *slab = bm_arena_allocate(&plan->arena, 1, sizeof *slab, err);
+    bm_item *item = slab ? BM_PUSH(&plan->items, err) : NULL;
+    if (!item)
+        return false;
+    *slab = (bm_matrix){.rows = 1, .cols = 1, .stored = attention->stored, .row_step = 1, .width = 1};
+    *item = (bm_item){.name = bm_arena_format(&plan->arena, err, "%.*s.%s", bm_parent_length(name), name,
+                                              plan->format->kv_scales[which]),
+                      .weight = attention,
+                      .slabs = slab,
+                      .slab_count = 1,
+                      .rank = plan->format->kv_scale_rank,
+                      .shape = {1},
+                      .encoding = bm_encoding_plain(BM_F32, ""),
+                      .action = which ? BM_VALUE_SCALE : BM_KEY_SCALE,
+                      .leader = (int32_t)plan->items.count - 1};
+    return item->name != NULL;
+}
+
+/* Beside each attention's output projection, unless the source brings its own. */
+static bool add_cache_scales(bm_plan *plan, bm_error *err) {
+    const bm_source *source = plan->source;
+    int which = 0;
+    if (!plan->fp8_kv_cache || !(plan->wishes->calibrated || plan->format->needs_kv_scales))
+        return true;
+    for (size_t i = 0; i < source->weights.count; i++)
+        if (bm_kv_scale_owner(&source->weights.items[i].module, &which) && !plan->choices[i].dropped)
+            return true;
+    int32_t done = -1;
+    for (const bm_weight *weight = source->weights.items; weight < source->weights.items + source->weights.count;
+         weight++) {
+        const bm_module *module = &weight->module;
+        if (module->role != BM_ROLE_ATTENTION || !module->splits_inputs || module->layer <= done ||
+            bm_plan_choice(plan, weight)->dropped)
+            continue;
+        done = module->layer;
+        if (!add_cache_scale(plan, weight, 0, err) || !add_cache_scale(plan, weight, 1, err))
+            return false;
+    }
+    return true;
+}
+
 /* Members of a fused unit share one tensor scale; among experts, each one's gate and up do. */
 static bm_name scale_group_of(const bm_item *item) {
     const bm_module *module = &item->weight->module;
@@ -114,5 +157,5 @@ bool bm_plan_list_items(bm_plan *plan, bm_error *err) {
     bool headless =
         plan->format->naming == BM_NAMES_MLX && source->family->mlx_needs_head && source->tied && !source->head;
     return (!headless || add_single(plan, source->embedding, bm_name_of("lm_head.weight"), err)) &&
-           share_tensor_scales(plan, err);
+           add_cache_scales(plan, err) && share_tensor_scales(plan, err);
 }

@@ -182,7 +182,7 @@ bool bm_plan_lay_out(bm_plan *plan, bm_error *err) {
     bool ok = true;
     for (size_t i = 0; ok && i < plan->items.count; i++) {
         bm_item *item = &plan->items.items[i];
-        plan->parameters += bm_item_rows(item) * item->slabs->cols;
+        plan->parameters += bm_item_is_cache_scale(item) ? 0 : bm_item_rows(item) * item->slabs->cols;
         ok = list_parts(plan, item, &list, err);
     }
     if (ok && !list.count)

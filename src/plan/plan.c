@@ -28,6 +28,8 @@ static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
     int64_t growth = 0;
     for (size_t i = 0; i < plan->items.count; i++) {
         const bm_item *item = &plan->items.items[i];
+        if (bm_item_is_cache_scale(item))
+            continue;
         bm_scheme from = bm_weight_scheme(item->weight), to = item->encoding.grid.scheme;
         int64_t grows =
             bm_scheme_is_quantized(from)
@@ -39,7 +41,8 @@ static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
         }
         if (bm_scheme_is_quantized(from) && to.kind == BM_PLAIN && plan->base.kind != BM_PLAIN)
             bm_tally_add(&widened, item->name);
-        if (to.activations == BM_ACTIVATIONS_STATIC && from.activations != BM_ACTIVATIONS_STATIC)
+        if (to.activations == BM_ACTIVATIONS_STATIC && !bm_item_inherits_input_scale(item) &&
+            (!plan->wishes->calibrated || bm_role_is_tower(item->weight->module.role)))
             bm_tally_add(&uncalibrated, item->name);
         if (item->aside)
             bm_tally_add(&aside, item->name);

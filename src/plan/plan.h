@@ -16,10 +16,12 @@ typedef struct bm_choice {
 } bm_choice;
 
 typedef enum bm_action {
-    BM_COPY,   /* plain bytes as they are */
-    BM_CAST,   /* values into a plain type: another type, decoded, or rearranged */
-    BM_ROUND,  /* values to codes and scales */
-    BM_REPACK, /* codes and scales as they are, into the output's layout */
+    BM_COPY,      /* plain bytes as they are */
+    BM_CAST,      /* values into a plain type: another type, decoded, or rearranged */
+    BM_ROUND,     /* values to codes and scales */
+    BM_REPACK,    /* codes and scales as they are, into the output's layout */
+    BM_KEY_SCALE, /* one number for an FP8 cache, made by calibration; the weight only names the layer */
+    BM_VALUE_SCALE
 } bm_action;
 
 /* One module of the output: a matrix, a stack of them, or any other tensor. */
@@ -28,7 +30,8 @@ typedef struct bm_item {
     const bm_weight *weight; /* what it is made of; the first, if of several */
     const bm_matrix *slabs;  /* [slab_count], of one shape: stored one after another as a tall matrix */
     int64_t slab_count;
-    int32_t rank; /* the shape of a plain tensor, or [stack,] rows, cols */
+    int32_t expert; /* whose the first slab is, if the weight is routed; the others follow */
+    int32_t rank;   /* the shape of a plain tensor, or [stack,] rows, cols */
     int64_t shape[BM_MAX_RANK];
     bm_encoding encoding;
     bm_action action;
@@ -71,6 +74,15 @@ static inline bm_choice *bm_plan_choice(const bm_plan *plan, const bm_weight *we
 
 static inline int64_t bm_item_rows(const bm_item *item) {
     return item->slab_count * item->slabs->rows;
+}
+
+static inline bool bm_item_is_cache_scale(const bm_item *item) {
+    return item->action == BM_KEY_SCALE || item->action == BM_VALUE_SCALE;
+}
+
+/* Whether the source's activation scale passes through with its codes. */
+static inline bool bm_item_inherits_input_scale(const bm_item *item) {
+    return item->action == BM_REPACK && bm_weight_scheme(item->weight).activations == BM_ACTIVATIONS_STATIC;
 }
 
 /* Of all its parts. */

@@ -16,6 +16,9 @@ typedef struct bm_rule {
 
 typedef enum bm_allocator { BM_NO_ALLOCATOR, BM_ALLOCATOR_OPTIQ } bm_allocator;
 
+/* From BM_WEIGHTED on, they need statistics. */
+typedef enum bm_method { BM_NEAREST, BM_OPTIQ_SEARCH, BM_SEARCH, BM_WEIGHTED, BM_TUNED } bm_method;
+
 /* Zero-initialise. It owns all that it points to but formats and runtimes. */
 typedef struct bm_wishes {
     const bm_format *format;
@@ -40,7 +43,9 @@ typedef struct bm_wishes {
     int64_t shard_size, alignment; /* 0 for the defaults */
     const bm_runtime *runtime;     /* that must load the result, or NULL */
     int ranks;                     /* 0 unless tensor parallelism was asked about */
-    const char *rounding;
+    bm_method method;
+    const char *rounding; /* its name */
+    bool calibrated;      /* there will be statistics */
     bm_arena arena;
 } bm_wishes;
 

@@ -34,7 +34,7 @@ static bool account(const bm_plan *plan, bm_json *result, bm_error *err) {
         *known = (int8_t)(plan->choices[i].dropped && *known <= DROPPED ? DROPPED : COPIED);
     }
     for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++) {
-        for (int64_t slab = 0; slab < item->slab_count; slab++) {
+        for (int64_t slab = 0; slab < item->slab_count && !bm_item_is_cache_scale(item); slab++) {
             int8_t *known = &fates[bm_matrix_origin(&item->slabs[slab]) - source->stored.items];
             *known = (int8_t)((int)fate_of(item) > *known ? (int)fate_of(item) : *known);
         }
@@ -60,6 +60,8 @@ static bool report_roles(const bm_plan *plan, bm_json *result, bm_error *err) {
                           1,
                           bm_item_rows(item) * item->slabs->cols,
                           bm_item_bytes(plan, item)};
+        if (bm_item_is_cache_scale(item))
+            share = (bm_share){BM_ROLE_OTHER, {"f32"}, "scales of the FP8 KV cache", 1, 0, share.bytes};
         ok = bm_shares_add(&shares, share, err);
     }
     for (size_t i = 0; ok && i < plan->source->weights.count; i++) {
@@ -122,8 +124,7 @@ void bm_report_modules(const bm_plan *plan, bm_json *result) {
         if (differs || other >= i)
             add_module(plan, i, differs, modules);
     }
-    bm_json_put_copy(result, "manifest",
-                     plan->documents.manifest);
+    bm_json_put_copy(result, "manifest", plan->documents.manifest);
 }
 
 static void append_for_shell(const char *word, bm_text *out) {
@@ -181,6 +182,12 @@ void bm_summarise_output(const bm_json *result, bm_text *out) {
     show_totals(result, out);
     bm_text_format(out, "Took %s and %s of memory\n", bm_show_seconds(bm_json_get_real(result, "seconds", 0)).text,
                    bm_show_memory(bm_json_get_integer(result, "peak_memory", 0)).text);
+    if (!bm_json_get_boolean(result, "complete", true)) {
+        bm_text_format(out, "Part %s of %s is done; the last to finish completes the folder\n",
+                       bm_show_count(bm_json_get_integer(result, "part", 0)).text,
+                       bm_show_count(bm_json_get_integer(result, "parts", 0)).text);
+        return;
+    }
     show_line("Written to ", bm_json_get_string(result, "output"), out);
     show_line("Load it with: ", bm_json_get_string(result, "load_command"), out);
 }

@@ -61,6 +61,13 @@ bm_matrix bm_matrix_join(const bm_matrix *pieces, int count, bool interleaved) {
     return matrix;
 }
 
+bool bm_matrix_equal(const bm_matrix *a, const bm_matrix *b) {
+    return a->stored == b->stored && a->pieces == b->pieces && a->interleaved == b->interleaved && a->rows == b->rows &&
+           a->cols == b->cols && a->width == b->width && a->transposed == b->transposed &&
+           a->first_row == b->first_row && a->row_step == b->row_step && a->first_col == b->first_col &&
+           a->col_step == b->col_step && a->addend == b->addend;
+}
+
 const bm_stored *bm_matrix_origin(const bm_matrix *matrix) {
     return matrix->stored ? matrix->stored : bm_matrix_origin(matrix->pieces);
 }

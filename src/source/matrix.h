@@ -43,5 +43,8 @@ static inline bool bm_matrix_is_direct(const bm_matrix *matrix) {
     return matrix->stored && !matrix->transposed && matrix->addend == 0;
 }
 
+/* Whether they are the same view of the same thing. */
+bool bm_matrix_equal(const bm_matrix *a, const bm_matrix *b);
+
 /* The stored module under its first row, for messages. */
 const bm_stored *bm_matrix_origin(const bm_matrix *matrix);

@@ -178,18 +178,12 @@ static bool transpose_rows(bm_reader *reader, const bm_matrix *matrix, int64_t f
     return true;
 }
 
-static bool same_view(const bm_matrix *a, const bm_matrix *b) {
-    return a->stored == b->stored && a->pieces == b->pieces && a->interleaved == b->interleaved && a->cols == b->cols &&
-           a->width == b->width && a->first_row == b->first_row && a->row_step == b->row_step &&
-           a->first_col == b->first_col && a->col_step == b->col_step;
-}
-
 /* Every row of the view touches every row underneath, so a few rows are served from a window of many. */
 static bool read_transposed(bm_reader *reader, const bm_matrix *matrix, int64_t first, int64_t count, float *values,
                             bm_error *err) {
     int64_t window = bm_min(bm_reader_window_rows(matrix, reader->decoder.window_bytes), matrix->rows - first);
     int64_t row_bytes = matrix->cols * (int64_t)sizeof(float);
-    bool held = same_view(matrix, &reader->turned_of) && first >= reader->turned_first &&
+    bool held = bm_matrix_equal(matrix, &reader->turned_of) && first >= reader->turned_first &&
                 first + count <= reader->turned_first + reader->turned_count;
     if (!held && count >= window)
         return transpose_rows(reader, matrix, first, count, values, err);

@@ -1,0 +1,25 @@
+/* What the commands that write a checkpoint share: its folder, this run's part of it, and the closing report. */
+#pragma once
+
+#include "jobs/job.h"
+#include "mill/mill.h"
+
+/* Zero-initialise; bm_writing_end follows, whatever happens. */
+typedef struct bm_writing {
+    bm_destination destination;
+    bm_milling milling;
+    bm_output *output;
+    bool complete; /* this run completed the folder */
+} bm_writing;
+
+/* Reads --part, as a launcher's variables give it for "auto". Without the option, part 0 of 1. */
+bool bm_call_part(const bm_call *call, int *part, int *parts, bm_error *err);
+
+/* Checks memory and disk, and makes the folder or takes it up again. */
+bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *plan, bm_error *err);
+
+/* Runs the mill, finishes this part, and adds to the call's result. */
+bool bm_writing_complete(bm_writing *writing, const bm_call *call, bm_error *err);
+
+/* `failure` is NULL after a success. If the work can be taken up again, its message gains that advice. */
+void bm_writing_end(bm_writing *writing, bm_error *failure);

@@ -1,0 +1,106 @@
+#include "mill/digest.h"
+
+#include "base/sizes.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/stat.h>
+
+#define XXH_STATIC_LINKING_ONLY
+#include <xxhash.h>
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+
+enum { BLOCK_BYTES = 16384 };
+
+static void add_text(XXH3_state_t *state, const char *text) {
+    XXH3_128bits_update(state, text, strlen(text) + 1);
+}
+
+#define ADD_NUMBERS(state, ...) XXH3_128bits_update(state, (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}))
+
+static bm_digest conclude(const XXH3_state_t *state) {
+    XXH128_hash_t hash = XXH3_128bits_digest(state);
+    bm_digest digest;
+    snprintf(digest.text, sizeof digest.text, "%016" PRIx64 "%016" PRIx64, (uint64_t)hash.high64, (uint64_t)hash.low64);
+    return digest;
+}
+
+/* A pipe cannot be read twice, so it adds nothing. */
+static bool add_file(XXH3_state_t *state, const char *path, bm_error *err) {
+    char block[BLOCK_BYTES];
+    bm_file file = {0};
+    bool ok = bm_path_kind_of(path) != BM_PATH_FILE || bm_file_open(&file, path, err);
+    for (int64_t done = 0; ok && done < file.size; done += BLOCK_BYTES) {
+        int64_t bytes = bm_min(BLOCK_BYTES, file.size - done);
+        ok = bm_file_read(&file, done, block, bytes, err);
+        XXH3_128bits_update(state, block, ok ? (size_t)bytes : 0);
+    }
+    bm_file_close(&file);
+    return ok;
+}
+
+/* A hub's commit names every byte. Of local files, a block from the middle tells two models of one shape apart. */
+static bool add_source(XXH3_state_t *state, const bm_store *store, bm_error *err) {
+    char block[BLOCK_BYTES];
+    add_text(state, store->place.commit ? store->place.commit : "");
+    for (size_t i = 0; !store->place.commit && i < store->files.count; i++) {
+        const bm_input *file = &store->files.items[i];
+        int64_t bytes = bm_min(BLOCK_BYTES, file->size / 2);
+        if (!bm_input_read(file, file->size / 2, block, bytes, err))
+            return false;
+        ADD_NUMBERS(state, file->size);
+        XXH3_128bits_update(state, block, (size_t)bytes);
+    }
+    return true;
+}
+
+static void add_items(XXH3_state_t *state, const bm_plan *plan) {
+    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++) {
+        const bm_matrix *slab = item->slabs;
+        const bm_grid *grid = &item->encoding.grid;
+        add_text(state, bm_matrix_origin(slab)->name);
+        add_text(state, bm_scheme_show(grid->scheme).text);
+        ADD_NUMBERS(state, grid->rule, grid->input_type, grid->least_zero_point, item->leader, item->slab_count,
+                    slab->rows, slab->cols, slab->first_row, slab->row_step, slab->first_col, slab->col_step,
+                    slab->transposed, (int64_t)slab->addend);
+    }
+    for (const bm_tensor *tensor = plan->tensors.items; tensor < plan->tensors.items + plan->tensors.count; tensor++) {
+        add_text(state, tensor->name);
+        ADD_NUMBERS(state, tensor->file, tensor->offset, tensor->bytes, bm_dtype_bits(tensor->dtype));
+        add_text(state, bm_dtype_name(tensor->dtype));
+    }
+}
+
+bool bm_digest_job(const bm_plan *plan, const bm_names *inputs, const char *settings, bm_digest *digest,
+                   bm_error *err) {
+    XXH3_state_t state;
+    XXH3_INITSTATE(&state);
+    XXH3_128bits_reset(&state);
+    add_text(&state, plan->format->name);
+    add_text(&state, plan->wishes->rounding);
+    add_text(&state, settings);
+    add_items(&state, plan);
+    bool ok = add_source(&state, plan->source->store, err);
+    for (size_t i = 0; ok && i < inputs->count; i++)
+        ok = add_file(&state, inputs->items[i], err);
+    *digest = conclude(&state);
+    return ok;
+}
+
+bool bm_digest_source(const bm_store *store, bm_digest *digest, bm_error *err) {
+    XXH3_state_t state;
+    XXH3_INITSTATE(&state);
+    XXH3_128bits_reset(&state);
+    for (size_t i = 0; !store->place.commit && i < store->files.count; i++) {
+        struct stat status;
+        if (stat(store->files.items[i].path, &status) != 0)
+            return bm_fail_system(err, errno, "%s: cannot open", store->files.items[i].path);
+        ADD_NUMBERS(&state, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
+    }
+    *digest = conclude(&state);
+    return true;
+}

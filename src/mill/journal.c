@@ -1,0 +1,149 @@
+#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): for F_OFD_SETLK */
+#include "mill/journal.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+/* These locks belong to the open file, so they also keep apart two jobs of one process. */
+#ifndef F_OFD_SETLK
+#define F_OFD_SETLK F_SETLK
+#define F_OFD_SETLKW F_SETLKW
+#endif
+
+/* A line fits in one sector. Slots lie a largest page apart, so that no machine ever writes back another's. */
+enum { VERSION = 1, LINE_BYTES = 256, SLOT_BYTES = 65536, CHECK_DIGITS = 16 };
+
+static const char MAGIC[] = "bitmill-journal ";
+
+/* Slot 0 is the header's. False if another run holds any; a file system without locks cannot say so. */
+static bool lock(const bm_file *journal, int command, short type, int first, int last) {
+    struct flock range = {.l_type = type,
+                          .l_whence = SEEK_SET,
+                          .l_start = (off_t)first * SLOT_BYTES,
+                          .l_len = (off_t)(last - first + 1) * SLOT_BYTES};
+    return fcntl(journal->descriptor, command, &range) == 0 || (errno != EAGAIN && errno != EACCES && errno != EINTR);
+}
+
+bool bm_journal_acquire(const bm_file *journal, bool *gone, bm_error *err) {
+    struct stat opened, named;
+    if (!lock(journal, F_OFD_SETLKW, F_WRLCK, 0, 0))
+        return bm_fail(err, BITMILL_CANCELLED, "interrupted");
+    *gone =
+        fstat(journal->descriptor, &opened) != 0 || stat(journal->path, &named) != 0 || opened.st_ino != named.st_ino;
+    return true;
+}
+
+bool bm_journal_open(bm_file *journal, const char *path, bm_error *err) {
+    bool gone = false;
+    return bm_file_open_shared(journal, path, err) && bm_journal_acquire(journal, &gone, err) &&
+           (!gone || bm_fail(err, BITMILL_ERROR_IO,
+                             "%s: another bitmill has just finished with this folder; look at what it left", path));
+}
+
+void bm_journal_release(const bm_file *journal) {
+    lock(journal, F_OFD_SETLK, F_UNLCK, 0, 0);
+}
+
+bool bm_journal_claim(const bm_file *journal, int first, int last) {
+    return lock(journal, F_OFD_SETLK, F_WRLCK, first + 1, last + 1);
+}
+
+void bm_journal_unclaim(const bm_file *journal, int first, int last) {
+    lock(journal, F_OFD_SETLK, F_UNLCK, first + 1, last + 1);
+}
+
+typedef struct line {
+    char text[LINE_BYTES + 1];
+} line;
+
+static uint64_t checksum(const char *text, size_t length) {
+    return XXH3_64bits(text, length);
+}
+
+static bool write_line(const bm_file *journal, int slot, line words, bm_error *err) {
+    size_t length = strlen(words.text);
+    memset(words.text + length, 0, sizeof words.text - length);
+    snprintf(words.text + length, sizeof words.text - length, " %016" PRIx64 "\n", checksum(words.text, length));
+    return bm_file_write(journal, (int64_t)slot * SLOT_BYTES, words.text, LINE_BYTES, err) &&
+           bm_file_sync(journal, err);
+}
+
+/* Gives the line as it is, and in `*sound` whether its checksum holds. */
+static bool read_line(const bm_file *journal, int slot, line *words, bool *sound, bm_error *err) {
+    *words = (line){{0}};
+    if (pread(journal->descriptor, words->text, LINE_BYTES, (off_t)slot * SLOT_BYTES) < 0)
+        return bm_fail_system(err, errno, "%s: cannot read", journal->path);
+    const char *check = strrchr(words->text, ' ');
+    *sound = check && strlen(check) == CHECK_DIGITS + 2 &&
+             strtoull(check, NULL, 16) == checksum(words->text, (size_t)(check - words->text));
+    return true;
+}
+
+static bm_digest take_digest(char **at) {
+    bm_digest digest = {{0}};
+    *at += strspn(*at, " ");
+    size_t length = strcspn(*at, " ");
+    snprintf(digest.text, sizeof digest.text, "%.*s", (int)length, *at);
+    *at += length;
+    return digest;
+}
+
+bool bm_journal_read_header(const bm_file *journal, bm_journal_header *header, bm_error *err) {
+    line words;
+    bool sound = false;
+    *header = (bm_journal_header){0};
+    if (!read_line(journal, 0, &words, &sound, err))
+        return false;
+    char *at = words.text + strlen(MAGIC);
+    long version = bm_starts_with(words.text, MAGIC) ? strtol(at, &at, 10) : 0;
+    if (version > VERSION)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s is of version %ld, from a later bitmill; go on with that one, or remove the folder",
+                       journal->path, version);
+    if (!sound || version != VERSION)
+        return true;
+    header->job = take_digest(&at);
+    long parts = strtol(at, NULL, 10);
+    header->parts = parts > 0 && parts <= BM_MOST_PARTS ? (int)parts : 0;
+    return true;
+}
+
+bool bm_journal_clear(const bm_file *journal, bm_error *err) {
+    return (ftruncate(journal->descriptor, 0) == 0 || bm_fail_system(err, errno, "%s: cannot write", journal->path)) &&
+           bm_file_sync(journal, err);
+}
+
+bool bm_journal_write_header(const bm_file *journal, const bm_journal_header *header, bm_error *err) {
+    line words;
+    snprintf(words.text, sizeof words.text, "%s%d %s %d", MAGIC, VERSION, header->job.text, header->parts);
+    return write_line(journal, 0, words, err);
+}
+
+bool bm_journal_read(const bm_file *journal, int part, bm_progress_record *record, bm_error *err) {
+    line words;
+    bool sound = false;
+    *record = (bm_progress_record){0};
+    if (!read_line(journal, part + 1, &words, &sound, err))
+        return false;
+    char *at = words.text;
+    if (sound) {
+        record->source = take_digest(&at);
+        record->row = strtoll(at, &at, 10);
+        record->layers = strtoll(at, &at, 10);
+        record->done = bm_starts_with(at, " done ");
+    }
+    return true;
+}
+
+bool bm_journal_write(const bm_file *journal, int part, const bm_progress_record *record, bm_error *err) {
+    line words;
+    snprintf(words.text, sizeof words.text, "%s %" PRId64 " %" PRId64 " %s", record->source.text, record->row,
+             record->layers, record->done ? "done" : "going");
+    return write_line(journal, part + 1, words, err);
+}

@@ -1,0 +1,44 @@
+/* The file that marks a folder as unfinished: what is being written there, and how far each part has come. Its locks
+ * keep runs apart, and on NFS also make each see what the others wrote. docs/large-jobs.md gives the layout. */
+#pragma once
+
+#include "base/file.h"
+
+enum { BM_MOST_PARTS = 4096 };
+
+typedef struct bm_digest {
+    char text[33];
+} bm_digest;
+
+/* What must be the same for work to be shared or taken up again. */
+typedef struct bm_journal_header {
+    bm_digest job;
+    int parts; /* 0 if nothing was begun */
+} bm_journal_header;
+
+typedef struct bm_progress_record {
+    bm_digest source; /* as this part saw it: machines may each have a copy */
+    int64_t row;      /* its rows before this one are durable, counted through the whole plan */
+    int64_t layers;   /* so are the matrices that `tuned` put, of this many layers */
+    bool done;
+} bm_progress_record;
+
+/* Opens or makes the journal, and waits until no other run is setting it up or finishing. That exclusion lasts until
+ * bm_journal_release. `*gone` says that the folder was finished meanwhile. */
+bool bm_journal_open(bm_file *journal, const char *path, bm_error *err);
+bool bm_journal_acquire(const bm_file *journal, bool *gone, bm_error *err);
+void bm_journal_release(const bm_file *journal);
+
+bool bm_journal_read_header(const bm_file *journal, bm_journal_header *header, bm_error *err);
+
+/* Empties it. Writing a header then begins a job. */
+bool bm_journal_clear(const bm_file *journal, bm_error *err);
+bool bm_journal_write_header(const bm_file *journal, const bm_journal_header *header, bm_error *err);
+
+/* Takes parts `first` to `last`, counted from 0, until the journal is closed. False if a living run holds any. */
+bool bm_journal_claim(const bm_file *journal, int first, int last);
+void bm_journal_unclaim(const bm_file *journal, int first, int last);
+
+/* A record that was never written, or was torn, reads as all zero. */
+bool bm_journal_read(const bm_file *journal, int part, bm_progress_record *record, bm_error *err);
+bool bm_journal_write(const bm_file *journal, int part, const bm_progress_record *record, bm_error *err);

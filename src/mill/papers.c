@@ -1,0 +1,90 @@
+#include "mill/papers.h"
+
+#include "base/sizes.h"
+#include "mill/folder.h"
+#include "store/safetensors.h"
+
+#include <stdlib.h>
+
+enum { COPY_BYTES = 256 * 1024, LISTED_BYTES_PER_TENSOR = 256, CONFIG_BYTES = 256 * 1024 };
+
+bool bm_papers_bytes(const bm_plan *plan, const bm_names *side_files, int64_t *bytes, bm_error *err) {
+    *bytes = (int64_t)plan->tensors.count * LISTED_BYTES_PER_TENSOR + CONFIG_BYTES;
+    bool ok = true;
+    for (size_t i = 0; ok && i < side_files->count; i++) {
+        bm_input input = {0};
+        ok = bm_input_open(&input, &plan->source->store->place, side_files->items[i], err) &&
+             bm_input_refuse_pointer(&input, err);
+        *bytes += input.size;
+        bm_input_close(&input);
+    }
+    return ok;
+}
+
+/* The path for a file of the output, whose subfolder is made if it has one. */
+static const char *prepare(bm_arena *arena, const char *folder, const char *name, bm_error *err) {
+    const char *path = bm_path_join(arena, folder, name, err), *parent = path ? bm_path_parent(arena, path, err) : NULL;
+    return parent && bm_make_folder(parent, err) ? path : NULL;
+}
+
+static bool copy_file(const bm_place *place, const char *name, const char *path, void *buffer, bm_error *err) {
+    bm_input from = {0};
+    bm_file to = {0};
+    bool ok = path && bm_input_open(&from, place, name, err) && bm_file_create(&to, path, 0, err);
+    for (int64_t done = 0; ok && done < from.size; done += COPY_BYTES) {
+        int64_t bytes = bm_min(COPY_BYTES, from.size - done);
+        ok = bm_input_read(&from, done, buffer, bytes, err) && bm_file_write(&to, done, buffer, bytes, err);
+    }
+    ok = ok && bm_file_sync(&to, err);
+    bm_file_close(&to);
+    bm_input_close(&from);
+    return ok;
+}
+
+bool bm_papers_copy_side_files(const bm_plan *plan, const bm_names *side_files, const char *folder, bm_error *err) {
+    bm_arena arena = {0};
+    void *buffer = bm_allocate(COPY_BYTES, 1, err);
+    bool ok = buffer != NULL;
+    for (size_t i = 0; ok && i < side_files->count; i++)
+        ok = copy_file(&plan->source->store->place, side_files->items[i],
+                       prepare(&arena, folder, side_files->items[i], err), buffer, err);
+    free(buffer);
+    bm_arena_free(&arena);
+    return ok;
+}
+
+/* Leaves `text` empty. */
+static bool save(bm_arena *arena, const char *folder, const char *name, bm_text *text, bm_error *err) {
+    const char *path = bm_text_check(text, err) ? prepare(arena, folder, name, err) : NULL;
+    bool ok = path && bm_replace_file_by_way_of(path, BM_PARTIAL, text->data, text->length, err);
+    bm_text_clear(text);
+    return ok;
+}
+
+static bool save_document(bm_arena *arena, const char *folder, const bm_document *document, bm_text *text,
+                          bm_error *err) {
+    return bm_json_write(document->json, document->style, text, err) && save(arena, folder, document->path, text, err);
+}
+
+static bool save_index(const bm_plan *plan, bm_arena *arena, const char *folder, bm_text *text, bm_error *err) {
+    const char **names = bm_arena_allocate(arena, plan->files.count, sizeof *names, err);
+    if (!names)
+        return false;
+    for (size_t i = 0; i < plan->files.count; i++)
+        names[i] = plan->files.items[i].name;
+    bm_safetensors_index(plan->tensors.items, plan->tensors.count, names, plan->parameters, text);
+    return save(arena, folder, BM_SAFETENSORS_INDEX, text, err);
+}
+
+bool bm_papers_write(const bm_plan *plan, const char *folder, bm_error *err) {
+    bm_arena arena = {0};
+    bm_text text = {0};
+    bool ok = true;
+    for (int i = 1; ok && i < plan->documents.count; i++)
+        ok = save_document(&arena, folder, &plan->documents.items[i], &text, err);
+    ok = ok && (plan->format->container != BM_SAFETENSORS || save_index(plan, &arena, folder, &text, err)) &&
+         save_document(&arena, folder, &plan->documents.items[0], &text, err);
+    bm_text_free(&text);
+    bm_arena_free(&arena);
+    return ok;
+}

@@ -1,0 +1,12 @@
+/* The output's files that are not weights. Each is durable when its function returns. */
+#pragma once
+
+#include "plan/plan.h"
+
+/* At least as many bytes as they all take. Fails if a side file cannot be copied. */
+bool bm_papers_bytes(const bm_plan *plan, const bm_names *side_files, int64_t *bytes, bm_error *err);
+
+bool bm_papers_copy_side_files(const bm_plan *plan, const bm_names *side_files, const char *folder, bm_error *err);
+
+/* The manifests, then the index, and last config.json. */
+bool bm_papers_write(const bm_plan *plan, const char *folder, bm_error *err);

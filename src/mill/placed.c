@@ -1,0 +1,201 @@
+#include "mill/placed.h"
+
+#include "base/sizes.h"
+#include "mill/piece.h"
+
+#include <stdlib.h>
+
+enum { BAND_ROWS = 128, BAND_WEIGHTS = 1024 * 1024, WINDOW_BYTES = 1024 * 1024 };
+
+/* One slab of an item that is rounded anew. */
+typedef struct slot {
+    const bm_item *item;
+    int64_t slab, rows_put;
+    struct slot *next; /* of those over the same stored module */
+} slot;
+
+struct bm_placed {
+    const bm_plan *plan;
+    const bm_machine *machine;
+    bm_output *output;
+    slot **by_stored, **by_item; /* the latter gives an array, one for each slab, or NULL */
+    float *peaks;                /* by leader; negative until known */
+    bm_arena arena;
+};
+
+static bool index_slabs(bm_placed *placed, bm_error *err) {
+    const bm_plan *plan = placed->plan;
+    for (size_t i = plan->items.count; i-- > 0;) {
+        const bm_item *item = &plan->items.items[i];
+        placed->peaks[i] = -1;
+        if (item->action != BM_ROUND)
+            continue;
+        slot *slots = placed->by_item[i] =
+            bm_arena_allocate(&placed->arena, (size_t)item->slab_count, sizeof *slots, err);
+        for (int64_t slab = 0; slots && slab < item->slab_count; slab++) {
+            slot **first = &placed->by_stored[bm_matrix_origin(&item->slabs[slab]) - plan->source->stored.items];
+            slots[slab] = (slot){item, slab, 0, *first};
+            *first = &slots[slab];
+        }
+        if (!slots)
+            return false;
+    }
+    return true;
+}
+
+bm_placed *bm_placed_new(const bm_plan *plan, const bm_machine *machine, bm_output *output, bm_error *err) {
+    bm_placed *placed = bm_allocate_zeroed(1, sizeof *placed, err);
+    if (!placed)
+        return NULL;
+    *placed = (bm_placed){.plan = plan, .machine = machine, .output = output};
+    if ((placed->by_stored = bm_arena_allocate(&placed->arena, plan->source->stored.count, sizeof(slot *), err)) &&
+        (placed->by_item = bm_arena_allocate(&placed->arena, plan->items.count, sizeof(slot *), err)) &&
+        (placed->peaks = bm_arena_allocate(&placed->arena, plan->items.count, sizeof(float), err)) &&
+        index_slabs(placed, err))
+        return placed;
+    bm_placed_free(placed);
+    return NULL;
+}
+
+void bm_placed_free(bm_placed *placed) {
+    if (placed)
+        bm_arena_free(&placed->arena);
+    free(placed);
+}
+
+/* The first slot that holds the matrix, or with `after` the next. */
+static slot *find(const bm_placed *placed, const bm_weight *weight, int32_t expert, const slot *after) {
+    bm_matrix matrix = bm_weight_matrix(weight, weight->module.stack && expert > 0 ? expert : 0);
+    slot *one = after ? after->next : placed->by_stored[bm_matrix_origin(&matrix) - placed->plan->source->stored.items];
+    while (one && !bm_matrix_equal(&one->item->slabs[one->slab], &matrix))
+        one = one->next;
+    return one;
+}
+
+const bm_grid *bm_placed_grid(const bm_placed *placed, const bm_weight *weight, int32_t expert) {
+    const slot *one = find(placed, weight, expert, NULL);
+    return one ? &one->item->encoding.grid : NULL;
+}
+
+static bool measure_group(const bm_placed *placed, int32_t leader, float *peak, bm_error *err) {
+    const bm_plan *plan = placed->plan;
+    bm_worker worker = {.plan = plan, .kernels = placed->machine->kernels};
+    bool ok = (worker.reader = bm_reader_new(plan->source->store, worker.kernels, WINDOW_BYTES, err)) != NULL;
+    for (const bm_item *item = &plan->items.items[leader]; ok && item < plan->items.items + plan->items.count; item++) {
+        for (int64_t slab = 0; ok && item->leader == leader && slab < item->slab_count; slab++) {
+            bm_piece piece = {item, bm_cuts_for(plan, item, (bm_allowance){0}), slab, 0, item->slabs->rows};
+            ok = bm_piece_measure(&worker, &piece, peak, err);
+        }
+    }
+    bm_worker_free(&worker);
+    return ok;
+}
+
+bool bm_placed_peak(bm_placed *placed, const bm_weight *weight, int32_t expert, float *peak, bm_error *err) {
+    int32_t leader = find(placed, weight, expert, NULL)->item->leader;
+    *peak = placed->peaks[leader] < 0 ? 0 : placed->peaks[leader];
+    if (placed->peaks[leader] < 0 && !measure_group(placed, leader, peak, err))
+        return false;
+    placed->peaks[leader] = *peak;
+    return true;
+}
+
+static int64_t band_rows(int64_t cols) {
+    return bm_round_up(bm_max(1, BAND_WEIGHTS / cols), BAND_ROWS);
+}
+
+/* Rows of a slot in their stored form, laid out in `buffer`. A ":decoded" item's are BF16 values. */
+static bool lay_out(const slot *one, int64_t first, int64_t count, bm_buffer *buffer, bm_packed *packed,
+                    bm_error *err) {
+    const bm_item *item = one->item;
+    *packed = (bm_packed){
+        &item->encoding, bm_item_rows(item), item->slabs->cols, one->slab * item->slabs->rows + first, count, {0}};
+    bool decoded = item->encoding.grid.scheme.decoded;
+    if (!bm_buffer_reserve(buffer,
+                           decoded ? count * packed->cols * (int64_t)(sizeof(float) + sizeof(uint16_t))
+                                   : bm_packed_bytes(packed),
+                           err))
+        return false;
+    if (decoded)
+        packed->data[0] = (uint8_t *)buffer->data + count * packed->cols * (int64_t)sizeof(float);
+    else
+        bm_packed_place(packed, buffer->data);
+    return true;
+}
+
+static bool put_band(const bm_placed *placed, const slot *one, int64_t first, bm_tile *band, bm_buffer *buffer,
+                     bm_error *err) {
+    const bm_kernels *kernels = placed->machine->kernels;
+    bm_packed packed;
+    if (!lay_out(one, first, band->rows, buffer, &packed, err))
+        return false;
+    band->input_scale = 1; /* the mill writes the real one, once the whole pass has been seen */
+    if (!one->item->encoding.grid.scheme.decoded) {
+        bm_pack(kernels, band, packed.first_row, &packed);
+        return bm_output_write_packed(placed->output, one->item, &packed, err);
+    }
+    bm_tile_decode(kernels, band, buffer->data);
+    kernels->narrow[BM_BF16](buffer->data, packed.data[0], (size_t)(band->rows * band->cols));
+    return bm_output_write(placed->output, one->item->tensors[0], packed.first_row * band->cols * 2, packed.data[0],
+                           band->rows * band->cols * 2, err);
+}
+
+bool bm_placed_put(bm_placed *placed, const bm_weight *weight, int32_t expert, int64_t first, const bm_tile *tile,
+                   bm_error *err) {
+    bm_buffer buffer = {0};
+    bool ok = true;
+    for (slot *one = NULL; ok && (one = find(placed, weight, expert, one)); one->rows_put += tile->rows) {
+        for (int64_t row = 0; ok && row < tile->rows; row += band_rows(tile->cols)) {
+            bm_tile band = bm_tile_rows(tile, row, bm_min(band_rows(tile->cols), tile->rows - row));
+            ok = put_band(placed, one, first + row, &band, &buffer, err);
+        }
+    }
+    free(buffer.data);
+    return ok;
+}
+
+static bool recall_band(const bm_placed *placed, const slot *one, int64_t first, int64_t count, bm_buffer buffers[2],
+                        float *values, bm_error *err) {
+    const bm_kernels *kernels = placed->machine->kernels;
+    const bm_grid *grid = &one->item->encoding.grid;
+    bm_packed packed;
+    if (!lay_out(one, first, count, &buffers[0], &packed, err))
+        return false;
+    if (grid->scheme.decoded) {
+        if (!bm_output_read(placed->output, one->item->tensors[0], packed.first_row * packed.cols * 2, packed.data[0],
+                            count * packed.cols * 2, err))
+            return false;
+        kernels->widen[BM_BF16](packed.data[0], values, (size_t)(count * packed.cols));
+        return true;
+    }
+    if (!bm_output_read_packed(placed->output, one->item, &packed, err) ||
+        !bm_buffer_reserve(&buffers[1], bm_tile_bytes(grid, count, packed.cols), err))
+        return false;
+    bm_tile tile = bm_tile_at(buffers[1].data, grid, count, packed.cols);
+    if (!bm_unpack(kernels, &packed, packed.first_row, &tile))
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s was damaged in the unfinished output; remove the folder and start again", one->item->name);
+    bm_tile_decode(kernels, &tile, values);
+    return true;
+}
+
+bool bm_placed_recall(bm_placed *placed, const bm_weight *weight, int32_t expert, int64_t first, int64_t count,
+                      float *values, bm_error *err) {
+    int64_t cols = weight->module.cols;
+    bm_buffer buffers[2] = {{0}};
+    slot *one = find(placed, weight, expert, NULL);
+    bool ok = true;
+    for (int64_t row = 0; ok && row < count; row += band_rows(cols))
+        ok = recall_band(placed, one, first + row, bm_min(band_rows(cols), count - row), buffers, values + row * cols,
+                         err);
+    for (; one; one = find(placed, weight, expert, one))
+        one->rows_put += count;
+    free(buffers[0].data);
+    free(buffers[1].data);
+    return ok;
+}
+
+bool bm_placed_has(const bm_placed *placed, const bm_item *item, int64_t slab) {
+    const slot *slots = placed->by_item[item - placed->plan->items.items];
+    return slots && slots[slab].rows_put >= item->slabs->rows;
+}
