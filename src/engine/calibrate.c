@@ -59,8 +59,9 @@ static bool declare_step(gatherer *g, int32_t layer, const bm_step *step, bool c
     if (counts)
         return !step->experts ||
                declare(g, bm_statistic_of_layer(layer, "experts.tokens"), BM_I64, 0, step->experts, err);
-    bool ok = !step->linears || declare_matrix(g, step->linears->matrix, step->experts, err);
-    ok = ok && (!step->experts || declare_matrix(g, step->linears[BM_DOWN].matrix, step->experts, err));
+    bool ok = true;
+    for (int i = 0; ok && i < bm_step_projections(step); i++)
+        ok = declare_matrix(g, step->linears[i].matrix, step->experts, err);
     for (unsigned i = 0; ok && i < BM_COUNT(CACHE_FIGURES); i++)
         ok = !(step->cached >> i & 1) || declare(g, bm_statistic_of_layer(layer, CACHE_FIGURES[i]), BM_F32, 0, 1, err);
     return ok;
@@ -205,7 +206,7 @@ static int64_t widest_input(const bm_network *network) {
     for (const bm_stage *stage = network->stages; stage < network->stages + network->stage_count; stage++)
         for (size_t i = 0; i < stage->steps.count; i++) {
             const bm_step *step = &stage->steps.items[i];
-            for (int p = 0; step->linears && p < (step->experts ? BM_PROJECTION_COUNT : 1); p++)
+            for (int p = 0; p < bm_step_projections(step); p++)
                 widest = bm_max(widest, step->linears[p].matrix->cols);
         }
     return widest;

@@ -75,6 +75,11 @@ typedef struct bm_step {
     bm_glu glu;
 } bm_step;
 
+/* How many of `linears` differ in more than their expert. */
+static inline int bm_step_projections(const bm_step *step) {
+    return step->kind == BM_STEP_EXPERTS ? BM_PROJECTION_COUNT : step->kind == BM_STEP_LINEAR;
+}
+
 /* Its output is its last step's, or its input if it has none. */
 typedef struct bm_stage {
     int32_t layer; /* -1 for the first stage and the last, which lead from the embedding and to the head */

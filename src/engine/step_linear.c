@@ -68,8 +68,9 @@ static bool multiply_stretch(void *context, int64_t first, const bm_view *views,
 
 bool bm_multiply_tape(const bm_product *product, int stream, const float *values, float gain, bool adding,
                       const bm_tape *out, bm_error *err) {
-    multiplication work = {out->space->machine->pool, bm_view_of(values, product->matrix->rows, product->matrix->cols),
-                           product->bias, gain, adding};
+    multiplication work = {product->in->space->machine->pool,
+                           bm_view_of(values, product->matrix->rows, product->matrix->cols), product->bias, gain,
+                           adding};
     bm_sweep sweep = {{&product->in[stream], out}, .writes = adding ? 0 : 1 << 1, .updates = adding ? 1 << 1 : 0};
     return bm_sweep_run(&sweep, multiply_stretch, &work, err);
 }

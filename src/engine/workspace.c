@@ -66,10 +66,12 @@ void bm_workspace_close(bm_workspace *space) {
 
 float *bm_take(bm_workspace *space, int64_t floats, bm_error *err) {
     int64_t bytes = bm_claim_bytes(floats);
+    space->in_use += bytes;
+    space->most_in_use = bm_max(space->most_in_use, space->in_use);
     for (int i = space->idle_count; i--;)
         if (size_of(space->idle[i]) == bytes)
             return remove_idle(space, i);
-    while (space->idle_count && space->held + bytes > space->limit)
+    while (space->idle_count && space->held + bytes > bm_min(space->limit, space->most_in_use * 3 / 2))
         free_oldest(space);
     float *block = bm_allocate(bytes, 1, err);
     if (!block)
@@ -82,6 +84,7 @@ float *bm_take(bm_workspace *space, int64_t floats, bm_error *err) {
 void bm_give(bm_workspace *space, float *buffer) {
     if (!buffer)
         return;
+    space->in_use -= size_of(buffer);
     if (space->idle_count == BM_IDLE_BUFFERS)
         free_oldest(space);
     space->idle[space->idle_count++] = buffer;

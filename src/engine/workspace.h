@@ -9,8 +9,9 @@ enum { BM_IDLE_BUFFERS = 32 };
 typedef struct bm_workspace {
     const bm_machine *machine;
     int64_t limit, held; /* bytes of all buffers, idle ones included */
-    int64_t spare;       /* bytes that may still be claimed */
-    int64_t spilled;     /* bytes of activations that went to disk so far */
+    int64_t in_use, most_in_use;
+    int64_t spare;   /* bytes that may still be claimed */
+    int64_t spilled; /* bytes of activations that went to disk so far */
 
     /* Buffers given back, oldest first. Fresh pages cost more than most of the steps that fill them. */
     float *idle[BM_IDLE_BUFFERS];

@@ -51,6 +51,7 @@ static bool calibrate(bm_call *call, bm_error *err) {
     bm_questions questions = {0};
     bm_arena arena = {0};
     bool ok = bm_runnable_open(&model, call, call->models[0], err) && check_output(call, &arena, err) &&
+              bm_announce_calibration(call, model.network, err) &&
               bm_calibration_text(call, model.network, &questions, NULL, err) &&
               write_statistics(call, model.network, &questions, &arena, err);
     bm_arena_free(&arena);

@@ -2,15 +2,17 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "base/system.h"
 #include "engine/generate.h"
 #include "engine/tape.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { WINDOW = 512, WINDOWS = 64, HELD_WINDOWS = 8, EXPERT_TOKENS = 1024 };
+enum { WINDOW = 512, WINDOWS = 64, EXPERT_TOKENS = 1024, SAMPLING_SLOWDOWN = 2 };
 
 bool bm_runnable_open(bm_runnable *model, const bm_call *call, const char *path, bm_error *err) {
     *model = (bm_runnable){bm_call_open(call, path, err), NULL};
@@ -37,6 +39,40 @@ bool bm_note_unsimulated(const bm_source *source, bm_observer *observer) {
                 : inputs ? "activations and its KV cache"
                          : "KV cache");
     return inputs || cache;
+}
+
+/* ---- Time ---- */
+
+#define EFFICIENCY 0.7 /* of the whole job, against one large product */
+
+/* Operations a second, from a product with a tile for each thread. */
+static double product_rate(bm_pool *pool) {
+    enum { SIDE = 512, TRIES = 3 };
+    int64_t rows = SIDE * bm_min(bm_pool_size(pool), 7);
+    bm_error ignored;
+    float *zeros = bm_allocate_zeroed(2 * rows * SIDE, sizeof *zeros, &ignored);
+    double least = 1;
+    for (int i = 0; zeros && i < TRIES; i++) {
+        double started = bm_seconds();
+        bm_multiply(pool, 1, bm_view_of(zeros, rows, SIDE), bm_view_of(zeros, SIDE, SIDE), 0,
+                    bm_view_of(zeros + rows * SIDE, rows, SIDE));
+        least = fmin(least, bm_seconds() - started);
+    }
+    free(zeros);
+    return 2.0 * SIDE * SIDE * SIDE * bm_pool_size(pool) / least;
+}
+
+double bm_forward_seconds(const bm_machine *machine, double operations) {
+    return operations / EFFICIENCY / product_rate(machine->pool);
+}
+
+double bm_pass_operations(const bm_network *network, int64_t tokens) {
+    return 2.0 * (double)tokens * (double)(network->active_floats + network->vocabulary * network->hidden);
+}
+
+double bm_sampling_operations(const bm_call *call, const bm_network *network) {
+    int64_t tokens = bm_calibration_count(call, network) * bm_window_length(call);
+    return call->options->text ? 0 : SAMPLING_SLOWDOWN * bm_pass_operations(network, tokens);
 }
 
 /* ---- Calibration text ---- */
@@ -87,7 +123,7 @@ static bool sample_text(const bm_call *call, const bm_network *network, int64_t 
 
 bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_questions *questions, bm_questions *held,
                          bm_error *err) {
-    int64_t count = bm_calibration_count(call, network), held_count = held ? bm_min(HELD_WINDOWS, count) : 0;
+    int64_t count = bm_calibration_count(call, network), held_count = held ? bm_min(BM_HELD_WINDOWS, count) : 0;
     bm_windows windows = {0}, spare = {0};
     bool ok = (call->options->text ? cut_text : sample_text)(call, network, count, held_count, &windows, &spare, err) &&
               bm_questions_make(questions, network, &windows, call->machine.observer, err) &&
@@ -98,6 +134,16 @@ bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_ques
 }
 
 /* ---- Statistics ---- */
+
+bool bm_announce_calibration(const bm_call *call, const bm_network *network, bm_error *err) {
+    if (!bm_algebra_load(err))
+        return false;
+    int64_t tokens = bm_calibration_count(call, network) * bm_window_length(call);
+    double operations = 2.0 * (double)tokens * (double)network->active_floats + bm_sampling_operations(call, network);
+    bm_note(call->machine.observer, "gathering statistics on %s tokens, with %s: about %s", bm_show_count(tokens).text,
+            bm_algebra_name(), bm_show_seconds(bm_forward_seconds(&call->machine, operations)).text);
+    return true;
+}
 
 void bm_report_expert_use(const bm_expert_use *use, bm_observer *observer, bm_json *result) {
     if (!use->experts)
@@ -118,9 +164,8 @@ void bm_report_expert_use(const bm_expert_use *use, bm_observer *observer, bm_js
     bm_json_put_integer(experts, "most_tokens", use->most);
 }
 
-/* The open file outlives its name. */
-static bm_statistics *gather_statistics(const bm_call *call, const bm_network *network, const bm_questions *questions,
-                                        bm_error *err) {
+bm_statistics *bm_passing_statistics(const bm_call *call, const bm_source *source, bm_gathering *gather, void *context,
+                                     bm_error *err) {
     char folder[4096], path[sizeof folder + 32];
     snprintf(folder, sizeof folder, "%s/bitmill-XXXXXX", bm_temporary_folder());
     if (!mkdtemp(folder)) {
@@ -130,24 +175,35 @@ static bm_statistics *gather_statistics(const bm_call *call, const bm_network *n
     snprintf(path, sizeof path, "%s/statistics.safetensors", folder);
     bm_expert_use use;
     bm_statistics *statistics = NULL;
-    if (bm_calibrate(network, &call->machine, questions, path, &use, err)) {
+    if (gather(context, path, &use, err)) {
         bm_report_expert_use(&use, call->machine.observer, NULL);
-        statistics = bm_statistics_open(path, network->source, call->machine.observer, err);
+        statistics = bm_statistics_open(path, source, call->machine.observer, err);
     }
-    unlink(path);
+    unlink(path); /* the open file outlives its name */
     rmdir(folder);
     return statistics;
+}
+
+typedef struct {
+    const bm_machine *machine;
+    bm_network *network;
+    bm_questions text;
+} calibration;
+
+static bool calibrate(void *context, const char *path, bm_expert_use *use, bm_error *err) {
+    const calibration *c = context;
+    return bm_calibrate(c->network, c->machine, &c->text, path, use, err);
 }
 
 bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, bm_error *err) {
     if (call->options->stats)
         return bm_statistics_open(call->options->stats, source, call->machine.observer, err);
-    bm_network *network = bm_network_build(source, err);
-    bm_questions questions = {0};
-    bm_statistics *statistics = network && bm_calibration_text(call, network, &questions, NULL, err)
-                                    ? gather_statistics(call, network, &questions, err)
-                                    : NULL;
-    bm_questions_free(&questions);
-    bm_network_free(network);
+    calibration c = {&call->machine, .network = bm_network_build(source, err)};
+    bm_statistics *statistics = NULL;
+    if (c.network && bm_announce_calibration(call, c.network, err) &&
+        bm_calibration_text(call, c.network, &c.text, NULL, err))
+        statistics = bm_passing_statistics(call, source, calibrate, &c, err);
+    bm_questions_free(&c.text);
+    bm_network_free(c.network);
     return statistics;
 }

@@ -18,6 +18,15 @@ void bm_runnable_close(bm_runnable *model);
 /* Says so if the model's runtimes would also quantize its activations or its KV cache, and gives whether. */
 bool bm_note_unsimulated(const bm_source *source, bm_observer *observer);
 
+/* About how long work of this many floating-point operations takes here. The BLAS must be loaded. */
+double bm_forward_seconds(const bm_machine *machine, double operations);
+
+/* The operations of a pass and its head; and what writing the calibration text is worth, which with --text is 0. */
+double bm_pass_operations(const bm_network *network, int64_t tokens);
+double bm_sampling_operations(const bm_call *call, const bm_network *network);
+
+enum { BM_HELD_WINDOWS = 8 };
+
 /* --window, or its default. */
 int64_t bm_window_length(const bm_call *call);
 
@@ -29,8 +38,16 @@ int64_t bm_calibration_count(const bm_call *call, const bm_network *network);
 bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_questions *questions, bm_questions *held,
                          bm_error *err);
 
+/* Says how long gathering statistics will take. */
+bool bm_announce_calibration(const bm_call *call, const bm_network *network, bm_error *err);
+
 /* Warns of experts that saw few tokens or none. Unless `result` is NULL, puts the counts there under "experts". */
 void bm_report_expert_use(const bm_expert_use *use, bm_observer *observer, bm_json *result);
 
-/* The statistics of --stats; or else those of a pass over the calibration text, which leaves no file behind. */
+/* Has `gather` write statistics to a temporary path, and opens them. No file is left behind. */
+typedef bool bm_gathering(void *context, const char *path, bm_expert_use *use, bm_error *err);
+bm_statistics *bm_passing_statistics(const bm_call *call, const bm_source *source, bm_gathering *gather, void *context,
+                                     bm_error *err);
+
+/* The statistics of --stats; or else passing ones, of the calibration text. */
 bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, bm_error *err);

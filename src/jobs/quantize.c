@@ -1,9 +1,9 @@
 #include "base/quantity.h"
-#include "jobs/forward.h"
 #include "jobs/planning.h"
-#include "jobs/writing.h"
+#include "jobs/tuned.h"
 #include "mill/folder.h"
 #include "report/plan.h"
+#include "rounding/search.h"
 
 /* Of the source, for each thread, from a warm cache. A slow disk or network adds to it; progress then shows the rate.
  */
@@ -28,7 +28,7 @@ static void announce(const bm_plan *plan, const bm_machine *machine) {
 
 /* Statistics are gathered only if the rounding or a scale needs them. */
 static bool needs_statistics(const bm_plan *plan) {
-    bool needs = plan->wishes->method >= BM_WEIGHTED;
+    bool needs = plan->wishes->method == BM_WEIGHTED;
     for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
         needs |= bm_item_is_cache_scale(item) || (item->encoding.grid.scheme.activations == BM_ACTIVATIONS_STATIC &&
                                                   !bm_item_inherits_input_scale(item));
@@ -39,14 +39,35 @@ static bool write_out(const bm_plan *plan, const bm_call *call, bm_error *err) {
     bm_writing writing = {0};
     bm_statistics *statistics = NULL;
     announce(plan, &call->machine);
-    if (plan->wishes->method == BM_TUNED)
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "this build has no tuned rounding; pass --rounding weighted");
     bool ok = (!needs_statistics(plan) || (statistics = bm_call_statistics(call, plan->source, err))) &&
               bm_writing_begin(&writing, call, plan, err);
     writing.milling.statistics = statistics;
     ok = ok && bm_writing_complete(&writing, call, err);
     bm_writing_end(&writing, ok ? NULL : err);
     bm_statistics_close(statistics);
+    return ok;
+}
+
+static bool has_anything_to_tune(const bm_plan *plan) {
+    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
+        if (item->action == BM_ROUND && bm_search_covers(&item->encoding.grid))
+            return true;
+    return false;
+}
+
+static bool write_tuned(const bm_plan *plan, const bm_call *call, bm_error *err) {
+    if (!has_anything_to_tune(plan)) {
+        bm_note(call->machine.observer, "nothing here is rounded anew to integers or FP4, so there is nothing to tune");
+        return write_out(plan, call, err);
+    }
+    bm_writing writing = {0};
+    bm_tuned tuned = {0};
+    bool ok = bm_tuned_prepare(&tuned, call, plan, err) && bm_writing_begin(&writing, call, plan, err) &&
+              bm_tuned_write(&tuned, call, &writing, err) && bm_writing_complete(&writing, call, err);
+    bm_writing_end(&writing, ok ? NULL : err);
+    if (ok)
+        bm_tuned_score(&tuned, call);
+    bm_tuned_free(&tuned);
     return ok;
 }
 
@@ -64,7 +85,7 @@ static bool run(bm_call *call, bm_error *err) {
     bool ok = bm_planning_open(&planning, call, err) && check_part(call, &planning.wishes, err) &&
               bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
               bm_planning_plan(&planning, call, err) && bm_report_plan(planning.plan, call->result, err) &&
-              write_out(planning.plan, call, err);
+              (planning.wishes.method == BM_TUNED ? write_tuned : write_out)(planning.plan, call, err);
     bm_planning_free(&planning);
     return ok;
 }

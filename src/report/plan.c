@@ -188,6 +188,13 @@ void bm_summarise_output(const bm_json *result, bm_text *out) {
                        bm_show_count(bm_json_get_integer(result, "parts", 0)).text);
         return;
     }
+    const bm_json *held = bm_json_get(result, "quality");
+    if (held)
+        bm_text_format(
+            out, "On %s held-out tokens: KL %#.3g (error %#.2g), top-1 agreement %.1f%%, perplexity %.3f from %.3f\n",
+            bm_show_count(bm_json_get_integer(held, "tokens", 0)).text, bm_json_get_real(held, "kl", 0),
+            bm_json_get_real(held, "kl_standard_error", 0), 100 * bm_json_get_real(held, "top1", 0),
+            bm_json_get_real(held, "perplexity", 0), bm_json_get_real(held, "source_perplexity", 0));
     show_line("Written to ", bm_json_get_string(result, "output"), out);
     show_line("Load it with: ", bm_json_get_string(result, "load_command"), out);
 }

@@ -101,4 +101,5 @@ class Forward:
             else:
                 x = x + self._glu(f"{layer}.mlp", "gate_proj up_proj down_proj", normed)
             self.residuals.append(x)
-        return log_softmax(self._linear("lm_head", self._norm("model.norm", x)))
+        head = "model.embed_tokens" if self.config["tie_word_embeddings"] else "lm_head"
+        return log_softmax(self._linear(head, self._norm("model.norm", x)))

@@ -1,0 +1,98 @@
+#include "jobs/tuned.h"
+
+#include "base/quantity.h"
+#include "base/sizes.h"
+#include "engine/compare.h"
+#include "jobs/tuning.h"
+
+static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
+    const bm_machine *machine = &call->machine;
+    bm_questions sizes = {.windows = bm_calibration_count(call, tuned->network), .length = bm_window_length(call)};
+    bm_tuning_job job = {tuned->network, machine, &sizes, .placed = bm_placed_new(plan, machine, NULL, err)};
+    if (!job.placed)
+        return false;
+    bm_tuning_cost cost = bm_tuning_cost_of(&job);
+    int64_t tokens = sizes.windows * sizes.length, needed = bm_workspace_bytes(machine, cost.reserve);
+    needed += 4 * tokens * (int64_t)sizeof(int32_t); /* the text */
+    bool ok = bm_algebra_load(err) && bm_machine_require(machine, needed, "tuning this model", err);
+    bm_placed_free(job.placed);
+    if (!ok)
+        return false;
+    double operations = cost.operations + bm_sampling_operations(call, tuned->network) +
+                        2 * bm_pass_operations(tuned->network, bm_min(BM_HELD_WINDOWS, sizes.windows) * sizes.length);
+    int threads = bm_pool_size(machine->pool);
+    bm_note(machine->observer,
+            "to %s of %s: tuned rounding on %s tokens; %d thread%s on %s, about %s. It needs %s of memory, and "
+            "activations use the rest of %s before they go to %s",
+            bm_show_size(plan->file_bytes).text, plan->format->name, bm_show_count(tokens).text, threads,
+            threads == 1 ? "" : "s", bm_algebra_name(), bm_show_seconds(bm_forward_seconds(machine, operations)).text,
+            bm_show_memory(machine->memory - bm_machine_room(machine) + needed).text,
+            bm_show_memory(machine->memory).text, bm_temporary_folder());
+    return true;
+}
+
+bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
+    return (tuned->network = bm_network_build(plan->source, err)) &&
+           (!call->options->stats || (tuned->statistics = bm_call_statistics(call, plan->source, err))) &&
+           announce(tuned, call, plan, err) &&
+           bm_calibration_text(call, tuned->network, &tuned->text, &tuned->held, err);
+}
+
+static bool tune_and_gather(void *context, const char *path, bm_expert_use *use, bm_error *err) {
+    const bm_tuning_job *job = context;
+    bm_gatherer *gatherer =
+        bm_gatherer_new(job->network, job->machine->pool, job->text->windows * job->text->length, path, use, err);
+    bool ok = gatherer && bm_tune(job, gatherer, err);
+    bm_gatherer_free(gatherer);
+    return ok;
+}
+
+bool bm_tuned_write(bm_tuned *tuned, const bm_call *call, bm_writing *writing, bm_error *err) {
+    const bm_plan *plan = writing->milling.plan;
+    if (!(tuned->placed = bm_placed_new(plan, &call->machine, writing->output, err)))
+        return false;
+    bm_tuning_job job = {tuned->network, &call->machine, &tuned->text, tuned->placed, writing->output};
+    bool ok = tuned->statistics
+                  ? bm_tune(&job, NULL, err)
+                  : (tuned->statistics = bm_passing_statistics(call, plan->source, tune_and_gather, &job, err)) != NULL;
+    writing->milling.placed = tuned->placed;
+    writing->milling.statistics = tuned->statistics;
+    return ok;
+}
+
+void bm_tuned_score(const bm_tuned *tuned, const bm_call *call) {
+    if (!tuned->held.count) {
+        bm_note(call->machine.observer, "no text was left to check the result on; score it with bitmill eval");
+        return;
+    }
+    bm_error err;
+    bm_runnable output;
+    bm_quality qualities[2];
+    bm_arena arena = {0};
+    if (bm_runnable_open(&output, call, call->output, &err) &&
+        bm_compare(&call->machine, (bm_network *[]){tuned->network, output.network}, 2, &tuned->held, qualities, &arena,
+                   NULL, &err)) {
+        bm_json *held = bm_json_put(call->result, "quality", bm_json_new_object());
+        bm_json_put_integer(held, "tokens", tuned->held.count);
+        bm_json_put_real(held, "kl", qualities[1].kl);
+        bm_json_put_real(held, "kl_standard_error", qualities[1].kl_standard_error);
+        bm_json_put_real(held, "top1", qualities[1].top1);
+        bm_json_put_real(held, "perplexity", qualities[1].perplexity);
+        bm_json_put_real(held, "source_perplexity", qualities[0].perplexity);
+        bm_json_put_boolean(held, "weights_only", bm_note_unsimulated(output.source, call->machine.observer));
+    } else {
+        bm_warn(call->machine.observer, "the output is written, but was not scored on the held-out text: %s",
+                err.message);
+    }
+    bm_arena_free(&arena);
+    bm_runnable_close(&output);
+}
+
+void bm_tuned_free(bm_tuned *tuned) {
+    bm_statistics_close(tuned->statistics);
+    bm_placed_free(tuned->placed);
+    bm_questions_free(&tuned->text);
+    bm_questions_free(&tuned->held);
+    bm_network_free(tuned->network);
+    *tuned = (bm_tuned){0};
+}
