@@ -2,14 +2,16 @@
 
 import json
 import multiprocessing
+import subprocess
+import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from support.command import execute
 from support.decoding import decode_folder, stack_experts
 from support.places import ROOT, python
 from support.tensors import Array, read_folder
@@ -82,10 +84,22 @@ def in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
         return process.submit(_load_in_transformers, checkpoint, tokens).result()
 
 
-def in_vllm(checkpoint: Path, tokens: list[int], *options: str) -> Array:
+@cache
+def _vllm() -> subprocess.Popen[str]:
+    """It ends with its input, when this process does."""
+    command = [str(python("vllm")), "-m", "peers.vllm_scores"]
+    return subprocess.Popen(command, cwd=ROOT / "tests", stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def in_vllm(checkpoint: Path, tokens: list[int], stock: bool = False) -> Array:
     """See vllm_scores.py for what this proves."""
-    run = execute(python("vllm"), "-m", "peers.vllm_scores", checkpoint, tokens, *options, cwd=ROOT / "tests")
-    return np.array(json.loads([line for line in run.stdout.splitlines() if line.startswith("[")][-1]))
+    server = _vllm()
+    assert server.stdin and server.stdout
+    with tempfile.TemporaryDirectory() as folder:
+        print(json.dumps([str(checkpoint.absolute()), tokens, stock, folder]), file=server.stdin, flush=True)
+        status = next(line for line in server.stdout if line.startswith("status"))
+        assert status == "status 0\n", Path(folder, "log").read_text()[-5000:]
+        return np.array(json.loads(Path(folder, "scores.json").read_text()))
 
 
 RUNTIMES: dict[str, Callable[[Path, list[int]], Array]] = {

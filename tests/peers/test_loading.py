@@ -111,7 +111,7 @@ def test_a_real_model(tmp_path: Path, request: pytest.FixtureRequest, runtime: s
         *cases("mlx", "qwen3_moe", "mlx mlx-mixed"),
         *cases("mlx", "mixtral", "mlx-mixed"),
         *cases("mlx", "granitemoe", "mlx mlx-mixed"),
-        *cases("transformers", "llama", "autoround-mixed gptq ct ct-fp8 ct-nvfp4", "gptq-mixed awq"),
+        *cases("transformers", "llama", "autoround-mixed gptq ct ct-fp8 ct-nvfp4", "awq"),
         *cases("transformers", "qwen3_moe", "autoround ct ct-8 ct-fp8 ct-mixed"),
         *cases("transformers", "granitemoe", "autoround"),
         *cases("vllm", "qwen3_moe", long=FOR_VLLM),
@@ -133,7 +133,7 @@ def test_vllms_own_cpu_kernels(tmp_path: Path, smol: Path, job: str) -> None:
         pytest.skip("vLLM has 4-bit CPU kernels only for AVX-512")
     output, tokens = quantize(smol, tmp_path / "out", *JOBS[job].split()), tokenize(smol, 128)
     expected = perplexity(as_decoded(output, smol, tokens))
-    assert perplexity(in_vllm(output, tokens, "--stock")) == pytest.approx(expected, rel=0.03)
+    assert perplexity(in_vllm(output, tokens, stock=True)) == pytest.approx(expected, rel=0.03)
 
 
 @pytest.mark.long

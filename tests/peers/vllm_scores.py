@@ -1,8 +1,9 @@
-"""Scores tokens with a checkpoint in vLLM. Runs in the vllm environment, and prints a JSON list last.
+"""Scores tokens with checkpoints in vLLM. Runs in the vllm environment, as `python -m peers.vllm_scores`.
 
-    python -m peers.vllm_scores CHECKPOINT TOKENS_AS_JSON [--stock]
+Each line of input is a JSON list of a checkpoint, tokens, `stock` and a folder. A fresh process, forked so that vLLM is
+imported only once, writes `log` and `scores.json` there; its exit status is the line printed.
 
-vLLM's CPU build has kernels for few schemes, and without AVX-512 for none. So, unless --stock is given, vLLM builds the
+vLLM's CPU build has kernels for few schemes, and without AVX-512 for none. So, unless `stock` is true, vLLM builds the
 quantized model as it would for a Hopper GPU and fills it from the checkpoint: the config, the names, the fusing and the
 shapes are all its own. Its buffers are then decoded as its GPU kernels read them, into a float twin that vLLM runs.
 Neither those kernels' limits nor the rounding of activations is exercised.
@@ -10,7 +11,9 @@ Neither those kernels' limits nor the rounding of activations is exercised.
 
 import importlib
 import json
+import multiprocessing
 import os
+import pkgutil
 import re
 import sys
 import tempfile
@@ -35,6 +38,8 @@ os.environ.update(
 import numpy as np
 import torch
 import vllm
+import vllm.entrypoints.llm
+import vllm.v1.worker.cpu_worker
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
@@ -53,6 +58,14 @@ TYPES = {
 }  # fmt: skip
 
 
+# vLLM imports these on first use, which would be too late to patch them.
+importlib.import_module(QUANTIZATION).get_quantization_config("modelopt")
+for package in (f"{QUANTIZATION}.inc.schemes", f"{QUANTIZATION}.compressed_tensors.compressed_tensors_moe"):
+    for member in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        if re.search(r"wna16|fp[48]", member.name):
+            importlib.import_module(f"{package}.{member.name}")
+
+
 class Hopper(Platform):
     _enum = PlatformEnum.CUDA
 
@@ -64,9 +77,6 @@ class Hopper(Platform):
 @contextmanager
 def as_on_a_gpu() -> Iterator[None]:
     """Lets the quantization methods take their GPU paths, with kernels that are never called."""
-    vllm.model_executor.layers.quantization.get_quantization_config("modelopt")  # imports every method
-    for late in ("inc_wna16_scheme", "inc_wna16_linear"):
-        importlib.import_module(f"{QUANTIZATION}.inc.schemes.{late}")
     kernel = mock.MagicMock(__name__="NoKernel")
     with ExitStack() as patches:
         for module in [module for name, module in sys.modules.items() if name.startswith(QUANTIZATION)]:
@@ -169,9 +179,20 @@ def score(checkpoint: Path, tokens: list[int], stock: bool) -> list[float]:
             arguments = replace(arguments, model=twin, tokenizer=None, dtype="float32", load_format="twin")
         engine = vllm.LLM.from_engine_args(arguments)
     sampling = vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
-    (answer,) = engine.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)
-    return [answer.prompt_logprobs[place][tokens[place]].logprob for place in range(1, len(tokens))]
+    (result,) = engine.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)
+    return [result.prompt_logprobs[place][tokens[place]].logprob for place in range(1, len(tokens))]
+
+
+def answer(checkpoint: str, tokens: list[int], stock: bool, folder: str) -> None:
+    with Path(folder, "log").open("w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    Path(folder, "scores.json").write_text(json.dumps(score(Path(checkpoint), tokens, stock)))
 
 
 if __name__ == "__main__":
-    print(json.dumps(score(Path(sys.argv[1]), json.loads(sys.argv[2]), "--stock" in sys.argv[3:])), flush=True)
+    for line in sys.stdin:
+        process = multiprocessing.get_context("fork").Process(target=answer, args=json.loads(line))
+        process.start()
+        process.join()
+        print("status", process.exitcode, flush=True)
