@@ -14,6 +14,10 @@ static bitmill_status quantize(bitmill_job *job, const cli_request *request) {
     return bitmill_quantize(job, request->models[0], request->output);
 }
 
+static bitmill_status check(bitmill_job *job, const cli_request *request) {
+    return bitmill_check(job, request->models[0], request->output);
+}
+
 static bitmill_status calibrate(bitmill_job *job, const cli_request *request) {
     return bitmill_calibrate(job, request->models[0], request->output);
 }
@@ -62,6 +66,19 @@ static const cli_command COMMANDS[] = {
                       "./model --format mlx --bits 6 --set expert=affine3-g64 -o out"},
                      {"Follow a saved plan, or another tool's config", "./model --recipe plan.json -o out"}},
         .run = quantize,
+    },
+    {
+        .name = "check",
+        .arguments = "MODEL [--source MODEL] [--fix -o OUT]",
+        .summary = "Audit anyone's quantized checkpoint, and mend it",
+        .details = "Holds the tensors to the config as a runtime reads it, and reads every scale. Each finding gives "
+                   "the tensor, the consequence and the fix. Exits with 1 if it finds an error.",
+        .output = "OUT",
+        .output_help = "With --fix, the folder for the mended copy.",
+        .examples = {{"See whether it will load before renting GPUs", "./model --runtime vllm --tp 8 --headers"},
+                     {"Also measure each tensor against the original", "out --source ./model"},
+                     {"Mend it, and restore what was lost", "out --source ./model --fix -o mended"}},
+        .run = check,
     },
     {
         .name = "calibrate",

@@ -49,12 +49,12 @@ static bitmill_status run_job(bitmill_job *job, const cli_arguments *arguments) 
 static int report(const bitmill_job *job, bitmill_status status, const cli_arguments *arguments) {
     if (status == BITMILL_ERROR_USAGE)
         return wrong_usage(arguments->command, bitmill_job_error(job));
-    if (status != BITMILL_OK) {
+    if (status != BITMILL_OK && status != BITMILL_UNSOUND) {
         fprintf(stderr, "bitmill: %s\n", bitmill_job_error(job));
         return EXIT_FAILED;
     }
     print_line(arguments->json ? bitmill_job_result(job) : bitmill_job_summary(job));
-    return EXIT_DONE;
+    return status == BITMILL_OK ? EXIT_DONE : EXIT_FAILED;
 }
 
 static int run(const cli_arguments *arguments) {

@@ -33,7 +33,8 @@ typedef enum bitmill_status {
     BITMILL_ERROR_UNSUPPORTED = 3, /* sound input that bitmill or the target cannot handle */
     BITMILL_ERROR_IO = 4,          /* the system refused a read or a write */
     BITMILL_ERROR_MEMORY = 5,      /* the job does not fit the memory cap, or the machine */
-    BITMILL_CANCELLED = 6
+    BITMILL_CANCELLED = 6,
+    BITMILL_UNSOUND = 7 /* no failure: a check ran to its end and found an error, which its result describes */
 } bitmill_status;
 
 /* The version of the library that is running, which may be later than BITMILL_VERSION. */
@@ -66,6 +67,10 @@ BITMILL_API bitmill_status bitmill_plan(bitmill_job *job, const char *model, con
 
 /* Writes a whole checkpoint into the folder `output`. */
 BITMILL_API bitmill_status bitmill_quantize(bitmill_job *job, const char *model, const char *output);
+
+/* Audits a checkpoint of any format: docs/check.md. With the "fix" option, writes a mended copy into the folder
+ * `output`, which is otherwise NULL. Gives BITMILL_UNSOUND if the model, or else that copy, has an error. */
+BITMILL_API bitmill_status bitmill_check(bitmill_job *job, const char *model, const char *output);
 
 /* Scores each of `count` models on the "text" option; with "source", against that model, whose pass they share. */
 BITMILL_API bitmill_status bitmill_evaluate(bitmill_job *job, const char *const *models, size_t count);

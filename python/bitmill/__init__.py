@@ -36,6 +36,7 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "calibrate",
+    "check",
     "evaluate",
     "inspect",
     "plan",
@@ -61,6 +62,13 @@ def plan(
 def quantize(model: PathLike, output: PathLike, *, progress: Progress | None = None, **options: Option) -> Result:
     """Writes a whole checkpoint into the folder `output`."""
     return perform("quantize", [encode(model), encode(output)], progress, options)
+
+
+def check(
+    model: PathLike, output: PathLike | None = None, *, progress: Progress | None = None, **options: Option
+) -> Result:
+    """Audits a checkpoint. Its faults are no Error: they are the result's "findings". With `fix`, mends into `output`."""
+    return perform("check", [encode(model), None if output is None else encode(output)], progress, options)
 
 
 def calibrate(model: PathLike, output: PathLike, *, progress: Progress | None = None, **options: Option) -> Result:

@@ -29,6 +29,7 @@ class ResultWarning(UserWarning):
     """The result may not be what is wanted."""
 
 
+UNSOUND = 7  # no failure: a check found a fault
 BY_STATUS: dict[int, type[Error]] = {
     1: UsageError,
     2: InputError,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from bitmill._errors import BY_STATUS, Error, OutOfMemoryError, ResultWarning, UsageError
+from bitmill._errors import BY_STATUS, UNSOUND, Error, OutOfMemoryError, ResultWarning, UsageError
 from bitmill._library import RawListener, library
 
 PathLike = str | os.PathLike[str]
@@ -71,7 +71,7 @@ def _values(command: str, name: str, value: Option) -> list[bytes]:
 
 
 def _check(job: int, status: int) -> None:
-    if status:
+    if status and status != UNSOUND:
         raise BY_STATUS.get(status, Error)(library.bitmill_job_error(job).decode(errors="replace"))
 
 

@@ -24,10 +24,10 @@ static bool read_linear(bm_declaration *declaration, const char *name, const bm_
     bm_dtype dtype = BM_BF16;
     scheme.f32_scales =
         dtype_of(bm_json_get(bm_json_get(declaration->facts.manifest, "tensors"), scales), &dtype) && dtype == BM_F32;
-    return bm_rules_add(&declaration->settings, name, 0, BM_MATCH_NAME, scheme, err);
+    return bm_clauses_add(&declaration->settings, name, 0, BM_MATCH_NAME, scheme, err);
 }
 
-/* Any tensor but the parts of a quantized module is a rule that states its type. */
+/* Any tensor but the parts of a quantized module is a clause that states its type. */
 static bool read_tensor(bm_declaration *declaration, const char *name, const bm_json *tensor, bm_error *err) {
     const char *leaf = bm_after_last(name, '.');
     if (leaf != name && bm_has_word("weight scales biases", leaf) &&
@@ -37,7 +37,7 @@ static bool read_tensor(bm_declaration *declaration, const char *name, const bm_
     if (!dtype_of(tensor, &dtype))
         return bm_fail(err, BITMILL_ERROR_INPUT, "it must be an object with a \"dtype\" such as \"bfloat16\"");
     bm_scheme scheme = bm_dtype_is_plain_float(dtype) ? bm_scheme_plain(dtype) : (bm_scheme){0};
-    return bm_rules_add(&declaration->exclusions, name, 0, BM_MATCH_NAME, scheme, err);
+    return bm_clauses_add(&declaration->exclusions, name, 0, BM_MATCH_NAME, scheme, err);
 }
 
 static bool read_manifest(bm_declaration *declaration, bm_error *err) {
@@ -63,21 +63,21 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
 
 static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
     const char *name = module->block && module->stacked ? module->stacked : module->name;
-    bm_rule *rule = module->is_matrix ? bm_rules_named(&declaration->settings, name) : NULL;
+    bm_clause *clause = module->is_matrix ? bm_clauses_named(&declaration->settings, name) : NULL;
     const char *spellings[][2] = {{name, !module->block      ? module->suffix
                                          : module->is_matrix ? ".weight"
                                                              : ".bias"},
                                   {name, ""},
                                   {module->name, module->suffix}};
-    for (size_t i = 0; !rule && i < BM_COUNT(spellings); i++) {
+    for (size_t i = 0; !clause && i < BM_COUNT(spellings); i++) {
         char tensor[1024];
         snprintf(tensor, sizeof tensor, "%s%s", spellings[i][0], spellings[i][1] ? spellings[i][1] : "");
-        rule = bm_rules_named(&declaration->exclusions, tensor);
+        clause = bm_clauses_named(&declaration->exclusions, tensor);
     }
-    if (!rule)
+    if (!clause)
         return (bm_ruling){.verdict = {.dropped = bm_json_count(bm_json_get(declaration->facts.manifest, "tensors"))}};
-    bm_ruling ruling = bm_ruling_by(rule);
-    ruling.verdict.casts = rule->scheme.kind == BM_PLAIN;
+    bm_ruling ruling = bm_ruling_by(clause);
+    ruling.verdict.casts = clause->scheme.kind == BM_PLAIN;
     return ruling;
 }
 

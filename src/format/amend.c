@@ -2,17 +2,17 @@
 
 #include <stdlib.h>
 
-/* Marks the entries that need a rule. Gives whether it retired one, which may have served an entry already passed. */
+/* Marks the entries that need a clause. Gives whether it retired one, which may have served an entry already passed. */
 static bool audit(const bm_amendment *amendment, bool fresh, bool *open) {
     bool retired = false;
     for (size_t i = 0; i < amendment->contents->entry_count; i++) {
         const bm_entry *entry = &amendment->contents->entries[i];
         bm_ruling ruling = bm_resolve_entry(amendment->draft, entry);
-        while (ruling.rule && !bm_ruling_holds(amendment->draft, &ruling, entry)) {
-            ruling.rule->retired = retired = true;
+        while (ruling.clause && !bm_ruling_holds(amendment->draft, &ruling, entry)) {
+            ruling.clause->retired = retired = true;
             ruling = bm_resolve_entry(amendment->draft, entry);
         }
-        bool unnamed_float = !ruling.rule && !bm_scheme_is_packed(entry->scheme);
+        bool unnamed_float = !ruling.clause && !bm_scheme_is_packed(entry->scheme);
         open[i] = !bm_ruling_holds(amendment->draft, &ruling, entry) || ruling.doubtful || (unnamed_float && fresh);
     }
     return retired;
@@ -68,10 +68,10 @@ bool bm_covers_packed(const bm_dialect *dialect, const bm_contents *contents, co
     return covers;
 }
 
-static bool is_obsolete(const bm_rules *rules, const char *key) {
-    int64_t index = key ? bm_map_get(&rules->by_text, key) : -1;
-    const bm_rule *rule = index < 0 ? NULL : &rules->list.items[index];
-    return rule && (rule->retired || (!rule->matched && bm_scheme_is_quantized(rule->scheme)));
+static bool is_obsolete(const bm_clauses *clauses, const char *key) {
+    int64_t index = key ? bm_map_get(&clauses->by_text, key) : -1;
+    const bm_clause *clause = index < 0 ? NULL : &clauses->list.items[index];
+    return clause && (clause->retired || (!clause->matched && bm_scheme_is_quantized(clause->scheme)));
 }
 
 void bm_prune_keys(const bm_amendment *amendment, bm_json *object) {
@@ -80,13 +80,13 @@ void bm_prune_keys(const bm_amendment *amendment, bm_json *object) {
             bm_json_remove(object, m.key);
 }
 
-void bm_prune_list(const bm_rules *rules, bm_json *object, const char *key) {
+void bm_prune_list(const bm_clauses *clauses, bm_json *object, const char *key) {
     const bm_json *list = bm_json_get(object, key);
     if (!list)
         return;
     bm_json *kept = bm_json_new_array();
     for (size_t i = 0; i < bm_json_count(list); i++)
-        if (!is_obsolete(rules, bm_json_string(bm_json_at(list, i))))
+        if (!is_obsolete(clauses, bm_json_string(bm_json_at(list, i))))
             bm_json_append(kept, bm_json_share(bm_json_at(list, i)));
     bm_json_put(object, key, kept);
 }

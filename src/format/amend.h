@@ -1,6 +1,7 @@
 /* Making a manifest true of an output. The draft, a recipe's manifest or a bare general setting, is resolved as its
- * loaders would: rules that decide wrongly are taken out, modules that are left wrong get rules of their own, and the
- * result is resolved again as proof. So a recipe that holds is kept as it is, and no manifest goes out unchecked. */
+ * loaders would: clauses that decide wrongly are taken out, modules that are left wrong get clauses of their own, and
+ * the result is resolved again as proof. So a recipe that holds is kept as it is, and no manifest goes out unchecked.
+ */
 #pragma once
 
 #include "format/writing.h"
@@ -8,7 +9,7 @@
 typedef struct bm_amendment {
     const bm_contents *contents;
     bm_json *manifest;
-    bm_declaration *draft; /* as it was read, with the wrong rules retired */
+    bm_declaration *draft; /* as it was read, with the wrong clauses retired */
     bm_map added;          /* keys, so that a unit's are added once */
     bm_arena arena;
     void *context;
@@ -17,7 +18,7 @@ typedef struct bm_amendment {
 
 typedef struct bm_amender {
     const bm_dialect *dialect;
-    void (*prune)(bm_amendment *amendment); /* removes the retired rules' keys, through the two functions below */
+    void (*prune)(bm_amendment *amendment); /* removes the retired clauses' keys, through the two functions below */
     bool (*declare)(bm_amendment *amendment, const bm_entry *entry);
 } bm_amender;
 
@@ -30,7 +31,7 @@ bool bm_covers_packed(const bm_dialect *dialect, const bm_contents *contents, co
 
 /* From the object, or the list under `key`. Exclusions that match nothing are harmless, and stay. */
 void bm_prune_keys(const bm_amendment *amendment, bm_json *object);
-void bm_prune_list(const bm_rules *rules, bm_json *object, const char *key);
+void bm_prune_list(const bm_clauses *clauses, bm_json *object, const char *key);
 
 /* Appends `text` to the list, unless it was added before or is NULL. */
 bool bm_append_once(bm_amendment *amendment, bm_json *list, const char *text);

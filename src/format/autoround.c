@@ -62,16 +62,16 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
         if (!bm_expect(extra, m.key, BM_JSON_OBJECT, err))
             return false;
         if (!read_setting(declaration, m.value, &scheme, err) ||
-            !bm_rules_add(&declaration->settings, m.key, 0, matching_of(m.key), scheme, err))
+            !bm_clauses_add(&declaration->settings, m.key, 0, matching_of(m.key), scheme, err))
             return bm_fail_within(err, "\"%s\"", m.key);
     }
     return true;
 }
 
 static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
-    bm_rule *rule = bm_rules_find_any(&declaration->settings, module);
-    bool applies = rule && (bm_is_linear(module) || !bm_scheme_is_quantized(rule->scheme));
-    return applies ? bm_ruling_by(rule) : bm_ruling_in_blocks(declaration, module);
+    bm_clause *clause = bm_clauses_find_any(&declaration->settings, module);
+    bool applies = clause && (bm_is_linear(module) || !bm_scheme_is_quantized(clause->scheme));
+    return applies ? bm_ruling_by(clause) : bm_ruling_in_blocks(declaration, module);
 }
 
 const bm_dialect BM_DIALECT_AUTOROUND = {

@@ -34,8 +34,8 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
 }
 
 static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
-    bm_rule *rule = bm_rules_find_any(&declaration->exclusions, module);
-    return rule ? bm_ruling_by(rule) : bm_ruling_in_blocks(declaration, module);
+    bm_clause *clause = bm_clauses_find_any(&declaration->exclusions, module);
+    return clause ? bm_ruling_by(clause) : bm_ruling_in_blocks(declaration, module);
 }
 
 /* Symmetric weights have their zero points stored like any others. */

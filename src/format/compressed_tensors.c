@@ -143,7 +143,7 @@ static void prune(bm_amendment *amendment) {
 static bool declare(bm_amendment *amendment, const bm_entry *entry) {
     const bm_module *module = entry->module;
     bool packed = bm_scheme_is_packed(entry->scheme);
-    if (!packed && module->role == BM_ROLE_EMBEDDING && !bm_rules_named(&amendment->draft->settings, "Embedding"))
+    if (!packed && module->role == BM_ROLE_EMBEDDING && !bm_clauses_named(&amendment->draft->settings, "Embedding"))
         return true;
     bm_text target = {0};
     bm_text_append(&target, module->block ? "re:" : entry->name);

@@ -183,14 +183,14 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
  * dialect's general setting. */
 static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
     const char *class = bm_is_linear(module) ? "Linear" : module->role == BM_ROLE_EMBEDDING ? "Embedding" : NULL;
-    bm_rule *ignored = bm_rules_find_any(&declaration->exclusions, module);
-    bm_rule *ignored_class = bm_rules_named(&declaration->exclusions, class);
-    bm_rule *target = bm_rules_find_any(&declaration->settings, module);
+    bm_clause *ignored = bm_clauses_find_any(&declaration->exclusions, module);
+    bm_clause *ignored_class = bm_clauses_named(&declaration->exclusions, class);
+    bm_clause *target = bm_clauses_find_any(&declaration->settings, module);
     if (ignored || ignored_class)
         return bm_ruling_by(ignored ? ignored : ignored_class);
     if (target && class)
         return bm_ruling_by(target);
-    const bm_rule *by_class = bm_rules_named(&declaration->settings, class);
+    const bm_clause *by_class = bm_clauses_named(&declaration->settings, class);
     return (bm_ruling){.verdict = {.scheme = by_class ? by_class->scheme : bm_unquantized()},
                        .doubtful = by_class && module->role == BM_ROLE_HEAD}; /* no linear layer to vLLM */
 }

@@ -97,7 +97,7 @@ static bool note_floats(const bm_store *store, bm_declaration *declaration, bm_e
             continue;
         size_t length = strlen(tensor->name) - strlen(".weight");
         const char *module = bm_arena_copy_prefix(&declaration->arena, tensor->name, length, err);
-        if (!module || !bm_rules_add(&declaration->floats, module, 0, BM_MATCH_NAME, bm_unquantized(), err))
+        if (!module || !bm_clauses_add(&declaration->floats, module, 0, BM_MATCH_NAME, bm_unquantized(), err))
             return false;
     }
     return true;
@@ -125,10 +125,10 @@ bool bm_declaration_of_store(const bm_store *store, bm_declaration **declaration
 void bm_declaration_free(bm_declaration *declaration) {
     if (!declaration)
         return;
-    bm_rules *tables[] = {&declaration->exclusions, &declaration->settings, &declaration->blocks, &declaration->leaves,
-                          &declaration->floats};
+    bm_clauses *tables[] = {&declaration->exclusions, &declaration->settings, &declaration->blocks,
+                            &declaration->leaves, &declaration->floats};
     for (size_t i = 0; i < BM_COUNT(tables); i++)
-        bm_rules_free(tables[i]);
+        bm_clauses_free(tables[i]);
     bm_json_free(declaration->json);
     bm_arena_free(&declaration->arena);
     free(declaration);
@@ -143,21 +143,21 @@ bm_verdict bm_declaration_resolve(bm_declaration *declaration, const bm_module *
     bm_verdict verdict = ruling.verdict;
     if (!module->is_matrix && !verdict.casts)
         verdict.scheme = (bm_scheme){0};
-    else if (!ruling.rule && (bm_rules_named(&declaration->floats, module->name) ||
-                              bm_rules_named(&declaration->floats, module->mlx_paths[0])))
+    else if (!ruling.clause && (bm_clauses_named(&declaration->floats, module->name) ||
+                                bm_clauses_named(&declaration->floats, module->mlx_paths[0])))
         verdict.scheme = bm_unquantized();
     return verdict;
 }
 
 bm_tally bm_declaration_unmatched(const bm_declaration *declaration) {
     bm_tally tally = {0};
-    const bm_rules *tables[] = {&declaration->settings, &declaration->exclusions};
+    const bm_clauses *tables[] = {&declaration->settings, &declaration->exclusions};
     for (size_t t = 0; t < BM_COUNT(tables); t++) {
         for (size_t i = 0; i < tables[t]->list.count; i++) {
-            const bm_rule *rule = &tables[t]->list.items[i];
-            bool tied_head = !bm_scheme_is_quantized(rule->scheme) && bm_equal(rule->key, "lm_head");
-            if (!rule->matched && !rule->implied && !tied_head)
-                bm_tally_add(&tally, rule->key);
+            const bm_clause *clause = &tables[t]->list.items[i];
+            bool tied_head = !bm_scheme_is_quantized(clause->scheme) && bm_equal(clause->key, "lm_head");
+            if (!clause->matched && !clause->implied && !tied_head)
+                bm_tally_add(&tally, clause->key);
         }
     }
     return tally;
@@ -165,12 +165,12 @@ bm_tally bm_declaration_unmatched(const bm_declaration *declaration) {
 
 void bm_declaration_summarise(const bm_declaration *declaration, bm_json *result) {
     bm_json *schemes = bm_json_put(result, "schemes", bm_json_new_object());
-    const bm_rules *tables[] = {&declaration->settings, &declaration->exclusions};
+    const bm_clauses *tables[] = {&declaration->settings, &declaration->exclusions};
     for (size_t t = 0; t < BM_COUNT(tables); t++) {
         for (size_t i = 0; i < tables[t]->list.count; i++) {
-            const bm_rule *rule = &tables[t]->list.items[i];
-            bm_scheme_text name = bm_scheme_show(rule->scheme);
-            if (!rule->implied)
+            const bm_clause *clause = &tables[t]->list.items[i];
+            bm_scheme_text name = bm_scheme_show(clause->scheme);
+            if (!clause->implied)
                 bm_json_put_integer(schemes, name.text, bm_json_get_integer(schemes, name.text, 0) + 1);
         }
     }

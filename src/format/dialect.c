@@ -12,11 +12,11 @@ bm_ruling bm_ruling_in_blocks(bm_declaration *declaration, const bm_module *modu
     if (module->role == BM_ROLE_HEAD)
         return bm_ruling_of(declaration->head ? declaration->facts.base : bm_unquantized());
     bool listed = declaration->blocks.list.count;
-    bool inside = listed ? bm_rules_find_any(&declaration->blocks, module) != NULL
+    bool inside = listed ? bm_clauses_find_any(&declaration->blocks, module) != NULL
                          : module->layer >= 0 && !bm_role_is_tower(module->role);
     if (inside && declaration->leaves.list.count)
-        return bm_ruling_of(bm_rules_find_own(&declaration->leaves, module) ? declaration->facts.base
-                                                                            : bm_unquantized());
+        return bm_ruling_of(bm_clauses_find_own(&declaration->leaves, module) ? declaration->facts.base
+                                                                              : bm_unquantized());
     return (bm_ruling){.verdict = {.scheme = inside ? declaration->facts.base : bm_unquantized()},
                        .doubtful = !inside && !listed};
 }
@@ -27,7 +27,7 @@ bm_ruling bm_resolve_entry(bm_declaration *declaration, const bm_entry *entry) {
     module.mlx_paths[1] = NULL;
     module.stack = module.block ? (int32_t)entry->stack : 0;
     bm_ruling ruling = declaration->dialect->resolve(declaration, &module);
-    if (declaration->dialect == &BM_DIALECT_MLX && !ruling.rule) /* whatever has scales is quantized */
+    if (declaration->dialect == &BM_DIALECT_MLX && !ruling.clause) /* whatever has scales is quantized */
         ruling.verdict.scheme = bm_scheme_is_packed(entry->scheme) ? declaration->facts.base : bm_unquantized();
     return ruling;
 }
@@ -84,29 +84,30 @@ bool bm_read_group(const bm_json *object, const char *key, int32_t *group, bm_er
     return true;
 }
 
-static bool add_strings(const bm_json *list, unsigned matching, bm_scheme scheme, bm_rules *rules, bm_error *err) {
+static bool add_strings(const bm_json *list, unsigned matching, bm_scheme scheme, bm_clauses *clauses, bm_error *err) {
     for (size_t i = 0; i < bm_json_count(list); i++) {
         const bm_json *item = bm_json_at(list, i);
         const char *text = bm_json_string(item);
         bool ok = false;
         if (bm_json_type_of(item) == BM_JSON_ARRAY)
-            ok = add_strings(item, matching, scheme, rules, err);
+            ok = add_strings(item, matching, scheme, clauses, err);
         else if (!text || !*text)
             bm_error_set(err, BITMILL_ERROR_INPUT, "item %zu must be a module's name or a pattern", i + 1);
         else if (matching & BM_MATCH_START && bm_starts_with(text, "re:"))
-            ok = bm_rules_add(rules, text, strlen("re:"), BM_MATCH_START, scheme, err);
+            ok = bm_clauses_add(clauses, text, strlen("re:"), BM_MATCH_START, scheme, err);
         else
-            ok = bm_rules_add(rules, text, 0, matching & ~(unsigned)BM_MATCH_START, scheme, err);
+            ok = bm_clauses_add(clauses, text, 0, matching & ~(unsigned)BM_MATCH_START, scheme, err);
         if (!ok)
             return false;
     }
     return true;
 }
 
-bool bm_read_list(const bm_json *object, const char *key, unsigned matching, bm_scheme scheme, bm_rules *rules,
+bool bm_read_list(const bm_json *object, const char *key, unsigned matching, bm_scheme scheme, bm_clauses *clauses,
                   bm_error *err) {
     return bm_expect(object, key, BM_JSON_ARRAY, err) &&
-           (add_strings(bm_json_get(object, key), matching, scheme, rules, err) || bm_fail_within(err, "\"%s\"", key));
+           (add_strings(bm_json_get(object, key), matching, scheme, clauses, err) ||
+            bm_fail_within(err, "\"%s\"", key));
 }
 
 static bool add_prefixes(bm_declaration *declaration, const bm_json *value, bm_error *err) {
@@ -116,7 +117,7 @@ static bool add_prefixes(bm_declaration *declaration, const bm_json *value, bm_e
     for (const char *at = bm_json_string(value); at && *(at += strspn(at, ", "));) {
         size_t length = strcspn(at, ", ");
         const char *glob = bm_arena_format(&declaration->arena, err, "%.*s*", (int)length, at);
-        if (!glob || !bm_rules_add(&declaration->blocks, glob, 0, BM_MATCH_GLOB, (bm_scheme){0}, err))
+        if (!glob || !bm_clauses_add(&declaration->blocks, glob, 0, BM_MATCH_GLOB, (bm_scheme){0}, err))
             return false;
         at += length;
     }
@@ -129,14 +130,14 @@ bool bm_read_blocks(bm_declaration *declaration, const char *key, bm_error *err)
            add_prefixes(declaration, bm_json_get(manifest, key), err);
 }
 
-bm_scheme bm_commonest_scheme(const bm_rules *rules) {
+bm_scheme bm_commonest_scheme(const bm_clauses *clauses) {
     struct {
         bm_scheme scheme;
         size_t count;
     } seen[32] = {0};
     size_t best = 0;
-    for (size_t i = 0; i < rules->list.count; i++) {
-        bm_scheme scheme = rules->list.items[i].scheme;
+    for (size_t i = 0; i < clauses->list.count; i++) {
+        bm_scheme scheme = clauses->list.items[i].scheme;
         size_t slot = 0;
         while (slot < BM_COUNT(seen) && seen[slot].count && !bm_scheme_equal(seen[slot].scheme, scheme))
             slot++;

@@ -1,13 +1,13 @@
 /* The inside of a declaration. A dialect is one kind of manifest: how to tell it, read it and resolve its names. */
 #pragma once
 
+#include "format/clauses.h"
 #include "format/declaration.h"
-#include "format/rules.h"
 
-/* A verdict with the rule behind it, which is NULL for the general setting. */
+/* A verdict with the clause behind it, which is NULL for the general setting. */
 typedef struct bm_ruling {
     bm_verdict verdict;
-    bm_rule *rule;
+    bm_clause *clause;
     bool doubtful; /* the manifest is silent, and its loaders differ */
 } bm_ruling;
 
@@ -24,12 +24,12 @@ typedef struct bm_dialect {
 struct bm_declaration {
     bm_declared facts;
     const bm_dialect *dialect;
-    bm_json *json; /* owns the manifest, and with it the rules' keys */
-    bm_rules exclusions, settings;
-    bm_rules blocks;     /* if any, the general setting holds only below these */
-    bm_rules leaves;     /* if any, only for modules that these match */
-    bm_rules floats;     /* modules that the checkpoint stores unquantized, where the dialect's tensors decide */
-    bool general;        /* facts.base holds for modules that no rule names */
+    bm_json *json; /* owns the manifest, and with it the clauses' keys */
+    bm_clauses exclusions, settings;
+    bm_clauses blocks;   /* if any, the general setting holds only below these */
+    bm_clauses leaves;   /* if any, only for modules that these match */
+    bm_clauses floats;   /* modules that the checkpoint stores unquantized, where the dialect's tensors decide */
+    bool general;        /* facts.base holds for modules that no clause names */
     bool head;           /* the general setting covers the head */
     bool zeros_less_one; /* of GPTQ's layout */
     bool reordered;      /* columns are out of group order */
@@ -53,8 +53,8 @@ static inline bm_scheme bm_unquantized(void) {
     return bm_scheme_plain(BM_BF16);
 }
 
-static inline bm_ruling bm_ruling_by(bm_rule *rule) {
-    return (bm_ruling){.verdict = {.scheme = rule->scheme, .entry = rule->key}, .rule = rule};
+static inline bm_ruling bm_ruling_by(bm_clause *clause) {
+    return (bm_ruling){.verdict = {.scheme = clause->scheme, .entry = clause->key}, .clause = clause};
 }
 
 static inline bm_ruling bm_ruling_of(bm_scheme scheme) {
@@ -82,14 +82,14 @@ bool bm_read_group(const bm_json *object, const char *key, int32_t *group, bm_er
 
 /* Adds each string of the list under `key`, and of lists within it. "re:" marks an expression where `matching` has
  * BM_MATCH_START. */
-bool bm_read_list(const bm_json *object, const char *key, unsigned matching, bm_scheme scheme, bm_rules *rules,
+bool bm_read_list(const bm_json *object, const char *key, unsigned matching, bm_scheme scheme, bm_clauses *clauses,
                   bm_error *err);
 
 /* Reads the prefixes under `key`: a list, or one string with commas. */
 bool bm_read_blocks(bm_declaration *declaration, const char *key, bm_error *err);
 
-/* The quantized scheme that most rules give; `keep` if there is none. */
-bm_scheme bm_commonest_scheme(const bm_rules *rules);
+/* The quantized scheme that most clauses give; `keep` if there is none. */
+bm_scheme bm_commonest_scheme(const bm_clauses *clauses);
 
 #define bm_refuse_feature(err, ...) \
     (bm_error_set(err, BITMILL_ERROR_UNSUPPORTED, __VA_ARGS__), bm_fail_within(err, "unsupported feature"))

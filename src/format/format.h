@@ -10,6 +10,9 @@
 typedef struct bm_format bm_format;
 typedef struct bm_declaration bm_declaration;
 
+/* mlx-lm opens only model*.safetensors, and fails on a tensor for which it has no place. */
+#define BM_ASIDE_FILE "unloaded.safetensors"
+
 typedef enum bm_naming {
     BM_NAMES_PER_EXPERT, /* the source's; quantized experts as 2-D modules "<block>.<expert>.<leaf>" */
     BM_NAMES_STACKED,    /* the source's; experts as "<block>.<leaf>", [experts, rows, cols] */

@@ -66,14 +66,14 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
         if (!excludes && !bm_expect(dynamic, m.key, BM_JSON_OBJECT, err))
             return false;
         if ((!excludes && !read_setting(declaration, m.value, &scheme, err)) ||
-            !bm_rules_add(excludes ? &declaration->exclusions : &declaration->settings, m.key, marker, BM_MATCH_START,
-                          scheme, err))
+            !bm_clauses_add(excludes ? &declaration->exclusions : &declaration->settings, m.key, marker, BM_MATCH_START,
+                            scheme, err))
             return bm_fail_within(err, "\"%s\"", m.key);
     }
     return true;
 }
 
-static bool precedes(const bm_declaration *declaration, const bm_rule *a, const bm_rule *b) {
+static bool precedes(const bm_declaration *declaration, const bm_clause *a, const bm_clause *b) {
     bm_json_member m = bm_json_first(bm_json_get(declaration->facts.manifest, "dynamic"));
     while (m.key && m.key != a->key && m.key != b->key)
         m = bm_json_next(m);
@@ -82,8 +82,8 @@ static bool precedes(const bm_declaration *declaration, const bm_rule *a, const 
 
 /* As GPTQModel, which tries exclusions first. An override changes a module that is quantized, and adds none. */
 static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
-    bm_rule *exclusion = bm_rules_find_any(&declaration->exclusions, module);
-    bm_rule *setting = bm_rules_find_any(&declaration->settings, module);
+    bm_clause *exclusion = bm_clauses_find_any(&declaration->exclusions, module);
+    bm_clause *setting = bm_clauses_find_any(&declaration->settings, module);
     if (exclusion &&
         !(setting && declaration->settings.habits & BM_IN_FILE_ORDER && precedes(declaration, setting, exclusion)))
         return bm_ruling_by(exclusion);

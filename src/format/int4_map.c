@@ -31,7 +31,7 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
     for (bm_json_member m = bm_json_first(declaration->facts.manifest); m.key; m = bm_json_next(m)) {
         bm_scheme scheme = {0};
         if (!read_record(declaration, m.value, &scheme, err) ||
-            !bm_rules_add(&declaration->settings, m.key, 0, BM_MATCH_NAME, scheme, err))
+            !bm_clauses_add(&declaration->settings, m.key, 0, BM_MATCH_NAME, scheme, err))
             return bm_fail_within(err, "\"%s\"", m.key);
     }
     bm_scheme commonest = bm_commonest_scheme(&declaration->settings);
@@ -40,8 +40,8 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
 }
 
 static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
-    bm_rule *rule = bm_rules_find_own(&declaration->settings, module);
-    return rule ? bm_ruling_by(rule) : (bm_ruling){0};
+    bm_clause *clause = bm_clauses_find_own(&declaration->settings, module);
+    return clause ? bm_ruling_by(clause) : (bm_ruling){0};
 }
 
 const bm_dialect BM_DIALECT_INT4_MAP = {
@@ -113,13 +113,13 @@ static bool put_recipe_records(const bm_contents *contents, bm_json *map, bm_err
         ok = bm_map_put(&by_name, contents->entries[i].name, (int64_t)i, err);
     const bm_declaration *recipe = contents->recipe;
     for (size_t i = 0; ok && i < recipe->settings.list.count; i++) {
-        const bm_rule *rule = &recipe->settings.list.items[i];
-        int64_t index = bm_map_get(&by_name, rule->key);
+        const bm_clause *clause = &recipe->settings.list.items[i];
+        int64_t index = bm_map_get(&by_name, clause->key);
         bm_scheme scheme = index < 0 ? (bm_scheme){0} : contents->entries[index].scheme;
-        if (bm_scheme_equal(scheme, rule->scheme))
-            bm_json_put(map, rule->key, bm_json_share(bm_json_get(recipe->facts.manifest, rule->key)));
+        if (bm_scheme_equal(scheme, clause->scheme))
+            bm_json_put(map, clause->key, bm_json_share(bm_json_get(recipe->facts.manifest, clause->key)));
         else if (has_record(scheme))
-            bm_json_put(map, rule->key, new_record(scheme));
+            bm_json_put(map, clause->key, new_record(scheme));
     }
     bm_map_free(&by_name);
     return ok;

@@ -53,7 +53,7 @@ bm_ruling bm_resolve_as(bm_declaration *declaration, const bm_runtime *runtime, 
     declaration->settings.habits = reading->settings;
     bm_ruling ruling = bm_resolve_entry(declaration, entry);
     declaration->exclusions.habits = declaration->settings.habits = 0;
-    if (ruling.rule)
+    if (ruling.clause)
         return ruling;
     bool packed = bm_scheme_is_packed(entry->scheme);
     bool lists =

@@ -56,7 +56,7 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
             continue;
         bm_scheme scheme = bm_json_boolean(m.value, false) ? declaration->facts.base : bm_unquantized();
         if ((bm_json_count(m.value) && !read_setting(m.value, &scheme, err)) ||
-            !bm_rules_add(&declaration->settings, m.key, 0, BM_MATCH_NAME, scheme, err))
+            !bm_clauses_add(&declaration->settings, m.key, 0, BM_MATCH_NAME, scheme, err))
             return bm_fail_within(err, "\"%s\"", m.key);
     }
     return true;
@@ -66,10 +66,10 @@ bm_ruling bm_mlx_resolve(bm_declaration *declaration, const bm_module *module) {
     /* Older checkpoints have the published name where mlx-lm now splits or renames. */
     const char *names[] = {module->mlx_paths[0], module->mlx_paths[1],
                            bm_equal(module->name, module->mlx_paths[0]) || module->block ? NULL : module->name};
-    bm_rule *found = NULL;
+    bm_clause *found = NULL;
     for (size_t i = 0; i < BM_COUNT(names); i++) {
-        bm_rule *rule = bm_rules_named(&declaration->settings, names[i]);
-        found = found ? found : rule;
+        bm_clause *clause = bm_clauses_named(&declaration->settings, names[i]);
+        found = found ? found : clause;
     }
     if (found)
         return bm_ruling_by(found);

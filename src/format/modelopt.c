@@ -175,14 +175,14 @@ static void put_groups(const bm_declaration *written, bm_json *settings) {
                        bm_json_new_string("Linear"));
     bm_json *by_algorithm = bm_json_new_object();
     for (size_t i = 0; i < written->settings.list.count; i++) {
-        const bm_rule *rule = &written->settings.list.items[i];
-        const char *algorithm = bm_modelopt_algorithm(rule->scheme);
+        const bm_clause *clause = &written->settings.list.items[i];
+        const char *algorithm = bm_modelopt_algorithm(clause->scheme);
         if (!bm_json_has(by_algorithm, algorithm))
             bm_json_put(
                 by_algorithm, algorithm,
-                bm_json_share(add_group(bm_member(settings, "config_groups", bm_json_new_object), rule->scheme)));
-        if (!rule->implied)
-            bm_json_append(bm_json_get(by_algorithm, algorithm), bm_json_new_string(rule->key));
+                bm_json_share(add_group(bm_member(settings, "config_groups", bm_json_new_object), clause->scheme)));
+        if (!clause->implied)
+            bm_json_append(bm_json_get(by_algorithm, algorithm), bm_json_new_string(clause->key));
     }
     bm_json_free(by_algorithm);
 }

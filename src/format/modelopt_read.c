@@ -75,18 +75,18 @@ static void read_kv_cache(const bm_json *body, bm_declared *facts) {
 }
 
 /* The first entry that names one expert speaks for the whole block, so it is listed again under the block's name. */
-static bool imply_blocks(bm_declaration *declaration, bm_rules *rules, bm_error *err) {
-    for (size_t i = 0, listed = rules->list.count; i < listed; i++) {
-        bm_rule entry = rules->list.items[i];
+static bool imply_blocks(bm_declaration *declaration, bm_clauses *clauses, bm_error *err) {
+    for (size_t i = 0, listed = clauses->list.count; i < listed; i++) {
+        bm_clause entry = clauses->list.items[i];
         const char *experts = strstr(entry.key, ".experts.");
         size_t length = experts ? (size_t)(experts - entry.key) + strlen(".experts") : 0;
-        if (!experts || bm_map_get_prefix(&rules->by_text, entry.key, length) >= 0)
+        if (!experts || bm_map_get_prefix(&clauses->by_text, entry.key, length) >= 0)
             continue;
         const char *block = bm_arena_copy_prefix(&declaration->arena, entry.key, length, err);
-        bm_rule *rule = block ? bm_rules_add(rules, block, 0, BM_MATCH_NAME, entry.scheme, err) : NULL;
-        if (!rule)
+        bm_clause *clause = block ? bm_clauses_add(clauses, block, 0, BM_MATCH_NAME, entry.scheme, err) : NULL;
+        if (!clause)
             return false;
-        rule->implied = true;
+        clause->implied = true;
     }
     return true;
 }
@@ -99,7 +99,7 @@ static bool read_layers(bm_declaration *declaration, const bm_json *body, bm_err
     for (bm_json_member m = bm_json_first(layers); m.key; m = bm_json_next(m)) {
         bm_scheme scheme = {0};
         if (!read_algorithm(m.value, &scheme, err) ||
-            !bm_rules_add(&declaration->settings, m.key, 0, BM_MATCH_NAME, scheme, err))
+            !bm_clauses_add(&declaration->settings, m.key, 0, BM_MATCH_NAME, scheme, err))
             return bm_fail_within(err, "\"%s\"", m.key);
     }
     declaration->facts.base = bm_commonest_scheme(&declaration->settings);
@@ -130,8 +130,8 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
 }
 
 static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
-    bm_rule *exclusion = bm_rules_find_any(&declaration->exclusions, module);
-    bm_rule *setting = bm_rules_find_any(&declaration->settings, module);
+    bm_clause *exclusion = bm_clauses_find_any(&declaration->exclusions, module);
+    bm_clause *setting = bm_clauses_find_any(&declaration->settings, module);
     if (exclusion || setting)
         return bm_ruling_by(exclusion ? exclusion : setting);
     if (!declaration->general)

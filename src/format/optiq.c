@@ -22,7 +22,7 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
         else if (!bm_read_number(m.value, "bits", 2, 8, &scheme.bits, err) ||
                  !bm_read_number(m.value, "group_size", 1, 1024, &scheme.group, err))
             return bm_fail_within(err, "\"%s\"", m.key);
-        if (!bm_rules_add(&declaration->settings, m.key, 0, BM_MATCH_NAME, scheme, err))
+        if (!bm_clauses_add(&declaration->settings, m.key, 0, BM_MATCH_NAME, scheme, err))
             return false;
         *widest = scheme.bits > widest->bits ? scheme : *widest; /* what OptiQ gives the modules that it leaves out */
     }

@@ -12,15 +12,15 @@ static bool read_exclusions(bm_declaration *declaration, bm_error *err) {
 }
 
 /* An entry also covers the modules within the one that it names. */
-static bm_rule *find_exclusion(bm_declaration *declaration, const bm_module *module) {
-    bm_rule *rule = bm_rules_find_any(&declaration->exclusions, module);
+static bm_clause *find_exclusion(bm_declaration *declaration, const bm_module *module) {
+    bm_clause *clause = bm_clauses_find_any(&declaration->exclusions, module);
     char parent[1024];
     size_t length = (size_t)bm_min(bm_after_last(module->name, '.') - module->name, sizeof parent);
-    if (rule || !length)
-        return rule;
+    if (clause || !length)
+        return clause;
     memcpy(parent, module->name, length - 1);
     parent[length - 1] = 0;
-    return bm_rules_find(&declaration->exclusions, parent);
+    return bm_clauses_find(&declaration->exclusions, parent);
 }
 
 static bool detect_fp8(const bm_json *manifest) {
@@ -52,9 +52,9 @@ static bool read_fp8(bm_declaration *declaration, bm_error *err) {
 
 /* These configs list few of their exceptions, or none: the model's code knows the rest. */
 static bm_ruling resolve_fp8(bm_declaration *declaration, const bm_module *module) {
-    bm_rule *rule = find_exclusion(declaration, module);
-    if (rule)
-        return bm_ruling_by(rule);
+    bm_clause *clause = find_exclusion(declaration, module);
+    if (clause)
+        return bm_ruling_by(clause);
     if (module->block && bm_equal(bm_json_get_string(declaration->facts.manifest, "expert_dtype"), "fp4"))
         return bm_ruling_of(bm_scheme_named("mxfp4"));
     bool spared = module->role == BM_ROLE_HEAD || module->role == BM_ROLE_ROUTER || module->role == BM_ROLE_GATE ||
@@ -82,8 +82,8 @@ static bool read_mxfp4(bm_declaration *declaration, bm_error *err) {
 
 /* Its loaders replace routed experts and nothing else. */
 static bm_ruling resolve_mxfp4(bm_declaration *declaration, const bm_module *module) {
-    bm_rule *rule = find_exclusion(declaration, module);
-    return rule ? bm_ruling_by(rule) : bm_ruling_of(module->block ? declaration->facts.base : bm_unquantized());
+    bm_clause *clause = find_exclusion(declaration, module);
+    return clause ? bm_ruling_by(clause) : bm_ruling_of(module->block ? declaration->facts.base : bm_unquantized());
 }
 
 const bm_dialect BM_DIALECT_MXFP4 = {

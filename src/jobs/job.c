@@ -151,7 +151,8 @@ bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const cha
         uselocale(own);
         freelocale(plain);
     }
-    return conclude(job, ok, &err);
+    bitmill_status status = conclude(job, ok, &err);
+    return status == BITMILL_OK && call.unsound ? BITMILL_UNSOUND : status;
 }
 
 bm_source *bm_call_open(const bm_call *call, const char *model, bm_error *err) {

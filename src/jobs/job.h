@@ -14,6 +14,7 @@ typedef struct bm_call {
     size_t model_count;
     const char *output; /* NULL if none was given */
     bm_json *result;    /* an object for the command to fill; "seconds", "peak_memory", "notes" and "warnings" follow */
+    bool unsound;       /* the command ran to its end, and found a fault in the model */
 } bm_call;
 
 typedef struct bm_command {

@@ -10,7 +10,7 @@ typedef struct bm_options {
     const char *candidates;
     bm_names sets, drops;
     const char *part;
-    bool force;
+    bool force, fix, headers;
 
     const char *source, *text, *stats, *prompt;
     int64_t windows, window, tokens;

@@ -161,7 +161,7 @@ bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destinatio
     const char *folder = destination->folder, *journal = NULL;
     *output = (bm_output){.plan = plan, .to = destination, .made_folder = bm_path_kind_of(folder) == BM_PATH_ABSENT};
     output->joined = name_files(output, err) && bm_folder_check(folder, store, destination->force, err) &&
-                     bm_store_side_files(store, &output->arena, &output->side_files, err) &&
+                     bm_papers_side_files(plan, &output->arena, &output->side_files, err) &&
                      bm_digest_source(store, &output->progress.source, err) && bm_make_folder(folder, err) &&
                      (journal = bm_path_join(&output->arena, folder, BM_UNFINISHED_FILE, err)) &&
                      bm_journal_open(&output->journal, journal, err) && join_or_start(output, err) &&

@@ -8,13 +8,27 @@
 
 enum { COPY_BYTES = 256 * 1024, LISTED_BYTES_PER_TENSOR = 256, CONFIG_BYTES = 256 * 1024 };
 
+bool bm_papers_side_files(const bm_plan *plan, bm_arena *arena, bm_names *side_files, bm_error *err) {
+    for (size_t i = 0; i < plan->side_files.count; i++) {
+        const char **name = BM_PUSH(side_files, err);
+        if (!name)
+            return false;
+        *name = plan->side_files.items[i].name;
+    }
+    return plan->side_files.count || bm_store_side_files(plan->source->store, arena, side_files, err);
+}
+
+static const bm_place *place_of(const bm_plan *plan, size_t side_file) {
+    return side_file < plan->side_files.count ? plan->side_files.items[side_file].place : &plan->source->store->place;
+}
+
 bool bm_papers_bytes(const bm_plan *plan, const bm_names *side_files, int64_t *bytes, bm_error *err) {
     *bytes = (int64_t)plan->tensors.count * LISTED_BYTES_PER_TENSOR + CONFIG_BYTES;
     bool ok = true;
     for (size_t i = 0; ok && i < side_files->count; i++) {
         bm_input input = {0};
-        ok = bm_input_open(&input, &plan->source->store->place, side_files->items[i], err) &&
-             bm_input_refuse_pointer(&input, err);
+        ok =
+            bm_input_open(&input, place_of(plan, i), side_files->items[i], err) && bm_input_refuse_pointer(&input, err);
         *bytes += input.size;
         bm_input_close(&input);
     }
@@ -46,8 +60,8 @@ bool bm_papers_copy_side_files(const bm_plan *plan, const bm_names *side_files, 
     void *buffer = bm_allocate(COPY_BYTES, 1, err);
     bool ok = buffer != NULL;
     for (size_t i = 0; ok && i < side_files->count; i++)
-        ok = copy_file(&plan->source->store->place, side_files->items[i],
-                       prepare(&arena, folder, side_files->items[i], err), buffer, err);
+        ok = copy_file(place_of(plan, i), side_files->items[i], prepare(&arena, folder, side_files->items[i], err),
+                       buffer, err);
     free(buffer);
     bm_arena_free(&arena);
     return ok;

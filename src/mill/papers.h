@@ -3,6 +3,9 @@
 
 #include "plan/plan.h"
 
+/* Appends the names of the side files to copy. */
+bool bm_papers_side_files(const bm_plan *plan, bm_arena *arena, bm_names *side_files, bm_error *err);
+
 /* At least as many bytes as they all take. Fails if a side file cannot be copied. */
 bool bm_papers_bytes(const bm_plan *plan, const bm_names *side_files, int64_t *bytes, bm_error *err);
 

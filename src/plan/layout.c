@@ -11,9 +11,6 @@
 /* The page size of Apple silicon, so that Metal can map each tensor. */
 enum { DEFAULT_ALIGNMENT = 16384, WIDEST_ELEMENT = 8 };
 
-/* mlx-lm opens only model*.safetensors, and fails on a tensor for which it has no place. */
-static const char ASIDE_FILE[] = "unloaded.safetensors";
-
 /* A tensor on its way to its place. */
 typedef struct pending {
     bm_tensor tensor;
@@ -156,7 +153,7 @@ static bool add_shards(bm_plan *plan, int32_t shards, bm_error *err) {
         size_t end = first;
         while (end < plan->tensors.count && plan->tensors.items[end].file == file)
             end++;
-        const char *name = file == shards ? ASIDE_FILE
+        const char *name = file == shards ? BM_ASIDE_FILE
                            : shards == 1
                                ? "model.safetensors"
                                : bm_arena_format(&plan->arena, err, "model-%05d-of-%05d.safetensors", file + 1, shards);

@@ -98,9 +98,8 @@ bm_plan *bm_plan_make(const bm_source *source, bm_wishes *wishes, bm_observer *o
     return NULL;
 }
 
-void bm_plan_free(bm_plan *plan) {
-    if (!plan)
-        return;
+void bm_plan_clear(bm_plan *plan) {
+    free(plan->side_files.items);
     for (int i = 0; i < plan->documents.count; i++)
         bm_json_free(plan->documents.items[i].json);
     for (size_t i = 0; i < plan->files.count; i++)
@@ -110,5 +109,10 @@ void bm_plan_free(bm_plan *plan) {
     free(plan->items.items);
     free(plan->choices);
     bm_arena_free(&plan->arena);
+}
+
+void bm_plan_free(bm_plan *plan) {
+    if (plan)
+        bm_plan_clear(plan);
     free(plan);
 }

@@ -46,6 +46,11 @@ typedef struct bm_planned_file {
     int64_t bytes; /* all of it */
 } bm_planned_file;
 
+typedef struct bm_side_file {
+    const bm_place *place;
+    const char *name;
+} bm_side_file;
+
 /* It borrows from its source and its wishes. */
 typedef struct bm_plan {
     const bm_source *source;
@@ -61,12 +66,14 @@ typedef struct bm_plan {
     bm_tensors tensors;     /* in the order of the files */
     BM_LIST(bm_planned_file) files;
     bm_documents documents;
+    BM_LIST(bm_side_file) side_files;      /* if any, they are copied in place of the source's */
     int64_t parameters, bytes, file_bytes; /* `bytes` counts tensor data */
     bm_arena arena;
 } bm_plan;
 
 bm_plan *bm_plan_make(const bm_source *source, bm_wishes *wishes, bm_observer *observer, bm_error *err);
 void bm_plan_free(bm_plan *plan);
+void bm_plan_clear(bm_plan *plan); /* frees what it holds */
 
 static inline bm_choice *bm_plan_choice(const bm_plan *plan, const bm_weight *weight) {
     return &plan->choices[weight - plan->source->weights.items];

@@ -9,7 +9,7 @@
 
 #define BM_REGEX_SPECIALS "*+?^$()[]{}|\\"
 
-/* How a rule's text meets a name. All but the expressions also match an equal name. They combine with `|`. */
+/* How a clause's text meets a name. All but the expressions also match an equal name. They combine with `|`. */
 typedef enum bm_matching {
     BM_MATCH_NAME = 0,
     BM_MATCH_SEGMENTS = 1, /* any run of whole dot-separated segments */
@@ -25,7 +25,7 @@ typedef struct bm_trigrams {
     uint64_t bits[4];
 } bm_trigrams;
 
-typedef struct bm_rule {
+typedef struct bm_clause {
     const char *key;  /* as the manifest spells it; borrowed */
     const char *text; /* the key without a marker such as "re:" */
     unsigned matching;
@@ -34,7 +34,7 @@ typedef struct bm_rule {
     bool matched; /* some module, whether or not it decided */
     bool retired; /* matches nothing from now on */
     bool implied; /* by the tensors beside the manifest, and not listed in it */
-} bm_rule;
+} bm_clause;
 
 /* Where one runtime's matching departs from that of the tool that wrote the manifest. They combine with `|`. */
 typedef enum bm_habit {
@@ -46,35 +46,36 @@ typedef enum bm_habit {
     BM_NO_BLOCKS = 32,         /* the reverse */
     BM_WHOLE_SEGMENTS = 64,    /* a substring must start and end at dots */
     BM_LITERAL_ENDINGS = 128,  /* a key without special characters must be the name's last segments */
-    BM_IN_FILE_ORDER = 256     /* the first rule listed wins, even over an equal name */
+    BM_IN_FILE_ORDER = 256     /* the first clause listed wins, even over an equal name */
 } bm_habit;
 
 typedef struct bm_pattern {
     bm_trigrams needs;
-    size_t rule;
+    size_t clause;
 } bm_pattern;
 
-/* Zero-initialise. An equal name wins; after that the first rule listed, or with `alphabetical` the first in order. */
-typedef struct bm_rules {
-    BM_LIST(bm_rule) list;
+/* Zero-initialise. An equal name wins; after that the first clause listed, or with `alphabetical` the first in order.
+ */
+typedef struct bm_clauses {
+    BM_LIST(bm_clause) list;
     BM_LIST(bm_pattern) patterns;
     bm_map by_text;
     bool has_segments, alphabetical;
     unsigned habits;
-} bm_rules;
+} bm_clauses;
 
 /* `marker` bytes of `key` come before its text. A name that is listed again takes the later scheme. The result is valid
  * until the next call. */
-bm_rule *bm_rules_add(bm_rules *rules, const char *key, size_t marker, unsigned matching, bm_scheme scheme,
-                      bm_error *err);
-void bm_rules_free(bm_rules *rules);
+bm_clause *bm_clauses_add(bm_clauses *clauses, const char *key, size_t marker, unsigned matching, bm_scheme scheme,
+                          bm_error *err);
+void bm_clauses_free(bm_clauses *clauses);
 
-/* Each gives the rule that decides, or NULL, and marks all that match. `name` may be NULL. */
-bm_rule *bm_rules_named(bm_rules *rules, const char *name);
-bm_rule *bm_rules_find(bm_rules *rules, const char *name);
+/* Each gives the clause that decides, or NULL, and marks all that match. `name` may be NULL. */
+bm_clause *bm_clauses_named(bm_clauses *clauses, const char *name);
+bm_clause *bm_clauses_find(bm_clauses *clauses, const char *name);
 
 /* Under the module's own name, or those of a stack's experts, of which the widest decides. */
-bm_rule *bm_rules_find_own(bm_rules *rules, const bm_module *module);
+bm_clause *bm_clauses_find_own(bm_clauses *clauses, const bm_module *module);
 
 /* Also under the names that runtimes give it: fused, stacked, or with a multimodal prefix turned round. */
-bm_rule *bm_rules_find_any(bm_rules *rules, const bm_module *module);
+bm_clause *bm_clauses_find_any(bm_clauses *clauses, const bm_module *module);

@@ -1,0 +1,114 @@
+#include "check/steps.h"
+
+#include <stdlib.h>
+
+static bool add_entry(bm_audit *audit, const bm_weight *weight, const bm_stored *stored, bm_error *err) {
+    bm_entry *entry = BM_PUSH(&audit->entries, err);
+    size_t *place = entry ? BM_PUSH(&audit->stored_at, err) : NULL;
+    if (!place)
+        return false;
+    *place = (size_t)(stored - audit->model->stored.items);
+    *entry = (bm_entry){.name = stored->name,
+                        .module = &weight->module,
+                        .scheme = stored->encoding.grid.scheme,
+                        .stack = stored->stack,
+                        .rows = stored->format ? stored->rows : weight->module.rows,
+                        .cols = stored->format ? stored->cols : weight->module.cols};
+    return true;
+}
+
+/* A matrix that mlx-lm has split by head is two stored modules. */
+static bool list_entries(bm_audit *audit, bm_error *err) {
+    const bm_source *model = audit->model;
+    bm_map by_name = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && model->from_mlx && i < model->stored.count; i++)
+        ok = model->stored.items[i].fault || bm_map_put(&by_name, model->stored.items[i].name, (int64_t)i, err);
+    for (size_t i = 0; ok && i < model->weights.count; i++) {
+        const bm_weight *weight = &model->weights.items[i];
+        if (!weight->module.is_matrix)
+            continue;
+        int64_t second = weight->module.mlx_paths[1] ? bm_map_get(&by_name, weight->module.mlx_paths[1]) : -1;
+        ok = add_entry(audit, weight, weight->stored, err) &&
+             (second < 0 || add_entry(audit, weight, &model->stored.items[second], err));
+    }
+    bm_map_free(&by_name);
+    return ok;
+}
+
+static bool prepare(bm_audit *audit, bm_error *err) {
+    const bm_source *model = audit->model;
+    bm_error ignored;
+    audit->format = bm_format_find(model->format, &ignored);
+    audit->loader = audit->runtime  ? audit->runtime
+                    : audit->format ? bm_format_runtime(audit->format)
+                                    : bm_runtime_find("vllm", &ignored);
+    audit->measured = bm_allocate_zeroed((int64_t)model->stored.count, sizeof *audit->measured, err);
+    return audit->measured && list_entries(audit, err);
+}
+
+bool bm_audit_headers(bm_audit *audit, bm_error *err) {
+    if (!prepare(audit, err))
+        return false;
+    bm_check_files(audit);
+    if (!audit->original)
+        bm_report_skipped(&audit->findings, "T1 X1 X2 X3 P2 against the source", "no --source was given");
+    return bm_check_declared(audit, err) && bm_check_copies(audit, err) && bm_check_structure(audit, err) &&
+           bm_check_complete(audit, err) && bm_check_side_files(audit, err);
+}
+
+bool bm_audit_values(bm_audit *audit, bm_error *err) {
+    return bm_check_scan(audit, err) && bm_check_scalars(audit, err) &&
+           (audit->original ? bm_check_against(audit, err) : bm_check_norms(audit, err));
+}
+
+void bm_audit_free(bm_audit *audit) {
+    bm_findings_free(&audit->findings);
+    bm_json_free(audit->working_ranks);
+    bm_json_free(audit->errors);
+    free(audit->entries.items);
+    free(audit->stored_at.items);
+    free(audit->lost.items);
+    free(audit->measured);
+}
+
+const bm_weight *bm_counterpart(const bm_source *other, const bm_weight *weight, int32_t index, bm_matrix *matrix) {
+    const bm_module *module = &weight->module;
+    int32_t expert = module->stack ? index : module->expert;
+    if (module->block && module->layer >= 0 && module->projection != BM_NO_PROJECTION)
+        return bm_source_expert(other, module->layer, expert, module->projection, !module->is_matrix, matrix);
+    const bm_weight *found = bm_source_find(other, bm_module_tensor(module).text);
+    if (found && module->block && found + 1 < other->weights.items + other->weights.count &&
+        found->module.projection != module->projection && found[1].stored == found->stored)
+        found++;                 /* the second half of a fused stack */
+    if (!found && module->block) /* a tower's experts, which one of the two stores one by one */
+        found =
+            bm_source_find(other, module->stack ? bm_name_of("%s.%d.%s.weight", module->block, index, module->leaf).text
+                                                : bm_name_of("%s.weight", module->stacked).text);
+    if (!found && module->is_matrix && (module->role == BM_ROLE_HEAD || module->role == BM_ROLE_EMBEDDING) &&
+        other->tied)
+        found = module->role == BM_ROLE_HEAD ? other->embedding : NULL;
+    if (!found || (found->module.stack && expert >= found->module.stack))
+        return NULL;
+    *matrix = bm_weight_matrix(found, found->module.stack ? expert : 0);
+    return found;
+}
+
+bool bm_check_output(const char *folder, const bm_names *family_files, bm_error *err) {
+    bm_source *model = bm_source_open_with(folder, family_files, (bm_store_options){.tolerant = true}, NULL, err);
+    bm_audit audit = {.model = model};
+    bool ok = model && prepare(&audit, err) && bm_check_declared(&audit, err) && bm_check_copies(&audit, err);
+    if (ok)
+        bm_check_files(&audit);
+    for (int fault = 0; ok && fault < BM_FAULT_COUNT; fault++) {
+        const bm_finding *finding = &audit.findings.found[fault][BM_ERROR];
+        if (finding->count)
+            ok = bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                         "%s was written, but fails its own check: %s: %s: %s; do not use it", folder,
+                         bm_fault_kind((bm_fault_id)fault), bm_text_string(&finding->tensors[0]),
+                         bm_text_string(&finding->message));
+    }
+    bm_audit_free(&audit);
+    bm_source_close(model);
+    return ok;
+}

@@ -1,0 +1,206 @@
+/* Whether everything is there that the config promises, that siblings have, or that the source had. */
+#include "check/steps.h"
+
+#include "base/sizes.h"
+#include "format/loader.h"
+
+static const struct {
+    bm_role role;
+    const char *key;
+} PROMISES[] = {{BM_ROLE_MTP, "num_nextn_predict_layers"},
+                {BM_ROLE_MTP, "mtp_num_hidden_layers"},
+                {BM_ROLE_VISION, "vision_config"},
+                {BM_ROLE_AUDIO, "audio_config"}};
+
+static bool has_role(const bm_source *source, bm_role role) {
+    for (size_t i = 0; i < source->weights.count; i++)
+        if (source->weights.items[i].module.role == role)
+            return true;
+    return false;
+}
+
+static bool promises(const bm_source *source, size_t row) {
+    const bm_json *value = bm_json_get(source->text_config, PROMISES[row].key);
+    value = value ? value : bm_json_get(source->config, PROMISES[row].key);
+    return bm_json_integer(value, 0) > 0 || bm_json_count(value);
+}
+
+static bool promises_role(const bm_source *source, bm_role role) {
+    for (size_t i = 0; i < BM_COUNT(PROMISES); i++)
+        if (PROMISES[i].role == role && promises(source, i))
+            return true;
+    return false;
+}
+
+/* A module that cannot be decoded is reported as such, and is not missing as well. */
+static bool is_faulty(const bm_source *model, const char *module) {
+    for (size_t i = 0; i < model->stored.count; i++)
+        if (model->stored.items[i].fault && bm_starts_with(model->stored.items[i].name, module))
+            return true;
+    return false;
+}
+
+/* mlx-lm has no place for MTP, and bitmill sets all towers aside for it in a file of their own. */
+static bool is_left_out_of_mlx(const bm_source *model, bm_role role) {
+    return model->from_mlx &&
+           (role == BM_ROLE_MTP || (bm_role_is_tower(role) && bm_store_has_file(model->store, BM_ASIDE_FILE)));
+}
+
+static void check_promises(bm_audit *audit) {
+    const bm_source *model = audit->model, *original = audit->original;
+    bool aligned = model->store->container == BM_ALIGNED; /* its consumers have their own model code and config */
+    for (size_t i = 0; !aligned && i < BM_COUNT(PROMISES); i++) {
+        bm_role role = PROMISES[i].role;
+        if (!promises(model, i) || has_role(model, role))
+            continue;
+        bool inherited = original && !has_role(original, role);
+        bm_severity severity = is_left_out_of_mlx(model, role)      ? BM_NOTE
+                               : inherited || !model->family->known ? BM_WARNING
+                                                                    : BM_ERROR;
+        bm_report(&audit->findings, BM_PART_MISSING, severity, PROMISES[i].key,
+                  "config.json has \"%s\", but there are no %s tensors%s", PROMISES[i].key, BM_ROLE_NAMES[role],
+                  inherited ? ", nor are there in the source" : "");
+    }
+    bool sure = model->family->known && !bm_found(&audit->findings, BM_UNDECODABLE);
+    if (!aligned && sure && !model->embedding)
+        bm_report(&audit->findings, BM_PART_MISSING, BM_ERROR, "embedding", "there is no token embedding");
+    const bm_json *tied = bm_json_get(model->config, "tie_word_embeddings");
+    tied = tied ? tied : bm_json_get(model->text_config, "tie_word_embeddings");
+    if (!aligned && sure && !model->head && !bm_json_boolean(tied, true))
+        bm_report(&audit->findings, BM_PART_MISSING, BM_ERROR, "lm_head",
+                  "\"tie_word_embeddings\" is false, but there is no head");
+}
+
+static void check_layers(bm_audit *audit) {
+    const bm_source *model = audit->model;
+    int64_t layers = bm_source_setting(model, "num_hidden_layers n_layer n_layers", 0), next = 0;
+    for (size_t i = 0; model->layer_prefix && i <= model->weights.count; i++) {
+        int64_t layer = i < model->weights.count ? model->weights.items[i].module.layer : bm_min(layers, 4096);
+        for (; next < layer; next++)
+            bm_report(&audit->findings, BM_PART_MISSING, BM_ERROR,
+                      bm_name_of("%s%lld", model->layer_prefix, (long long)next).text,
+                      "this layer has no tensors, and the model should have %lld layers",
+                      (long long)bm_max(layers, layer));
+        next = bm_max(next, layer + 1);
+    }
+}
+
+/* A tensor that every layer but one has. Hybrid models differ in more layers than that, or in the first or last. */
+static bool check_odd_layers(bm_audit *audit, bm_error *err) {
+    const bm_source *model = audit->model;
+    bm_map seen = {0}; /* to the count of layers, times 2^32, plus the sum of their numbers */
+    bool ok = true;
+    for (int pass = 0; ok && pass < 2 && model->layer_count >= 4; pass++) {
+        for (size_t i = 0; ok && i < model->weights.count; i++) {
+            const bm_module *module = &model->weights.items[i].module;
+            const char *dot =
+                module->layer < 0 || module->block ? NULL : strchr(module->name + strlen(model->layer_prefix), '.');
+            int64_t tally = dot ? bm_max(bm_map_get(&seen, dot), 0) : 0, count = model->layer_count;
+            int64_t absent = count * (count - 1) / 2 - (tally & UINT32_MAX);
+            bm_name name = bm_name_of("%s%lld%s", model->layer_prefix, (long long)absent, dot ? dot : "");
+            if (dot && !pass)
+                ok = bm_map_put(&seen, dot, tally + ((int64_t)1 << 32) + module->layer, err);
+            else if (dot && !module->layer && tally >> 32 == count - 1 && absent < count - 1 &&
+                     !is_faulty(model, name.text))
+                bm_report(&audit->findings, BM_PART_MISSING, BM_WARNING, name.text,
+                          "it is absent, and every other layer has it");
+        }
+    }
+    bm_map_free(&seen);
+    return ok;
+}
+
+/* `seen` is a weight of the layer's experts: every expert should have its like. */
+static void check_siblings(bm_audit *audit, const bm_module *seen, int32_t experts) {
+    for (int32_t expert = 0; expert < experts; expert++) {
+        bm_matrix matrix;
+        if (bm_source_expert(audit->model, seen->layer, expert, seen->projection, !seen->is_matrix, &matrix))
+            continue;
+        bm_name name = bm_name_of("%s.%d.%s%s", seen->block, expert, seen->leaf, seen->is_matrix ? "" : ".bias");
+        if (!bm_found(&audit->findings, BM_UNDECODABLE) || !is_faulty(audit->model, name.text))
+            bm_report(&audit->findings, BM_NO_EXPERT, BM_ERROR, name.text,
+                      "it is absent, and the layer should have %d experts", experts);
+    }
+}
+
+static void check_experts(bm_audit *audit) {
+    const bm_source *model = audit->model;
+    int64_t promised = bm_source_setting(model, "n_routed_experts num_local_experts num_experts moe_num_experts", 0);
+    int32_t experts = (int32_t)bm_max(model->expert_count, bm_min(promised, 65536)), layer = -1;
+    unsigned done = 0; /* by projection and bias, within `layer` */
+    for (size_t i = 0; i < model->weights.count; i++) {
+        const bm_module *module = &model->weights.items[i].module;
+        if (!module->block || module->layer < 0 || module->projection == BM_NO_PROJECTION)
+            continue;
+        unsigned bit = 1U << (2 * module->projection + module->is_matrix);
+        done = module->layer == layer ? done : 0;
+        layer = module->layer;
+        if (!(done & bit))
+            check_siblings(audit, module, experts);
+        done |= bit;
+    }
+    for (size_t i = 0; model->declaration && i < audit->entries.count; i++) {
+        const bm_entry *entry = &audit->entries.items[i];
+        if (bm_lacks_input_scale(audit, entry))
+            bm_report(&audit->findings, BM_NO_INPUT_SCALE, BM_ERROR, entry->name,
+                      "it has no input scale, but its activations are declared static");
+    }
+}
+
+bool bm_lacks_input_scale(const bm_audit *audit, const bm_entry *entry) {
+    if (!entry->module->block || entry->stack || !audit->model->declaration || !bm_scheme_is_packed(entry->scheme) ||
+        entry->scheme.activations == BM_ACTIVATIONS_STATIC)
+        return false;
+    bm_scheme declared = bm_resolve_as(audit->model->declaration, NULL, entry).verdict.scheme;
+    return declared.activations == BM_ACTIVATIONS_STATIC && bm_scheme_same_values(declared, entry->scheme);
+}
+
+/* ---- Against the source ---- */
+
+static bm_severity severity_of_loss(const bm_audit *audit, const bm_weight *weight) {
+    const bm_source *model = audit->model;
+    const bm_module *module = &weight->module;
+    bm_name tensor = bm_module_tensor(module);
+    bool by_design = is_left_out_of_mlx(model, module->role) ||
+                     (model->from_mlx && bm_family_has(model->family, BM_SET_MLX_DROP, tensor.text));
+    bool no_weight = bm_ends_with(tensor.text, "_scale") || bm_ends_with(tensor.text, ".inv_freq") ||
+                     (!module->is_matrix && weight->rank == 4 && bm_ends_with(tensor.text, ".bias")); /* a mask */
+    if (by_design || no_weight)
+        return BM_NOTE;
+    bool on_purpose = bm_role_is_tower(module->role) && promises_role(audit->original, module->role) &&
+                      !promises_role(model, module->role);
+    return on_purpose || model->store->container == BM_ALIGNED ? BM_WARNING : BM_ERROR;
+}
+
+static bool check_lost(bm_audit *audit, bm_error *err) {
+    const bm_source *original = audit->original;
+    bool any_faulty = bm_found(&audit->findings, BM_UNDECODABLE);
+    for (size_t i = 0; original && i < original->weights.count; i++) {
+        const bm_weight *weight = &original->weights.items[i], **place = NULL;
+        const bm_module *module = &weight->module;
+        bm_matrix matrix;
+        if (bm_counterpart(audit->model, weight, 0, &matrix) &&
+            (original->tied || weight != original->head || audit->model->head))
+            continue;
+        if (any_faulty && is_faulty(audit->model, module->stack ? module->block : module->name))
+            continue;
+        bm_severity severity = severity_of_loss(audit, weight);
+        bm_report(&audit->findings, BM_TENSOR_LOST, severity, bm_module_tensor(module).text,
+                  "the source has it, and this checkpoint has nothing for it");
+        if (severity == BM_ERROR && !(place = BM_PUSH(&audit->lost, err)))
+            return false;
+        if (place)
+            *place = weight;
+    }
+    return true;
+}
+
+bool bm_check_complete(bm_audit *audit, bm_error *err) {
+    if (!audit->model->config)
+        bm_report_skipped(&audit->findings, "T1 against the config", "there is no config.json");
+    check_promises(audit);
+    check_layers(audit);
+    check_experts(audit);
+    bm_check_mlx_layout(audit);
+    return (audit->original || check_odd_layers(audit, err)) && check_lost(audit, err);
+}

@@ -1,0 +1,89 @@
+/* A checkpoint may declare its quantization in up to five places, and each runtime reads a different one. */
+#include "check/steps.h"
+
+#include "base/sizes.h"
+#include "format/loader.h"
+
+static const char *const FILES[] = {"hf_quant_config.json", "quantization_config.json", "quantize_config.json",
+                                    "quant_config.json"};
+
+static bool say_alike(bm_scheme a, bm_scheme b) {
+    return bm_scheme_is_packed(a) ? bm_scheme_is_packed(b) && bm_scheme_declared_alike(a, b) : !bm_scheme_is_packed(b);
+}
+
+/* Empty if the copy says of every matrix what the checkpoint's own declaration does. */
+static bm_name difference(const bm_audit *audit, bm_declaration *copy) {
+    bm_declaration *own = audit->model->declaration;
+    if (copy->dialect != own->dialect)
+        return bm_name_of("it declares the format %s, and another copy %s", copy->facts.kind, own->facts.kind);
+    if (copy->facts.fp8_kv_cache != own->facts.fp8_kv_cache)
+        return bm_name_of("only one of it and another copy declares an FP8 KV cache");
+    if (copy->zeros_less_one != own->zeros_less_one || copy->reordered != own->reordered)
+        return bm_name_of("it and another copy differ in how zero points or groups are stored");
+    for (size_t i = 0; i < audit->entries.count; i++) {
+        const bm_entry *entry = &audit->entries.items[i];
+        bm_scheme here = bm_resolve_as(copy, audit->loader, entry).verdict.scheme;
+        bm_scheme there = bm_resolve_as(own, audit->loader, entry).verdict.scheme;
+        if (!say_alike(here, there))
+            return bm_name_of("it declares %s as %s, and another copy as %s", entry->name, bm_scheme_show(here).text,
+                              bm_scheme_show(there).text);
+    }
+    return bm_name_of("%s", "");
+}
+
+static void compare(bm_audit *audit, const char *where, const bm_json *json) {
+    const bm_declaration *own = audit->model->declaration;
+    bm_declaration *copy = NULL;
+    bm_error cause;
+    if (!bm_json_count(json) || bm_json_equal(json, own->facts.manifest))
+        return;
+    if (!bm_declaration_read(json, where, &copy, &cause)) {
+        bm_report(&audit->findings, BM_COPIES_DIFFER, BM_ERROR, where, "%s", cause.message);
+        return;
+    }
+    bool release = copy && copy->dialect == &BM_DIALECT_FP8 && bm_has_word("fp8 modelopt int4-map", own->facts.kind);
+    bm_name found = copy && !release ? difference(audit, copy) : bm_name_of("%s", "");
+    if (*found.text)
+        bm_report(&audit->findings, own->dialect == &BM_DIALECT_MLX ? BM_MLX_COPIES_DIFFER : BM_COPIES_DIFFER, BM_ERROR,
+                  where, "%s", found.text);
+    bm_declaration_free(copy);
+}
+
+/* Each format's loaders look in one place, which a file beside the config does not always replace. */
+static void check_presence(bm_audit *audit) {
+    const bm_source *model = audit->model;
+    const char *kind = model->declaration->facts.kind;
+    const char *key = bm_equal(kind, "mlx") ? "quantization" : "quantization_config";
+    if (bm_has_word("int4-map aligned", kind) || bm_json_get(model->config, key) ||
+        bm_json_get(model->text_config, key) || bm_json_get(model->config, "compression_config"))
+        return;
+    bool vllm_finds_it =
+        bm_has_word("modelopt gptq awq", kind) && !(audit->runtime && !bm_runtime_fuses_units(audit->runtime));
+    bm_report(&audit->findings, BM_UNDECLARED, vllm_finds_it ? BM_WARNING : BM_ERROR, "config.json",
+              "it has no \"%s\", where %s loaders look for the settings of %s", key, vllm_finds_it ? "some" : "its",
+              kind);
+}
+
+bool bm_check_copies(bm_audit *audit, bm_error *err) {
+    const bm_source *model = audit->model;
+    if (!model->declaration)
+        return true;
+    check_presence(audit);
+    for (const char *const *key = BM_QUANTIZATION_KEYS; *key; key++) {
+        compare(audit, bm_name_of("config.json: %s", *key).text, bm_json_get(model->config, *key));
+        if (model->text_config != model->config)
+            compare(audit, bm_name_of("config.json: the text section's %s", *key).text,
+                    bm_json_get(model->text_config, *key));
+    }
+    for (size_t i = 0; i < BM_COUNT(FILES); i++) {
+        bm_json *json = NULL;
+        if (!bm_store_load_json(model->store, FILES[i], &json, err)) {
+            if (err->status != BITMILL_ERROR_INPUT)
+                return false;
+            bm_report(&audit->findings, BM_COPIES_DIFFER, BM_ERROR, FILES[i], "%s", err->message);
+        }
+        compare(audit, FILES[i], json);
+        bm_json_free(json);
+    }
+    return true;
+}

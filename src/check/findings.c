@@ -1,0 +1,155 @@
+#include "check/findings.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#define NEW_CONFIG "check --fix writes the config anew from the tensors"
+#define REQUANTIZE "quantize again from the source"
+#define NOISE "the model loads, and its output is noise"
+#define LOADER_STOPS "the loader allocates a tensor of another shape and stops, or skips the scales in silence"
+
+static const struct {
+    const char *kind, *consequence, *fix;
+} FAULTS[BM_FAULT_COUNT] = {
+    [BM_UNDECODABLE] = {"C1", "loaders stop, or use the codes without their scales", REQUANTIZE},
+    [BM_UNDECLARED] = {"C1", "loaders take the codes for weights, or stop", NEW_CONFIG},
+    [BM_FOREIGN_LAYOUT] = {"C1", "loaders stop, or skip the scales and produce noise",
+                           "convert the checkpoint to one format that can declare the mix"},
+    [BM_OTHER_SCHEME] = {"C1", LOADER_STOPS, NEW_CONFIG},
+    [BM_COPIES_DIFFER] = {"C1", "runtimes read different copies, so some load it wrongly", NEW_CONFIG},
+    [BM_WRONG_WIDTH] = {"C1", "the loader stops on the shape",
+                        "correct bits and group_size in config.json: the tensors fix only their product"},
+    [BM_WRONG_SHAPE_RECORD] = {"C1", "loaders unpack a matrix of the wrong shape", REQUANTIZE},
+    [BM_FLOAT_NOT_EXCLUDED] = {"C2", "the loader expects packed tensors and stops", NEW_CONFIG},
+    [BM_PACKED_EXCLUDED] = {"C2", "the loader expects a float weight and stops, or ignores the scales", NEW_CONFIG},
+    [BM_TARGETS_MISLEAD] = {"C2", LOADER_STOPS, NEW_CONFIG},
+    [BM_IDLE_ENTRY] = {"C2", "none, unless it is a misspelling", "remove it, or correct its name"},
+    [BM_MLX_OVERRIDE] = {"C3", "mlx-lm up to 0.31 and mlx-vlm stop on a shape or an unexpected tensor", NEW_CONFIG},
+    [BM_MLX_COPIES_DIFFER] = {"C3", "tools that read the second copy get it wrong", NEW_CONFIG},
+    [BM_EXPERT_NAMES] = {"C4", "the loader stops, or skips them in silence and runs on uninitialised weights",
+                         "convert the checkpoint, which writes experts under the runtime's names"},
+    [BM_UNIT_SCHEMES] = {"F1", "vLLM and SGLang join them into one product, and stop",
+                         "quantize again with one scheme for the set: the widest loses nothing"},
+    [BM_UNIT_TENSOR_SCALES] = {"F2", "vLLM applies one of the scales to all: output stays fluent, but is wrong",
+                               "check --fix gives the set one scale and rounds the block scales again"},
+    [BM_UNIT_INPUT_SCALES] = {"F2", "runtimes use one of them for the whole set", "calibrate the set together"},
+    [BM_NO_INPUT_SCALE] = {"V1", "tokens that are routed to the expert become NaN, so only some prompts fail",
+                           "calibrate again, or let check --fix take the widest range among its siblings"},
+    [BM_NO_EXPERT] = {"V1", "vLLM leaves the slot uninitialised without a word", REQUANTIZE},
+    [BM_BAD_SCALE] = {"V2", "it reaches the logits: one token repeats, or the server stops", REQUANTIZE},
+    [BM_BAD_WEIGHT] = {"V2", "it reaches the logits: one token repeats, or the server stops",
+                       REQUANTIZE "; check --fix --source restores a tensor that is not quantized"},
+    [BM_BAD_GROUP_INDEX] = {"V2", "kernels read scales outside the tensor", REQUANTIZE},
+    [BM_ERASED_GROUP] = {"V2", "those weights are lost", REQUANTIZE},
+    [BM_ZEROS_OFF_BY_ONE] = {"V3", "kernels that read zero points shift every weight by a step, and emit noise",
+                             "check --fix makes label and values agree (for asymmetric weights, with --source)"},
+    [BM_ZEROS_NOT_MIDDLE] = {"V3", "symmetric kernels ignore the zero points, and others use them",
+                             "set \"sym\" to false if the weights are asymmetric; otherwise " REQUANTIZE},
+    [BM_PACKED_ROUTER] = {"S1", "many models' loaders stop on it; elsewhere rounding changes which experts are chosen",
+                          "quantize again with --set router=keep --set gate=keep: they are tiny"},
+    [BM_NARROW_END] = {"S1", "it costs more quality for its bytes than other matrices",
+                       "give it 6 or 8 bits with --set embedding=... or --set head=..."},
+    [BM_PART_MISSING] = {"T1", "the loader stops, or the loss shows only when that part is first used",
+                         "check --fix --source restores it; or remove it from config.json"},
+    [BM_TENSOR_LOST] = {"T1", "the loader stops, or the loss shows only when that part is first used",
+                        "check --fix --source restores it"},
+    [BM_TENSOR_ALTERED] = {"T1", "the model is not the one that it claims to be", "check --fix --source restores it"},
+    [BM_BAD_GROUP] = {"G1", "most kernels refuse it", "quantize again with a group size that divides the width"},
+    [BM_CANNOT_CUT] = {"G1", "the server refuses to start",
+                       "use a --tp that works, expert parallelism, or a smaller group size"},
+    [BM_NO_KERNEL] = {"G2", "the runtime refuses the checkpoint, or misreads it",
+                      "convert it, or quantize again with --runtime, which names a plan that loads"},
+    [BM_STALE_CONFIG] = {"X1", "loaders expect codes and scales, and stop or cast the weights", NEW_CONFIG},
+    [BM_SOURCE_MISREAD] = {"X1", NOISE, "quantize again: the source's scales were probably skipped or inverted"},
+    [BM_CONVENTION_LOST] = {"X2", NOISE, "convert again from the original: a scale, an order or an offset was lost"},
+    [BM_NORMS_SHIFTED] = {"X3", NOISE, "convert again, changing the norms and the convolutions together, once"},
+    [BM_MTP_SHIFTS_NORMS] = {"X3", "mlx-lm up to 0.31 then adds 1 to the norms a second time, and emits noise",
+                             "move the MTP tensors out of model*.safetensors"},
+    [BM_FILE_MISSING] = {"P1", "loaders stop, or start with weights missing", "fetch or copy the file again"},
+    [BM_INDEX_WRONG] = {"P1", "loaders that follow the index and those that read every file get different models",
+                        "check --fix writes the shards and their index anew"},
+    [BM_SIDE_FILE_LOST] = {"P2", "servers cannot start, or tokenize or format chats wrongly",
+                           "check --fix --source copies the source's"},
+    [BM_SIDE_FILE_CHANGED] = {"P2", "none, if a tool only saved it again", "check --fix --source copies the source's"},
+    [BM_TOKENIZER_CUTS] = {"P2", "inputs are cut or padded to the length that was used for calibration",
+                           "set it to null in tokenizer.json, or let check --fix --source copy the source's"},
+    [BM_TEMPLATES_DIFFER] = {"P2", "chats are formatted differently by different servers", "keep one of the two"},
+};
+
+static const char *const SEVERITIES[BM_SEVERITY_COUNT] = {"error", "warning", "note"};
+
+const char *bm_fault_kind(bm_fault_id fault) {
+    return FAULTS[fault].kind;
+}
+
+void bm_report(bm_findings *findings, bm_fault_id fault, bm_severity severity, const char *tensor, const char *format,
+               ...) {
+    bm_finding *finding = &findings->found[fault][severity];
+    if (finding->count < BM_NAMED_TENSORS)
+        bm_text_append(&finding->tensors[finding->count], tensor);
+    if (finding->count++)
+        return;
+    char message[2048];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    bm_text_append(&finding->message, message);
+}
+
+void bm_report_skipped(bm_findings *findings, const char *check, const char *reason) {
+    if (!findings->skipped)
+        findings->skipped = bm_json_new_array();
+    bm_json *row = bm_json_append(findings->skipped, bm_json_new_object());
+    bm_json_put_string(row, "check", check);
+    bm_json_put_string(row, "reason", reason);
+}
+
+int bm_findings_count(const bm_findings *findings, bm_severity severity) {
+    int count = 0;
+    for (int fault = 0; fault < BM_FAULT_COUNT; fault++)
+        count += findings->found[fault][severity].count > 0;
+    return count;
+}
+
+static bool write_finding(const bm_finding *finding, int fault, int severity, bm_json *row, bm_error *err) {
+    bm_json_put_string(row, "kind", FAULTS[fault].kind);
+    bm_json_put_string(row, "severity", SEVERITIES[severity]);
+    bm_json_put_string(row, "tensor", bm_text_string(&finding->tensors[0]));
+    bm_json_put_integer(row, "count", finding->count);
+    bm_json_put_string(row, "message", bm_text_string(&finding->message));
+    bm_json_put_string(row, "consequence", FAULTS[fault].consequence);
+    bm_json_put_string(row, "fix", FAULTS[fault].fix);
+    bm_json *tensors = bm_json_put(row, "tensors", bm_json_new_array());
+    for (int i = 0; i < BM_NAMED_TENSORS && finding->tensors[i].length; i++)
+        bm_json_append(tensors, bm_json_new_string(finding->tensors[i].data));
+    return bm_text_check(&finding->message, err) && bm_text_check(&finding->tensors[0], err);
+}
+
+bool bm_findings_write(const bm_findings *findings, bm_json *result, bm_error *err) {
+    bm_json *list = bm_json_put(result, "findings", bm_json_new_array());
+    for (int severity = 0; severity < BM_SEVERITY_COUNT; severity++) {
+        for (int fault = 0; fault < BM_FAULT_COUNT; fault++) {
+            const bm_finding *finding = &findings->found[fault][severity];
+            if (finding->count &&
+                !write_finding(finding, fault, severity, bm_json_append(list, bm_json_new_object()), err))
+                return false;
+        }
+    }
+    bm_json_put_integer(result, "errors", bm_findings_count(findings, BM_ERROR));
+    bm_json_put(result, "skipped", findings->skipped ? bm_json_copy(findings->skipped) : bm_json_new_array());
+    return bm_json_check(result, err);
+}
+
+void bm_findings_free(bm_findings *findings) {
+    for (int fault = 0; fault < BM_FAULT_COUNT; fault++) {
+        for (int severity = 0; severity < BM_SEVERITY_COUNT; severity++) {
+            bm_finding *finding = &findings->found[fault][severity];
+            bm_text_free(&finding->message);
+            for (int i = 0; i < BM_NAMED_TENSORS; i++)
+                bm_text_free(&finding->tensors[i]);
+        }
+    }
+    bm_json_free(findings->skipped);
+    *findings = (bm_findings){0};
+}

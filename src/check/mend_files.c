@@ -1,0 +1,170 @@
+/* The config, its copies and the side files of a mended checkpoint. */
+#include "check/mending.h"
+
+#include "base/sizes.h"
+#include "format/dialect.h"
+
+#include <stdlib.h>
+
+static const bm_fault_id CONFIG_FAULTS[] = {
+    BM_UNDECLARED,      BM_OTHER_SCHEME, BM_COPIES_DIFFER,     BM_FLOAT_NOT_EXCLUDED, BM_PACKED_EXCLUDED,
+    BM_TARGETS_MISLEAD, BM_MLX_OVERRIDE, BM_MLX_COPIES_DIFFER, BM_STALE_CONFIG,       BM_FOREIGN_LAYOUT};
+
+/* What stands beside the weights, and is no side file. */
+static const char *const MANIFESTS[] = {
+    "hf_quant_config.json",  "quantization_config.json", "quantize_config.json", "quant_config.json",
+    "per_linear_quant.json", "optiq/metadata.json",      "optiq_metadata.json",  BM_ASIDE_FILE};
+
+/* Composing labels the layouts that bitmill writes. These tensors are another tool's, and keep theirs. */
+static void label_layout(const bm_mending *mending, const bm_stored *sample, bm_json *settings) {
+    bool awq = sample->encoding.parts[0].arrangement == BM_BY_COLUMNS_AWQ, less_one = mending->zeros_less_one;
+    if (bm_method_is(settings, "auto-round")) {
+        bm_json_put_string(settings, "packing_format",
+                           awq        ? "auto_round:auto_awq"
+                           : less_one ? "auto_round:auto_gptq"
+                                      : "auto_round");
+    } else if (BM_DIALECT_GPTQ.detect(settings)) {
+        bm_json_put_string(settings, "checkpoint_format", less_one ? "gptq" : "gptq_v2");
+        if (bm_json_has(settings, "format"))
+            bm_json_put_string(settings, "format", less_one ? "gptq" : "gptq_v2");
+        if (sample->reordered)
+            bm_json_put_boolean(settings, "desc_act", true);
+    }
+}
+
+/* The scheme of more than half of the packed entries, if there is one; otherwise some entry's. */
+static bm_scheme main_scheme(const bm_mending *mending) {
+    bm_scheme main = {0};
+    for (size_t i = 0, lead = 0; i < mending->entries.count; i++) {
+        bm_scheme scheme = mending->entries.items[i].scheme;
+        if (!bm_scheme_is_packed(scheme))
+            continue;
+        main = lead ? main : scheme;
+        lead = bm_scheme_equal(scheme, main) ? lead + 1 : lead - 1;
+    }
+    return main;
+}
+
+/* The one format whose config can declare what is stored. If there is none, `why` says so. */
+static const bm_format *format_for(const bm_mending *mending, const bm_stored *sample, bm_error *why) {
+    const bm_audit *audit = mending->audit;
+    const bm_declaration *declaration = audit->model->declaration;
+    if (bm_found(&audit->findings, BM_UNDECODABLE) || bm_found(&audit->findings, BM_WRONG_WIDTH))
+        bm_error_set(why, BITMILL_ERROR_INPUT, "the tensors do not tell every module's scheme");
+    else if (sample && declaration && declaration->facts.unwritable)
+        bm_error_set(why, BITMILL_ERROR_INPUT, "bitmill does not write %s", declaration->facts.unwritable);
+    else if (sample && !bm_format_find(sample->format, why))
+        bm_error_set(why, BITMILL_ERROR_INPUT, "bitmill does not write the config of a release in %s", sample->format);
+    else
+        *why = (bm_error){0};
+    const bm_format *format = why->status ? NULL : bm_format_find(sample ? sample->format : "dense", why);
+    bm_scheme base = main_scheme(mending);
+    for (size_t i = 0; format && i < audit->entries.count; i++) {
+        const bm_entry *entry = &mending->entries.items[i];
+        const bm_stored *stored = bm_entry_stored(audit, i);
+        bm_request request = {entry->module, entry->rows,         entry->cols,      entry->scheme,
+                              base,          audit->model->dtype, &stored->encoding};
+        bm_encoding encoding;
+        if (!stored->format)
+            continue;
+        bool at_home = bm_equal(stored->format, format->name) && (!stored->reordered || bm_equal(format->name, "gptq"));
+        bool declarable = at_home ? format->encode(&request, &encoding, why) || bm_fail_within(why, "%s", entry->name)
+                                  : bm_fail(why, BITMILL_ERROR_INPUT, "%s cannot declare the layout of %s",
+                                            format->name, entry->name);
+        format = declarable ? format : NULL;
+    }
+    return format;
+}
+
+static bool compose(bm_mending *mending, const bm_format *format, bm_error *err) {
+    const bm_declaration *declaration = mending->audit->model->declaration;
+    bm_contents contents = {.entries = mending->entries.items,
+                            .entry_count = mending->entries.count,
+                            .base = main_scheme(mending),
+                            .fp8_kv_cache = declaration && declaration->facts.fp8_kv_cache && format->kv_scales[0],
+                            .rounding = "unknown"};
+    bm_strip_quantization(mending->plan.documents.items[0].json);
+    bm_note_repair(mending, BM_OTHER_SCHEME, 1, true, "the config and its copies were written anew from the tensors");
+    return format->compose(&contents, &mending->plan.documents, err);
+}
+
+static bool add_side_file(bm_plan *plan, const bm_store *store, const char *name, bm_error *err) {
+    for (size_t i = 0; i < plan->side_files.count; i++)
+        if (bm_equal(plan->side_files.items[i].name, name))
+            return true;
+    bm_side_file *file = BM_PUSH(&plan->side_files, err);
+    if (file)
+        *file = (bm_side_file){&store->place, name};
+    return file;
+}
+
+/* The manifests beside a config that was not composed anew: relabelled, or else copied. */
+static bool keep_manifests(bm_mending *mending, bool composed, bool relabelled, bm_error *err) {
+    const bm_store *store = mending->audit->model->store;
+    bm_documents *documents = &mending->plan.documents;
+    for (size_t i = 0; i < BM_COUNT(MANIFESTS); i++) {
+        const char *name = MANIFESTS[i];
+        if (!bm_store_has_file(store, name) || (composed && strstr(name, "quant")))
+            continue;
+        bm_json *json = NULL;
+        bool edit = relabelled && bm_starts_with(name, "quant");
+        if (edit ? !bm_store_load_json(store, name, &json, err) : !add_side_file(&mending->plan, store, name, err))
+            return false;
+        if (edit)
+            documents->items[documents->count++] = (bm_document){name, json, {.indent = 2, .ascii = true}};
+    }
+    return true;
+}
+
+static bool mend_documents(bm_mending *mending, bm_error *err) {
+    const bm_audit *audit = mending->audit;
+    const bm_source *model = audit->model;
+    bm_documents *documents = &mending->plan.documents;
+    bm_json *config = model->config ? bm_json_copy(model->config) : bm_json_new_object();
+    documents->items[documents->count++] =
+        (bm_document){"config.json", config, {.indent = 2, .ascii = true, .final_newline = true}};
+    const bm_stored *sample = NULL;
+    for (size_t i = 0; i < audit->entries.count; i++)
+        if (bm_entry_stored(audit, i)->format && (!sample || bm_entry_stored(audit, i)->reordered))
+            sample = bm_entry_stored(audit, i);
+    bool wanted = mending->restored_matrices && model->declaration && !bm_has_word("mlx int4-map fp8", model->format);
+    for (size_t i = 0; i < BM_COUNT(CONFIG_FAULTS); i++)
+        wanted |= bm_found(&audit->findings, CONFIG_FAULTS[i]) > 0;
+    bm_error why;
+    const bm_format *format = wanted ? format_for(mending, sample, &why) : NULL;
+    if (wanted && !format)
+        bm_warn(audit->machine->observer, "the config stays as it is: %s", why.message);
+    bool relabelled = model->declaration && model->declaration->zeros_less_one != mending->zeros_less_one;
+    if ((format && !compose(mending, format, err)) || !keep_manifests(mending, format, relabelled, err))
+        return false;
+    for (int i = 0; sample && (format || relabelled) && i < documents->count; i++) {
+        bm_json *json = documents->items[i].json;
+        label_layout(mending, sample, i ? json : bm_json_get(json, "quantization_config"));
+        label_layout(mending, sample, bm_json_get(bm_json_get(json, "text_config"), "quantization_config"));
+    }
+    return bm_json_check(config, err);
+}
+
+/* The source's side files win over the model's, but for those that describe it, such as a model card. */
+static bool mend_side_files(bm_mending *mending, bm_error *err) {
+    const bm_audit *audit = mending->audit;
+    const bm_findings *findings = &audit->findings;
+    int64_t faults = bm_found(findings, BM_SIDE_FILE_LOST) + bm_found(findings, BM_SIDE_FILE_CHANGED);
+    const bm_store *stores[] = {audit->original && faults ? audit->original->store : NULL, audit->model->store};
+    bool ok = true;
+    for (size_t s = 0; ok && s < BM_COUNT(stores); s++) {
+        bm_names names = {0};
+        ok = !stores[s] || bm_store_side_files(stores[s], &mending->plan.arena, &names, err);
+        for (size_t i = 0; ok && i < names.count; i++)
+            ok = (!s && bm_is_about_model(names.items[i])) ||
+                 add_side_file(&mending->plan, stores[s], names.items[i], err);
+        free(names.items);
+    }
+    if (stores[0])
+        bm_note_repair(mending, BM_SIDE_FILE_LOST, faults, true, "side files were copied from the source");
+    return ok;
+}
+
+bool bm_mend_files(bm_mending *mending, bm_error *err) {
+    return mend_documents(mending, err) && mend_side_files(mending, err);
+}

@@ -1,0 +1,182 @@
+/* The files of a checkpoint: shards against their index, and side files against each other and the source's. */
+#include "check/steps.h"
+
+#include "base/sizes.h"
+
+#include <stdlib.h>
+
+enum { PIECE = 64 * 1024, LARGEST_TEMPLATE = 16 << 20 };
+
+static const char TOKENIZER[] = "tokenizer.json";
+
+void bm_check_files(bm_audit *audit) {
+    for (int kind = 0; kind < BM_FLAW_KINDS; kind++) {
+        const bm_flaw *flaw = &audit->model->store->flaws[kind];
+        if (!flaw->count)
+            continue;
+        bm_fault_id fault =
+            kind == BM_FLAW_MISSING_FILE || kind == BM_FLAW_SHORT_FILE ? BM_FILE_MISSING : BM_INDEX_WRONG;
+        bm_severity severity = kind == BM_FLAW_TOTAL_SIZE ? BM_WARNING : BM_ERROR;
+        if (kind == BM_FLAW_UNUSED_FILE && !bm_starts_with(bm_after_last(flaw->subject, '/'), "model"))
+            severity = BM_NOTE; /* mlx-lm reads every model*.safetensors, and no other */
+        bm_report(&audit->findings, fault, severity, flaw->subject, "%s", flaw->message);
+        audit->findings.found[fault][severity].count += flaw->count - 1;
+    }
+}
+
+static bool same_file(const bm_store *a, const bm_store *b, const char *name, bool *same, bm_error *err) {
+    bm_input one = {0}, other = {0};
+    char *buffer = bm_allocate(2, PIECE, err);
+    bool ok = buffer && bm_input_open(&one, &a->place, name, err) && bm_input_open(&other, &b->place, name, err);
+    *same = ok && one.size == other.size;
+    for (int64_t at = 0; ok && *same && at < one.size; at += PIECE) {
+        int64_t bytes = bm_min(PIECE, one.size - at);
+        ok = bm_input_read(&one, at, buffer, bytes, err) && bm_input_read(&other, at, buffer + PIECE, bytes, err);
+        *same = ok && !memcmp(buffer, buffer + PIECE, (size_t)bytes);
+    }
+    bm_input_close(&one);
+    bm_input_close(&other);
+    free(buffer);
+    return ok;
+}
+
+/* Whether `key` is followed by an object within the piece of the file at `offset`. */
+static bool piece_sets(const bm_input *input, int64_t offset, const char *key, bool *set, bm_error *err) {
+    char piece[8192];
+    int64_t bytes = bm_min(sizeof piece - 1, input->size - offset);
+    if (!bm_input_read(input, offset, piece, bytes, err))
+        return false;
+    piece[bytes] = 0;
+    for (const char *at = piece; (at = strstr(at, key));) {
+        at += strlen(key);
+        *set |= at[strspn(at, " \t\r\n:")] == '{';
+    }
+    return true;
+}
+
+/* The file may be tens of megabytes, and these settings stand before its vocabulary, or after it if keys are sorted. */
+static bool tokenizer_sets(const bm_store *store, const char *key, bool *set, bm_error *err) {
+    bm_input input = {0};
+    *set = false;
+    bool ok = !bm_store_has_file(store, TOKENIZER) ||
+              (bm_input_open(&input, &store->place, TOKENIZER, err) && piece_sets(&input, 0, key, set, err) &&
+               piece_sets(&input, bm_max(input.size - 8191, 0), key, set, err));
+    bm_input_close(&input);
+    return ok;
+}
+
+static bool check_cutting(bm_audit *audit, bm_error *err) {
+    static const char *const KEYS[] = {"\"truncation\"", "\"padding\""};
+    for (size_t i = 0; i < BM_COUNT(KEYS); i++) {
+        bool here = false, there = false;
+        if (!tokenizer_sets(audit->model->store, KEYS[i], &here, err) ||
+            (audit->original && !tokenizer_sets(audit->original->store, KEYS[i], &there, err)))
+            return false;
+        if (here && !there)
+            bm_report(&audit->findings, BM_TOKENIZER_CUTS, audit->original || !i ? BM_ERROR : BM_WARNING, TOKENIZER,
+                      "it sets %s, which %s", KEYS[i], audit->original ? "the source's does not" : "should be null");
+    }
+    return true;
+}
+
+static bool has_tokenizer(const bm_store *store) {
+    static const char *const GLOBS[] = {"tokenizer.json", "*.model", "*.tiktoken", "vocab.*", "tekken.json"};
+    for (size_t i = 0; i < store->place.names.count; i++)
+        for (size_t j = 0; j < BM_COUNT(GLOBS); j++)
+            if (bm_glob_match(GLOBS[j], store->place.names.items[i]))
+                return true;
+    return false;
+}
+
+/* A damaged tokenizer_config.json is a finding, and then counts as absent. */
+static bool load_settings(bm_audit *audit, const bm_store *store, bm_json **settings, bm_error *err) {
+    if (bm_store_load_json(store, "tokenizer_config.json", settings, err))
+        return true;
+    if (err->status == BITMILL_ERROR_INPUT && store == audit->model->store)
+        bm_report(&audit->findings, BM_SIDE_FILE_LOST, BM_ERROR, "tokenizer_config.json", "%s", err->message);
+    return err->status == BITMILL_ERROR_INPUT;
+}
+
+static bool has_template(const bm_store *store, const bm_json *settings) {
+    return bm_json_get(settings, "chat_template") || bm_store_has_file(store, "chat_template.jinja") ||
+           bm_store_has_file(store, "chat_template.json");
+}
+
+static size_t without_final_newlines(const char *text) {
+    size_t length = strlen(text);
+    while (length && text[length - 1] == '\n')
+        length--;
+    return length;
+}
+
+static bool check_templates(bm_audit *audit, const bm_json *settings, bm_error *err) {
+    const bm_store *store = audit->model->store;
+    const char *inner = bm_json_get_string(settings, "chat_template");
+    bm_json *source_settings = NULL;
+    bm_text outer = {0};
+    bool ok = !audit->original || load_settings(audit, audit->original->store, &source_settings, err);
+    if (ok && audit->original && has_template(audit->original->store, source_settings) &&
+        !has_template(store, settings))
+        bm_report(&audit->findings, BM_SIDE_FILE_LOST, BM_ERROR, "chat_template",
+                  "the source has a chat template, and this checkpoint has none");
+    if (ok && inner && bm_store_has_file(store, "chat_template.jinja")) {
+        ok = bm_store_load_text(store, "chat_template.jinja", LARGEST_TEMPLATE, &outer, err);
+        size_t length = without_final_newlines(inner);
+        if (ok && (length != without_final_newlines(bm_text_string(&outer)) ||
+                   strncmp(inner, bm_text_string(&outer), length) != 0))
+            bm_report(&audit->findings, BM_TEMPLATES_DIFFER, BM_WARNING, "chat_template.jinja",
+                      "it differs from the template in tokenizer_config.json");
+    }
+    bm_text_free(&outer);
+    bm_json_free(source_settings);
+    return ok;
+}
+
+/* A value of "auto_map" is "module.Class", or a list of such; "owner/model--module.Class" is code from elsewhere. */
+static void check_code(bm_audit *audit, const bm_json *value) {
+    for (bm_json_member m = bm_json_first(value); m.key; m = bm_json_next(m))
+        check_code(audit, m.value);
+    for (size_t i = 0; bm_json_type_of(value) == BM_JSON_ARRAY && i < bm_json_count(value); i++)
+        check_code(audit, bm_json_at(value, i));
+    const char *class = bm_json_string(value);
+    if (!class || strstr(class, "--") || !bm_parent_length(class))
+        return;
+    bm_name file = bm_name_of("%.*s.py", bm_parent_length(class), class);
+    bool inherited = audit->original && !bm_store_has_file(audit->original->store, file.text);
+    if (bm_path_is_contained(file.text) && !bm_store_has_file(audit->model->store, file.text))
+        bm_report(&audit->findings, BM_SIDE_FILE_LOST, inherited || audit->model->from_mlx ? BM_WARNING : BM_ERROR,
+                  file.text, "\"auto_map\" names it, but it is not there");
+}
+
+static bool compare_with_source(bm_audit *audit, bm_error *err) {
+    const bm_store *store = audit->model->store, *source = audit->original->store;
+    bm_arena arena = {0};
+    bm_names names = {0};
+    bool ok = bm_store_side_files(source, &arena, &names, err);
+    for (size_t i = 0; ok && i < names.count; i++) {
+        const char *name = names.items[i];
+        bool present = bm_store_has_file(store, name), same = false;
+        bm_severity severity = bm_is_about_model(name) ? BM_NOTE : BM_WARNING;
+        ok = !present || same_file(store, source, name, &same, err);
+        if (ok && !same)
+            bm_report(&audit->findings, present ? BM_SIDE_FILE_CHANGED : BM_SIDE_FILE_LOST, severity, name,
+                      present ? "it differs from the source's" : "the source has it, and this checkpoint does not");
+    }
+    free(names.items);
+    bm_arena_free(&arena);
+    return ok;
+}
+
+bool bm_check_side_files(bm_audit *audit, bm_error *err) {
+    const bm_source *model = audit->model, *original = audit->original;
+    if (!has_tokenizer(model->store) && (!original || has_tokenizer(original->store)))
+        bm_report(&audit->findings, BM_SIDE_FILE_LOST, original ? BM_ERROR : BM_WARNING, TOKENIZER,
+                  "there is no tokenizer%s", original ? ", and the source has one" : "");
+    bm_json *settings = NULL;
+    bool ok = load_settings(audit, model->store, &settings, err) && check_cutting(audit, err) &&
+              check_templates(audit, settings, err);
+    check_code(audit, bm_json_get(model->config, "auto_map"));
+    check_code(audit, bm_json_get(settings, "auto_map"));
+    bm_json_free(settings);
+    return ok && (!original || compare_with_source(audit, err));
+}

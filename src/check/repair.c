@@ -1,0 +1,230 @@
+#include "check/repair.h"
+
+#include "base/sizes.h"
+#include "check/mending.h"
+#include "source/reader.h"
+#include "store/safetensors.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* A piece holds whole fields of every width from 2 to 8 bits. */
+enum { PIECE = 105 * 2048, SCRATCH = 5 * PIECE, WINDOW = 2 << 20 };
+
+void bm_note_repair(bm_mending *mending, bm_fault_id fault, int64_t count, bool exact, const char *format, ...) {
+    char message[512];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    bm_json *row = bm_json_append(mending->repairs, bm_json_new_object());
+    bm_json_put_string(row, "kind", bm_fault_kind(fault));
+    bm_json_put_integer(row, "count", count);
+    bm_json_put_string(row, "message", message);
+    bm_json_put_boolean(row, "exact", exact);
+}
+
+static bool start(bm_mending *mending, bm_error *err) {
+    const bm_audit *audit = mending->audit;
+    const bm_store *store = audit->model->store;
+    const bm_flaw *missing = &store->flaws[BM_FLAW_MISSING_FILE], *cut = &store->flaws[BM_FLAW_SHORT_FILE];
+    if (store->container != BM_SAFETENSORS)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s: --fix mends safetensors checkpoints, not the aligned container", store->path);
+    /* A fresh index would hide the loss. */
+    bool lacks_shard = missing->count && store->flaws[BM_FLAW_MISPLACED_TENSOR].count == 0 &&
+                       bm_glob_match("*-of-*", missing->subject);
+    if (cut->count || (lacks_shard && (!audit->original || audit->lost.count)))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s; --fix cannot make up for it",
+                       cut->count ? cut->message : missing->message);
+    for (size_t i = 0; i < store->tensors.count; i++) {
+        bm_patch *patch = BM_PUSH(&mending->patches, err);
+        if (!patch)
+            return false;
+        *patch = (bm_patch){.tensor = store->tensors.items[i], .store = store, .from = &store->tensors.items[i]};
+    }
+    for (size_t i = 0; i < audit->entries.count; i++) {
+        bm_entry *entry = BM_PUSH(&mending->entries, err);
+        if (!entry)
+            return false;
+        *entry = audit->entries.items[i];
+        bm_scheme declared = audit->model->declaration
+                                 ? bm_declaration_resolve(audit->model->declaration, entry->module).scheme
+                                 : entry->scheme;
+        entry->scheme = declared.decoded && !bm_scheme_is_packed(entry->scheme) ? declared : entry->scheme;
+    }
+    return true;
+}
+
+/* Each tensor stays in its shard. Wider elements go first, so that none is misaligned. */
+static int compare_places(const void *left, const void *right) {
+    const bm_tensor *a = &((const bm_patch *)left)->tensor, *b = &((const bm_patch *)right)->tensor;
+    if (a->file != b->file)
+        return a->file - b->file;
+    int wider = bm_dtype_bits(b->dtype) - bm_dtype_bits(a->dtype);
+    return wider ? wider : bm_compare_naturally(a->name, b->name);
+}
+
+static bool add_file(bm_plan *plan, size_t first, int shards, const bm_json *metadata, bm_error *err) {
+    bm_planned_file *file = BM_PUSH(&plan->files, err);
+    if (!file)
+        return false;
+    file->name = shards == 1
+                     ? "model.safetensors"
+                     : bm_arena_format(&plan->arena, err, "model-%05zu-of-%05d.safetensors", plan->files.count, shards);
+    bm_safetensors_header(plan->tensors.items + first, plan->tensors.count - first, metadata, &file->header);
+    file->bytes = (int64_t)file->header.length;
+    for (size_t i = first; i < plan->tensors.count; i++) {
+        plan->tensors.items[i].file = (int32_t)plan->files.count - 1;
+        plan->tensors.items[i].offset = file->bytes;
+        file->bytes += plan->tensors.items[i].bytes;
+    }
+    plan->file_bytes += file->bytes;
+    return file->name && bm_text_check(&file->header, err);
+}
+
+static bool lay_out(bm_mending *mending, bm_error *err) {
+    bm_plan *plan = &mending->plan;
+    const bm_patch *patches = mending->patches.items;
+    size_t count = mending->patches.count;
+    qsort(mending->patches.items, count, sizeof *patches, compare_places);
+    int shards = 0;
+    for (size_t i = 0; i < count; i++)
+        shards += !i || patches[i].tensor.file != patches[i - 1].tensor.file;
+    bm_json *metadata = bm_json_new_object();
+    bm_json_put_string(metadata, "format", plan->source->from_mlx ? "mlx" : "pt");
+    bool ok = bm_json_check(metadata, err);
+    for (size_t i = 0, first = 0; ok && i < count; i++) {
+        bm_tensor *tensor = BM_PUSH(&plan->tensors, err);
+        if ((ok = tensor))
+            *tensor = patches[i].tensor;
+        if (ok && (i + 1 == count || patches[i + 1].tensor.file != patches[i].tensor.file)) {
+            ok = add_file(plan, first, shards, metadata, err);
+            first = i + 1;
+        }
+    }
+    bm_json_free(metadata);
+    return ok;
+}
+
+/* ---- Writing ---- */
+
+typedef struct writing {
+    const bm_mending *mending;
+    bm_output *output;
+    uint8_t *memory; /* SCRATCH bytes for each worker */
+} writing;
+
+static void rescale(const bm_kernels *kernels, bm_patch *patch, uint8_t *bytes, size_t count, float *values) {
+    kernels->widen[BM_F8_E4M3](bytes, values, count);
+    for (size_t i = 0; i < count; i++) {
+        float wanted = values[i] * patch->ratio, stored = wanted > 0 ? fmaxf(wanted, 0x1p-9F) : wanted;
+        kernels->snap[BM_F8_E4M3](&stored, 1);
+        patch->added_error =
+            wanted > 0 ? fmaxf(patch->added_error, fabsf(stored - wanted) / wanted) : patch->added_error;
+        values[i] = stored;
+    }
+    kernels->narrow[BM_F8_E4M3](values, bytes, count);
+}
+
+static bool write_decoded(const writing *state, int32_t index, bm_error *err) {
+    const bm_machine *machine = state->mending->audit->machine;
+    const bm_patch *patch = &state->mending->patches.items[index];
+    const bm_matrix *matrix = &patch->weight->matrix;
+    int64_t step = bm_ceil_div(PIECE, matrix->cols), row_bytes = matrix->cols * bm_dtype_bytes(patch->tensor.dtype);
+    bm_reader *reader = bm_reader_new(patch->store, machine->kernels, WINDOW, err);
+    float *values = reader ? bm_allocate(2 * step * matrix->cols, sizeof *values, err) : NULL;
+    bool ok = values;
+    for (int64_t row = 0; ok && row < matrix->rows; row += step) {
+        int64_t rows = bm_min(step, matrix->rows - row);
+        float *narrowed = values + step * matrix->cols;
+        if ((ok = bm_read_values(reader, matrix, row, rows, values, NULL, err)))
+            machine->kernels->narrow[patch->tensor.dtype](values, narrowed, (size_t)(rows * matrix->cols));
+        ok = ok && bm_output_write(state->output, index, row * row_bytes, narrowed, rows * row_bytes, err) &&
+             bm_progress_add(machine->observer, rows * row_bytes, err);
+    }
+    free(values);
+    bm_reader_free(reader);
+    return ok;
+}
+
+static bool write_tensor(void *context, int64_t index, int worker, bm_error *err) {
+    const writing *state = context;
+    const bm_machine *machine = state->mending->audit->machine;
+    bm_patch *patch = &state->mending->patches.items[index];
+    uint8_t *bytes = state->memory + (size_t)worker * SCRATCH;
+    if (patch->treatment == BM_DECODE)
+        return write_decoded(state, (int32_t)index, err);
+    for (int64_t at = 0; at < patch->tensor.bytes; at += PIECE) {
+        size_t count = (size_t)bm_min(PIECE, patch->tensor.bytes - at);
+        if (patch->treatment == BM_MIDDLE_ZEROS) {
+            size_t fields = count * 8 / (size_t)patch->bits;
+            machine->kernels->pack(memset(bytes + PIECE, patch->field, fields), fields, patch->bits, bytes);
+        } else if (!bm_store_read(patch->store, patch->from, at, bytes, (int64_t)count, err)) {
+            return false;
+        }
+        if (patch->treatment == BM_RESCALE)
+            rescale(machine->kernels, patch, bytes, count, (float *)(void *)(bytes + PIECE));
+        if (!bm_output_write(state->output, (int32_t)index, at, bytes, (int64_t)count, err) ||
+            !bm_progress_add(machine->observer, (int64_t)count, err))
+            return false;
+    }
+    return true;
+}
+
+static bool write_all(bm_mending *mending, const char *folder, bool force, bm_error *err) {
+    const bm_machine *machine = mending->audit->machine;
+    int64_t bytes = 0;
+    for (size_t i = 0; i < mending->patches.count; i++)
+        bytes += mending->patches.items[i].tensor.bytes;
+    int workers =
+        (int)bm_max(1, bm_min(bm_pool_size(machine->pool), bm_machine_room(machine) / (SCRATCH + 4 * WINDOW)));
+    writing state = {mending, NULL, bm_allocate(workers, SCRATCH, err)};
+    /* Everything is written every time, so any unfinished repair with files of this size can be taken up. */
+    bm_destination to = {.folder = folder, .force = force, .parts = 1};
+    snprintf(to.job.text, sizeof to.job.text, "%032llx", (long long)mending->plan.file_bytes);
+    bm_output *output = state.memory ? bm_output_begin(&mending->plan, &to, err) : NULL;
+    bool complete = false;
+    state.output = output;
+    bm_progress_start(machine->observer, "writing the mended copy", "bytes", bytes);
+    bool ok = output &&
+              bm_pool_run_on(machine->pool, workers, (int64_t)mending->patches.count, write_tensor, &state, err) &&
+              bm_output_finish(output, &complete, err);
+    bm_output_close(output, !ok);
+    free(state.memory);
+    return ok;
+}
+
+static void note_written(bm_mending *mending) {
+    const bm_audit *audit = mending->audit;
+    int64_t rescaled = 0, ghosts = audit->model->store->flaws[BM_FLAW_MISSING_TENSOR].count;
+    float error = 0;
+    for (size_t i = 0; i < mending->patches.count; i++) {
+        rescaled += mending->patches.items[i].treatment == BM_RESCALE;
+        error = fmaxf(error, mending->patches.items[i].added_error);
+    }
+    if (rescaled)
+        bm_note_repair(mending, BM_UNIT_TENSOR_SCALES, rescaled, error == 0,
+                       "fused sets now share a tensor scale; the codes stay, and block "
+                       "scales were rounded again, by at most %.2g%%",
+                       100.0 * error);
+    if (bm_found(&audit->findings, BM_INDEX_WRONG) || bm_found(&audit->findings, BM_FILE_MISSING))
+        bm_note_repair(mending, BM_INDEX_WRONG, 1, true, "the index was written anew from the shards%s",
+                       ghosts ? ", without the tensors that it named and no shard holds" : "");
+}
+
+bool bm_repair(const bm_audit *audit, const char *folder, bool force, bm_json *repairs, bm_error *err) {
+    bm_mending mending = {
+        .audit = audit, .repairs = repairs, .plan = {.source = audit->model, .format = bm_format_find("dense", err)}};
+    bm_plan *plan = &mending.plan;
+    bool ok = start(&mending, err) && bm_mend_tensors(&mending, err) && bm_mend_files(&mending, err) &&
+              lay_out(&mending, err) && write_all(&mending, folder, force, err);
+    if (ok)
+        note_written(&mending);
+    bm_plan_clear(plan);
+    free(mending.patches.items);
+    free(mending.entries.items);
+    return ok;
+}

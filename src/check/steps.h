@@ -1,0 +1,56 @@
+/* The checks, by subject. Private to this folder. */
+#pragma once
+
+#include "check/check.h"
+
+/* Of headers and configs. */
+bool bm_check_declared(bm_audit *audit, bm_error *err);   /* declared.c: C1 to C3, and X1's stale config */
+bool bm_check_copies(bm_audit *audit, bm_error *err);     /* copies.c: C1 and C3 between a config's copies */
+bool bm_check_structure(bm_audit *audit, bm_error *err);  /* structure.c: C4, F1, S1, G1, G2 */
+bool bm_check_complete(bm_audit *audit, bm_error *err);   /* complete.c: T1 and V1 */
+void bm_check_mlx_layout(bm_audit *audit);                /* norms.c: X3 */
+void bm_check_files(bm_audit *audit);                     /* packaging.c: P1 */
+bool bm_check_side_files(bm_audit *audit, bm_error *err); /* packaging.c: P2 */
+
+/* Of values. */
+bool bm_check_scan(bm_audit *audit, bm_error *err);    /* scan.c: V2 and V3; fills `measured` */
+bool bm_check_scalars(bm_audit *audit, bm_error *err); /* scalars.c: F2 and V1, from `measured` */
+bool bm_check_norms(bm_audit *audit, bm_error *err);   /* norms.c: X3's hint */
+bool bm_check_against(bm_audit *audit, bm_error *err); /* against.c: T1, V2, V3 and X1 to X3, with the original */
+
+static inline const bm_stored *bm_entry_stored(const bm_audit *audit, size_t entry) {
+    return &audit->model->stored.items[audit->stored_at.items[entry]];
+}
+
+static inline bm_measured *bm_measured_of(const bm_audit *audit, const bm_stored *stored) {
+    return &audit->measured[stored - audit->model->stored.items];
+}
+
+/* The tensor of this content, or NULL. */
+static inline const bm_tensor *bm_stored_part(const bm_stored *stored, bm_content content) {
+    int part = bm_encoding_find(&stored->encoding, content);
+    return part < 0 ? NULL : stored->parts[part];
+}
+
+/* An error for a runtime that was asked about, and otherwise a warning. */
+static inline bm_severity bm_if_asked(const bm_audit *audit) {
+    return audit->runtime ? BM_ERROR : BM_WARNING;
+}
+
+/* The weight in `other` that holds the matrix `index` of `weight`, however either stores experts; or NULL. */
+const bm_weight *bm_counterpart(const bm_source *other, const bm_weight *weight, int32_t index, bm_matrix *matrix);
+
+/* For each entry, the first one that must share its tensor scale: a fused set, or one expert's gate and up. The caller
+ * frees it. */
+size_t *bm_scale_leaders(const bm_audit *audit, bm_error *err);
+
+/* Whether mlx-lm will add 1 to the model's norms, as it does if a convolution is still in PyTorch's layout. */
+bool bm_mlx_will_shift(const bm_source *model);
+
+/* Whether an expert is declared to have static activations, and has no scale for them. */
+bool bm_lacks_input_scale(const bm_audit *audit, const bm_entry *entry);
+
+/* Whether a side file is for people or for git, and is rightly different in a quantized model. */
+static inline bool bm_is_about_model(const char *name) {
+    return *name == '.' || bm_ends_with(name, ".md");
+}

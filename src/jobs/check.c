@@ -1,0 +1,88 @@
+#include "report/check.h"
+#include "check/repair.h"
+#include "jobs/job.h"
+#include "mill/folder.h"
+
+static bool audit_model(const bm_call *call, const char *path, const bm_source *original, bm_audit *audit,
+                        bm_error *err) {
+    const bm_options *options = call->options;
+    bm_store_options opening = {
+        .tolerant = true, .download = options->source || options->fix, .memory = call->machine.memory};
+    *audit = (bm_audit){.original = original, .ranks = (int)options->tp, .machine = &call->machine};
+    if ((options->runtime && !(audit->runtime = bm_runtime_find(options->runtime, err))) ||
+        !(audit->model = bm_source_open_with(path, &options->families, opening, call->machine.observer, err)) ||
+        !bm_audit_headers(audit, err))
+        return false;
+    if (options->headers) {
+        bm_report_skipped(&audit->findings, "F2 V1 V2 V3 X1 X2 X3 by values", "--headers was given");
+        return true;
+    }
+    int errors = bm_findings_count(&audit->findings, BM_ERROR);
+    if (errors)
+        bm_note(call->machine.observer,
+                "the headers of %s show %d error%s; reading its values next, which --headers skips", path, errors,
+                errors == 1 ? "" : "s");
+    return bm_audit_values(audit, err);
+}
+
+static void close_audit(bm_audit *audit) {
+    bm_source *model = (bm_source *)audit->model;
+    bm_audit_free(audit);
+    bm_source_close(model);
+    *audit = (bm_audit){0};
+}
+
+static bool report(const bm_audit *audit, bm_call *call, bm_error *err) {
+    bm_json_put_string(call->result, "format", audit->model->format);
+    bm_json_put_string(call->result, "runtime", audit->loader ? bm_runtime_release(audit->loader) : NULL);
+    bm_json_put_copy(call->result, "working_tp", audit->working_ranks);
+    call->unsound = bm_findings_count(&audit->findings, BM_ERROR);
+    bool ok = bm_findings_write(&audit->findings, call->result, err);
+    if (audit->errors)
+        bm_json_put(call->result, "relative_errors", bm_json_share(audit->errors));
+    return ok;
+}
+
+/* The copy is checked like any other checkpoint, so what could not be mended is named and decides the status. */
+static bool mend(bm_call *call, bm_audit *audit, bm_error *err) {
+    const bm_source *original = audit->original;
+    bm_json_put_string(call->result, "output", call->output);
+    if (!bm_repair(audit, call->output, call->options->force, bm_json_put(call->result, "repairs", bm_json_new_array()),
+                   err))
+        return false;
+    close_audit(audit);
+    bm_json *again = bm_json_new_object();
+    bool ok = audit_model(call, call->output, original, audit, err) && bm_findings_write(&audit->findings, again, err);
+    bm_json_put_copy(call->result, "remaining", bm_json_get(again, "findings"));
+    call->unsound = bm_json_get_integer(again, "errors", 0);
+    bm_json_free(again);
+    return ok;
+}
+
+static bool check_usage(const bm_call *call, bm_error *err) {
+    if (call->options->fix != (call->output != NULL))
+        return bm_fail(err, BITMILL_ERROR_USAGE, "--fix and -o OUT go together: a checkpoint is never edited in place");
+    return !(call->options->fix && call->options->headers) ||
+           bm_fail(err, BITMILL_ERROR_USAGE, "--fix needs the values, so leave --headers out");
+}
+
+static bool run(bm_call *call, bm_error *err) {
+    const bm_options *options = call->options;
+    bm_store_options opening = {.download = !options->headers, .memory = call->machine.memory};
+    bm_source *original = NULL;
+    bm_audit audit = {0};
+    bool ok = check_usage(call, err) &&
+              (!options->source || (original = bm_source_open_with(options->source, &options->families, opening,
+                                                                   call->machine.observer, err))) &&
+              (!options->fix || !original || bm_folder_check(call->output, original->store, options->force, err)) &&
+              audit_model(call, call->models[0], original, &audit, err) && report(&audit, call, err) &&
+              (!options->fix || mend(call, &audit, err));
+    close_audit(&audit);
+    bm_source_close(original);
+    return ok;
+}
+
+bitmill_status bitmill_check(bitmill_job *job, const char *model, const char *output) {
+    static const bm_command CHECK = {.name = "check", .run = run, .summarise = bm_summarise_check};
+    return bm_job_run(job, &CHECK, &model, 1, output);
+}
