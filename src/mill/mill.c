@@ -3,7 +3,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "base/system.h"
-#include "mill/schedule.h"
+#include "mill/lookahead.h"
 
 #include <stdlib.h>
 
@@ -14,6 +14,13 @@
 
 #define SECONDS_BETWEEN_RECORDS 2.0
 
+/* How the memory is spent. */
+typedef struct budget {
+    bm_allowance allowance;
+    int workers;
+    bm_lookahead lookahead;
+} budget;
+
 /* What is known of the items that share a tensor scale. */
 typedef struct scale_group {
     int64_t unmeasured; /* tasks */
@@ -23,9 +30,8 @@ typedef struct scale_group {
 typedef struct mill {
     const bm_milling *milling;
     bm_output *output;
-    bm_allowance allowance;
+    budget budget;
     bm_schedule schedule;
-    int worker_count;
     bm_worker *workers;
 
     pthread_mutex_t lock; /* guards `groups` and `failed`; taken once a piece, and only for items that are measured */
@@ -34,7 +40,7 @@ typedef struct mill {
     bool failed;
 
     pthread_mutex_t recording; /* guards `recorded_at`; no thread waits for it */
-    double recorded_at;
+    double recorded_at, record_seconds;
 } mill;
 
 static int64_t worker_bytes(const bm_plan *plan, bm_allowance allowance) {
@@ -49,28 +55,42 @@ static int64_t worker_bytes(const bm_plan *plan, bm_allowance allowance) {
     return total + total / 4 + 1;
 }
 
+static bm_allowance allowance_of(int64_t staging) {
+    return (bm_allowance){.staging = staging, .window = staging / 2};
+}
+
 /* Buffers shrink to a fair size, then the threads grow fewer, and then the last one's buffers shrink on. */
-static bool fit_memory(const bm_plan *plan, const bm_machine *machine, bm_allowance *allowance, int *workers,
-                       bm_error *err) {
+static bool fit_memory(const bm_plan *plan, const bm_machine *machine, budget *fit, bm_error *err) {
     /* The schedule, and at the end the index. */
     int64_t fixed =
         (int64_t)(plan->items.count * (4 * sizeof(bm_step) + sizeof(scale_group)) + plan->tensors.count * 256);
-    int64_t room = bm_machine_room(machine) - fixed, each = 0;
+    int64_t room = bm_machine_room(machine) - fixed, each = 0, workers = 0;
     int threads = bm_pool_size(machine->pool);
+    fit->lookahead = bm_lookahead_for(plan, room, worker_bytes(plan, allowance_of(LEAST_STAGING)), threads);
+    room -= fit->lookahead.memory;
     for (int64_t staging = MOST_STAGING; staging >= LEAST_STAGING; staging /= 2) {
-        *allowance = (bm_allowance){.staging = staging, .window = staging / 2};
-        each = worker_bytes(plan, *allowance);
-        if (each <= room / threads || (staging <= FAIR_STAGING && each <= room))
+        fit->allowance = allowance_of(staging);
+        each = worker_bytes(plan, fit->allowance);
+        workers = bm_min(bm_min(threads, room / each), bm_lookahead_threads(&fit->lookahead, plan, fit->allowance));
+        if (workers == threads || (staging <= FAIR_STAGING && workers > 0))
             break;
     }
-    *workers = (int)bm_max(1, bm_min(threads, room / each));
-    return each <= room || bm_machine_require(machine, fixed + each, "writing this model", err);
+    fit->workers = (int)bm_max(1, workers);
+    return each <= room ||
+           bm_machine_require(machine, fixed + each + fit->lookahead.memory,
+                              fit->lookahead.memory ? "streaming this model" : "writing this model", err);
+}
+
+static bool read_record_seconds(double *seconds, bm_error *err) {
+    const char *given = getenv("BITMILL_RECORD_SECONDS");
+    *seconds = SECONDS_BETWEEN_RECORDS;
+    return !given || !*given || bm_parse_positive(given, seconds, err) || bm_fail_within(err, "BITMILL_RECORD_SECONDS");
 }
 
 bool bm_mill_check(const bm_plan *plan, const bm_machine *machine, bm_error *err) {
-    bm_allowance allowance;
-    int workers = 0;
-    return fit_memory(plan, machine, &allowance, &workers, err);
+    budget fit;
+    double seconds = 0;
+    return read_record_seconds(&seconds, err) && fit_memory(plan, machine, &fit, err);
 }
 
 static bool prepare(mill *work, bm_error *err) {
@@ -78,25 +98,25 @@ static bool prepare(mill *work, bm_error *err) {
     const bm_plan *plan = milling->plan;
     bm_span span = bm_span_of_part(plan, milling->part, milling->parts);
     span.first = bm_min(span.end, bm_max(span.first, bm_output_progress(work->output).row));
-    if (!fit_memory(plan, milling->machine, &work->allowance, &work->worker_count, err) ||
-        !bm_schedule_make(&work->schedule, plan, span, work->allowance, err) ||
+    if (!read_record_seconds(&work->record_seconds, err) || !fit_memory(plan, milling->machine, &work->budget, err) ||
+        !bm_schedule_make(&work->schedule, plan, span, work->budget.allowance, err) ||
         !(work->groups = bm_allocate_zeroed((int64_t)plan->items.count, sizeof *work->groups, err)) ||
-        !(work->workers = bm_allocate_zeroed(work->worker_count, sizeof *work->workers, err)))
+        !(work->workers = bm_allocate_zeroed(work->budget.workers, sizeof *work->workers, err)))
         return false;
     for (size_t i = 0; i < work->schedule.steps.count; i++) {
         const bm_step *step = &work->schedule.steps.items[i];
         work->groups[step->item->leader].unmeasured += step->measures ? step->tasks : 0;
     }
-    for (int i = 0; i < work->worker_count; i++) {
+    for (int i = 0; i < work->budget.workers; i++) {
         work->workers[i] = (bm_worker){.plan = plan,
                                        .output = work->output,
                                        .kernels = milling->machine->kernels,
                                        .statistics = milling->statistics};
         if (!(work->workers[i].reader =
-                  bm_reader_new(plan->source->store, milling->machine->kernels, work->allowance.window, err)))
+                  bm_reader_new(plan->source->store, milling->machine->kernels, work->budget.allowance.window, err)))
             return false;
     }
-    return true;
+    return bm_lookahead_start(&work->budget.lookahead, plan, &work->schedule, err);
 }
 
 static bool measure_piece(mill *work, bm_worker *worker, const bm_piece *piece, bm_error *err) {
@@ -127,7 +147,7 @@ static bool await_measure(mill *work, const bm_item *item, float *measure) {
 /* No worker is behind the last task that it began, so all before the earliest of those are done. */
 static bool record(mill *work, bm_error *err) {
     int64_t earliest = INT64_MAX;
-    for (int i = 0; i < work->worker_count; i++)
+    for (int i = 0; i < work->budget.workers; i++)
         earliest = bm_min(earliest, atomic_load(&work->workers[i].task));
     bm_progress_record progress = bm_output_progress(work->output);
     progress.row = bm_schedule_row(&work->schedule, earliest);
@@ -137,7 +157,7 @@ static bool record(mill *work, bm_error *err) {
 static bool record_if_due(mill *work, bm_error *err) {
     if (pthread_mutex_trylock(&work->recording) != 0)
         return true;
-    bool due = bm_seconds() - work->recorded_at >= SECONDS_BETWEEN_RECORDS, ok = !due || record(work, err);
+    bool due = bm_seconds() - work->recorded_at >= work->record_seconds, ok = !due || record(work, err);
     if (due)
         work->recorded_at = bm_seconds();
     pthread_mutex_unlock(&work->recording);
@@ -171,12 +191,13 @@ static bool run(mill *work, bm_error *err) {
     bm_error ignored;
     bm_progress_start(machine->observer, "writing", "bytes", work->schedule.bytes);
     work->recorded_at = bm_seconds();
-    if (!bm_pool_run_on(machine->pool, work->worker_count, work->schedule.tasks, run_task, work, err)) {
+    if (!bm_pool_run_on(machine->pool, work->budget.workers, work->schedule.tasks, run_task, work, err)) {
         record(work, &ignored);
         return false;
     }
-    for (int i = 0; i < work->worker_count; i++)
+    for (int i = 0; i < work->budget.workers; i++)
         rounded_again += work->workers[i].rows_rounded_again;
+    bm_lookahead_end(work->milling->plan);
     if (rounded_again)
         bm_warn(machine->observer, "%s rows were rounded again, because %s cannot hold their scales or zero points",
                 bm_show_count(rounded_again).text, work->milling->plan->format->name);
@@ -190,7 +211,7 @@ bool bm_mill_run(const bm_milling *milling, bm_output *output, bm_error *err) {
                  .measured = PTHREAD_COND_INITIALIZER,
                  .recording = PTHREAD_MUTEX_INITIALIZER};
     bool ok = bm_output_progress(output).done || (prepare(&work, err) && run(&work, err));
-    for (int i = 0; work.workers && i < work.worker_count; i++)
+    for (int i = 0; work.workers && i < work.budget.workers; i++)
         bm_worker_free(&work.workers[i]);
     pthread_cond_destroy(&work.measured);
     pthread_mutex_destroy(&work.lock);

@@ -78,7 +78,7 @@ static bool open_draft(bm_file *draft, const char *path, bm_error *err) {
 static bool complete_draft(download *d, const bm_input *input, const bm_file *draft, int64_t kept, bm_sha256 *hash,
                            bm_error *err) {
     bm_read_ahead *ahead = bm_read_ahead_new(&(bm_stretch){input, kept, input->size - kept}, 1,
-                                             bm_read_ahead_shape_for(d->memory, 1), err);
+                                             bm_read_ahead_shape_for(d->memory, 0, 1), err);
     bool ok = ahead != NULL;
     for (int64_t at = 0, step = 0; ok && at < input->size; at += step) {
         step = bm_min(STEP_BYTES, (at < kept ? kept : input->size) - at);
@@ -212,7 +212,7 @@ bool bm_download(const bm_place *place, const bm_names *names, int64_t memory, b
         return bm_fail(err, BITMILL_ERROR_IO, "%s: this job must download the model; set HF_HOME to a folder for it",
                        place->label);
     download d = {place, repository, memory, bm_allocate(STEP_BYTES, 1, err), {0}};
-    bm_client_limit(repository->client, bm_read_ahead_shape_for(memory, 1).fetchers);
+    bm_client_limit(repository->client, bm_read_ahead_shape_for(memory, 0, 1).fetchers);
     bool ok = d.buffer && announce(&d, names, err);
     for (size_t i = 0; ok && i < names->count; i++)
         ok = bring(&d, bm_repository_find(repository, names->items[i]), err);

@@ -38,6 +38,7 @@ struct bm_read_ahead {
     pthread_mutex_t lock;         /* guards what follows */
     pthread_cond_t room, arrival; /* fetchers wait for the one, readers for the other */
     slot *slots;
+    slot *recent; /* most reads continue the one before */
     int64_t next; /* the piece to fetch next; -1 before the first read */
     int64_t misses[REMEMBERED_MISSES];
     uint64_t clock, miss_count;
@@ -45,13 +46,13 @@ struct bm_read_ahead {
     bm_error failure;
 };
 
-bm_read_ahead_shape bm_read_ahead_shape_for(int64_t memory, int readers) {
-    memory = bm_min(bm_max(memory, BM_LEAST_READ_AHEAD), BM_MOST_READ_AHEAD);
+bm_read_ahead_shape bm_read_ahead_shape_for(int64_t memory, int64_t kept, int readers) {
+    memory = bm_min(bm_max(memory - kept, BM_LEAST_READ_AHEAD), BM_MOST_READ_AHEAD);
     int64_t fetchers = bm_min(memory / 2 / CONNECTION_BYTES, BM_MOST_CONNECTIONS);
     memory -= fetchers * CONNECTION_BYTES;
-    int64_t slots_ahead = 2 * fetchers, least_slots = slots_ahead + 3 * (int64_t)readers + 4;
+    int64_t slots_ahead = 2 * fetchers, least_slots = slots_ahead + bm_max(3 * (int64_t)readers + 4, slots_ahead);
     int64_t piece = bm_min(bm_max(bm_round_down(memory / least_slots, SMALLEST_PIECE), SMALLEST_PIECE), LARGEST_PIECE);
-    return (bm_read_ahead_shape){piece, (int)(memory / piece), (int)slots_ahead, (int)fetchers};
+    return (bm_read_ahead_shape){piece, (int)((memory + kept) / piece), (int)slots_ahead, (int)fetchers};
 }
 
 /* ---- Pieces ---- */
@@ -183,7 +184,8 @@ static void note_miss(bm_read_ahead *ahead, int64_t number) {
 /* The ready slot that holds this byte, for the caller to release. NULL if it is in no stretch or every slot is in use.
  */
 static slot *acquire(bm_read_ahead *ahead, const bm_input *input, int64_t offset) {
-    slot *s = slot_holding(ahead, input, offset);
+    bool again = ahead->recent && holds(&ahead->recent->piece, input, offset);
+    slot *s = again ? ahead->recent : slot_holding(ahead, input, offset);
     if (!s) {
         int64_t number = piece_holding(ahead, input, offset);
         if (number >= 0)
@@ -193,6 +195,7 @@ static slot *acquire(bm_read_ahead *ahead, const bm_input *input, int64_t offset
         fill(ahead, s, number, false);
     }
     s->users++;
+    ahead->recent = s;
     if (s->ahead)
         reach(ahead, s->number);
     while (!s->ready && !ahead->failed)
@@ -224,18 +227,12 @@ bool bm_read_ahead_read(bm_read_ahead *ahead, const bm_input *input, int64_t off
 
 /* ---- Starting and ending ---- */
 
-/* Neighbours become one stretch, so that small tensors share a request. */
-static void list_stretches(bm_read_ahead *ahead, const bm_stretch *stretches, size_t count) {
+static void number_pieces(bm_read_ahead *ahead, const bm_stretch *stretches, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        bm_stretch *last = ahead->stretch_count ? &ahead->stretches[ahead->stretch_count - 1].stretch : NULL;
-        if (last && last->input == stretches[i].input && last->offset + last->bytes == stretches[i].offset)
-            last->bytes += stretches[i].bytes;
-        else if (stretches[i].bytes > 0)
-            ahead->stretches[ahead->stretch_count++].stretch = stretches[i];
-    }
-    for (size_t i = 0; i < ahead->stretch_count; i++) {
-        ahead->stretches[i].first_piece = ahead->piece_count;
-        ahead->piece_count += bm_ceil_div(ahead->stretches[i].stretch.bytes, ahead->shape.piece_bytes);
+        if (!stretches[i].bytes)
+            continue;
+        ahead->stretches[ahead->stretch_count++] = (listed_stretch){stretches[i], ahead->piece_count};
+        ahead->piece_count += bm_ceil_div(stretches[i].bytes, ahead->shape.piece_bytes);
     }
 }
 
@@ -252,7 +249,7 @@ bm_read_ahead *bm_read_ahead_new(const bm_stretch *stretches, size_t count, bm_r
               (ahead->slots = bm_allocate_zeroed(shape.slots, sizeof *ahead->slots, err)) &&
               (ahead->memory = bm_allocate(shape.slots, (size_t)shape.piece_bytes, err));
     if (ok)
-        list_stretches(ahead, stretches, count);
+        number_pieces(ahead, stretches, count);
     for (int i = 0; ok && i < shape.slots; i++)
         ahead->slots[i].data = ahead->memory + i * shape.piece_bytes;
     for (; ok && ahead->thread_count < shape.fetchers; ahead->thread_count += ok) {

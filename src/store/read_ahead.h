@@ -21,8 +21,14 @@ typedef struct bm_read_ahead_shape {
 
 enum { BM_LEAST_READ_AHEAD = 8 << 20, BM_MOST_READ_AHEAD = 288 << 20 };
 
-/* The best use of `memory`, connections included, with this many reading threads. */
-bm_read_ahead_shape bm_read_ahead_shape_for(int64_t memory, int readers);
+/* The best use of `memory`, connections included, for this many reading threads. `kept` bytes of it, which come on top
+ * of those bounds, go to holding data that is swept over and over. */
+bm_read_ahead_shape bm_read_ahead_shape_for(int64_t memory, int64_t kept, int readers);
+
+/* How far apart readers may be, in bytes, before the last of them loses its pieces. */
+static inline int64_t bm_read_ahead_history(bm_read_ahead_shape shape) {
+    return (shape.slots - shape.slots_ahead) * shape.piece_bytes;
+}
 
 /* The stretches are copied. Nothing is fetched before the first read, which may lie anywhere among them. */
 bm_read_ahead *bm_read_ahead_new(const bm_stretch *stretches, size_t count, bm_read_ahead_shape shape, bm_error *err);

@@ -84,10 +84,9 @@ bool bm_store_is_remote(const bm_store *store);
 bool bm_store_add_stretch(const bm_store *store, const bm_tensor *tensor, int64_t offset, int64_t bytes,
                           bm_stretches *stretches, bm_error *err);
 
-/* Says, while no thread reads, what `readers` threads will read next, in about that order; what is read twice is
- * listed twice. Takes up to `memory` bytes, from BM_LEAST_READ_AHEAD to BM_MOST_READ_AHEAD, until it is called again.
- * An empty list takes none. */
-bool bm_store_expect(bm_store *store, const bm_stretches *stretches, int64_t memory, int readers, bm_error *err);
+/* Says, while no thread reads, what will be read next, in about that order. Holds the shape's memory until it is
+ * called again, unless the list is empty. */
+bool bm_store_expect(bm_store *store, const bm_stretches *stretches, bm_read_ahead_shape shape, bm_error *err);
 
 /* ---- The files beside the weights. To copy one, use bm_input_open(&input, &store->place, name, err). ---- */
 

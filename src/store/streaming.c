@@ -19,20 +19,26 @@ bool bm_store_is_remote(const bm_store *store) {
 bool bm_store_add_stretch(const bm_store *store, const bm_tensor *tensor, int64_t offset, int64_t bytes,
                           bm_stretches *stretches, bm_error *err) {
     const bm_input *file = &store->files.items[tensor->file];
-    if (!file->remote)
+    bm_stretch *last = stretches->count ? &stretches->items[stretches->count - 1] : NULL;
+    int64_t start = tensor->offset + offset;
+    if (!file->remote || !bytes)
         return true;
-    bm_stretch *stretch = BM_PUSH(stretches, err);
-    if (stretch)
-        *stretch = (bm_stretch){file, tensor->offset + offset, bytes};
-    return stretch != NULL;
+    /* What goes on from the last stretch joins it, so that small tensors share a request. */
+    if (last && last->input == file && start >= last->offset && start <= last->offset + last->bytes) {
+        last->bytes = bm_max(last->bytes, start + bytes - last->offset);
+        return true;
+    }
+    last = BM_PUSH(stretches, err);
+    if (last)
+        *last = (bm_stretch){file, start, bytes};
+    return last != NULL;
 }
 
-bool bm_store_expect(bm_store *store, const bm_stretches *stretches, int64_t memory, int readers, bm_error *err) {
+bool bm_store_expect(bm_store *store, const bm_stretches *stretches, bm_read_ahead_shape shape, bm_error *err) {
     bm_read_ahead_free(store->ahead);
     store->ahead = NULL;
     if (!stretches->count)
         return true;
-    bm_read_ahead_shape shape = bm_read_ahead_shape_for(memory, readers);
     bm_client_limit(store->place.repository->client, shape.fetchers);
     store->ahead = bm_read_ahead_new(stretches->items, stretches->count, shape, err);
     return store->ahead != NULL;

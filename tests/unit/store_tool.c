@@ -54,7 +54,8 @@ static bool plan(copy *c, bm_error *err) {
         }
         target += readings ? tensor->bytes : 0;
     }
-    return bm_equal(c->mode, "direct") || bm_store_expect(c->store, &c->stretches, BM_LEAST_READ_AHEAD, THREADS, err);
+    return bm_equal(c->mode, "direct") ||
+           bm_store_expect(c->store, &c->stretches, bm_read_ahead_shape_for(BM_LEAST_READ_AHEAD, 0, THREADS), err);
 }
 
 int main(int argc, char **argv) {

@@ -278,6 +278,8 @@ bool bm_remote_read(bm_remote *remote, int64_t offset, void *data, int64_t bytes
                  .location = &remote->location,
                  .retries = remote->client->settings->retries};
     bool ok = !bytes || run(remote->client, &r, err);
+    if (!ok && err->status == BITMILL_ERROR_INPUT) /* as when a token expires: the work so far is worth keeping */
+        err->status = BITMILL_ERROR_IO;
     bm_text_free(&r.exchange.next);
     return ok;
 }

@@ -1,0 +1,124 @@
+"""Commands on a model that is named on a hub."""
+
+import signal
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from support.command import BITMILL, bitmill, bitmill_json, quantize
+from support.folders import contents, looks_whole
+from support.hub import NAME, Answer, Hub, serving
+from support.models import make_model
+
+
+@pytest.fixture
+def hub(tmp_path: Path) -> Iterator[Hub]:
+    with serving(tmp_path / "home") as server:
+        yield server
+
+
+def publish(hub: Hub, family: str = "qwen3_moe", shards: int = 10) -> Path:
+    model = make_model(family)
+    model.config["auto_map"] = {"AutoModel": "code.network.Network"}
+    folder = model.save(hub.home.with_name("model"), shards)
+    (folder / "code").mkdir()
+    (folder / "code/network.py").write_text("class Network: ...\n")
+    (folder / "tokenizer.model").write_bytes(bytes(range(256)) * 400)
+    (folder / "empty.txt").touch()
+    hub.publish(folder)
+    return folder
+
+
+def weight_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", "--format mlx"),
+        ("granitemoe", "--format mlx"),
+        ("granitemoe", "--format awq"),
+        ("llama4", "--format autoround"),
+        ("gpt2", "--format mlx"),
+        ("mixtral", "--format modelopt"),
+    ],
+)
+def test_streaming_gives_the_local_output_for_one_reading(hub: Hub, tmp_path: Path, family: str, options: str) -> None:
+    folder = publish(hub, family, shards=3)
+    bitmill("quantize", NAME, "-o", tmp_path / "streamed", *options.split(), env=hub.environment())
+    assert contents(tmp_path / "streamed") == contents(quantize(folder, tmp_path / "local", *options.split()))
+    assert hub.sent < 1.05 * weight_bytes(folder) + 120_000
+    assert not hub.home.exists()
+
+
+@pytest.mark.parametrize("command", ["inspect", "plan --format mlx"])
+def test_looking_fetches_only_headers(hub: Hub, command: str) -> None:
+    folder = publish(hub)
+    by_name = bitmill_json(*command.split(), NAME, env=hub.environment())
+    assert by_name["bytes"] == bitmill_json(*command.split(), folder)["bytes"]
+    assert hub.sent < 30_000
+
+
+def test_one_thread_keeps_many_requests_in_flight(hub: Hub, tmp_path: Path) -> None:
+    publish(hub, shards=2)
+    hub.fault = lambda request, answer: answer.but(pause=0.1) if len(answer.body) > 20_000 else answer
+    bitmill("quantize", NAME, "--format", "mlx", "--threads", 1, "-o", tmp_path / "out", env=hub.environment())
+    assert hub.most_at_once >= 8
+
+
+def test_a_lost_connection_leaves_nothing_that_looks_whole(hub: Hub, tmp_path: Path) -> None:
+    folder = publish(hub)
+    hub.fault = lambda _request, answer: Answer(0) if hub.sent > weight_bytes(folder) // 2 else answer
+    line = ("quantize", NAME, "--format", "mlx", "-o", tmp_path / "out")
+    assert "cannot fetch" in bitmill(*line, env=hub.environment(BITMILL_HUB_RETRIES=1), status=1).stderr
+    assert not looks_whole(tmp_path / "out")
+    hub.fault = lambda _request, answer: answer
+    bitmill(*line, env=hub.environment())
+    assert contents(tmp_path / "out") == contents(quantize(folder, tmp_path / "local", "--format", "mlx"))
+
+
+@pytest.mark.parametrize("answer", [Answer(0, stall=True), Answer(429, {"Retry-After": "600"})])
+def test_waiting_for_the_hub_can_be_interrupted(hub: Hub, tmp_path: Path, answer: Answer) -> None:
+    publish(hub)
+    waiting = []
+
+    def fault(_request: object, sound: Answer) -> Answer:
+        if len(sound.body) < 50_000:
+            return sound
+        waiting.append(True)
+        return answer
+
+    hub.fault = fault
+    line: list[str | Path] = [BITMILL, "quantize", NAME, "--format", "mlx", "-o", tmp_path / "out"]
+    with subprocess.Popen(line, env=hub.environment(), stderr=subprocess.PIPE, text=True) as run:
+        while not waiting and run.poll() is None:
+            time.sleep(0.01)
+        run.send_signal(signal.SIGTERM)
+        assert "interrupted" in run.communicate(timeout=60)[1]
+    assert run.returncode == 1
+    assert not looks_whole(tmp_path / "out")
+
+
+def test_offline_an_incomplete_snapshot_is_pointed_out(hub: Hub, tmp_path: Path) -> None:
+    entry, commit = hub.home / "hub/models--owner--model", "a" * 40
+    make_model("llama").save(entry / "snapshots" / commit)
+    (entry / "trees").mkdir()
+    (entry / f"trees/{commit}.json").write_text('{"files": {"config.json": {}, "tokenizer.json": {}, "m.gguf": {}}}')
+    result = bitmill_json("inspect", f"{NAME}@{commit}", env=hub.environment(HF_HUB_OFFLINE=1))
+    assert any("lacks tokenizer.json of" in warning for warning in result["warnings"])
+    assert not hub.requests
+
+
+@pytest.mark.unsanitized
+def test_the_real_hub_gives_the_local_output_in_little_memory(smol: Path, tmp_path: Path) -> None:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+        name, options = f"HuggingFaceTB/SmolLM2-135M-Instruct@{smol.name}", ("--format", "mlx", "--memory", "64MiB")
+        result = bitmill_json("quantize", name, "-o", tmp_path / "streamed", *options)
+    assert result["peak_memory"] <= 64 << 20
+    local = contents(quantize(smol, tmp_path / "local", *options))
+    assert local.items() <= contents(tmp_path / "streamed").items()  # the fixture leaves out some side files
