@@ -255,9 +255,9 @@ bool bm_check_scan(bm_audit *audit, bm_error *err) {
     if (ok)
         bm_progress_start(machine->observer, "reading scales and floats", "bytes", bytes);
     ok = ok && (state.memory = bm_allocate(workers, SCRATCH, err)) &&
-         bm_store_expect(audit->model->store, &stretches, ahead, workers, err) &&
+         bm_store_expect(audit->model->store, &stretches, bm_read_ahead_shape_for(ahead, 0, workers), err) &&
          bm_pool_run_on(machine->pool, workers, (int64_t)state.tasks.count, run_task, &state, err) &&
-         bm_store_expect(audit->model->store, &(bm_stretches){0}, 0, workers, err);
+         bm_store_expect(audit->model->store, &(bm_stretches){0}, (bm_read_ahead_shape){0}, err);
     if (ok)
         report_all(&state);
     free(stretches.items);
