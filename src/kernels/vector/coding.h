@@ -26,8 +26,9 @@ INLINE void range_lanes(const float *group, size_t size, floats *low, floats *hi
 INLINE floats fold(floats vectors[LANES], bool to_greatest) {
 #pragma GCC unroll 4
     for (int stage = 0; stage < __builtin_ctz(LANES); stage++) {
+        const int pairs = LANES / 2 >> stage;
 #pragma GCC unroll 8
-        for (int i = 0; i < LANES / 2 >> stage; i++) {
+        for (int i = 0; i < pairs; i++) {
             floats first, second;
             unzip(vectors[2 * i], vectors[2 * i + 1], stage, &first, &second);
             vectors[i] = to_greatest ? greater(first, second) : lesser(first, second);
