@@ -16,6 +16,7 @@ LOGS = ROOT / RELEASE / "logs"
 SHOWN_LINES = 120
 PYTEST_SUMMARY = re.compile(r"^\d+ \w+.* in [\d.]+s.*$", re.MULTILINE)
 CTEST_RESULT = re.compile(r"^ *\d+/\d+ Test +#\d+: \S+ \.*[ *]+(\w+)", re.MULTILINE)
+NINJA_PROGRESS = re.compile(r"\[\d+/\d+\] ")
 OUTCOMES = {"passed": "passed", "skipped": "skipped", "failed": "failed", "error": "failed", "errors": "failed"}
 
 
@@ -51,7 +52,7 @@ def run(stage: Stage) -> Counter[str]:
             succeeded = False
     text = path.read_text(errors="replace")
     counts = count(text, succeeded)
-    lines = text.splitlines()
+    lines = [line for line in text.splitlines() if not NINJA_PROGRESS.match(line)]
     shown = [line for line in lines if line.lower().startswith("skipped")] if succeeded else lines[-SHOWN_LINES:]
     verdict = "ok" if succeeded else f"FAILED, see {path.relative_to(ROOT)}"
     heading = f"{stage.name:<15}{time.monotonic() - started:5.0f} s  {verdict} ({describe(counts)})"

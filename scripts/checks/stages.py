@@ -26,6 +26,10 @@ def configure(folder: str, *options: str) -> Command:
     return ["cmake", "-S", ".", "-B", folder, *common, *options]
 
 
+def build(folder: str) -> Command:
+    return ["ninja", "-C", folder, "-k", "0"]
+
+
 def ctest(folder: str) -> Command:
     return ["ctest", "--test-dir", folder, "--output-on-failure", "--no-tests=error", "--timeout", "600"]
 
@@ -43,11 +47,11 @@ SANITIZE = ("-DBITMILL_SANITIZE=address,undefined", "-DCMAKE_BUILD_TYPE=None", "
 # Stages start in this order as cores come free, so the slow ones stand early.
 STAGES = [
     Stage("configure", "lay out the optimised build", lambda: [configure(RELEASE)]),
-    Stage("build", "compile with warnings as errors", lambda: [["cmake", "--build", RELEASE]], ("configure",)),
+    Stage("build", "compile with warnings as errors", lambda: [build(RELEASE)], ("configure",)),
     Stage(
         "sanitize-build",
         "compile with AddressSanitizer and UndefinedBehaviorSanitizer",
-        lambda: [configure(SANITIZED, *SANITIZE), ["cmake", "--build", SANITIZED]],
+        lambda: [configure(SANITIZED, *SANITIZE), build(SANITIZED)],
     ),
     Stage(
         "peers",
