@@ -16,7 +16,7 @@ typedef struct {
     bm_token_score *scores;
 } runner;
 
-static int64_t stream_width(const bm_network *network) {
+int64_t bm_stream_width(const bm_network *network) {
     const bm_stage *entry = &network->stages[0];
     return entry->steps.count ? entry->steps.items[entry->steps.count - 1].out.width : network->hidden;
 }
@@ -25,7 +25,7 @@ static int64_t reserve_for(const bm_network *network, const bm_machine *machine,
                            int count) {
     int64_t tokens = windows * length, readers = bm_loader_bytes(network, machine);
     int64_t pass = bm_pass_bytes(network, machine, &(bm_pass){.sequences = windows, .length = length}) - readers;
-    int64_t errors = bm_sweep_floats(tokens, 2 * stream_width(network), 0) * (int64_t)sizeof(float);
+    int64_t errors = bm_sweep_floats(tokens, 2 * bm_stream_width(network), 0) * (int64_t)sizeof(float);
     return bm_max(bm_max(pass, errors), bm_head_bytes(network, machine, tokens, count));
 }
 
@@ -42,7 +42,7 @@ static bool check_alike(const bm_network *source, const bm_network *model, bm_er
     } sizes[] = {{"layers", source->stage_count - 2, model->stage_count - 2},
                  {"tokens in its vocabulary", source->vocabulary, model->vocabulary},
                  {"hidden channels", source->hidden, model->hidden},
-                 {"residual channels", stream_width(source), stream_width(model)},
+                 {"residual channels", bm_stream_width(source), bm_stream_width(model)},
                  {"tokens in a diffusion block", source->block, model->block}};
     for (size_t i = 0; i < BM_COUNT(sizes); i++)
         if (sizes[i].expected != sizes[i].found)
@@ -73,18 +73,24 @@ static bool add_errors(void *context, int64_t first, const bm_view *views, bm_er
     return true;
 }
 
+bool bm_relative_squared_error(const bm_tape *clean, const bm_tape *other, double *error, bm_error *err) {
+    *error = 0;
+    bool ok = bm_sweep_run(&(bm_sweep){.tapes = {clean, other}}, add_errors, error, err);
+    *error /= (double)clean->rows;
+    return ok;
+}
+
 static bool run_stage(runner *runners, int count, bm_quality *qualities, bm_error *err) {
     const bm_network *network = runners->loader.network;
     int32_t layer = network->stages[runners->pass.stage].layer;
     for (int i = 0; i < count; i++) {
         if (!bm_pass_run_stage(&runners[i].pass, err))
             return false;
-        double sum = 0;
-        bm_sweep sweep = {.tapes = {runners[0].pass.state, runners[i].pass.state}};
-        if (i && layer >= 0 && !bm_sweep_run(&sweep, add_errors, &sum, err))
+        double error = 0;
+        if (i && layer >= 0 && !bm_relative_squared_error(runners[0].pass.state, runners[i].pass.state, &error, err))
             return false;
         if (layer >= 0)
-            qualities[i].layer_errors[layer] = sqrt(sum / (double)runners[0].pass.state->rows);
+            qualities[i].layer_errors[layer] = sqrt(error);
     }
     return bm_progress_add(runners->loader.space->machine->observer, layer >= 0, err);
 }
@@ -104,7 +110,7 @@ static bool run(runner *runners, int count, const bm_questions *questions, bm_qu
         runner *r = &runners[i];
         ok = bm_tape_gather(&r->scored, r->pass.state, questions->positions, questions->count, err);
         bm_pass_end(&r->pass);
-        readouts[i] = (bm_readout){&r->loader, &r->scored, r->scores};
+        readouts[i] = (bm_readout){&r->loader, &r->scored, .scores = r->scores};
     }
     if (ok)
         bm_progress_start(observer, "scoring", "slices", network->head_slices);

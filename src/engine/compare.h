@@ -3,6 +3,7 @@
 
 #include "base/machine.h"
 #include "engine/questions.h"
+#include "engine/tape.h"
 
 /* All but the perplexity are 0 for the source. */
 typedef struct bm_quality {
@@ -21,3 +22,9 @@ int64_t bm_compare_bytes(const bm_network *network, const bm_machine *machine, i
 /* Fills `count` qualities, whose layer errors live in `arena`. `spilled`, unless NULL, gains the bytes put on disk. */
 bool bm_compare(const bm_machine *machine, bm_network *const *networks, int count, const bm_questions *questions,
                 bm_quality *qualities, bm_arena *arena, int64_t *spilled, bm_error *err);
+
+/* The floats a token has between two layers. */
+int64_t bm_stream_width(const bm_network *network);
+
+/* The mean over tokens of |other - clean|² / |clean|². */
+bool bm_relative_squared_error(const bm_tape *clean, const bm_tape *other, double *error, bm_error *err);

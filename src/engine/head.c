@@ -129,7 +129,9 @@ static bool score_slice(scoring *work, int64_t slice, bm_error *err) {
         bm_loader *loader = work->readouts[i].loader;
         sweep.tapes[i] = work->readouts[i].states;
         work->weights[i] = NULL;
-        ok = ok && bm_load(loader, loader->network->head[slice], &work->weights[i], err);
+        ok = ok && bm_load(loader, loader->network->head[slice], &work->weights[i], err) &&
+             (!work->readouts[i].alter ||
+              work->readouts[i].alter(work->readouts[i].context, loader->network->head[slice], work->weights[i], err));
     }
     ok = ok && bm_sweep_run(&sweep, score_stretch, work, err);
     for (int i = 0; i < work->count; i++)

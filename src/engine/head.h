@@ -21,6 +21,9 @@ typedef struct bm_readout {
     bm_loader *loader;
     const bm_tape *states;
     bm_token_score *scores; /* [states.rows], to be filled */
+    /* Unless NULL, may change each slice of the head before this readout uses it. Its loader then keeps nothing. */
+    bool (*alter)(void *context, const bm_operand *slice, float *values, bm_error *err);
+    void *context;
 } bm_readout;
 
 enum { BM_MAX_READOUTS = BM_SWEEP_TAPES };

@@ -82,6 +82,8 @@ void bitmill_job_cancel(bitmill_job *job) {
 static bool has_forward_pass(const bm_call *call) {
     const bm_options *options = call->options;
     return call->command->forward_pass || options->text || bm_equal(options->rounding, "tuned") ||
+           ((options->measurements || bm_equal(options->allocator, "measured")) &&
+            !(options->measurements && bm_path_kind_of(options->measurements) == BM_PATH_FILE)) ||
            (bm_equal(options->rounding, "weighted") && !options->stats);
 }
 
@@ -159,4 +161,25 @@ bm_source *bm_call_open(const bm_call *call, const char *model, bm_error *err) {
     return bm_source_open_with(model, &call->options->families,
                                (bm_store_options){.download = has_forward_pass(call), .memory = call->machine.memory},
                                call->machine.observer, err);
+}
+
+bool bm_call_check_new_file(const bm_call *call, const bm_store *source, const char *path, bm_error *err) {
+    bm_arena arena = {0};
+    const char *file = bm_path_resolve(&arena, path, err), *parent = file ? bm_path_parent(&arena, file, err) : NULL;
+    const char *folder = parent && source->folder ? bm_path_resolve(&arena, source->folder, err) : "";
+    bool resolved = parent && folder, housed = resolved && bm_path_kind_of(parent) == BM_PATH_FOLDER;
+    bool inside = resolved && *folder && bm_path_within(file, folder) &&
+                  (!source->place.only || bm_is_checkpoint_file(bm_after_last(file, '/')));
+    bm_arena_free(&arena);
+    if (!resolved)
+        return false;
+    if (inside)
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s lies in the source %s, which is never written to; choose another path", path, source->path);
+    bm_path_kind kind = bm_path_kind_of(path);
+    if (!housed || (kind != BM_PATH_ABSENT && kind != BM_PATH_FILE))
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s is not a regular file in a folder that exists; choose another path", path);
+    return kind == BM_PATH_ABSENT || call->options->force ||
+           bm_fail(err, BITMILL_ERROR_INPUT, "%s exists; pass --force to replace it", path);
 }

@@ -30,3 +30,7 @@ bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const cha
 
 /* Opens a model with the call's --family files. */
 bm_source *bm_call_open(const bm_call *call, const char *model, bm_error *err);
+
+/* Whether a single file may be written there: the source is never written to, and nothing is replaced without --force.
+ */
+bool bm_call_check_new_file(const bm_call *call, const bm_store *source, const char *path, bm_error *err);

@@ -7,7 +7,8 @@ typedef struct bm_options {
     const char *format, *scheme, *recipe, *runtime, *allocator, *rounding, *kv_cache, *dtype;
     int64_t bits, group_size, tp, shard_size;
     double target_bpw;
-    const char *candidates;
+    int64_t target_size;
+    const char *candidates, *measurements;
     bm_names sets, drops;
     const char *part;
     bool force, fix, headers;

@@ -2,11 +2,14 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "jobs/measuring.h"
+#include "plan/knapsack.h"
 
 #include <stdlib.h>
 
 static const char OPTIQ_CANDIDATES[] = "4,8";
 #define OPTIQ_TARGET 5.0
+#define MOST_TARGET_BPW 64.0
 
 static bool fail_without_format(bm_error *err) {
     bm_text names = {0};
@@ -103,16 +106,17 @@ static bool read_candidates(bm_wishes *wishes, const char *list, bm_error *err) 
             return bm_fail_within(err, "--candidates");
         list += length;
     }
-    if (!wishes->candidates.count)
-        return bm_fail(err, BITMILL_ERROR_USAGE, "--candidates needs at least one scheme");
+    if (!wishes->candidates.count || wishes->candidates.count > BM_MOST_OPTIONS)
+        return bm_fail(err, BITMILL_ERROR_USAGE, "--candidates takes from 1 to %d schemes", BM_MOST_OPTIONS);
     qsort(wishes->candidates.items, wishes->candidates.count, sizeof(bm_scheme), compare_widths);
     return true;
 }
 
-static bool choose_allocator(bm_wishes *wishes, const bm_options *options, bm_error *err) {
-    if (!options->allocator)
-        return (!options->candidates && options->target_bpw == 0) ||
-               bm_fail(err, BITMILL_ERROR_USAGE, "--target-bpw and --candidates need --allocator optiq");
+static bool choose_optiq(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+    if (options->target_size || options->measurements)
+        return bm_fail(err, BITMILL_ERROR_USAGE,
+                       "--allocator optiq aims at --target-bpw by its own count, and measures nothing; "
+                       "for --target-size or --measurements, leave it out");
     if (wishes->format->naming != BM_NAMES_MLX || options->recipe)
         return bm_fail(err, BITMILL_ERROR_USAGE,
                        "--allocator optiq makes an mlx plan of its own; leave out --recipe, and any other "
@@ -129,6 +133,31 @@ static bool choose_allocator(bm_wishes *wishes, const bm_options *options, bm_er
                 err, BITMILL_ERROR_USAGE,
                 "--allocator optiq chooses among affine schemes of different widths, such as --candidates 2,4");
     return true;
+}
+
+static bool choose_allocator(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+    bool by_bits = options->target_bpw > 0, measured = options->text || options->measurements;
+    if (bm_equal(options->allocator, "optiq"))
+        return choose_optiq(wishes, options, err);
+    if (!by_bits && !options->target_size)
+        return !(options->allocator || options->candidates || options->measurements) ||
+               bm_fail(err, BITMILL_ERROR_USAGE,
+                       "--allocator, --candidates and --measurements need --target-size or --target-bpw");
+    if (options->recipe || (by_bits && options->target_size))
+        return bm_fail(err, BITMILL_ERROR_USAGE,
+                       "give only one of --target-size, --target-bpw and --recipe; each decides the schemes");
+    if (options->target_bpw > MOST_TARGET_BPW || (options->measurements && bm_equal(options->allocator, "rules")))
+        return bm_fail(err, BITMILL_ERROR_USAGE,
+                       options->target_bpw > MOST_TARGET_BPW
+                           ? "--target-bpw is in bits a weight, such as 4.5; for bytes, use --target-size"
+                           : "--allocator rules uses no --measurements; leave one of them out");
+    measured = options->allocator ? bm_equal(options->allocator, "measured") : measured;
+    wishes->allocator = measured ? BM_ALLOCATOR_MEASURED : BM_ALLOCATOR_RULES;
+    wishes->group_fixed = options->group_size != 0;
+    wishes->target_is_data = by_bits;
+    wishes->target_bytes = options->target_size;
+    wishes->target_bpw = options->target_bpw;
+    return !options->candidates || read_candidates(wishes, options->candidates, err);
 }
 
 static bool add_rules(bm_wishes *wishes, const bm_options *options, bm_error *err) {
@@ -194,6 +223,14 @@ bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err)
 }
 
 bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err) {
+    if (planning->wishes.allocator == BM_ALLOCATOR_MEASURED) {
+        /* A plan by rule costs a moment, and finds an impossible target before the long passes. */
+        bm_plan *rehearsal = bm_plan_make(planning->source, &planning->wishes, NULL, err);
+        bool possible = rehearsal != NULL;
+        bm_plan_free(rehearsal);
+        if (!possible || !bm_call_measure(call, planning->source, &planning->wishes, err))
+            return false;
+    }
     planning->plan = bm_plan_make(planning->source, &planning->wishes, call->machine.observer, err);
     return planning->plan != NULL;
 }

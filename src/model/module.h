@@ -29,6 +29,12 @@ typedef enum bm_projection { BM_NO_PROJECTION = -1, BM_GATE, BM_UP, BM_DOWN, BM_
 /* As mlx-lm and most models name them. */
 extern const char *const BM_PROJECTION_NAMES[BM_PROJECTION_COUNT];
 
+/* The matrices that hold most of a model, and that get the main scheme. */
+static inline bool bm_role_is_body(bm_role role) {
+    return role == BM_ROLE_ATTENTION || role == BM_ROLE_LINEAR_ATTENTION || role == BM_ROLE_MLP ||
+           role == BM_ROLE_EXPERT || role == BM_ROLE_SHARED_EXPERT;
+}
+
 /* The parts of a checkpoint that stand apart from its language model. */
 static inline bool bm_role_is_tower(bm_role role) {
     return role == BM_ROLE_MTP || role == BM_ROLE_VISION || role == BM_ROLE_AUDIO;

@@ -8,15 +8,10 @@ static const char BY_ROLE[] = "the default for its role";
 static const char BY_RECIPE[] = "the recipe";
 
 static bool takes_base(const bm_plan *plan, const bm_weight *weight) {
-    static const bool BODY[BM_ROLE_COUNT] = {[BM_ROLE_ATTENTION] = true,
-                                             [BM_ROLE_LINEAR_ATTENTION] = true,
-                                             [BM_ROLE_MLP] = true,
-                                             [BM_ROLE_EXPERT] = true,
-                                             [BM_ROLE_SHARED_EXPERT] = true};
     bm_role role = weight->module.role;
     bool end = role == BM_ROLE_EMBEDDING || role == BM_ROLE_HEAD;
     return weight->module.is_matrix &&
-           (BODY[role] || (end && plan->format->quantizes_ends) || plan->base.kind == BM_PLAIN);
+           (bm_role_is_body(role) || (end && plan->format->quantizes_ends) || plan->base.kind == BM_PLAIN);
 }
 
 static void choose_by_role(bm_plan *plan, const bm_weight *weight, bm_choice *choice) {

@@ -136,7 +136,7 @@ bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
     if (!entries)
         return false;
     bm_name label = bm_source_label(plan->source);
-    size_t widths = wishes->allocator ? wishes->candidates.count : 0;
+    size_t widths = wishes->allocator == BM_ALLOCATOR_OPTIQ ? wishes->candidates.count : 0;
     bm_contents contents = {.entries = entries,
                             .entry_count = list_entries(plan, entries),
                             .tensors = plan->tensors.items,

@@ -1,6 +1,7 @@
 #include "plan/plan.h"
 
 #include "base/quantity.h"
+#include "plan/damage.h"
 #include "plan/steps.h"
 
 #include <stdlib.h>
@@ -77,6 +78,18 @@ static bool decide_kv_cache(bm_plan *plan, bm_observer *observer) {
     return (plan->wishes->fp8_kv_cache || inherited) && plan->format->kv_scales[0];
 }
 
+/* What was not measured goes by rule. */
+static bool find_sensitivity(bm_plan *plan, bm_error *err) {
+    const double *measured = plan->wishes->sensitivity;
+    size_t count = plan->source->weights.count;
+    if (!(plan->sensitivity = bm_allocate((int64_t)count, sizeof(double), err)) ||
+        !bm_sensitivity_by_rule(plan->source, plan->sensitivity, err))
+        return false;
+    for (size_t i = 0; measured && i < count; i++)
+        plan->sensitivity[i] = measured[i] < 0 ? plan->sensitivity[i] : measured[i];
+    return true;
+}
+
 bm_plan *bm_plan_make(const bm_source *source, bm_wishes *wishes, bm_observer *observer, bm_error *err) {
     bm_plan *plan = bm_allocate_zeroed(1, sizeof *plan, err);
     if (!plan)
@@ -89,8 +102,10 @@ bm_plan *bm_plan_make(const bm_source *source, bm_wishes *wishes, bm_observer *o
     plan->fp8_kv_cache = decide_kv_cache(plan, observer);
     remark_on_source(plan, observer);
     if ((plan->choices = bm_allocate_zeroed((int64_t)source->weights.count, sizeof *plan->choices, err)) &&
-        bm_plan_choose(plan, observer, err) && bm_plan_settle(plan, observer, err) && bm_plan_list_items(plan, err) &&
-        bm_plan_lay_out(plan, err) && bm_plan_compose(plan, observer, err)) {
+        find_sensitivity(plan, err) && bm_plan_choose(plan, observer, err) &&
+        (wishes->allocator < BM_ALLOCATOR_RULES || bm_plan_fit(plan, observer, err)) &&
+        bm_plan_settle(plan, observer, err) && bm_plan_list_items(plan, err) && bm_plan_lay_out(plan, err) &&
+        bm_plan_compose(plan, observer, err)) {
         remark_on_items(plan, observer);
         return plan;
     }
@@ -98,17 +113,25 @@ bm_plan *bm_plan_make(const bm_source *source, bm_wishes *wishes, bm_observer *o
     return NULL;
 }
 
+void bm_plan_forget_layout(bm_plan *plan) {
+    for (size_t i = 0; i < plan->files.count; i++)
+        bm_text_free(&plan->files.items[i].header);
+    plan->files.count = plan->tensors.count = plan->items.count = 0;
+    plan->parameters = plan->bytes = plan->file_bytes = 0;
+    bm_arena_free(&plan->arena);
+    plan->arena = (bm_arena){0};
+}
+
 void bm_plan_clear(bm_plan *plan) {
     free(plan->side_files.items);
     for (int i = 0; i < plan->documents.count; i++)
         bm_json_free(plan->documents.items[i].json);
-    for (size_t i = 0; i < plan->files.count; i++)
-        bm_text_free(&plan->files.items[i].header);
+    bm_plan_forget_layout(plan);
     free(plan->files.items);
     free(plan->tensors.items);
     free(plan->items.items);
     free(plan->choices);
-    bm_arena_free(&plan->arena);
+    free(plan->sensitivity);
 }
 
 void bm_plan_free(bm_plan *plan) {

@@ -59,8 +59,9 @@ typedef struct bm_plan {
     bm_scheme base;
     bm_dtype dtype; /* the model's float type in the output */
     bool fp8_kv_cache;
-    int64_t alignment;  /* of an aligned container */
-    bm_choice *choices; /* one for each of the source's weights */
+    int64_t alignment;   /* of an aligned container */
+    double *sensitivity; /* one for each weight, as damage.h explains */
+    bm_choice *choices;  /* one for each of the source's weights */
 
     BM_LIST(bm_item) items; /* in the order of the model's definition */
     bm_tensors tensors;     /* in the order of the files */

@@ -73,7 +73,7 @@ static const char *homeless(const bm_plan *plan, const bm_weight *weight) {
                : NULL;
 }
 
-static void drop_homeless(bm_plan *plan, bm_observer *observer) {
+void bm_plan_drop_homeless(bm_plan *plan, bm_observer *observer) {
     bm_tally dropped = {0};
     const char *first_reason = NULL;
     for (size_t i = 0; i < plan->source->weights.count; i++) {
@@ -90,8 +90,7 @@ static void drop_homeless(bm_plan *plan, bm_observer *observer) {
 
 /* ---- Units ---- */
 
-/* Gives for each weight the first weight of its unit. Where experts are stacked, a stack is one. */
-static int32_t *find_units(const bm_plan *plan, bm_error *err) {
+int32_t *bm_plan_find_units(const bm_plan *plan, bm_error *err) {
     const bm_source *source = plan->source;
     int32_t *units = bm_allocate((int64_t)source->weights.count, sizeof *units, err);
     bm_map firsts = {0};
@@ -201,8 +200,7 @@ static bm_scheme plain_form(const bm_plan *plan, const bm_weight *weight) {
     return bm_scheme_plain(dtype);
 }
 
-/* A quantized module stays so wherever the format can hold its codes and scales. */
-static bm_scheme kept_form(const bm_plan *plan, const bm_weight *weight) {
+bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight) {
     bm_scheme stored = bm_weight_scheme(weight);
     bool split = bm_plan_as_mlx(plan, weight) && weight->module.mlx_paths[1], joined = !weight->matrix.stored;
     bm_error ignored;
@@ -218,7 +216,7 @@ static void resolve(const bm_plan *plan, const bm_weight *weight, bm_choice *cho
     if (!choice->literal && stored.activations == BM_ACTIVATIONS_STATIC &&
         bm_scheme_same_values(stored, choice->wish) && bm_plan_can_store(plan, weight, with_activations, &ignored))
         choice->wish = with_activations;
-    choice->scheme = choice->wish.kind == BM_KEEP ? kept_form(plan, weight) : choice->wish;
+    choice->scheme = choice->wish.kind == BM_KEEP ? bm_plan_kept_form(plan, weight) : choice->wish;
 }
 
 /* A source may hold a unit's members in different schemes. Kept, they are then all widened. */
@@ -239,8 +237,8 @@ static void level_units(bm_plan *plan, const int32_t *units) {
 }
 
 bool bm_plan_settle(bm_plan *plan, bm_observer *observer, bm_error *err) {
-    drop_homeless(plan, observer);
-    int32_t *units = find_units(plan, err);
+    bm_plan_drop_homeless(plan, observer);
+    int32_t *units = bm_plan_find_units(plan, err);
     if (!units)
         return false;
     bm_tally changed = unite(plan, units);

@@ -12,6 +12,9 @@ bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err);
 /* optiq.c: OptiQ's static allocator, in place of the defaults. */
 bool bm_plan_allocate_optiq(bm_plan *plan, bm_observer *observer, bm_error *err);
 
+/* fit.c: replaces the wishes that no rule fixed by those that best fill the target. */
+bool bm_plan_fit(bm_plan *plan, bm_observer *observer, bm_error *err);
+
 /* settle.c: from wishes to schemes that the format can store and on which units agree. */
 bool bm_plan_settle(bm_plan *plan, bm_observer *observer, bm_error *err);
 
@@ -28,6 +31,19 @@ bool bm_plan_lay_out(bm_plan *plan, bm_error *err);
 bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err);
 
 /* ---- What several steps ask ---- */
+
+/* Undoes the listing of items and their layout. */
+void bm_plan_forget_layout(bm_plan *plan);
+
+/* Drops the weights for which the output has no place. */
+void bm_plan_drop_homeless(bm_plan *plan, bm_observer *observer);
+
+/* Gives for each weight the first weight of its unit; where experts are stacked, a stack is one. The caller frees it.
+ */
+int32_t *bm_plan_find_units(const bm_plan *plan, bm_error *err);
+
+/* What `keep` stores. A quantized module stays so wherever the format can hold its codes and scales. */
+bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight);
 
 /* Whether the weight is written under mlx-lm's names and layouts. Towers are not: mlx-lm has no place for them. */
 static inline bool bm_plan_as_mlx(const bm_plan *plan, const bm_weight *weight) {

@@ -5,6 +5,8 @@
 
 #include <stdlib.h>
 
+const char *const BM_ALLOCATOR_NAMES[BM_ALLOCATOR_COUNT] = {NULL, "optiq", "rules", "measured"};
+
 static bm_rule *add_rule(bm_wishes *wishes, const char *selector, size_t length, const char *label, bm_error *err) {
     bm_rule *rule = label ? BM_PUSH(&wishes->rules, err) : NULL;
     if (!rule || !(rule->text = bm_arena_copy_prefix(&wishes->arena, selector, length, err)))

@@ -14,7 +14,17 @@ typedef struct bm_rule {
     bool saved; /* from a plan's file, which may have been written for another model */
 } bm_rule;
 
-typedef enum bm_allocator { BM_NO_ALLOCATOR, BM_ALLOCATOR_OPTIQ } bm_allocator;
+/* From BM_ALLOCATOR_RULES on, they fill a target and never exceed it. */
+typedef enum bm_allocator {
+    BM_NO_ALLOCATOR,
+    BM_ALLOCATOR_OPTIQ,
+    BM_ALLOCATOR_RULES,
+    BM_ALLOCATOR_MEASURED,
+    BM_ALLOCATOR_COUNT
+} bm_allocator;
+
+/* NULL for none. */
+extern const char *const BM_ALLOCATOR_NAMES[BM_ALLOCATOR_COUNT];
 
 /* From BM_WEIGHTED on, they need statistics. */
 typedef enum bm_method { BM_NEAREST, BM_OPTIQ_SEARCH, BM_SEARCH, BM_WEIGHTED, BM_TUNED } bm_method;
@@ -36,6 +46,11 @@ typedef struct bm_wishes {
     bm_allocator allocator;
     double optiq_target; /* above 0 if OptiQ's allocator is to make the plan, or made the recipe */
     BM_LIST(bm_scheme) candidates;
+    bool group_fixed;    /* the usual candidates keep the base's group */
+    bool target_is_data; /* the target is `target_bpw`, of tensor data; otherwise `target_bytes`, of the weight files */
+    int64_t target_bytes;
+    double target_bpw;
+    const double *sensitivity; /* for each of the source's weights, or negative; NULL unless measured */
 
     bool casts;
     bm_dtype dtype; /* if it casts */

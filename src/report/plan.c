@@ -1,6 +1,7 @@
 #include "report/plan.h"
 
 #include "base/quantity.h"
+#include "plan/damage.h"
 #include "report/shares.h"
 
 #include <stdlib.h>
@@ -87,6 +88,12 @@ bool bm_report_plan(const bm_plan *plan, bm_json *result, bm_error *err) {
     bm_json_put_integer(result, "file_bytes", plan->file_bytes);
     bm_json_put_real(result, "bits_per_weight",
                      plan->parameters ? 8.0 * (double)plan->bytes / (double)plan->parameters : 0);
+    bm_json_put_string(result, "allocator", BM_ALLOCATOR_NAMES[plan->wishes->allocator]);
+    bm_json_put_integer(result, "kv_cache_bytes_per_token", bm_plan_cache_bytes(plan));
+    if (plan->wishes->target_bytes)
+        bm_json_put_integer(result, "target_bytes", plan->wishes->target_bytes);
+    if (plan->wishes->sensitivity)
+        bm_json_put_real(result, "predicted_kl", bm_plan_damage(plan));
     return account(plan, result, err) && report_roles(plan, result, err);
 }
 
@@ -152,6 +159,22 @@ void bm_report_output(const bm_plan *plan, const char *folder, bm_json *result) 
     bm_text_free(&text);
 }
 
+static void show_fit(const bm_json *result, bm_text *out) {
+    int64_t target = bm_json_get_integer(result, "target_bytes", 0),
+            cache = bm_json_get_integer(result, "kv_cache_bytes_per_token", 0);
+    if (target)
+        bm_text_format(out, "That fills %.2f%% of the target, %s\n",
+                       100.0 * (double)bm_json_get_integer(result, "file_bytes", 0) / (double)target,
+                       bm_show_size(target).text);
+    if (bm_json_has(result, "predicted_kl"))
+        bm_text_format(out, "Predicted KL, with %s rounding: %.3g\n",
+                       bm_json_get_string(bm_json_get(result, "measurements"), "rounding"),
+                       bm_json_get_real(result, "predicted_kl", 0));
+    if (cache && bm_json_get_string(result, "allocator"))
+        bm_text_format(out, "The KV cache needs room too: up to %s a token, %s for 32,768\n", bm_show_size(cache).text,
+                       bm_show_size(cache * 32768).text);
+}
+
 static void show_totals(const bm_json *result, bm_text *out) {
     int64_t bytes = bm_json_get_integer(result, "file_bytes", 0), files = bm_json_get_integer(result, "files", 0);
     bm_shares_show(result, out);
@@ -163,6 +186,7 @@ static void show_totals(const bm_json *result, bm_text *out) {
          kind = bm_json_next(kind), separator = ", ")
         bm_text_format(out, "%s%s %s", separator, bm_show_count(bm_json_integer(kind.value, 0)).text, kind.key);
     bm_text_append(out, "\n");
+    show_fit(result, out);
 }
 
 static void show_line(const char *label, const char *text, bm_text *out) {

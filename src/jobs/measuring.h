@@ -1,0 +1,9 @@
+/* The measured allocator's figures: from --measurements if that file exists, and otherwise from the model and its text.
+ */
+#pragma once
+
+#include "jobs/job.h"
+#include "plan/wishes.h"
+
+/* Sets the wishes' sensitivities, saves them if asked, and adds "measurements" to the call's result. */
+bool bm_call_measure(const bm_call *call, const bm_source *source, bm_wishes *wishes, bm_error *err);

@@ -1,0 +1,111 @@
+/* Fitting a size: the knapsack proposes, and a real layout has the last word on the bytes. */
+#include "base/quantity.h"
+#include "base/sizes.h"
+#include "plan/damage.h"
+#include "plan/menu.h"
+
+#include <stdlib.h>
+
+enum { MOST_ATTEMPTS = 12 };
+
+typedef struct fitting {
+    bm_plan *plan;
+    bm_menu menu;
+    bm_choice *wished; /* before the allocator and any settling */
+} fitting;
+
+static void take_choices(const fitting *work) {
+    bm_plan *plan = work->plan;
+    const char *reason = plan->wishes->sensitivity ? "measurements, for the target size" : "rules, for the target size";
+    for (size_t i = 0; i < plan->source->weights.count; i++) {
+        const bm_unit *unit = work->menu.unit_of[i] < 0 ? NULL : &work->menu.units.items[work->menu.unit_of[i]];
+        plan->choices[i] = unit ? (bm_choice){.wish = unit->options[unit->chosen].wish,
+                                              .reason = reason,
+                                              .rank = BM_RANK_RECIPE,
+                                              .literal = true}
+                                : work->wished[i];
+    }
+}
+
+/* Lays out the best plan whose free units take `budget` bytes, gives its size as the target counts it, and forgets it.
+ */
+static bool try_budget(fitting *work, int64_t budget, int64_t *size, int64_t *parameters, bm_error *err) {
+    bm_plan *plan = work->plan;
+    bm_units_solve(&work->menu.units, budget);
+    take_choices(work);
+    bool ok = bm_plan_settle(plan, NULL, err) && bm_plan_list_items(plan, err) && bm_plan_lay_out(plan, err);
+    *size = plan->wishes->target_is_data ? plan->bytes : plan->file_bytes;
+    *parameters = plan->parameters;
+    bm_plan_forget_layout(plan);
+    return ok;
+}
+
+static bool fail_impossible(const bm_plan *plan, int64_t size, int64_t parameters, bm_error *err) {
+    const bm_wishes *wishes = plan->wishes;
+    bm_name target = wishes->target_is_data ? bm_name_of("%g bits per weight", wishes->target_bpw)
+                                            : bm_name_of("%s bytes", bm_show_count(wishes->target_bytes).text);
+    return bm_fail(err, BITMILL_ERROR_INPUT,
+                   "%s cannot be made to fit %s: the smallest possible in %s%s is %s bytes (%s, %.3f bits per weight). "
+                   "Raise the target, allow narrower schemes, or --drop parts such as mtp and vision",
+                   plan->source->store->path, target.text, plan->format->name,
+                   wishes->rules.count || wishes->candidates.count ? " with these options" : "",
+                   bm_show_count(size).text, bm_show_size(size).text,
+                   8.0 * (double)size / (double)bm_max(1, parameters));
+}
+
+static bool search_budget(fitting *work, bm_observer *observer, bm_error *err) {
+    const bm_wishes *wishes = work->plan->wishes;
+    int64_t size = 0, parameters = 0;
+    if (!try_budget(work, 0, &size, &parameters, err))
+        return false;
+    int64_t target =
+        wishes->target_is_data ? (int64_t)(wishes->target_bpw * (double)parameters / 8) : wishes->target_bytes;
+    if (size > target)
+        return fail_impossible(work->plan, size, parameters, err);
+    int64_t budget = target - (size - bm_units_bytes(&work->menu.units));
+    for (int attempt = 0;; attempt++) {
+        if (!try_budget(work, attempt < MOST_ATTEMPTS ? budget : 0, &size, &parameters, err))
+            return false;
+        if (size <= target)
+            break;
+        budget = bm_units_bytes(&work->menu.units) - ((size - target) << attempt);
+    }
+    take_choices(work);
+    if (!bm_units_step(&work->menu.units, INT64_MAX))
+        bm_note(observer, "the target leaves room to spare: every unit has the widest scheme allowed");
+    return true;
+}
+
+bool bm_plan_fit(bm_plan *plan, bm_observer *observer, bm_error *err) {
+    size_t count = plan->source->weights.count;
+    fitting work = {.plan = plan, .wished = bm_allocate((int64_t)count, sizeof(bm_choice), err)};
+    if (!work.wished)
+        return false;
+    memcpy(work.wished, plan->choices, count * sizeof(bm_choice));
+    bm_plan_drop_homeless(plan, NULL);
+    bool ok = bm_menu_make(&work.menu, plan, err) && search_budget(&work, observer, err);
+    bm_menu_free(&work.menu);
+    free(work.wished);
+    return ok;
+}
+
+bool bm_plan_curve(const bm_plan *plan, bm_curve *curve, bm_error *err) {
+    bm_menu menu = {0};
+    bm_curve_point fixed = {plan->file_bytes, 0};
+    bool ok = bm_menu_make(&menu, plan, err);
+    for (size_t i = 0; ok && i < plan->source->weights.count; i++) {
+        const bm_weight *weight = &plan->source->weights.items[i];
+        if (menu.unit_of[i] >= 0 && menu.units.items[menu.unit_of[i]].options->bytes)
+            fixed.file_bytes -= bm_menu_weight_bytes(plan, weight, plan->choices[i].scheme);
+        else
+            fixed.damage += bm_plan_weight_damage(plan, weight);
+    }
+    for (bool more = ok; more; more = ok && bm_units_step(&menu.units, INT64_MAX)) {
+        bm_curve_point *point = BM_PUSH(curve, err);
+        if ((ok = point != NULL))
+            *point = (bm_curve_point){fixed.file_bytes + bm_units_bytes(&menu.units),
+                                      fixed.damage + bm_units_damage(&menu.units)};
+    }
+    bm_menu_free(&menu);
+    return ok;
+}

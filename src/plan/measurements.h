@@ -1,0 +1,20 @@
+/* Measured sensitivities in a file, so that another target costs seconds. docs/fitting.md describes it. */
+#pragma once
+
+#include "engine/sensitivity.h"
+#include "plan/plan.h"
+
+typedef struct bm_measurements {
+    double *sensitivity; /* the caller's: one for each of the source's weights; negative where there is none */
+    bool weighted;       /* measured under calibrated rounding */
+    int64_t tokens;
+    bm_prediction_check check;
+} bm_measurements;
+
+/* Refuses a file that was measured on another model. */
+bool bm_measurements_read(bm_measurements *measurements, const bm_source *source, const char *path, bm_error *err);
+bool bm_measurements_write(const bm_measurements *measurements, const bm_source *source, const char *path,
+                           bm_error *err);
+
+/* Adds what the file and a command's result both say: "tokens", "rounding", "rank_correlation" and "checks". */
+void bm_measurements_describe(const bm_measurements *measurements, bm_json *object);

@@ -1,0 +1,187 @@
+#include "plan/menu.h"
+
+#include "base/sizes.h"
+#include "format/packing.h"
+#include "plan/damage.h"
+
+#include <stdlib.h>
+
+/* What a tensor costs in a header besides its name, about. The true size is checked afterwards. */
+enum { HEADER_BYTES_PER_TENSOR = 80 };
+
+typedef struct candidates {
+    bm_scheme schemes[BM_MOST_OPTIONS];
+    int count;
+} candidates;
+
+static void offer(candidates *list, bm_scheme scheme) {
+    for (int i = 0; i < list->count; i++)
+        if (bm_scheme_equal(list->schemes[i], scheme))
+            return;
+    if (list->count < BM_MOST_OPTIONS)
+        list->schemes[list->count++] = scheme;
+}
+
+/* Those of the main scheme's kind. Static FP8 is offered only if there is data for its activation scales. */
+static candidates list_candidates(const bm_plan *plan) {
+    static const int BITS[] = {2, 3, 4, 5, 6, 8}, GROUPS[] = {32, 64, 128};
+    static const char *const FLOATS[] = {"nvfp4", "fp8-block", "fp8-channel"};
+    const bm_wishes *wishes = plan->wishes;
+    candidates list = {0};
+    for (size_t i = 0; i < wishes->candidates.count && wishes->allocator != BM_ALLOCATOR_OPTIQ; i++)
+        offer(&list, wishes->candidates.items[i]);
+    if (list.count)
+        return list;
+    bm_scheme scheme = plan->base;
+    offer(&list, scheme);
+    offer(&list, (bm_scheme){0});
+    for (size_t i = 0; bm_scheme_is_integer(scheme) && i < BM_COUNT(BITS) * BM_COUNT(GROUPS); i++) {
+        scheme.bits = BITS[i / BM_COUNT(GROUPS)];
+        scheme.group = wishes->group_fixed ? scheme.group : GROUPS[i % BM_COUNT(GROUPS)];
+        offer(&list, scheme);
+    }
+    if (bm_scheme_is_integer(scheme) || !bm_scheme_is_quantized(scheme))
+        return list;
+    for (size_t i = scheme.bits == 4; i < BM_COUNT(FLOATS); i++)
+        offer(&list, bm_scheme_named(FLOATS[i]));
+    if (wishes->calibrated)
+        offer(&list, bm_scheme_named("fp8"));
+    return list;
+}
+
+static int64_t shape_bytes(const bm_plan *plan, const bm_module *module, int64_t stack, int64_t rows, int64_t cols,
+                           bm_scheme scheme) {
+    bm_request request = {module, rows, cols, scheme, plan->base, plan->dtype, NULL};
+    bm_encoding encoding;
+    bm_error ignored;
+    if (!bm_scheme_is_packed(scheme) || !plan->format->encode(&request, &encoding, &ignored))
+        return stack * rows * cols *
+               (scheme.kind == BM_PLAIN ? scheme.bits
+                : scheme.decoded        ? 16
+                                        : (int)bm_scheme_width(scheme)) /
+               8;
+    int64_t bytes = bm_encoded_bytes(&encoding, 0, rows, cols);
+    bool own_tensors = !module->block || plan->format->naming == BM_NAMES_PER_EXPERT;
+    int64_t listed = own_tensors && !plan->wishes->target_is_data && plan->format->container == BM_SAFETENSORS
+                         ? (encoding.part_count - 1) * (HEADER_BYTES_PER_TENSOR + (int64_t)strlen(module->name))
+                         : 0;
+    return stack * bytes + (module->block ? stack : 1) * listed;
+}
+
+int64_t bm_menu_weight_bytes(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme) {
+    const bm_module *module = &weight->module;
+    bm_latent_split split = {0};
+    bm_error ignored;
+    if (bm_plan_latent_split(plan, weight, &split, &ignored) && split.heads)
+        return shape_bytes(plan, module, split.heads, module->cols, split.rows[0], scheme) +
+               shape_bytes(plan, module, split.heads, split.rows[1], module->cols, scheme);
+    return shape_bytes(plan, module, module->stack ? module->stack : 1, module->rows, module->cols, scheme);
+}
+
+static bool allows(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme) {
+    const bm_module *module = &weight->module;
+    const bm_runtime *runtime = plan->wishes->runtime ? plan->wishes->runtime : bm_format_runtime(plan->format);
+    bm_entry entry = {module->name, module,
+                      scheme,       plan->format->naming == BM_NAMES_PER_EXPERT ? 0 : module->stack,
+                      module->rows, module->cols};
+    bm_error ignored;
+    return !bm_scheme_is_quantized(scheme) ||
+           (bm_plan_can_store(plan, weight, scheme, &ignored) &&
+            (!runtime ||
+             bm_runtime_accepts(runtime, plan->format, &entry, (int)bm_max(1, plan->wishes->ranks), &ignored)));
+}
+
+/* Outside MLX, most models build their embedding in floats whatever the config says, and a tied head is that one. */
+static bool is_free(const bm_plan *plan, size_t index) {
+    const bm_source *source = plan->source;
+    const bm_weight *weight = &source->weights.items[index];
+    bool end = weight == source->embedding || weight == source->head;
+    return weight->module.is_matrix && !plan->choices[index].dropped && plan->choices[index].rank < BM_RANK_RULES &&
+           (bm_role_is_body(weight->module.role) || (end && plan->format->quantizes_ends) ||
+            (weight == source->head && !source->tied));
+}
+
+/* What one weight would be under each candidate; no bytes where that is not allowed. */
+typedef struct outcomes {
+    const bm_weight *of;
+    bm_scheme schemes[BM_MOST_OPTIONS];
+    int64_t bytes[BM_MOST_OPTIONS];
+} outcomes;
+
+/* The experts of a stack fare alike, so each projection's outcomes are worked out once. */
+static const outcomes *outcomes_of(const bm_plan *plan, const candidates *list, const bm_weight *weight,
+                                   outcomes *known) {
+    const bm_module *module = &weight->module;
+    outcomes *found = &known[module->projection + 1];
+    const bm_weight *twin = found->of;
+    if (twin && module->stacked && twin->module.stacked == module->stacked && twin->module.rows == module->rows &&
+        twin->module.cols == module->cols && bm_scheme_equal(bm_weight_scheme(twin), bm_weight_scheme(weight)))
+        return found;
+    found->of = weight;
+    for (int i = 0; i < list->count; i++) {
+        found->schemes[i] = list->schemes[i].kind == BM_KEEP ? bm_plan_kept_form(plan, weight) : list->schemes[i];
+        found->bytes[i] =
+            allows(plan, weight, found->schemes[i]) ? bm_menu_weight_bytes(plan, weight, found->schemes[i]) : 0;
+    }
+    return found;
+}
+
+static void add_member(const bm_plan *plan, const outcomes *found, const bm_weight *weight, bm_unit *unit) {
+    for (int i = 0; i < unit->count; i++) {
+        bm_option *option = &unit->options[i];
+        option->bytes = found->bytes[i] && option->bytes >= 0 ? option->bytes + found->bytes[i] : -1;
+        if (option->bytes > 0)
+            option->damage += bm_weight_damage(plan, weight, found->schemes[i]);
+    }
+}
+
+/* A unit that no candidate fits is kept. */
+static void finish_unit(bm_unit *unit) {
+    int allowed = 0;
+    for (int i = 0; i < unit->count; i++)
+        if (unit->options[i].bytes > 0)
+            unit->options[allowed++] = unit->options[i];
+    unit->count = allowed;
+    if (!allowed)
+        unit->options[unit->count++] = (bm_option){0};
+    bm_unit_prune(unit);
+}
+
+static bool list_units(bm_menu *menu, const bm_plan *plan, const int32_t *firsts, bm_error *err) {
+    const bm_source *source = plan->source;
+    candidates list = list_candidates(plan);
+    outcomes known[BM_PROJECTION_COUNT + 1] = {{0}};
+    for (size_t i = 0; i < source->weights.count; i++)
+        if (!is_free(plan, i))
+            menu->unit_of[firsts[i]] = -1;
+    for (size_t i = 0; i < source->weights.count; i++) {
+        if ((size_t)firsts[i] == i && menu->unit_of[i] >= 0) {
+            menu->unit_of[i] = (int32_t)menu->units.count;
+            bm_unit *unit = BM_PUSH(&menu->units, err);
+            if (!unit)
+                return false;
+            for (; unit->count < list.count; unit->count++)
+                unit->options[unit->count].wish = list.schemes[unit->count];
+        }
+        const bm_weight *weight = &source->weights.items[i];
+        if ((menu->unit_of[i] = menu->unit_of[firsts[i]]) >= 0)
+            add_member(plan, outcomes_of(plan, &list, weight, known), weight, &menu->units.items[menu->unit_of[i]]);
+    }
+    for (size_t i = 0; i < menu->units.count; i++)
+        finish_unit(&menu->units.items[i]);
+    return true;
+}
+
+bool bm_menu_make(bm_menu *menu, const bm_plan *plan, bm_error *err) {
+    int32_t *firsts = bm_plan_find_units(plan, err);
+    bool ok = firsts &&
+              (menu->unit_of = bm_allocate_zeroed((int64_t)plan->source->weights.count, sizeof *menu->unit_of, err)) &&
+              list_units(menu, plan, firsts, err);
+    free(firsts);
+    return ok;
+}
+
+void bm_menu_free(bm_menu *menu) {
+    free(menu->units.items);
+    free(menu->unit_of);
+}
