@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #define XXH_STATIC_LINKING_ONLY
 #include <xxhash.h>
@@ -14,7 +15,7 @@
 #define st_mtim st_mtimespec
 #endif
 
-enum { BLOCK_BYTES = 16384 };
+enum { BLOCK_BYTES = 16384, SAMPLES = 16, SAMPLE_BYTES = 1024 };
 
 static void add_text(XXH3_state_t *state, const char *text) {
     XXH3_128bits_update(state, text, strlen(text) + 1);
@@ -43,17 +44,19 @@ static bool add_file(XXH3_state_t *state, const char *path, bm_error *err) {
     return ok;
 }
 
-/* A hub's commit names every byte. Of local files, a block from the middle tells two models of one shape apart. */
+/* A hub's commit names every byte. Of local files, a few samples tell two models of one shape apart. */
 static bool add_source(XXH3_state_t *state, const bm_store *store, bm_error *err) {
-    char block[BLOCK_BYTES];
+    char sample[SAMPLE_BYTES];
     add_text(state, store->place.commit ? store->place.commit : "");
     for (size_t i = 0; !store->place.commit && i < store->files.count; i++) {
         const bm_input *file = &store->files.items[i];
-        int64_t bytes = bm_min(BLOCK_BYTES, file->size / 2);
-        if (!bm_input_read(file, file->size / 2, block, bytes, err))
-            return false;
+        int64_t stride = file->size / SAMPLES, bytes = bm_min(SAMPLE_BYTES, stride);
         ADD_NUMBERS(state, file->size);
-        XXH3_128bits_update(state, block, (size_t)bytes);
+        for (int64_t k = 1; k <= SAMPLES; k++) {
+            if (!bm_input_read(file, k * stride - bytes, sample, bytes, err))
+                return false;
+            XXH3_128bits_update(state, sample, (size_t)bytes);
+        }
     }
     return true;
 }
@@ -91,16 +94,34 @@ bool bm_digest_job(const bm_plan *plan, const bm_names *inputs, const char *sett
     return ok;
 }
 
-bool bm_digest_source(const bm_store *store, bm_digest *digest, bm_error *err) {
+bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, bm_digest *digest, bm_error *err) {
     XXH3_state_t state;
     XXH3_INITSTATE(&state);
     XXH3_128bits_reset(&state);
-    for (size_t i = 0; !store->place.commit && i < store->files.count; i++) {
-        struct stat status;
-        if (stat(store->files.items[i].path, &status) != 0)
-            return bm_fail_system(err, errno, "%s: cannot open", store->files.items[i].path);
-        ADD_NUMBERS(&state, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
-    }
+    XXH3_128bits_update(&state, input, bytes);
+    bool ok = add_source(&state, store, err);
     *digest = conclude(&state);
-    return true;
+    return ok;
+}
+
+bool bm_digest_copy(const bm_store *store, bm_copy *copy, bm_error *err) {
+    *copy = (bm_copy){1, 1};
+    if (store->place.commit)
+        return true;
+    char host[256] = "";
+    gethostname(host, sizeof host - 1);
+    bm_arena arena = {0};
+    const char *folder = bm_path_resolve(&arena, store->folder, err);
+    bool ok = folder != NULL;
+    if (ok)
+        copy->place = XXH3_64bits_withSeed(folder, strlen(folder), XXH3_64bits(host, strlen(host)));
+    bm_arena_free(&arena);
+    for (size_t i = 0; ok && i < store->files.count; i++) {
+        struct stat status = {0};
+        const char *path = store->files.items[i].path;
+        ok = stat(path, &status) == 0 || bm_fail_system(err, errno, "%s: cannot open", path);
+        const int64_t changed[] = {status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+        copy->state = XXH3_64bits_withSeed(changed, sizeof changed, copy->state);
+    }
+    return ok;
 }

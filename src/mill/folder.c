@@ -34,6 +34,11 @@ static bool lists(const bm_names *names, const char *name) {
     return false;
 }
 
+static bool fail_not_empty(const char *folder, bm_error *err) {
+    return bm_fail(err, BITMILL_ERROR_INPUT,
+                   "%s exists and is not empty; pass --force to replace it, or choose another folder", folder);
+}
+
 bool bm_folder_check(const char *folder, const bm_store *source, bool force, bm_error *err) {
     bm_arena arena = {0};
     bm_names names = {0};
@@ -43,8 +48,19 @@ bool bm_folder_check(const char *folder, const bm_store *source, bool force, bm_
     if (ok && kind != BM_PATH_FOLDER && kind != BM_PATH_ABSENT)
         ok = bm_fail(err, BITMILL_ERROR_INPUT, "%s exists and is not a folder; -o names the folder to write", folder);
     if (ok && names.count && !force && !lists(&names, BM_UNFINISHED_FILE))
-        ok = bm_fail(err, BITMILL_ERROR_INPUT,
-                     "%s exists and is not empty; pass --force to replace it, or choose another folder", folder);
+        ok = fail_not_empty(folder, err);
+    free(names.items);
+    bm_arena_free(&arena);
+    return ok;
+}
+
+bool bm_folder_check_unused(const char *folder, bm_error *err) {
+    bm_arena arena = {0};
+    bm_names names = {0};
+    bool ok = bm_list_folder(&arena, folder, &names, err);
+    for (size_t i = 0; ok && i < names.count; i++)
+        ok = bm_equal(names.items[i], BM_UNFINISHED_FILE) || bm_ends_with(names.items[i], BM_PARTIAL) ||
+             fail_not_empty(folder, err);
     free(names.items);
     bm_arena_free(&arena);
     return ok;
@@ -76,11 +92,15 @@ bool bm_folder_list_stale(bm_arena *arena, const char *folder, bm_names *stale, 
     bool ok = add_if_file(arena, folder, "config.json", stale, bytes, err) &&
               add_if_file(arena, folder, "optiq/metadata.json", stale, bytes, err) &&
               bm_list_folder(arena, folder, &names, err);
-    for (size_t i = 0; ok && i < names.count; i++) {
-        const char *name = names.items[i];
-        if (!bm_equal(name, "config.json") &&
-            (belongs_to_model(name) || (bm_equal(name, "manifest.json") && lists(&names, "weights.bin"))))
-            ok = add_if_file(arena, folder, name, stale, bytes, err);
+    bool aligned = lists(&names, "weights.bin");
+    for (int manifests = 1; manifests >= 0; manifests--) {
+        for (size_t i = 0; ok && i < names.count; i++) {
+            const char *name = names.items[i];
+            bool manifest = (bm_is_checkpoint_file(name) && bm_ends_with(name, ".json")) ||
+                            (aligned && bm_equal(name, "manifest.json"));
+            if (manifest == manifests && !bm_equal(name, "config.json") && (manifest || belongs_to_model(name)))
+                ok = add_if_file(arena, folder, name, stale, bytes, err);
+        }
     }
     free(names.items);
     return ok;

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -30,12 +31,16 @@ static bool lock(const bm_file *journal, int command, short type, int first, int
     return fcntl(journal->descriptor, command, &range) == 0 || (errno != EAGAIN && errno != EACCES && errno != EINTR);
 }
 
-bool bm_journal_acquire(const bm_file *journal, bool *gone, bm_error *err) {
+bool bm_file_is_in_place(const bm_file *file) {
     struct stat opened, named;
-    if (!lock(journal, F_OFD_SETLKW, F_WRLCK, 0, 0))
-        return bm_fail(err, BITMILL_CANCELLED, "interrupted");
-    *gone =
-        fstat(journal->descriptor, &opened) != 0 || stat(journal->path, &named) != 0 || opened.st_ino != named.st_ino;
+    return fstat(file->descriptor, &opened) == 0 && stat(file->path, &named) == 0 && opened.st_ino == named.st_ino;
+}
+
+bool bm_journal_acquire(const bm_file *journal, bool *gone, bm_error *err) {
+    while (!lock(journal, F_OFD_SETLKW, F_WRLCK, 0, 0))
+        if (errno != EINTR)
+            return bm_fail_system(err, errno, "%s: cannot lock", journal->path);
+    *gone = !bm_file_is_in_place(journal);
     return true;
 }
 
@@ -85,13 +90,11 @@ static bool read_line(const bm_file *journal, int slot, line *words, bool *sound
     return true;
 }
 
-static bm_digest take_digest(char **at) {
-    bm_digest digest = {{0}};
+static void take_word(char **at, char *word, size_t size) {
     *at += strspn(*at, " ");
     size_t length = strcspn(*at, " ");
-    snprintf(digest.text, sizeof digest.text, "%.*s", (int)length, *at);
+    snprintf(word, size, "%.*s", (int)length, *at);
     *at += length;
-    return digest;
 }
 
 bool bm_journal_read_header(const bm_file *journal, bm_journal_header *header, bm_error *err) {
@@ -108,8 +111,12 @@ bool bm_journal_read_header(const bm_file *journal, bm_journal_header *header, b
                        journal->path, version);
     if (!sound || version != VERSION)
         return true;
-    header->job = take_digest(&at);
-    long parts = strtol(at, NULL, 10);
+    take_word(&at, header->job.text, sizeof header->job.text);
+    long parts = strtol(at, &at, 10);
+    header->start = strtoull(at, &at, 16);
+    take_word(&at, header->commit, sizeof header->commit);
+    if (bm_equal(header->commit, "-"))
+        *header->commit = '\0';
     header->parts = parts > 0 && parts <= BM_MOST_PARTS ? (int)parts : 0;
     return true;
 }
@@ -119,21 +126,28 @@ bool bm_journal_clear(const bm_file *journal, bm_error *err) {
            bm_file_sync(journal, err);
 }
 
-bool bm_journal_write_header(const bm_file *journal, const bm_journal_header *header, bm_error *err) {
+bool bm_journal_write_header(const bm_file *journal, bm_journal_header *header, bm_error *err) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    const int64_t moment[] = {now.tv_sec, now.tv_nsec, getpid()};
+    header->start = XXH3_64bits(moment, sizeof moment);
     line words;
-    snprintf(words.text, sizeof words.text, "%s%d %s %d", MAGIC, VERSION, header->job.text, header->parts);
+    snprintf(words.text, sizeof words.text, "%s%d %s %d %016" PRIx64 " %s", MAGIC, VERSION, header->job.text,
+             header->parts, header->start, *header->commit ? header->commit : "-");
     return write_line(journal, 0, words, err);
 }
 
-bool bm_journal_read(const bm_file *journal, int part, bm_progress_record *record, bm_error *err) {
+bool bm_journal_read(const bm_file *journal, const bm_journal_header *header, int part, bm_progress_record *record,
+                     bm_error *err) {
     line words;
     bool sound = false;
     *record = (bm_progress_record){0};
     if (!read_line(journal, part + 1, &words, &sound, err))
         return false;
     char *at = words.text;
-    if (sound) {
-        record->source = take_digest(&at);
+    if (sound && strtoull(at, &at, 16) == header->start) {
+        record->source.place = strtoull(at, &at, 16);
+        record->source.state = strtoull(at, &at, 16);
         record->row = strtoll(at, &at, 10);
         record->layers = strtoll(at, &at, 10);
         record->done = bm_starts_with(at, " done ");
@@ -141,9 +155,11 @@ bool bm_journal_read(const bm_file *journal, int part, bm_progress_record *recor
     return true;
 }
 
-bool bm_journal_write(const bm_file *journal, int part, const bm_progress_record *record, bm_error *err) {
+bool bm_journal_write(const bm_file *journal, const bm_journal_header *header, int part,
+                      const bm_progress_record *record, bm_error *err) {
     line words;
-    snprintf(words.text, sizeof words.text, "%s %" PRId64 " %" PRId64 " %s", record->source.text, record->row,
-             record->layers, record->done ? "done" : "going");
+    snprintf(words.text, sizeof words.text, "%016" PRIx64 " %016" PRIx64 " %016" PRIx64 " %" PRId64 " %" PRId64 " %s",
+             header->start, record->source.place, record->source.state, record->row, record->layers,
+             record->done ? "done" : "going");
     return write_line(journal, part + 1, words, err);
 }

@@ -13,13 +13,20 @@ typedef struct bm_digest {
 /* What must be the same for work to be shared or taken up again. */
 typedef struct bm_journal_header {
     bm_digest job;
-    int parts; /* 0 if nothing was begun */
+    int parts;       /* 0 if nothing was begun */
+    uint64_t start;  /* tells this beginning from any other; a record of another is void */
+    char commit[41]; /* of a source on a hub; otherwise empty */
 } bm_journal_header;
 
+/* One machine's copy of the source: where it is, and when it was last changed. */
+typedef struct bm_copy {
+    uint64_t place, state;
+} bm_copy;
+
 typedef struct bm_progress_record {
-    bm_digest source; /* as this part saw it: machines may each have a copy */
-    int64_t row;      /* its rows before this one are durable, counted through the whole plan */
-    int64_t layers;   /* so are the matrices that `tuned` put, of this many layers */
+    bm_copy source; /* as this part saw it; zero if it has recorded nothing */
+    int64_t row;    /* its rows before this one are durable, counted through the whole plan */
+    int64_t layers; /* so are the matrices that `tuned` put, of this many layers */
     bool done;
 } bm_progress_record;
 
@@ -31,14 +38,19 @@ void bm_journal_release(const bm_file *journal);
 
 bool bm_journal_read_header(const bm_file *journal, bm_journal_header *header, bm_error *err);
 
-/* Empties it. Writing a header then begins a job. */
+/* Empties it. Writing a header then begins a job, and sets its `start`. */
 bool bm_journal_clear(const bm_file *journal, bm_error *err);
-bool bm_journal_write_header(const bm_file *journal, const bm_journal_header *header, bm_error *err);
+bool bm_journal_write_header(const bm_file *journal, bm_journal_header *header, bm_error *err);
 
 /* Takes parts `first` to `last`, counted from 0, until the journal is closed. False if a living run holds any. */
 bool bm_journal_claim(const bm_file *journal, int first, int last);
 void bm_journal_unclaim(const bm_file *journal, int first, int last);
 
 /* A record that was never written, or was torn, reads as all zero. */
-bool bm_journal_read(const bm_file *journal, int part, bm_progress_record *record, bm_error *err);
-bool bm_journal_write(const bm_file *journal, int part, const bm_progress_record *record, bm_error *err);
+bool bm_journal_read(const bm_file *journal, const bm_journal_header *header, int part, bm_progress_record *record,
+                     bm_error *err);
+bool bm_journal_write(const bm_file *journal, const bm_journal_header *header, int part,
+                      const bm_progress_record *record, bm_error *err);
+
+/* Whether the open file is still the one at its path. */
+bool bm_file_is_in_place(const bm_file *file);

@@ -12,16 +12,20 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+enum { SPARE_DESCRIPTORS = 256 };
+
 typedef struct weight_file {
     const char *partial, *whole; /* paths */
     bm_file file;
     atomic_bool dirty;
+    bool written; /* by this run, as of its last record */
 } weight_file;
 
 struct bm_output {
     const bm_plan *plan;
     const bm_destination *to;
     bm_file journal;
+    bm_journal_header header;
     bm_progress_record progress;
     weight_file *files; /* one for each of the plan's */
     bm_names side_files;
@@ -68,8 +72,10 @@ static bool start_afresh(bm_output *output, bm_error *err) {
              bm_file_sync(&one->file, err);
         bm_file_close(&one->file);
     }
-    bm_journal_header header = {output->to->job, output->to->parts};
-    ok = ok && bm_sync_folder(folder, err) && bm_journal_write_header(&output->journal, &header, err);
+    const char *commit = output->plan->source->store->place.commit;
+    output->header = (bm_journal_header){.job = output->to->job, .parts = output->to->parts};
+    snprintf(output->header.commit, sizeof output->header.commit, "%s", commit ? commit : "");
+    ok = ok && bm_sync_folder(folder, err) && bm_journal_write_header(&output->journal, &output->header, err);
     output->vacant &= !ok;
     bm_journal_unclaim(&output->journal, 0, BM_MOST_PARTS);
     return ok;
@@ -82,19 +88,38 @@ static bool fail_other_job(const bm_output *output, const char *difference, bm_e
                    output->to->folder, difference);
 }
 
+/* A part's own copy must be as it was, and so must one that another part read in the same place. */
+static bool has_source_changed(const bm_output *output) {
+    const bm_copy *now = &output->progress.source;
+    for (int part = 0; part < output->header.parts; part++) {
+        bm_progress_record record;
+        bm_error ignored;
+        if (bm_journal_read(&output->journal, &output->header, part, &record, &ignored) && record.source.place &&
+            (part == output->to->part || record.source.place == now->place) && record.source.state != now->state)
+            return true;
+    }
+    return false;
+}
+
 /* Gives why the work that the journal stands for cannot be taken up, or NULL. */
-static const char *obstacle_to_resuming(const bm_output *output, const bm_journal_header *header,
-                                        const bm_progress_record *own) {
+static const char *obstacle_to_resuming(bm_output *output, const bm_progress_record *own) {
+    const bm_journal_header *header = &output->header;
+    const bm_place *place = &output->plan->source->store->place;
+    bm_error ignored;
+    if (*header->commit && place->commit && !bm_equal(header->commit, place->commit)) {
+        const char *advice = bm_arena_format(&output->arena, &ignored, "it was begun from another commit, %s@%s",
+                                             place->hub_name, header->commit);
+        return advice ? advice : "it was begun from another commit";
+    }
     if (!bm_equal(header->job.text, output->to->job.text))
         return "it was begun from another source, recipe or options";
     if (header->parts != output->to->parts)
         return "it was begun in another number of parts";
-    if (*own->source.text && !bm_equal(own->source.text, output->progress.source.text))
+    if (has_source_changed(output))
         return "the source's files have changed since";
     for (size_t i = 0; i < output->plan->files.count; i++) {
         const weight_file *one = &output->files[i];
         bm_file file = {0};
-        bm_error ignored;
         bool sound =
             (bm_file_open(&file, one->partial, &ignored) || (own->done && bm_file_open(&file, one->whole, &ignored))) &&
             file.size == output->plan->files.items[i].bytes;
@@ -107,19 +132,22 @@ static const char *obstacle_to_resuming(const bm_output *output, const bm_journa
 
 static bool join_or_start(bm_output *output, bm_error *err) {
     const bm_destination *to = output->to;
-    bm_journal_header header;
+    const bm_journal_header *header = &output->header;
     bm_progress_record own;
-    if (!bm_journal_read_header(&output->journal, &header, err))
+    if (!bm_journal_read_header(&output->journal, &output->header, err))
         return false;
-    output->vacant = !header.parts;
+    output->vacant = !header->parts;
     if (!bm_journal_claim(&output->journal, to->part, to->part))
         return fail_in_use(output, err);
-    if (!bm_journal_read(&output->journal, to->part, &own, err))
+    /* The journal that let us in may have been that of a job that has since finished. */
+    if (!header->parts && !to->force && !bm_folder_check_unused(to->folder, err))
         return false;
-    const char *obstacle = header.parts ? obstacle_to_resuming(output, &header, &own) : NULL;
+    if (!bm_journal_read(&output->journal, header, to->part, &own, err))
+        return false;
+    const char *obstacle = header->parts ? obstacle_to_resuming(output, &own) : NULL;
     if (obstacle && !to->force)
         return fail_other_job(output, obstacle, err);
-    if (header.parts && !obstacle) {
+    if (header->parts && !obstacle) {
         own.source = output->progress.source;
         output->progress = own;
         return true;
@@ -131,7 +159,8 @@ static bool join_or_start(bm_output *output, bm_error *err) {
 /* Parts open their files for writing only: an NFS client then sends just the bytes that it changed, and never a whole
  * page in which another machine has bytes too. */
 static bool open_files(bm_output *output, bm_error *err) {
-    bm_allow_open_files((int64_t)(output->plan->files.count + output->plan->source->store->files.count));
+    bm_allow_open_files((int64_t)(output->plan->files.count + output->plan->source->store->files.count) +
+                        SPARE_DESCRIPTORS);
     for (size_t i = 0; i < output->plan->files.count; i++) {
         weight_file *one = &output->files[i];
         bool renamed = output->progress.done && bm_path_kind_of(one->partial) == BM_PATH_ABSENT;
@@ -162,7 +191,7 @@ bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destinatio
     *output = (bm_output){.plan = plan, .to = destination, .made_folder = bm_path_kind_of(folder) == BM_PATH_ABSENT};
     output->joined = name_files(output, err) && bm_folder_check(folder, store, destination->force, err) &&
                      bm_papers_side_files(plan, &output->arena, &output->side_files, err) &&
-                     bm_digest_source(store, &output->progress.source, err) && bm_make_folder(folder, err) &&
+                     bm_digest_copy(store, &output->progress.source, err) && bm_make_folder(folder, err) &&
                      (journal = bm_path_join(&output->arena, folder, BM_UNFINISHED_FILE, err)) &&
                      bm_journal_open(&output->journal, journal, err) && join_or_start(output, err) &&
                      open_files(output, err);
@@ -217,23 +246,43 @@ bool bm_output_read_packed(const bm_output *output, const bm_item *item, const b
     return true;
 }
 
+/* Locks keep other runs away, but some shared file systems have none, and nothing keeps people away. */
+static bool check_undisturbed(const bm_output *output, bm_error *err) {
+    bm_journal_header header;
+    if (!bm_journal_read_header(&output->journal, &header, err))
+        return false;
+    bool undisturbed = header.start == output->header.start && bm_file_is_in_place(&output->journal);
+    for (size_t i = 0; undisturbed && i < output->plan->files.count; i++)
+        undisturbed = !output->files[i].written || bm_file_is_in_place(&output->files[i].file);
+    return undisturbed || bm_fail(err, BITMILL_ERROR_IO,
+                                  "%s: its files were removed or replaced while being written; if parts were started "
+                                  "together, this file system may have no locks, so start one before the others",
+                                  output->to->folder);
+}
+
 bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *err) {
     /* After a failed flush the system may report the next as good, with the data lost. */
     if (output->flush_failed)
         return bm_fail(err, BITMILL_ERROR_IO, "%s: cannot write", output->to->folder);
-    for (size_t i = 0; i < output->plan->files.count; i++)
-        if (atomic_exchange(&output->files[i].dirty, false) && !bm_file_sync(&output->files[i].file, err)) {
-            output->flush_failed = true;
+    for (weight_file *one = output->files; one < output->files + output->plan->files.count; one++) {
+        if (!atomic_exchange(&one->dirty, false))
+            continue;
+        one->written = true;
+        output->flush_failed = !bm_file_sync(&one->file, err);
+        if (output->flush_failed)
             return false;
-        }
+    }
+    if (!check_undisturbed(output, err) ||
+        !bm_journal_write(&output->journal, &output->header, output->to->part, &progress, err))
+        return false;
     output->progress = progress;
-    return bm_journal_write(&output->journal, output->to->part, &progress, err);
+    return true;
 }
 
 static bool count_done(const bm_output *output, int *done, bm_error *err) {
     for (int part = 0; part < output->to->parts; part++) {
         bm_progress_record record;
-        if (!bm_journal_read(&output->journal, part, &record, err))
+        if (!bm_journal_read(&output->journal, &output->header, part, &record, err))
             return false;
         *done += record.done;
     }
@@ -265,12 +314,18 @@ bool bm_output_finish(bm_output *output, bool *complete, bm_error *err) {
     bm_progress_record progress = output->progress;
     bool gone = false;
     int done = 0;
+    bm_copy source;
+    if (!bm_digest_copy(output->plan->source->store, &source, err))
+        return false;
+    if (source.state != progress.source.state)
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s was changed while it was being read; run the job again%s",
+                       output->plan->source->store->path, output->to->parts > 1 ? " with --force" : "");
     progress.done = true;
     if (!bm_output_record(output, progress, err) || !bm_journal_acquire(&output->journal, &gone, err) ||
         (!gone && !count_done(output, &done, err)))
         return false;
-    *complete = done == output->to->parts;
-    return !*complete || complete_folder(output, err);
+    *complete = done == output->to->parts && complete_folder(output, err);
+    return *complete || done < output->to->parts;
 }
 
 void bm_output_close(bm_output *output, bool abandon) {

@@ -4,9 +4,11 @@
 #include "mill/folder.h"
 #include "store/safetensors.h"
 
+#include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 
-enum { COPY_BYTES = 256 * 1024, LISTED_BYTES_PER_TENSOR = 256, CONFIG_BYTES = 256 * 1024 };
+enum { COPY_BYTES = 256 * 1024, FETCH_BYTES = 4 << 20, LISTED_BYTES_PER_TENSOR = 256, CONFIG_BYTES = 256 * 1024 };
 
 bool bm_papers_side_files(const bm_plan *plan, bm_arena *arena, bm_names *side_files, bm_error *err) {
     for (size_t i = 0; i < plan->side_files.count; i++) {
@@ -27,8 +29,7 @@ bool bm_papers_bytes(const bm_plan *plan, const bm_names *side_files, int64_t *b
     bool ok = true;
     for (size_t i = 0; ok && i < side_files->count; i++) {
         bm_input input = {0};
-        ok =
-            bm_input_open(&input, place_of(plan, i), side_files->items[i], err) && bm_input_refuse_pointer(&input, err);
+        ok = bm_input_open(&input, place_of(plan, i), side_files->items[i], err);
         *bytes += input.size;
         bm_input_close(&input);
     }
@@ -41,28 +42,39 @@ static const char *prepare(bm_arena *arena, const char *folder, const char *name
     return parent && bm_make_folder(parent, err) ? path : NULL;
 }
 
-static bool copy_file(const bm_place *place, const char *name, const char *path, void *buffer, bm_error *err) {
+/* The caller makes the top folder's entries durable. */
+static bool sync_subfolder(bm_arena *arena, const char *name, const char *path, bm_error *err) {
+    const char *parent = bm_path_parent(arena, path, err);
+    return parent && (!strchr(name, '/') || bm_sync_folder(parent, err));
+}
+
+/* By way of a draft: a run that completes a folder for the second time may find config.json already there. */
+static bool copy_file(bm_arena *arena, const bm_place *place, const char *name, const char *path, bm_error *err) {
     bm_input from = {0};
     bm_file to = {0};
-    bool ok = path && bm_input_open(&from, place, name, err) && bm_file_create(&to, path, 0, err);
-    for (int64_t done = 0; ok && done < from.size; done += COPY_BYTES) {
-        int64_t bytes = bm_min(COPY_BYTES, from.size - done);
+    const char *draft = path ? bm_arena_format(arena, err, "%s" BM_PARTIAL, path) : NULL;
+    bool ok = draft && bm_input_open(&from, place, name, err) && bm_file_create(&to, draft, 0, err);
+    int64_t step = from.remote ? FETCH_BYTES : COPY_BYTES;
+    void *buffer = ok ? bm_allocate(step, 1, err) : NULL;
+    ok = buffer != NULL;
+    for (int64_t done = 0; ok && done < from.size; done += step) {
+        int64_t bytes = bm_min(step, from.size - done);
         ok = bm_input_read(&from, done, buffer, bytes, err) && bm_file_write(&to, done, buffer, bytes, err);
     }
-    ok = ok && bm_file_sync(&to, err);
+    ok = ok && bm_file_sync(&to, err) &&
+         (rename(draft, path) == 0 || bm_fail_system(err, errno, "%s: cannot rename", draft));
+    free(buffer);
     bm_file_close(&to);
     bm_input_close(&from);
-    return ok;
+    return ok && sync_subfolder(arena, name, path, err);
 }
 
 bool bm_papers_copy_side_files(const bm_plan *plan, const bm_names *side_files, const char *folder, bm_error *err) {
     bm_arena arena = {0};
-    void *buffer = bm_allocate(COPY_BYTES, 1, err);
-    bool ok = buffer != NULL;
+    bool ok = true;
     for (size_t i = 0; ok && i < side_files->count; i++)
-        ok = copy_file(place_of(plan, i), side_files->items[i], prepare(&arena, folder, side_files->items[i], err),
-                       buffer, err);
-    free(buffer);
+        ok = copy_file(&arena, place_of(plan, i), side_files->items[i],
+                       prepare(&arena, folder, side_files->items[i], err), err);
     bm_arena_free(&arena);
     return ok;
 }
@@ -70,7 +82,8 @@ bool bm_papers_copy_side_files(const bm_plan *plan, const bm_names *side_files, 
 /* Leaves `text` empty. */
 static bool save(bm_arena *arena, const char *folder, const char *name, bm_text *text, bm_error *err) {
     const char *path = bm_text_check(text, err) ? prepare(arena, folder, name, err) : NULL;
-    bool ok = path && bm_replace_file_by_way_of(path, BM_PARTIAL, text->data, text->length, err);
+    bool ok = path && bm_replace_file_by_way_of(path, BM_PARTIAL, text->data, text->length, err) &&
+              sync_subfolder(arena, name, path, err);
     bm_text_clear(text);
     return ok;
 }
@@ -97,7 +110,7 @@ bool bm_papers_write(const bm_plan *plan, const char *folder, bm_error *err) {
     for (int i = 1; ok && i < plan->documents.count; i++)
         ok = save_document(&arena, folder, &plan->documents.items[i], &text, err);
     ok = ok && (plan->format->container != BM_SAFETENSORS || save_index(plan, &arena, folder, &text, err)) &&
-         save_document(&arena, folder, &plan->documents.items[0], &text, err);
+         bm_sync_folder(folder, err) && save_document(&arena, folder, &plan->documents.items[0], &text, err);
     bm_text_free(&text);
     bm_arena_free(&arena);
     return ok;

@@ -1,0 +1,178 @@
+"""Several runs that share one folder give the bytes of one run."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from support.command import BITMILL, bitmill, bitmill_json, execute, quantize, refusal, tool
+from support.folders import contents, looks_whole
+from support.hub import NAME, serving
+from support.models import make_model, save_hollow
+
+MLX = ("--format", "mlx")
+NO_LAUNCHER = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "OMPI_", "PMI_"))}
+
+
+@pytest.fixture
+def source(tmp_path: Path) -> Path:
+    return make_model("mixtral").save(tmp_path / "source")
+
+
+@pytest.fixture
+def expected(source: Path, tmp_path: Path) -> dict[str, str]:
+    return contents(quantize(source, tmp_path / "expected", *MLX))
+
+
+def start(*words: object) -> "subprocess.Popen[str]":
+    return subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def run_together(parts: int, *arguments: object) -> None:
+    runs = [start(BITMILL, *arguments, "--part", f"{part + 1}/{parts}", "--json") for part in range(parts)]
+    answers = [run.communicate() for run in runs]
+    assert [run.returncode for run in runs] == [0] * parts, answers
+    assert sum(json.loads(output)["complete"] for output, _ in answers) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "parts"),
+    [
+        ("granitemoe", "--format mlx --shard-size 500kB", 3),
+        ("llama4", "--format awq", 3),
+        ("mixtral", "--format modelopt", 3),
+        ("qwen3_moe", "--format aligned --rounding search", 3),
+        ("gpt2", "--format gptq --bits 3", 7),
+        ("llama", "--format compressed-tensors --scheme fp8-block", 40),
+    ],
+)
+def test_parts_at_once(tmp_path: Path, family: str, options: str, parts: int) -> None:
+    source = make_model(family).save(tmp_path / "source")
+    run_together(parts, "quantize", source, "-o", tmp_path / "out", *options.split())
+    assert contents(tmp_path / "out") == contents(quantize(source, tmp_path / "whole", *options.split()))
+
+
+def test_parts_replace_an_older_model_once(source: Path, expected: dict[str, str], tmp_path: Path) -> None:
+    output = quantize(source, tmp_path / "out", "--format", "gptq")
+    run_together(3, "quantize", source, "-o", output, *MLX, "--force")
+    assert contents(output) == expected
+
+
+def test_a_failed_part_is_rerun_alone(source: Path, expected: dict[str, str], tmp_path: Path) -> None:
+    line = ("quantize", source, "-o", tmp_path / "out", *MLX, "--part")
+    assert "Part 3 of 3 is done" in bitmill(*line, "3/3").stdout
+    execute(tool("mishap_tool"), "cut", 8, source, tmp_path / "out", "format=mlx", "part=2/3", status=-signal.SIGKILL)
+    for part in ("1/3", "3/3"):
+        assert not bitmill_json(*line, part)["complete"]
+        assert not looks_whole(tmp_path / "out")
+    assert bitmill_json(*line, "2/3")["complete"]
+    assert contents(tmp_path / "out") == expected
+
+
+def test_parts_fetch_equal_shares_of_one_file(source: Path, expected: dict[str, str], tmp_path: Path) -> None:
+    share = (source / "model.safetensors").stat().st_size / 3
+    with serving(tmp_path / "home") as hub:
+        hub.publish(source)
+        for part in ("2/3", "1/3", "3/3"):
+            hub.sent = 0
+            bitmill("quantize", NAME, "-o", tmp_path / "out", *MLX, "--part", part, env=hub.environment())
+            assert 0.9 * share < hub.sent < 1.1 * share
+    assert contents(tmp_path / "out") == expected
+
+
+def test_each_part_may_have_its_own_copy_but_not_a_changed_one(
+    source: Path, expected: dict[str, str], tmp_path: Path
+) -> None:
+    line = ("-o", tmp_path / "out", *MLX, "--part")
+    bitmill("quantize", source, *line, "1/2")
+    copy = shutil.copytree(source, tmp_path / "copy", copy_function=shutil.copy)
+    os.utime(source / "model.safetensors", (0, 0))
+    assert "have changed" in refusal("quantize", source, *line, "2/2")
+    bitmill("quantize", copy, *line, "2/2")
+    assert contents(tmp_path / "out") == expected
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "SLURM_PROCID={0} SLURM_NTASKS=2",
+        "SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_ARRAY_TASK_ID={1} SLURM_ARRAY_TASK_MIN=1 SLURM_ARRAY_TASK_COUNT=2",
+        "SLURM_PROCID=0 SLURM_NTASKS=8 OMPI_COMM_WORLD_RANK={0} OMPI_COMM_WORLD_SIZE=2",
+        "PMI_RANK={0} PMI_SIZE=2",
+    ],
+)
+def test_launchers_variables(source: Path, expected: dict[str, str], tmp_path: Path, variables: str) -> None:
+    for rank in (1, 0):
+        given = dict(word.split("=") for word in variables.format(rank, rank + 1).split())
+        result = bitmill_json(
+            "quantize", source, "-o", tmp_path / "out", *MLX, "--part", "auto", env=NO_LAUNCHER | given
+        )
+        assert (result["part"], result["parts"]) == (rank + 1, 2)
+    assert contents(tmp_path / "out") == expected
+
+
+@pytest.mark.parametrize("part", ["0/2", "3/2", "1", "1/0", "a/b", "auto"])
+def test_a_wrong_part_is_wrong_usage(source: Path, tmp_path: Path, part: str) -> None:
+    line = ("quantize", source, "-o", tmp_path / "out", *MLX, "--part", part)
+    assert "--part" in refusal(*line, status=2, env=NO_LAUNCHER)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.skipif(not shutil.which("ompi_info"), reason="needs Open MPI")
+def test_mpirun(source: Path, expected: dict[str, str], tmp_path: Path) -> None:
+    launcher = "mpirun -n 2 --oversubscribe --allow-run-as-root --mca oob_tcp_if_include lo --mca plm isolated"
+    execute(*launcher.split(), BITMILL, "quantize", source, "-o", tmp_path / "out", *MLX, "--part", "auto")
+    assert contents(tmp_path / "out") == expected
+
+
+@pytest.fixture
+def large(tmp_path: Path) -> Path:
+    return save_hollow(tmp_path / "large", {f"model.layers.{n}.mlp.up_proj.weight": (2**12, 2**12) for n in range(2)})
+
+
+@contextmanager
+def paused_while_writing(output: Path, command: Sequence[object]) -> Iterator["subprocess.Popen[str]"]:
+    with start(*command) as run:
+        while not any(path.stat().st_blocks > 16 for path in output.glob("*.partial")):
+            assert run.poll() is None
+            time.sleep(0.001)
+        run.send_signal(signal.SIGSTOP)
+        try:
+            yield run
+        finally:
+            run.send_signal(signal.SIGCONT)
+        run.communicate()
+
+
+SLOW = ("--format=mlx", "--cpu=scalar", "--threads=1")
+
+
+def test_two_runs_cannot_share_a_part(large: Path, source: Path, tmp_path: Path) -> None:
+    output = tmp_path / "out"
+    with paused_while_writing(output, [BITMILL, "quantize", large, "-o", output, *SLOW]) as run:
+        assert "another bitmill" in refusal("quantize", large, "-o", output, *MLX)
+        assert "another bitmill" in refusal("quantize", source, "-o", output, *MLX, "--force", "--part", "2/2")
+    assert run.returncode == 0
+    assert contents(output) == contents(quantize(large, tmp_path / "alone", *MLX))
+
+
+@pytest.mark.parametrize("disturbance", ["no locks", "file replaced", "source touched"])
+def test_a_disturbed_run_never_completes(large: Path, source: Path, tmp_path: Path, disturbance: str) -> None:
+    output = tmp_path / "out"
+    with paused_while_writing(output, [BITMILL, "quantize", large, "-o", output, *SLOW]) as run:
+        if disturbance == "no locks":
+            execute(tool("mishap_tool"), "lockless", 0, source, output, "format=mlx", "force", "part=1/2")
+        elif disturbance == "file replaced":
+            (partial,) = output.glob("*.partial")
+            os.replace(shutil.copy(partial, tmp_path / "copy"), partial)
+        else:
+            os.utime(large / "model.safetensors", (0, 0))
+    assert run.returncode == 1
+    assert not looks_whole(output)
