@@ -150,6 +150,7 @@ bool bm_journal_read(const bm_file *journal, const bm_journal_header *header, in
         record->source.state = strtoull(at, &at, 16);
         record->row = strtoll(at, &at, 10);
         record->layers = strtoll(at, &at, 10);
+        record->fidelity = (int)strtol(at, &at, 10);
         record->done = bm_starts_with(at, " done ");
     }
     return true;
@@ -158,8 +159,9 @@ bool bm_journal_read(const bm_file *journal, const bm_journal_header *header, in
 bool bm_journal_write(const bm_file *journal, const bm_journal_header *header, int part,
                       const bm_progress_record *record, bm_error *err) {
     line words;
-    snprintf(words.text, sizeof words.text, "%016" PRIx64 " %016" PRIx64 " %016" PRIx64 " %" PRId64 " %" PRId64 " %s",
-             header->start, record->source.place, record->source.state, record->row, record->layers,
+    snprintf(words.text, sizeof words.text,
+             "%016" PRIx64 " %016" PRIx64 " %016" PRIx64 " %" PRId64 " %" PRId64 " %d %s", header->start,
+             record->source.place, record->source.state, record->row, record->layers, record->fidelity,
              record->done ? "done" : "going");
     return write_line(journal, part + 1, words, err);
 }

@@ -27,6 +27,7 @@ typedef struct bm_progress_record {
     bm_copy source; /* as this part saw it; zero if it has recorded nothing */
     int64_t row;    /* its rows before this one are durable, counted through the whole plan */
     int64_t layers; /* so are the matrices that `tuned` put, of this many layers */
+    int fidelity;   /* the worst of those rows', where codes are converted: 0 exact, 1 rounded, 2 requantized */
     bool done;
 } bm_progress_record;
 

@@ -27,6 +27,7 @@ struct bm_output {
     bm_file journal;
     bm_journal_header header;
     bm_progress_record progress;
+    int fidelity;       /* the worst of all parts' */
     weight_file *files; /* one for each of the plan's */
     bm_names side_files;
     bool made_folder;
@@ -207,6 +208,10 @@ bm_progress_record bm_output_progress(const bm_output *output) {
     return output->progress;
 }
 
+int bm_output_fidelity(const bm_output *output) {
+    return (int)bm_max(output->fidelity, output->progress.fidelity);
+}
+
 bool bm_output_write(bm_output *output, int32_t tensor, int64_t offset, const void *data, int64_t bytes,
                      bm_error *err) {
     const bm_tensor *target = &output->plan->tensors.items[tensor];
@@ -279,12 +284,13 @@ bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *
     return true;
 }
 
-static bool count_done(const bm_output *output, int *done, bm_error *err) {
+static bool count_done(bm_output *output, int *done, bm_error *err) {
     for (int part = 0; part < output->to->parts; part++) {
         bm_progress_record record;
         if (!bm_journal_read(&output->journal, &output->header, part, &record, err))
             return false;
         *done += record.done;
+        output->fidelity = (int)bm_max(output->fidelity, record.fidelity);
     }
     return true;
 }

@@ -39,5 +39,8 @@ bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *
  * index and config; `*complete` says whether that was this one. */
 bool bm_output_finish(bm_output *output, bool *complete, bm_error *err);
 
+/* After bm_output_finish: the worst `fidelity` that any part has recorded. */
+int bm_output_fidelity(const bm_output *output);
+
 /* An unfinished output stays to be taken up again, unless `abandon` says that its job can never succeed. */
 void bm_output_close(bm_output *output, bool abandon);
