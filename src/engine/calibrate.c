@@ -77,26 +77,26 @@ static bool declare_all(gatherer *g, bm_error *err) {
     return declare_matrix(g, network->head[0], 0, err);
 }
 
-static bool create_file(gatherer *g, const char *path, int64_t tokens, bm_error *err) {
+bool bm_statistics_create(bm_file *file, const char *path, const bm_source *source, bm_tensors *tensors, int64_t tokens,
+                          bm_error *err) {
     char version[24], count[24];
     snprintf(version, sizeof version, "%d", BM_STATISTICS_VERSION);
     snprintf(count, sizeof count, "%lld", (long long)tokens);
     bm_json *metadata = bm_json_new_object();
     bm_json_put_string(metadata, "format", BM_STATISTICS_FORMAT);
     bm_json_put_string(metadata, "version", version);
-    bm_json_put_string(metadata, "model", bm_statistics_model_name(g->network->source).text);
-    bm_json_put_string(metadata, "model_type", bm_json_get_string(g->network->source->text_config, "model_type"));
+    bm_json_put_string(metadata, "model", bm_statistics_model_name(source).text);
+    bm_json_put_string(metadata, "model_type", bm_json_get_string(source->text_config, "model_type"));
     bm_json_put_string(metadata, "tokens", count);
     bm_text header = {0};
-    bm_safetensors_header(g->tensors.items, g->tensors.count, metadata, &header);
+    bm_safetensors_header(tensors->items, tensors->count, metadata, &header);
     int64_t size = (int64_t)header.length;
-    for (size_t i = 0; i < g->tensors.count; i++) {
-        g->tensors.items[i].offset = size;
-        size += g->tensors.items[i].bytes;
+    for (size_t i = 0; i < tensors->count; i++) {
+        tensors->items[i].offset = size;
+        size += tensors->items[i].bytes;
     }
-    bool ok = bm_json_check(metadata, err) && bm_text_check(&header, err) &&
-              bm_file_create(&g->file, path, size, err) &&
-              bm_file_write(&g->file, 0, header.data, (int64_t)header.length, err);
+    bool ok = bm_json_check(metadata, err) && bm_text_check(&header, err) && bm_file_create(file, path, size, err) &&
+              bm_file_write(file, 0, header.data, (int64_t)header.length, err);
     bm_json_free(metadata);
     bm_text_free(&header);
     return ok;
@@ -160,17 +160,20 @@ static bool record(gatherer *g, const bm_operand *matrix, bm_error *err) {
                                   put(g, bm_statistic_of_module(module, "peak"), index, &peak, sizeof peak, err));
 }
 
-static bool count_tokens(gatherer *g, const bm_operand *matrix, int64_t tokens, bm_error *err) {
-    bm_expert_use *use = g->use;
-    int32_t layer = matrix->weight->module.layer;
+void bm_expert_use_add(bm_expert_use *use, int32_t layer, int32_t expert, int64_t tokens) {
     if (!use->experts++ || tokens < use->least) {
         use->least = tokens;
         use->least_layer = layer;
-        use->least_expert = matrix->expert;
+        use->least_expert = expert;
     }
     use->most = bm_max(use->most, tokens);
     use->idle += !tokens;
     use->starved += tokens && tokens < BM_FEW_TOKENS;
+}
+
+static bool count_tokens(gatherer *g, const bm_operand *matrix, int64_t tokens, bm_error *err) {
+    int32_t layer = matrix->weight->module.layer;
+    bm_expert_use_add(g->use, layer, matrix->expert, tokens);
     return put(g, bm_statistic_of_layer(layer, "experts.tokens"), matrix->expert, &tokens, sizeof tokens, err);
 }
 
@@ -227,7 +230,7 @@ bm_gatherer *bm_gatherer_new(const bm_network *network, bm_pool *pool, int64_t t
     if ((g->squares = bm_arena_allocate(&g->arena, widest, sizeof *g->squares, err)) &&
         (g->means = bm_arena_allocate(&g->arena, widest, sizeof *g->means, err)) &&
         (g->peaks = bm_arena_allocate(&g->arena, widest, sizeof *g->peaks, err)) && declare_all(g, err) &&
-        create_file(g, path, tokens, err))
+        bm_statistics_create(&g->file, path, network->source, &g->tensors, tokens, err))
         return g;
     bm_gatherer_free(g);
     return NULL;

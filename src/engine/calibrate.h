@@ -14,6 +14,12 @@ typedef struct bm_expert_use {
     int32_t least_layer, least_expert;
 } bm_expert_use;
 
+void bm_expert_use_add(bm_expert_use *use, int32_t layer, int32_t expert, int64_t tokens);
+
+/* Makes a statistics file of these tensors, all zero, and sets their offsets. */
+bool bm_statistics_create(bm_file *file, const char *path, const bm_source *source, bm_tensors *tensors, int64_t tokens,
+                          bm_error *err);
+
 /* Writes a new file at `path`, which after a failure is incomplete and the caller's to remove. */
 bool bm_calibrate(const bm_network *network, const bm_machine *machine, const bm_questions *questions, const char *path,
                   bm_expert_use *use, bm_error *err);

@@ -1,4 +1,5 @@
-#include "jobs/forward.h"
+#include "jobs/calibrate_parts.h"
+#include "jobs/writing.h"
 #include "report/forward.h"
 
 #include <errno.h>
@@ -25,35 +26,49 @@ static bool check_output(const bm_call *call, bm_arena *arena, bm_error *err) {
 }
 
 /* Writes beside the output and renames, so that a file of that name is always whole. */
-static bool write_statistics(bm_call *call, const bm_network *network, const bm_questions *questions, bm_arena *arena,
-                             bm_error *err) {
+static bool write_whole(const bm_call *call, const bm_network *network, const bm_questions *questions,
+                        bm_expert_use *use, bm_arena *arena, bm_error *err) {
     const char *partial = bm_arena_format(arena, err, "%s.%ld.partial", call->output, (long)getpid());
     if (!partial)
         return false;
-    bm_expert_use use;
-    bool ok = bm_calibrate(network, &call->machine, questions, partial, &use, err) &&
+    bool ok = bm_calibrate(network, &call->machine, questions, partial, use, err) &&
               (rename(partial, call->output) == 0 || bm_fail_system(err, errno, "cannot write %s", call->output));
-    if (!ok) {
+    if (!ok)
         unlink(partial);
+    return ok;
+}
+
+static bool write_statistics(bm_call *call, const bm_network *network, const bm_questions *questions,
+                             bm_calibration_part *part, bm_arena *arena, bm_error *err) {
+    part->complete = part->parts == 1;
+    if (!(part->complete ? write_whole(call, network, questions, &part->use, arena, err)
+                         : bm_calibrate_part(call, network, questions, part, err)))
         return false;
-    }
     bm_json_put_string(call->result, "output", call->output);
     bm_json_put_string(call->result, "text", call->options->text);
     bm_json_put_integer(call->result, "windows", questions->windows);
     bm_json_put_integer(call->result, "window", questions->length);
     bm_json_put_integer(call->result, "tokens", questions->windows * questions->length);
-    bm_report_expert_use(&use, call->machine.observer, call->result);
+    bm_json_put_integer(call->result, "part", part->part + 1);
+    bm_json_put_integer(call->result, "parts", part->parts);
+    bm_json_put_boolean(call->result, "complete", part->complete);
+    bm_report_expert_use(&part->use, call->machine.observer, call->result);
     return true;
 }
 
 static bool calibrate(bm_call *call, bm_error *err) {
+    bm_calibration_part part = {0};
+    if (!bm_call_part(call, &part.part, &part.parts, err))
+        return false;
+    if (part.parts > 1 && !call->options->text)
+        return bm_fail(err, BITMILL_ERROR_USAGE, "--part needs --text: a model's own text differs between machines");
     bm_runnable model;
     bm_questions questions = {0};
     bm_arena arena = {0};
     bool ok = bm_runnable_open(&model, call, call->models[0], err) && check_output(call, &arena, err) &&
               bm_announce_calibration(call, model.network, err) &&
               bm_calibration_text(call, model.network, &questions, NULL, err) &&
-              write_statistics(call, model.network, &questions, &arena, err);
+              write_statistics(call, model.network, &questions, &part, &arena, err);
     bm_arena_free(&arena);
     bm_questions_free(&questions);
     bm_runnable_close(&model);

@@ -94,11 +94,13 @@ bool bm_digest_job(const bm_plan *plan, const bm_names *inputs, const char *sett
     return ok;
 }
 
-bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, bm_digest *digest, bm_error *err) {
+bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, int64_t window, bm_digest *digest,
+                    bm_error *err) {
     XXH3_state_t state;
     XXH3_INITSTATE(&state);
     XXH3_128bits_reset(&state);
     XXH3_128bits_update(&state, input, bytes);
+    ADD_NUMBERS(&state, window);
     bool ok = add_source(&state, store, err);
     *digest = conclude(&state);
     return ok;

@@ -11,5 +11,6 @@ bool bm_digest_job(const bm_plan *plan, const bm_names *inputs, const char *sett
 /* This machine's copy of the source, as it is now. */
 bool bm_digest_copy(const bm_store *store, bm_copy *copy, bm_error *err);
 
-/* Of a job that runs this model on these bytes, and is the same on every machine likewise. */
-bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, bm_digest *digest, bm_error *err);
+/* Of a job that runs this model on these bytes in such windows, and is the same on every machine likewise. */
+bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, int64_t window, bm_digest *digest,
+                    bm_error *err);

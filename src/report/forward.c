@@ -104,6 +104,11 @@ void bm_report_run(const bm_json *result, bm_text *out) {
 }
 
 void bm_report_calibration(const bm_json *result, bm_text *out) {
+    if (!bm_json_get_boolean(result, "complete", true)) {
+        bm_text_format(out, "Part %s of %s is done; the last to finish writes the file.\n",
+                       count_of(result, "part").text, count_of(result, "parts").text);
+        return;
+    }
     bm_text_append(out, "Wrote ");
     bm_text_append_printable(out, string(result, "output"));
     bm_text_format(out, " from %s tokens of %s in %s.\n", count_of(result, "tokens").text,

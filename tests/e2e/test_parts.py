@@ -10,12 +10,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.command import BITMILL, bitmill, bitmill_json, execute, quantize, refusal, tool
 from support.folders import contents, looks_whole
+from support.forward import lively_model, save_ids
 from support.hub import NAME, serving
 from support.models import make_model, save_hollow
+from support.tensors import read_file, read_header
 
 MLX = ("--format", "mlx")
 NO_LAUNCHER = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "OMPI_", "PMI_"))}
@@ -176,3 +179,23 @@ def test_a_disturbed_run_never_completes(large: Path, source: Path, tmp_path: Pa
             os.utime(large / "model.safetensors", (0, 0))
     assert run.returncode == 1
     assert not looks_whole(output)
+
+
+def test_calibration_in_parts_equals_one_run(tmp_path: Path) -> None:
+    save_ids(tmp_path / "text.jsonl", 7, 40)
+    model = lively_model("mixtral").save(tmp_path / "model")
+    line = ("calibrate", model, "--text", tmp_path / "text.jsonl", "--windows", 7, "--window", 40, "-o")
+    whole, shared = tmp_path / "whole.safetensors", tmp_path / "new/shared.safetensors"
+    experts = bitmill_json(*line, whole)["experts"]
+    run_together(3, *line, shared)
+    assert list(shared.parent.iterdir()) == [shared]
+    assert read_header(shared) == read_header(whole)
+    for name, tensor in read_file(whole).items():
+        np.testing.assert_allclose(read_file(shared)[name].values, tensor.values, rtol=1e-4, err_msg=name)
+
+    later = tmp_path / "later.safetensors"
+    assert "Part 2 of 2 is done" in bitmill(*line, later, "--part", "2/2").stdout
+    assert not later.exists()
+    assert "--force" in refusal(*line, later, "--part", "1/2", "--window", 20)
+    assert bitmill_json(*line, later, "--part", "1/2")["experts"] == experts
+    assert "cannot share 7 windows" in refusal(*line, tmp_path / "other", "--part", "1/8", status=2)

@@ -1,0 +1,140 @@
+#include "jobs/calibrate_parts.h"
+
+#include "engine/merging.h"
+#include "mill/digest.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+typedef struct {
+    const bm_call *call;
+    const bm_network *network;
+    const bm_questions *questions;
+    bm_calibration_part *part;
+    const char *folder;
+    bm_file journal;
+    bm_journal_header header;
+    bm_arena arena;
+} sharing;
+
+static int64_t first_window(const sharing *s, int part) {
+    return s->questions->windows * part / s->part->parts;
+}
+
+static bm_share share_of(sharing *s, int part, bm_error *err) {
+    return (bm_share){bm_arena_format(&s->arena, err, "%s/%d.safetensors", s->folder, part + 1),
+                      (first_window(s, part + 1) - first_window(s, part)) * s->questions->length};
+}
+
+static bool claim(sharing *s, int first, int last, bm_error *err) {
+    return bm_journal_claim(&s->journal, first, last) ||
+           bm_fail(err, BITMILL_ERROR_IO, "%s is being written by another bitmill; wait for it, or choose another name",
+                   s->folder);
+}
+
+static void remove_shares(sharing *s) {
+    bm_error ignored;
+    for (int part = 0; part < s->header.parts; part++) {
+        const char *path = share_of(s, part, &ignored).path;
+        if (path)
+            unlink(path);
+    }
+}
+
+static bool begin_job(sharing *s, const bm_digest *job, bm_error *err) {
+    if (s->header.parts && !s->call->options->force)
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s holds parts of a calibration with another model, text, windows or number of parts; run the "
+                       "same command to go on with it, or pass --force to start again",
+                       s->folder);
+    if (!claim(s, 0, BM_MOST_PARTS, err) || !bm_journal_clear(&s->journal, err))
+        return false;
+    remove_shares(s);
+    s->header = (bm_journal_header){.job = *job, .parts = s->part->parts};
+    bm_journal_unclaim(&s->journal, 0, BM_MOST_PARTS);
+    return bm_journal_write_header(&s->journal, &s->header, err);
+}
+
+static bool join(sharing *s, bm_error *err) {
+    const bm_questions *questions = s->questions;
+    size_t bytes = (size_t)(questions->windows * questions->length) * sizeof *questions->ids;
+    const char *path = bm_path_join(&s->arena, s->folder, "journal", err);
+    bm_digest job;
+    if (!path || !bm_digest_pass(s->network->source->store, questions->ids, bytes, questions->length, &job, err) ||
+        !bm_make_folder(s->folder, err) || !bm_journal_open(&s->journal, path, err) ||
+        !bm_journal_read_header(&s->journal, &s->header, err))
+        return false;
+    bool same = s->header.parts == s->part->parts && bm_equal(s->header.job.text, job.text);
+    if (!(same || begin_job(s, &job, err)) || !claim(s, s->part->part, s->part->part, err))
+        return false;
+    bm_journal_release(&s->journal);
+    return true;
+}
+
+static bool is_done(sharing *s, int part, bool *done, bm_error *err) {
+    bm_progress_record record;
+    const char *path = share_of(s, part, err).path;
+    if (!path || !bm_journal_read(&s->journal, &s->header, part, &record, err))
+        return false;
+    *done = record.done && bm_path_kind_of(path) == BM_PATH_FILE;
+    return true;
+}
+
+static bool measure_share(sharing *s, bm_error *err) {
+    int part = s->part->part;
+    bm_questions own = {.ids = s->questions->ids + first_window(s, part) * s->questions->length,
+                        .windows = first_window(s, part + 1) - first_window(s, part),
+                        .length = s->questions->length};
+    const char *path = share_of(s, part, err).path;
+    bm_expert_use use;
+    return path && bm_journal_write(&s->journal, &s->header, part, &(bm_progress_record){0}, err) &&
+           bm_calibrate(s->network, &s->call->machine, &own, path, &use, err) && bm_sync_folder(s->folder, err) &&
+           bm_journal_write(&s->journal, &s->header, part, &(bm_progress_record){.done = true}, err);
+}
+
+static bool merge(sharing *s, bm_error *err) {
+    const char *output = s->call->output, *draft = bm_path_join(&s->arena, s->folder, "merged", err);
+    const char *parent = draft ? bm_path_parent(&s->arena, output, err) : NULL;
+    bm_share *shares = parent ? bm_arena_allocate(&s->arena, (size_t)s->part->parts, sizeof *shares, err) : NULL;
+    for (int part = 0; shares && part < s->part->parts; part++)
+        if (!(shares[part] = share_of(s, part, err)).path)
+            return false;
+    if (!shares || !bm_merge_statistics(s->network->source, shares, s->part->parts, draft, &s->part->use, err))
+        return false;
+    if (rename(draft, output) != 0)
+        return bm_fail_system(err, errno, "cannot write %s", output);
+    if (!bm_sync_folder(parent, err))
+        return false;
+    remove_shares(s);
+    unlink(s->journal.path);
+    bm_file_close(&s->journal); /* first, or NFS would keep a hidden file in the folder */
+    rmdir(s->folder);
+    s->part->complete = true;
+    return true;
+}
+
+static bool merge_if_last(sharing *s, bm_error *err) {
+    bool gone = false, done = true;
+    if (!bm_journal_acquire(&s->journal, &gone, err))
+        return false;
+    for (int part = 0; !gone && done && part < s->part->parts; part++)
+        if (!is_done(s, part, &done, err))
+            return false;
+    return gone || !done || merge(s, err);
+}
+
+bool bm_calibrate_part(const bm_call *call, const bm_network *network, const bm_questions *questions,
+                       bm_calibration_part *part, bm_error *err) {
+    if (questions->windows < part->parts)
+        return bm_fail(err, BITMILL_ERROR_USAGE, "%d parts cannot share %lld windows; raise --windows, or use fewer",
+                       part->parts, (long long)questions->windows);
+    sharing s = {call, network, questions, .part = part};
+    bool done = false;
+    bool ok = (s.folder = bm_arena_format(&s.arena, err, "%s.parts", call->output)) && join(&s, err) &&
+              is_done(&s, part->part, &done, err) && (done || measure_share(&s, err)) && merge_if_last(&s, err);
+    bm_file_close(&s.journal);
+    bm_arena_free(&s.arena);
+    return ok;
+}
