@@ -2,6 +2,7 @@
 #include "check/steps.h"
 
 #include "base/sizes.h"
+#include "mill/papers.h"
 
 #include <stdlib.h>
 
@@ -157,6 +158,8 @@ static bool compare_with_source(bm_audit *audit, bm_error *err) {
         const char *name = names.items[i];
         bool present = bm_store_has_file(store, name), same = false;
         bm_severity severity = bm_is_about_model(name) ? BM_NOTE : BM_WARNING;
+        if (present && bm_equal(name, BM_CARD_FILE))
+            continue; /* a model card is meant to tell of this checkpoint */
         ok = !present || same_file(store, source, name, &same, err);
         if (ok && !same)
             bm_report(&audit->findings, present ? BM_SIDE_FILE_CHANGED : BM_SIDE_FILE_LOST, severity, name,

@@ -191,7 +191,7 @@ static bool write_all(bm_mending *mending, const char *folder, bool force, bm_er
     bm_progress_start(machine->observer, "writing the mended copy", "bytes", bytes);
     bool ok = output &&
               bm_pool_run_on(machine->pool, workers, (int64_t)mending->patches.count, write_tensor, &state, err) &&
-              bm_output_finish(output, &complete, err);
+              bm_output_finish(output, &(bm_text){0}, &complete, err);
     bm_output_close(output, !ok);
     free(state.memory);
     return ok;

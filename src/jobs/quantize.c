@@ -68,6 +68,7 @@ static bool write_tuned(const bm_plan *plan, const bm_call *call, bm_error *err)
     bm_writing_end(&writing, ok ? NULL : err);
     if (ok)
         bm_tuned_score(&tuned, call);
+    ok = ok && bm_writing_revise_card(&writing, call, err);
     bm_tuned_free(&tuned);
     return ok;
 }

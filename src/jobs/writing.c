@@ -3,6 +3,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "mill/digest.h"
+#include "mill/papers.h"
 #include "report/plan.h"
 
 #include <inttypes.h>
@@ -82,9 +83,27 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
     return true;
 }
 
+bm_making bm_writing_making(const bm_writing *writing, const bm_call *call) {
+    const bm_milling *milling = &writing->milling;
+    return (bm_making){milling->plan, milling->statistics, milling->placed, bm_json_get(call->result, "quality")};
+}
+
+bool bm_writing_revise_card(const bm_writing *writing, const bm_call *call, bm_error *err) {
+    bm_making making = bm_writing_making(writing, call);
+    bm_text card = {0};
+    bool ok = bm_card_compose(&making, NULL, &card, err) && bm_papers_write_card(&card, call->output, err);
+    bm_text_free(&card);
+    return ok;
+}
+
 bool bm_writing_complete(bm_writing *writing, const bm_call *call, bm_error *err) {
-    if (!bm_mill_run(&writing->milling, writing->output, err) ||
-        !bm_output_finish(writing->output, &writing->complete, err))
+    bm_making making = bm_writing_making(writing, call);
+    bm_text card = {0};
+    bool ok = bm_card_compose(&making, call->machine.observer, &card, err) &&
+              bm_mill_run(&writing->milling, writing->output, err) &&
+              bm_output_finish(writing->output, &card, &writing->complete, err);
+    bm_text_free(&card);
+    if (!ok)
         return false;
     bm_json_put_string(call->result, "kernels", call->machine.kernels->name);
     bm_json_put_integer(call->result, "part", writing->destination.part + 1);

@@ -3,6 +3,7 @@
 
 #include "jobs/job.h"
 #include "mill/mill.h"
+#include "report/card.h"
 
 /* Zero-initialise; bm_writing_end follows, whatever happens. */
 typedef struct bm_writing {
@@ -20,6 +21,12 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
 
 /* Runs the mill, finishes this part, and adds to the call's result. */
 bool bm_writing_complete(bm_writing *writing, const bm_call *call, bm_error *err);
+
+/* What was done, with any "quality" that the call's result holds by now. */
+bm_making bm_writing_making(const bm_writing *writing, const bm_call *call);
+
+/* Writes the finished folder's model card again, for a result that has gained "quality" since. */
+bool bm_writing_revise_card(const bm_writing *writing, const bm_call *call, bm_error *err);
 
 /* `failure` is NULL after a success. If the work can be taken up again, its message gains that advice. */
 void bm_writing_end(bm_writing *writing, bm_error *failure);

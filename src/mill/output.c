@@ -296,7 +296,7 @@ static bool count_done(bm_output *output, int *done, bm_error *err) {
 }
 
 /* Every step can be done again, so a run that is killed here is completed by the next. */
-static bool complete_folder(bm_output *output, bm_error *err) {
+static bool complete_folder(bm_output *output, const bm_text *card, bm_error *err) {
     const bm_plan *plan = output->plan;
     const char *folder = output->to->folder;
     for (size_t i = 0; i < plan->files.count; i++) {
@@ -305,7 +305,7 @@ static bool complete_folder(bm_output *output, bm_error *err) {
             !bm_file_sync(&output->files[i].file, err))
             return false;
     }
-    if (!bm_papers_copy_side_files(plan, &output->side_files, folder, err))
+    if (!bm_papers_copy_side_files(plan, &output->side_files, card, folder, err))
         return false;
     for (const weight_file *one = output->files; one < output->files + plan->files.count; one++)
         if (rename(one->partial, one->whole) != 0 && !(errno == ENOENT && bm_path_kind_of(one->whole) == BM_PATH_FILE))
@@ -316,7 +316,7 @@ static bool complete_folder(bm_output *output, bm_error *err) {
            bm_sync_folder(folder, err);
 }
 
-bool bm_output_finish(bm_output *output, bool *complete, bm_error *err) {
+bool bm_output_finish(bm_output *output, const bm_text *card, bool *complete, bm_error *err) {
     bm_progress_record progress = output->progress;
     bool gone = false;
     int done = 0;
@@ -330,7 +330,7 @@ bool bm_output_finish(bm_output *output, bool *complete, bm_error *err) {
     if (!bm_output_record(output, progress, err) || !bm_journal_acquire(&output->journal, &gone, err) ||
         (!gone && !count_done(output, &done, err)))
         return false;
-    *complete = done == output->to->parts && complete_folder(output, err);
+    *complete = done == output->to->parts && complete_folder(output, card, err);
     return *complete || done < output->to->parts;
 }
 

@@ -35,9 +35,9 @@ bool bm_output_read_packed(const bm_output *output, const bm_item *item, const b
 /* Makes all that was written durable, and then records that it was. */
 bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *err);
 
-/* Records this part as done. The last part to do so adds the headers, side files and manifests, and last of all the
- * index and config; `*complete` says whether that was this one. */
-bool bm_output_finish(bm_output *output, bool *complete, bm_error *err);
+/* Records this part as done. The last part to do so adds the headers, side files, model card and manifests, and last
+ * of all the index and config; `*complete` says whether that was this one. */
+bool bm_output_finish(bm_output *output, const bm_text *card, bool *complete, bm_error *err);
 
 /* After bm_output_finish: the worst `fidelity` that any part has recorded. */
 int bm_output_fidelity(const bm_output *output);

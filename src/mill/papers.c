@@ -69,14 +69,24 @@ static bool copy_file(bm_arena *arena, const bm_place *place, const char *name, 
     return ok && sync_subfolder(arena, name, path, err);
 }
 
-bool bm_papers_copy_side_files(const bm_plan *plan, const bm_names *side_files, const char *folder, bm_error *err) {
+bool bm_papers_write_card(const bm_text *card, const char *folder, bm_error *err) {
+    bm_arena arena = {0};
+    const char *path = bm_path_join(&arena, folder, BM_CARD_FILE, err);
+    bool ok = path && (!card->length || bm_replace_file_by_way_of(path, BM_PARTIAL, card->data, card->length, err));
+    bm_arena_free(&arena);
+    return ok;
+}
+
+bool bm_papers_copy_side_files(const bm_plan *plan, const bm_names *side_files, const bm_text *card, const char *folder,
+                               bm_error *err) {
     bm_arena arena = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < side_files->count; i++)
-        ok = copy_file(&arena, place_of(plan, i), side_files->items[i],
+        ok = (card->length && bm_equal(side_files->items[i], BM_CARD_FILE)) ||
+             copy_file(&arena, place_of(plan, i), side_files->items[i],
                        prepare(&arena, folder, side_files->items[i], err), err);
     bm_arena_free(&arena);
-    return ok;
+    return ok && bm_papers_write_card(card, folder, err);
 }
 
 /* Leaves `text` empty. */

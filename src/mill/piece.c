@@ -117,13 +117,12 @@ static bool round_values(const bm_worker *worker, bm_dtype exact_in, float peak,
     return bm_round_search(worker->kernels, values_of(worker), exact_in, peak, worker->importance, tile);
 }
 
-/* Where mlx-lm splits a matrix by head, the halves read other inputs than it does. */
 static bool load_importance(bm_worker *worker, const bm_piece *piece, bm_error *err) {
     const bm_item *item = piece->item;
     const bm_module *module = &item->weight->module;
     float *importance = worker->buffers[BM_IMPORTANCE_BUFFER].data;
     bool weighted = worker->statistics && worker->plan->wishes->method >= BM_WEIGHTED && item->action == BM_ROUND &&
-                    !(module->mlx_paths[1] && item->rank == 3);
+                    !bm_item_has_other_inputs(item);
     worker->importance = weighted ? importance : NULL;
     return !weighted ||
            bm_statistics_importance(worker->statistics, module, item->expert + (int32_t)piece->slab, importance, err);

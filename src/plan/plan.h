@@ -93,6 +93,11 @@ static inline bool bm_item_inherits_input_scale(const bm_item *item) {
     return item->action == BM_REPACK && bm_weight_scheme(item->weight).activations == BM_ACTIVATIONS_STATIC;
 }
 
+/* Where mlx-lm splits a matrix by head, the halves read other inputs than it does. */
+static inline bool bm_item_has_other_inputs(const bm_item *item) {
+    return item->weight->module.mlx_paths[1] && item->rank == 3;
+}
+
 /* Of all its parts. */
 int64_t bm_item_bytes(const bm_plan *plan, const bm_item *item);
 

@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "plan/damage.h"
+#include "report/map.h"
 #include "report/shares.h"
 
 #include <stdlib.h>
@@ -94,7 +95,7 @@ bool bm_report_plan(const bm_plan *plan, bm_json *result, bm_error *err) {
         bm_json_put_integer(result, "target_bytes", plan->wishes->target_bytes);
     if (plan->wishes->sensitivity)
         bm_json_put_real(result, "predicted_kl", bm_plan_damage(plan));
-    return account(plan, result, err) && report_roles(plan, result, err);
+    return account(plan, result, err) && report_roles(plan, result, err) && bm_report_map(plan, result, err);
 }
 
 static void add_module(const bm_plan *plan, size_t index, bool half, bm_json *modules) {
@@ -134,26 +135,30 @@ void bm_report_modules(const bm_plan *plan, bm_json *result) {
     bm_json_put_copy(result, "manifest", plan->documents.manifest);
 }
 
-static void append_for_shell(const char *word, bm_text *out) {
+void bm_append_for_shell(const char *word, bm_text *out) {
     bool safe =
         strspn(word, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_+=:,./@%-") == strlen(word);
     bm_text_append(out, safe ? "" : "'");
-    bm_text_append(out, *word == '-' ? "./" : "");
     for (; *word; word++)
         bm_text_format(out, *word == '\'' ? "'\\''" : "%c", *word);
     bm_text_append(out, safe ? "" : "'");
 }
 
-void bm_report_output(const bm_plan *plan, const char *folder, bm_json *result) {
+void bm_append_load_command(const bm_plan *plan, const char *folder, bm_text *out) {
     const char *command = plan->format->load_command, *gap = command ? strstr(command, "%s") : NULL;
+    if (!gap)
+        return;
+    bm_text_append_bytes(out, command, (size_t)(gap - command));
+    bm_text_append(out, *folder == '-' ? "./" : "");
+    bm_append_for_shell(folder, out);
+    bm_text_append(out, gap + strlen("%s"));
+    if (plan->wishes->ranks > 1 && bm_starts_with(command, "vllm"))
+        bm_text_format(out, " --tensor-parallel-size %d", plan->wishes->ranks);
+}
+
+void bm_report_output(const bm_plan *plan, const char *folder, bm_json *result) {
     bm_text text = {0};
-    if (gap) {
-        bm_text_append_bytes(&text, command, (size_t)(gap - command));
-        append_for_shell(folder, &text);
-        bm_text_append(&text, gap + strlen("%s"));
-    }
-    if (gap && plan->wishes->ranks > 1 && bm_starts_with(command, "vllm"))
-        bm_text_format(&text, " --tensor-parallel-size %d", plan->wishes->ranks);
+    bm_append_load_command(plan, folder, &text);
     bm_json_put_string(result, "output", folder);
     bm_json_put_string(result, "load_command", text.failed ? NULL : text.data);
     bm_text_free(&text);
@@ -178,6 +183,7 @@ static void show_fit(const bm_json *result, bm_text *out) {
 static void show_totals(const bm_json *result, bm_text *out) {
     int64_t bytes = bm_json_get_integer(result, "file_bytes", 0), files = bm_json_get_integer(result, "files", 0);
     bm_shares_show(result, out);
+    bm_show_map(result, out);
     bm_text_format(out, "\n%s: %s (%s bytes) in %s file%s, %.3f bits per weight\nSource tensors:",
                    bm_json_get_string(result, "format"), bm_show_size(bytes).text, bm_show_count(bytes).text,
                    bm_show_count(files).text, files == 1 ? "" : "s", bm_json_get_real(result, "bits_per_weight", 0));

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.command import BITMILL, bitmill, bitmill_json, quantize
-from support.folders import contents, looks_whole
+from support.folders import contents, contents_but_card, looks_whole
 from support.hub import NAME, Answer, Hub, serving
 from support.models import make_model
 
@@ -50,7 +50,9 @@ def weight_bytes(folder: Path) -> int:
 def test_streaming_gives_the_local_output_for_one_reading(hub: Hub, tmp_path: Path, family: str, options: str) -> None:
     folder = publish(hub, family, shards=3)
     bitmill("quantize", NAME, "-o", tmp_path / "streamed", *options.split(), env=hub.environment())
-    assert contents(tmp_path / "streamed") == contents(quantize(folder, tmp_path / "local", *options.split()))
+    assert contents_but_card(tmp_path / "streamed") == contents_but_card(
+        quantize(folder, tmp_path / "local", *options.split())
+    )
     assert hub.sent < 1.05 * weight_bytes(folder) + 120_000
     assert not hub.home.exists()
 
@@ -78,7 +80,9 @@ def test_a_lost_connection_leaves_nothing_that_looks_whole(hub: Hub, tmp_path: P
     assert not looks_whole(tmp_path / "out")
     hub.fault = lambda _request, answer: answer
     bitmill(*line, env=hub.environment())
-    assert contents(tmp_path / "out") == contents(quantize(folder, tmp_path / "local", "--format", "mlx"))
+    assert contents_but_card(tmp_path / "out") == contents_but_card(
+        quantize(folder, tmp_path / "local", "--format", "mlx")
+    )
 
 
 @pytest.mark.parametrize("answer", [Answer(0, stall=True), Answer(429, {"Retry-After": "600"})])
@@ -120,5 +124,5 @@ def test_the_real_hub_gives_the_local_output_in_little_memory(smol: Path, tmp_pa
         name, options = f"HuggingFaceTB/SmolLM2-135M-Instruct@{smol.name}", ("--format", "mlx", "--memory", "64MiB")
         result = bitmill_json("quantize", name, "-o", tmp_path / "streamed", *options)
     assert result["peak_memory"] <= 64 << 20
-    local = contents(quantize(smol, tmp_path / "local", *options))
+    local = contents_but_card(quantize(smol, tmp_path / "local", *options))
     assert local.items() <= contents(tmp_path / "streamed").items()  # the fixture leaves out some side files

@@ -8,7 +8,7 @@ import pytest
 
 from support.command import bitmill_json, quantize
 from support.decoding import decode_folder, split_modules, stack_experts
-from support.folders import contents
+from support.folders import contents, contents_but_card
 from support.models import EXPERTS, LAYERS, make_model
 from support.tensors import Tensor, differences, read_folder, relative_error
 
@@ -91,7 +91,7 @@ def test_sharding_and_order_of_the_source_do_not_matter(tmp_path: Path, format_n
     single = quantize(model.save(tmp_path / "single"), tmp_path / "a", "--format", format_name)
     model.tensors = dict(reversed(model.tensors.items()))
     sharded = quantize(model.save(tmp_path / "sharded", shards=5), tmp_path / "b", "--format", format_name)
-    assert contents(sharded) == contents(single)
+    assert contents_but_card(sharded) == contents_but_card(single)
 
 
 def test_one_file_stands_for_its_model(tmp_path: Path) -> None:
@@ -122,7 +122,7 @@ def test_a_hub_caches_links_are_followed_and_not_passed_on(tmp_path: Path) -> No
         (snapshot / path.name).symlink_to(f"../../blobs/{blob}")
     output = quantize(snapshot, tmp_path / "a", "--format", "mlx")
     assert not any(path.is_symlink() for path in output.iterdir())
-    assert contents(output) == contents(quantize(plain, tmp_path / "b", "--format", "mlx"))
+    assert contents_but_card(output) == contents_but_card(quantize(plain, tmp_path / "b", "--format", "mlx"))
 
 
 def test_inspect_counts_what_is_stored(tmp_path: Path) -> None:

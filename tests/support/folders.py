@@ -23,5 +23,10 @@ def contents(folder: Path) -> dict[str, str]:
     return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
+def contents_but_card(folder: Path) -> dict[str, str]:
+    """For outputs of one model under two names, which the model card tells."""
+    return {name: digest for name, digest in contents(folder).items() if name != "README.md"}
+
+
 def looks_whole(folder: Path) -> bool:
     return any((folder / name).exists() for name in MANIFESTS)

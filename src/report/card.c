@@ -1,0 +1,190 @@
+#include "report/card.h"
+
+#include "base/quantity.h"
+#include "base/sizes.h"
+#include "report/card_frame.h"
+#include "report/groups.h"
+#include "report/plan.h"
+#include "rounding/search.h"
+
+#include <stdlib.h>
+
+/* ---- The rounding ---- */
+
+typedef enum treatment { NEAREST, SEARCH, WEIGHTED, TUNED, CARRIED, TREATMENTS } treatment;
+
+/* A rounding that lacks its data for a matrix falls back on the next simpler one. */
+static treatment treatment_of(const bm_making *making, const bm_item *item, int64_t slab) {
+    bm_method method = making->plan->wishes->method;
+    if (item->action == BM_REPACK)
+        return CARRIED;
+    if (making->placed && bm_placed_has(making->placed, item, slab))
+        return TUNED;
+    if (method == BM_NEAREST || !bm_search_covers(&item->encoding.grid))
+        return NEAREST;
+    bool weighted = method >= BM_WEIGHTED && making->statistics && !bm_item_has_other_inputs(item) &&
+                    bm_statistics_cover(making->statistics, &item->weight->module);
+    return weighted ? WEIGHTED : SEARCH;
+}
+
+void bm_describe_rounding(const bm_making *making, const char *quote, bm_text *out) {
+    static const char *const NAMES[] = {"nearest", "search", "weighted", "tuned"};
+    const bm_plan *plan = making->plan;
+    int64_t counts[TREATMENTS] = {0};
+    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
+        for (int64_t slab = 0; (item->action == BM_ROUND || item->action == BM_REPACK) && slab < item->slab_count;
+             slab++)
+            counts[treatment_of(making, item, slab)]++;
+    const char *separator = "";
+    for (int kind = CARRIED; kind-- > 0;) {
+        if (!counts[kind])
+            continue;
+        bm_text_format(out, "%s%s%s%s for %s %s", separator, quote, NAMES[kind], quote,
+                       bm_show_count(counts[kind]).text, counts[kind] == 1 ? "matrix" : "matrices");
+        separator = "; ";
+    }
+    if (counts[CARRIED])
+        bm_text_format(out, "%sthe source's own codes for %s %s", separator, bm_show_count(counts[CARRIED]).text,
+                       counts[CARRIED] == 1 ? "matrix" : "matrices");
+    else if (!*separator)
+        bm_text_append(out, "none: no matrix is quantized");
+}
+
+/* ---- The recipe ---- */
+
+static const bm_group *end_of(const bm_groups *groups) {
+    return groups->list.items + groups->list.count;
+}
+
+static bool same_row(const bm_group *a, const bm_group *b) {
+    return a->module->role == b->module->role && a->dropped == b->dropped &&
+           (a->dropped || bm_scheme_equal(a->scheme, b->scheme));
+}
+
+/* "0-3, 7", and clears `marks`, which has one more item than there are layers. */
+static void append_layers(bool *marks, int32_t layers, bm_text *out) {
+    const char *separator = "";
+    for (int32_t layer = 0; layer < layers; layer++) {
+        int32_t first = layer;
+        for (; marks[layer]; layer++)
+            marks[layer] = false;
+        if (layer == first)
+            continue;
+        bm_text_format(out, layer - first > 1 ? "%s%d-%d" : "%s%d", separator, first, layer - 1);
+        separator = ", ";
+    }
+}
+
+/* The row of `first` and of all like it, which it marks as listed. */
+static void append_row(const bm_groups *groups, const bm_group *first, bool *listed, bool *marks, bm_text *out) {
+    int64_t parameters = 0, bytes = 0;
+    for (const bm_group *group = first; group < end_of(groups); group++) {
+        if (!same_row(first, group))
+            continue;
+        listed[group - groups->list.items] = true;
+        parameters += group->parameters;
+        bytes += group->bytes;
+        if (group->layer >= 0)
+            marks[group->layer] = true;
+    }
+    bm_text_format(out, first->dropped ? "| %s | left out%.0s | " : "| %s | `%s` | ",
+                   BM_ROLE_NAMES[first->module->role], bm_scheme_show(first->scheme).text);
+    append_layers(marks, groups->source->layer_count, out);
+    bm_text_format(out, " | %s | %s | %.2f |\n", bm_show_count(parameters).text, bm_show_size(bytes).text,
+                   8.0 * (double)bytes / (double)bm_max(parameters, 1));
+}
+
+static bool append_recipe(const bm_plan *plan, bm_text *out, bm_error *err) {
+    bm_groups groups = {0};
+    bool *listed = NULL, *marks = NULL;
+    bool ok = bm_groups_of_plan(&groups, plan, err) &&
+              (listed = bm_arena_allocate(&groups.arena, groups.list.count, sizeof *listed, err)) &&
+              (marks = bm_arena_allocate(&groups.arena, (size_t)plan->source->layer_count + 1, sizeof *marks, err));
+    bm_text_append(out, "\n### Recipe\n\n| Role | Scheme | Layers | Parameters | Size | Bits a weight |\n"
+                        "|---|---|---|--:|--:|--:|\n");
+    for (bm_role role = 0; ok && role < BM_ROLE_COUNT; role++)
+        for (size_t i = 0; i < groups.list.count; i++)
+            if (groups.list.items[i].module->role == role && !listed[i])
+                append_row(&groups, &groups.list.items[i], listed, marks, out);
+    if (plan->fp8_kv_cache)
+        bm_text_append(out, "\nIt declares an FP8 KV cache.\n");
+    bm_groups_free(&groups);
+    return ok;
+}
+
+/* ---- The section ---- */
+
+/* Nothing in a code span is markup, if its fence is longer than any run of backticks within. */
+static void append_code(const char *text, bm_text *out) {
+    size_t fence = 1;
+    for (const char *at = text; *at; at++)
+        fence = (size_t)bm_max((int64_t)fence, (int64_t)strspn(at, "`") + 1);
+    bm_text_repeat(out, '`', fence);
+    bm_text_append(out, fence > 1 ? " " : "");
+    bm_text_append_printable(out, text);
+    bm_text_append(out, fence > 1 ? " " : "");
+    bm_text_repeat(out, '`', fence);
+}
+
+static void append_quality(const bm_json *quality, bm_text *out) {
+    if (!bm_json_get(quality, "kl")) {
+        bm_text_append(out, "not measured; `bitmill eval MODEL --source BASE --text FILE` measures it");
+        return;
+    }
+    bm_text_format(out, "KL divergence from the base model of %#.3g nats a token", bm_json_get_real(quality, "kl", 0));
+    if (bm_json_get(quality, "nearest_kl"))
+        bm_text_format(out, " (%#.3g with `nearest` rounding)", bm_json_get_real(quality, "nearest_kl", 0));
+    if (bm_json_get(quality, "top1"))
+        bm_text_format(out, ", the same likeliest token %.1f%% of the time",
+                       100 * bm_json_get_real(quality, "top1", 0));
+    if (bm_json_get(quality, "perplexity") && bm_json_get(quality, "source_perplexity"))
+        bm_text_format(out, ", perplexity %.2f against %.2f", bm_json_get_real(quality, "perplexity", 0),
+                       bm_json_get_real(quality, "source_perplexity", 0));
+    bm_text_format(out, "; measured on %s held-out tokens of the calibration text",
+                   bm_show_count(bm_json_get_integer(quality, "tokens", 0)).text);
+}
+
+static void append_facts(const bm_making *making, const char *base, bm_text *out) {
+    const bm_plan *plan = making->plan;
+    bm_text_append(out, "## About this checkpoint\n\n- **Base model:** ");
+    append_code(base, out);
+    if (plan->source->declaration) {
+        bm_text_append(out, ", itself quantized, as ");
+        append_code(plan->source->format, out);
+    }
+    bm_text_format(out, "\n- **Format:** `%s`, written by bitmill %s\n- **Rounding:** ", plan->format->name,
+                   BITMILL_VERSION);
+    bm_describe_rounding(making, "`", out);
+    bm_text_format(out, "\n- **Size:** %s (%s bytes) of weight files; %.3f bits per weight over %s parameters, ",
+                   bm_show_size(plan->file_bytes).text, bm_show_count(plan->file_bytes).text,
+                   8.0 * (double)plan->bytes / (double)bm_max(plan->parameters, 1),
+                   bm_show_count(plan->parameters).text);
+    bm_text_append(out, "scales included\n- **Quality:** ");
+    append_quality(making->quality, out);
+    bm_text_append(out, "\n");
+}
+
+static void append_loading(const bm_plan *plan, bm_text *out) {
+    bm_text_append(out, "\n### Loading\n\n");
+    if (!plan->format->load_command) {
+        bm_text_append(out, "No stock runtime loads this format. `bitmill convert` turns it into one that they do.\n");
+        return;
+    }
+    bm_text_append(out, "With this folder's path, or its name on a hub, for `MODEL`:\n\n```sh\n");
+    bm_append_load_command(plan, "MODEL", out);
+    bm_text_append(out, "\n```\n");
+}
+
+bool bm_card_compose(const bm_making *making, bm_observer *observer, bm_text *card, bm_error *err) {
+    const bm_plan *plan = making->plan;
+    bm_name base = bm_source_label(plan->source);
+    bm_text section = {0};
+    append_facts(making, base.text, &section);
+    bool ok = append_recipe(plan, &section, err);
+    append_loading(plan, &section);
+    ok = ok && bm_text_check(&section, err) &&
+         bm_card_frame(plan->source->store, base.text, bm_scheme_is_quantized(plan->base), section.data, observer, card,
+                       err);
+    bm_text_free(&section);
+    return ok;
+}

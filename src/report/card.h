@@ -1,0 +1,21 @@
+/* The output's README.md: the source's model card, with a section on this checkpoint above its text. */
+#pragma once
+
+#include "engine/statistics.h"
+#include "mill/placed.h"
+
+/* How a plan was carried out. Only `plan` is required. */
+typedef struct bm_making {
+    const bm_plan *plan;
+    const bm_statistics *statistics;
+    const bm_placed *placed;
+    const bm_json *quality; /* "kl" and "tokens", and perhaps more, on held-out calibration text */
+} bm_making;
+
+/* Appends the card, which depends on nothing but `making` and the source's card. Appends nothing, and warns, if that
+ * one is too large to hold. */
+bool bm_card_compose(const bm_making *making, bm_observer *observer, bm_text *card, bm_error *err);
+
+/* Appends what was really done to the matrices: "`weighted` for 210 matrices; `search` for 1". `quote` stands on both
+ * sides of each rounding's name. */
+void bm_describe_rounding(const bm_making *making, const char *quote, bm_text *out);

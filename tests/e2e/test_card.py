@@ -1,0 +1,119 @@
+"""The output's README.md, and the map of bits in the terminal."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from support.command import bitmill, bitmill_json, quantize
+from support.forward import lively_model, save_ids
+from support.models import make_model
+
+MATTER = "license: other\nbase_model:\n- old/one\n# why\n- old/two\ntags:\n  - a\n"
+TEXT = "\n# Mine\r\n\nSome é text.\n\n---\nlicense: not this\n---\n"
+CACHED = "hub/models--owner--name/snapshots/abc"
+SECTION = re.compile(r"<!-- bitmill: begin -->\n.*<!-- bitmill: end -->\n\n", re.DOTALL)
+
+
+def card_of(tmp_path: Path, old: bytes | None, *options: object, folder: str = "source") -> str:
+    source = make_model().save(tmp_path / folder)
+    if old is not None:
+        (source / "README.md").write_bytes(old)
+    output = quantize(source, tmp_path / "out", *(options or ("--format", "mlx")))
+    return (output / "README.md").read_bytes().decode(errors="surrogateescape")
+
+
+def test_the_card_keeps_the_sources_and_tells_what_was_done(tmp_path: Path) -> None:
+    old = f"---\n{MATTER}---\n{TEXT}"
+    card = card_of(tmp_path, old.encode(), "--format", "gptq", "--tp", 2, "--set", "*.1.mlp.*=int8-g128")
+    assert SECTION.sub("", card) == f"---\n{MATTER}---\n\n{TEXT}"
+    size = (tmp_path / "out/model.safetensors").stat().st_size
+    for fact in (
+        "**Base model:** `source`",
+        "`nearest` for 14 matrices",
+        f"({size:,} bytes)",
+        "**Quality:** not measured",
+        "| attention | `int4-g128` | 0-1 |",
+        "| mlp | `int4-g128` | 0 |",
+        "| mlp | `int8-g128` | 1 | 393,216 |",
+        "| head | `bf16` |",
+        "vllm serve MODEL --tensor-parallel-size 2",
+    ):
+        assert fact in card
+    assert str(tmp_path) not in card
+
+
+@pytest.mark.parametrize(
+    ("old", "rest"),
+    [
+        (f"---\n{MATTER}---\ntext", "---\nlicense: other\ntags:\n  - a\n{base}---\n\ntext"),
+        ("\ufeff---\r\nlicense: mit\r\n---\r\ntext", "---\nlicense: mit\r\n{base}---\n\ntext"),
+        ("text", "---\n{base}---\n\ntext"),
+        ("---\nnever closed", "---\n{base}---\n\n---\nnever closed"),
+        ("---\n---", "---\n{base}---\n\n"),
+        ("", "---\n{base}---\n\n"),
+        ('---\n{"license": "mit"}\n---\n', '---\n{"license": "mit"}\n---\n\n'),
+    ],
+)
+def test_a_hub_name_becomes_the_base_model(tmp_path: Path, old: str, rest: str) -> None:
+    card = card_of(tmp_path, old.encode(), folder=CACHED)
+    assert SECTION.sub("", card) == rest.replace("{base}", "base_model: owner/name\nbase_model_relation: quantized\n")
+
+
+@pytest.mark.parametrize(
+    ("old", "rest"), [(None, ""), ("é text".encode("utf-16"), "é text"), (b"caf\xe9 \0 x", "caf\udce9 \0 x")]
+)
+def test_a_card_in_any_encoding_or_none(tmp_path: Path, old: bytes | None, rest: str) -> None:
+    card = card_of(tmp_path, old)
+    assert SECTION.subn("", card) == (rest, 1)
+
+
+def test_a_huge_card_is_copied(tmp_path: Path) -> None:
+    old = "words " * 200_000
+    assert card_of(tmp_path, old.encode()) == old
+
+
+def test_a_name_stays_text(tmp_path: Path) -> None:
+    card = card_of(tmp_path, None, folder="`<img src=x>``\n# [a](b)")
+    assert "**Base model:** ``` `<img src=x>``\\x0a# [a](b) ```\n" in card
+
+
+def test_a_second_quantization_replaces_the_section(tmp_path: Path) -> None:
+    card_of(tmp_path, b"text", "--format", "gptq")
+    again = quantize(tmp_path / "out", tmp_path / "again", "--format", "compressed-tensors")
+    card = (again / "README.md").read_text()
+    assert card.count("## About this checkpoint") == 1
+    assert card.endswith("<!-- bitmill: end -->\n\ntext")
+    assert "`out`, itself quantized, as `gptq`" in card
+    assert "**Rounding:** the source's own codes for 14 matrices\n" in card
+
+
+def test_the_rounding_is_the_one_really_used(tmp_path: Path) -> None:
+    source = lively_model().save(tmp_path / "source")
+    save_ids(tmp_path / "text.jsonl", 4, 32)
+    text = ("--text", tmp_path / "text.jsonl", "--windows", 2, "--window", 32)
+    options = ("--format", "mlx", "--rounding", "weighted", "--set", "head=mxfp8", *text)
+    card = (quantize(source, tmp_path / "weighted", *options) / "README.md").read_text()
+    assert "**Rounding:** `weighted` for 14 matrices; `search` for 1 matrix; `nearest` for 1 matrix\n" in card
+
+    quality = bitmill_json("quantize", source, "-o", tmp_path / "tuned", "--format", "gptq", *text)["quality"]
+    card = (tmp_path / "tuned/README.md").read_text()
+    assert "**Rounding:** `tuned` for 14 matrices\n" in card
+    assert f"{quality['kl']:#.3g} nats a token" in card
+    assert f"{quality['tokens']} held-out tokens" in card
+
+
+def test_the_terminal_maps_a_plan_that_differs_by_layer(tmp_path: Path) -> None:
+    source = make_model("mixtral").save(tmp_path / "source")
+    by_role = ("--format", "mlx", "--set", "expert=affine3-g64")
+    assert "layer_bits" not in bitmill_json("plan", source, *by_role)
+    assert "\nlayer " not in bitmill("plan", source, *by_role).stdout
+    mixed = (*by_role, "--set", "*.1.self_attn.*=affine8-g32", "--set", "router=keep")
+    for words in (("plan", source), ("quantize", source, "-o", tmp_path / "out")):
+        lines = [line.split() for line in bitmill(*words, *mixed).stdout.splitlines()]
+        start = lines.index(["layer", "0"]) + 1
+        assert lines[start : start + 3] == [
+            ["attention", "48", "4.50-9.00"],
+            ["router", "FF", "16.00"],
+            ["expert", "33", "3.50"],
+        ]
