@@ -1,5 +1,4 @@
 /* Decodes the checkpoint and its source side by side, and judges each tensor's difference. */
-#include "check/difference.h"
 #include "check/steps.h"
 
 #include "base/sizes.h"
@@ -7,69 +6,6 @@
 
 #include <math.h>
 #include <stdlib.h>
-
-enum { WINDOW = 2 << 20 };
-
-/* One matrix, or any other tensor, that both have. */
-typedef struct pair {
-    const bm_weight *weight, *source;
-    int32_t index; /* in the model's stack */
-    bm_difference difference;
-} pair;
-
-typedef struct comparison {
-    bm_audit *audit;
-    BM_LIST(pair) pairs;
-    bm_comparer *comparers;
-    bool will_shift;
-} comparison;
-
-static bool run_pair(void *context, int64_t index, int worker, bm_error *err) {
-    const comparison *state = context;
-    pair *p = &state->pairs.items[index];
-    bm_matrix model = bm_weight_matrix(p->weight, p->index), source;
-    bm_counterpart(state->audit->original, p->weight, p->index, &source);
-    bm_scheme scheme = bm_weight_scheme(p->weight);
-    bool by_groups =
-        scheme.group && bm_matrix_is_direct(&model) && !p->weight->stored->reordered && model.cols % scheme.group == 0;
-    int64_t group = !bm_scheme_is_quantized(scheme) ? 0 : by_groups ? scheme.group : model.cols;
-    return bm_compare_matrices(&state->comparers[worker], &model, &source, group,
-                               state->will_shift && model.addend != 0, state->audit->machine->observer, &p->difference,
-                               err);
-}
-
-static bool is_readable(const bm_weight *weight) {
-    bm_dtype dtype = weight->stored->parts[0]->dtype;
-    return weight->stored->format ||
-           (weight->stored->parts[0]->bytes && (bm_dtype_is_plain_float(dtype) || dtype >= BM_BOOL));
-}
-
-static bool list_pairs(comparison *state, const bm_weight *weight, int64_t *elements, int64_t *bytes, bm_error *err) {
-    bm_audit *audit = state->audit;
-    for (int32_t index = 0; index < bm_max(weight->module.stack, 1); index++) {
-        bm_matrix source, model = bm_weight_matrix(weight, index);
-        const bm_weight *other = bm_counterpart(audit->original, weight, index, &source);
-        if (!other || !is_readable(other))
-            continue;
-        if (source.rows != model.rows || source.cols != model.cols) {
-            bm_report(&audit->findings, BM_TENSOR_ALTERED, BM_ERROR, weight->stored->parts[0]->name,
-                      "it is [%lld, %lld], and the source's "
-                      "is [%lld, %lld]",
-                      (long long)model.rows, (long long)model.cols, (long long)source.rows, (long long)source.cols);
-            return true;
-        }
-        pair *p = BM_PUSH(&state->pairs, err);
-        if (!p)
-            return false;
-        *p = (pair){.weight = weight, .source = other, .index = index};
-        *elements += model.rows * model.cols;
-        *bytes = bm_max(*bytes, bm_comparer_bytes(model.cols) + bm_reader_bytes(&model, WINDOW) +
-                                    bm_reader_bytes(&source, WINDOW));
-    }
-    return true;
-}
-
-/* ---- Judging ---- */
 
 /* Of plain rounding on a trained matrix. Error feedback doubles it at most, and outliers under wide scales do more. */
 static double usual_error(bm_scheme scheme) {
@@ -88,7 +24,7 @@ static bm_severity unless_rescaled(const bm_audit *audit) {
                                                                                                         : BM_ERROR;
 }
 
-static void judge_copy(bm_audit *audit, const pair *p) {
+static void judge_copy(bm_audit *audit, const bm_pair *p) {
     const bm_difference *d = &p->difference;
     const bm_module *module = &p->weight->module;
     const char *name = p->weight->stored->parts[0]->name;
@@ -117,7 +53,7 @@ static void judge_copy(bm_audit *audit, const pair *p) {
               (long long)d->unequal, d->count, (long long)d->first_unequal, relative_error(d));
 }
 
-static void judge_quantized(bm_audit *audit, const pair *p) {
+static void judge_quantized(bm_audit *audit, const bm_pair *p) {
     const bm_difference *d = &p->difference;
     const bm_stored *stored = p->weight->stored;
     bm_scheme scheme = stored->encoding.grid.scheme;
@@ -153,12 +89,11 @@ static void judge_quantized(bm_audit *audit, const pair *p) {
     }
 }
 
-static void judge(const comparison *state) {
-    bm_audit *audit = state->audit;
+static void judge(bm_audit *audit, const bm_pairs *pairs) {
     bm_difference whole = {0};
     audit->errors = bm_json_new_object();
-    for (size_t i = 0; i < state->pairs.count; i++) {
-        const pair *p = &state->pairs.items[i];
+    for (size_t i = 0; i < pairs->list.count; i++) {
+        const bm_pair *p = &pairs->list.items[i];
         if (!p->weight->stored->format) {
             judge_copy(audit, p);
             continue;
@@ -166,34 +101,26 @@ static void judge(const comparison *state) {
         judge_quantized(audit, p);
         whole.error_squares += p->difference.error_squares;
         whole.source_squares += p->difference.source_squares;
-        if (i + 1 == state->pairs.count || p[1].weight->stored != p->weight->stored) {
+        if (i + 1 == pairs->list.count || p[1].weight->stored != p->weight->stored) {
             bm_json_put_real(audit->errors, p->weight->stored->name, round(relative_error(&whole) * 1e6) / 1e6);
             whole = (bm_difference){0};
         }
     }
 }
 
-static bool run_all(comparison *state, int64_t bytes, bm_error *err) {
-    const bm_audit *audit = state->audit;
-    const bm_machine *machine = audit->machine;
-    if (!bm_machine_require(machine, bytes, "comparing this model with its source", err))
-        return false;
-    int workers = (int)bm_max(1, bm_min(bm_pool_size(machine->pool), bm_machine_room(machine) / bm_max(bytes, 1)));
-    bool ok = (state->comparers = bm_allocate_zeroed(workers, sizeof *state->comparers, err));
-    for (int i = 0; ok && i < workers; i++)
-        ok = (state->comparers[i].readers[0] = bm_reader_new(audit->model->store, machine->kernels, WINDOW, err)) &&
-             (state->comparers[i].readers[1] = bm_reader_new(audit->original->store, machine->kernels, WINDOW, err));
-    ok = ok && bm_pool_run_on(machine->pool, workers, (int64_t)state->pairs.count, run_pair, state, err);
-    for (int i = 0; state->comparers && i < workers; i++)
-        bm_comparer_free(&state->comparers[i]);
-    free(state->comparers);
+static bool list_pairs(bm_audit *audit, bm_pairs *pairs, const bm_weight *weight, bm_error *err) {
+    bm_matrix misfit;
+    bool ok = bm_pairs_add(pairs, weight, &misfit, err);
+    if (misfit.rows)
+        bm_report(&audit->findings, BM_TENSOR_ALTERED, BM_ERROR, weight->stored->parts[0]->name,
+                  "it is [%lld, %lld], and the source's is [%lld, %lld]", (long long)weight->matrix.rows,
+                  (long long)weight->matrix.cols, (long long)misfit.rows, (long long)misfit.cols);
     return ok;
 }
 
 bool bm_check_against(bm_audit *audit, bm_error *err) {
     const bm_source *model = audit->model;
-    comparison state = {.audit = audit, .will_shift = bm_mlx_will_shift(model)};
-    int64_t elements = 0, bytes = 0;
+    bm_pairs pairs = {.model = model, .source = audit->original, .will_shift = bm_mlx_will_shift(model)};
     bool ok = true, passed_over = false;
     for (size_t i = 0; ok && i < model->weights.count; i++) {
         const bm_weight *weight = &model->weights.items[i];
@@ -201,15 +128,13 @@ bool bm_check_against(bm_audit *audit, bm_error *err) {
         for (int piece = 0; piece < weight->matrix.piece_count; piece++)
             damaged |= bm_measured_of(audit, bm_matrix_origin(&weight->matrix.pieces[piece]))->damaged;
         passed_over |= damaged;
-        ok = damaged || !is_readable(weight) || list_pairs(&state, weight, &elements, &bytes, err);
+        ok = damaged || list_pairs(audit, &pairs, weight, err);
     }
     if (passed_over)
         bm_report_skipped(&audit->findings, "the comparison of tensors that hold unusable values", "see V2");
+    ok = ok && bm_pairs_compare(&pairs, audit->machine, err);
     if (ok)
-        bm_progress_start(audit->machine->observer, "comparing with the source", "weights", elements);
-    ok = ok && run_all(&state, bytes, err);
-    if (ok)
-        judge(&state);
-    free(state.pairs.items);
+        judge(audit, &pairs);
+    free(pairs.list.items);
     return ok;
 }

@@ -72,28 +72,6 @@ void bm_audit_free(bm_audit *audit) {
     free(audit->measured);
 }
 
-const bm_weight *bm_counterpart(const bm_source *other, const bm_weight *weight, int32_t index, bm_matrix *matrix) {
-    const bm_module *module = &weight->module;
-    int32_t expert = module->stack ? index : module->expert;
-    if (module->block && module->layer >= 0 && module->projection != BM_NO_PROJECTION)
-        return bm_source_expert(other, module->layer, expert, module->projection, !module->is_matrix, matrix);
-    const bm_weight *found = bm_source_find(other, bm_module_tensor(module).text);
-    if (found && module->block && found + 1 < other->weights.items + other->weights.count &&
-        found->module.projection != module->projection && found[1].stored == found->stored)
-        found++;                 /* the second half of a fused stack */
-    if (!found && module->block) /* a tower's experts, which one of the two stores one by one */
-        found =
-            bm_source_find(other, module->stack ? bm_name_of("%s.%d.%s.weight", module->block, index, module->leaf).text
-                                                : bm_name_of("%s.weight", module->stacked).text);
-    if (!found && module->is_matrix && (module->role == BM_ROLE_HEAD || module->role == BM_ROLE_EMBEDDING) &&
-        other->tied)
-        found = module->role == BM_ROLE_HEAD ? other->embedding : NULL;
-    if (!found || (found->module.stack && expert >= found->module.stack))
-        return NULL;
-    *matrix = bm_weight_matrix(found, found->module.stack ? expert : 0);
-    return found;
-}
-
 bool bm_check_output(const char *folder, const bm_names *family_files, bm_error *err) {
     bm_source *model = bm_source_open_with(folder, family_files, (bm_store_options){.tolerant = true}, NULL, err);
     bm_audit audit = {.model = model};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "check/check.h"
+#include "check/pairs.h"
 
 /* Of headers and configs. */
 bool bm_check_declared(bm_audit *audit, bm_error *err);   /* declared.c: C1 to C3, and X1's stale config */
@@ -36,9 +37,6 @@ static inline const bm_tensor *bm_stored_part(const bm_stored *stored, bm_conten
 static inline bm_severity bm_if_asked(const bm_audit *audit) {
     return audit->runtime ? BM_ERROR : BM_WARNING;
 }
-
-/* The weight in `other` that holds the matrix `index` of `weight`, however either stores experts; or NULL. */
-const bm_weight *bm_counterpart(const bm_source *other, const bm_weight *weight, int32_t index, bm_matrix *matrix);
 
 /* For each entry, the first one that must share its tensor scale: a fused set, or one expert's gate and up. The caller
  * frees it. */

@@ -1,0 +1,102 @@
+#include "check/pairs.h"
+
+#include "base/sizes.h"
+
+#include <stdlib.h>
+
+enum { WINDOW = 2 << 20 };
+
+const bm_weight *bm_counterpart(const bm_source *other, const bm_weight *weight, int32_t index, bm_matrix *matrix) {
+    const bm_module *module = &weight->module;
+    int32_t expert = module->stack ? index : module->expert;
+    if (module->block && module->layer >= 0 && module->projection != BM_NO_PROJECTION)
+        return bm_source_expert(other, module->layer, expert, module->projection, !module->is_matrix, matrix);
+    const bm_weight *found = bm_source_find(other, bm_module_tensor(module).text);
+    if (found && module->block && found + 1 < other->weights.items + other->weights.count &&
+        found->module.projection != module->projection && found[1].stored == found->stored)
+        found++;                 /* the second half of a fused stack */
+    if (!found && module->block) /* a tower's experts, which one of the two stores one by one */
+        found =
+            bm_source_find(other, module->stack ? bm_name_of("%s.%d.%s.weight", module->block, index, module->leaf).text
+                                                : bm_name_of("%s.weight", module->stacked).text);
+    if (!found && module->is_matrix && (module->role == BM_ROLE_HEAD || module->role == BM_ROLE_EMBEDDING) &&
+        other->tied)
+        found = module->role == BM_ROLE_HEAD ? other->embedding : NULL;
+    if (!found || (found->module.stack && expert >= found->module.stack))
+        return NULL;
+    *matrix = bm_weight_matrix(found, found->module.stack ? expert : 0);
+    return found;
+}
+
+static bool is_readable(const bm_weight *weight) {
+    bm_dtype dtype = weight->stored->parts[0]->dtype;
+    return weight->stored->format ||
+           (weight->stored->parts[0]->bytes && (bm_dtype_is_plain_float(dtype) || dtype >= BM_BOOL));
+}
+
+static int64_t worker_bytes(const bm_matrix *model, const bm_matrix *source) {
+    return bm_comparer_bytes(model->cols) + bm_reader_bytes(model, WINDOW) + bm_reader_bytes(source, WINDOW);
+}
+
+/* Some formats scatter a matrix's rows, which takes a window and a copy of it. */
+int64_t bm_pair_bytes(const bm_matrix *source) {
+    return worker_bytes(source, source) + 2 * (int64_t)WINDOW;
+}
+
+bool bm_pairs_add(bm_pairs *pairs, const bm_weight *weight, bm_matrix *misfit, bm_error *err) {
+    *misfit = (bm_matrix){0};
+    for (int32_t index = 0; is_readable(weight) && index < bm_max(weight->module.stack, 1); index++) {
+        bm_matrix source, model = bm_weight_matrix(weight, index);
+        const bm_weight *other = bm_counterpart(pairs->source, weight, index, &source);
+        if (!other || !is_readable(other))
+            continue;
+        if (source.rows != model.rows || source.cols != model.cols) {
+            *misfit = source;
+            return true;
+        }
+        bm_pair *pair = BM_PUSH(&pairs->list, err);
+        if (!pair)
+            return false;
+        *pair = (bm_pair){.weight = weight, .source = other, .index = index};
+        pairs->elements += model.rows * model.cols;
+        pairs->worker_bytes = bm_max(pairs->worker_bytes, worker_bytes(&model, &source));
+    }
+    return true;
+}
+
+typedef struct comparison {
+    bm_pairs *pairs;
+    bm_comparer *comparers; /* one for each worker */
+    bm_observer *observer;
+} comparison;
+
+static bool run_pair(void *context, int64_t index, int worker, bm_error *err) {
+    const comparison *state = context;
+    bm_pair *p = &state->pairs->list.items[index];
+    bm_matrix model = bm_weight_matrix(p->weight, p->index), source;
+    bm_counterpart(state->pairs->source, p->weight, p->index, &source);
+    bm_scheme scheme = bm_weight_scheme(p->weight);
+    bool by_groups =
+        scheme.group && bm_matrix_is_direct(&model) && !p->weight->stored->reordered && model.cols % scheme.group == 0;
+    int64_t group = !bm_scheme_is_quantized(scheme) ? 0 : by_groups ? scheme.group : model.cols;
+    return bm_compare_matrices(&state->comparers[worker], &model, &source, group,
+                               state->pairs->will_shift && model.addend != 0, state->observer, &p->difference, err);
+}
+
+bool bm_pairs_compare(bm_pairs *pairs, const bm_machine *machine, bm_error *err) {
+    int64_t bytes = bm_max(pairs->worker_bytes, 1);
+    if (!bm_machine_require(machine, bytes, "comparing this model with its source", err))
+        return false;
+    bm_progress_start(machine->observer, "comparing with the source", "weights", pairs->elements);
+    int workers = (int)bm_max(1, bm_min(bm_pool_size(machine->pool), bm_machine_room(machine) / bytes));
+    comparison state = {pairs, bm_allocate_zeroed(workers, sizeof(bm_comparer), err), machine->observer};
+    bool ok = state.comparers != NULL;
+    for (int i = 0; ok && i < workers; i++)
+        ok = (state.comparers[i].readers[0] = bm_reader_new(pairs->model->store, machine->kernels, WINDOW, err)) &&
+             (state.comparers[i].readers[1] = bm_reader_new(pairs->source->store, machine->kernels, WINDOW, err));
+    ok = ok && bm_pool_run_on(machine->pool, workers, (int64_t)pairs->list.count, run_pair, &state, err);
+    for (int i = 0; state.comparers && i < workers; i++)
+        bm_comparer_free(&state.comparers[i]);
+    free(state.comparers);
+    return ok;
+}
