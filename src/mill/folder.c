@@ -68,8 +68,8 @@ bool bm_folder_check_unused(const char *folder, bm_error *err) {
 
 static bool belongs_to_model(const char *name) {
     static const char *const GLOBS[] = {
-        "*" BM_PARTIAL, "*_config.json",           "tokenizer.*",       "*.tiktoken", "chat_template.*",    "vocab.*",
-        "merges.txt",   "special_tokens_map.json", "added_tokens.json", "*.model",    "optiq/metadata.json"};
+        ("*" BM_PARTIAL), "*_config.json",           "tokenizer.*",       "*.tiktoken", "chat_template.*",    "vocab.*",
+        "merges.txt",     "special_tokens_map.json", "added_tokens.json", "*.model",    "optiq/metadata.json"};
     for (size_t i = 0; i < BM_COUNT(GLOBS); i++)
         if (bm_glob_match(GLOBS[i], name))
             return true;

@@ -1,5 +1,6 @@
 """Commands on a model that is named on a hub."""
 
+import re
 import signal
 import subprocess
 import time
@@ -8,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from support.command import BITMILL, bitmill, bitmill_json, quantize
+from support.command import BITMILL, bitmill, bitmill_json, quantize, refusal
 from support.folders import contents, contents_but_card, looks_whole
+from support.forward import save_ids
 from support.hub import NAME, Answer, Hub, serving
-from support.models import make_model
+from support.models import make_model, save_hollow
 
 
 @pytest.fixture
@@ -55,6 +57,29 @@ def test_streaming_gives_the_local_output_for_one_reading(hub: Hub, tmp_path: Pa
     )
     assert hub.sent < 1.05 * weight_bytes(folder) + 120_000
     assert not hub.home.exists()
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("transposed", [False, True])
+def test_matrices_larger_than_the_read_ahead_are_fetched_once(hub: Hub, tmp_path: Path, transposed: bool) -> None:
+    module = "h.{}.mlp.c_fc.weight" if transposed else "model.layers.{}.mlp.up_proj.weight"
+    folder = save_hollow(tmp_path / "model", {module.format(n): (2048, 4096) for n in range(3)})
+    (folder / "config.json").write_text('{"model_type": "gpt2"}' if transposed else '{"model_type": "llama"}')
+    hub.publish(folder)
+    line = ("quantize", NAME, "--format", "awq", "--threads", 6, "-o", tmp_path / "out", "--memory")
+    cap = re.findall(r"pass --memory (\d+)MiB", refusal(*line, "16MiB", env=hub.environment()))[0]
+    assert (int(cap) > 40) == transposed
+    assert bitmill_json(*line, f"{cap}MiB", env=hub.environment())["peak_memory"] <= int(cap) << 20
+    assert hub.sent < 1.1 * weight_bytes(folder)
+
+
+def test_a_forward_pass_downloads_into_the_cache(hub: Hub, tmp_path: Path) -> None:
+    folder = publish(hub, "llama", shards=2)
+    save_ids(tmp_path / "text.jsonl", 16, 16)
+    text = ("--text", tmp_path / "text.jsonl", "--window", 16)
+    expected = bitmill_json("eval", folder, *text)["perplexity"]
+    assert bitmill_json("eval", NAME, *text, env=hub.environment())["perplexity"] == expected
+    assert contents(next(hub.home.glob("hub/*/snapshots/*"))) == contents(folder)
 
 
 @pytest.mark.parametrize("command", ["inspect", "plan --format mlx"])

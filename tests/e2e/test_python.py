@@ -12,6 +12,7 @@ import pytest
 
 from support.command import BITMILL, bitmill_json, quantize
 from support.folders import contents, looks_whole
+from support.forward import save_ids
 from support.hub import NAME, Answer, Hub, serving
 from support.models import make_model
 from support.places import ROOT
@@ -68,6 +69,15 @@ def test_functions_do_what_the_commands_do(model: Path, tmp_path: Path) -> None:
     planned = bitmill.plan(str(model), tmp_path / "plan.json", format="awq")
     assert bitmill.plan(model, recipe=tmp_path / "plan.json")["bytes"] == planned["bytes"]
     assert bitmill.inspect(model)["parameters"] == bitmill_json("inspect", model)["parameters"]
+
+
+def test_jobs_with_a_forward_pass(model: Path, tmp_path: Path) -> None:
+    text = tmp_path / "text.jsonl"
+    save_ids(text, 16, 16)
+    expected = bitmill_json("eval", model, "--text", text, "--window", 16)["perplexity"]
+    assert bitmill.evaluate(model, text=text, window=16)["perplexity"] == expected
+    result = bitmill.calibrate(model, tmp_path / "s.safetensors", text=text, windows=2, window=16, progress=id)
+    assert result["tokens"] == 32
 
 
 def test_failures_are_exceptions_of_their_kind(model: Path, tmp_path: Path) -> None:
