@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import TextIO
 
 from checks.stages import GROUPS, RELEASE, STAGES, Stage
 from checks.tree import ROOT
@@ -37,25 +38,33 @@ def describe(counts: Counter[str]) -> str:
     return f"{counts['passed']} passed, {counts['failed']} failed{skipped}"
 
 
+def execute(stage: Stage, log: TextIO) -> tuple[bool, float]:
+    """Whether every command succeeded, and their CPU seconds."""
+    variables, seconds = os.environ | stage.variables, 0.0
+    try:
+        for command in stage.commands():
+            process = subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            _, process.returncode, usage = os.wait4(process.pid, 0)
+            seconds += usage.ru_utime + usage.ru_stime
+            if process.returncode:
+                return False, seconds
+    except (OSError, subprocess.CalledProcessError) as error:
+        print(error, file=log)
+        return False, seconds
+    return True, seconds
+
+
 def run(stage: Stage) -> Counter[str]:
     started = time.monotonic()
     path = LOGS / f"{stage.name}.log"
     with path.open("w") as log:
-        try:
-            for command in stage.commands():
-                variables = os.environ | stage.variables
-                subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=True)
-            succeeded = True
-        except (OSError, subprocess.CalledProcessError) as error:
-            if isinstance(error, OSError):
-                print(error, file=log)
-            succeeded = False
+        succeeded, cpu_seconds = execute(stage, log)
     text = path.read_text(errors="replace")
     counts = count(text, succeeded)
     lines = [line for line in text.splitlines() if not NINJA_PROGRESS.match(line)]
     shown = [line for line in lines if line.lower().startswith("skipped")] if succeeded else lines[-SHOWN_LINES:]
     verdict = "ok" if succeeded else f"FAILED, see {path.relative_to(ROOT)}"
-    heading = f"{stage.name:<15}{time.monotonic() - started:5.0f} s  {verdict} ({describe(counts)})"
+    heading = f"{stage.name:<15}{time.monotonic() - started:5.0f} s,{cpu_seconds:4.0f} s of CPU  {verdict} ({describe(counts)})"
     print("\n    ".join([heading, *shown]), flush=True)
     return counts
 
@@ -80,7 +89,7 @@ def run_all(waiting: list[Stage], jobs: int) -> Counter[str]:
                 continue
             waiting.remove(stage)
             if any(results[name]["failed"] for name in stage.after):
-                print(f"{stage.name:<22}  FAILED: it needs {', '.join(stage.after)}", flush=True)
+                print(f"{stage.name:<36}  FAILED: it needs {', '.join(stage.after)}", flush=True)
                 results[stage.name] = Counter(failed=1)
             else:
                 running[pool.submit(run, stage)] = stage.name
