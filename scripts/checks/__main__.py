@@ -64,7 +64,8 @@ def run(stage: Stage) -> Counter[str]:
     lines = [line for line in text.splitlines() if not NINJA_PROGRESS.match(line)]
     shown = [line for line in lines if line.lower().startswith("skipped")] if succeeded else lines[-SHOWN_LINES:]
     verdict = "ok" if succeeded else f"FAILED, see {path.relative_to(ROOT)}"
-    heading = f"{stage.name:<15}{time.monotonic() - started:5.0f} s,{cpu_seconds:4.0f} s of CPU  {verdict} ({describe(counts)})"
+    times = f"{time.monotonic() - started:5.0f} s,{cpu_seconds:4.0f} s of CPU"
+    heading = f"{stage.name:<15}{times}  {verdict} ({describe(counts)})"
     print("\n    ".join([heading, *shown]), flush=True)
     return counts
 

@@ -20,7 +20,7 @@ def test_the_summary_gives_size_bits_and_how_to_load(tmp_path: Path, format_name
     plan = bitmill_json("plan", source, "--format", format_name)
     run = bitmill("quantize", source, "-o", output, "--format", format_name)
     assert f"{plan['file_bytes']:,} bytes" in run.stdout
-    assert float(re.findall(r"([\d.]+) bits per weight", run.stdout)[0]) == pytest.approx(plan["bits_per_weight"], abs=0.01)
+    assert f"{plan['bits_per_weight']:.3f} bits per weight" in run.stdout
     (command,) = (line for line in run.stdout.splitlines() if loader in line)
     assert str(output) in shlex.split(command[command.index(loader) :])
     assert "nearest" in run.stderr
