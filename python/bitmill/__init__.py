@@ -67,7 +67,7 @@ def quantize(model: PathLike, output: PathLike, *, progress: Progress | None = N
 def check(
     model: PathLike, output: PathLike | None = None, *, progress: Progress | None = None, **options: Option
 ) -> Result:
-    """Audits a checkpoint. Its faults are no Error: they are the result's "findings". With `fix`, mends into `output`."""
+    """Audits a checkpoint. Faults are no Error, but the result's "findings". With `fix`, mends into `output`."""
     return perform("check", [encode(model), None if output is None else encode(output)], progress, options)
 
 

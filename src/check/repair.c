@@ -39,6 +39,12 @@ static bool start(bm_mending *mending, bm_error *err) {
     if (cut->count || (lacks_shard && (!audit->original || audit->lost.count)))
         return bm_fail(err, BITMILL_ERROR_INPUT, "%s; --fix cannot make up for it",
                        cut->count ? cut->message : missing->message);
+    const bm_flaw *unused = &store->flaws[BM_FLAW_UNUSED_FILE], *absent = &store->flaws[BM_FLAW_MISSING_TENSOR];
+    if (absent->count && unused->count)
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s: no indexed shard holds %s, and %s is not indexed; move the index away if that file "
+                       "belongs to the model, and the file if it does not",
+                       store->path, absent->subject, unused->subject);
     for (size_t i = 0; i < store->tensors.count; i++) {
         bm_patch *patch = BM_PUSH(&mending->patches, err);
         if (!patch)

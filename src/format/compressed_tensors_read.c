@@ -191,7 +191,8 @@ static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
     if (target && class)
         return bm_ruling_by(target);
     const bm_clause *by_class = bm_clauses_named(&declaration->settings, class);
-    return (bm_ruling){.verdict = {.scheme = by_class ? by_class->scheme : bm_unquantized()},
+    return (bm_ruling){.verdict = {.scheme = by_class ? by_class->scheme : bm_unquantized(),
+                                   .entry = by_class && !bm_is_linear(module) ? by_class->key : NULL},
                        .doubtful = by_class && module->role == BM_ROLE_HEAD}; /* no linear layer to vLLM */
 }
 

@@ -1,7 +1,6 @@
 /* GPTQ's checkpoints: a general setting, and expressions in "dynamic" for the modules that differ. */
 #include "format/amend.h"
 
-#include <stdio.h>
 #include <strings.h>
 
 enum { WIDTHS = BM_WIDTH(2) | BM_WIDTH(3) | BM_WIDTH(4) | BM_WIDTH(8) };
@@ -128,21 +127,13 @@ static void put_setting(bm_json *setting, bm_scheme scheme) {
     bm_json_put_boolean(setting, "sym", scheme.kind == BM_INT);
 }
 
-/* What follows the layer's number: "self_attn.q_proj". NULL outside the layers. */
-static const char *leaf_of(const bm_entry *entry) {
-    char number[16];
-    snprintf(number, sizeof number, ".%d.", entry->module->layer);
-    const char *found = strstr(entry->name, number);
-    return found ? found + strlen(number) : NULL;
-}
-
 /* transformers reads no exclusion but this list of what is quantized in every layer. */
 static void put_leaves(const bm_contents *contents, bm_json *manifest) {
     bm_json *leaves = bm_json_new_object();
     bool needed = bm_json_get(manifest, LEAVES);
     for (size_t i = 0; i < contents->entry_count; i++) {
         const bm_entry *entry = &contents->entries[i];
-        const char *leaf = leaf_of(entry);
+        const char *leaf = bm_name_in_layer(entry);
         if (bm_scheme_is_packed(entry->scheme))
             bm_json_put_null(leaves, leaf ? leaf : entry->name);
         else

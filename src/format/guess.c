@@ -13,17 +13,34 @@ static bool is_kind(const bm_recognition *state, const char *kind) {
     return state->declaration && bm_equal(state->declaration->facts.kind, kind);
 }
 
-/* What is declared for a linear layer of the item's name; the general setting where that is nothing quantized. */
+/* Roles are not known yet, but manifests may know a module by its class, its block or its usual fused name. */
+static void guess_module(const char *name, bm_module *module, bm_name *unit) {
+    const char *leaf = bm_after_last(name, '.'), *experts = strstr(name, ".experts.");
+    bool embedding = strstr(leaf, "embed") == leaf || bm_has_word("word_embeddings tok_embeddings wte wpe", leaf);
+    *module = (bm_module){.name = name,
+                          .suffix = ".weight",
+                          .role = embedding ? BM_ROLE_EMBEDDING : BM_ROLE_MLP,
+                          .is_matrix = true,
+                          .is_linear = !embedding,
+                          .mlx_paths = {name}};
+    const char *end = experts ? experts + 1 : leaf, *ending = experts ? "experts" : NULL;
+    if (!experts && bm_has_word("q_proj k_proj v_proj gate_proj up_proj", leaf))
+        ending = leaf[1] == '_' ? "qkv_proj" : "gate_up_proj";
+    if (!ending)
+        return;
+    memcpy(unit->text, name, (size_t)(end - name));
+    memcpy(unit->text + (end - name), ending, strlen(ending) + 1);
+    module->fused = unit->text;
+    module->block = experts ? unit->text : NULL;
+}
+
+/* What is declared for the item; the general setting where that is nothing quantized. */
 static bm_scheme declared(const bm_recognition *state) {
     if (!state->declaration)
         return (bm_scheme){0};
-    const char *name = state->item->name;
-    bm_module module = {.name = name,
-                        .suffix = ".weight",
-                        .role = BM_ROLE_MLP,
-                        .is_matrix = true,
-                        .is_linear = true,
-                        .mlx_paths = {name}};
+    bm_module module;
+    bm_name unit;
+    guess_module(state->item->name, &module, &unit);
     bm_scheme scheme = state->declaration->dialect->resolve(state->declaration, &module).verdict.scheme;
     return bm_scheme_is_quantized(scheme) ? scheme : state->declaration->facts.base;
 }
@@ -57,7 +74,7 @@ static bool guess_qweight(bm_recognition *state) {
     if (!awq && !is_kind(state, "gptq") && !is_kind(state, "autoround"))
         return bm_fault(state,
                         "has GPTQ's layout, but no GPTQ or AutoRound config says how its zero points are stored");
-    bm_scheme hint = declared(state);
+    bm_scheme hint = state->declared;
     bool fits = bm_scheme_is_integer(hint) && bm_ceil_div(rows * hint.bits, 32) == zeros->shape[1];
     int64_t bits = awq ? 4 : fits ? hint.bits : zeros->shape[1] * 32 / rows;
     if (bits < 2 || bits > 8 || (!awq && codes->shape[0] * 32 % bits))
@@ -104,7 +121,7 @@ static bm_scheme infer_affine(const bm_recognition *state, int64_t group_bits, i
 static bool guess_mlx(bm_recognition *state) {
     const bm_tensor *scales = state->beside[BM_HAS_SCALES];
     int64_t groups = last_size(scales), group_bits = last_size(state->codes) * 32 / groups;
-    bm_scheme scheme = declared(state);
+    bm_scheme scheme = state->declared;
     if (scales->dtype == BM_U8)
         scheme = bm_scheme_named(group_bits == 64 ? "nvfp4" : group_bits == 128 ? "mxfp4" : "mxfp8");
     else if (scheme.kind != BM_AFFINE || scheme.bits * scheme.group != group_bits)
@@ -147,7 +164,7 @@ static int64_t read_width(bm_recognition *state, bm_known_width like) {
 
 static bool guess_packed_integers(bm_recognition *state) {
     const bm_tensor *scales = state->beside[BM_HAS_WEIGHT_SCALE];
-    bm_scheme hint = declared(state);
+    bm_scheme hint = state->declared;
     int64_t words = last_size(state->codes), groups = scales->rank < 2 ? 1 : last_size(scales);
     int64_t cols = read_width(state, (bm_known_width){state->item->rows, words, groups, hint.bits, 0});
     if (!cols && bm_scheme_is_integer(hint))
@@ -172,7 +189,7 @@ static bool guess_packed_integers(bm_recognition *state) {
 
 /* A stored input scale makes activations static; only the config tells dynamic ones from none. */
 static bm_scheme with_activations(const bm_recognition *state, const char *name) {
-    bm_scheme scheme = bm_scheme_named(name), hint = declared(state);
+    bm_scheme scheme = bm_scheme_named(name), hint = state->declared;
     if (state->beside[BM_HAS_INPUT_SCALE] || state->beside[BM_HAS_INPUT_GLOBAL_SCALE])
         scheme.activations = BM_ACTIVATIONS_STATIC;
     else if (hint.kind == scheme.kind && hint.activations != BM_ACTIVATIONS_STATIC)
@@ -209,7 +226,7 @@ static bm_scheme fp8_scheme(const bm_recognition *state, const bm_tensor *scales
     int64_t down = bm_max(count / across, 1);
     if (bm_dtype_bits(scales->dtype) == 8 && down == rows && across * 32 == cols)
         return with_activations(state, "mxfp8");
-    bm_scheme scheme = with_activations(state, "fp8-block"), hint = declared(state);
+    bm_scheme scheme = with_activations(state, "fp8-block"), hint = state->declared;
     bool as_declared = hint.kind == BM_FP8 && hint.group && bm_scheme_groups(hint, cols) == across &&
                        bm_ceil_div(rows, hint.block_rows) == down;
     if (as_declared || scales->rank == 4 || across > 1 || (down != 1 && down != rows)) {
@@ -254,14 +271,14 @@ static bool guess_bytes(bm_recognition *state) {
                       bm_layout_release(bm_scheme_named("mxfp4"), own ? ".scale" : ".weight_scale", BM_F8_E8M0),
                       bytes * 2);
     if (own) {
-        bm_scheme scheme = bm_scheme_integer(BM_UINT, 4, group_for(bytes * 2, last_size(scales), declared(state)));
+        bm_scheme scheme = bm_scheme_integer(BM_UINT, 4, group_for(bytes * 2, last_size(scales), state->declared));
         return settle(state, "int4-map", bm_layout_int4_map(scheme), bytes * 2);
     }
     if (state->codes->dtype != BM_I8)
         return bm_fault(state, "holds unsigned bytes with float scales, a layout that bitmill cannot read");
     bm_scheme scheme = with_activations(state, bm_tensor_elements(scales) == 1 ? "int8-tensor" : "int8-channel");
     bool weights_only = scheme.activations == BM_ACTIVATIONS_FLOAT;
-    scheme.group = group_for(bytes, scales->rank < 2 ? 1 : last_size(scales), declared(state));
+    scheme.group = group_for(bytes, scales->rank < 2 ? 1 : last_size(scales), state->declared);
     scheme.activations = weights_only ? BM_ACTIVATIONS_DYNAMIC : scheme.activations;
     return settle(state, "compressed-tensors", bm_layout_compressed_tensors(scheme, BM_BF16), bytes);
 }
@@ -280,6 +297,7 @@ static bool guess_blocks(bm_recognition *state, const char *suffix) {
 bool bm_guess_layout(bm_recognition *state) {
     const bm_tensor *codes = state->codes;
     const char *suffix = codes->name + strlen(state->item->name);
+    state->declared = declared(state);
     if (bm_equal(suffix, ".qweight"))
         return guess_qweight(state);
     if (bm_ends_with(suffix, "blocks"))

@@ -40,6 +40,7 @@ typedef struct bm_recognition {
 
     /* The module at hand. */
     bm_stored *item;
+    bm_scheme declared; /* a hint, which counts where it fits the shapes */
     const bm_tensor *codes, *beside[BM_COMPANION_COUNT];
 } bm_recognition;
 

@@ -7,6 +7,7 @@ enum {
     TENSORS_DECIDE = 2,    /* without a list of modules, what is stored in float stays so */
     HEAD_BY_NAME = 4,      /* the class "Linear" does not cover the head */
     EXPERTS_BY_PARENT = 8, /* experts without a key take the first one of their block's parent */
+    GENERAL_ONLY = 16,     /* overrides and exclusions are not read at all */
     BY_FUSED_NAME = BM_NO_MEMBERS | BM_NO_SINGLE_EXPERTS | BM_IN_FILE_ORDER,
 };
 
@@ -24,6 +25,7 @@ static const struct reading {
     {"sglang", &BM_DIALECT_MODELOPT, BM_WHOLE_SEGMENTS | BM_NO_SINGLE_EXPERTS, BM_NO_SINGLE_EXPERTS, 0},
     {"vllm", &BM_DIALECT_GPTQ, BY_FUSED_NAME, BY_FUSED_NAME, TENSORS_DECIDE},
     {"sglang", &BM_DIALECT_GPTQ, BY_FUSED_NAME, BY_FUSED_NAME, 0},
+    {"transformers", &BM_DIALECT_GPTQ, 0, 0, GENERAL_ONLY},
     {"vllm", &BM_DIALECT_AWQ, BM_NO_SINGLE_EXPERTS, 0, ALL_LINEARS | TENSORS_DECIDE},
     {"sglang", &BM_DIALECT_AWQ, BM_NO_SINGLE_EXPERTS, 0, ALL_LINEARS},
     {"vllm", &BM_DIALECT_AUTOROUND, 0, BM_LITERAL_ENDINGS | BM_NO_SINGLE_EXPERTS, ALL_LINEARS},
@@ -49,6 +51,8 @@ static bm_ruling by_parent(bm_declaration *declaration, const char *block, bm_ru
 bm_ruling bm_resolve_as(bm_declaration *declaration, const bm_runtime *runtime, const bm_entry *entry) {
     const struct reading *reading = reading_of(declaration, runtime);
     const bm_module *module = entry->module;
+    if (reading->traits & GENERAL_ONLY)
+        return bm_ruling_in_blocks(declaration, module);
     declaration->exclusions.habits = reading->exclusions;
     declaration->settings.habits = reading->settings;
     bm_ruling ruling = bm_resolve_entry(declaration, entry);

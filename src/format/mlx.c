@@ -64,8 +64,7 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
 
 bm_ruling bm_mlx_resolve(bm_declaration *declaration, const bm_module *module) {
     /* Older checkpoints have the published name where mlx-lm now splits or renames. */
-    const char *names[] = {module->mlx_paths[0], module->mlx_paths[1],
-                           bm_equal(module->name, module->mlx_paths[0]) || module->block ? NULL : module->name};
+    const char *names[] = {module->mlx_paths[0], module->mlx_paths[1], module->block ? NULL : module->name};
     bm_clause *found = NULL;
     for (size_t i = 0; i < BM_COUNT(names); i++) {
         bm_clause *clause = bm_clauses_named(&declaration->settings, names[i]);

@@ -257,7 +257,7 @@ static bool advise_scheme(trial t, bm_scheme from, bm_text *advice) {
     int bits = from.bits <= 4 ? 4 : 8;
     for (int attempt = 0; attempt < 7; attempt++) {
         int group = from.group && bm_scheme_is_integer(from) ? from.group : 128;
-        group = attempt ? (int)bm_min(group, 128 >> (attempt - 1) % 3) : group;
+        group = attempt ? (int)bm_min(bm_max(group, 32), 128 >> (attempt - 1) % 3) : group;
         bm_kind kind = attempt > 3 || !bm_scheme_is_integer(from) ? BM_INT : from.kind;
         bm_scheme wish = attempt ? bm_scheme_integer(kind, bits, group) : from;
         for (size_t i = 0; i < BM_COUNT(formats); i++) {
@@ -310,7 +310,14 @@ static bool loads_alike(bm_scheme a, bm_scheme b) {
     return bm_scheme_is_packed(a) ? bm_scheme_is_packed(b) && bm_scheme_declared_alike(a, b) : !bm_scheme_is_packed(b);
 }
 
+/* With GPTQ, transformers reads one scheme and one list of the modules that have it in every layer. */
+static bool reads_one_setting(const trial *t) {
+    return !t->runtime->fuses_units && t->format == &BM_FORMAT_GPTQ;
+}
+
 static const char *unit_of(const trial *t, const bm_entry *entry) {
+    if (reads_one_setting(t))
+        return bm_name_in_layer(entry);
     if (t->runtime->joins_experts && t->format == t->runtime->format)
         return entry->module->block && bm_scheme_is_packed(entry->scheme) ? "the model's experts" : NULL;
     return !t->runtime->fuses_units ? NULL : entry->module->block ? entry->module->block : entry->module->fused;
@@ -318,7 +325,10 @@ static const char *unit_of(const trial *t, const bm_entry *entry) {
 
 static bool units_agree(const trial *t, bm_error *err) {
     bm_map units = {0};
-    bool ok = true;
+    bool ok = !reads_one_setting(t) || bm_is_uniform(t->contents, bm_main_scheme(t->contents)) ||
+              bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                      "%s reads one scheme for a whole model in gptq; this would load: --format autoround",
+                      t->runtime->release);
     for (size_t i = 0; ok && i < t->contents->entry_count; i++) {
         const bm_entry *entry = &t->contents->entries[i];
         const char *unit = unit_of(t, entry);
@@ -327,11 +337,11 @@ static bool units_agree(const trial *t, bm_error *err) {
         if (unit && first < 0)
             ok = bm_map_put(&units, unit, (int64_t)i, err);
         else if (!loads_alike(entry->scheme, other->scheme))
-            ok = bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
-                         "%s is %s and %s is %s, but %s needs one scheme for %s; give "
-                         "them the same with --set",
-                         other->name, bm_scheme_show(other->scheme).text, entry->name,
-                         bm_scheme_show(entry->scheme).text, t->runtime->release, unit);
+            ok =
+                bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s is %s and %s is %s, but %s needs one scheme for %s; %s",
+                        other->name, bm_scheme_show(other->scheme).text, entry->name,
+                        bm_scheme_show(entry->scheme).text, t->runtime->release, unit,
+                        reads_one_setting(t) ? "this would load: --format autoround" : "give them the same with --set");
     }
     bm_map_free(&units);
     return ok;

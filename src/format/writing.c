@@ -104,6 +104,13 @@ bool bm_has_packed_head(const bm_contents *contents) {
     return false;
 }
 
+const char *bm_name_in_layer(const bm_entry *entry) {
+    char number[16];
+    snprintf(number, sizeof number, ".%d.", entry->module->layer);
+    const char *found = strstr(entry->name, number);
+    return found ? found + strlen(number) : NULL;
+}
+
 void bm_exclude_tied_head(const bm_contents *contents, bm_json *exclusions) {
     for (size_t i = 0; i < contents->entry_count; i++)
         if (contents->entries[i].module->role == BM_ROLE_HEAD)

@@ -43,6 +43,9 @@ bm_scheme bm_main_scheme(const bm_contents *contents);
 bool bm_is_uniform(const bm_contents *contents, bm_scheme scheme);
 bool bm_has_packed_head(const bm_contents *contents);
 
+/* What follows the layer's number: "self_attn.q_proj". NULL outside the decoder's layers. */
+const char *bm_name_in_layer(const bm_entry *entry);
+
 /* A tied head has no entry, yet loaders build it as a linear layer: adds it to a list of exclusions that lacks it. */
 void bm_exclude_tied_head(const bm_contents *contents, bm_json *exclusions);
 

@@ -88,8 +88,9 @@ static bool run(bm_call *call, bm_error *err) {
               bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
               bm_planning_plan(&planning, call, err) && bm_report_plan(planning.plan, call->result, err) &&
               (planning.wishes.method == BM_TUNED ? write_tuned : write_out)(planning.plan, call, err);
+    size_t tensors = ok ? planning.plan->tensors.count : 0;
     bm_planning_free(&planning);
-    return ok;
+    return ok && bm_writing_check(call, tensors, err);
 }
 
 bitmill_status bitmill_quantize(bitmill_job *job, const char *model, const char *output) {

@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "check/check.h"
 #include "mill/digest.h"
 #include "mill/papers.h"
 #include "report/plan.h"
@@ -123,4 +124,14 @@ void bm_writing_end(bm_writing *writing, bm_error *failure) {
     }
     bm_output_close(writing->output, hopeless);
     writing->output = NULL;
+}
+
+bool bm_writing_check(const bm_call *call, size_t tensors, bm_error *err) {
+    enum { BYTES_PER_TENSOR = 1536 };
+    bool fits = (int64_t)tensors * BYTES_PER_TENSOR <= bm_machine_room(&call->machine);
+    bool complete = bm_json_get_boolean(call->result, "complete", false);
+    if (complete && !fits)
+        bm_note(call->machine.observer, "the output was not checked, for want of memory; `bitmill check` does it");
+    bm_json_put_boolean(call->result, "checked", complete && fits);
+    return !complete || !fits || bm_check_output(call->output, &call->options->families, err);
 }

@@ -145,14 +145,21 @@ static bool round_rows(bm_worker *worker, const bm_piece *piece, int64_t first, 
             fail_too_large(worker, piece, "scales in ", tile->grid->scale_type, err));
 }
 
-static float tensor_factor(const bm_tile *tile) {
-    return bm_grid_step(tile->grid, 1, tile->tensor_scale);
+/* Between a stored tensor scale and a number that grows with its factor. A divisor is mirrored in its bits, which
+ * unlike a reciprocal can be undone exactly. */
+static float mirror_if_divisor(const bm_grid *grid, float scale) {
+    uint32_t bits;
+    memcpy(&bits, &scale, sizeof bits);
+    bits = grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES ? 0x7f800000U - bits : bits;
+    memcpy(&scale, &bits, sizeof bits);
+    return scale;
 }
 
 /* Puts rows under a larger tensor scale than their own, because runtimes take only one for a fused unit. */
-static void share_tensor_scale(const bm_kernels *kernels, bm_tile *tile, float factor) {
+static void share_tensor_scale(const bm_kernels *kernels, bm_tile *tile, float shared) {
     size_t count = (size_t)(tile->rows * tile->groups);
-    float ratio = tensor_factor(tile) / factor;
+    float ratio = bm_grid_step(tile->grid, 1, tile->tensor_scale) / bm_grid_step(tile->grid, 1, shared);
+    tile->tensor_scale = shared;
     for (size_t i = 0; i < count; i++)
         tile->scales[i] *= ratio;
     kernels->narrow[tile->grid->scale_type](tile->scales, tile->scratch, count);
@@ -176,11 +183,8 @@ static bool repack_rows(bm_worker *worker, const bm_piece *piece, int64_t first,
     const bm_grid *grid = &piece->item->encoding.grid;
     if (!read_codes(worker, piece, first, tile, err))
         return false;
-    if (tile->grid->tensor_scale) {
-        if (tensor_factor(tile) != measure)
-            share_tensor_scale(worker->kernels, tile, measure);
-        tile->tensor_scale = tile->grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES ? 1 / measure : measure;
-    }
+    if (tile->grid->tensor_scale && tile->tensor_scale != mirror_if_divisor(tile->grid, measure))
+        share_tensor_scale(worker->kernels, tile, mirror_if_divisor(tile->grid, measure));
     if (bm_tile_regrid(worker->kernels, tile, grid))
         return true;
     if (!bm_scheme_is_integer(grid->scheme) || grid->scheme.block_rows != 1)
@@ -342,7 +346,7 @@ bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, float *measure, 
         bm_tile tile = bm_tile_at(worker->buffers[BM_TILE_BUFFER].data, &piece->item->encoding.grid, 1, slab->cols);
         if (!read_codes(worker, piece, piece->first, &tile, err))
             return false;
-        *measure = fmaxf(*measure, tensor_factor(&tile));
+        *measure = fmaxf(*measure, mirror_if_divisor(tile.grid, tile.tensor_scale));
         return true;
     }
     for (int64_t row = 0; row < piece->count; row += piece->cuts.tile)

@@ -52,7 +52,8 @@ typedef struct bm_piece {
 /* Whether the item cannot be written until it, and all that share its tensor scale, have been measured. */
 bool bm_item_needs_measure(const bm_item *item);
 
-/* Raises `measure` to the piece's: its largest magnitude, or where codes pass through, its tensor scale as a factor. */
+/* Raises `measure` to the piece's: its largest magnitude, or where codes pass through, a number that grows with
+ * its tensor scale. */
 bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, float *measure, bm_error *err);
 
 /* `measure` is the largest of all that share the item's tensor scale. */

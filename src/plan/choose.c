@@ -73,6 +73,9 @@ static void follow_example(const bm_source *example, const bm_module *module, bm
     if (bm_scheme_is_quantized(stored) ? !bm_scheme_same_values(stored, verdict->scheme)
                                        : bm_scheme_is_quantized(verdict->scheme))
         *verdict = (bm_verdict){.scheme = stored, .entry = twin->module.name};
+    verdict->scheme.f32_scales |= bm_scheme_is_integer(stored) && twin->stored->encoding.grid.scale_type == BM_F32 &&
+                                  example->dtype != BM_F32 &&
+                                  bm_has_word("mlx compressed-tensors", twin->stored->format);
 }
 
 static void choose_by_recipe(bm_plan *plan, const bm_weight *weight, bm_choice *choice, carried *log) {

@@ -106,6 +106,24 @@ static bool is_stale(const bm_index *index, const bm_place *place) {
     return has_any(place, is_model_shard);
 }
 
+/* A checker also reads a shard of the same series that the index forgets, so that its tensors do not pass for lost. */
+static bool add_forgotten(const bm_place *place, bm_names *names, bm_error *err) {
+    numbering series, n;
+    size_t indexed = names->count;
+    if (!indexed || !parse_numbering(names->items[0], &series))
+        return true;
+    for (size_t i = 0; i < place->names.count; i++) {
+        const char *name = place->names.items[i];
+        bool wanted = parse_numbering(name, &n) && n.stem == series.stem && bm_equal(n.tail, series.tail) &&
+                      strncmp(name, names->items[0], (size_t)n.stem) == 0;
+        for (size_t j = 0; wanted && j < indexed; j++)
+            wanted = !bm_equal(name, names->items[j]);
+        if (wanted && !push_name(names, name, err))
+            return false;
+    }
+    return true;
+}
+
 static bool read_indexed(const bm_opening *opening, bm_index *index, bm_error *err) {
     const bm_place *place = &opening->store->place;
     if (is_stale(index, place))
@@ -124,6 +142,7 @@ static bool read_indexed(const bm_opening *opening, bm_index *index, bm_error *e
                                  "%s: the shard %.300s is missing, which should hold tensor %.512s; download it again",
                                  index->input.path, name, bm_index_example(index, name));
     }
+    ok = ok && (!opening->tolerant || add_forgotten(place, &names, err));
     return read_chosen(opening, ok, &names, err) && bm_index_compare(index, opening, err);
 }
 

@@ -1,0 +1,161 @@
+"""`check` finds each planted fault and nothing in a sound checkpoint; `--fix` mends what it says that it does."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+
+from support.command import bitmill, bitmill_json, quantize, refusal
+from support.decoding import decode_folder
+from support.editing import edit_json, edit_tensors, release_in_fp8
+from support.faults import DOWN, EXPERT, FAULTS, NORM
+from support.folders import contents
+from support.models import HIDDEN, make_model
+from support.tensors import Tensor, read_folder, relative_error
+
+
+def having(severity: str, result: dict[str, Any], key: str = "findings") -> list[dict[str, Any]]:
+    return [finding for finding in result[key] if finding["severity"] == severity]
+
+
+def kinds(severity: str, result: dict[str, Any]) -> set[str]:
+    return {finding["kind"] for finding in having(severity, result)}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_found_and_mended(tmp_path: Path, name: str) -> None:
+    fault = FAULTS[name]
+    source, sound, faulty = fault.make(tmp_path)
+    assert bitmill_json("check", sound, "--source", source)["errors"] == 0
+    errors = having("error", bitmill_json("check", faulty, *fault.arguments(source), status=1))
+    assert any(error["kind"] == fault.kind and fault.tensor in error["tensor"] for error in errors), errors
+    assert all(error["message"] and error["consequence"] and error["fix"] for error in errors)
+    if not fault.mends:
+        return
+    before, mended = contents(faulty), tmp_path / "mended"
+    result = bitmill_json("check", faulty, *fault.arguments(source), "--fix", "-o", mended)
+    assert contents(faulty) == before
+    assert result["repairs"] and not having("error", result, "remaining")
+    assert all(repair["exact"] for repair in result["repairs"]) == (fault.mends == "exact")
+    assert bitmill_json("check", mended, "--source", source)["errors"] == 0
+    assert read_folder(mended).keys() == read_folder(sound).keys()
+    found = decode_folder(mended)
+    for tensor, expected in decode_folder(sound).items():
+        assert relative_error(found[tensor], expected) <= (0 if fault.mends == "exact" else 0.06), tensor
+
+
+def test_one_bad_scale_among_many_is_named(tmp_path: Path) -> None:
+    out = quantize(make_model("qwen3_moe").save(tmp_path / "source"), tmp_path / "out", "--format", "modelopt")
+    with edit_tensors(out) as tensors:
+        assert sum(tensor.raw.size for name, tensor in tensors.items() if name.endswith(".weight_scale")) > 100_000
+        tensors[f"{EXPERT}.weight_scale"].raw.reshape(-1)[4321] = 0x7F
+    (error,) = having("error", bitmill_json("check", out, status=1))
+    assert (error["tensor"], error["count"]) == (f"{EXPERT}.weight_scale", 1) and "element 4321 is NaN" in error[
+        "message"
+    ]
+    text = bitmill("check", out, status=1).stdout
+    assert all(part in text for part in (f"error V2: {EXPERT}", "Consequence:", "Fix:", "Not checked:"))
+    quick = bitmill_json("check", out, "--headers")
+    assert any("V2" in row["check"] for row in quick["skipped"])
+
+
+def test_repeats_are_one_finding_and_working_ranks_are_listed(tmp_path: Path) -> None:
+    result = bitmill_json("check", FAULTS["zeros"].make(tmp_path)[2], status=1)
+    assert [error["count"] for error in having("error", result)] == [14]
+    assert result["working_tp"] == [1, 2]
+
+
+def test_each_tensors_error_is_measured(tmp_path: Path) -> None:
+    model = make_model()
+    source = model.save(tmp_path / "source")
+    out = quantize(source, tmp_path / "out", "--format", "gptq")
+    errors = bitmill_json("check", out, "--source", source)["relative_errors"]
+    expected = relative_error(decode_folder(out)[f"{DOWN}.weight"], model.tensors[f"{DOWN}.weight"].values)
+    assert len(errors) == 14 and errors[DOWN] == pytest.approx(expected, abs=1e-5)
+
+
+def test_what_only_some_runtime_minds_is_a_warning_until_it_is_named(tmp_path: Path) -> None:
+    for name in ("too narrow", "no kernel", "router", "activation order"):
+        result = bitmill_json("check", FAULTS[name].make(tmp_path / name)[2])
+        assert FAULTS[name].kind in kinds("warning", result)
+    assert "V3" in kinds("warning", bitmill_json("check", FAULTS["asymmetric label"].make(tmp_path / "zeros")[2]))
+
+
+@pytest.mark.parametrize("format_name", ["dense", "mlx"])
+def test_fp8_codes_taken_for_weights(tmp_path: Path, format_name: str) -> None:
+    model = make_model()
+    release_in_fp8(model)
+    source, misread = model.save(tmp_path / "source"), make_model()
+    misread.put(f"{DOWN}.weight", model.tensors[f"{DOWN}.weight"].values)
+    out = quantize(misread.save(tmp_path / "misread"), tmp_path / "out", "--format", format_name)
+    (error,) = having("error", bitmill_json("check", out, "--source", source, status=1))
+    assert error["kind"] == "X1" and DOWN in error["tensor"]
+
+
+@pytest.mark.parametrize("fault", ["never", "twice", "by the loader too"])
+def test_norms_shifted_twice_or_never(tmp_path: Path, fault: str) -> None:
+    model = make_model("qwen3_moe")
+    model.config["model_type"] = "qwen3_next"
+    convolution = "model.layers.0.linear_attn.conv1d.weight"
+    model.put(convolution, model.draw(HIDDEN, 1, 4))
+    norms = [name for name in model.tensors if name.endswith("norm.weight")]
+    for name in norms:
+        model.put(name, model.draw(*model.tensors[name].shape))
+    source = model.save(tmp_path / "source")
+    out = quantize(source, tmp_path / "out", "--format", "mlx")
+    assert "X3" not in kinds("warning", bitmill_json("check", out, "--source", source)) | kinds(
+        "warning", bitmill_json("check", out)
+    )
+    with edit_tensors(out) as tensors:
+        if fault == "by the loader too":
+            tensors[convolution] = model.tensors[convolution]
+        else:
+            tensors |= {name: Tensor.of(tensors[name].values + (1 if fault == "twice" else -1)) for name in norms}
+    assert "X3" in kinds("warning", bitmill_json("check", out))
+    assert kinds("error", bitmill_json("check", out, "--source", source, status=1)) == {"X3"}
+
+
+def test_a_missing_input_scale_takes_the_widest_range_of_its_siblings(tmp_path: Path) -> None:
+    source = make_model("qwen3_moe").save(tmp_path / "source")
+    out = quantize(source, tmp_path / "out", "--format", "compressed-tensors", "--scheme", "nvfp4-a4")
+    with edit_tensors(out) as tensors:
+        del tensors[f"{EXPERT}.input_global_scale"]
+        for module, divisor in (
+            ("1.mlp.experts.0.gate", 0.5),
+            ("1.mlp.experts.0.down", 0.1),
+            ("0.mlp.experts.0.up", 0.1),
+        ):
+            tensors[f"model.layers.{module}_proj.input_global_scale"].raw[...] = divisor
+    bitmill("check", out, "--fix", "-o", tmp_path / "mended")
+    np.testing.assert_array_equal(read_folder(tmp_path / "mended")[f"{EXPERT}.input_global_scale"].raw, [0.5])
+
+
+def test_what_cannot_be_mended_is_said_and_never_hidden(tmp_path: Path) -> None:
+    faulty = FAULTS["NaN E4M3"].make(tmp_path / "scale")[2]
+    result = bitmill_json("check", faulty, "--fix", "-o", tmp_path / "copy", status=1)
+    assert not result["repairs"] and having("error", result, "remaining") == having("error", result)
+    for name in ("missing shard", "short shard"):
+        assert "model-00002" in refusal(
+            "check", FAULTS[name].make(tmp_path / name)[2], "--fix", "-o", tmp_path / "none"
+        )
+        assert not (tmp_path / "none").exists()
+
+
+def test_a_repair_never_writes_in_place(tmp_path: Path) -> None:
+    source, sound, faulty = FAULTS["lost"].make(tmp_path)
+    before = contents(tmp_path)
+    for target in (faulty, source):
+        assert "never written to" in refusal("check", faulty, "--source", source, "--fix", "-o", target, "--force")
+    assert "--force" in refusal("check", faulty, "--fix", "-o", sound)
+    refusal("check", faulty, "--fix", status=2)
+    refusal("check", faulty, "-o", tmp_path / "out", status=2)
+    assert contents(tmp_path) == before and NORM not in read_folder(faulty)
+
+
+def test_a_models_text_stays_text(tmp_path: Path) -> None:
+    out = quantize(make_model().save(tmp_path / "source"), tmp_path / "out", "--format", "modelopt")
+    with edit_json(out / "hf_quant_config.json") as manifest:
+        manifest["quantization"]["exclude_modules"].append("\x1b[2J")
+    text = bitmill("check", out).stdout
+    assert "2J" in text and "\x1b" not in text

@@ -1,0 +1,64 @@
+"""--runtime and --tp refuse what would not load, and what they advise instead does."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from support.command import bitmill, bitmill_json, refusal
+from support.models import make_model
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("llama", "--runtime vllm --format gptq --bits 3", "int3-g128"),
+        ("llama", "--runtime vllm --format gptq --scheme uint4-g128", "uint4-g128"),
+        ("llama", "--runtime vllm --format mlx", "the format mlx"),
+        ("llama", "--runtime vllm --group-size 16", "int4-g16"),
+        ("llama", "--runtime vllm --set attention=int6-g128", "int6-g128"),
+        ("llama", "--runtime vllm --tp 4", "multiple of 128"),
+        ("llama", "--runtime vllm --tp 3", "attention heads"),
+        ("llama", "--runtime sglang --format modelopt --scheme fp8-channel", "unverified"),
+        ("llama", "--runtime transformers --format modelopt", "the format modelopt"),
+        ("llama", "--runtime transformers --format gptq --set attention=int8-g128", "one scheme"),
+        ("llama", "--runtime transformers --format gptq --set *.1.*.o_proj=keep", "o_proj"),
+        ("llama", "--runtime mlx --format gptq", "the format gptq"),
+        ("qwen3_moe", "--runtime vllm --scheme fp8-channel:a16", "routed experts"),
+        ("qwen3_moe", "--runtime vllm --scheme fp8-block --set attention=keep --tp 2", "384"),
+        ("qwen3_moe", "--runtime vllm --set router=int8-g128", "a router"),
+        ("qwen3_moe", "--runtime transformers --format awq", "routed experts"),
+        ("qwen3_moe", "--runtime transformers --scheme nvfp4", "routed experts"),
+        ("granitemoe", "--runtime transformers", "stacked"),
+        ("gpt_oss", "--runtime transformers --format autoround", "wrong order"),
+    ],
+)
+def test_a_refusal_names_the_cause_and_a_plan_that_loads(tmp_path: Path, family: str, options: str, cause: str) -> None:
+    source = make_model(family).save(tmp_path / "source")
+    message = refusal("quantize", source, "-o", tmp_path / "out", *options.split())
+    assert cause in message, message
+    assert not (tmp_path / "out").exists()
+    advice = re.search(r"this would load: (.*)", message)
+    assert advice, message
+    for choice in advice[1].split(", or "):
+        replaced = "--bits|--group-size|--scheme" if re.search("--scheme|--format dense", choice) else "--nothing"
+        bitmill("plan", source, *re.sub(rf"({replaced}) \S+", "", options).split(), *choice.split())
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "format_name"),
+    [
+        ("llama", "--runtime vllm --tp 2", "compressed-tensors"),
+        ("llama", "--runtime mlx --bits 3", "mlx"),
+        ("qwen3_moe", "--runtime vllm --format autoround --tp 2", "autoround"),  # experts fall back to groups of 64
+        ("qwen3_moe", "--runtime sglang --format modelopt --set attention=fp8", "modelopt"),
+        ("granitemoe", "--runtime transformers --format autoround --bits 3", "autoround"),
+    ],
+)
+def test_what_loads_is_accepted(tmp_path: Path, family: str, options: str, format_name: str) -> None:
+    assert bitmill_json("plan", make_model(family).save(tmp_path), *options.split())["format"] == format_name
+
+
+def test_without_a_runtime_the_formats_usual_one_earns_a_warning(tmp_path: Path) -> None:
+    plan = bitmill_json("plan", make_model().save(tmp_path), "--format", "gptq", "--bits", "3")
+    assert any("vLLM 0.35" in warning for warning in plan["warnings"])
