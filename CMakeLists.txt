@@ -22,8 +22,12 @@ include(cmake/embed.cmake)
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 file(GLOB family_files CONFIGURE_DEPENDS families/*.json)
 bitmill_embed(BM_FAMILY_FILES families.c ${family_files})
+set(page_files page.html page.css parts.js maps.js charts.js sections.js)
+list(TRANSFORM page_files PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/src/report/page/)
+bitmill_embed(BM_PAGE_FILES page_files.c ${page_files})
 
-add_library(bitmill STATIC ${library_sources} ${CMAKE_CURRENT_BINARY_DIR}/families.c)
+add_library(bitmill STATIC ${library_sources} ${CMAKE_CURRENT_BINARY_DIR}/families.c
+                           ${CMAKE_CURRENT_BINARY_DIR}/page_files.c)
 target_include_directories(bitmill PUBLIC include PRIVATE src)
 target_link_libraries(bitmill PRIVATE bitmill_dependencies)
 

@@ -14,6 +14,7 @@ typedef struct {
     bm_pass pass;
     bm_tape scored; /* the final states of the questions' positions */
     bm_token_score *scores;
+    int64_t *expert_tokens;
 } runner;
 
 int64_t bm_stream_width(const bm_network *network) {
@@ -78,6 +79,22 @@ bool bm_relative_squared_error(const bm_tape *clean, const bm_tape *other, doubl
     bool ok = bm_sweep_run(&(bm_sweep){.tapes = {clean, other}}, add_errors, error, err);
     *error /= (double)clean->rows;
     return ok;
+}
+
+static bool add_choices(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    (void)first, (void)err;
+    int64_t *tokens = context;
+    for (int64_t t = 0; t < views->rows; t++)
+        for (int64_t i = 0; i < views->cols; i++)
+            tokens[(int64_t)*bm_view_at(*views, t, i)]++;
+    return true;
+}
+
+static bool count_choices(void *context, int32_t layer, const bm_step *step, const bm_tape *out, bm_error *err) {
+    const runner *r = context;
+    return !step->chooses_experts ||
+           bm_sweep_run(&(bm_sweep){.tapes = {out}}, add_choices,
+                        r->expert_tokens + (int64_t)layer * r->loader.network->source->expert_count, err);
 }
 
 static bool run_stage(runner *runners, int count, bm_quality *qualities, bm_error *err) {
@@ -171,12 +188,15 @@ bool bm_compare(const bm_machine *machine, bm_network *const *networks, int coun
     int64_t work = 0, readers = 0;
     bool ok = true;
     for (int i = 0; ok && i < count; i++) {
-        qualities[i] = (bm_quality){0};
-        ok = check_alike(networks[0], networks[i], err) && bm_pass_check_length(networks[i], questions->length, err) &&
+        size_t experts = (size_t)networks[i]->stage_count * (size_t)networks[i]->source->expert_count;
+        qualities[i] = (bm_quality){.expert_tokens = bm_arena_allocate(arena, experts + 1, sizeof(int64_t), err)};
+        runners[i].expert_tokens = qualities[i].expert_tokens;
+        ok = qualities[i].expert_tokens && check_alike(networks[0], networks[i], err) &&
+             bm_pass_check_length(networks[i], questions->length, err) &&
              (qualities[i].layer_errors = bm_arena_allocate(arena, networks[i]->stage_count, sizeof(double), err)) &&
              (runners[i].scores = bm_allocate_zeroed(questions->count, sizeof(bm_token_score), err));
-        runners[i].pass =
-            (bm_pass){&runners[i].loader, questions->ids, questions->windows, .length = questions->length};
+        runners[i].pass = (bm_pass){&runners[i].loader, questions->ids, questions->windows, .length = questions->length,
+                                    .hook = {&runners[i], .output = count_choices}};
         work = bm_max(work, reserve_for(networks[i], machine, questions->windows, questions->length, count));
         readers += bm_loader_bytes(networks[i], machine);
     }

@@ -10,7 +10,8 @@ typedef struct bm_quality {
     double perplexity;
     double kl, kl_standard_error, kl_median, kl_p99; /* nats a token */
     double top1;                                     /* the share of tokens whose likeliest is the source's */
-    double *layer_errors; /* [layers]: the residual stream's relative error after each, as an RMS over tokens */
+    double *layer_errors;   /* [layers]: the residual stream's relative error after each, as an RMS over tokens */
+    int64_t *expert_tokens; /* [layers][experts]: the tokens routed to each, for the source too */
 } bm_quality;
 
 enum { BM_MAX_COMPARED = 32 };
@@ -19,7 +20,7 @@ enum { BM_MAX_COMPARED = 32 };
 int64_t bm_compare_bytes(const bm_network *network, const bm_machine *machine, int64_t windows, int64_t length,
                          int count);
 
-/* Fills `count` qualities, whose layer errors live in `arena`. `spilled`, unless NULL, gains the bytes put on disk. */
+/* Fills `count` qualities, whose arrays live in `arena`. `spilled`, unless NULL, gains the bytes put on disk. */
 bool bm_compare(const bm_machine *machine, bm_network *const *networks, int count, const bm_questions *questions,
                 bm_quality *qualities, bm_arena *arena, int64_t *spilled, bm_error *err);
 

@@ -280,3 +280,9 @@ bool bm_statistics_cache_peaks(const bm_statistics *statistics, int32_t layer, f
     *values = peak_of(statistics, bm_statistic_of_layer(layer, "value_peak"));
     return *keys > 0 && *values > 0;
 }
+
+const int64_t *bm_statistics_expert_tokens(const bm_statistics *statistics, int32_t layer) {
+    const bm_tensor *tensor =
+        bm_store_find(statistics->store, bm_statistic_of_layer(layer, "experts.input.mean_square").text);
+    return tensor ? summary_of(statistics, tensor)->tokens : NULL;
+}

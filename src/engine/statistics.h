@@ -32,6 +32,9 @@ float bm_statistics_input_peak(const bm_statistics *statistics, const bm_module 
 /* The same for what a runtime caches of a layer's keys and values. False where it has none. */
 bool bm_statistics_cache_peaks(const bm_statistics *statistics, int32_t layer, float *keys, float *values);
 
+/* The tokens routed to each of the layer's experts; NULL where it has none. */
+const int64_t *bm_statistics_expert_tokens(const bm_statistics *statistics, int32_t layer);
+
 /* ---- Names, for the writer ---- */
 
 typedef struct bm_statistic_name {

@@ -1,5 +1,6 @@
 #include "engine/compare.h"
 #include "jobs/forward.h"
+#include "jobs/reporting.h"
 #include "report/forward.h"
 
 #include <stdlib.h>
@@ -65,7 +66,7 @@ static void describe(const contest *c, int index, const bm_call *call, bm_json *
 }
 
 /* Appends an entry for each of `paths`. */
-static bool hold_contest(const bm_call *call, const char *const *paths, size_t count, bm_json *entries,
+static bool hold_contest(const bm_call *call, const char *const *paths, size_t count, bm_json *entries, bm_json *page,
                          int64_t *spilled, bm_error *err) {
     contest c = {0};
     bool ok = !call->options->source || enter(&c, call, call->options->source, err);
@@ -74,8 +75,12 @@ static bool hold_contest(const bm_call *call, const char *const *paths, size_t c
         ok = enter(&c, call, paths[i], err);
     ok = ok && read_questions(&c, call, err) &&
          bm_compare(&call->machine, c.networks, c.count, &c.questions, c.qualities, &c.arena, spilled, err);
-    for (int i = first; ok && i < c.count; i++)
-        describe(&c, i, call, bm_json_append(entries, bm_json_new_object()));
+    for (int i = first; ok && i < c.count; i++) {
+        bm_json *entry = bm_json_append(entries, bm_json_new_object());
+        describe(&c, i, call, entry);
+        ok = bm_reporting_add(call, page, c.models[i].source, first ? c.models[0].source : NULL, &c.qualities[i], entry,
+                              err);
+    }
     for (int i = 0; i < c.count; i++)
         bm_runnable_close(&c.models[i]);
     bm_questions_free(&c.questions);
@@ -90,11 +95,16 @@ static bool evaluate(bm_call *call, bm_error *err) {
     int64_t spilled = 0;
     /* With no source, each model reads the text with its own tokenizer. */
     size_t together = call->options->source ? BM_MAX_COMPARED - 1 : 1;
-    for (size_t i = 0; i < call->model_count; i += together) {
+    bm_json *page = NULL;
+    bool ok = bm_reporting_begin(call, &page, err);
+    for (size_t i = 0; ok && i < call->model_count; i += together) {
         size_t left = call->model_count - i;
-        if (!hold_contest(call, call->models + i, left < together ? left : together, entries, &spilled, err))
-            return false;
+        ok = hold_contest(call, call->models + i, left < together ? left : together, entries, page, &spilled, err);
     }
+    ok = ok && bm_reporting_finish(call, page, err);
+    bm_json_free(page);
+    if (!ok)
+        return false;
     for (bm_json_member m = bm_json_first(bm_json_at(entries, 0)); call->model_count == 1 && m.key; m = bm_json_next(m))
         bm_json_put_copy(call->result, m.key, m.value);
     bm_json_put_string(call->result, "source", call->options->source);

@@ -158,8 +158,9 @@ bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const cha
 }
 
 bm_source *bm_call_open(const bm_call *call, const char *model, bm_error *err) {
+    bool reads_twice = has_forward_pass(call) || (call->options->report && call->command->needs_output);
     return bm_source_open_with(model, &call->options->families,
-                               (bm_store_options){.download = has_forward_pass(call), .memory = call->machine.memory},
+                               (bm_store_options){.download = reads_twice, .memory = call->machine.memory},
                                call->machine.observer, err);
 }
 

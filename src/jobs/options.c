@@ -112,7 +112,11 @@ static const option_row OPTIONS[] = {
       "calibrate quantize", 0},
      TEXT,
      AT(part)},
-    {{"force", NULL, "Replace the output if it exists.", PLANNING " calibrate check", 0}, SWITCH, AT(force)},
+    {{"report", "FILE", "Also write one HTML page that maps the bits, the bytes and the error.", PLANNING " eval",
+      0},
+     TEXT,
+     AT(report)},
+    {{"force", NULL, "Replace the output if it exists.", PLANNING " calibrate check eval", 0}, SWITCH, AT(force)},
     {{"source", "MODEL", "The model that it was made from, to compare with.", "eval check", 0}, TEXT, AT(source)},
     {{"headers", NULL, "Check only configs and headers, which takes seconds at any size.", "check", 0},
      SWITCH,
@@ -206,6 +210,25 @@ bool bm_options_set(bm_options *options, const char *name, const char *value, bm
     if (suggestion.best)
         return bm_fail(err, BITMILL_ERROR_USAGE, "unknown option '%.100s'; did you mean '%s'?", name, suggestion.best);
     return bm_fail(err, BITMILL_ERROR_USAGE, "unknown option '%.100s'", name);
+}
+
+bool bm_options_spell(const bm_options *options, size_t index, size_t nth, bm_text *value) {
+    value_kind kind = OPTIONS[index].kind;
+    const void *field = (const char *)options + OPTIONS[index].offset;
+    bm_text_clear(value);
+    if (kind == LIST && nth < ((const bm_names *)field)->count)
+        bm_text_append(value, ((const bm_names *)field)->items[nth]);
+    else if (kind == LIST || nth)
+        return false;
+    else if (kind == SWITCH && *(const bool *)field)
+        bm_text_append(value, "true");
+    else if ((kind == TEXT || kind == WORD) && *(const char *const *)field)
+        bm_text_append(value, *(const char *const *)field);
+    else if ((kind == INTEGER || kind == SIZE) && *(const int64_t *)field)
+        bm_text_format(value, "%lld", (long long)*(const int64_t *)field);
+    else if (kind == REAL && *(const double *)field > 0)
+        bm_text_format(value, "%.15g", *(const double *)field);
+    return value->length > 0;
 }
 
 void bm_options_free(bm_options *options) {

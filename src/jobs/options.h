@@ -10,7 +10,7 @@ typedef struct bm_options {
     int64_t target_size;
     const char *candidates, *measurements;
     bm_names sets, drops;
-    const char *part;
+    const char *part, *report;
     bool force, fix, headers;
 
     const char *source, *text, *stats, *prompt;
@@ -24,4 +24,8 @@ typedef struct bm_options {
 } bm_options;
 
 bool bm_options_set(bm_options *options, const char *name, const char *value, bm_error *err);
+
+/* Sets `value` to the `nth` value, from 0, that the option at `index` was given, as bm_options_set takes it. False if
+ * there is none. */
+bool bm_options_spell(const bm_options *options, size_t index, size_t nth, bm_text *value);
 void bm_options_free(bm_options *options);

@@ -1,5 +1,6 @@
 #include "base/quantity.h"
 #include "jobs/planning.h"
+#include "jobs/reporting.h"
 #include "jobs/tuned.h"
 #include "mill/folder.h"
 #include "report/plan.h"
@@ -36,6 +37,12 @@ static bool needs_statistics(const bm_plan *plan) {
     return needs && plan->wishes->calibrated;
 }
 
+/* Only the part that completes the folder has one to read back. */
+static bool report(const bm_writing *writing, const bm_call *call, bm_error *err) {
+    bm_making making = bm_writing_making(writing, call);
+    return !writing->complete || bm_reporting_plan(call, &making, true, err);
+}
+
 static bool write_out(const bm_plan *plan, const bm_call *call, bm_error *err) {
     bm_writing writing = {0};
     bm_statistics *statistics = NULL;
@@ -45,6 +52,7 @@ static bool write_out(const bm_plan *plan, const bm_call *call, bm_error *err) {
     writing.milling.statistics = statistics;
     ok = ok && bm_writing_complete(&writing, call, err);
     bm_writing_end(&writing, ok ? NULL : err);
+    ok = ok && report(&writing, call, err);
     bm_statistics_close(statistics);
     return ok;
 }
@@ -68,7 +76,7 @@ static bool write_tuned(const bm_plan *plan, const bm_call *call, bm_error *err)
     bm_writing_end(&writing, ok ? NULL : err);
     if (ok)
         bm_tuned_score(&tuned, call);
-    ok = ok && bm_writing_revise_card(&writing, call, err);
+    ok = ok && bm_writing_revise_card(&writing, call, err) && report(&writing, call, err);
     bm_tuned_free(&tuned);
     return ok;
 }
@@ -86,7 +94,8 @@ static bool run(bm_call *call, bm_error *err) {
     bm_planning planning = {0};
     bool ok = bm_planning_open(&planning, call, err) && check_part(call, &planning.wishes, err) &&
               bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
-              bm_planning_plan(&planning, call, err) && bm_report_plan(planning.plan, call->result, err) &&
+              bm_reporting_check(call, planning.source->store, err) && bm_planning_plan(&planning, call, err) &&
+              bm_reporting_check_memory(call, planning.plan, err) && bm_report_plan(planning.plan, call->result, err) &&
               (planning.wishes.method == BM_TUNED ? write_tuned : write_out)(planning.plan, call, err);
     size_t tensors = ok ? planning.plan->tensors.count : 0;
     bm_planning_free(&planning);

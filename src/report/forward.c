@@ -79,6 +79,11 @@ void bm_report_evaluation(const bm_json *result, bm_text *out) {
     bm_text_format(out, "\nScored on %s %s in %s.%s\n", count_of(first, "tokens").text, string(first, "scored"),
                    bm_show_seconds(real(result, "seconds")).text,
                    source ? " KL is in nats a token, with its standard error; lower is better." : "");
+    if (bm_json_get(result, "report")) {
+        bm_text_append(out, "Report: ");
+        bm_text_append_printable(out, string(result, "report"));
+        bm_text_append(out, "\n");
+    }
 }
 
 /* Line breaks stay as they are. */

@@ -206,6 +206,7 @@ static void show_line(const char *label, const char *text, bm_text *out) {
 void bm_summarise_plan(const bm_json *result, bm_text *out) {
     show_totals(result, out);
     show_line("Saved, for editing and for --recipe, as ", bm_json_get_string(result, "output"), out);
+    show_line("Report: ", bm_json_get_string(result, "report"), out);
 }
 
 void bm_summarise_output(const bm_json *result, bm_text *out) {
@@ -226,5 +227,6 @@ void bm_summarise_output(const bm_json *result, bm_text *out) {
             bm_json_get_real(held, "kl_standard_error", 0), 100 * bm_json_get_real(held, "top1", 0),
             bm_json_get_real(held, "perplexity", 0), bm_json_get_real(held, "source_perplexity", 0));
     show_line("Written to ", bm_json_get_string(result, "output"), out);
+    show_line("Report: ", bm_json_get_string(result, "report"), out);
     show_line("Load it with: ", bm_json_get_string(result, "load_command"), out);
 }

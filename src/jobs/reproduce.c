@@ -1,0 +1,64 @@
+#include "jobs/reproduce.h"
+
+#include "report/plan.h"
+
+/* They change no byte of the result. */
+static const char LEFT_OUT[] = "threads memory cpu force part";
+
+static void append_word(const char *word, bm_text *out) {
+    bm_text_append(out, " ");
+    bm_append_for_shell(word, out);
+}
+
+static void append_path(const char *path, bm_text *out) {
+    bm_name whole = bm_name_of("%s", path);
+    for (size_t end = strlen(whole.text); end > 1 && whole.text[end - 1] == '/';)
+        whole.text[--end] = 0;
+    const char *name = bm_after_last(whole.text, '/');
+    append_word(bm_name_of("%s%s", *name == '-' ? "./" : "", name).text, out);
+}
+
+/* A model that was opened, and is no path here, is a name on a hub. */
+static void append_model(const char *model, bm_text *out) {
+    if (bm_path_kind_of(model) == BM_PATH_ABSENT)
+        append_word(model, out);
+    else
+        append_path(model, out);
+}
+
+static void append_option(const bitmill_option *option, const char *value, bm_text *out) {
+    bm_text_format(out, " --%s", option->name);
+    if (bm_equal(option->value, "MODEL") || bm_equal(option->name, "recipe"))
+        append_model(value, out);
+    else if (bm_equal(option->value, "FILE"))
+        append_path(value, out);
+    else if (option->value)
+        append_word(value, out);
+}
+
+void bm_append_command(const bm_call *call, const bm_source *model, bm_text *out) {
+    const bm_place *place = model ? &model->store->place : NULL;
+    bm_name label = model ? bm_source_label(model) : bm_name_of("%s", "");
+    bm_text_format(out, "bitmill %s", call->command->name);
+    if (place && place->hub_name && place->commit)
+        append_word(bm_name_of("%s@%s", place->hub_name, place->commit).text, out);
+    else if (place && !place->only && strchr(label.text, '/')) /* a folder in a hub's cache */
+        append_word(label.text, out);
+    else
+        for (size_t i = 0; i < call->model_count; i++)
+            append_model(call->models[i], out);
+    if (call->output) {
+        bm_text_append(out, " -o");
+        append_path(call->output, out);
+    }
+    bm_text value = {0};
+    for (size_t i = 0; bitmill_option_at(i); i++) {
+        const bitmill_option *option = bitmill_option_at(i);
+        bool applies = !*option->commands || bm_has_word(option->commands, call->command->name);
+        for (size_t n = 0;
+             applies && !bm_has_word(LEFT_OUT, option->name) && bm_options_spell(call->options, i, n, &value); n++)
+            append_option(option, bm_text_string(&value), out);
+    }
+    out->failed |= value.failed;
+    bm_text_free(&value);
+}
