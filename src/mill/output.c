@@ -1,10 +1,10 @@
 #include "mill/output.h"
 
-#include "base/quantity.h"
 #include "base/sizes.h"
 #include "base/system.h"
 #include "mill/digest.h"
 #include "mill/folder.h"
+#include "mill/joining.h"
 #include "mill/papers.h"
 
 #include <errno.h>
@@ -14,156 +14,13 @@
 
 enum { SPARE_DESCRIPTORS = 256 };
 
-typedef struct weight_file {
-    const char *partial, *whole; /* paths */
-    bm_file file;
-    atomic_bool dirty;
-    bool written; /* by this run, as of its last record */
-} weight_file;
-
-struct bm_output {
-    const bm_plan *plan;
-    const bm_destination *to;
-    bm_file journal;
-    bm_journal_header header;
-    bm_progress_record progress;
-    int fidelity;       /* the worst of all parts' */
-    weight_file *files; /* one for each of the plan's */
-    bm_names side_files;
-    bool made_folder;
-    bool vacant; /* the journal is in our hands, and stands for no work */
-    bool joined, flush_failed;
-    bm_arena arena;
-};
-
-static bool check_disk(const bm_output *output, int64_t reclaimed, bm_error *err) {
-    int64_t needed = 0, free_bytes = 0;
-    if (!bm_papers_bytes(output->plan, &output->side_files, &needed, err) ||
-        !bm_free_disk(output->to->folder, &free_bytes, err))
-        return false;
-    needed += output->plan->file_bytes;
-    return needed <= free_bytes + reclaimed ||
-           bm_fail(err, BITMILL_ERROR_IO,
-                   "%s: the output needs %s, and the disk has %s free; free some space or write elsewhere",
-                   output->to->folder, bm_show_size(needed).text, bm_show_size(free_bytes + reclaimed).text);
-}
-
-static bool fail_in_use(const bm_output *output, bm_error *err) {
-    return bm_fail(err, BITMILL_ERROR_IO,
-                   "%s is being written by another bitmill; wait for it, or choose another folder", output->to->folder);
-}
-
-static bool start_afresh(bm_output *output, bm_error *err) {
-    const char *folder = output->to->folder;
-    bm_names stale = {0};
-    int64_t reclaimed = 0;
-    if (!bm_journal_claim(&output->journal, 0, BM_MOST_PARTS))
-        return fail_in_use(output, err);
-    bool ok = bm_folder_list_stale(&output->arena, folder, &stale, &reclaimed, err) &&
-              check_disk(output, reclaimed, err) && bm_journal_clear(&output->journal, err) &&
-              bm_sync_folder(folder, err);
-    output->vacant |= ok;
-    for (size_t i = 0; ok && i < stale.count; i++)
-        ok = unlink(stale.items[i]) == 0 || errno == ENOENT ||
-             bm_fail_system(err, errno, "%s: cannot remove", stale.items[i]);
-    free(stale.items);
-    for (size_t i = 0; ok && i < output->plan->files.count; i++) {
-        weight_file *one = &output->files[i];
-        ok = bm_file_create(&one->file, one->partial, output->plan->files.items[i].bytes, err) &&
-             bm_file_sync(&one->file, err);
-        bm_file_close(&one->file);
-    }
-    const char *commit = output->plan->source->store->place.commit;
-    output->header = (bm_journal_header){.job = output->to->job, .parts = output->to->parts};
-    snprintf(output->header.commit, sizeof output->header.commit, "%s", commit ? commit : "");
-    ok = ok && bm_sync_folder(folder, err) && bm_journal_write_header(&output->journal, &output->header, err);
-    output->vacant &= !ok;
-    bm_journal_unclaim(&output->journal, 0, BM_MOST_PARTS);
-    return ok;
-}
-
-static bool fail_other_job(const bm_output *output, const char *difference, bm_error *err) {
-    return bm_fail(err, BITMILL_ERROR_INPUT,
-                   "%s holds an unfinished output, and %s; run the same command on the same source to go on "
-                   "with it, or pass --force to start again",
-                   output->to->folder, difference);
-}
-
-/* A part's own copy must be as it was, and so must one that another part read in the same place. */
-static bool has_source_changed(const bm_output *output) {
-    const bm_copy *now = &output->progress.source;
-    for (int part = 0; part < output->header.parts; part++) {
-        bm_progress_record record;
-        bm_error ignored;
-        if (bm_journal_read(&output->journal, &output->header, part, &record, &ignored) && record.source.place &&
-            (part == output->to->part || record.source.place == now->place) && record.source.state != now->state)
-            return true;
-    }
-    return false;
-}
-
-/* Gives why the work that the journal stands for cannot be taken up, or NULL. */
-static const char *obstacle_to_resuming(bm_output *output, const bm_progress_record *own) {
-    const bm_journal_header *header = &output->header;
-    const bm_place *place = &output->plan->source->store->place;
-    bm_error ignored;
-    if (*header->commit && place->commit && !bm_equal(header->commit, place->commit)) {
-        const char *advice = bm_arena_format(&output->arena, &ignored, "it was begun from another commit, %s@%s",
-                                             place->hub_name, header->commit);
-        return advice ? advice : "it was begun from another commit";
-    }
-    if (!bm_equal(header->job.text, output->to->job.text))
-        return "it was begun from another source, recipe or options";
-    if (header->parts != output->to->parts)
-        return "it was begun in another number of parts";
-    if (has_source_changed(output))
-        return "the source's files have changed since";
-    for (size_t i = 0; i < output->plan->files.count; i++) {
-        const weight_file *one = &output->files[i];
-        bm_file file = {0};
-        bool sound =
-            (bm_file_open(&file, one->partial, &ignored) || (own->done && bm_file_open(&file, one->whole, &ignored))) &&
-            file.size == output->plan->files.items[i].bytes;
-        bm_file_close(&file);
-        if (!sound)
-            return "some of its files are missing or cut short";
-    }
-    return NULL;
-}
-
-static bool join_or_start(bm_output *output, bm_error *err) {
-    const bm_destination *to = output->to;
-    const bm_journal_header *header = &output->header;
-    bm_progress_record own;
-    if (!bm_journal_read_header(&output->journal, &output->header, err))
-        return false;
-    output->vacant = !header->parts;
-    if (!bm_journal_claim(&output->journal, to->part, to->part))
-        return fail_in_use(output, err);
-    /* The journal that let us in may have been that of a job that has since finished. */
-    if (!header->parts && !to->force && !bm_folder_check_unused(to->folder, err))
-        return false;
-    if (!bm_journal_read(&output->journal, header, to->part, &own, err))
-        return false;
-    const char *obstacle = header->parts ? obstacle_to_resuming(output, &own) : NULL;
-    if (obstacle && !to->force)
-        return fail_other_job(output, obstacle, err);
-    if (header->parts && !obstacle) {
-        own.source = output->progress.source;
-        output->progress = own;
-        return true;
-    }
-    return start_afresh(output, err) &&
-           (bm_journal_claim(&output->journal, to->part, to->part) || fail_in_use(output, err));
-}
-
 /* Parts open their files for writing only: an NFS client then sends just the bytes that it changed, and never a whole
  * page in which another machine has bytes too. */
 static bool open_files(bm_output *output, bm_error *err) {
     bm_allow_open_files((int64_t)(output->plan->files.count + output->plan->source->store->files.count) +
                         SPARE_DESCRIPTORS);
     for (size_t i = 0; i < output->plan->files.count; i++) {
-        weight_file *one = &output->files[i];
+        bm_weight_file *one = &output->files[i];
         bool renamed = output->progress.done && bm_path_kind_of(one->partial) == BM_PATH_ABSENT;
         if (!bm_file_open_to_write(&one->file, renamed ? one->whole : one->partial, output->to->parts == 1, err))
             return false;
@@ -175,7 +32,7 @@ static bool name_files(bm_output *output, bm_error *err) {
     const bm_plan *plan = output->plan;
     output->files = bm_arena_allocate(&output->arena, plan->files.count, sizeof *output->files, err);
     for (size_t i = 0; output->files && i < plan->files.count; i++) {
-        weight_file *one = &output->files[i];
+        bm_weight_file *one = &output->files[i];
         if (!(one->whole = bm_path_join(&output->arena, output->to->folder, plan->files.items[i].name, err)) ||
             !(one->partial = bm_arena_format(&output->arena, err, "%s" BM_PARTIAL, one->whole)))
             return false;
@@ -194,7 +51,7 @@ bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destinatio
                      bm_papers_side_files(plan, &output->arena, &output->side_files, err) &&
                      bm_digest_copy(store, &output->progress.source, err) && bm_make_folder(folder, err) &&
                      (journal = bm_path_join(&output->arena, folder, BM_UNFINISHED_FILE, err)) &&
-                     bm_journal_open(&output->journal, journal, err) && join_or_start(output, err) &&
+                     bm_journal_open(&output->journal, journal, err) && bm_output_join(output, err) &&
                      open_files(output, err);
     if (!output->joined) {
         bm_output_close(output, false);
@@ -215,7 +72,7 @@ int bm_output_fidelity(const bm_output *output) {
 bool bm_output_write(bm_output *output, int32_t tensor, int64_t offset, const void *data, int64_t bytes,
                      bm_error *err) {
     const bm_tensor *target = &output->plan->tensors.items[tensor];
-    weight_file *one = &output->files[target->file];
+    bm_weight_file *one = &output->files[target->file];
     bool ok = bm_file_write(&one->file, target->offset + offset, data, bytes, err);
     if (!atomic_load(&one->dirty))
         atomic_store(&one->dirty, true);
@@ -269,7 +126,7 @@ bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *
     /* After a failed flush the system may report the next as good, with the data lost. */
     if (output->flush_failed)
         return bm_fail(err, BITMILL_ERROR_IO, "%s: cannot write", output->to->folder);
-    for (weight_file *one = output->files; one < output->files + output->plan->files.count; one++) {
+    for (bm_weight_file *one = output->files; one < output->files + output->plan->files.count; one++) {
         if (!atomic_exchange(&one->dirty, false))
             continue;
         one->written = true;
@@ -307,7 +164,7 @@ static bool complete_folder(bm_output *output, const bm_text *card, bm_error *er
     }
     if (!bm_papers_copy_side_files(plan, &output->side_files, card, folder, err))
         return false;
-    for (const weight_file *one = output->files; one < output->files + plan->files.count; one++)
+    for (const bm_weight_file *one = output->files; one < output->files + plan->files.count; one++)
         if (rename(one->partial, one->whole) != 0 && !(errno == ENOENT && bm_path_kind_of(one->whole) == BM_PATH_FILE))
             return bm_fail_system(err, errno, "%s: cannot rename", one->partial);
     return bm_sync_folder(folder, err) && bm_papers_write(plan, folder, err) && bm_sync_folder(folder, err) &&
