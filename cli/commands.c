@@ -14,6 +14,10 @@ static bitmill_status quantize(bitmill_job *job, const cli_request *request) {
     return bitmill_quantize(job, request->models[0], request->output);
 }
 
+static bitmill_status convert(bitmill_job *job, const cli_request *request) {
+    return bitmill_convert(job, request->models[0], request->output);
+}
+
 static bitmill_status check(bitmill_job *job, const cli_request *request) {
     return bitmill_check(job, request->models[0], request->output);
 }
@@ -66,6 +70,19 @@ static const cli_command COMMANDS[] = {
                       "./model --format mlx --bits 6 --set expert=affine3-g64 -o out"},
                      {"Follow a saved plan, or another tool's config", "./model --recipe plan.json -o out"}},
         .run = quantize,
+    },
+    {
+        .name = "convert",
+        .arguments = "MODEL -o OUT --format F",
+        .summary = "Repack a quantized checkpoint for another runtime",
+        .details = "Keeps the codes wherever the format can hold them, decodes both sides to prove it, and labels each "
+                   "tensor exact, rounded or requantized.",
+        .output = "OUT",
+        .output_help = "The folder to write.",
+        .needs_output = true,
+        .examples = {{"Run a GPTQ download on a Mac", "./model --format mlx -o out"},
+                     {"Decode any checkpoint to plain floats", "./model --format dense -o out"}},
+        .run = convert,
     },
     {
         .name = "check",

@@ -68,6 +68,9 @@ BITMILL_API bitmill_status bitmill_plan(bitmill_job *job, const char *model, con
 /* Writes a whole checkpoint into the folder `output`. */
 BITMILL_API bitmill_status bitmill_quantize(bitmill_job *job, const char *model, const char *output);
 
+/* Repacks a checkpoint into the "format" option without rounding it again, and proves that the values stayed. */
+BITMILL_API bitmill_status bitmill_convert(bitmill_job *job, const char *model, const char *output);
+
 /* Audits a checkpoint of any format: docs/check.md. With the "fix" option, writes a mended copy into the folder
  * `output`, which is otherwise NULL. Gives BITMILL_UNSOUND if the model, or else that copy, has an error. */
 BITMILL_API bitmill_status bitmill_check(bitmill_job *job, const char *model, const char *output);

@@ -37,6 +37,7 @@ __all__ = [
     "UsageError",
     "calibrate",
     "check",
+    "convert",
     "evaluate",
     "inspect",
     "plan",
@@ -62,6 +63,11 @@ def plan(
 def quantize(model: PathLike, output: PathLike, *, progress: Progress | None = None, **options: Option) -> Result:
     """Writes a whole checkpoint into the folder `output`."""
     return perform("quantize", [encode(model), encode(output)], progress, options)
+
+
+def convert(model: PathLike, output: PathLike, *, progress: Progress | None = None, **options: Option) -> Result:
+    """Repacks a checkpoint into another `format` without rounding it again."""
+    return perform("convert", [encode(model), encode(output)], progress, options)
 
 
 def check(

@@ -100,7 +100,7 @@ bool bm_mlx_encode(const char *format, const bm_request *request, bm_encoding *e
     if (kept && kept->grid.tensor_scale)
         return bm_cannot_store(format, request, "MLX's nvfp4 has no place for the source's tensor scale", err);
     bm_dtype floats = scheme.f32_scales ? BM_F32 : request->dtype;
-    *encoding = bm_layout_mlx(scheme, kept && kept->grid.scheme.kind == BM_AFFINE ? kept->grid.scale_type : floats);
+    *encoding = bm_layout_mlx(scheme, kept && bm_scheme_is_integer(kept->grid.scheme) ? kept->grid.scale_type : floats);
     encoding->grid.input_type = floats;
     return bm_require_whole_groups(request, err);
 }

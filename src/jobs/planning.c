@@ -11,13 +11,11 @@ static const char OPTIQ_CANDIDATES[] = "4,8";
 #define OPTIQ_TARGET 5.0
 #define MOST_TARGET_BPW 64.0
 
-static bool fail_without_format(bm_error *err) {
+static bool fail_without_format(const char *others, bm_error *err) {
     bm_text names = {0};
     for (size_t i = 0; bm_format_at(i); i++)
         bm_text_format(&names, "%s%s", i ? ", " : "", bm_format_at(i)->name);
-    bm_error_set(err, BITMILL_ERROR_USAGE,
-                 "say what to write: --format (%s), --runtime (vllm, sglang, transformers, mlx) or --recipe FILE",
-                 bm_text_string(&names));
+    bm_error_set(err, BITMILL_ERROR_USAGE, "say what to write: --format (%s)%s", bm_text_string(&names), others);
     bm_text_free(&names);
     return false;
 }
@@ -31,7 +29,7 @@ static bool choose_format(bm_wishes *wishes, const bm_options *options, bm_error
         wishes->format = bm_runtime_format(wishes->runtime);
     else if (!wishes->format && bm_equal(options->allocator, "optiq"))
         wishes->format = bm_format_find("mlx", err);
-    return wishes->format || fail_without_format(err);
+    return wishes->format || fail_without_format(", --runtime (vllm, sglang, transformers, mlx) or --recipe FILE", err);
 }
 
 static bool choose_base(bm_wishes *wishes, const bm_options *options, bm_error *err) {
@@ -220,6 +218,22 @@ bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err)
            choose_base(wishes, options, err) && (wishes->recipe_format || check_scheme(wishes, wishes->base, err)) &&
            choose_allocator(wishes, options, err) && add_rules(wishes, options, err) &&
            take_settings(wishes, options, err) && (planning->source = bm_call_open(call, call->models[0], err));
+}
+
+bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_error *err) {
+    const bm_options *given = call->options;
+    const bm_options options = {.format = given->format,
+                                .runtime = given->runtime,
+                                .dtype = given->dtype,
+                                .tp = given->tp,
+                                .shard_size = given->shard_size,
+                                .drops = given->drops};
+    bm_wishes *wishes = &planning->wishes;
+    if (!options.format && !options.runtime)
+        return fail_without_format(" or --runtime", err);
+    *wishes = (bm_wishes){.converts = true, .allows_loss = given->allow_loss, .group_given = true};
+    return choose_format(wishes, &options, err) && add_rules(wishes, &options, err) &&
+           take_settings(wishes, &options, err) && (planning->source = bm_call_open(call, call->models[0], err));
 }
 
 bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err) {

@@ -13,5 +13,8 @@ typedef struct bm_planning {
 
 /* Reads the options and any recipe, and then opens the model, so that a slip in the former is reported at once. */
 bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err);
+/* The same for `convert`, which takes its schemes from the model. */
+bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_error *err);
+
 bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err);
 void bm_planning_free(bm_planning *planning);

@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "base/system.h"
 #include "check/check.h"
 #include "mill/digest.h"
 #include "mill/papers.h"
@@ -84,6 +85,20 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
     return true;
 }
 
+/* An output that fails its own checks loses its config, so that nothing loads it. */
+static bool check_own_output(const bm_call *call, bm_error *err) {
+    bm_trim_memory();
+    if (bm_check_output(call->output, &call->options->families, err))
+        return true;
+    bm_arena arena = {0};
+    bm_error ignored;
+    const char *config = bm_path_join(&arena, call->output, "config.json", &ignored);
+    if (config && err->status != BITMILL_ERROR_MEMORY)
+        remove(config);
+    bm_arena_free(&arena);
+    return false;
+}
+
 bm_making bm_writing_making(const bm_writing *writing, const bm_call *call) {
     const bm_milling *milling = &writing->milling;
     return (bm_making){milling->plan, milling->statistics, milling->placed, bm_json_get(call->result, "quality")};
@@ -104,7 +119,7 @@ bool bm_writing_complete(bm_writing *writing, const bm_call *call, bm_error *err
               bm_mill_run(&writing->milling, writing->output, err) &&
               bm_output_finish(writing->output, &card, &writing->complete, err);
     bm_text_free(&card);
-    if (!ok)
+    if (!ok || (writing->complete && !check_own_output(call, err)))
         return false;
     bm_json_put_string(call->result, "kernels", call->machine.kernels->name);
     bm_json_put_integer(call->result, "part", writing->destination.part + 1);

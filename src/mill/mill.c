@@ -24,7 +24,7 @@ typedef struct budget {
 /* What is known of the items that share a tensor scale. */
 typedef struct scale_group {
     int64_t unmeasured; /* tasks */
-    float measure;
+    double measure;
 } scale_group;
 
 typedef struct mill {
@@ -111,7 +111,8 @@ static bool prepare(mill *work, bm_error *err) {
         work->workers[i] = (bm_worker){.plan = plan,
                                        .output = work->output,
                                        .kernels = milling->machine->kernels,
-                                       .statistics = milling->statistics};
+                                       .statistics = milling->statistics,
+                                       .losses = milling->losses};
         if (!(work->workers[i].reader =
                   bm_reader_new(plan->source->store, milling->machine->kernels, work->budget.allowance.window, err)))
             return false;
@@ -121,7 +122,7 @@ static bool prepare(mill *work, bm_error *err) {
 
 static bool measure_piece(mill *work, bm_worker *worker, const bm_piece *piece, bm_error *err) {
     scale_group *group = &work->groups[piece->item->leader];
-    float measure = 0;
+    double measure = 0;
     bool ok = bm_piece_measure(worker, piece, &measure, err);
     pthread_mutex_lock(&work->lock);
     group->measure = measure > group->measure ? measure : group->measure;
@@ -133,7 +134,7 @@ static bool measure_piece(mill *work, bm_worker *worker, const bm_piece *piece, 
 }
 
 /* Tasks start in order, so those that measure the group are running or done. False if one of them failed. */
-static bool await_measure(mill *work, const bm_item *item, float *measure) {
+static bool await_measure(mill *work, const bm_item *item, double *measure) {
     const scale_group *group = &work->groups[item->leader];
     pthread_mutex_lock(&work->lock);
     while (group->unmeasured && !work->failed)
@@ -151,6 +152,8 @@ static bool record(mill *work, bm_error *err) {
         earliest = bm_min(earliest, atomic_load(&work->workers[i].task));
     bm_progress_record progress = bm_output_progress(work->output);
     progress.row = bm_schedule_row(&work->schedule, earliest);
+    for (size_t i = 0; work->milling->losses && i < work->milling->plan->items.count; i++)
+        progress.fidelity = (int)bm_max(progress.fidelity, atomic_load(&work->milling->losses[i]));
     return bm_output_record(work->output, progress, err);
 }
 
@@ -169,7 +172,7 @@ static bool run_task(void *context, int64_t task, int index, bm_error *err) {
     bm_worker *worker = &work->workers[index];
     bm_observer *observer = work->milling->machine->observer;
     bm_piece piece;
-    float measure = 0;
+    double measure = 0;
     if (worker->stalled)
         return true;
     atomic_store(&worker->task, task);
@@ -201,7 +204,7 @@ static bool run(mill *work, bm_error *err) {
     if (rounded_again)
         bm_warn(machine->observer, "%s rows were rounded again, because %s cannot hold their scales or zero points",
                 bm_show_count(rounded_again).text, work->milling->plan->format->name);
-    return true;
+    return !work->milling->losses || record(work, err);
 }
 
 bool bm_mill_run(const bm_milling *milling, bm_output *output, bm_error *err) {

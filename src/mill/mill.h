@@ -12,6 +12,7 @@ typedef struct bm_milling {
     int part, parts;                 /* this run's, from 0, of how many */
     const bm_statistics *statistics; /* for weighted rounding and for activation and cache scales; may be NULL */
     const bm_placed *placed;         /* matrices that are already written; may be NULL */
+    atomic_char *losses;             /* for each item, raised to its bm_fidelity; may be NULL */
 } bm_milling;
 
 /* Fails, saying what it needs, if the work cannot fit in memory. */

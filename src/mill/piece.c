@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "format/packing.h"
+#include "mill/repack.h"
 #include "rounding/nearest.h"
 #include "rounding/search.h"
 #include "source/decoder.h"
@@ -59,9 +60,14 @@ static void own_needs(const bm_item *item, bm_cuts cuts, int64_t bytes[BM_READER
     bytes[BM_VALUES_BUFFER] = weights * (int64_t)sizeof(float);
     bytes[BM_IMPORTANCE_BUFFER] = cols * (int64_t)sizeof(float);
     bytes[BM_TILE_BUFFER] = grid->scheme.kind == BM_PLAIN ? 0 : bm_tile_bytes(grid, bm_min(cuts.pack, rows), cols);
-    if (item->action == BM_REPACK)
-        bytes[BM_TILE_BUFFER] = bm_max(
-            bytes[BM_TILE_BUFFER], bm_tile_bytes(&item->slabs->stored->encoding.grid, bm_min(cuts.pack, rows), cols));
+    bytes[BM_SPARE_TILE_BUFFER] = 0;
+    if (item->action == BM_REPACK) {
+        bytes[BM_SPARE_TILE_BUFFER] = bm_max(
+            bytes[BM_TILE_BUFFER], bm_tile_bytes(&item->slabs->stored->encoding.grid, bm_min(cuts.tile, rows), cols));
+        bytes[BM_VALUES_BUFFER] += cols * (int64_t)sizeof(float); /* two rows are compared */
+    }
+    if (item->action == BM_CAST)
+        bytes[BM_SPARE_TILE_BUFFER] = bytes[BM_VALUES_BUFFER];
     bytes[BM_STAGING_BUFFER] =
         is_packed(item) ? bm_packed_bytes(&packed) : weights * bm_dtype_bits(item->encoding.parts[0].dtype) / 8;
 }
@@ -135,81 +141,25 @@ static float input_scale_of(const bm_worker *worker, const bm_item *item) {
                : DATA_FREE_SCALE;
 }
 
-static bool round_rows(bm_worker *worker, const bm_piece *piece, int64_t first, float measure, bm_tile *tile,
-                       bm_error *err) {
+bool bm_round_rows(bm_worker *worker, const bm_piece *piece, int64_t first, double measure, bm_tile *tile,
+                   bm_error *err) {
     const bm_matrix *slab = slab_of(piece);
     bm_scheme stored = bm_matrix_origin(slab)->encoding.grid.scheme;
     bm_dtype exact_in = stored.kind == BM_PLAIN && slab->stored && slab->addend == 0 ? stored.dtype : BM_F32;
     return bm_read_values(worker->reader, slab, first, tile->rows, values_of(worker), NULL, err) &&
-           (round_values(worker, exact_in, measure, tile) ||
+           (round_values(worker, exact_in, (float)measure, tile) ||
             fail_too_large(worker, piece, "scales in ", tile->grid->scale_type, err));
 }
 
-/* Between a stored tensor scale and a number that grows with its factor. A divisor is mirrored in its bits, which
- * unlike a reciprocal can be undone exactly. */
-static float mirror_if_divisor(const bm_grid *grid, float scale) {
-    uint32_t bits;
-    memcpy(&bits, &scale, sizeof bits);
-    bits = grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES ? 0x7f800000U - bits : bits;
-    memcpy(&scale, &bits, sizeof bits);
-    return scale;
-}
-
-/* Puts rows under a larger tensor scale than their own, because runtimes take only one for a fused unit. */
-static void share_tensor_scale(const bm_kernels *kernels, bm_tile *tile, float shared) {
-    size_t count = (size_t)(tile->rows * tile->groups);
-    float ratio = bm_grid_step(tile->grid, 1, tile->tensor_scale) / bm_grid_step(tile->grid, 1, shared);
-    tile->tensor_scale = shared;
-    for (size_t i = 0; i < count; i++)
-        tile->scales[i] *= ratio;
-    kernels->narrow[tile->grid->scale_type](tile->scales, tile->scratch, count);
-    kernels->widen[tile->grid->scale_type](tile->scratch, tile->scales, count);
-}
-
-/* Decoding finds a NaN among the codes or scales, which would otherwise be copied in silence. */
-static bool read_codes(bm_worker *worker, const bm_piece *piece, int64_t first, bm_tile *tile, bm_error *err) {
-    const bm_matrix *slab = slab_of(piece);
-    tile->grid = &slab->stored->encoding.grid;
-    if (!bm_read_codes(worker->reader, slab, first, tile, err))
-        return false;
-
-    return isfinite(bm_tile_decode(worker->kernels, tile, values_of(worker))) ||
-           bm_read_values(worker->reader, slab, first, tile->rows, values_of(worker), NULL, err);
-}
-
-/* Where the new grid cannot hold a row's scales or zero points, that row alone is rounded again. */
-static bool repack_rows(bm_worker *worker, const bm_piece *piece, int64_t first, float measure, bm_tile *tile,
-                        bm_error *err) {
-    const bm_grid *grid = &piece->item->encoding.grid;
-    if (!read_codes(worker, piece, first, tile, err))
-        return false;
-    if (tile->grid->tensor_scale && tile->tensor_scale != mirror_if_divisor(tile->grid, measure))
-        share_tensor_scale(worker->kernels, tile, mirror_if_divisor(tile->grid, measure));
-    if (bm_tile_regrid(worker->kernels, tile, grid))
-        return true;
-    if (!bm_scheme_is_integer(grid->scheme) || grid->scheme.block_rows != 1)
-        return fail_too_large(worker, piece, "scales in ", grid->scale_type, err);
-    for (int64_t row = 0; row < tile->rows; row++) {
-        bm_tile one = bm_tile_rows(tile, row, 1);
-        if (bm_tile_regrid(worker->kernels, &one, grid))
-            continue;
-        one.grid = grid;
-        worker->rows_rounded_again++;
-        if (!round_rows(worker, piece, first + row, measure, &one, err))
-            return false;
-    }
-    tile->grid = grid;
-    return true;
-}
-
-static bool fill_tile(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, float measure,
+static bool fill_tile(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, double measure,
                       bm_tile *tile, bm_error *err) {
     const bm_item *item = piece->item;
     *tile = bm_tile_at(worker->buffers[BM_TILE_BUFFER].data, &item->encoding.grid, rows, item->slabs->cols);
     for (int64_t row = 0; row < rows; row += piece->cuts.tile) {
         bm_tile part = bm_tile_rows(tile, row, bm_min(piece->cuts.tile, rows - row));
 
-        if (!(item->action == BM_REPACK ? repack_rows : round_rows)(worker, piece, first + row, measure, &part, err))
+        if (!(item->action == BM_REPACK ? bm_repack_rows : bm_round_rows)(worker, piece, first + row, measure, &part,
+                                                                          err))
             return false;
         tile->tensor_scale = part.tensor_scale;
         tile->input_scale = bm_item_inherits_input_scale(item) ? part.input_scale : input_scale_of(worker, item);
@@ -217,7 +167,7 @@ static bool fill_tile(bm_worker *worker, const bm_piece *piece, int64_t first, i
     return true;
 }
 
-static bool write_packed(bm_worker *worker, const bm_piece *piece, float measure, bm_error *err) {
+static bool write_packed(bm_worker *worker, const bm_piece *piece, double measure, bm_error *err) {
     const bm_item *item = piece->item;
     int64_t above = piece->slab * item->slabs->rows, end = piece->first + piece->count;
     bm_packed packed = packed_rows(item, above + piece->first, piece->count);
@@ -227,6 +177,9 @@ static bool write_packed(bm_worker *worker, const bm_piece *piece, float measure
         if (!fill_tile(worker, piece, row, bm_min(piece->cuts.pack, end - row), measure, &tile, err))
             return false;
         bm_pack(worker->kernels, &tile, above + row, &packed);
+        if (worker->losses && item->action == BM_REPACK &&
+            !bm_repack_prove(worker, piece, &tile, above + row, &packed, err))
+            return false;
     }
     return bm_output_write_packed(worker->output, item, &packed, err);
 }
@@ -270,11 +223,17 @@ static bool narrow(const bm_worker *worker, const bm_piece *piece, float peak, i
         ((int32_t *)bytes)[i] = (int32_t)values[i];
     for (int64_t i = 0; dtype == BM_I64 && i < count; i++)
         ((int64_t *)bytes)[i] = (int64_t)values[i];
+    if (worker->losses && !integers && piece->item->action == BM_CAST) {
+        float *again = worker->buffers[BM_SPARE_TILE_BUFFER].data;
+        worker->kernels->widen[dtype](bytes, again, (size_t)count);
+        if (memcmp(again, values, (size_t)count * sizeof *again) != 0)
+            bm_note_loss(worker, piece->item, BM_ROUNDED);
+    }
     return true;
 }
 
-static bool cast_rows(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, float measure, void *bytes,
-                      bm_error *err) {
+static bool cast_rows(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, double measure,
+                      void *bytes, bm_error *err) {
     float peak = 0;
     bm_tile tile;
     if (piece->item->action == BM_CAST
@@ -286,7 +245,7 @@ static bool cast_rows(bm_worker *worker, const bm_piece *piece, int64_t first, i
     return narrow(worker, piece, peak, rows * piece->item->slabs->cols, bytes, err);
 }
 
-static bool write_plain(bm_worker *worker, const bm_piece *piece, float measure, bm_error *err) {
+static bool write_plain(bm_worker *worker, const bm_piece *piece, double measure, bm_error *err) {
     const bm_item *item = piece->item;
     int64_t row_bits = item->slabs->cols * bm_dtype_bits(item->encoding.parts[0].dtype),
             end = piece->first + piece->count;
@@ -325,9 +284,11 @@ static bool write_cache_scale(bm_worker *worker, const bm_item *item, bm_error *
     return write_number(worker, item, 0, peak > 0 ? peak / E4M3_LARGEST : DATA_FREE_SCALE, err);
 }
 
-bool bm_piece_write(bm_worker *worker, const bm_piece *piece, float measure, bm_error *err) {
+bool bm_piece_write(bm_worker *worker, const bm_piece *piece, double measure, bm_error *err) {
     if (bm_item_is_cache_scale(piece->item))
         return write_cache_scale(worker, piece->item, err);
+    if (piece->item->action == BM_ROUND)
+        bm_note_loss(worker, piece->item, BM_REQUANTIZED);
     return reserve(worker, piece, err) && load_importance(worker, piece, err) &&
            (is_packed(piece->item) ? write_packed : write_plain)(worker, piece, measure, err);
 }
@@ -338,20 +299,17 @@ bool bm_item_needs_measure(const bm_item *item) {
     return item->action == BM_ROUND && bm_grid_needs_peak(&item->encoding.grid);
 }
 
-bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, float *measure, bm_error *err) {
+bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, double *measure, bm_error *err) {
     const bm_matrix *slab = slab_of(piece);
     if (!reserve(worker, piece, err))
         return false;
-    if (piece->item->action == BM_REPACK) {
-        bm_tile tile = bm_tile_at(worker->buffers[BM_TILE_BUFFER].data, &piece->item->encoding.grid, 1, slab->cols);
-        if (!read_codes(worker, piece, piece->first, &tile, err))
-            return false;
-        *measure = fmaxf(*measure, mirror_if_divisor(tile.grid, tile.tensor_scale));
-        return true;
-    }
+    if (piece->item->action == BM_REPACK)
+        return bm_repack_measure(worker, piece, measure, err);
+    float peak = (float)*measure;
     for (int64_t row = 0; row < piece->count; row += piece->cuts.tile)
         if (!bm_read_values(worker->reader, slab, piece->first + row, bm_min(piece->cuts.tile, piece->count - row),
-                            values_of(worker), measure, err))
+                            values_of(worker), &peak, err))
             return false;
+    *measure = peak;
     return true;
 }

@@ -22,16 +22,29 @@ typedef struct bm_allowance {
 bm_cuts bm_cuts_for(const bm_plan *plan, const bm_item *item, bm_allowance allowance);
 
 /* A thread's buffers. They grow to the largest item's needs, and so each to its own largest. */
-enum { BM_VALUES_BUFFER, BM_TILE_BUFFER, BM_STAGING_BUFFER, BM_IMPORTANCE_BUFFER, BM_READER_BUFFERS, BM_BUFFER_KINDS };
+enum {
+    BM_VALUES_BUFFER,
+    BM_TILE_BUFFER,
+    BM_SPARE_TILE_BUFFER,
+    BM_STAGING_BUFFER,
+    BM_IMPORTANCE_BUFFER,
+    BM_READER_BUFFERS,
+    BM_BUFFER_KINDS
+};
 
 /* Raises each of `bytes` to what this item needs. */
 void bm_piece_needs(const bm_plan *plan, const bm_item *item, bm_allowance allowance, int64_t bytes[BM_BUFFER_KINDS]);
+
+/* How a tensor's values compare with the source's: the same, off by the last bit of a scale or a float, or rounded
+ * anew. */
+typedef enum bm_fidelity { BM_EXACT, BM_ROUNDED, BM_REQUANTIZED, BM_FIDELITIES } bm_fidelity;
 
 typedef struct bm_worker {
     const bm_plan *plan;
     bm_output *output;
     const bm_statistics *statistics; /* may be NULL */
     const bm_kernels *kernels;
+    atomic_char *losses; /* by item; may be NULL */
     bm_reader *reader;
     bm_buffer buffers[BM_READER_BUFFERS];
     int64_t rows_rounded_again; /* of those that were to keep their codes */
@@ -52,12 +65,11 @@ typedef struct bm_piece {
 /* Whether the item cannot be written until it, and all that share its tensor scale, have been measured. */
 bool bm_item_needs_measure(const bm_item *item);
 
-/* Raises `measure` to the piece's: its largest magnitude, or where codes pass through, a number that grows with
- * its tensor scale. */
-bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, float *measure, bm_error *err);
+/* Raises `measure` to the piece's: its largest magnitude, or where codes pass through, its tensor scale as a factor. */
+bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, double *measure, bm_error *err);
 
 /* `measure` is the largest of all that share the item's tensor scale. */
-bool bm_piece_write(bm_worker *worker, const bm_piece *piece, float measure, bm_error *err);
+bool bm_piece_write(bm_worker *worker, const bm_piece *piece, double measure, bm_error *err);
 
 /* For rows that are written already: only the item's input scale, if it has one and the piece is its first. */
 bool bm_piece_write_input_scale(bm_worker *worker, const bm_piece *piece, bm_error *err);

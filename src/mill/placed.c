@@ -84,7 +84,9 @@ static bool measure_group(const bm_placed *placed, int32_t leader, float *peak, 
     for (const bm_item *item = &plan->items.items[leader]; ok && item < plan->items.items + plan->items.count; item++) {
         for (int64_t slab = 0; ok && item->leader == leader && slab < item->slab_count; slab++) {
             bm_piece piece = {item, bm_cuts_for(plan, item, (bm_allowance){0}), slab, 0, item->slabs->rows};
-            ok = bm_piece_measure(&worker, &piece, peak, err);
+            double measure = *peak;
+            ok = bm_piece_measure(&worker, &piece, &measure, err);
+            *peak = (float)measure;
         }
     }
     bm_worker_free(&worker);

@@ -210,6 +210,8 @@ bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err) {
         else
             choose_by_role(plan, &plan->source->weights.items[i], &plan->choices[i]);
     }
+    if (wishes->converts && !bm_plan_choose_conversion(plan, err))
+        return false;
     if (wishes->allocator == BM_ALLOCATOR_OPTIQ && !bm_plan_allocate_optiq(plan, observer, err))
         return false;
     for (size_t i = 0; i < wishes->rules.count; i++)

@@ -1,6 +1,7 @@
 #include "plan/item.h"
 
 #include "format/packing.h"
+#include "scheme/translate.h"
 
 bm_draft bm_draft_of(bm_name tensor, const bm_weight *weight, const bm_matrix *slabs, int64_t count, bool stacked) {
     bm_draft draft = {.tensor = tensor, .weight = weight, .slabs = slabs, .slab_count = count};
@@ -24,8 +25,11 @@ bool bm_plan_rename(const bm_plan *plan, const bm_weight *weight, bm_name *tenso
 }
 
 /* Whether the slab's stored bytes, or codes and scales, are what the scheme asks for. */
-static bool passes_through(const bm_matrix *slab, bm_scheme scheme) {
-    if (!bm_matrix_is_direct(slab) || !bm_scheme_same_values(slab->stored->encoding.grid.scheme, scheme))
+static bool passes_through(const bm_plan *plan, const bm_matrix *slab, bm_scheme scheme) {
+    if (!bm_matrix_is_direct(slab))
+        return false;
+    bm_scheme stored = slab->stored->encoding.grid.scheme;
+    if (!bm_scheme_same_values(stored, scheme) && !(plan->wishes->converts && bm_scheme_holds(scheme, stored)))
         return false;
     if (scheme.kind == BM_PLAIN)
         return slab->row_step == 1;
@@ -38,7 +42,7 @@ static bool encode(bm_plan *plan, const bm_draft *draft, bm_item *item, bm_error
     const char *tensor = draft->tensor.text, *suffix = bm_ends_with(tensor, ".weight") ? ".weight" : "";
     bool passes = true;
     for (int64_t i = 0; i < item->slab_count; i++)
-        passes &= passes_through(&item->slabs[i], scheme);
+        passes &= passes_through(plan, &item->slabs[i], scheme);
     if (!(item->name = bm_arena_copy_prefix(&plan->arena, tensor, strlen(tensor) - strlen(suffix), err)))
         return false;
     if (scheme.kind == BM_PLAIN) {
@@ -55,6 +59,9 @@ static bool encode(bm_plan *plan, const bm_draft *draft, bm_item *item, bm_error
                           passes ? &item->slabs->stored->encoding : NULL};
     item->action = passes && plan->format->encode(&request, &item->encoding, err) ? BM_REPACK : BM_ROUND;
     request.kept = NULL;
+    if (plan->wishes->casts && bm_scheme_is_integer(scheme) &&
+        plan->format->quantizes_ends) /* MLX computes in its scales' type */
+        return plan->format->encode(&request, &item->encoding, err) || bm_fail_within(err, "%s", item->name);
     return item->action == BM_REPACK || plan->format->encode(&request, &item->encoding, err) ||
            bm_fail_within(err, "%s", item->name);
 }

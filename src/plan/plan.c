@@ -36,7 +36,7 @@ static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
             bm_scheme_is_quantized(from)
                 ? bm_item_bytes(plan, item) - bm_weight_share(item->weight, bm_item_rows(item) * item->slabs->cols)
                 : 0;
-        if (grows > 0 && item->action == BM_ROUND && !to.decoded) {
+        if (grows > 0 && !plan->wishes->converts && item->action == BM_ROUND && !to.decoded) {
             bm_tally_add(&larger, item->name);
             growth += grows;
         }
@@ -68,6 +68,20 @@ static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
                 bm_tally_show(&aside).text);
     if (!packed.count && bm_scheme_is_quantized(plan->base))
         bm_warn(observer, "nothing is quantized; `bitmill plan` shows why, and --set selects matrices by name");
+}
+
+static void remark_on_scales(const bm_plan *plan, bm_observer *observer) {
+    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++) {
+        const bm_grid *grid = &item->encoding.grid;
+        if (item->action != BM_REPACK || grid->scheme.kind != BM_AFFINE || grid->scale_type == plan->dtype ||
+            plan->format->naming != BM_NAMES_MLX)
+            continue;
+        bm_note(
+            observer,
+            "scales stay %s in a %s model, so MLX will compute in F32, which is slower; --dtype casts both to one type",
+            bm_dtype_name(grid->scale_type), bm_dtype_name(plan->dtype));
+        return;
+    }
 }
 
 static bool decide_kv_cache(bm_plan *plan, bm_observer *observer) {
@@ -107,6 +121,7 @@ bm_plan *bm_plan_make(const bm_source *source, bm_wishes *wishes, bm_observer *o
         bm_plan_settle(plan, observer, err) && bm_plan_list_items(plan, err) && bm_plan_lay_out(plan, err) &&
         bm_plan_compose(plan, observer, err)) {
         remark_on_items(plan, observer);
+        remark_on_scales(plan, observer);
         return plan;
     }
     bm_plan_free(plan);

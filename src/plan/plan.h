@@ -101,5 +101,8 @@ static inline bool bm_item_has_other_inputs(const bm_item *item) {
 /* Of all its parts. */
 int64_t bm_item_bytes(const bm_plan *plan, const bm_item *item);
 
+/* The other formats that are sure to hold the weight's values, as words for a message. */
+bm_name bm_plan_exact_formats(const bm_plan *plan, const bm_weight *weight);
+
 /* A name for the source that is no local path. */
 bm_name bm_source_label(const bm_source *source);

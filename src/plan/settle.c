@@ -42,6 +42,10 @@ bool bm_plan_can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme s
     return can_store(plan, weight, scheme, NULL, err);
 }
 
+bool bm_plan_can_keep(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, bm_error *err) {
+    return can_store(plan, weight, scheme, &weight->stored->encoding, err);
+}
+
 size_t bm_kv_scale_owner(const bm_module *module, int *which) {
     size_t length = strlen(module->name), owner = 0;
     const bm_format *format = NULL;

@@ -9,6 +9,9 @@ enum { BM_RANK_DEFAULT, BM_RANK_RECIPE, BM_RANK_RULES, BM_RANK_FORCED = INT32_MA
 /* choose.c: each weight's wish, from defaults, the recipe or an allocator, and then the rules. */
 bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err);
 
+/* convert.c: the wishes of a conversion, and its main scheme, in place of the defaults. */
+bool bm_plan_choose_conversion(bm_plan *plan, bm_error *err);
+
 /* optiq.c: OptiQ's static allocator, in place of the defaults. */
 bool bm_plan_allocate_optiq(bm_plan *plan, bm_observer *observer, bm_error *err);
 
@@ -20,6 +23,9 @@ bool bm_plan_settle(bm_plan *plan, bm_observer *observer, bm_error *err);
 
 /* Whether the format can store the weight so. If not, the error says why, without naming it. */
 bool bm_plan_can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, bm_error *err);
+
+/* The same with the source's codes and scales. */
+bool bm_plan_can_keep(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, bm_error *err);
 
 /* items.c: the output's modules under the format's names. */
 bool bm_plan_list_items(bm_plan *plan, bm_error *err);

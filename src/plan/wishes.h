@@ -43,6 +43,8 @@ typedef struct bm_wishes {
     bm_scheme recipe_base;          /* its main scheme, whose modules get `base` */
     bm_source *example;             /* the checkpoint that the recipe came with, or NULL */
 
+    bool converts, allows_loss; /* values are to stay as they are; unless they cannot */
+
     bm_allocator allocator;
     double optiq_target; /* above 0 if OptiQ's allocator is to make the plan, or made the recipe */
     BM_LIST(bm_scheme) candidates;

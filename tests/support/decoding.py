@@ -139,8 +139,11 @@ def split_modules(tensors: Mapping[str, Tensor]) -> tuple[dict[str, dict[str, Te
 
 
 def decode_folder(folder: Path) -> dict[str, Array]:
-    """A safetensors checkpoint as if it were unquantized, under the names that it uses."""
+    """A checkpoint as if it were unquantized, under the names that it uses."""
     config = json.loads((folder / "config.json").read_text())
+    if (folder / "weights.bin").exists():
+        listed = json.loads((folder / "manifest.json").read_text())["quantizedLinears"]
+        config = {"quantization": {name: {"group_size": entry["groupSize"]} for name, entry in listed.items()}}
     modules, others = split_modules(read_folder(folder))
     decoded = {f"{name}.weight": decode_module(parts, _reading(config, name)) for name, parts in modules.items()}
     return decoded | {name: tensor.values for name, tensor in others.items()}

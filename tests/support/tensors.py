@@ -94,9 +94,18 @@ def read_file(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def _read_aligned(folder: Path) -> dict[str, Tensor]:
+    dtypes = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "uint32": "U32"}
+    data, tensors = np.fromfile(folder / "weights.bin", np.uint8), {}
+    for name, entry in json.loads((folder / "manifest.json").read_text())["tensors"].items():
+        dtype, raw = dtypes[entry["dtype"]], data[entry["offset"] :][: entry["bytes"]]
+        tensors[name] = Tensor(dtype, raw.view(STORAGE[dtype]).reshape(entry["shape"]))
+    return tensors
+
+
 def read_folder(folder: Path) -> dict[str, Tensor]:
-    """The tensors of every shard, none of which may occur twice."""
-    tensors: dict[str, Tensor] = {}
+    """The tensors of an aligned container, or of every shard, none of which may occur twice."""
+    tensors = _read_aligned(folder) if (folder / "weights.bin").exists() else {}
     for path in sorted(folder.glob("*.safetensors")):
         shard = read_file(path)
         assert not shard.keys() & tensors.keys(), f"{path} repeats {shard.keys() & tensors.keys()}"

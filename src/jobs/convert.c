@@ -1,0 +1,56 @@
+#include "report/convert.h"
+#include "jobs/planning.h"
+#include "jobs/writing.h"
+#include "mill/folder.h"
+#include "report/plan.h"
+
+#include <stdlib.h>
+
+/* What the headers already show to be lossy is refused before any work. */
+static bool refuse_loss(const bm_plan *plan, bm_error *err) {
+    const bm_item *first = NULL;
+    bm_tally lossy = {0};
+    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++) {
+        if (item->action == BM_ROUND) {
+            first = first ? first : item;
+            bm_tally_add(&lossy, item->weight->module.name);
+        }
+    }
+    return !first || plan->wishes->allows_loss ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                   "%s: %s cannot hold the values of %s, so they would be rounded again, from %s%s to %s; "
+                   "pass --allow-loss, or convert to %s",
+                   plan->source->store->path, plan->format->name, bm_tally_show(&lossy).text,
+                   bm_scheme_show(bm_weight_scheme(first->weight)).text,
+                   first->weight->stored->reordered ? " in activation order" : "",
+                   bm_scheme_show(first->encoding.grid.scheme).text, bm_plan_exact_formats(plan, first->weight).text);
+}
+
+static bool write_out(const bm_plan *plan, const bm_call *call, bm_error *err) {
+    bm_writing writing = {0};
+    atomic_char *losses = bm_allocate_zeroed((int64_t)plan->items.count, sizeof *losses, err);
+    bool ok = losses && bm_writing_begin(&writing, call, plan, err);
+    writing.milling.losses = losses;
+    ok = ok && bm_writing_complete(&writing, call, err);
+    if (ok)
+        bm_report_fidelity(plan, losses, (bm_fidelity)bm_output_fidelity(writing.output), call->result);
+    bm_writing_end(&writing, ok ? NULL : err);
+    free(losses);
+    return ok;
+}
+
+static bool run(bm_call *call, bm_error *err) {
+    bm_planning planning = {0};
+    bool ok = bm_planning_open_conversion(&planning, call, err) &&
+              bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
+              bm_planning_plan(&planning, call, err) && refuse_loss(planning.plan, err) &&
+              bm_report_plan(planning.plan, call->result, err) && write_out(planning.plan, call, err);
+    bm_planning_free(&planning);
+    return ok;
+}
+
+bitmill_status bitmill_convert(bitmill_job *job, const char *model, const char *output) {
+    static const bm_command CONVERT = {
+        .name = "convert", .needs_output = true, .run = run, .summarise = bm_summarise_conversion};
+    return bm_job_run(job, &CONVERT, &model, 1, output);
+}

@@ -1,0 +1,148 @@
+#include "mill/repack.h"
+
+#include "base/sizes.h"
+#include "scheme/translate.h"
+
+#include <math.h>
+
+/* What rounding a scale and a bias to BF16, the coarsest of their types, can do to a value, as a share of its row's
+ * largest. */
+#define LAST_BIT 0x1p-6F
+
+void bm_note_loss(const bm_worker *worker, const bm_item *item, bm_fidelity fidelity) {
+    atomic_char *loss = worker->losses ? &worker->losses[item - worker->plan->items.items] : NULL;
+    char known = loss ? atomic_load(loss) : BM_REQUANTIZED;
+    while (known < (char)fidelity && !atomic_compare_exchange_weak(loss, &known, (char)fidelity)) {
+    }
+}
+
+static double tensor_factor(const bm_tile *tile) {
+    return tile->grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES ? 1.0 / tile->tensor_scale : tile->tensor_scale;
+}
+
+/* Puts rows under a larger tensor scale than their own, because runtimes take only one for a fused unit. */
+static void share_tensor_scale(const bm_kernels *kernels, bm_tile *tile, double factor) {
+    size_t count = (size_t)(tile->rows * tile->groups);
+    double ratio = tensor_factor(tile) / factor;
+    for (size_t i = 0; i < count; i++)
+        tile->scales[i] = (float)(tile->scales[i] * ratio);
+    kernels->snap[tile->grid->scale_type](tile->scales, count);
+    tile->tensor_scale = (float)(tile->grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES ? 1 / factor : factor);
+}
+
+/* Among codes, only FP8's can be NaN. */
+static bool is_finite(const bm_worker *worker, const bm_tile *tile) {
+    const bm_kernels *kernels = worker->kernels;
+    bm_scheme scheme = tile->grid->scheme;
+    size_t count = (size_t)(tile->rows * tile->groups);
+    if (scheme.kind == BM_FP8 || scheme.kind == BM_MXFP8)
+        return isfinite(bm_tile_decode(kernels, tile, worker->buffers[BM_VALUES_BUFFER].data));
+    return isfinite(kernels->widen[BM_F32](tile->scales, tile->scales, count) * tensor_factor(tile)) &&
+           (scheme.kind != BM_AFFINE || isfinite(kernels->widen[BM_F32](tile->offsets, tile->offsets, count)));
+}
+
+static bool read_codes(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, bm_tile *tile,
+                       bm_error *err) {
+    const bm_matrix *slab = &piece->item->slabs[piece->slab];
+    const bm_grid *grid = &slab->stored->encoding.grid;
+    void *memory =
+        bm_buffer_reserve(&worker->buffers[BM_SPARE_TILE_BUFFER], bm_tile_bytes(grid, rows, slab->cols), err);
+    if (!memory)
+        return false;
+    *tile = bm_tile_at(memory, grid, rows, slab->cols);
+    return bm_read_codes(worker->reader, slab, first, tile, err) &&
+           (is_finite(worker, tile) || /* reading the values names the place */
+            bm_read_values(worker->reader, slab, first, rows, worker->buffers[BM_VALUES_BUFFER].data, NULL, err));
+}
+
+bool bm_repack_measure(bm_worker *worker, const bm_piece *piece, double *measure, bm_error *err) {
+    bm_tile tile;
+    if (!read_codes(worker, piece, piece->first, 1, &tile, err))
+        return false;
+    *measure = fmax(*measure, tensor_factor(&tile));
+    return true;
+}
+
+static bm_fidelity compare(const bm_worker *worker, const bm_tile *source, const bm_tile *made) {
+    float *before = worker->buffers[BM_VALUES_BUFFER].data, *after = before + source->cols;
+    bm_fidelity worst = BM_EXACT;
+    if (bm_tile_same_coding(source, made))
+        return worst;
+    for (int64_t row = 0; row < source->rows; row++) {
+        bm_tile rows[] = {bm_tile_rows(source, row, 1), bm_tile_rows(made, row, 1)};
+        float peak = bm_tile_decode(worker->kernels, &rows[0], before);
+        bm_tile_decode(worker->kernels, &rows[1], after);
+        for (int64_t i = 0; i < source->cols; i++)
+            after[i] -= before[i];
+        float error = worker->kernels->widen[BM_F32](after, after, (size_t)source->cols);
+        if (!(error <= LAST_BIT * peak))
+            return BM_REQUANTIZED;
+        worst = error > 0 ? BM_ROUNDED : worst;
+    }
+    return worst;
+}
+
+static bool accept_loss(const bm_worker *worker, const bm_piece *piece, const char *cause, bm_error *err) {
+    const bm_plan *plan = worker->plan;
+    const bm_tensor *tensor = piece->item->slabs[piece->slab].stored->parts[0];
+    bm_note_loss(worker, piece->item, BM_REQUANTIZED);
+    return !plan->wishes->converts || plan->wishes->allows_loss ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                   "%s: %s would change in %s, because %s; pass --allow-loss, or convert to %s",
+                   bm_store_file_of(plan->source->store, tensor), tensor->name, plan->format->name, cause,
+                   bm_plan_exact_formats(plan, piece->item->weight).text);
+}
+
+static bool carry(const bm_worker *worker, const bm_piece *piece, const bm_tile *source, bm_tile *tile) {
+    bm_fidelity fidelity =
+        bm_tile_translate(worker->kernels, source, tile) ? compare(worker, source, tile) : BM_REQUANTIZED;
+    if (fidelity == BM_ROUNDED)
+        bm_note_loss(worker, piece->item, fidelity);
+    return fidelity != BM_REQUANTIZED;
+}
+
+bool bm_repack_rows(bm_worker *worker, const bm_piece *piece, int64_t first, double measure, bm_tile *tile,
+                    bm_error *err) {
+    bm_tile source;
+    if (!read_codes(worker, piece, first, tile->rows, &source, err))
+        return false;
+    if (source.grid->tensor_scale && tensor_factor(&source) != measure) {
+        share_tensor_scale(worker->kernels, &source, measure);
+        if (!accept_loss(worker, piece, "its tensor scale is not that of the modules it is fused with", err))
+            return false;
+    }
+    if (carry(worker, piece, &source, tile))
+        return true;
+    /* Row by row, so that which rows are rounded again does not depend on where tiles end. */
+    bool by_rows = tile->grid->scheme.block_rows == 1 && !bm_grid_needs_peak(tile->grid);
+    if (!accept_loss(worker, piece, "its scales or zero points do not fit", err))
+        return false;
+    if (!by_rows)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s has scales that %s cannot hold; convert the model to dense, and quantize that",
+                       piece->item->name, worker->plan->format->name);
+    for (int64_t row = 0; row < tile->rows; row++) {
+        bm_tile from = bm_tile_rows(&source, row, 1), to = bm_tile_rows(tile, row, 1);
+        if (carry(worker, piece, &from, &to))
+            continue;
+        worker->rows_rounded_again++;
+        if (!bm_round_rows(worker, piece, first + row, measure, &to, err))
+            return false;
+    }
+    tile->tensor_scale = 1;
+    tile->input_scale = source.input_scale;
+    return true;
+}
+
+bool bm_repack_prove(bm_worker *worker, const bm_piece *piece, const bm_tile *tile, int64_t row,
+                     const bm_packed *packed, bm_error *err) {
+    void *memory = bm_buffer_reserve(&worker->buffers[BM_SPARE_TILE_BUFFER],
+                                     bm_tile_bytes(tile->grid, tile->rows, tile->cols), err);
+    if (!memory)
+        return false;
+    bm_tile again = bm_tile_at(memory, tile->grid, tile->rows, tile->cols);
+    return (bm_unpack(worker->kernels, packed, row, &again) && compare(worker, tile, &again) == BM_EXACT) ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                   "%s does not decode to what was packed for %s. That is a fault in bitmill; please report it",
+                   piece->item->name, worker->plan->format->name);
+}

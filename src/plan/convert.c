@@ -1,0 +1,126 @@
+/* The wishes of a conversion: for each quantized weight, the narrowest of the format's schemes that holds its values.
+ */
+#include "base/sizes.h"
+#include "plan/steps.h"
+#include "scheme/translate.h"
+
+static const char AS_IN_SOURCE[] = "the source's scheme";
+
+/* Runtimes of the other formats build these as floats. */
+static bool must_be_float(const bm_plan *plan, const bm_module *module) {
+    return !plan->format->quantizes_ends && (!module->is_linear || module->role == BM_ROLE_ROUTER);
+}
+
+/* With `as_base`, the scheme is tried as the model's main one. */
+static bool stores(bm_plan *plan, const bm_weight *weight, bm_scheme *scheme, bool as_base) {
+    const bm_activations choices[] = {scheme->activations, BM_ACTIVATIONS_FLOAT, BM_ACTIVATIONS_DYNAMIC};
+    bm_error ignored;
+    for (size_t i = 0; i < BM_COUNT(choices); i++) {
+        scheme->activations = choices[i];
+        plan->base = as_base ? *scheme : plan->base;
+        if (bm_plan_can_keep(plan, weight, *scheme, &ignored))
+            return true;
+    }
+    return false;
+}
+
+static bool find_integer_holder(bm_plan *plan, const bm_weight *weight, bm_holding wanted, bool as_base,
+                                bm_scheme *found) {
+    bm_scheme from = bm_weight_scheme(weight);
+    const bm_kind kinds[] = {from.kind, BM_UINT, BM_AFFINE, BM_INT};
+    const int32_t groups[] = {from.group, 128, 64, 32};
+    for (int bits = from.bits; bits <= 8; bits++) {
+        for (size_t i = 0; i < BM_COUNT(groups) * BM_COUNT(kinds); i++) {
+            *found = bm_scheme_integer(kinds[i % BM_COUNT(kinds)], bits, groups[i / BM_COUNT(kinds)]);
+            if (bm_scheme_holds(*found, from) == wanted && stores(plan, weight, found, as_base))
+                return true;
+        }
+    }
+    return false;
+}
+
+/* One that is sure to hold the values comes before one that may. */
+static bool find_holder(bm_plan *plan, const bm_weight *weight, bool as_base, bm_scheme *found) {
+    static const char *const FINER_FP8[] = {"fp8-channel", "fp8-block", "mxfp8"};
+    bm_scheme from = *found = bm_weight_scheme(weight);
+    found->f32_scales = false;
+    if (weight->stored->reordered)
+        return false;
+    if (stores(plan, weight, found, as_base))
+        return true;
+    for (size_t i = 0; from.kind == BM_FP8 && i < BM_COUNT(FINER_FP8); i++) {
+        *found = bm_scheme_named(FINER_FP8[i]);
+        if (bm_scheme_holds(*found, from) && stores(plan, weight, found, as_base))
+            return true;
+    }
+    return bm_scheme_is_integer(from) && (find_integer_holder(plan, weight, BM_HOLDS, as_base, found) ||
+                                          find_integer_holder(plan, weight, BM_MAY_HOLD, as_base, found));
+}
+
+/* A weight of the scheme that holds the most parameters, by a majority vote; NULL if none is quantized. */
+static const bm_weight *typical_weight(const bm_source *source) {
+    const bm_weight *typical = NULL;
+    int64_t lead = 0;
+    for (const bm_weight *weight = source->weights.items; weight < source->weights.items + source->weights.count;
+         weight++) {
+        if (!bm_scheme_is_quantized(bm_weight_scheme(weight)) || !weight->module.is_matrix ||
+            !bm_role_is_body(weight->module.role))
+            continue;
+        bool agrees = typical && bm_scheme_equal(bm_weight_scheme(typical), bm_weight_scheme(weight));
+        lead += (agrees ? 1 : -1) * bm_module_parameters(&weight->module);
+        if (lead < 0) {
+            typical = weight;
+            lead = -lead;
+        }
+    }
+    return typical;
+}
+
+static bm_choice choose(bm_plan *plan, const bm_weight *weight) {
+    bm_scheme from = bm_weight_scheme(weight), to;
+    bm_choice choice = {.reason = AS_IN_SOURCE, .rank = BM_RANK_RECIPE, .literal = true};
+    bm_error ignored;
+    if (!bm_scheme_is_quantized(from))
+        return choice;
+    choice.wish = bm_scheme_plain(plan->dtype);
+    if (plan->base.kind == BM_PLAIN || !weight->module.is_matrix || must_be_float(plan, &weight->module)) {
+        choice.reason = "decoded: the format holds it as floats";
+    } else if (find_holder(plan, weight, false, &to)) {
+        choice.wish = to;
+        choice.reason = bm_scheme_same_values(to, from) ? AS_IN_SOURCE : "it holds the source's values";
+    } else {
+        to = plan->format->adapt(from, plan->base);
+        choice.wish = bm_plan_can_store(plan, weight, to, &ignored) ? to : choice.wish;
+        choice.reason = "the closest that the format has";
+    }
+    return choice;
+}
+
+bool bm_plan_choose_conversion(bm_plan *plan, bm_error *err) {
+    const bm_source *source = plan->source;
+    const bm_weight *typical = typical_weight(source);
+    bool dense = bm_scheme_named(plan->format->default_scheme).kind == BM_PLAIN;
+    if (!typical && !dense && !plan->format->quantizes_ends)
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s is not quantized, so there is nothing to convert to %s; use `bitmill quantize`",
+                       source->store->path, plan->format->name);
+    bm_scheme base = bm_scheme_plain(plan->dtype);
+    if (typical && !dense && !find_holder(plan, typical, true, &base))
+        base = plan->format->adapt(bm_weight_scheme(typical), bm_weight_scheme(typical));
+    plan->base = base;
+    for (size_t i = 0; i < source->weights.count; i++)
+        plan->choices[i] = choose(plan, &source->weights.items[i]);
+    return true;
+}
+
+bm_name bm_plan_exact_formats(const bm_plan *plan, const bm_weight *weight) {
+    bm_name names = {{0}};
+    bm_plan other = *plan;
+    for (size_t i = 0; (other.format = bm_format_at(i)); i++) {
+        bm_scheme scheme;
+        if (other.format != plan->format && find_holder(&other, weight, true, &scheme) &&
+            bm_scheme_holds(scheme, bm_weight_scheme(weight)) == BM_HOLDS)
+            names = bm_name_of("%s%s, ", names.text, other.format->name);
+    }
+    return bm_name_of("%s%sdense with --dtype f32", names.text, *names.text ? "or " : "");
+}

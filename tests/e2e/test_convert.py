@@ -1,0 +1,191 @@
+"""`convert`, judged by a decoder that shares no code with bitmill."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+
+from support.command import bitmill_json, quantize, refusal
+from support.decoding import decode_folder, stack_experts
+from support.models import FAMILIES, make_model
+from support.places import ROOT
+from support.tensors import Array, Tensor, differences, read_file, read_folder, relative_error, write_file
+
+FORMATS = ["mlx", "aligned", "autoround", "gptq", "awq", "compressed-tensors", "int4-map", "modelopt", "dense"]
+LABELS = {"E": "exact", "r": "rounded", "-": "requantized"}
+
+# From each format's default scheme, to each of FORMATS. docs/convert.md shows the same table.
+PAIRS = {
+    "mlx": "E E r r r r r - r",
+    "aligned": "E E r r r r r - r",
+    "autoround": "E E E E E E E - r",
+    "gptq": "E E E E E E E - r",
+    "awq": "r r E E E E E - r",
+    "compressed-tensors": "E E E E E E E - r",
+    "int4-map": "r r E E E E E - r",
+    "modelopt": "- - - - - r - E r",
+}
+MATRIX = "model.layers.1.self_attn.o_proj"
+
+
+def convert(model: Path, output: Path, *options: object) -> dict[str, Any]:
+    result = bitmill_json("convert", model, "-o", output, *options)
+    assert result["file_bytes"] == sum(p.stat().st_size for p in [*output.glob("*.safetensors"), *output.glob("*.bin")])
+    return result
+
+
+def values_of(folder: Path) -> dict[object, Array]:
+    """Every tensor under a name that does not depend on how experts are stored."""
+    arrays = decode_folder(folder)
+    others = {name: array for name, array in arrays.items() if ".experts." not in name and ".switch_mlp." not in name}
+    return {**others, **stack_experts(arrays)}
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
+    root = tmp_path_factory.mktemp("sources")
+    model = make_model("qwen3_moe").save(root / "float")
+    return {name: quantize(model, root / name, "--format", name) for name in PAIRS}
+
+
+@pytest.mark.parametrize("target", FORMATS)
+@pytest.mark.parametrize("source", PAIRS)
+def test_every_pair_of_formats(sources: dict[str, Path], tmp_path: Path, source: str, target: str) -> None:
+    expected, output = LABELS[PAIRS[source].split()[FORMATS.index(target)]], tmp_path / "out"
+    options = ["--format", target]
+    if expected == "requantized":
+        message = refusal("convert", sources[source], "-o", output, *options)
+        assert "--allow-loss" in message and "dense" in message and not output.exists()
+        options.append("--allow-loss")
+    result = convert(sources[source], output, *options)
+    assert (result["fidelity"], result["exact"]) == (expected, expected == "exact")
+    assert max(result["labels"].values(), key=list(LABELS.values()).index) == expected
+
+    before, after = values_of(sources[source]), values_of(output)
+    assert before.keys() == after.keys()
+    worst = max(relative_error(after[name], before[name]) for name in before)
+    least, most = {"exact": (0, 0), "rounded": (1e-9, 0.01), "requantized": (0.01, 0.2)}[expected]
+    assert least <= worst <= most
+
+
+def test_the_manual_shows_the_tested_table() -> None:
+    rows = [line.split("|")[1:-1] for line in (ROOT / "docs/convert.md").read_text().splitlines()]
+    shown = {row[0].strip(" `"): [cell.strip() for cell in row[1:]] for row in rows if len(row) == len(FORMATS) + 1}
+    words = {"E": "exact", "r": "rounded", "-": "loss"}
+    assert [name.strip("`") for name in shown["From"]] == FORMATS
+    assert {name: shown[name] for name in PAIRS} == {
+        name: [words[c] for c in row.split()] for name, row in PAIRS.items()
+    }
+
+
+@pytest.mark.parametrize("way", ["gptq", "awq", "compressed-tensors", "mlx"])
+def test_there_and_back_gives_the_same_tensors(sources: dict[str, Path], tmp_path: Path, way: str) -> None:
+    convert(sources["autoround"], tmp_path / "there", "--format", way)
+    assert convert(tmp_path / "there", tmp_path / "back", "--format", "autoround")["exact"]
+    if way == "mlx":  # which does not say that the codes were symmetric
+        assert all(
+            np.array_equal(a, decode_folder(tmp_path / "back")[n])
+            for n, a in decode_folder(sources["autoround"]).items()
+        )
+    else:
+        assert differences(read_folder(tmp_path / "back"), read_folder(sources["autoround"])) == []
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("way", ["mlx", "aligned"])
+def test_dense_undoes_renames_and_stacking(tmp_path: Path, family: str, way: str) -> None:
+    model = make_model(family)
+    quantize(model.save(tmp_path / "source"), tmp_path / "there", "--format", way, "--scheme", "bf16")
+    assert convert(tmp_path / "there", tmp_path / "back", "--format", "dense")["exact"]
+    masks = {name for name in model.tensors if name.endswith(".attn.bias") and way == "mlx"}  # mlx-lm makes its own
+    assert differences(read_folder(tmp_path / "back"), {n: t for n, t in model.tensors.items() if n not in masks}) == []
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "llama4", "gpt_oss"])
+def test_dense_restacks_experts_as_they_were_published(tmp_path: Path, family: str) -> None:
+    model = make_model(family)
+    quantize(model.save(tmp_path / "source"), tmp_path / "there", "--format", "compressed-tensors", "--bits", 8)
+    convert(tmp_path / "there", tmp_path / "back", "--format", "dense")
+    found = read_folder(tmp_path / "back")
+    assert found.keys() == model.tensors.keys()
+    assert max(relative_error(found[name].values, tensor.values) for name, tensor in model.tensors.items()) < 0.02
+    assert "quantization_config" not in json.loads((tmp_path / "back/config.json").read_text())
+
+
+def test_dense_is_exact_in_f32(sources: dict[str, Path], tmp_path: Path) -> None:
+    assert convert(sources["awq"], tmp_path / "out", "--format", "dense", "--dtype", "f32")["exact"]
+    assert np.array_equal(
+        values_of(tmp_path / "out")[f"{MATRIX}.weight"], values_of(sources["awq"])[f"{MATRIX}.weight"]
+    )
+
+
+def test_fewer_bits_and_larger_groups_fit_in_more_and_smaller(tmp_path: Path) -> None:
+    source = quantize(
+        make_model().save(tmp_path / "float"), tmp_path / "source", "--format", "gptq", "--scheme", "int3-channel"
+    )
+    result = convert(source, tmp_path / "out", "--format", "mlx")
+    assert (result["exact"], result["scheme"]) == (True, "affine3-g128")
+    assert convert(source, tmp_path / "awq", "--format", "awq")["exact"]
+    for folder in ("out", "awq"):
+        assert np.array_equal(
+            decode_folder(tmp_path / folder)[f"{MATRIX}.weight"], decode_folder(source)[f"{MATRIX}.weight"]
+        )
+
+
+def edited(source: Path, copy: Path, name: str, values: Array) -> Path:
+    shutil.copytree(source, copy)
+    tensors = read_file(source / "model.safetensors")
+    tensors[name] = Tensor.of(values, tensors[name].dtype)
+    write_file(copy / "model.safetensors", tensors, {"format": "mlx"} if "biases" in name else None)
+    return copy
+
+
+def test_a_bias_that_is_no_whole_zero_point_is_found_while_converting(sources: dict[str, Path], tmp_path: Path) -> None:
+    parts = read_folder(sources["mlx"])
+    biases = parts[f"{MATRIX}.biases"].values.copy()
+    biases[5, 1] += parts[f"{MATRIX}.scales"].values[5, 1] / 2
+    source = edited(sources["mlx"], tmp_path / "source", f"{MATRIX}.biases", biases)
+    message = refusal("convert", source, "-o", tmp_path / "out", "--format", "awq")
+    assert MATRIX in message and "aligned" in message and not (tmp_path / "out").exists()
+
+    result = convert(source, tmp_path / "out", "--format", "awq", "--allow-loss")
+    assert [name for name, label in result["labels"].items() if label == "requantized"] == [f"{MATRIX}.qweight"]
+    assert any(warning.startswith("1 rows") for warning in result["warnings"])
+
+
+def test_unequal_tensor_scales_in_a_unit_are_a_loss(sources: dict[str, Path], tmp_path: Path) -> None:
+    name = "model.layers.0.self_attn.k_proj.weight_scale_2"
+    source = edited(sources["modelopt"], tmp_path / "source", name, read_folder(sources["modelopt"])[name].values * 0.7)
+    assert "fused" in refusal("convert", source, "-o", tmp_path / "out", "--format", "modelopt")
+    assert convert(source, tmp_path / "out", "--format", "modelopt", "--allow-loss")["fidelity"] == "requantized"
+    assert read_folder(tmp_path / "out")[name] == read_folder(sources["modelopt"])[name]
+    weight = name.removesuffix("_scale_2")
+    assert relative_error(decode_folder(tmp_path / "out")[weight], decode_folder(source)[weight]) < 0.05
+
+
+def test_a_scale_that_is_not_finite_is_not_passed_on(sources: dict[str, Path], tmp_path: Path) -> None:
+    scales = read_folder(sources["gptq"])[f"{MATRIX}.scales"].values.copy()
+    scales[1, 7] = np.nan
+    source = edited(sources["gptq"], tmp_path / "source", f"{MATRIX}.scales", scales)
+    message = refusal("convert", source, "-o", tmp_path / "out", "--format", "awq")
+    assert MATRIX in message and "NaN at [7, 128]" in message
+
+
+def test_parts_agree_on_the_worst_label(sources: dict[str, Path], tmp_path: Path) -> None:
+    scales = read_folder(sources["compressed-tensors"])[
+        name := "model.layers.0.self_attn.q_proj.weight_scale"
+    ].values.copy()
+    scales[0, 0] = 1.1e-6  # between two of F16's subnormal numbers
+    source = edited(sources["compressed-tensors"], tmp_path / "source", name, scales)
+    for part in ("1/2", "2/2"):
+        result = bitmill_json("convert", source, "-o", tmp_path / "out", "--format", "gptq", "--part", part)
+    assert (result["complete"], result["fidelity"], result["labels"]) == (True, "rounded", None)
+
+
+def test_a_float_model_is_sent_to_quantize(tmp_path: Path) -> None:
+    source = make_model().save(tmp_path / "source")
+    assert "bitmill quantize" in refusal("convert", source, "-o", tmp_path / "out", "--format", "gptq")
+    assert "--format" in refusal("convert", source, "-o", tmp_path / "out", status=2)
