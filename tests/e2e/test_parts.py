@@ -26,7 +26,7 @@ NO_LAUNCHER = {name: value for name, value in os.environ.items() if not name.sta
 
 @pytest.fixture
 def source(tmp_path: Path) -> Path:
-    return make_model("mixtral").save(tmp_path / "source")
+    return make_model("mixtral").save(tmp_path / "model")  # the card names it, as it does the hub's
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_each_part_may_have_its_own_copy_but_not_a_changed_one(
 ) -> None:
     line = ("-o", tmp_path / "out", *MLX, "--part")
     bitmill("quantize", source, *line, "1/2")
-    copy = shutil.copytree(source, tmp_path / "copy", copy_function=shutil.copy)
+    copy = shutil.copytree(source, tmp_path / "elsewhere/model", copy_function=shutil.copy)
     os.utime(source / "model.safetensors", (0, 0))
     assert "have changed" in refusal("quantize", source, *line, "2/2")
     bitmill("quantize", copy, *line, "2/2")

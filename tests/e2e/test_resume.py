@@ -72,7 +72,7 @@ class Job:
 
 def make_job(name: str, folder: Path) -> Job:
     family, options = JOBS[name]
-    source = make_model(family).save(folder / "source", shards=2)
+    source = make_model(family).save(folder / "model", shards=2)  # the card names it, as it does the hub's
     (source / "tokenizer.json").write_text("{}" + " " * 300_000)
     job = Job(source, [*options.split(), "threads=3"], {})
     job.expected = contents(quantize(source, folder / "expected", *job.flags))
