@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from support.command import BITMILL, bitmill, bitmill_json, execute, quantize, refusal, tool
-from support.folders import contents, looks_whole
+from support.folders import contents, contents_but_card, looks_whole
 from support.forward import lively_model, save_ids
 from support.hub import NAME, serving
 from support.models import make_model, save_hollow
@@ -26,7 +26,7 @@ NO_LAUNCHER = {name: value for name, value in os.environ.items() if not name.sta
 
 @pytest.fixture
 def source(tmp_path: Path) -> Path:
-    return make_model("mixtral").save(tmp_path / "model")  # the card names it, as it does the hub's
+    return make_model("mixtral").save(tmp_path / "source")
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_a_failed_part_is_rerun_alone(source: Path, expected: dict[str, str], tm
     assert contents(tmp_path / "out") == expected
 
 
-def test_parts_fetch_equal_shares_of_one_file(source: Path, expected: dict[str, str], tmp_path: Path) -> None:
+def test_parts_fetch_equal_shares_of_one_file(source: Path, tmp_path: Path) -> None:
     share = (source / "model.safetensors").stat().st_size / 3
     with serving(tmp_path / "home") as hub:
         hub.publish(source)
@@ -87,7 +87,7 @@ def test_parts_fetch_equal_shares_of_one_file(source: Path, expected: dict[str, 
             hub.sent = 0
             bitmill("quantize", NAME, "-o", tmp_path / "out", *MLX, "--part", part, env=hub.environment())
             assert 0.9 * share < hub.sent < 1.1 * share
-    assert contents(tmp_path / "out") == expected
+    assert contents_but_card(tmp_path / "out") == contents_but_card(quantize(source, tmp_path / "local", *MLX))
 
 
 def test_each_part_may_have_its_own_copy_but_not_a_changed_one(
@@ -95,7 +95,7 @@ def test_each_part_may_have_its_own_copy_but_not_a_changed_one(
 ) -> None:
     line = ("-o", tmp_path / "out", *MLX, "--part")
     bitmill("quantize", source, *line, "1/2")
-    copy = shutil.copytree(source, tmp_path / "elsewhere/model", copy_function=shutil.copy)
+    copy = shutil.copytree(source, tmp_path / "elsewhere/source", copy_function=shutil.copy)
     os.utime(source / "model.safetensors", (0, 0))
     assert "have changed" in refusal("quantize", source, *line, "2/2")
     bitmill("quantize", copy, *line, "2/2")

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from support.command import BITMILL, Result, bitmill, bitmill_json, execute, quantize, refusal, tool
-from support.folders import contents, looks_whole
+from support.folders import contents, contents_but_card, looks_whole
 from support.hub import NAME, refuse, serving
 from support.models import make_model
 
@@ -72,7 +72,7 @@ class Job:
 
 def make_job(name: str, folder: Path) -> Job:
     family, options = JOBS[name]
-    source = make_model(family).save(folder / "model", shards=2)  # the card names it, as it does the hub's
+    source = make_model(family).save(folder / "source", shards=2)
     (source / "tokenizer.json").write_text("{}" + " " * 300_000)
     job = Job(source, [*options.split(), "threads=3"], {})
     job.expected = contents(quantize(source, folder / "expected", *job.flags))
@@ -211,4 +211,4 @@ def test_a_streamed_job_goes_on_at_its_commit(own_job: Job, tmp_path: Path) -> N
         assert f"{NAME}@{commit}" in refusal("quantize", NAME, *line, env=environment)
         bitmill("quantize", f"{NAME}@{commit}", *line, env=environment)
         assert hub.sent < size / 4
-    assert contents(tmp_path / "out") == own_job.expected
+    assert contents_but_card(tmp_path / "out") == contents_but_card(tmp_path / "expected")
