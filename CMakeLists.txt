@@ -22,7 +22,7 @@ include(cmake/embed.cmake)
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 file(GLOB family_files CONFIGURE_DEPENDS families/*.json)
 bitmill_embed(BM_FAMILY_FILES families.c ${family_files})
-set(page_files page.html page.css parts.js maps.js charts.js sections.js)
+set(page_files page.html page.css parts.js maps.js charts.js sections.js experts.js matrices.js start.js)
 list(TRANSFORM page_files PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/src/report/page/)
 bitmill_embed(BM_PAGE_FILES page_files.c ${page_files})
 

@@ -3,7 +3,6 @@
 const report = JSON.parse(document.getElementById("data").textContent);
 const fewKinds = new Set(report.models[0].groups.filter((g) => g.matrix && g.layer >= 0).map((g) => g.kind)).size <= 10;
 const state = { model: 0, byKind: fewKinds, expertView: 0, picked: null, search: "" };
-const LISTED = 12;
 
 function change(changes, redraw = draw) {
   Object.assign(state, changes);
@@ -75,7 +74,7 @@ function drawDepth(model) {
     width: widthOf("depth"), height: 200,
     x: { title: "layer", show: String, whole: true },
     y: { title: "error", show: percent, fromZero: true },
-    line: model.layer_errors.map((y, x) => ({ x, y })).filter((p) => p.y !== null),
+    line: model.layer_errors.map((y, x) => ({ x, y })),
   }));
 }
 
@@ -130,103 +129,7 @@ function drawCurve(model) {
     }));
 }
 
-function expertUse(model) {
-  const rows = (model.expert_tokens ?? []).map((tokens, layer) => [layer, tokens]).filter(([, tokens]) => tokens.some((n) => n > 0));
-  if (!rows.length) return null;
-  const shares = new Map(rows.map(([layer, tokens]) => {
-    const even = sum(tokens, (n) => n) / tokens.length;
-    return [layer, tokens.map((n) => n / even)];
-  }));
-  const all = [...shares.values()].flat(), idle = all.filter((share) => !share).length;
-  const scale = colourScale(BLUES, all.filter(Boolean), { logarithmic: true, spread: 2, reach: 50 });
-  const times = (share) => `${figure(share)}×`;
-  return {
-    name: "use",
-    about: `Tokens routed to each expert on the ${report.command === "eval" ? "scored" : "calibration"} text, against an even share. ` +
-      `The busiest got ${times(most(all))} that, and ${count(idle)} of ${count(all.length)} got none.`,
-    body: () => [
-      expertMap([...shares], scale, (layer, expert) =>
-        `${counted(model.expert_tokens[layer][expert], "token", "tokens")}, ${times(shares.get(layer)[expert])} an even share`),
-      html("div", { class: "legend" }, scale.legend(times), idle > 0 && legendEntry("no token")),
-    ],
-  };
-}
-
-function expertErrors(model) {
-  const worst = new Map();
-  for (const group of model.groups.filter((g) => g.errors && g.experts && g.layer >= 0)) {
-    const errors = worst.get(group.layer) ?? [];
-    group.experts.forEach((expert, i) => (errors[expert] = Math.max(errors[expert] ?? 0, group.errors[i])));
-    worst.set(group.layer, errors);
-  }
-  const values = [...worst.values()].flat().filter(Boolean), scale = WEIGHT_ERROR.scale(values);
-  return values.length > 0 && {
-    name: "error",
-    about: "The largest weight error among each expert's matrices.",
-    body: () => [
-      expertMap([...worst], scale, (layer, expert) => `${percent(worst.get(layer)[expert])} weight error`),
-      html("div", { class: "legend" }, scale.legend(percent)),
-    ],
-  };
-}
-
-function drawExperts(model) {
-  const use = expertUse(model), views = [use, expertErrors(model)].filter(Boolean);
-  const chosen = Math.min(state.expertView, views.length - 1), view = views[chosen];
-  const lack = !model.groups.some((g) => g.experts) ? "No data: this model has no routed experts."
-    : "No data on use: that takes statistics from a forward pass. Pass --stats FILE, from bitmill calibrate.";
-  section("experts", "Expert use", choices(views.map((v) => v.name), chosen, (index) => change({ expertView: index }, drawExperts)),
-    [!use && lack, view?.about].filter(Boolean).join(" "), view?.body());
-}
-
-// Where each expert has an error of its own it is listed alone; otherwise a block's experts share a line.
-function listMatrices(groups, measure) {
-  return groups.filter((g) => g.matrix && !g.dropped).flatMap((group) => {
-    if (!group.errors || !group.experts) {
-      const name = group.count > 1 ? `${group.name} (${count(group.count)})` : group.name;
-      return { group, name, bytes: group.bytes, value: measure?.of([group]) };
-    }
-    const star = group.name.lastIndexOf(".*."), start = group.name.slice(0, star + 1), end = group.name.slice(star + 2);
-    return group.experts.map((expert, i) => ({ group, name: start + expert + end, bytes: group.bytes / group.count, value: group.errors[i] }));
-  });
-}
-
-function drawMatrices(model) {
-  const measure = errorMeasure(model), planned = model.groups.some((g) => g.reason);
-  const all = listMatrices(state.picked?.groups ?? model.groups, measure);
-  all.sort((a, b) => (measure ? (b.value ?? -1) - (a.value ?? -1) : b.bytes - a.bytes));
-  const headings = ["matrix", "scheme", planned && "decided by", ">size", ">bits", measure && `>${measure === WEIGHT_ERROR ? measure.name : "predicted damage"}`];
-  const row = ({ group, name, bytes, value }) => [
-    html("span", { class: "name" }, name), group.scheme, group.reason, size(bytes), BITS.show(BITS.of([group])),
-    value == null ? "not measured" : measure.show(value),
-  ].filter((_, column) => headings[column]);
-  const list = html("div", {});
-  const update = (limit) => {
-    const found = all.filter(({ name, group }) => `${name} ${group.scheme}`.includes(state.search));
-    const more = html("div", { class: "choices more" }, html("button", { click: () => update(limit + 100) }, `more of ${count(found.length)}`));
-    list.replaceChildren(table(headings.filter(Boolean), found.slice(0, limit).map(row)), found.length > limit ? more : "");
-  };
-  const search = html("input", {
-    type: "search", placeholder: "name or scheme", "aria-label": "Find matrices", value: state.search,
-    input: () => change({ search: search.value.trim() }, () => update(LISTED)),
-  });
-  const everything = state.picked && html("button", { click: () => change({ picked: null }, drawMatrices) }, "show all");
-  section("matrices", state.picked ? `Matrices: ${state.picked.title}` : "Matrices", html("div", { class: "choices" }, everything, search),
-    measure ? "The worst first." : "The largest first.", list);
-  update(LISTED);
-}
-
 function drawCommand() {
   section("command", "Reproduce it", null,
     `With bitmill ${report.version}. Local models and files stand under their names alone, without their paths.`, html("pre", {}, report.reproduce));
 }
-
-function draw(model) {
-  for (const part of [drawHeading, drawMaps, drawDepth, drawBytes, drawCurve, drawExperts, drawMatrices, drawCommand]) part(model);
-}
-
-for (const group of report.models.flatMap((model) => model.groups)) group.order = report.roles.indexOf(group.role);
-for (const event of ["pointermove", "pointerleave", "focusin"]) document.documentElement.addEventListener(event, showTip);
-addEventListener("scroll", () => (document.getElementById("tip").hidden = true));
-addEventListener("resize", () => change({}, (model) => [drawMaps, drawDepth, drawCurve].forEach((part) => part(model))));
-change({});
