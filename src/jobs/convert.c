@@ -45,8 +45,9 @@ static bool run(bm_call *call, bm_error *err) {
               bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
               bm_planning_plan(&planning, call, err) && refuse_loss(planning.plan, err) &&
               bm_report_plan(planning.plan, call->result, err) && write_out(planning.plan, call, err);
+    size_t tensors = ok ? planning.plan->tensors.count : 0;
     bm_planning_free(&planning);
-    return ok;
+    return ok && bm_writing_check(call, tensors, err);
 }
 
 bitmill_status bitmill_convert(bitmill_job *job, const char *model, const char *output) {

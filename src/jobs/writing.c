@@ -2,7 +2,6 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
-#include "base/system.h"
 #include "check/check.h"
 #include "mill/digest.h"
 #include "mill/papers.h"
@@ -87,7 +86,6 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
 
 /* An output that fails its own checks loses its config, so that nothing loads it. */
 static bool check_own_output(const bm_call *call, bm_error *err) {
-    bm_trim_memory();
     if (bm_check_output(call->output, &call->options->families, err))
         return true;
     bm_arena arena = {0};
@@ -119,7 +117,7 @@ bool bm_writing_complete(bm_writing *writing, const bm_call *call, bm_error *err
               bm_mill_run(&writing->milling, writing->output, err) &&
               bm_output_finish(writing->output, &card, &writing->complete, err);
     bm_text_free(&card);
-    if (!ok || (writing->complete && !check_own_output(call, err)))
+    if (!ok)
         return false;
     bm_json_put_string(call->result, "kernels", call->machine.kernels->name);
     bm_json_put_integer(call->result, "part", writing->destination.part + 1);
@@ -148,5 +146,5 @@ bool bm_writing_check(const bm_call *call, size_t tensors, bm_error *err) {
     if (complete && !fits)
         bm_note(call->machine.observer, "the output was not checked, for want of memory; `bitmill check` does it");
     bm_json_put_boolean(call->result, "checked", complete && fits);
-    return !complete || !fits || bm_check_output(call->output, &call->options->families, err);
+    return !complete || !fits || check_own_output(call, err);
 }

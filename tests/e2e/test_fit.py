@@ -1,0 +1,145 @@
+"""`--target-size` and `--target-bpw`."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+
+from support.command import bitmill, bitmill_json, quantize, refusal
+from support.models import VOCABULARY, make_model
+
+MEASURING = ["--window", 32, "--windows", 4]
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return make_model("qwen3_moe").save(tmp_path_factory.mktemp("moe") / "source")
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    path = tmp_path_factory.mktemp("text") / "ids.jsonl"
+    path.write_text(json.dumps({"input_ids": np.random.default_rng(0).integers(VOCABULARY, size=1024).tolist()}))
+    return path
+
+
+def schemes(plan: dict[str, Any]) -> dict[str, str]:
+    return {module["name"]: module["scheme"] for module in plan["modules"]}
+
+
+def bits(scheme: str) -> int:
+    return int(found[1]) if (found := re.match(r"\D+(\d)-", scheme)) else 16
+
+
+@pytest.mark.parametrize(
+    "format_name", ["mlx", "aligned", "autoround", "gptq", "awq", "compressed-tensors", "modelopt"]
+)
+@pytest.mark.parametrize("growth", [1, 1.1, 1.45])
+def test_the_files_never_exceed_the_target(moe: Path, tmp_path: Path, format_name: str, growth: float) -> None:
+    target = int(bitmill_json("plan", moe, "--format", format_name)["file_bytes"] * growth)
+    output = quantize(moe, tmp_path / "out", "--format", format_name, "--target-size", target)
+    size = sum(path.stat().st_size for path in [*output.glob("*.safetensors"), *output.glob("weights.bin")])
+    assert target * (0.99 if format_name == "mlx" else 0.85) <= size <= target  # two layers leave few choices
+
+
+@pytest.mark.parametrize("target", [2.8, 3.5, 6])
+def test_bits_per_weight_count_every_stored_bit(moe: Path, target: float) -> None:
+    plan = bitmill_json("plan", moe, "--format", "mlx", "--target-bpw", target)
+    assert 0.99 * target <= 8 * plan["bytes"] / bitmill_json("inspect", moe)["parameters"] <= target
+
+
+def test_an_impossible_target_names_the_smallest_size(moe: Path) -> None:
+    (named,) = re.findall(
+        r"smallest possible in mlx is ([\d,]+) bytes", refusal("plan", moe, "--format", "mlx", "--target-size", "10kB")
+    )
+    smallest = int(named.replace(",", ""))
+    assert bitmill_json("plan", moe, "--format", "mlx", "--target-size", smallest)["file_bytes"] == smallest
+    assert named in refusal("plan", moe, "--format", "mlx", "--target-size", smallest - 1)
+
+
+def test_rules_and_candidates_are_respected(moe: Path) -> None:
+    options = ["--target-bpw", 4.6, "--candidates", "3,affine6-g32", "--set", "*.q_proj=keep"]
+    found = schemes(bitmill_json("plan", moe, "--format", "mlx", *options))
+    assert {scheme for name, scheme in found.items() if name.endswith(".q_proj")} == {"keep"}
+    assert {scheme for name, scheme in found.items() if not name.endswith((".q_proj", ".gate"))} == {
+        "affine3-g64",
+        "affine6-g32",
+    }
+
+
+def test_units_stay_whole_and_fit_the_gpus(moe: Path) -> None:
+    found = schemes(bitmill_json("plan", moe, "--runtime", "vllm", "--tp", 4, "--target-bpw", 6.5))
+    for layer in ("model.layers.0.", "model.layers.1."):
+        assert len({found[f"{layer}self_attn.{letter}_proj"] for letter in "qkv"}) == 1
+        (experts,) = {scheme for name, scheme in found.items() if name.startswith(f"{layer}mlp.experts")}
+        assert experts.endswith("-g32")  # a quarter of 384 inputs
+
+
+def test_the_summary_leaves_room_for_the_cache(moe: Path) -> None:
+    options = ["plan", moe, "--format", "mlx", "--target-size", "2MB"]
+    assert (
+        bitmill_json(*options)["kv_cache_bytes_per_token"] == 2 * 2 * 2 * 64 * 2
+    )  # layers, K and V, heads, width, bytes
+    assert "KV cache" in bitmill(*options).stdout
+
+
+def test_measuring_finds_the_matrix_that_matters(tmp_path: Path, text: Path) -> None:
+    model, loud, quiet = make_model(), "model.layers.0.mlp.down_proj", "model.layers.1.mlp.down_proj"
+    model.put(f"{loud}.weight", model.tensors[f"{loud}.weight"].values * 16)
+    model.put(f"{quiet}.weight", model.tensors[f"{quiet}.weight"].values / 16)
+    options = ["plan", model.save(tmp_path / "source"), "--format", "mlx", "--target-bpw", 4.5]
+    by_rule, measured = schemes(bitmill_json(*options)), schemes(bitmill_json(*options, "--text", text, *MEASURING))
+    assert abs(bits(by_rule[loud]) - bits(by_rule[quiet])) <= 1
+    assert bits(measured[loud]) - bits(measured[quiet]) >= 3
+
+
+def test_a_measured_plan_beats_the_uniform_one_of_its_size(moe: Path, tmp_path: Path, text: Path) -> None:
+    uniform = quantize(moe, tmp_path / "uniform", "--format", "mlx")
+    options = [
+        "--format",
+        "mlx",
+        "--target-size",
+        (uniform / "model.safetensors").stat().st_size,
+        "--rounding",
+        "nearest",
+    ]
+    result = bitmill_json("quantize", moe, "-o", tmp_path / "fitted", *options, "--text", text, *MEASURING)
+    plain, fitted = (
+        bitmill_json("eval", folder, "--source", moe, "--text", text, "--window", 64)["kl"]
+        for folder in (uniform, tmp_path / "fitted")
+    )
+    assert result["allocator"] == "measured" and fitted < plain
+    assert 0.5 < result["predicted_kl"] / fitted < 2
+    assert result["measurements"]["rank_correlation"] > 0.5
+
+
+def test_saved_measurements_give_the_same_plan_and_suit_one_model(moe: Path, tmp_path: Path, text: Path) -> None:
+    saved = tmp_path / "measured.json"
+    options = ["--format", "mlx", "--target-bpw", 4, "--measurements", saved]
+    first = bitmill_json("plan", moe, *options, "--text", text, *MEASURING)
+    again = bitmill_json("plan", moe, *options)
+    assert schemes(again) == schemes(first) and again["measurements"] == first["measurements"]
+    assert not any("passes" in note for note in again["notes"])
+    assert "model.layers.1.mlp.experts.down_proj" in json.loads(saved.read_text())["sensitivity"]
+    assert str(saved) in refusal("plan", make_model().save(tmp_path / "other"), *options)
+
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"bitmill_measurements": 2}))
+    assert "upgrade" in refusal("plan", moe, *options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--allocator", "rules"],
+        ["--candidates", "3,4"],
+        ["--target-size", "2MB", "--target-bpw", 4],
+        ["--target-bpw", 4000],
+        ["--target-size", "2MB", "--allocator", "optiq"],
+        ["--target-size", "2MB", "--candidates", "nvfp4-a4"],
+    ],
+)
+def test_options_that_do_not_go_together(moe: Path, options: list[object]) -> None:
+    assert "--" in refusal("plan", moe, "--format", "mlx", *options, status=2)
