@@ -7,10 +7,6 @@
 static const char *const FILES[] = {"hf_quant_config.json", "quantization_config.json", "quantize_config.json",
                                     "quant_config.json"};
 
-static bool say_alike(bm_scheme a, bm_scheme b) {
-    return bm_scheme_is_packed(a) ? bm_scheme_is_packed(b) && bm_scheme_declared_alike(a, b) : !bm_scheme_is_packed(b);
-}
-
 /* Empty if the copy says of every matrix what the checkpoint's own declaration does. */
 static bm_name difference(const bm_audit *audit, bm_declaration *copy) {
     bm_declaration *own = audit->model->declaration;
@@ -24,7 +20,7 @@ static bm_name difference(const bm_audit *audit, bm_declaration *copy) {
         const bm_entry *entry = &audit->entries.items[i];
         bm_scheme here = bm_resolve_as(copy, audit->loader, entry).verdict.scheme;
         bm_scheme there = bm_resolve_as(own, audit->loader, entry).verdict.scheme;
-        if (!say_alike(here, there))
+        if (!bm_loads_alike(here, there))
             return bm_name_of("it declares %s as %s, and another copy as %s", entry->name, bm_scheme_show(here).text,
                               bm_scheme_show(there).text);
     }

@@ -189,7 +189,7 @@ static void report_symmetric(bm_audit *audit, const task *t) {
 /* Weights lie evenly about zero, so asymmetric zero points lie evenly about the middle of the range. */
 static void report_asymmetric(bm_audit *audit, const task *first, double excess, double fields) {
     double mean = first ? excess / fields : 0;
-    if (fields >= 4096 && fabs(mean) > 0.7 && fabs(mean) < 1.3 && !audit->original)
+    if (first && fields >= 4096 && fabs(mean) > 0.7 && fabs(mean) < 1.3 && !audit->original)
         bm_report(&audit->findings, BM_ZEROS_OFF_BY_ONE, BM_WARNING, first->stored->parts[first->part]->name,
                   "as labelled, the model's "
                   "zero points lie %+.2f from the middle of their range on average, where 0 is usual; --source would "

@@ -86,12 +86,11 @@ static void check_kernel(bm_audit *audit, const bm_entry *entry, const bm_stored
                   bm_runtime_release(audit->loader));
 }
 
-/* A missing input scale is reported as such, so activations count only where neither has one to lose. */
+/* A missing input scale is reported as such, so the activations of experts do not count. */
 static bool load_alike(const bm_entry *a, const bm_entry *b) {
-    if (!bm_scheme_is_packed(a->scheme) || !bm_scheme_is_packed(b->scheme))
-        return bm_scheme_is_packed(a->scheme) == bm_scheme_is_packed(b->scheme);
-    return a->module->block ? bm_scheme_same_values(a->scheme, b->scheme)
-                            : bm_scheme_declared_alike(a->scheme, b->scheme);
+    bm_scheme other = b->scheme;
+    other.activations = a->module->block ? a->scheme.activations : other.activations;
+    return bm_loads_alike(a->scheme, other);
 }
 
 static bool check_units(bm_audit *audit, bm_error *err) {

@@ -47,6 +47,11 @@ bm_declaration *bm_declaration_new(const bm_dialect *dialect, bm_json *manifest,
 bm_ruling bm_resolve_entry(bm_declaration *declaration, const bm_entry *entry);
 bool bm_ruling_holds(const bm_declaration *declaration, const bm_ruling *ruling, const bm_entry *entry);
 
+/* Whether a loader builds the same layer for both. */
+static inline bool bm_loads_alike(bm_scheme a, bm_scheme b) {
+    return bm_scheme_is_packed(a) ? bm_scheme_is_packed(b) && bm_scheme_declared_alike(a, b) : !bm_scheme_is_packed(b);
+}
+
 /* ---- For dialects ---- */
 
 static inline bm_scheme bm_unquantized(void) {

@@ -82,7 +82,9 @@ static bool declare(bm_amendment *amendment, const bm_entry *entry) {
     const bm_module *module = entry->module;
     const char *name = module->block ? module->block : entry->name;
     if (!bm_scheme_is_packed(entry->scheme))
-        return exclude(amendment, name);
+        return module->role == BM_ROLE_ROUTER
+                   ? bm_append_once(amendment, bm_member(body_of(amendment), EXCLUSIONS, bm_json_new_array), name)
+                   : exclude(amendment, name);
     bm_json *layers = bm_json_get(body_of(amendment), LAYERS);
     bool usual =
         module->block || !module->fused || bm_has_word("qkv_proj gate_up_proj", bm_after_last(module->fused, '.'));
@@ -126,6 +128,24 @@ static void put_general(const bm_contents *contents, const bm_json *recipe, bm_j
         bm_member(body, LAYERS, bm_json_new_object);
     else
         bm_json_remove(body, LAYERS);
+}
+
+/* The exporter's order. */
+static bool sort_exclusions(bm_json *body, bm_error *err) {
+    const bm_json *list = bm_json_get(body, EXCLUSIONS);
+    size_t count = bm_json_count(list);
+    const char **patterns = bm_allocate((int64_t)count, sizeof *patterns, err);
+    if (!patterns)
+        return false;
+    for (size_t i = 0; i < count; i++)
+        patterns[i] = bm_json_string(bm_json_at(list, i));
+    qsort(patterns, count, sizeof *patterns, bm_compare_strings);
+    bm_json *sorted = bm_json_new_array();
+    for (size_t i = 0; i < count; i++)
+        bm_json_append(sorted, bm_json_new_string(patterns[i]));
+    bm_json_put(body, EXCLUSIONS, sorted);
+    free(patterns);
+    return true;
 }
 
 static bool amend(const bm_contents *contents, bm_json *manifest, bm_error *err) {
@@ -218,7 +238,7 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
     bool ok = amend(contents, manifest, err);
     if (!bm_json_has(body, LAYERS))
         bm_exclude_tied_head(contents, bm_json_get(body, EXCLUSIONS));
-    ok = ok && put_config_form(manifest, config, err);
+    ok = ok && (recipe || sort_exclusions(body, err)) && put_config_form(manifest, config, err);
     return bm_add_manifest(documents, "hf_quant_config.json", manifest, 4, err) && ok;
 }
 

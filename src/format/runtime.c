@@ -103,6 +103,10 @@ bool bm_runtime_fuses_units(const bm_runtime *runtime) {
     return runtime->fuses_units;
 }
 
+bool bm_runtime_joins_experts(const bm_runtime *runtime) {
+    return runtime->joins_experts;
+}
+
 const bm_format *bm_runtime_format(const bm_runtime *runtime) {
     return runtime->format;
 }
@@ -217,156 +221,9 @@ bool bm_runtime_loads_model(const bm_runtime *runtime, const bm_format *format, 
            bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load the format %s", runtime->release, format->name);
 }
 
-/* ---- Whole outputs ---- */
-
-typedef struct {
-    const bm_runtime *runtime;
-    const bm_format *format;
-    const bm_contents *contents;
-    const bm_json *config;
-    int ranks;
-} trial;
-
 bool bm_heads_divide(const bm_json *config, int ranks) {
     const bm_json *text_config = bm_text_config(config);
     int64_t heads = bm_json_get_integer(text_config, "num_attention_heads", ranks);
     int64_t shared = bm_json_get_integer(text_config, "num_key_value_heads", heads);
     return heads % ranks == 0 && (shared % ranks == 0 || (shared > 0 && ranks % shared == 0));
-}
-
-/* Whether every entry would load, with `to` in place of the scheme `from`. */
-static bool would_load(const trial *t, bm_scheme from, bm_scheme to) {
-    bm_error ignored;
-    for (size_t i = 0; i < t->contents->entry_count; i++) {
-        bm_entry entry = t->contents->entries[i];
-        bm_encoding encoding;
-        if (bm_scheme_equal(entry.scheme, from))
-            entry.scheme = to;
-        bm_request request = {entry.module, entry.rows, entry.cols, entry.scheme, to, BM_BF16, NULL};
-        if (!bm_runtime_accepts(t->runtime, t->format, &entry, t->ranks, &ignored) ||
-            (bm_scheme_is_packed(entry.scheme) && bm_scheme_is_packed(to) &&
-             !t->format->encode(&request, &encoding, &ignored)))
-            return false;
-    }
-    return bm_heads_divide(t->config, t->ranks) && bm_runtime_loads_model(t->runtime, t->format, t->config, &ignored);
-}
-
-/* The nearest plans that load: the same scheme in another format, smaller groups, then other widths and kinds. */
-static bool advise_scheme(trial t, bm_scheme from, bm_text *advice) {
-    const bm_format *own = t.format, *formats[] = {own, t.runtime->format, &BM_FORMAT_AUTOROUND};
-    int bits = from.bits <= 4 ? 4 : 8;
-    for (int attempt = 0; attempt < 7; attempt++) {
-        int group = from.group && bm_scheme_is_integer(from) ? from.group : 128;
-        group = attempt ? (int)bm_min(bm_max(group, 32), 128 >> (attempt - 1) % 3) : group;
-        bm_kind kind = attempt > 3 || !bm_scheme_is_integer(from) ? BM_INT : from.kind;
-        bm_scheme wish = attempt ? bm_scheme_integer(kind, bits, group) : from;
-        for (size_t i = 0; i < BM_COUNT(formats); i++) {
-            t.format = formats[i];
-            bm_scheme to = t.format->adapt(wish, wish);
-            if (!bm_scheme_is_packed(to) || !would_load(&t, from, to))
-                continue;
-            bm_text_format(advice, " --format %s --scheme %s", t.format->name, bm_scheme_show(to).text);
-            return true;
-        }
-    }
-    return false;
-}
-
-static void advise(trial t, const bm_entry *fault, bm_text *advice) {
-    bm_error ignored;
-    bm_scheme none = {0};
-    bool is_main = !fault || bm_scheme_equal(fault->scheme, t.contents->base);
-    if (is_main && bm_scheme_is_packed(t.contents->base))
-        advise_scheme(t, t.contents->base, advice);
-    if (!advice->length && fault && bm_scheme_is_packed(fault->scheme)) {
-        bm_entry other = *fault;
-        other.scheme = t.contents->base;
-        bool fits = !is_main && bm_runtime_accepts(t.runtime, t.format, &other, t.ranks, &ignored);
-        bm_text_format(advice, " --set %s=%s", BM_ROLE_NAMES[fault->module->role],
-                       fits ? bm_scheme_show(other.scheme).text : "bf16");
-    }
-    if (!advice->length && !bm_runtime_loads_model(t.runtime, t.format, t.config, &ignored))
-        bm_text_append(advice, " --format dense");
-    while (--t.ranks >= 1) {
-        if (would_load(&t, none, none)) {
-            bm_text_format(advice, "%s --tp %d", advice->length ? ", or" : "", t.ranks);
-            break;
-        }
-    }
-}
-
-static bool refuse(const trial *t, const bm_entry *fault, const bm_tally *tally, bm_error *err) {
-    char cause[sizeof err->message];
-    snprintf(cause, sizeof cause, "%s", err->message);
-    bm_text advice = {0};
-    advise(*t, fault, &advice);
-    bm_error_set(err, BITMILL_ERROR_UNSUPPORTED, "%s%s%s%s%s", tally->count ? bm_tally_show(tally).text : "",
-                 tally->count ? ": " : "", cause, advice.length ? "; this would load:" : "", bm_text_string(&advice));
-    bm_text_free(&advice);
-    return false;
-}
-
-static bool loads_alike(bm_scheme a, bm_scheme b) {
-    return bm_scheme_is_packed(a) ? bm_scheme_is_packed(b) && bm_scheme_declared_alike(a, b) : !bm_scheme_is_packed(b);
-}
-
-/* With GPTQ, transformers reads one scheme and one list of the modules that have it in every layer. */
-static bool reads_one_setting(const trial *t) {
-    return !t->runtime->fuses_units && t->format == &BM_FORMAT_GPTQ;
-}
-
-static const char *unit_of(const trial *t, const bm_entry *entry) {
-    if (reads_one_setting(t))
-        return bm_name_in_layer(entry);
-    if (t->runtime->joins_experts && t->format == t->runtime->format)
-        return entry->module->block && bm_scheme_is_packed(entry->scheme) ? "the model's experts" : NULL;
-    return !t->runtime->fuses_units ? NULL : entry->module->block ? entry->module->block : entry->module->fused;
-}
-
-static bool units_agree(const trial *t, bm_error *err) {
-    bm_map units = {0};
-    bool ok = !reads_one_setting(t) || bm_is_uniform(t->contents, bm_main_scheme(t->contents)) ||
-              bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
-                      "%s reads one scheme for a whole model in gptq; this would load: --format autoround",
-                      t->runtime->release);
-    for (size_t i = 0; ok && i < t->contents->entry_count; i++) {
-        const bm_entry *entry = &t->contents->entries[i];
-        const char *unit = unit_of(t, entry);
-        int64_t first = unit ? bm_map_get(&units, unit) : -1;
-        const bm_entry *other = first < 0 ? entry : &t->contents->entries[first];
-        if (unit && first < 0)
-            ok = bm_map_put(&units, unit, (int64_t)i, err);
-        else if (!loads_alike(entry->scheme, other->scheme))
-            ok =
-                bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s is %s and %s is %s, but %s needs one scheme for %s; %s",
-                        other->name, bm_scheme_show(other->scheme).text, entry->name,
-                        bm_scheme_show(entry->scheme).text, t->runtime->release, unit,
-                        reads_one_setting(t) ? "this would load: --format autoround" : "give them the same with --set");
-    }
-    bm_map_free(&units);
-    return ok;
-}
-
-bool bm_runtime_accepts_all(const bm_runtime *runtime, const bm_format *format, const bm_contents *contents,
-                            const bm_json *config, int ranks, bm_error *err) {
-    trial t = {runtime, format, contents, config, (int)bm_max(ranks, 1)};
-    bm_tally tally = {0};
-    if (!bm_heads_divide(config, t.ranks)) {
-        bm_error_set(err, BITMILL_ERROR_UNSUPPORTED, "%s cannot share this model's attention heads among %d ranks",
-                     runtime->release, t.ranks);
-        return refuse(&t, NULL, &tally, err);
-    }
-    if (bm_main_scheme(contents).kind && !bm_runtime_loads_model(runtime, format, config, err))
-        return refuse(&t, NULL, &tally, err);
-    const bm_entry *fault = NULL;
-    for (size_t i = 0; i < contents->entry_count; i++) {
-        bm_error later;
-        if (bm_runtime_accepts(runtime, format, &contents->entries[i], t.ranks, fault ? &later : err))
-            continue;
-        fault = fault ? fault : &contents->entries[i];
-        if (!reads(runtime, format))
-            return refuse(&t, NULL, &tally, err);
-        bm_tally_add(&tally, contents->entries[i].name);
-    }
-    return fault ? refuse(&t, fault, &tally, err) : units_agree(&t, err);
 }

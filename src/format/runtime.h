@@ -13,6 +13,9 @@ const char *bm_runtime_release(const bm_runtime *runtime); /* "vLLM 0.35" */
 /* Whether it joins q, k and v, gate and up, and a layer's experts, so that each set needs one scheme. */
 bool bm_runtime_fuses_units(const bm_runtime *runtime);
 
+/* Whether, in compressed-tensors, it gives all of a model's experts one scheme. */
+bool bm_runtime_joins_experts(const bm_runtime *runtime);
+
 /* Whether the attention heads of the model with this config.json can be shared among `ranks` GPUs. */
 bool bm_heads_divide(const bm_json *config, int ranks);
 
