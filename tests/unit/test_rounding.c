@@ -137,6 +137,42 @@ static void nvfp4_ties_fall_as_modelopt_has_them(void **state) {
     free(tile.codes);
 }
 
+static uint32_t digest(uint32_t hash, const void *bytes, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        hash = hash * 31 + ((const uint8_t *)bytes)[i];
+    return hash;
+}
+
+/* Digests of what `quantize_best` of mlx-optiq 0.7.7 makes of these matrices: words, then scales and biases as F32.
+ * That package cannot be installed beside the other peers. */
+static void optiq_search_gives_the_vendors_bytes(void **state) {
+    (void)state;
+    static const struct {
+        flavour kind;
+        const char *scheme;
+        uint32_t digest;
+    } CASES[] = {
+        {BELL, "affine2-g32", 0xC00F45F1},
+        {BELL, "affine3-g32", 0xF74EB38A},
+        {HEAVY_TAILS, "affine2-g32", 0xEB9B1D4A},
+        {HEAVY_TAILS, "affine3-g32", 0xABF7AF58},
+    };
+    static uint8_t words[WEIGHTS];
+    const bm_kernels kernels = kernels_of(NULL);
+    for (size_t i = 0; i < BM_COUNT(CASES); i++) {
+        const bm_grid grid = grid_of(BM_RULE_MLX, CASES[i].scheme);
+        float peak, *values = new_values(1, CASES[i].kind, WEIGHTS, &peak);
+        bm_tile tile = new_tile(&grid, ROWS, COLS);
+        assert_true(round_rows(OPTIQ, &kernels, values, peak, &tile));
+        kernels.pack(tile.codes, WEIGHTS, grid.scheme.bits, words);
+        const int64_t scale_bytes = ROWS * tile.groups * (int64_t)sizeof(float);
+        uint32_t hash = digest(0, words, WEIGHTS * grid.scheme.bits / 8);
+        assert_int_equal(digest(digest(hash, tile.scales, scale_bytes), tile.offsets, scale_bytes), CASES[i].digest);
+        free(tile.codes);
+        free(values);
+    }
+}
+
 static void regridding_keeps_values_or_refuses(void **state) {
     (void)state;
     const bm_kernels kernels = kernels_of(NULL);
@@ -169,6 +205,7 @@ int main(void) {
         cmocka_unit_test(a_matrix_of_zeros_stays_zero),
         cmocka_unit_test(scales_that_overflow_are_refused),
         cmocka_unit_test(nvfp4_ties_fall_as_modelopt_has_them),
+        cmocka_unit_test(optiq_search_gives_the_vendors_bytes),
         cmocka_unit_test(regridding_keeps_values_or_refuses),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
