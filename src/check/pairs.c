@@ -1,6 +1,7 @@
 #include "check/pairs.h"
 
 #include "base/sizes.h"
+#include "source/stretches.h"
 
 #include <stdlib.h>
 
@@ -83,6 +84,30 @@ static bool run_pair(void *context, int64_t index, int worker, bm_error *err) {
                                state->pairs->will_shift && model.addend != 0, state->observer, &p->difference, err);
 }
 
+/* Has one side, if it is on a hub, fetched ahead within `room`. Without enough of that, reading is only slower. */
+static bool read_ahead(const bm_pairs *pairs, const bm_source *side, int64_t room, int workers, bm_error *err) {
+    bm_stretches stretches = {0};
+    int64_t swept = 0;
+    bool ok = true;
+    for (size_t i = 0; ok && bm_store_is_remote(side->store) && i < pairs->list.count; i++) {
+        const bm_pair *pair = &pairs->list.items[i];
+        bm_matrix matrix = bm_weight_matrix(pair->weight, pair->index);
+        if (side == pairs->source)
+            bm_counterpart(side, pair->weight, pair->index, &matrix);
+        swept = bm_max(swept, bm_matrix_swept_bytes(&matrix));
+        ok = bm_matrix_add_stretches(side->store, &matrix, &stretches, err);
+    }
+    int64_t spare = bm_min(room - swept, BM_MOST_READ_AHEAD);
+    ok = ok && (!stretches.count || spare < BM_LEAST_READ_AHEAD ||
+                bm_store_expect(side->store, &stretches, bm_read_ahead_shape_for(swept + spare, swept, workers), err));
+    free(stretches.items);
+    return ok;
+}
+
+static bool stop_reading_ahead(const bm_source *side, bm_error *err) {
+    return bm_store_expect(side->store, &(bm_stretches){0}, (bm_read_ahead_shape){0}, err);
+}
+
 bool bm_pairs_compare(bm_pairs *pairs, const bm_machine *machine, bm_error *err) {
     int64_t bytes = bm_max(pairs->worker_bytes, 1);
     if (!bm_machine_require(machine, bytes, "comparing this model with its source", err))
@@ -90,11 +115,14 @@ bool bm_pairs_compare(bm_pairs *pairs, const bm_machine *machine, bm_error *err)
     bm_progress_start(machine->observer, "comparing with the source", "weights", pairs->elements);
     int workers = (int)bm_max(1, bm_min(bm_pool_size(machine->pool), bm_machine_room(machine) / bytes));
     comparison state = {pairs, bm_allocate_zeroed(workers, sizeof(bm_comparer), err), machine->observer};
-    bool ok = state.comparers != NULL;
+    int64_t room = (bm_machine_room(machine) - workers * bytes) / 3;
+    bool ok = state.comparers && read_ahead(pairs, pairs->model, room, workers, err) &&
+              read_ahead(pairs, pairs->source, room, workers, err);
     for (int i = 0; ok && i < workers; i++)
         ok = (state.comparers[i].readers[0] = bm_reader_new(pairs->model->store, machine->kernels, WINDOW, err)) &&
              (state.comparers[i].readers[1] = bm_reader_new(pairs->source->store, machine->kernels, WINDOW, err));
-    ok = ok && bm_pool_run_on(machine->pool, workers, (int64_t)pairs->list.count, run_pair, &state, err);
+    ok = ok && bm_pool_run_on(machine->pool, workers, (int64_t)pairs->list.count, run_pair, &state, err) &&
+         stop_reading_ahead(pairs->model, err) && stop_reading_ahead(pairs->source, err);
     for (int i = 0; state.comparers && i < workers; i++)
         bm_comparer_free(&state.comparers[i]);
     free(state.comparers);

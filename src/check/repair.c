@@ -180,6 +180,23 @@ static bool write_tensor(void *context, int64_t index, int worker, bm_error *err
     return true;
 }
 
+/* A model on a hub is fetched ahead, if there is room for that. */
+static bool read_ahead(const bm_mending *mending, int workers, bm_error *err) {
+    bm_store *store = mending->audit->model->store;
+    bm_stretches stretches = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < mending->patches.count; i++) {
+        const bm_patch *patch = &mending->patches.items[i];
+        ok = patch->store != store || patch->treatment == BM_MIDDLE_ZEROS ||
+             bm_store_add_stretch(store, patch->from, 0, patch->from->bytes, &stretches, err);
+    }
+    int64_t memory = bm_min(bm_machine_room(mending->audit->machine) / 2, BM_MOST_READ_AHEAD);
+    ok = ok && (memory < BM_LEAST_READ_AHEAD ||
+                bm_store_expect(store, &stretches, bm_read_ahead_shape_for(memory, 0, workers), err));
+    free(stretches.items);
+    return ok;
+}
+
 static bool write_all(bm_mending *mending, const char *folder, bool force, bm_error *err) {
     const bm_machine *machine = mending->audit->machine;
     int64_t bytes = 0;
@@ -195,7 +212,7 @@ static bool write_all(bm_mending *mending, const char *folder, bool force, bm_er
     bool complete = false;
     state.output = output;
     bm_progress_start(machine->observer, "writing the mended copy", "bytes", bytes);
-    bool ok = output &&
+    bool ok = output && read_ahead(mending, workers, err) &&
               bm_pool_run_on(machine->pool, workers, (int64_t)mending->patches.count, write_tensor, &state, err) &&
               bm_output_finish(output, &(bm_text){0}, &complete, err);
     bm_output_close(output, !ok);

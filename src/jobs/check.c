@@ -6,8 +6,7 @@
 static bool audit_model(const bm_call *call, const char *path, const bm_source *original, bm_audit *audit,
                         bm_error *err) {
     const bm_options *options = call->options;
-    bm_store_options opening = {
-        .tolerant = true, .download = options->source || options->fix, .memory = call->machine.memory};
+    bm_store_options opening = {.tolerant = true};
     *audit = (bm_audit){.original = original, .ranks = (int)options->tp, .machine = &call->machine};
     if ((options->runtime && !(audit->runtime = bm_runtime_find(options->runtime, err))) ||
         !(audit->model = bm_source_open_with(path, &options->families, opening, call->machine.observer, err)) ||
@@ -68,12 +67,11 @@ static bool check_usage(const bm_call *call, bm_error *err) {
 
 static bool run(bm_call *call, bm_error *err) {
     const bm_options *options = call->options;
-    bm_store_options opening = {.download = !options->headers, .memory = call->machine.memory};
     bm_source *original = NULL;
     bm_audit audit = {0};
     bool ok = check_usage(call, err) &&
-              (!options->source || (original = bm_source_open_with(options->source, &options->families, opening,
-                                                                   call->machine.observer, err))) &&
+              (!options->source ||
+               (original = bm_source_open(options->source, &options->families, call->machine.observer, err))) &&
               (!options->fix || !original || bm_folder_check(call->output, original->store, options->force, err)) &&
               audit_model(call, call->models[0], original, &audit, err) && report(&audit, call, err) &&
               (!options->fix || mend(call, &audit, err));

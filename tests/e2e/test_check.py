@@ -11,6 +11,7 @@ from support.decoding import decode_folder
 from support.editing import edit_json, edit_tensors, release_in_fp8
 from support.faults import DOWN, EXPERT, FAULTS, NORM
 from support.folders import contents
+from support.hub import NAME, serving
 from support.models import HIDDEN, make_model
 from support.tensors import Tensor, read_folder, relative_error
 
@@ -159,3 +160,15 @@ def test_a_models_text_stays_text(tmp_path: Path) -> None:
         manifest["quantization"]["exclude_modules"].append("\x1b[2J")
     text = bitmill("check", out).stdout
     assert "2J" in text and "\x1b" not in text
+
+
+def test_a_model_on_a_hub_is_streamed_and_never_downloaded(tmp_path: Path) -> None:
+    source, sound, faulty = FAULTS["zeros"].make(tmp_path)
+    with serving(tmp_path / "home") as hub:
+        hub.publish(faulty)
+        bitmill("check", NAME, "--source", source, "--fix", "-o", tmp_path / "mended", env=hub.environment())
+        hub.publish(source)
+        remote = bitmill_json("check", sound, "--source", NAME, env=hub.environment())
+        assert not hub.home.exists()
+    assert remote["relative_errors"] == bitmill_json("check", sound, "--source", source)["relative_errors"]
+    assert read_folder(tmp_path / "mended") == read_folder(sound)
