@@ -1,15 +1,19 @@
 // Line and point charts.
 
 function roundTicks(low, high, whole) {
-  const rough = (high - low) / 5, power = 10 ** Math.floor(Math.log10(rough));
+  const rough = (high - low) / 5,
+    power = 10 ** Math.floor(Math.log10(rough));
   const step = Math.max(whole ? 1 : 0, power * [1, 2, 5, 10].find((factor) => factor * power >= rough));
   const first = Math.ceil(low / step);
   return range(Math.floor(high / step) - first + 1).map((i) => (first + i) * step);
 }
 
 function powerTicks(low, high) {
-  const first = Math.floor(Math.log10(low)), decades = Math.ceil(Math.log10(high)) - first;
-  const powers = range(decades + 1).filter((i) => i % Math.ceil(decades / 7) === 0).map((i) => 10 ** (first + i));
+  const first = Math.floor(Math.log10(low)),
+    decades = Math.ceil(Math.log10(high)) - first;
+  const powers = range(decades + 1)
+    .filter((i) => i % Math.ceil(decades / 7) === 0)
+    .map((i) => 10 ** (first + i));
   const ticks = powers.flatMap((power) => (decades > 3 ? [power] : [power, 2 * power, 5 * power]));
   return ticks.filter((tick) => tick >= low && tick <= high);
 }
@@ -18,30 +22,54 @@ function powerTicks(low, high) {
 function axis(values, from, to, { logarithmic = false, fromZero = false, whole = false }) {
   const positive = values.filter((value) => value > 0);
   if (logarithmic && most(positive) > 20 * least(positive)) {
-    const low = least(positive) / 1.5, high = most(positive) * 1.5;
+    const low = least(positive) / 1.5,
+      high = most(positive) * 1.5;
     const at = (value) => from + ((to - from) * Math.log(Math.max(value, low) / low)) / Math.log(high / low);
     return { at, ticks: powerTicks(low, high) };
   }
   const margin = 0.05 * (most(values) - least(values) || most(values) || 1);
-  const low = fromZero ? 0 : Math.max(0, least(values) - margin), high = most(values) + margin;
+  const low = fromZero ? 0 : Math.max(0, least(values) - margin),
+    high = most(values) + margin;
   return { at: (value) => from + ((to - from) * (value - low)) / (high - low), ticks: roundTicks(low, high, whole) };
 }
 
 // `line` and `marks` are lists of {x, y}; a mark also has a `name`, and may be `here`. Each of `x` and `y` holds the
 // options of an axis, its `title`, and how to `show` a value.
 function chart({ width, height, x, y, line = [], marks = [] }) {
-  const left = 56, right = width - 16, top = 26, bottom = height - 36, all = [...line, ...marks];
-  const across = axis(all.map((p) => p.x), left, right, x), up = axis(all.map((p) => p.y), bottom, top, y);
-  const text = (px, py, anchor, words, more = {}) => svg("text", { x: px, y: py, "text-anchor": anchor, ...more }, words);
-  const dot = (p, kind, r) => svg("circle", {
-    class: kind, cx: across.at(p.x), cy: up.at(p.y), r,
-    tip: () => [p.name, `${x.title}: ${x.show(p.x)}`, `${y.title}: ${y.show(p.y)}`].filter(Boolean).join("\n"),
-  });
+  const left = 56,
+    right = width - 16,
+    top = 26,
+    bottom = height - 36,
+    all = [...line, ...marks];
+  const across = axis(
+      all.map((p) => p.x),
+      left,
+      right,
+      x,
+    ),
+    up = axis(
+      all.map((p) => p.y),
+      bottom,
+      top,
+      y,
+    );
+  const text = (px, py, anchor, words, more = {}) =>
+    svg("text", { x: px, y: py, "text-anchor": anchor, ...more }, words);
+  const dot = (p, kind, r) =>
+    svg("circle", {
+      class: kind,
+      cx: across.at(p.x),
+      cy: up.at(p.y),
+      r,
+      tip: () => [p.name, `${x.title}: ${x.show(p.x)}`, `${y.title}: ${y.show(p.y)}`].filter(Boolean).join("\n"),
+    });
   const name = (p) => {
     const side = across.at(p.x) > 0.7 * width ? -1 : 1;
     return text(across.at(p.x) + 8 * side, up.at(p.y) - 8, side > 0 ? "start" : "end", p.name, { class: "name" });
   };
-  return svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `${y.title} against ${x.title}` },
+  return svg(
+    "svg",
+    { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `${y.title} against ${x.title}` },
     up.ticks.map((tick) => [
       svg("line", { class: "grid", x1: left, x2: right, y1: up.at(tick), y2: up.at(tick) }),
       text(left - 8, up.at(tick) + 4, "end", y.show(tick)),
@@ -49,7 +77,9 @@ function chart({ width, height, x, y, line = [], marks = [] }) {
     across.ticks.map((tick) => text(across.at(tick), bottom + 16, "middle", x.show(tick))),
     text(0, 11, "start", y.title),
     text(right, height - 3, "end", x.title),
-    line.length > 0 && svg("polyline", { class: "line", points: line.map((p) => `${across.at(p.x)},${up.at(p.y)}`).join(" ") }),
+    line.length > 0 &&
+      svg("polyline", { class: "line", points: line.map((p) => `${across.at(p.x)},${up.at(p.y)}`).join(" ") }),
     line.map((p) => dot(p, line.length > 1 ? "target" : "dot", 5)),
-    marks.map((p) => [name(p), dot(p, p.here ? "here" : "dot", p.here ? 6 : 4)]));
+    marks.map((p) => [name(p), dot(p, p.here ? "here" : "dot", p.here ? 6 : 4)]),
+  );
 }

@@ -33,8 +33,18 @@ function choices(labels, chosen, choose) {
 // A heading that starts with ">" is that of a column of numbers.
 function table(headings, rows) {
   const align = (column) => (headings[column].startsWith(">") ? { class: "number" } : {});
-  const head = html("tr", {}, headings.map((text, column) => html("th", align(column), text.replace(/^>/, ""))));
-  const body = rows.map((row) => html("tr", {}, row.map((cell, column) => html("td", align(column), cell))));
+  const head = html(
+    "tr",
+    {},
+    headings.map((text, column) => html("th", align(column), text.replace(/^>/, ""))),
+  );
+  const body = rows.map((row) =>
+    html(
+      "tr",
+      {},
+      row.map((cell, column) => html("td", align(column), cell)),
+    ),
+  );
   return html("div", { class: "scroll" }, html("table", {}, html("thead", {}, head), html("tbody", {}, body)));
 }
 
@@ -44,7 +54,8 @@ function showTip(event) {
   tip.hidden = !text;
   if (!text) return;
   const box = event.target.getBoundingClientRect();
-  const x = event.clientX ?? box.right, y = event.clientY ?? box.bottom;
+  const x = event.clientX ?? box.right,
+    y = event.clientY ?? box.bottom;
   tip.textContent = text;
   tip.style.left = "0";
   tip.style.left = `${Math.max(4, Math.min(x + 14, innerWidth - tip.offsetWidth - 20))}px`;
@@ -84,16 +95,30 @@ const amount = (value) => scaled(value, ["", "k", "M", "B", "T"]);
 
 // ---- Colours. Each ramp falls steadily in lightness, so it reads in grey and on either background. ----
 
-const BLUES = [[214, 240, 222], [126, 203, 196], [56, 152, 196], [42, 92, 176], [62, 52, 150]];
-const REDS = [[253, 240, 190], [250, 194, 100], [238, 128, 58], [200, 62, 52], [138, 28, 70]];
+const BLUES = [
+  [214, 240, 222],
+  [126, 203, 196],
+  [56, 152, 196],
+  [42, 92, 176],
+  [62, 52, 150],
+];
+const REDS = [
+  [253, 240, 190],
+  [250, 194, 100],
+  [238, 128, 58],
+  [200, 62, 52],
+  [138, 28, 70],
+];
 
 // Spreads `values` over a ramp, which spans a ratio of at least `spread`, so that noise does not fill it, and at most
 // `reach`, so that the smallest values do not.
 function colourScale(ramp, values, { logarithmic = false, spread = 1, reach = Infinity } = {}) {
-  const high = most(values), low = Math.max(least(values), high / reach);
+  const high = most(values),
+    low = Math.max(least(values), high / reach);
   const place = logarithmic ? Math.log : (value) => value;
   const margin = Math.sqrt(Math.max(1, (spread * low) / high));
-  const start = place(low / margin), span = place(high * margin) - start;
+  const start = place(low / margin),
+    span = place(high * margin) - start;
   const rgb = (value) => {
     const at = Math.max(0, Math.min(1, span > 0 ? (place(value) - start) / span : 0.5)) * (ramp.length - 1);
     const stop = Math.min(ramp.length - 2, Math.floor(at));

@@ -17,33 +17,51 @@ function errorMeasure(model) {
 const widthOf = (id) => Math.max(320, document.getElementById(id).clientWidth - 38);
 
 function drawHeading(model) {
-  const quality = model.quality ?? {}, error = WEIGHT_ERROR.of(model.groups.filter((g) => g.matrix));
+  const quality = model.quality ?? {},
+    error = WEIGHT_ERROR.of(model.groups.filter((g) => g.matrix));
   const figures = [
     ["weight files", model.file_bytes, size],
     ["bits a weight", model.bits_per_weight, (bits) => bits.toFixed(3)],
     ["parameters", model.parameters, amount],
-    [`of the source's ${size(report.source_bytes ?? 0)}`, report.source_bytes && model.file_bytes / report.source_bytes, percent],
+    [
+      `of the source's ${size(report.source_bytes ?? 0)}`,
+      report.source_bytes && model.file_bytes / report.source_bytes,
+      percent,
+    ],
     ["weight error", error, percent],
     ["KL, nats a token", quality.kl, figure],
     ["same likeliest token", quality.top1, percent],
-    [`perplexity${quality.source_perplexity ? `, from ${quality.source_perplexity.toFixed(2)}` : ""}`, quality.perplexity, (value) => value.toFixed(2)],
+    [
+      `perplexity${quality.source_perplexity ? `, from ${quality.source_perplexity.toFixed(2)}` : ""}`,
+      quality.perplexity,
+      (value) => value.toFixed(2),
+    ],
   ].filter(([, value]) => value != null);
   const about = [
     `bitmill ${report.command}`,
     model.format,
     model.rounding && `rounding: ${model.rounding}`,
     report.source && `against ${report.source}`,
-    quality.tokens && `scored on ${count(quality.tokens)} tokens${report.command === "eval" ? "" : " held out of the calibration text"}`,
+    quality.tokens &&
+      `scored on ${count(quality.tokens)} tokens${report.command === "eval" ? "" : " held out of the calibration text"}`,
     quality.weights_only && "runtimes also quantize its activations or KV cache, which is not simulated",
   ];
   document.title = `${model.name}: bitmill ${report.command}`;
   const heading = document.getElementById("heading");
   heading.replaceChildren();
   fill(heading, {}, [
-    choices(report.models.map((m) => m.name), state.model, (index) => change({ model: index, picked: null })),
+    choices(
+      report.models.map((m) => m.name),
+      state.model,
+      (index) => change({ model: index, picked: null }),
+    ),
     html("h1", {}, model.name),
     html("p", {}, about.filter(Boolean).join(" · ")),
-    html("dl", { class: "figures" }, figures.map(([label, value, show]) => html("div", {}, html("dt", {}, label), html("dd", {}, show(value))))),
+    html(
+      "dl",
+      { class: "figures" },
+      figures.map(([label, value, show]) => html("div", {}, html("dt", {}, label), html("dd", {}, show(value)))),
+    ),
   ]);
 }
 
@@ -54,57 +72,92 @@ function drawMaps(model) {
     document.getElementById("matrices").scrollIntoView({ block: "nearest" });
   };
   const view = { measures: [BITS, measure].filter(Boolean), byKind: state.byKind, pick };
-  const rows = choices(["by role", "by matrix"], Number(state.byKind), (index) => change({ byKind: index > 0 }, drawMaps));
-  section("bits", "Bits by layer", rows, "Stored bits a weight, scales included. Choose a cell to list its matrices.", heatMap(model, BITS, view));
+  const rows = choices(["by role", "by matrix"], Number(state.byKind), (index) =>
+    change({ byKind: index > 0 }, drawMaps),
+  );
+  section(
+    "bits",
+    "Bits by layer",
+    rows,
+    "Stored bits a weight, scales included. Choose a cell to list its matrices.",
+    heatMap(model, BITS, view),
+  );
   if (measure === WEIGHT_ERROR)
-    section("error", "Weight error, measured", null,
+    section(
+      "error",
+      "Weight error, measured",
+      null,
       "The norm of the decoded weights' difference from the source's, in percent of the source's. It says how far the weights moved, not how much that matters.",
-      heatMap(model, measure, view));
+      heatMap(model, measure, view),
+    );
   else if (measure)
-    section("error", "Damage, predicted", null, `Each cell's share in percent. ${report.prediction.basis}`, heatMap(model, measure, view));
-  else
-    section("error", "Error", null, "No data: error is measured against the source. Pass --source MODEL.");
+    section(
+      "error",
+      "Damage, predicted",
+      null,
+      `Each cell's share in percent. ${report.prediction.basis}`,
+      heatMap(model, measure, view),
+    );
+  else section("error", "Error", null, "No data: error is measured against the source. Pass --source MODEL.");
 }
 
 function drawDepth(model) {
   if (!model.layer_errors?.length) return;
   const about = "The residual stream's relative error against the source's, as a root mean square over tokens.";
   section("depth", "Error after each layer, measured", null, about);
-  document.getElementById("depth").append(chart({
-    width: widthOf("depth"), height: 200,
-    x: { title: "layer", show: String, whole: true },
-    y: { title: "error", show: percent, fromZero: true },
-    line: model.layer_errors.map((y, x) => ({ x, y })),
-  }));
+  document.getElementById("depth").append(
+    chart({
+      width: widthOf("depth"),
+      height: 200,
+      x: { title: "layer", show: String, whole: true },
+      y: { title: "error", show: percent, fromZero: true },
+      line: model.layer_errors.map((y, x) => ({ x, y })),
+    }),
+  );
 }
 
 function drawBytes(model) {
-  const stored = model.groups.filter((g) => !g.dropped), bytesOf = (groups) => sum(groups, (g) => g.bytes);
+  const stored = model.groups.filter((g) => !g.dropped),
+    bytesOf = (groups) => sum(groups, (g) => g.bytes);
   const byWidth = (groups) => [...groupBy(groups, (g) => g.scheme)].sort((a, b) => BITS.of(a[1]) - BITS.of(b[1]));
   const schemes = byWidth(stored.filter((g) => g.parameters));
   const packed = schemes.filter(([, groups]) => !BITS.isPlain(BITS.of(groups))).map(([scheme]) => scheme);
   const scale = colourScale(BLUES, [0.6, packed.length + 0.1]);
   const styleOf = (scheme) => (packed.includes(scheme) ? scale.style(packed.indexOf(scheme) + 1) : {});
   const roles = [...groupBy(stored, (g) => g.role)].sort((a, b) => bytesOf(b[1]) - bytesOf(a[1]));
-  const piece = ([scheme, groups]) => html("span", {
-    style: { ...styleOf(scheme), width: `${(100 * bytesOf(groups)) / bytesOf(roles[0][1])}%` },
-    tip: () => `${scheme}\n${size(bytesOf(groups))}`,
-  });
+  const piece = ([scheme, groups]) =>
+    html("span", {
+      style: { ...styleOf(scheme), width: `${(100 * bytesOf(groups)) / bytesOf(roles[0][1])}%` },
+      tip: () => `${scheme}\n${size(bytesOf(groups))}`,
+    });
   const share = (bytes) => `${((100 * bytes) / model.file_bytes).toFixed(1)}%`;
   const rows = roles.map(([role, groups]) => [
-    role, html("div", { class: "bar" }, byWidth(groups).map(piece)), size(bytesOf(groups)), share(bytesOf(groups)),
+    role,
+    html("div", { class: "bar" }, byWidth(groups).map(piece)),
+    size(bytesOf(groups)),
+    share(bytesOf(groups)),
     bytesOf(groups) ? BITS.show(BITS.of(groups)) : "",
   ]);
-  const rest = model.file_bytes - bytesOf(stored), dropped = [...new Set(model.groups.filter((g) => g.dropped).map((g) => g.role))];
+  const rest = model.file_bytes - bytesOf(stored),
+    dropped = [...new Set(model.groups.filter((g) => g.dropped).map((g) => g.role))];
   if (rest > 0) rows.push(["headers etc.", "", size(rest), share(rest), ""]);
-  section("bytes", "Where the bytes go", null,
+  section(
+    "bytes",
+    "Where the bytes go",
+    null,
     `${count(model.file_bytes)} bytes in all.${dropped.length ? ` Left out: tensors of ${dropped.join(", ")}.` : ""}`,
     table(["role", "", ">size", ">share", ">bits"], rows),
-    html("div", { class: "legend" }, schemes.map(([scheme]) => legendEntry(scheme, styleOf(scheme)))));
+    html(
+      "div",
+      { class: "legend" },
+      schemes.map(([scheme]) => legendEntry(scheme, styleOf(scheme))),
+    ),
+  );
 }
 
 function drawCurve(model) {
-  const title = "Size against damage", prediction = report.prediction;
+  const title = "Size against damage",
+    prediction = report.prediction;
   const scored = report.models.filter((m) => m.quality?.[report.source ? "kl" : "perplexity"] != null);
   let about, points, unit;
   if (prediction?.curve.length) {
@@ -118,18 +171,34 @@ function drawCurve(model) {
   } else if (report.command === "eval" && scored.length) {
     about = `Measured on the text.${scored.length > 1 ? "" : " Give eval more models to see them side by side."}`;
     unit = report.source ? "KL, nats a token" : "perplexity";
-    points = { marks: scored.map((m) => ({ x: m.file_bytes, y: m.quality.kl ?? m.quality.perplexity, name: m.name, here: m === model })) };
+    points = {
+      marks: scored.map((m) => ({
+        x: m.file_bytes,
+        y: m.quality.kl ?? m.quality.perplexity,
+        name: m.name,
+        here: m === model,
+      })),
+    };
   }
   section("curve", title, null, about ?? "No data: this format and these options leave no other size to choose.");
   if (points)
-    document.getElementById("curve").append(chart({
-      width: widthOf("curve"), height: Math.max(230, Math.min(400, document.querySelector("#bytes table").offsetHeight)), ...points,
-      x: { title: "weight files", show: size },
-      y: { title: unit, show: figure, logarithmic: true, fromZero: true },
-    }));
+    document.getElementById("curve").append(
+      chart({
+        width: widthOf("curve"),
+        height: Math.max(230, Math.min(400, document.querySelector("#bytes table").offsetHeight)),
+        ...points,
+        x: { title: "weight files", show: size },
+        y: { title: unit, show: figure, logarithmic: true, fromZero: true },
+      }),
+    );
 }
 
 function drawCommand() {
-  section("command", "Reproduce it", null,
-    `With bitmill ${report.version}. Local models and files stand under their names alone, without their paths.`, html("pre", {}, report.reproduce));
+  section(
+    "command",
+    "Reproduce it",
+    null,
+    `With bitmill ${report.version}. Local models and files stand under their names alone, without their paths.`,
+    html("pre", {}, report.reproduce),
+  );
 }

@@ -1,11 +1,15 @@
 // Draws the page.
 
 function draw(model) {
-  for (const part of [drawHeading, drawMaps, drawDepth, drawBytes, drawCurve, drawExperts, drawMatrices, drawCommand]) part(model);
+  for (const part of [drawHeading, drawMaps, drawDepth, drawBytes, drawCurve, drawExperts, drawMatrices, drawCommand])
+    part(model);
 }
 
 for (const group of report.models.flatMap((model) => model.groups)) group.order = report.roles.indexOf(group.role);
-for (const event of ["pointermove", "pointerleave", "focusin"]) document.documentElement.addEventListener(event, showTip);
+for (const event of ["pointermove", "pointerleave", "focusin"])
+  document.documentElement.addEventListener(event, showTip);
 addEventListener("scroll", () => (document.getElementById("tip").hidden = true));
-addEventListener("resize", () => change({}, (model) => [drawMaps, drawDepth, drawCurve].forEach((part) => part(model))));
+addEventListener("resize", () =>
+  change({}, (model) => [drawMaps, drawDepth, drawCurve].forEach((part) => part(model))),
+);
 change({});
