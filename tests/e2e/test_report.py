@@ -12,6 +12,7 @@ from support.command import BITMILL, bitmill, bitmill_json, peak_memory, quantiz
 from support.decoding import decode_folder, stack_experts
 from support.folders import contents
 from support.forward import lively_model, save_ids
+from support.hub import NAME, serving
 from support.models import EXPERTS, LAYERS, Model, make_model
 from support.report import in_browser, page_data
 from support.tensors import read_file, relative_error
@@ -92,6 +93,13 @@ def test_a_fitted_plan_lies_on_its_curve(tmp_path: Path) -> None:
     assert "no estimate of KL" in prediction["basis"]
 
 
+def test_a_measured_plan_shows_its_predicted_kl(tmp_path: Path) -> None:
+    source = lively_model().save(tmp_path / "source")
+    result, data = report(tmp_path, "plan", source, "--format", "mlx", "--target-bpw", 4.4, *text_options(tmp_path))
+    assert data["prediction"]["unit"].startswith("predicted KL")
+    assert data["prediction"]["damage"] == pytest.approx(result["predicted_kl"], rel=1e-4)
+
+
 def test_expert_use_is_that_of_the_statistics_and_of_the_pass(tmp_path: Path) -> None:
     source, text = lively_model("mixtral").save(tmp_path / "source"), text_options(tmp_path)
     bitmill("calibrate", source, "-o", tmp_path / "stats", *text)
@@ -134,6 +142,16 @@ def test_the_command_reproduces_the_output(tmp_path: Path) -> None:
     bitmill(*shlex.split(data["reproduce"])[1:], cwd=tmp_path)
     assert contents(tmp_path / "out") == contents(tmp_path / "first")
     assert page_data(tmp_path / "page.html") == data
+
+
+def test_a_hubs_model_is_fetched_once_and_named_with_its_commit(tmp_path: Path) -> None:
+    source, page = make_model().save(tmp_path / "source"), tmp_path / "page.html"
+    with serving(tmp_path / "home") as hub:
+        hub.publish(source)
+        bitmill("quantize", NAME, "-o", tmp_path / "out", "--format", "mlx", "--report", page, env=hub.environment())
+        assert hub.sent < 1.2 * (source / "model.safetensors").stat().st_size
+    assert re.match(f"bitmill quantize {NAME}@[0-9a-f]{{40}} -o out ", page_data(page)["reproduce"])
+    assert f"\nbase_model: {NAME}\n" in (tmp_path / "out/README.md").read_text()
 
 
 def hostile_page(tmp_path: Path) -> Any:
