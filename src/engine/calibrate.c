@@ -1,6 +1,7 @@
 #include "engine/calibrate.h"
 
 #include "base/sizes.h"
+#include "engine/fingerprint.h"
 #include "engine/pass.h"
 #include "engine/statistics.h"
 #include "store/safetensors.h"
@@ -79,6 +80,9 @@ static bool declare_all(gatherer *g, bm_error *err) {
 
 bool bm_statistics_create(bm_file *file, const char *path, const bm_source *source, bm_tensors *tensors, int64_t tokens,
                           bm_error *err) {
+    bm_fingerprint fingerprint;
+    if (!bm_fingerprint_of(source, &fingerprint, err))
+        return false;
     char version[24], count[24];
     snprintf(version, sizeof version, "%d", BM_STATISTICS_VERSION);
     snprintf(count, sizeof count, "%lld", (long long)tokens);
@@ -87,6 +91,8 @@ bool bm_statistics_create(bm_file *file, const char *path, const bm_source *sour
     bm_json_put_string(metadata, "version", version);
     bm_json_put_string(metadata, "model", bm_statistics_model_name(source).text);
     bm_json_put_string(metadata, "model_type", bm_json_get_string(source->text_config, "model_type"));
+    if (*fingerprint.text)
+        bm_json_put_string(metadata, "fingerprint", fingerprint.text);
     bm_json_put_string(metadata, "tokens", count);
     bm_text header = {0};
     bm_safetensors_header(tensors->items, tensors->count, metadata, &header);

@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "engine/fingerprint.h"
 #include "matrix/vector.h"
 
 #include <math.h>
@@ -10,6 +11,8 @@
 
 /* An expert's own figures and its layer's are averaged as if the layer's came from this many tokens. */
 enum { LAYER_TOKENS = 32 };
+
+#define LEAST_PEAK 1e-30F /* a smaller one counts as zero, which its scale might round to */
 
 /* What is kept in memory of one tensor. */
 typedef struct {
@@ -86,6 +89,16 @@ bool bm_is_statistics_file(const char *path) {
     return is;
 }
 
+static bool check_fingerprint(const char *theirs, const char *path, const bm_source *source, bm_error *err) {
+    bm_fingerprint own = {0};
+    if (theirs && !bm_fingerprint_of(source, &own, err))
+        return false;
+    return !*own.text || bm_equal(own.text, theirs) ||
+           bm_fail(err, BITMILL_ERROR_INPUT,
+                   "%s was gathered from a model with other weights than %s; calibrate that model", path,
+                   source->store->path);
+}
+
 static bool check_metadata(const bm_json *metadata, const char *path, const bm_source *source, bm_observer *observer,
                            bm_error *err) {
     if (!bm_equal(bm_json_get_string(metadata, "format"), BM_STATISTICS_FORMAT))
@@ -102,6 +115,8 @@ static bool check_metadata(const bm_json *metadata, const char *path, const bm_s
         return bm_fail(err, BITMILL_ERROR_INPUT,
                        "%s: the statistics of a %.80s model, but %s is a %.80s; calibrate that", path, type,
                        source->store->path, own_type);
+    if (!check_fingerprint(bm_json_get_string(metadata, "fingerprint"), path, source, err))
+        return false;
     if (model && !bm_equal(bm_after_last(model, '/'), bm_after_last(bm_statistics_model_name(source).text, '/')))
         bm_warn(observer, "%s was gathered from a model named %.200s; make sure that this is the same one", path,
                 model);
@@ -244,7 +259,7 @@ static const bm_tensor *find(const bm_statistics *statistics, bm_statistic_name 
 
 static float peak_of(const bm_statistics *statistics, bm_statistic_name name) {
     const bm_tensor *tensor = find(statistics, name);
-    return tensor ? summary_of(statistics, tensor)->peak : 0;
+    return tensor && summary_of(statistics, tensor)->peak >= LEAST_PEAK ? summary_of(statistics, tensor)->peak : 0;
 }
 
 bool bm_statistics_cover(const bm_statistics *statistics, const bm_module *module) {

@@ -7,22 +7,20 @@
 #include <unistd.h>
 
 /* Statistics and weights have one suffix, so even --force replaces only statistics. */
-static bool check_output(const bm_call *call, bm_arena *arena, bm_error *err) {
+static bool check_output(const bm_call *call, const bm_store *source, bm_arena *arena, bm_error *err) {
     bm_path_kind kind = bm_path_kind_of(call->output);
     const char *parent = bm_path_parent(arena, call->output, err);
     if (kind == BM_PATH_ABSENT)
-        return parent && bm_make_folder(parent, err);
+        return parent && bm_make_folder(parent, err) && bm_call_check_new_file(call, source, call->output, err);
     if (kind != BM_PATH_FILE)
         return bm_fail(err, BITMILL_ERROR_USAGE, "%s is not a file; give -o a name such as statistics.safetensors",
                        call->output);
-    if (!call->options->force)
-        return bm_fail(err, BITMILL_ERROR_INPUT, "%s exists; pass --force to replace it", call->output);
-    if (!bm_is_statistics_file(call->output))
+    if (call->options->force && !bm_is_statistics_file(call->output))
         return bm_fail(err, BITMILL_ERROR_INPUT,
                        "%s is no statistics file, so --force does not replace it; remove it "
                        "or choose another name",
                        call->output);
-    return true;
+    return bm_call_check_new_file(call, source, call->output, err);
 }
 
 /* Writes beside the output and renames, so that a file of that name is always whole. */
@@ -65,7 +63,8 @@ static bool calibrate(bm_call *call, bm_error *err) {
     bm_runnable model;
     bm_questions questions = {0};
     bm_arena arena = {0};
-    bool ok = bm_runnable_open(&model, call, call->models[0], err) && check_output(call, &arena, err) &&
+    bool ok = bm_runnable_open(&model, call, call->models[0], err) &&
+              check_output(call, model.source->store, &arena, err) &&
               bm_announce_calibration(call, model.network, err) &&
               bm_calibration_text(call, model.network, &questions, NULL, err) &&
               write_statistics(call, model.network, &questions, &part, &arena, err);

@@ -1,4 +1,5 @@
 #include "base/quantity.h"
+#include "jobs/coverage.h"
 #include "jobs/planning.h"
 #include "jobs/reporting.h"
 #include "jobs/tuned.h"
@@ -48,7 +49,7 @@ static bool write_out(const bm_plan *plan, const bm_call *call, bm_error *err) {
     bm_statistics *statistics = NULL;
     announce(plan, &call->machine);
     bool ok = (!needs_statistics(plan) || (statistics = bm_call_statistics(call, plan->source, err))) &&
-              bm_writing_begin(&writing, call, plan, err);
+              bm_check_coverage(call, plan, statistics, err) && bm_writing_begin(&writing, call, plan, err);
     writing.milling.statistics = statistics;
     ok = ok && bm_writing_complete(&writing, call, err);
     bm_writing_end(&writing, ok ? NULL : err);
@@ -71,8 +72,9 @@ static bool write_tuned(const bm_plan *plan, const bm_call *call, bm_error *err)
     }
     bm_writing writing = {0};
     bm_tuned tuned = {0};
-    bool ok = bm_tuned_prepare(&tuned, call, plan, err) && bm_writing_begin(&writing, call, plan, err) &&
-              bm_tuned_write(&tuned, call, &writing, err) && bm_writing_complete(&writing, call, err);
+    bool ok = bm_tuned_prepare(&tuned, call, plan, err) && bm_check_coverage(call, plan, tuned.statistics, err) &&
+              bm_writing_begin(&writing, call, plan, err) && bm_tuned_write(&tuned, call, &writing, err) &&
+              bm_writing_complete(&writing, call, err);
     bm_writing_end(&writing, ok ? NULL : err);
     if (ok)
         bm_tuned_score(&tuned, call);

@@ -44,7 +44,9 @@ def test_the_file_holds_what_the_page_says(tmp_path: Path, family: str, windows:
     for name, values in expected.items():
         np.testing.assert_allclose(found[name].values, values, rtol=1e-3, atol=1e-9, err_msg=name)
     metadata = {"format": "bitmill-statistics", "version": "1", "model": "my-model", "model_type": family}
-    assert read_header(output)[0]["__metadata__"] == metadata | {"tokens": str(windows * window)}
+    written = read_header(output)[0]["__metadata__"]
+    assert len(written.pop("fingerprint")) == 16
+    assert written == metadata | {"tokens": str(windows * window)}
     assert [path.name for path in output.parent.iterdir()] == [output.name]
     if family == "mixtral":
         counts = np.array([expected[f"layers.{layer}.experts.tokens"] for layer in range(LAYERS)])
