@@ -2,46 +2,61 @@
 
 #include <math.h>
 
+/* Keys that a type of model heeds only if its defaults have them. A model that was converted from another type often
+ * keeps the old one's, and its own code passes over them. */
+static const char OWN_KEYS[] = "use_sliding_window max_window_layers global_attn_every_n_layers mup_enabled "
+                               "attention_multiplier embedding_multiplier residual_multiplier logits_scaling "
+                               "swiglu_limit swiglu_alpha";
+
+#define QWEN_WINDOW "'use_sliding_window': false, 'sliding_window': 4096"
+#define GROUPED_ROUTER "'scoring_func': 'sigmoid', 'routed_scaling_factor': 2.5, 'n_group': 8, 'topk_group': 4"
+
 /* In `defaults`, ' stands for ". Three keys are ours, for constants of the models' code: latent_norm_eps,
  * router_logit_bias and swiglu_shift. */
 static const bm_architecture ARCHITECTURES[] = {
     {"llama", {bm_grouped_attention, "self_attn"}, "mlp", .defaults = ""},
-    {"mistral",
-     {bm_grouped_attention, "self_attn"},
-     "mlp",
-     .defaults = "'use_sliding_window': true, 'sliding_window': 4096"},
+    {"mistral", {bm_grouped_attention, "self_attn"}, "mlp", BM_WINDOWED, .defaults = "'sliding_window': 4096"},
     {"mixtral",
      {bm_grouped_attention, "self_attn"},
      "block_sparse_moe",
-     .defaults = "'use_sliding_window': true, 'rope_theta': 1e6, 'rms_norm_eps': 1e-5"},
-    {"qwen2", {bm_grouped_attention, "self_attn"}, "mlp", .defaults = "'max_window_layers': 28"},
+     BM_WINDOWED,
+     .defaults = "'rope_theta': 1e6, 'rms_norm_eps': 1e-5"},
+    {"qwen2", {bm_grouped_attention, "self_attn"}, "mlp", .defaults = QWEN_WINDOW ", 'max_window_layers': 28"},
     {"qwen3",
      {bm_grouped_attention, "self_attn"},
      "mlp",
      BM_HEAD_NORMS,
-     .defaults = "'max_window_layers': 28, 'head_dim': 128"},
-    {"qwen3_moe", {bm_grouped_attention, "self_attn"}, "mlp", BM_HEAD_NORMS, .defaults = "'norm_topk_prob': false"},
+     .defaults = QWEN_WINDOW ", 'max_window_layers': 28, 'head_dim': 128"},
+    {"qwen3_moe",
+     {bm_grouped_attention, "self_attn"},
+     "mlp",
+     BM_HEAD_NORMS,
+     .defaults = QWEN_WINDOW ", 'norm_topk_prob': false"},
     {"qwen3_5_moe qwen3_5_moe_text",
      {bm_grouped_attention, "self_attn"},
      "mlp",
      BM_HEAD_NORMS | BM_NORMS_FROM_ONE | BM_GATE_IN_QUERY | BM_SHARED_EXPERT_GATE,
      .linear_attention = {bm_gated_delta_net, "linear_attn"},
      .defaults = "'partial_rotary_factor': 0.25"},
-    {"granitemoe", {bm_grouped_attention, "self_attn"}, "block_sparse_moe", .defaults = "'attention_multiplier': 1"},
+    {"granitemoe",
+     {bm_grouped_attention, "self_attn"},
+     "block_sparse_moe",
+     .defaults = "'attention_multiplier': 1, 'embedding_multiplier': 1, 'residual_multiplier': 1, 'logits_scaling': 1"},
     {"gpt_oss",
      {bm_grouped_attention, "self_attn"},
      "mlp",
-     BM_SINKS,
-     .defaults = "'use_sliding_window': true, 'global_attn_every_n_layers': 2, 'rope_theta': 150000, "
+     BM_SINKS | BM_WINDOWED,
+     .defaults = "'sliding_window': 128, 'global_attn_every_n_layers': 2, 'rope_theta': 150000, "
                  "'rms_norm_eps': 1e-5, 'router_logit_bias': true, 'swiglu_limit': 7, 'swiglu_alpha': 1.702, "
-                 "'swiglu_shift': 1"},
+                 "'swiglu_shift': 1, 'rope_parameters': {'rope_type': 'yarn', 'factor': 32, 'truncate': false, "
+                 "'original_max_position_embeddings': 4096}"},
     {"afmoe",
      {bm_grouped_attention, "self_attn"},
      "mlp",
-     BM_HEAD_NORMS | BM_OUTPUT_GATE | BM_ROPE_ONLY_IN_WINDOW | BM_CHOICE_BIAS,
+     BM_HEAD_NORMS | BM_OUTPUT_GATE | BM_WINDOWED | BM_ROPE_ONLY_IN_WINDOW | BM_CHOICE_BIAS,
      BM_SANDWICH,
-     .defaults = "'use_sliding_window': true, 'global_attn_every_n_layers': 4, 'scoring_func': 'sigmoid', "
-                 "'rms_norm_eps': 1e-5"},
+     .defaults = "'sliding_window': 1024, 'global_attn_every_n_layers': 4, 'scoring_func': 'sigmoid', "
+                 "'rms_norm_eps': 1e-5, 'mup_enabled': false, 'num_shared_experts': 2"},
     {"llada2_moe",
      {bm_grouped_attention, "attention"},
      "mlp",
@@ -51,26 +66,28 @@ static const bm_architecture ARCHITECTURES[] = {
      {bm_latent_attention, "self_attn"},
      "mlp",
      BM_CHOICE_BIAS,
-     .defaults = "'scoring_func': 'sigmoid', 'latent_norm_eps': 1e-6, 'n_shared_experts': 1"},
+     .defaults = GROUPED_ROUTER ", 'latent_norm_eps': 1e-6, 'n_shared_experts': 1"},
     {"bailing_hybrid",
      {bm_latent_attention, "attention"},
      "mlp",
      BM_OUTPUT_GATE | BM_CHOICE_BIAS,
      .linear_attention = {bm_kimi_delta_attention, "attention"},
-     .defaults = "'scoring_func': 'sigmoid', 'latent_norm_eps': 1e-6"},
+     .defaults = GROUPED_ROUTER ", 'latent_norm_eps': 1e-6, 'n_shared_experts': 1, 'rope_theta': 6e6"},
     {"glm5_next glm5_next_text",
      {bm_latent_attention, "self_attn"},
      "mlp",
      BM_INDEXER | BM_CHOICE_BIAS,
      BM_HYPER_MEAN,
      .linear_attention = {bm_kimi_delta_attention, "self_attn"},
-     .defaults = "'scoring_func': 'sigmoid', 'rms_norm_eps': 1e-5, 'swiglu_limit': 10"},
+     .defaults = "'scoring_func': 'sigmoid', 'rms_norm_eps': 1e-5, 'swiglu_limit': 10, "
+                 "'routed_scaling_factor': 2.5, 'n_shared_experts': 1"},
     {"deepseek_v4",
      {bm_compressed_attention, "attn"},
      "ffn",
      BM_CHOICE_BIAS,
      BM_HYPER_LEARNED,
-     .defaults = "'scoring_func': 'sqrtsoftplus', 'swiglu_limit': 10, 'n_shared_experts': 1"},
+     .defaults = "'scoring_func': 'sqrtsoftplus', 'swiglu_limit': 10, 'n_shared_experts': 1, "
+                 "'routed_scaling_factor': 1.5"},
 };
 
 const bm_architecture *bm_architecture_for(const char *type) {
@@ -78,6 +95,10 @@ const bm_architecture *bm_architecture_for(const char *type) {
         if (bm_has_word(ARCHITECTURES[i].types, type))
             return &ARCHITECTURES[i];
     return NULL;
+}
+
+bool bm_is_own_key(const char *key) {
+    return bm_has_word(OWN_KEYS, key);
 }
 
 void bm_architecture_list(bm_text *out) {
@@ -90,6 +111,8 @@ static bool is_hyper(const bm_architecture *architecture) {
 }
 
 bm_value bm_build_entry(bm_builder *b, const bm_architecture *architecture, bm_value embedded) {
+    if (!bm_flag_or(b, "is_causal", true) && !b->network->block)
+        bm_refuse(b, "is_causal", "false");
     float factor = bm_flag_or(b, "mup_enabled", false) ? sqrtf((float)embedded.width) : 1;
     factor = bm_real_or(b, "embedding_multiplier", factor);
     return bm_scaled(b, embedded, factor, is_hyper(architecture) ? bm_size(b, "hc_mult") : 1);

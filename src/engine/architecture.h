@@ -29,6 +29,9 @@ typedef struct bm_architecture {
 /* NULL if there is none for this type. */
 const bm_architecture *bm_architecture_for(const char *type);
 
+/* Whether this key of config.json counts only for the architectures whose defaults have it. */
+bool bm_is_own_key(const char *key);
+
 /* Appends their names, with commas between. */
 void bm_architecture_list(bm_text *out);
 

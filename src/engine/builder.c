@@ -77,6 +77,19 @@ bool bm_flag_or(bm_builder *b, const char *key, bool otherwise) {
     return bm_json_boolean(value, otherwise);
 }
 
+const char *bm_word(bm_builder *b, const char *key) {
+    const bm_json *value = bm_setting(b, key);
+    bm_insist(b, !value || bm_json_string(value), "%s in config.json is not a string", key);
+    return bm_json_string(value);
+}
+
+const char *bm_layer_word(bm_builder *b, const char *key) {
+    const bm_json *list = bm_setting(b, key);
+    const char *word = bm_json_string(bm_json_at(list, (size_t)b->layer));
+    bm_insist(b, !list || word, "%s in config.json has no string for layer %d", key, b->layer);
+    return word;
+}
+
 /* ---- Tensors ---- */
 
 size_t bm_enter(bm_builder *b, const char *name) {

@@ -30,6 +30,8 @@ int64_t bm_size(bm_builder *b, const char *key);                       /* must b
 int64_t bm_size_or(bm_builder *b, const char *key, int64_t otherwise); /* may be 0 */
 float bm_real_or(bm_builder *b, const char *key, double otherwise);
 bool bm_flag_or(bm_builder *b, const char *key, bool otherwise);
+const char *bm_word(bm_builder *b, const char *key);       /* NULL if the key is absent */
+const char *bm_layer_word(bm_builder *b, const char *key); /* likewise, from a list with one for each layer */
 
 /* ---- Tensors, named within the scope and without ".weight" ---- */
 

@@ -34,7 +34,8 @@ static bm_json *config_with_defaults(const bm_source *source, const bm_architect
     bm_json *config = bm_text_check(&text, err) ? bm_json_parse(text.data, text.length, "defaults", err) : NULL;
     bm_text_free(&text);
     for (bm_json_member m = bm_json_first(source->text_config); config && m.key; m = bm_json_next(m))
-        bm_json_put_copy(config, m.key, m.value);
+        if (!bm_is_own_key(m.key) || bm_json_has(config, m.key))
+            bm_json_put_copy(config, m.key, m.value);
     if (!config || bm_json_check(config, err))
         return config;
     bm_json_free(config);

@@ -82,7 +82,7 @@ int64_t bm_window_length(const bm_call *call) {
 }
 
 int64_t bm_calibration_count(const bm_call *call, const bm_network *network) {
-    int64_t chosen = bm_json_get_integer(network->source->text_config, "num_experts_per_tok", 1);
+    int64_t chosen = bm_source_setting(network->source, "num_experts_per_tok num_experts_per_token", 1);
     int64_t tokens = EXPERT_TOKENS * (int64_t)network->source->expert_count / bm_max(chosen, 1);
     return call->options->windows ? call->options->windows
                                   : bm_max(WINDOWS, bm_ceil_div(tokens, bm_window_length(call)));

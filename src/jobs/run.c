@@ -21,7 +21,8 @@ static bool add_stops(bm_tokens *stops, const bm_json *config, bm_error *err) {
 static bool read_stops(bm_tokens *stops, const bm_source *source, bm_error *err) {
     bm_json *generation = NULL;
     bool ok = bm_store_load_json(source->store, "generation_config.json", &generation, err) &&
-              add_stops(stops, generation, err) && add_stops(stops, source->text_config, err);
+              add_stops(stops, generation, err) && add_stops(stops, source->text_config, err) &&
+              add_stops(stops, source->config, err);
     bm_json_free(generation);
     return ok;
 }

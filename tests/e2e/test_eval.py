@@ -112,6 +112,12 @@ def test_an_unknown_family_is_told_what_still_works(tmp_path: Path) -> None:
         ({"hidden_act": "gelu"}, "hidden_act to gelu"),
         ({"rope_scaling": {"rope_type": "newest"}}, "rope_type to newest"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}, "max_position_embeddings": 64}, "at most 64 tokens"),
+        ({"is_causal": False}, "is_causal to false"),
+        ({"expert_swiglu_limit_list": [0, 4]}, "expert_swiglu_limit_list to a clamp"),
+        ({"hidden_act": ["gelu"]}, "hidden_act in config.json is not a string"),
+        ({"layer_types": ["full_attention"]}, "no string for layer 1"),
+        ({"rope_scaling": "yarn"}, "not an object"),
+        ({"rope_parameters": {"rope_theta": "1e6"}}, "rope_theta is not a finite number"),
         ({"model_type": "qwen3"}, "layer 0 has no tensor self_attn.q_norm"),
     ],
 )

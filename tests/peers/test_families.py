@@ -1,5 +1,6 @@
 """Each family's forward pass against transformers, and its quantized checkpoints against the source and mlx-lm."""
 
+import shutil
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -52,6 +53,19 @@ def assert_close(found: Array, expected: Array) -> None:
 def test_logits(name: str, mode: str, tmp_path: Path) -> None:
     model, ids, expected = tiny_model(name)
     assert_same(our_logits(model, ids, tmp_path, mode), expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", "qwen3_5_moe", "gpt_oss", "deepseek_v3", "deepseek_v4", "glm5_next", "bailing_hybrid-full-query"]
+)
+def test_a_config_that_transformers_saved_again(name: str, tmp_path: Path) -> None:
+    """Vendors' tools do that, and it respells keys."""
+    from transformers import AutoConfig
+
+    model, ids, expected = tiny_model(name)
+    copy = shutil.copytree(model, tmp_path / "model")
+    AutoConfig.from_pretrained(model).save_pretrained(copy)
+    assert_same(our_logits(copy, ids, tmp_path), expected)
 
 
 @pytest.mark.long

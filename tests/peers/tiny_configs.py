@@ -46,6 +46,10 @@ def wrapped(model_type: str, key: str, text: Config, **settings: Any) -> Config:
     return {"model_type": model_type, "tie_word_embeddings": False, key: text} | settings
 
 
+def without(settings: Config, *keys: str) -> Config:
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
 def scaled(kind: str, factor: float = 8.0, **settings: Any) -> Config:
     return {"rope_scaling": {"rope_type": kind, "factor": factor} | settings}
 
@@ -261,6 +265,9 @@ FAMILIES = {
     "lingv3_tts": Case(wrapped("lingv3_tts", "llm_config", BAILING_HYBRID), in_mlx=False),
 }
 
+GRANITE_KEYS = dict(attention_multiplier=0.5, embedding_multiplier=3.0, residual_multiplier=0.5, logits_scaling=2.0)
+ROUTER_KEYS = ("routed_scaling_factor", "n_group", "topk_group")
+
 # Settings that change the forward pass and nothing about the files.
 SETTINGS = {
     "llama-linear": Case(config("llama", rope_scaling=dict(type="linear", factor=3.0))),
@@ -279,6 +286,14 @@ SETTINGS = {
     "deepseek_v3-full-query": Case(DEEPSEEK_V3 | dict(q_lora_rank=None, rope_scaling=None, norm_topk_prob=False)),
     "gpt_oss-clamped": Case(GPT_OSS | scaled("yarn", truncate=False, **YARN) | dict(swiglu_limit=1.25)),
     "llada2_moe-groups": Case(LLADA2, length=48),
+    "llama-foreign-keys": Case(config("llama", LATER_WINDOWS, GRANITE_KEYS, swiglu_limit=0.5, mup_enabled=True)),
+    "mistral-foreign-keys": Case(config("mistral", LATER_WINDOWS, use_sliding_window=False)),
+    "qwen3_moe-window": Case(config("qwen3_moe", EXPERTS, WIDE_HEADS, LATER_WINDOWS, num_experts=5)),
+    "llama-empty-scaling": Case(config("llama", rope_scaling={}, rope_parameters=dict(rope_type="linear", factor=3.0))),
+    "llama-outer-length": Case(config("llama", scaled("yarn", **YARN), original_max_position_embeddings=128)),
+    "deepseek_v3-defaults": Case(without(DEEPSEEK_V3, *ROUTER_KEYS) | dict(n_routed_experts=16)),
+    "gpt_oss-defaults": Case(without(GPT_OSS, "rope_scaling", "rope_theta")),
+    "bailing_hybrid-defaults": Case(without(BAILING_HYBRID, "rope_theta", "routed_scaling_factor")),
     "bailing_hybrid-full-query": Case(BAILING_HYBRID | dict(q_lora_rank=None)),
 }
 

@@ -10,13 +10,13 @@ static float usual_scale(int64_t width) {
 /* ---- Grouped-query attention (Ainslie et al., 2023), with what later models added ---- */
 
 static int64_t window_of(bm_builder *b) {
-    const char *type = bm_json_string(bm_json_at(bm_setting(b, "layer_types"), (size_t)b->layer));
+    const char *type = bm_layer_word(b, "layer_types");
     if (type && !bm_has_word("sliding_attention full_attention attention", type))
         bm_refuse(b, "layer_types", type);
     if (type)
         return bm_equal(type, "sliding_attention") ? bm_size(b, "sliding_window") : 0;
     int64_t period = bm_size_or(b, "global_attn_every_n_layers", 0);
-    if (!bm_flag_or(b, "use_sliding_window", false) || (period && (b->layer + 1) % period == 0) ||
+    if (!bm_flag_or(b, "use_sliding_window", b->traits & BM_WINDOWED) || (period && (b->layer + 1) % period == 0) ||
         b->layer < bm_size_or(b, "max_window_layers", 0))
         return 0;
     return bm_size_or(b, "sliding_window", 0);
@@ -79,7 +79,7 @@ static bm_value latent_norm(bm_builder *b, bm_value x, const char *name) {
 static void index_tokens(bm_builder *b, bm_value x, bm_value latent_query, bm_attention *a) {
     if (!bm_flag_or(b, "index_kpool_always_select_tail", true))
         bm_refuse(b, "index_kpool_always_select_tail", "false");
-    const char *type = bm_json_string(bm_json_at(bm_setting(b, "indexer_types"), (size_t)b->layer));
+    const char *type = bm_layer_word(b, "indexer_types");
     if (type && !bm_equal(type, "full"))
         bm_refuse(b, "indexer_types", type);
     size_t outer = bm_enter(b, "indexer");
@@ -160,12 +160,22 @@ static bm_value project_groups(bm_builder *b, bm_value heads) {
     return all;
 }
 
+/* The publisher lists each layer's pool, and transformers saves one for each type of layer. Negative if there is none.
+ */
+static int64_t pool_of(bm_builder *b) {
+    const bm_json *ratios = bm_setting(b, "compress_ratios");
+    const char *type = ratios ? NULL : bm_layer_word(b, "layer_types");
+    if (!type)
+        return bm_json_integer(bm_json_at(ratios, (size_t)b->layer), -1);
+    return bm_equal(type, "sliding_attention") ? 0 : bm_json_get_integer(bm_setting(b, "compress_rates"), type, -1);
+}
+
 bm_value bm_compressed_attention(bm_builder *b, bm_value x, bm_value onto) {
     int64_t width = bm_size(b, "head_dim"), turned = bm_size(b, "qk_rope_head_dim");
     bm_attention a = {.key_heads = 1, .value_width = width, .scale = usual_scale(width)};
     a.heads = bm_size(b, "num_attention_heads");
     a.window = bm_size(b, "sliding_window");
-    a.pool = bm_json_integer(bm_json_at(bm_setting(b, "compress_ratios"), (size_t)b->layer), -1);
+    a.pool = pool_of(b);
     if (!bm_insist(b, a.pool >= 0 && a.pool < 65536, "config.json needs compress_ratios, with a number for each layer"))
         return x;
     bm_rope rope =

@@ -15,7 +15,8 @@ enum {
     BM_INDEXER = 1 << 7,             /* latent attention sees only the pools of tokens that an indexer picks */
     BM_CHOICE_BIAS = 1 << 8,         /* a bias steers the choice of experts, but not their shares */
     BM_SHARED_EXPERT_GATE = 1 << 9,
-    BM_DIFFUSION = 1 << 10 /* tokens see their whole block, and logits are for their own position */
+    BM_WINDOWED = 1 << 10, /* sliding_window counts without use_sliding_window */
+    BM_DIFFUSION = 1 << 11 /* tokens see their whole block, and logits are for their own position */
 };
 
 /* ---- Sublayers: the block's function of `x`, added to `onto` unless that is absent ---- */

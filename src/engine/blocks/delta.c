@@ -129,8 +129,11 @@ bm_value bm_kimi_delta_attention(bm_builder *b, bm_value x, bm_value onto) {
     recurrence r = {.heads = bm_size(b, "num_heads|linear_num_heads|num_attention_heads")};
     r.key_heads = r.heads;
     r.key_width = r.value_width = bm_size(b, "linear_head_dim|head_dim");
+    /* In GLM's config, a bound of null means none, unless safe_gate restores it. */
+    bool unbounded = section ? bm_json_has(section, "gate_lower_bound") && !bm_flag_or(b, "safe_gate", true)
+                             : bm_json_has(whole, "linear_lower_bound");
     if (bm_flag_or(b, "kda_safe_gate", true))
-        r.least_log_decay = bm_real_or(b, "gate_lower_bound|kda_lower_bound|linear_lower_bound", -5);
+        r.least_log_decay = bm_real_or(b, "gate_lower_bound|kda_lower_bound|linear_lower_bound", unbounded ? 0 : -5);
     int64_t taps = bm_size(b, "short_conv_kernel_size|linear_conv_kernel_dim"), width = r.heads * r.key_width;
     b->config = whole;
 

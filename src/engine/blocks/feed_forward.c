@@ -3,10 +3,16 @@
 
 #include <math.h>
 
+/* Ling's clamps, which follow the activation where the others precede it. */
+static const char *const LATE_CLAMPS[] = {"expert_swiglu_limit_list", "share_expert_swiglu_limit_list"};
+
 static bm_glu glu_of(bm_builder *b) {
-    const char *activation = bm_json_string(bm_setting(b, "hidden_act"));
+    const char *activation = bm_word(b, "hidden_act");
     if (activation && !bm_has_word("silu swish", activation))
         bm_refuse(b, "hidden_act", activation);
+    for (size_t i = 0; i < BM_COUNT(LATE_CLAMPS); i++)
+        if (bm_json_real(bm_json_at(bm_setting(b, LATE_CLAMPS[i]), (size_t)b->layer), 0) != 0)
+            bm_refuse(b, LATE_CLAMPS[i], "a clamp");
     bm_glu glu = {.limit = bm_real_or(b, "swiglu_limit", 0)};
     glu.limit = glu.limit > 0 ? glu.limit : INFINITY;
     glu.sharpness = bm_real_or(b, "swiglu_alpha", 1);

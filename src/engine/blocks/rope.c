@@ -14,13 +14,19 @@ typedef struct {
 } stretching;
 
 static const bm_json *parameters_of(const bm_builder *b) {
-    return bm_setting(b, "rope_scaling|rope_parameters");
+    const bm_json *all =
+        bm_setting(b, bm_json_count(bm_setting(b, "rope_scaling")) ? "rope_scaling" : "rope_parameters");
+    const bm_json *compress = bm_json_get(all, "compress"); /* DeepSeek-V4's scaled RoPE, as transformers saves it */
+    return compress ? compress : all;
 }
 
 /* Newer configs keep among the rope's parameters what older ones have at the top. */
 static double parameter(bm_builder *b, const char *key, double otherwise) {
-    double value = bm_json_get_real(bm_setting(b, "rope_parameters"), key, bm_real_or(b, key, otherwise));
-    return bm_json_get_real(parameters_of(b), key, value);
+    const bm_json *value = bm_json_get(parameters_of(b), key);
+    if (!value && !(value = bm_json_get(bm_setting(b, "rope_parameters"), key)))
+        return bm_real_or(b, key, otherwise);
+    double real = bm_json_real(value, NAN);
+    return bm_insist(b, isfinite(real), "its RoPE's %s is not a finite number", key) ? real : 1;
 }
 
 static double positive(bm_builder *b, const char *key, double otherwise) {
@@ -29,7 +35,9 @@ static double positive(bm_builder *b, const char *key, double otherwise) {
 }
 
 static double original_length(const stretching *s) {
-    return positive(s->b, "original_max_position_embeddings", parameter(s->b, "max_position_embeddings", 0));
+    const char *key = "original_max_position_embeddings"; /* the one parameter for which the top level wins */
+    return bm_setting(s->b, key) ? (double)bm_size(s->b, key)
+                                 : positive(s->b, key, parameter(s->b, "max_position_embeddings", 0));
 }
 
 static void stretch_linearly(const stretching *s) {
@@ -125,6 +133,8 @@ static bm_rope make_rope(bm_builder *b, int64_t width, double theta, const char 
 }
 
 bm_rope bm_rope_scaled(bm_builder *b, int64_t width, double theta) {
+    const bm_json *given = bm_setting(b, "rope_scaling|rope_parameters");
+    bm_insist(b, !given || bm_json_type_of(given) == BM_JSON_OBJECT, "its RoPE's settings are not an object");
     const char *type = bm_json_get_string(parameters_of(b), "rope_type");
     for (bm_json_member m = bm_json_first(parameters_of(b)); m.key; m = bm_json_next(m))
         if (bm_json_type_of(m.value) == BM_JSON_OBJECT)
@@ -133,7 +143,8 @@ bm_rope bm_rope_scaled(bm_builder *b, int64_t width, double theta) {
 }
 
 bm_rope bm_rope_plain(bm_builder *b, int64_t width) {
-    return make_rope(b, width, 0, NULL);
+    const bm_json *own = bm_json_get(bm_setting(b, "rope_parameters"), "main");
+    return make_rope(b, width, bm_json_get_real(own, "rope_theta", 0), NULL);
 }
 
 int64_t bm_rope_width(bm_builder *b, int64_t head_width) {

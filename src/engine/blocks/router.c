@@ -114,7 +114,7 @@ static bm_value chosen(bm_builder *b, bm_value scores, router *r, int64_t count)
         bm_insist(b, r->capacity >= count, "expert_capacity is below num_experts_per_tok");
         step.compute = choose_by_block;
         step.parts = 1;
-    } else if ((r->groups = bm_size_or(b, "n_group", 0)) > 1) {
+    } else if ((r->groups = bm_size_or(b, "num_expert_group|n_group", 0)) > 1) {
         r->kept_groups = bm_size(b, "topk_group");
         bm_insist(b, experts % r->groups == 0 && experts >= 2 * r->groups, "%lld experts do not make %lld groups",
                   (long long)experts, (long long)r->groups);
@@ -137,14 +137,14 @@ static void share(const bm_passage *span) {
 }
 
 bm_routing bm_route(bm_builder *b, bm_value x, int64_t experts) {
-    router r = {.normalised = bm_flag_or(b, "route_norm|norm_topk_prob", true)};
+    router r = {.normalised = bm_flag_or(b, "route_norm|moe_renormalize|norm_topk_prob", true)};
     r.factor = bm_real_or(b, "route_scale|routed_scaling_factor", 1);
-    const char *name = bm_json_string(bm_setting(b, "score_func|score_function|scoring_func"));
+    const char *name = bm_word(b, "score_func|score_function|scoring_func");
     while (name && r.scoring < ROOT_SOFTPLUS && !bm_equal(name, SCORINGS[r.scoring]))
         r.scoring++;
     if (name && !bm_equal(name, SCORINGS[r.scoring]))
         bm_refuse(b, "scoring_func", name);
-    int64_t count = bm_size(b, "num_experts_per_tok");
+    int64_t count = bm_size(b, "num_experts_per_tok|num_experts_per_token");
     bm_insist(b, count <= experts, "a token cannot choose %lld of %lld experts", (long long)count, (long long)experts);
 
     bm_value logits = bm_project(b, x, "gate|router|router.gate|router.layer", experts);
