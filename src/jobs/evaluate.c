@@ -27,11 +27,11 @@ static bool enter(contest *c, const bm_call *call, const char *path, bm_error *e
 static bool read_questions(contest *c, const bm_call *call, bm_error *err) {
     const bm_network *network = c->networks[0];
     bm_corpus corpus;
-    if (!bm_corpus_read(&corpus, call->options->text, network->source->store, network->vocabulary,
-                        bm_machine_room(&call->machine), err))
+    int64_t count = call->options->windows ? call->options->windows : WINDOWS;
+    int64_t needed = bm_compare_bytes(network, &call->machine, count, bm_window_length(call), c->count);
+    if (!bm_call_corpus(call, network, needed, "evaluating this model", &corpus, err))
         return false;
     bm_windows windows = {0};
-    int64_t count = call->options->windows ? call->options->windows : WINDOWS;
     bool ok = bm_corpus_first(&corpus, count, bm_window_length(call), &windows, err) &&
               bm_questions_make(&c->questions, network, &windows, call->machine.observer, err);
     free(windows.ids);

@@ -77,6 +77,16 @@ double bm_sampling_operations(const bm_call *call, const bm_network *network) {
 
 /* ---- Calibration text ---- */
 
+bool bm_call_corpus(const bm_call *call, const bm_network *network, int64_t pass_bytes, const char *what,
+                    bm_corpus *corpus, bm_error *err) {
+    if (bm_corpus_read(corpus, call->options->text, network->source->store, network->vocabulary,
+                       bm_machine_room(&call->machine), err))
+        return true;
+    if (err->status == BITMILL_ERROR_MEMORY && bm_algebra_load(err))
+        bm_machine_require(&call->machine, pass_bytes, what, err);
+    return false;
+}
+
 int64_t bm_window_length(const bm_call *call) {
     return call->options->window ? call->options->window : WINDOW;
 }
@@ -91,10 +101,13 @@ int64_t bm_calibration_count(const bm_call *call, const bm_network *network) {
 static bool cut_text(const bm_call *call, const bm_network *network, int64_t count, int64_t held_count,
                      bm_windows *windows, bm_windows *held, bm_error *err) {
     bm_corpus corpus;
-    if (!bm_corpus_read(&corpus, call->options->text, network->source->store, network->vocabulary,
-                        bm_machine_room(&call->machine), err))
+    int64_t length = bm_window_length(call);
+    int64_t reserve = bm_pass_bytes(network, &call->machine, &(bm_pass){.sequences = count, .length = length}) +
+                      bm_gatherer_bytes(network, count * length);
+    if (!bm_call_corpus(call, network, bm_workspace_bytes(&call->machine, reserve), "calibrating this model", &corpus,
+                        err))
         return false;
-    int64_t length = bm_window_length(call), capacity = bm_corpus_capacity(&corpus, length);
+    int64_t capacity = bm_corpus_capacity(&corpus, length);
     if (!call->options->windows) /* what the experts ask for beyond the usual number is only a wish */
         count = bm_max(WINDOWS, bm_min(count, capacity - held_count));
     bool ok =

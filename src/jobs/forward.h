@@ -27,6 +27,11 @@ double bm_sampling_operations(const bm_call *call, const bm_network *network);
 
 enum { BM_HELD_WINDOWS = 8 };
 
+/* Reads --text. Where that fails for want of memory and the pass, which takes `pass_bytes`, would too, the error is the
+ * pass's: less text would not help. `what` is as for bm_machine_require. */
+bool bm_call_corpus(const bm_call *call, const bm_network *network, int64_t pass_bytes, const char *what,
+                    bm_corpus *corpus, bm_error *err);
+
 /* --window, or its default. */
 int64_t bm_window_length(const bm_call *call);
 

@@ -96,6 +96,14 @@ def test_the_least_memory_that_it_asks_for_is_enough_and_changes_nothing(tmp_pat
     assert peak_memory(BITMILL, *command, "--memory", f"{least}MiB") <= int(least) << 20
 
 
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("command", ["eval", "calibrate"])
+def test_a_small_text_is_not_blamed_for_a_small_cap(tmp_path: Path, command: str) -> None:
+    output = ["-o", tmp_path / "out"] if command == "calibrate" else []
+    words = [command, make_model().save(tmp_path / "model"), *output, *text_options(tmp_path)[1], "--memory"]
+    bitmill(*words, re.findall(r"pass --memory (\w+)", refusal(*words, "2MiB"))[0])
+
+
 def test_an_unknown_family_is_told_what_still_works(tmp_path: Path) -> None:
     message = refusal("eval", make_model("gpt2").save(tmp_path / "model"), *text_options(tmp_path)[1])
     assert all(words in message for words in ("no forward pass", "'gpt2'", "--rounding nearest", "llama"))
