@@ -17,7 +17,7 @@ from pathlib import Path
 from checks.tree import CACHE, ROOT, sources
 
 PASSED = CACHE / "tidy"
-TIDY = Path(sysconfig.get_path("platlib"), "clang_tidy/data/bin/clang-tidy")  # its launcher needs an old setuptools
+TIDY = Path(sysconfig.get_path("platlib"), "clang_tidy/data/bin/clang-tidy")  # its launcher is slow to start
 
 
 def fingerprint(entry: dict[str, str], rules: bytes) -> str:
