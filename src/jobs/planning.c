@@ -214,8 +214,9 @@ static bool read_recipe(bm_wishes *wishes, const bm_options *options, bm_error *
 bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err) {
     const bm_options *options = call->options;
     bm_wishes *wishes = &planning->wishes;
+    bool base_from_recipe = options->recipe && !options->scheme && !options->bits && !options->group_size;
     return (!options->recipe || read_recipe(wishes, options, err)) && choose_format(wishes, options, err) &&
-           choose_base(wishes, options, err) && (wishes->recipe_format || check_scheme(wishes, wishes->base, err)) &&
+           choose_base(wishes, options, err) && (base_from_recipe || check_scheme(wishes, wishes->base, err)) &&
            choose_allocator(wishes, options, err) && add_rules(wishes, options, err) &&
            take_settings(wishes, options, err) && (planning->source = bm_call_open(call, call->models[0], err));
 }

@@ -10,8 +10,11 @@ static const char BY_RECIPE[] = "the recipe";
 static bool takes_base(const bm_plan *plan, const bm_weight *weight) {
     bm_role role = weight->module.role;
     bool end = role == BM_ROLE_EMBEDDING || role == BM_ROLE_HEAD;
-    return weight->module.is_matrix &&
-           (bm_role_is_body(role) || (end && plan->format->quantizes_ends) || plan->base.kind == BM_PLAIN);
+    if (!weight->module.is_matrix)
+        return false;
+    if (plan->base.kind == BM_PLAIN)
+        return !bm_plan_is_precise(plan, weight);
+    return bm_role_is_body(role) || (end && plan->format->quantizes_ends);
 }
 
 static void choose_by_role(bm_plan *plan, const bm_weight *weight, bm_choice *choice) {

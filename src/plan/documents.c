@@ -53,7 +53,6 @@ static bool is_dropped_whole(const bm_plan *plan, bm_role role) {
 }
 
 static void edit_section(const bm_plan *plan, bm_json *section) {
-    static const char *const DTYPE_KEYS[] = {"torch_dtype", "dtype"};
     const bm_source *source = plan->source;
     for (size_t i = 0; i < BM_COUNT(PROMISES); i++) {
         const bm_json *promise = bm_json_get(section, PROMISES[i].key);
@@ -64,13 +63,21 @@ static void edit_section(const bm_plan *plan, bm_json *section) {
         else
             bm_json_put_integer(section, PROMISES[i].key, 0);
     }
-    for (size_t i = 0; plan->wishes->casts && i < BM_COUNT(DTYPE_KEYS); i++)
-        if (bm_json_has(section, DTYPE_KEYS[i]))
-            bm_json_put_string(section, DTYPE_KEYS[i], bm_dtype_long_name(plan->dtype));
     /* Loaders would overwrite a tied head with the embedding. */
     const bm_choice *head = source->head && source->tied ? bm_plan_choice(plan, source->head) : NULL;
     if (head && !head->dropped && bm_scheme_is_packed(head->scheme) && plan->format->naming != BM_NAMES_MLX)
         bm_json_put_boolean(section, "tie_word_embeddings", false);
+}
+
+/* Loaders build each tower in the type that its own section names. */
+static void name_dtype(bm_json *section, bm_dtype dtype) {
+    static const char *const KEYS[] = {"torch_dtype", "dtype"};
+    for (size_t i = 0; i < BM_COUNT(KEYS); i++)
+        if (bm_json_has(section, KEYS[i]))
+            bm_json_put_string(section, KEYS[i], bm_dtype_long_name(dtype));
+    for (bm_json_member member = bm_json_first(section); member.key; member = bm_json_next(member))
+        if (bm_ends_with(member.key, "_config"))
+            name_dtype(member.value, dtype);
 }
 
 /* "_name_or_path" holds the folder that a section was once loaded from. */
@@ -90,6 +97,8 @@ static bool start_config(bm_plan *plan, bm_error *err) {
         return false;
     bm_strip_quantization(config);
     remove_local_paths(config);
+    if (plan->wishes->casts)
+        name_dtype(config, plan->dtype);
     edit_section(plan, config);
     if (bm_text_config(config) != config)
         edit_section(plan, (bm_json *)bm_text_config(config));

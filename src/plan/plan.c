@@ -1,88 +1,9 @@
 #include "plan/plan.h"
 
-#include "base/quantity.h"
 #include "plan/damage.h"
 #include "plan/steps.h"
 
 #include <stdlib.h>
-
-static void remark_on_source(const bm_plan *plan, bm_observer *observer) {
-    const bm_source *source = plan->source;
-    bool for_mlx = plan->format->naming == BM_NAMES_MLX;
-    if (!source->family->known)
-        bm_note(observer,
-                "the family '%.100s' is new to bitmill, so roles come from names, shapes and the config; check "
-                "them with `bitmill plan`, or describe the family with --family",
-                source->family->name);
-    if (source->doubtful.count)
-        bm_note(observer, "in doubt, and so kept unless a rule says otherwise: %s",
-                bm_tally_show(&source->doubtful).text);
-    if (for_mlx && source->family->known && !source->family->mlx_loader)
-        bm_warn(observer, "no MLX loader is known for this model, so one may expect other names than those written");
-    else if (for_mlx && source->family->mlx_loader && !bm_equal(source->family->mlx_loader, "mlx-lm"))
-        bm_note(observer, "mlx-lm alone does not load this family; %s does", source->family->mlx_loader);
-}
-
-/* Remarks that the schemes alone do not make plain. */
-static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
-    bm_tally larger = {0}, widened = {0}, uncalibrated = {0}, aside = {0}, packed = {0};
-    int64_t growth = 0;
-    for (size_t i = 0; i < plan->items.count; i++) {
-        const bm_item *item = &plan->items.items[i];
-        if (bm_item_is_cache_scale(item))
-            continue;
-        bm_scheme from = bm_weight_scheme(item->weight), to = item->encoding.grid.scheme;
-        int64_t grows =
-            bm_scheme_is_quantized(from)
-                ? bm_item_bytes(plan, item) - bm_weight_share(item->weight, bm_item_rows(item) * item->slabs->cols)
-                : 0;
-        if (grows > 0 && !plan->wishes->converts && item->action == BM_ROUND && !to.decoded) {
-            bm_tally_add(&larger, item->name);
-            growth += grows;
-        }
-        if (bm_scheme_is_quantized(from) && to.kind == BM_PLAIN && plan->base.kind != BM_PLAIN)
-            bm_tally_add(&widened, item->name);
-        if (to.activations == BM_ACTIVATIONS_STATIC && !bm_item_inherits_input_scale(item) &&
-            (!plan->wishes->calibrated || bm_role_is_tower(item->weight->module.role)))
-            bm_tally_add(&uncalibrated, item->name);
-        if (item->aside)
-            bm_tally_add(&aside, item->name);
-        if (bm_scheme_is_quantized(to))
-            bm_tally_add(&packed, item->name);
-    }
-    if (larger.count)
-        bm_warn(observer,
-                "already quantized modules become %s larger and no more accurate: %s; leave them as they are with "
-                "--set ROLE=keep",
-                bm_show_size(growth).text, bm_tally_show(&larger).text);
-    if (widened.count)
-        bm_note(observer, "quantized in the source, and widened to %s: %s", bm_dtype_name(plan->dtype),
-                bm_tally_show(&widened).text);
-    if (uncalibrated.count)
-        bm_warn(observer,
-                "activation scales get the data-free value 1.0, which costs accuracy: %s; a weight-only or dynamic "
-                "scheme, such as nvfp4 or fp8-channel, needs none",
-                bm_tally_show(&uncalibrated).text);
-    if (aside.count)
-        bm_note(observer, "kept in %s, which mlx-lm does not open: %s", plan->files.items[plan->files.count - 1].name,
-                bm_tally_show(&aside).text);
-    if (!packed.count && bm_scheme_is_quantized(plan->base))
-        bm_warn(observer, "nothing is quantized; `bitmill plan` shows why, and --set selects matrices by name");
-}
-
-static void remark_on_scales(const bm_plan *plan, bm_observer *observer) {
-    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++) {
-        const bm_grid *grid = &item->encoding.grid;
-        if (item->action != BM_REPACK || grid->scheme.kind != BM_AFFINE || grid->scale_type == plan->dtype ||
-            plan->format->naming != BM_NAMES_MLX)
-            continue;
-        bm_note(
-            observer,
-            "scales stay %s in a %s model, so MLX will compute in F32, which is slower; --dtype casts both to one type",
-            bm_dtype_name(grid->scale_type), bm_dtype_name(plan->dtype));
-        return;
-    }
-}
 
 static bool decide_kv_cache(bm_plan *plan, bm_observer *observer) {
     const bm_declaration *own = plan->source->declaration;
@@ -114,14 +35,13 @@ bm_plan *bm_plan_make(const bm_source *source, bm_wishes *wishes, bm_observer *o
                       .base = wishes->base,
                       .dtype = wishes->casts ? wishes->dtype : source->dtype};
     plan->fp8_kv_cache = decide_kv_cache(plan, observer);
-    remark_on_source(plan, observer);
+    bm_plan_remark_on_source(plan, observer);
     if ((plan->choices = bm_allocate_zeroed((int64_t)source->weights.count, sizeof *plan->choices, err)) &&
         find_sensitivity(plan, err) && bm_plan_choose(plan, observer, err) &&
         (wishes->allocator < BM_ALLOCATOR_RULES || bm_plan_fit(plan, observer, err)) &&
         bm_plan_settle(plan, observer, err) && bm_plan_list_items(plan, err) && bm_plan_lay_out(plan, err) &&
         bm_plan_compose(plan, observer, err)) {
-        remark_on_items(plan, observer);
-        remark_on_scales(plan, observer);
+        bm_plan_remark_on_output(plan, observer);
         return plan;
     }
     bm_plan_free(plan);

@@ -19,16 +19,43 @@ bool bm_plan_latent_split(const bm_plan *plan, const bm_weight *weight, bm_laten
                    source->store->path, weight->module.name, bm_show_count(weight->module.rows).text);
 }
 
+static bool publishes_stacks(const bm_family *family) {
+    for (size_t i = 0; i < family->stacks.count; i++)
+        if (family->stacks.items[i].published)
+            return true;
+    return false;
+}
+
+/* Why the model's loaders could not take the weight in this scheme, whatever the format holds; or NULL. */
+static const char *family_objection(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme) {
+    const bm_family *family = plan->source->family;
+    const bm_module *module = &weight->module;
+    bool as_mlx = bm_plan_as_mlx(plan, weight);
+    if (!as_mlx && scheme.decoded) {
+        bool restacked = module->block && plan->format->load_command && publishes_stacks(family);
+        return restacked || bm_family_has(family, BM_SET_TRANSPOSED, bm_module_tensor(module).text)
+                   ? "its loaders take floats only stacked or transposed, which \":decoded\" does not write; "
+                     "quantize without it, and convert the result to dense"
+                   : NULL;
+    }
+    if (!as_mlx || scheme.decoded || module->block)
+        return NULL;
+    if (module->role == BM_ROLE_HEAD && bm_json_get_boolean(plan->source->text_config, "norm_head", false))
+        return "config.json sets \"norm_head\", so mlx-lm would divide the head's packed codes by their norm";
+    return bm_family_has(family, BM_SET_MLX_FLOAT, bm_module_tensor(module).text)
+               ? "mlx-lm holds it as a plain parameter, which cannot be quantized"
+               : NULL;
+}
+
 static bool can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, const bm_encoding *kept,
                       bm_error *err) {
     const bm_module *module = &weight->module;
     bm_request request = {module, module->rows, module->cols, scheme, plan->base, plan->dtype, kept};
     bm_encoding encoding;
     bm_latent_split split;
-    if (bm_plan_as_mlx(plan, weight) && !module->block && !scheme.decoded &&
-        bm_family_has(plan->source->family, BM_SET_MLX_FLOAT, bm_module_tensor(module).text))
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
-                       "mlx-lm holds it as a plain parameter, which cannot be quantized");
+    const char *objection = family_objection(plan, weight, scheme);
+    if (objection)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s", objection);
     if (!bm_plan_latent_split(plan, weight, &split, err))
         return false;
     bm_request keys = request;
@@ -189,14 +216,17 @@ static bool keep_unstorable(bm_plan *plan, bm_observer *observer, bm_error *err)
     return true;
 }
 
-/* F32 tensors of a 16-bit model are so on purpose, and no cast touches them. */
+bool bm_plan_is_precise(const bm_plan *plan, const bm_weight *weight) {
+    return weight->dtype == BM_F32 && bm_weight_scheme(weight).kind == BM_PLAIN &&
+           (plan->source->dtype != BM_F32 ||
+            bm_family_has(plan->source->family, BM_SET_PRECISE, bm_module_tensor(&weight->module).text));
+}
+
 static bm_scheme plain_form(const bm_plan *plan, const bm_weight *weight) {
     bm_dtype dtype = weight->dtype;
     if (bm_scheme_is_quantized(bm_weight_scheme(weight)))
         return bm_scheme_plain(plan->dtype);
-    if (plan->wishes->casts && bm_dtype_is_plain_float(dtype) &&
-        (dtype != BM_F32 || (plan->source->dtype == BM_F32 && !bm_family_has(plan->source->family, BM_SET_PRECISE,
-                                                                             bm_module_tensor(&weight->module).text))))
+    if (plan->wishes->casts && bm_dtype_is_plain_float(dtype) && !bm_plan_is_precise(plan, weight))
         dtype = plan->dtype;
     if (dtype == BM_I64 && bm_plan_as_mlx(plan, weight) &&
         bm_family_has(plan->source->family, BM_SET_MLX_INT32, bm_module_tensor(&weight->module).text))

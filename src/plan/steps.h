@@ -36,6 +36,10 @@ bool bm_plan_lay_out(bm_plan *plan, bm_error *err);
 /* documents.c: the config and manifests, and whether the runtime would load it all. */
 bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err);
 
+/* remarks.c: what the user should know, before planning and after it. */
+void bm_plan_remark_on_source(const bm_plan *plan, bm_observer *observer);
+void bm_plan_remark_on_output(const bm_plan *plan, bm_observer *observer);
+
 /* ---- What several steps ask ---- */
 
 /* Undoes the listing of items and their layout. */
@@ -47,6 +51,9 @@ void bm_plan_drop_homeless(bm_plan *plan, bm_observer *observer);
 /* Gives for each weight the first weight of its unit; where experts are stacked, a stack is one. The caller frees it.
  */
 int32_t *bm_plan_find_units(const bm_plan *plan, bm_error *err);
+
+/* Whether it is F32 on purpose, as any F32 tensor of a 16-bit model is. Only a rule casts it. */
+bool bm_plan_is_precise(const bm_plan *plan, const bm_weight *weight);
 
 /* What `keep` stores. A quantized module stays so wherever the format can hold its codes and scales. */
 bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight);

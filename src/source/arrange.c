@@ -66,7 +66,7 @@ static bool orient_stack(const bm_source *source, const bm_stored *stored, const
     bool fits = (down ? stored->rows : stored->cols) == hidden,
          fits_turned = (down ? stored->cols : stored->rows) == hidden;
     *transposed = !is_quantized(stored) && (fits != fits_turned ? fits_turned : rule->transposed);
-    return source->family->known || (!rule->fused && fits && !fits_turned);
+    return source->family->known || (!rule->fused && (is_quantized(stored) || (fits && !fits_turned)));
 }
 
 /* Expert 0's matrix, and the way to the next. False if the tensor is not what the rule describes. */
@@ -148,12 +148,17 @@ static bool find_plain_stack(bm_survey *survey, bm_weight *weight, bm_stack_rule
     return true;
 }
 
+/* Only a family tells how a fused gate and up is cut, and experts are of use only with all their projections. */
+static bool is_beside_uncut_stack(const bm_survey *survey, const bm_weight *weight) {
+    return !survey->source->family->known && bm_survey_beside(survey, weight->module.name, "gate_up_proj");
+}
+
 /* `*found` says whether the weight was a stack, and is now pushed. */
 static bool try_stack(bm_survey *survey, bm_weight weight, bool *found, bm_error *err) {
     bm_source *source = survey->source;
     bm_stack_rule plain;
     const bm_stack_rule *rule = source->from_mlx ? NULL : find_published_stack(survey, &weight);
-    *found = rule || find_plain_stack(survey, &weight, &plain);
+    *found = !is_beside_uncut_stack(survey, &weight) && (rule || find_plain_stack(survey, &weight, &plain));
     if (!*found)
         return true;
     if (!bm_text_check(&survey->scratch, err) ||

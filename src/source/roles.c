@@ -20,8 +20,7 @@ int64_t bm_first_number(const char *name, const char **start, const char **end) 
     return -1;
 }
 
-/* Whether a module or tensor called `leaf` shares the parent of `name`. */
-static bool stands_beside(const bm_survey *survey, const char *name, const char *leaf) {
+bool bm_survey_beside(const bm_survey *survey, const char *name, const char *leaf) {
     int parent = bm_parent_length(name);
     return bm_map_get(&survey->by_tensor, bm_name_of("%.*s.%s.weight", parent, name, leaf).text) >= 0 ||
            bm_map_get(&survey->by_tensor, bm_name_of("%.*s.%s", parent, name, leaf).text) >= 0;
@@ -32,7 +31,7 @@ bm_role bm_survey_role(const bm_survey *survey, const char *name, bool towers) {
     for (size_t i = 0; i < family->roles.count; i++) {
         const bm_role_rule *rule = &family->roles.items[i];
         if (bm_role_is_tower(rule->role) == towers && bm_regex_search(rule->pattern, name) &&
-            (!rule->beside || stands_beside(survey, name, rule->beside)))
+            (!rule->beside || bm_survey_beside(survey, name, rule->beside)))
             return rule->role;
     }
     return BM_ROLE_OTHER;
@@ -44,7 +43,7 @@ static bool joins(const bm_survey *survey, const char *name, const bm_unit_rule 
         return false;
     int present = 0;
     for (size_t i = 0; i < bm_json_count(unit->members); i++)
-        present += stands_beside(survey, name, bm_json_string(bm_json_at(unit->members, i)));
+        present += bm_survey_beside(survey, name, bm_json_string(bm_json_at(unit->members, i)));
     return present > 1;
 }
 
@@ -123,6 +122,7 @@ static bool mentions(const char *name, const char *const *words) {
 typedef struct dimensions {
     int64_t hidden, vocabulary, experts; /* 0 where neither config nor tensors tell */
     bool has_embedding, has_head;
+    bool turned; /* some matrix is stored [inputs, outputs], and so any may be */
 } dimensions;
 
 static bm_role guess_end(const bm_module *module, const dimensions *model) {
@@ -141,6 +141,8 @@ static bm_role guess_within_layer(const bm_module *module, const dimensions *mod
     static const char *const ATTENTION_WORDS[] = {"att", "mixer", NULL};
     bool attends = module->role == BM_ROLE_ATTENTION || mentions(module->name, ATTENTION_WORDS);
     bool reads_stream = !model->hidden || module->cols == model->hidden;
+    if (model->turned)
+        return BM_ROLE_OTHER;
     if (module->rows == model->experts && reads_stream && !attends && module->projection == BM_NO_PROJECTION)
         return BM_ROLE_ROUTER;
     if (module->rows < SMALLEST_GUESSED_SIDE || module->cols < SMALLEST_GUESSED_SIDE)
@@ -153,6 +155,13 @@ static bm_role guess_within_layer(const bm_module *module, const dimensions *mod
 static bool is_guessable(const bm_module *module) {
     return module->is_matrix && !module->block &&
            (module->role == BM_ROLE_OTHER || module->role == BM_ROLE_MLP || module->role == BM_ROLE_ATTENTION);
+}
+
+/* A bias has one element for each output. */
+static bool is_turned(const bm_survey *survey, const bm_module *module) {
+    int64_t bias = bm_map_get(&survey->by_tensor, bm_name_of("%s.bias", module->name).text);
+    return bias >= 0 && module->rows != module->cols &&
+           bm_tensor_elements(survey->source->stored.items[bias].parts[0]) == module->cols;
 }
 
 static bool is_doubtful(const bm_weight *weight) {
@@ -172,11 +181,13 @@ bool bm_survey_guess(bm_survey *survey, bm_error *err) {
         const bm_module *module = &source->weights.items[i].module;
         model.has_embedding |= module->role == BM_ROLE_EMBEDDING;
         model.has_head |= module->role == BM_ROLE_HEAD;
+        model.turned |=
+            !source->family->known && module->layer >= 0 && is_guessable(module) && is_turned(survey, module);
         if (module->block)
             model.experts = bm_max(model.experts, bm_max(module->expert + 1, module->stack));
     }
     if (!model.experts)
-        model.experts = bm_source_setting(source, "num_experts n_routed_experts num_local_experts moe_num_experts", 0);
+        model.experts = bm_source_setting(source, BM_EXPERT_KEYS, 0);
     for (size_t i = 0; i < source->weights.count; i++) {
         bm_weight *weight = &source->weights.items[i];
         bm_module *module = &weight->module;

@@ -29,6 +29,8 @@ static bool take_stock(bm_source *source, bool tolerant, bm_error *err) {
             bytes[stored->parts[0]->dtype] += stored->parts[0]->bytes;
         format = format ? format : stored->format;
     }
+    if (format && (bytes[BM_BF16] || bytes[BM_F16]))
+        bytes[BM_F32] = 0; /* with the matrices packed, a few F32 routers can outweigh the model's own type */
     for (int dtype = BM_BF16; dtype <= BM_F32; dtype++)
         if (bytes[dtype] > bytes[source->dtype])
             source->dtype = (bm_dtype)dtype;
@@ -89,8 +91,7 @@ static bool find_layers(bm_survey *survey, bm_error *err) {
             best_length = current_length;
         }
     }
-    survey->layer_limit =
-        bm_min(BM_MAX_LAYERS, bm_source_setting(source, "num_hidden_layers n_layer n_layers", BM_MAX_LAYERS));
+    survey->layer_limit = bm_min(BM_MAX_LAYERS, bm_source_setting(source, BM_LAYER_KEYS, BM_MAX_LAYERS));
     return !best || (source->layer_prefix = bm_arena_copy_prefix(&source->arena, best, best_length, err));
 }
 

@@ -66,6 +66,8 @@ static inline int64_t bm_weight_bytes(const bm_weight *weight) {
 int64_t bm_source_setting(const bm_source *source, const char *keys, int64_t otherwise);
 
 #define BM_HIDDEN_KEYS "hidden_size n_embd d_model dim"
+#define BM_LAYER_KEYS "num_hidden_layers n_layer n_layers"
+#define BM_EXPERT_KEYS "num_experts n_routed_experts num_local_experts moe_num_experts"
 
 /* Each gives NULL when the model has no such tensor. Names include ".weight" where the tensor's does. */
 const bm_weight *bm_source_find(const bm_source *source, const char *name);

@@ -18,6 +18,9 @@ typedef struct bm_survey {
 /* The number in the first all-digit segment of `name`, or -1. `start` and `end` are set to that segment's bounds. */
 int64_t bm_first_number(const char *name, const char **start, const char **end);
 
+/* Whether a module or tensor called `leaf` shares the parent of `name`. */
+bool bm_survey_beside(const bm_survey *survey, const char *name, const char *leaf);
+
 /* The role by the family's rules for towers, or by all its others. BM_ROLE_OTHER if none fits. */
 bm_role bm_survey_role(const bm_survey *survey, const char *name, bool towers);
 

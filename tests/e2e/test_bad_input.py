@@ -175,3 +175,13 @@ def test_hostile_names_stay_text(tmp_path: Path) -> None:
     message = refusal("quantize", model.save(source), "-o", tmp_path / "other", "--format", "mlx", "--set", "mlp=mxfp4")
     assert "%s%n<script>" in message
     assert not set("\x1b\x07\u202e") & set(message + "".join(run.stdout + run.stderr for run in runs))
+
+
+@pytest.mark.parametrize(
+    ("lost", "words"),
+    [("layers.1.", "1 of the 2 layers"), ("experts.3.", "3 of the 4 experts"), ("experts.1.up", "has no up_proj")],
+)
+def test_a_source_with_less_than_its_config_promises_is_warned_of(tmp_path: Path, lost: str, words: str) -> None:
+    model = make_model("qwen3_moe")
+    model.tensors = {name: tensor for name, tensor in model.tensors.items() if lost not in name}
+    assert words in bitmill("plan", model.save(tmp_path / "source"), "--format", "gptq").stderr

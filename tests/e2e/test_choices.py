@@ -123,3 +123,52 @@ def test_a_scheme_that_the_format_lacks_is_refused(tmp_path: Path, options: str)
     run = bitmill("plan", make_model().save(tmp_path / "source"), "--format", *options.split(), status=None)
     assert run.returncode in (1, 2)
     assert options.split()[0] in run.stderr
+
+
+@pytest.mark.parametrize(("family", "role"), [("gpt2", "attention"), ("granitemoe", "expert")])
+def test_decoded_values_are_not_written_in_a_layout_that_loaders_misread(
+    tmp_path: Path, family: str, role: str
+) -> None:
+    source = make_model(family).save(tmp_path / "source")
+    assert "convert the result" in refusal("plan", source, "--format", "dense", "--set", f"{role}=int4-g32:decoded")
+
+
+def test_a_head_that_mlx_lm_normalises_stays_in_float(tmp_path: Path) -> None:
+    model = make_model()
+    model.config["norm_head"] = True
+    assert schemes(model.save(tmp_path / "source"), "--format", "mlx")["lm_head"] == "keep"
+
+
+def test_matrices_in_f32_on_purpose_stay_so_and_do_not_set_the_models_type(tmp_path: Path) -> None:
+    model, router = make_model("mixtral"), "model.layers.0.block_sparse_moe.gate.weight"
+    model.put(router, model.draw(64, HIDDEN), "F32")
+    packed = quantize(model.save(tmp_path / "source"), tmp_path / "packed", "--format", "mlx")
+    assert read_folder(quantize(packed, tmp_path / "dense", "--format", "dense"))[router] == model.tensors[router]
+    assert read_folder(quantize(packed, tmp_path / "gptq", "--format", "gptq"))["lm_head.weight"].dtype == "BF16"
+
+
+def test_dtype_is_named_in_every_section_of_the_config(tmp_path: Path) -> None:
+    model = make_model("llama4")
+    model.config["vision_config"]["dtype"] = "bfloat16"
+    output = quantize(model.save(tmp_path / "source"), tmp_path / "out", "--format", "dense", "--dtype", "f16")
+    assert read_json(output / "config.json")["vision_config"]["dtype"] == "float16"
+
+
+def test_the_advice_for_a_value_too_large_works(tmp_path: Path) -> None:
+    model = make_model()
+    model.put("model.norm.weight", model.draw(HIDDEN) + 1e6)
+    source, options = model.save(tmp_path / "source"), ["--format", "mlx", "--dtype", "f16"]
+    advice = refusal("quantize", source, "-o", tmp_path / "out", *options).split("'")[-2]
+    quantize(source, tmp_path / "out", *options, "--set", advice)
+
+
+def test_a_width_that_the_format_lacks_is_refused_beside_a_recipe(tmp_path: Path) -> None:
+    source = make_model("qwen3_moe").save(tmp_path / "source")
+    recipe = quantize(source, tmp_path / "recipe", "--format", "mlx")
+    assert "affine7" in refusal("plan", source, "--recipe", recipe, "--bits", 7, status=2)
+
+
+@pytest.mark.parametrize(("selector", "warned"), [("head", True), ("*.experts.1.*", True), ("vision", False)])
+def test_dropping_what_the_config_still_describes_is_warned_of(tmp_path: Path, selector: str, warned: bool) -> None:
+    source = make_model("llama4").save(tmp_path / "source")
+    assert ("random weights" in bitmill("plan", source, "--format", "gptq", "--drop", selector).stderr) == warned

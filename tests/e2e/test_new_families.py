@@ -107,3 +107,28 @@ def test_a_faulty_family_file_is_named(tmp_path: Path, changes: dict[str, object
     message = refusal("inspect", stranger().save(tmp_path / "source"), "--family", file)
     assert "family.json" in message
     assert word in message
+
+
+@pytest.mark.parametrize("format_name", ["gptq", "mlx"])
+def test_experts_with_an_uncut_gate_and_up_stay_whole(tmp_path: Path, format_name: str) -> None:
+    model = stranger()
+    model.tensors = {name: tensor for name, tensor in model.tensors.items() if ".experts." not in name}
+    gate, up, down = (model.experts[0, part] for part in ("gate", "up", "down"))
+    model.put("model.layers.0.mlp.experts.gate_up_proj", np.concatenate([gate, up], axis=1))
+    model.put("model.layers.0.mlp.experts.down_proj", down)
+    output = read_folder(quantize(model.save(tmp_path / "source"), tmp_path / "out", "--format", format_name))
+    assert all(output[name] == tensor for name, tensor in model.tensors.items() if ".experts." in name)
+
+
+def test_matrices_that_a_bias_shows_to_be_transposed_are_kept(tmp_path: Path) -> None:
+    model = make_model("gpt2")
+    model.config["model_type"] = "stranger"
+    run = bitmill("quantize", model.save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "gptq")
+    assert "in doubt" in run.stderr
+    assert read_folder(tmp_path / "out") == model.tensors
+
+
+def test_mlx_layouts_that_no_family_describes_are_warned_of_both_ways(tmp_path: Path) -> None:
+    there = bitmill("quantize", stranger().save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "mlx")
+    assert "no MLX loader is known" in there.stderr
+    assert "MLX's converter" in bitmill("plan", tmp_path / "out", "--format", "gptq").stderr

@@ -22,7 +22,7 @@ CHOICES = {
         "--dtype",
         "f16",
     ],
-    "int4-map": ["--set", "re:[.]1[.].*(down_proj|w2|c_proj)=uint4-g32:decoded", "--shard-size", "1MB"],
+    "int4-map": ["--set", "re:[.]1[.].*(down_proj|w2)|wte=uint4-g32:decoded", "--shard-size", "1MB"],
     "aligned": ["--target-bpw", 5],
 }
 
