@@ -1,6 +1,7 @@
 #include "plan/measurements.h"
 
 #include "base/schema.h"
+#include "engine/fingerprint.h"
 
 enum { VERSION = 1 };
 
@@ -9,6 +10,7 @@ static const char MARK[] = "bitmill_measurements";
 static const bm_field FIELDS[] = {{MARK, BM_JSON_INTEGER, true},
                                   {"model", BM_JSON_STRING, false},
                                   {"parameters", BM_JSON_INTEGER, true},
+                                  {"fingerprint", BM_JSON_STRING, false},
                                   {"tokens", BM_JSON_INTEGER, false},
                                   {"rounding", BM_JSON_STRING, false},
                                   {"rank_correlation", BM_JSON_REAL, false},
@@ -59,10 +61,15 @@ static bool take_file(bm_measurements *measurements, const bm_source *source, co
     const char *model = bm_json_get_string(file, "model");
     if (!bm_json_check_version(file, MARK, VERSION, err) || !bm_json_conforms(file, FIELDS, "the measurements", err))
         return false;
-    if (bm_json_get_integer(file, "parameters", 0) != layer_parameters(source))
+    bm_fingerprint own;
+    const char *fingerprint = bm_json_get_string(file, "fingerprint");
+    if (!bm_fingerprint_of(source, &own, err))
+        return false;
+    if (bm_json_get_integer(file, "parameters", 0) != layer_parameters(source) ||
+        (fingerprint && !bm_equal(fingerprint, own.text)))
         return bm_fail(err, BITMILL_ERROR_INPUT,
-                       "it was measured on %.200s, which is not of this model's size; name a new file to measure again",
-                       model ? model : "a model");
+                       "it was measured on another model, %.200s; name a new file to measure again",
+                       model ? model : "which it does not name");
     bm_map members = {0};
     bool ok = count_members(source, &members, err) && check_figures(figures, &members, err);
     for (size_t i = 0; ok && i < source->weights.count; i++) {
@@ -103,10 +110,14 @@ void bm_measurements_describe(const bm_measurements *measurements, bm_json *obje
 
 bool bm_measurements_write(const bm_measurements *measurements, const bm_source *source, const char *path,
                            bm_error *err) {
+    bm_fingerprint fingerprint;
+    if (!bm_fingerprint_of(source, &fingerprint, err))
+        return false;
     bm_json *file = bm_json_new_object();
     bm_json_put_integer(file, MARK, VERSION);
     bm_json_put_string(file, "model", bm_source_label(source).text);
     bm_json_put_integer(file, "parameters", layer_parameters(source));
+    bm_json_put_string(file, "fingerprint", fingerprint.text);
     bm_measurements_describe(measurements, file);
     bm_json *figures = bm_json_put(file, "sensitivity", bm_json_new_object());
     for (size_t i = 0; i < source->weights.count; i++) {

@@ -125,6 +125,10 @@ def test_saved_measurements_give_the_same_plan_and_suit_one_model(moe: Path, tmp
     assert not any("passes" in note for note in again["notes"])
     assert "model.layers.1.mlp.experts.down_proj" in json.loads(saved.read_text())["sensitivity"]
     assert str(saved) in refusal("plan", make_model().save(tmp_path / "other"), *options)
+    sibling = make_model("qwen3_moe")
+    for name in [name for name in sibling.tensors if "norm" in name]:
+        sibling.put(name, sibling.tensors[name].values * 1.5)
+    assert "another model" in refusal("plan", sibling.save(tmp_path / "sibling"), *options)
 
     saved.write_text(json.dumps(json.loads(saved.read_text()) | {"bitmill_measurements": 2}))
     assert "upgrade" in refusal("plan", moe, *options)
