@@ -1,14 +1,15 @@
 """`calibrate` and its file, against a forward pass in numpy."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from support.command import bitmill, bitmill_json, refusal
+from support.command import bitmill, bitmill_json, quantize, refusal
 from support.forward import Forward, lively_model, save_ids
 from support.models import EXPERTS, LAYERS
-from support.tensors import Array, read_file, read_header
+from support.tensors import Array, Tensor, read_file, read_folder, read_header, write_file
 
 
 def figures(name: str, inputs: list[Array], stacked: bool) -> dict[str, Array]:
@@ -77,3 +78,61 @@ def test_only_statistics_are_replaced_and_only_by_force(tmp_path: Path) -> None:
     weights = (model / "model.safetensors").read_bytes()
     assert "no statistics file" in refusal(*command, model / "model.safetensors", "--force")
     assert (model / "model.safetensors").read_bytes() == weights
+
+
+# ---- Reading the file back ----
+
+Edit = Callable[[dict[str, Tensor], dict[str, str]], object]
+SQUARES, COUNTS = "model.layers.0.self_attn.q_proj.mean_square", "layers.0.experts.tokens"
+
+
+def edited_statistics(folder: Path, edit: Edit) -> list[object]:
+    """The command that quantizes a model under its own statistics, changed by `edit`."""
+    model, path = lively_model("mixtral").save(folder / "model"), folder / "statistics.safetensors"
+    save_ids(folder / "text.jsonl", 2, 64)
+    bitmill("calibrate", model, "-o", path, "--text", folder / "text.jsonl", "--windows", 2, "--window", 64)
+    tensors, metadata = read_file(path), read_header(path)[0]["__metadata__"]
+    edit(tensors, metadata)
+    return ["quantize", model, "--format", "gptq", "--stats", write_file(folder / "edited", tensors, metadata), "-o"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "complaint"),
+    [
+        (lambda _, metadata: metadata.pop("format"), "not a statistics file"),
+        (lambda _, metadata: metadata.update(version="2"), "version 2"),
+        (lambda _, metadata: metadata.update(model_type="llama"), "of a llama model"),
+        (lambda tensors, _: tensors.update({SQUARES: Tensor.of(np.ones(128), "F32")}), "needs F32 [256]"),
+        (lambda tensors, _: tensors.update({SQUARES: Tensor.of(np.ones(256), "BF16")}), "is BF16"),
+        (lambda tensors, _: tensors.update({SQUARES: Tensor.of(np.full(256, np.nan), "F32")}), "a finite number"),
+        (lambda tensors, _: tensors.update({SQUARES: Tensor.of(-np.ones(256), "F32")}), "holds -1"),
+        (lambda tensors, _: tensors.pop(COUNTS), f"{COUNTS} is missing"),
+    ],
+)
+def test_a_bad_file_is_refused_before_anything_is_written(tmp_path: Path, edit: Edit, complaint: str) -> None:
+    assert complaint in refusal(*edited_statistics(tmp_path, edit), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_another_program_need_only_give_some_mean_squares(tmp_path: Path) -> None:
+    def keep_one(tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        for name in tensors.keys() - {SQUARES}:
+            del tensors[name]
+        for key in metadata.keys() - {"format", "version"}:
+            del metadata[key]
+
+    bitmill(*edited_statistics(tmp_path, keep_one), tmp_path / "out")
+    searched = quantize(tmp_path / "model", tmp_path / "searched", "--format", "gptq", "--rounding", "search")
+    found, expected = read_folder(tmp_path / "out"), read_folder(searched)
+    changed = {name.rpartition(".")[0] for name in expected if found[name] != expected[name]}
+    assert changed == {SQUARES.rpartition(".")[0]}
+
+
+def test_statistics_on_the_spot_equal_those_of_a_file(tmp_path: Path) -> None:
+    result = bitmill_json(
+        *edited_statistics(tmp_path, lambda _, metadata: metadata.update(model="x")), tmp_path / "out"
+    )
+    assert "a model named x" in " ".join(result["warnings"])
+    text = ["--text", tmp_path / "text.jsonl", "--windows", 2, "--window", 64, "--rounding", "weighted"]
+    on_the_spot = quantize(tmp_path / "model", tmp_path / "spot", "--format", "gptq", *text)
+    assert read_folder(on_the_spot) == read_folder(tmp_path / "out")
