@@ -174,6 +174,50 @@ def test_run_is_greedy_and_stops_at_the_end_token(tmp_path: Path, family: str) -
     assert bitmill_json("run", folder, "--prompt", "Once")["ids"] == ids[4 : ids.index(ids[9], 4) + 1]
 
 
+BLOCK, MASK = 8, 300
+
+
+def as_diffusion_model(model: Model, folder: Path) -> Path:
+    """Saves a Llama under LLaDA2's names, and lets `model`'s own tokens see their whole block."""
+    model.config["block_size"] = BLOCK
+    settings = {"model_type": "llada2_moe", "mask_token_id": MASK, "use_qk_norm": False, "partial_rotary_factor": 1}
+    renamed = Model(model.config | settings)
+    for name, tensor in model.tensors.items():
+        if name.endswith("q_proj.weight"):
+            parts = [model.tensors[name.replace("q_proj", f"{part}_proj")].values for part in "qkv"]
+            renamed.put(name.replace("self_attn.q_proj", "attention.query_key_value"), np.concatenate(parts))
+        elif not re.search("[kv]_proj", name):
+            renamed.put(
+                name.replace("self_attn.o_proj", "attention.dense").replace("embed_tokens", "word_embeddings"),
+                tensor.values,
+            )
+    (renamed.save(folder) / "tokenizer.json").write_text(json.dumps(byte_tokenizer()))
+    return folder
+
+
+def test_a_diffusion_model_is_scored_behind_its_masks(tmp_path: Path) -> None:
+    model = lively_model()
+    ids, text = text_options(tmp_path, 1, 4)
+    result = bitmill_json("eval", as_diffusion_model(model, tmp_path / "model"), *text)
+    assert (result["scored"], result["tokens"]) == ("masked tokens", 1)
+    scores = Forward.of(model).run(np.where(np.eye(4), MASK, ids))
+    assert np.abs(scores[range(4), range(4), ids[0]] + np.log(result["perplexity"])).min() < 1e-4
+
+
+def test_a_diffusion_model_fills_blocks_surest_first(tmp_path: Path) -> None:
+    model, prompt = lively_model(), "Once upon a"
+    folder, ids = as_diffusion_model(model, tmp_path / "model"), list(prompt.encode())
+    for end in (2 * BLOCK, 3 * BLOCK):
+        ids += [MASK] * (end - len(ids))
+        while MASK in ids:
+            chances = np.exp(Forward.of(model).run(np.array([ids]))[0])
+            chances[:, MASK] = 0
+            chances *= (np.array(ids) == MASK)[:, None] / chances.sum(1, keepdims=True)
+            place, token = np.unravel_index(chances.argmax(), chances.shape)
+            ids[place] = int(token)
+    assert bitmill_json("run", folder, "--prompt", prompt, "--tokens", 10)["ids"] == ids[len(prompt) :][:10]
+
+
 @pytest.mark.unsanitized
 def test_a_real_model_talks_sense(smol: Path) -> None:
     assert "Paris" in bitmill("run", smol, "--prompt", "The capital of France is", "--tokens", 4).stdout

@@ -71,7 +71,8 @@ class Forward:
         q, k = self._rotate(q), self._rotate(k)
         self.cached.append((k, v))
         k, v = (part.repeat(q.shape[1] // part.shape[1], 1) for part in (k, v))
-        logits = np.where(np.tri(length, dtype=bool), q @ k.swapaxes(2, 3) / np.sqrt(width), -np.inf)
+        blocks = np.arange(length) // self.config.get("block_size", 1)
+        logits = np.where(blocks[:, None] >= blocks, q @ k.swapaxes(2, 3) / np.sqrt(width), -np.inf)
         heads = np.exp(log_softmax(logits)) @ v
         return self._linear(f"{block}.o_proj", heads.swapaxes(1, 2).reshape(windows, length, -1))
 
