@@ -2,9 +2,6 @@
 
 #include "base/sizes.h"
 
-#include <math.h>
-#include <stdlib.h>
-
 enum { BATCH = 1024, PIECE = 32 }; /* rows in one product, and in one task */
 
 typedef struct {
@@ -19,44 +16,38 @@ typedef struct {
     int64_t first, offset; /* its first row in the tapes, and in `streams` */
     bm_view inputs, errors;
     float *spare; /* [BATCH][errors.cols] */
-    float scales[BATCH];
-    double power;
 } summing;
 
 int64_t bm_covariance_work_floats(int64_t tokens, int64_t rows, int64_t cols) {
     return bm_sweep_floats(tokens, 2 * cols, 0) + bm_min(BATCH, tokens) * (cols + 2 * bm_max(rows, cols));
 }
 
-/* Writes what stream 1 must add to one token's sum to equal stream 0's, and gives the token's weight. */
-static bool lacking(const summing *s, int64_t row, float share, float *error, float *spare, float *weight,
-                    bm_error *err) {
+/* Writes what stream 1's product, under `share`, must add to one token's sum for that to equal stream 0's. */
+static bool lacking(const summing *s, int64_t row, float share, float *error, float *spare, bm_error *err) {
     const bm_product *product = s->product;
     int64_t token = product->tokens ? product->tokens[0][row] : row, width = s->errors.cols;
     if (!bm_tape_read(&product->sums[0], token, 1, error, err) ||
         !bm_tape_read(&product->sums[1], token, 1, spare, err))
         return false;
-    float size = sqrtf(bm_dot(error, error, width) / (float)width);
-    *weight = size > 0 ? powf(size, -s->power) : 0;
     bm_accumulate(error, spare, -1, width);
-    bm_scale(error, error, *weight / product->step->gain, width);
+    bm_scale(error, error, 1 / product->step->gain, width);
     if (product->bias)
-        bm_accumulate(error, product->bias, -*weight * share, width);
+        bm_accumulate(error, product->bias, -share, width);
     return true;
 }
 
 static bool fill_rows(void *context, int64_t index, int worker, bm_error *err) {
     (void)worker;
-    summing *s = context;
+    const summing *s = context;
     for (int64_t r = index * PIECE; r < bm_min(s->inputs.rows, (index + 1) * PIECE); r++) {
-        float share = s->weights ? s->weights[s->first + r] : 1, weight = 1, *error = bm_view_at(s->errors, r, 0);
-        const float *x = bm_view_at(s->streams[0], s->offset + r, 0),
-                    *seen = bm_view_at(s->streams[1], s->offset + r, 0);
-        if (s->product && !lacking(s, s->first + r, share, error, s->spare + r * s->errors.cols, &weight, err))
+        float weight = s->weights ? s->weights[s->first + r] : 1, *error = bm_view_at(s->errors, r, 0);
+        const float *x = bm_view_at(s->streams[0], s->offset + r, 0);
+        const float *seen = bm_view_at(s->streams[1], s->offset + r, 0);
+        if (s->product && !lacking(s, s->first + r, weight, error, s->spare + r * s->errors.cols, err))
             return false;
         for (int64_t c = 0; !s->product && c < s->errors.cols; c++)
-            error[c] = share * (x[c] - seen[c]);
-        s->scales[r] = share * weight;
-        bm_scale(bm_view_at(s->inputs, r, 0), seen, s->scales[r], s->inputs.cols);
+            error[c] = weight * (x[c] - seen[c]);
+        bm_scale(bm_view_at(s->inputs, r, 0), seen, weight, s->inputs.cols);
     }
     return true;
 }
@@ -70,7 +61,8 @@ static bool add_stretch(void *context, int64_t first, const bm_view *views, bm_e
         s->inputs.rows = s->errors.rows = bm_min(BATCH, bm_min(views[0].rows, m->tokens - first) - s->offset);
         if (!bm_pool_run(s->pool, bm_ceil_div(s->inputs.rows, PIECE), fill_rows, s, err))
             return false;
-        m->weight += bm_dot(s->scales, s->scales, s->inputs.rows);
+        m->weight +=
+            s->weights ? bm_dot(s->weights + s->first, s->weights + s->first, s->inputs.rows) : (float)s->inputs.rows;
         bm_gram(s->pool, 1, s->inputs, 1, bm_view_of(m->hessian, m->cols, m->cols));
         bm_multiply(s->pool, 1, bm_view_transpose(s->errors), s->inputs, 1, s->total);
     }
@@ -85,7 +77,6 @@ static bool sum_up(summing *s, const bm_tape *in, bm_error *err) {
     bm_covariance *m = s->covariance;
     int64_t batch = bm_min(BATCH, in->rows), width = s->total.rows;
     s->pool = in->space->machine->pool;
-    s->power = 0;
     float *memory = bm_take(in->space, batch * (m->cols + 2 * width), err);
     if (!memory)
         return false;

@@ -8,34 +8,47 @@
 static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
     const bm_machine *machine = &call->machine;
     bm_questions sizes = {.windows = bm_calibration_count(call, tuned->network), .length = bm_window_length(call)};
+    if (tuned->text.windows)
+        sizes = tuned->text;
     bm_tuning_job job = {tuned->network, machine, &sizes, .placed = bm_placed_new(plan, machine, NULL, err)};
     if (!job.placed)
         return false;
     bm_tuning_cost cost = bm_tuning_cost_of(&job);
     int64_t tokens = sizes.windows * sizes.length, needed = bm_workspace_bytes(machine, cost.reserve);
-    needed += 4 * tokens * (int64_t)sizeof(int32_t); /* the text */
+    needed += sizes.ids ? 0 : 8 * tokens * (int64_t)sizeof(int32_t); /* the text, and as much held out */
     bool ok = bm_algebra_load(err) && bm_machine_require(machine, needed, "tuning this model", err);
     bm_placed_free(job.placed);
     if (!ok)
         return false;
     double operations = cost.operations + bm_sampling_operations(call, tuned->network) +
                         2 * bm_pass_operations(tuned->network, bm_min(BM_HELD_WINDOWS, sizes.windows) * sizes.length);
+    int64_t source_bytes = 0;
+    for (size_t i = 0; i < plan->source->store->files.count; i++)
+        source_bytes += plan->source->store->files.items[i].size;
     int threads = bm_pool_size(machine->pool);
     bm_note(machine->observer,
-            "to %s of %s: tuned rounding on %s tokens; %d thread%s on %s, about %s. It needs %s of memory, and "
+            "%s to %s of %s: tuned rounding on %s tokens%s; %d thread%s on %s, about %s. It needs %s of memory, and "
             "activations use the rest of %s before they go to %s",
-            bm_show_size(plan->file_bytes).text, plan->format->name, bm_show_count(tokens).text, threads,
-            threads == 1 ? "" : "s", bm_algebra_name(), bm_show_seconds(bm_forward_seconds(machine, operations)).text,
+            bm_show_size(source_bytes).text, bm_show_size(plan->file_bytes).text, plan->format->name,
+            bm_show_count(tokens).text,
+            plan->wishes->allocator ? bm_name_of(", %s allocator", BM_ALLOCATOR_NAMES[plan->wishes->allocator]).text
+                                    : "",
+            threads, threads == 1 ? "" : "s", bm_algebra_name(),
+            bm_show_seconds(bm_forward_seconds(machine, operations)).text,
             bm_show_memory(machine->memory - bm_machine_room(machine) + needed).text,
             bm_show_memory(machine->memory).text, bm_temporary_folder());
     return true;
 }
 
 bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
-    return (tuned->network = bm_network_build(plan->source, err)) &&
-           (!call->options->stats || (tuned->statistics = bm_call_statistics(call, plan->source, err))) &&
-           announce(tuned, call, plan, err) &&
-           bm_calibration_text(call, tuned->network, &tuned->text, &tuned->held, err);
+    if (!(tuned->network = bm_network_build(plan->source, err)) ||
+        (call->options->stats && !(tuned->statistics = bm_call_statistics(call, plan->source, err))))
+        return false;
+    /* A file is read first, since it settles the number of windows. Sampling is slow, so the estimate precedes it. */
+    bool from_file = call->options->text != NULL;
+    return (from_file || announce(tuned, call, plan, err)) &&
+           bm_calibration_text(call, tuned->network, &tuned->text, &tuned->held, err) &&
+           (!from_file || announce(tuned, call, plan, err));
 }
 
 static bool tune_and_gather(void *context, const char *path, bm_expert_use *use, bm_error *err) {

@@ -1,0 +1,96 @@
+"""Times `--rounding tuned` against AutoRound's 200 steps, on the same cores and the same 64 x 512 tokens.
+
+    "$(scripts/environment peers)/bin/python" bench/tuned.py MODEL --text FILE
+
+AutoRound would take hours, so it is timed on a few steps of a few blocks and scaled up to 200 steps of all of them.
+That leaves out its loading, its passes between blocks and its packing, all in its favour. bitmill is timed whole,
+held-out scoring included. Exits with 1 if bitmill is not five times faster.
+"""
+
+import argparse
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from auto_round import AutoRound
+from auto_round.algorithms.quantization.sign_round.sign_sgd import SignSGD
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+ROOT = Path(__file__).resolve().parents[1]
+WINDOWS, WINDOW, STEPS, BATCH, TARGET = 64, 512, 200, 8, 5
+
+
+def cpu_seconds() -> float:
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+
+def autoround_step(options: argparse.Namespace, clock: Callable[[], float]) -> float:
+    """The median time from one of its optimizer's steps to the next. In float32, since few CPUs multiply BF16 fast."""
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    ids = torch.tensor(tokenizer(options.text.read_text(), add_special_tokens=False).input_ids[: BATCH * WINDOW])
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, num_hidden_layers=options.blocks)
+    moments: list[float] = []
+    step = SignSGD.step
+
+    def timed_step(*arguments: Any, **keywords: Any) -> Any:
+        moments.append(clock())
+        return step(*arguments, **keywords)
+
+    SignSGD.step = timed_step
+    data = {"dataset": list(ids.reshape(BATCH, 1, WINDOW)), "nsamples": BATCH, "seqlen": WINDOW, "batch_size": BATCH}
+    plain = {"amp": False, "enable_torch_compile": False, "device_map": "cpu"}
+    AutoRound(model, tokenizer, bits=4, group_size=64, iters=options.steps, **data, **plain).quantize()
+    blocks = [moments[first : first + options.steps] for first in range(0, len(moments), options.steps)]
+    return median(later - earlier for block in blocks for earlier, later in pairwise(block))
+
+
+def bitmill_run(options: argparse.Namespace, clock: Callable[[], float]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        how = ["--format", "autoround", "--scheme", "int4-g64", "--text", options.text, "--windows", WINDOWS]
+        command = [
+            options.bitmill,
+            "quantize",
+            options.model,
+            "-o",
+            f"{folder}/out",
+            *how,
+            "--threads",
+            options.threads,
+        ]
+        before = clock()
+        subprocess.run([str(word) for word in command], stdout=sys.stderr, check=True)
+        return clock() - before
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--blocks", type=int, default=2, help="of AutoRound's to time (%(default)s)")
+    parser.add_argument("--steps", type=int, default=4, help="in each of them (%(default)s)")
+    parser.add_argument("--threads", type=int, default=2, help="(%(default)s)")
+    parser.add_argument("--cpu-time", action="store_true", help="count CPU seconds, for a machine that is busy")
+    parser.add_argument("--bitmill", type=Path, default=os.getenv("BITMILL", ROOT / "build/bitmill"))
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    clock = cpu_seconds if options.cpu_time else time.perf_counter
+    step, layers = autoround_step(options, clock), AutoConfig.from_pretrained(options.model).num_hidden_layers
+    theirs = step * STEPS * layers
+    print(f"AutoRound: {step:.2f} s a step, so {theirs:.0f} s for {STEPS} steps of {layers} blocks", flush=True)
+    ours = bitmill_run(options, clock)
+    print(f"bitmill: {ours:.0f} s, {theirs / ours:.1f} times faster (target {TARGET})")
+    return 0 if theirs / ours >= TARGET else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
