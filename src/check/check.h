@@ -10,6 +10,7 @@
 typedef struct bm_measured {
     float tensor_scale, input_scale; /* as stored; 0 if there is none */
     int8_t zero_shift;               /* by how much its zero points, read as labelled, are too high: -1, 0 or 1 */
+    bool uneven_zeros;               /* it is declared symmetric, and its zero points are not all the same */
     bool damaged;                    /* it holds a value that is not finite, or is not what the source has */
 } bm_measured;
 

@@ -140,7 +140,7 @@ static void mend_zeros(bm_mending *mending) {
         const bm_stored *stored = bm_entry_stored(audit, i);
         bm_scheme scheme = stored->encoding.grid.scheme;
         if (scheme.kind != BM_INT || !bm_stored_part(stored, BM_OFFSETS) ||
-            bm_measured_of(audit, stored)->zero_shift == relabelled)
+            bm_measured_of(audit, stored)->uneven_zeros || bm_measured_of(audit, stored)->zero_shift == relabelled)
             continue;
         bm_patch *zeros = patch_of(mending, bm_stored_part(stored, BM_OFFSETS));
         zeros->treatment = BM_MIDDLE_ZEROS;
@@ -218,13 +218,25 @@ static bool restore(bm_mending *mending, const bm_weight *weight, bool lost, int
     return module;
 }
 
+/* Smoothing moves factors between norms and matrices, and fine-tuning changes everything. Putting the source's values
+ * back into such a model would break it, and leave it looking sound. */
+static bool differs_by_design(const bm_audit *audit) {
+    int64_t altered = bm_found(&audit->findings, BM_TENSOR_ALTERED);
+    bool by_design = altered >= bm_max(2, audit->model->layer_count / 2);
+    if (by_design)
+        bm_warn(audit->machine->observer,
+                "%lld tensors differ from the source's, as after smoothing or fine-tuning, so none is put back",
+                (long long)altered);
+    return by_design;
+}
+
 static bool restore_all(bm_mending *mending, bm_error *err) {
     const bm_audit *audit = mending->audit;
     int64_t counts[2] = {0}; /* copied, decoded */
-    bool ok = true;
+    bool ok = true, by_design = differs_by_design(audit);
     for (size_t i = 0; ok && i < audit->lost.count; i++)
         ok = restore(mending, audit->lost.items[i], true, counts, err);
-    for (size_t i = 0; ok && i < audit->model->weights.count; i++) {
+    for (size_t i = 0; ok && !by_design && i < audit->model->weights.count; i++) {
         const bm_weight *weight = &audit->model->weights.items[i], *source = NULL;
         bm_matrix matrix;
         if (!weight->stored->format && bm_measured_of(audit, weight->stored)->damaged &&
@@ -233,7 +245,9 @@ static bool restore_all(bm_mending *mending, bm_error *err) {
             ok = restore(mending, source, false, counts, err);
     }
     if (counts[0])
-        bm_note_repair(mending, BM_TENSOR_LOST, counts[0], true, "lost or altered tensors were copied from the source");
+        bm_note_repair(mending, BM_TENSOR_LOST, counts[0], !by_design,
+                       "lost or altered tensors were copied from the source%s",
+                       by_design ? ", from which this model differs elsewhere" : "");
     if (counts[1])
         bm_note_repair(mending, BM_TENSOR_LOST, counts[1], false,
                        "lost or altered tensors were decoded from the source, and rounded to %s",

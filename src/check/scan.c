@@ -16,6 +16,7 @@ typedef struct task {
     int part;
     int64_t offset;
     int64_t bad;                                /* the first unusable element, or -1 */
+    bool out_of_order;                          /* of a group index */
     float value;                                /* of that element, or of a part that is one number */
     int64_t fields, sum, middles, below, above; /* of zero points as labelled: those at and next to the midpoint */
 } task;
@@ -110,10 +111,13 @@ static void scan_integers(task *t, const uint8_t *bytes, size_t count, int64_t a
     int64_t groups = bm_scheme_groups(stored->encoding.grid.scheme, stored->cols),
             shape[] = {stored->rows, stored->cols};
     size_t size = (size_t)bm_dtype_bytes(part->dtype);
+    int32_t group = stored->encoding.grid.scheme.group;
     for (size_t i = 0; t->bad < 0 && i < count; i += size) {
         int32_t number; /* the low half, of an I64 */
         memcpy(&number, bytes + i, sizeof number);
         t->value = (float)number;
+        t->out_of_order |=
+            part->content == BM_GROUP_INDEX && number != (group ? (at + (int64_t)i) / (int64_t)size / group : 0);
         if (part->content == BM_SHAPE ? number != shape[i / size % 2] : number < 0 || number >= groups)
             t->bad = (at + (int64_t)i) / (int64_t)size;
     }
@@ -174,6 +178,7 @@ static void report_symmetric(bm_audit *audit, const task *t) {
     int shift = t->above == t->fields ? 1 : t->below == t->fields ? -1 : 0;
     bool less_one = t->stored->encoding.parts[t->part].less_one;
     bm_measured_of(audit, t->stored)->zero_shift = (int8_t)shift;
+    bm_measured_of(audit, t->stored)->uneven_zeros |= !shift && t->middles != t->fields;
     if (shift)
         bm_report(&audit->findings, BM_ZEROS_OFF_BY_ONE, BM_ERROR, name,
                   "its fields are %d, but symmetric weights have %d in a layout "
@@ -211,6 +216,9 @@ static void report_all(const scan *state) {
             bm_measured_of(audit, t->stored)->input_scale = t->value;
         if (t->bad >= 0 && !(reported && reported->stored == t->stored && reported->part == t->part))
             report_bad(audit, reported = t);
+        if (t->out_of_order && t->bad < 0 && !t->stored->reordered)
+            bm_report(&audit->findings, BM_UNDECLARED_ORDER, BM_ERROR, t->stored->parts[t->part]->name,
+                      "it puts columns out of group order, but the config declares no activation order");
         if (t->fields && scheme.kind == BM_INT)
             report_symmetric(audit, t);
         if (t->fields && scheme.kind == BM_UINT && scheme.bits <= 4) {

@@ -172,3 +172,33 @@ def test_a_model_on_a_hub_is_streamed_and_never_downloaded(tmp_path: Path) -> No
         assert not hub.home.exists()
     assert remote["relative_errors"] == bitmill_json("check", sound, "--source", source)["relative_errors"]
     assert read_folder(tmp_path / "mended") == read_folder(sound)
+
+
+def test_norms_that_were_smoothed_are_not_put_back(tmp_path: Path) -> None:
+    model = make_model()
+    source = model.save(tmp_path / "source")
+    for name, tensor in model.tensors.items():
+        if name.endswith(("input_layernorm.weight", "q_proj.weight", "k_proj.weight", "v_proj.weight")):
+            model.put(name, tensor.values * (1.05 if "proj" in name else 1 / 1.05))
+    out = quantize(model.save(tmp_path / "smoothed"), tmp_path / "out", "--format", "compressed-tensors")
+    result = bitmill_json("check", out, "--source", source, "--fix", "-o", tmp_path / "copy", status=1)
+    assert any("smoothing" in warning for warning in result["warnings"])
+    assert read_folder(tmp_path / "copy") == read_folder(out)
+
+
+def test_a_new_label_overwrites_no_zero_points_that_vary(tmp_path: Path) -> None:
+    faulty = FAULTS["label"].make(tmp_path)[2]
+    with edit_tensors(faulty) as tensors:
+        tensors[f"{DOWN}.qzeros"].raw[0, 0] = 0x12345678
+    result = bitmill_json("check", faulty, "--fix", "-o", tmp_path / "copy", status=1)
+    assert [error["tensor"] for error in having("error", result, "remaining")] == [f"{DOWN}.qzeros"]
+    assert read_folder(tmp_path / "copy") == read_folder(faulty)
+
+
+def test_an_undeclared_order_of_columns_is_never_dropped(tmp_path: Path) -> None:
+    faulty = FAULTS["undeclared order"].make(tmp_path)[2]
+    with edit_tensors(faulty) as tensors:
+        np.random.default_rng(0).shuffle(tensors[f"{DOWN}.g_idx"].raw)
+    found = decode_folder(quantize(faulty, tmp_path / "out", "--format", "compressed-tensors"))
+    # The scales have both signs, so the same codes in plain order would be further off than zeros are.
+    assert relative_error(found[f"{DOWN}.weight"], decode_folder(faulty)[f"{DOWN}.weight"]) < 0.2

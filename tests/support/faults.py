@@ -181,6 +181,7 @@ FAULTS = {
     "FP8 among integers": Fault("C1", OUT, "llama autoround", graft(OUT, "modelopt", "--scheme", "fp8-block")),
     "same product": Fault("C1", "embed", "llama mlx", put(bits=8, group_size=32)),
     "shape record": Fault("C1", f"{K}.weight_shape", CT, poke(f"{K}.weight_shape", 64, 0)),
+    "undeclared order": Fault("C1", f"{DOWN}.g_idx", "llama gptq", poke(f"{DOWN}.g_idx", 0)),
     "record": Fault(
         "C1", OUT, "llama int4-map", in_file("per_linear_quant.json", lambda records: records.pop(OUT)), mends="exact"
     ),
