@@ -39,6 +39,11 @@ static bool is_own_file(const bm_store *store, const char *name) {
     return bm_equal(name, BM_UNFINISHED_FILE) || (store->container == BM_ALIGNED && bm_equal(name, "manifest.json"));
 }
 
+/* What a download, a backup or a killed run leaves beside weights. The output's own drafts are named so too. */
+static bool is_leftover(const char *name) {
+    return strstr(name, ".safetensors.") || bm_ends_with(name, ".partial");
+}
+
 static bool add(const bm_store *store, const char *name, bm_arena *arena, bm_names *names, bm_error *err) {
     for (size_t i = 0; i < names->count; i++)
         if (bm_equal(names->items[i], name))
@@ -90,7 +95,8 @@ bool bm_store_side_files(const bm_store *store, bm_arena *arena, bm_names *names
         return true;
     for (size_t i = 0; i < place->names.count; i++) {
         const char *name = place->names.items[i];
-        if (!bm_is_checkpoint_file(name) && !is_own_file(store, name) && !add(store, name, arena, names, err))
+        if (!bm_is_checkpoint_file(name) && !is_own_file(store, name) && !is_leftover(name) &&
+            !add(store, name, arena, names, err))
             return false;
     }
     for (size_t i = 0; i < BM_COUNT(CODE_CONFIGS); i++)

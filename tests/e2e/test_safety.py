@@ -176,3 +176,10 @@ def test_data_is_durable_before_config_and_index_appear(source: Path, tmp_path: 
     assert max(synced[name] for name in names if name not in MANIFESTS) < min(appeared.values())
     assert all(synced[name] < place for name, place in appeared.items())
     assert max(appeared.values()) == appeared["config.json"] < len(calls)
+
+
+def test_leftovers_beside_the_weights_are_no_side_files(source: Path, tmp_path: Path) -> None:
+    expected = contents(quantize(source, tmp_path / "expected", "--format", "mlx"))
+    for name in ("model.safetensors.partial", "model.safetensors.bak", "config.json.partial"):
+        (source / name).write_text("left over")
+    assert contents(quantize(source, tmp_path / "out", "--format", "mlx")) == expected
