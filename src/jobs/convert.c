@@ -26,8 +26,29 @@ static bool refuse_loss(const bm_plan *plan, bm_error *err) {
                    bm_scheme_show(first->encoding.grid.scheme).text, bm_plan_exact_formats(plan, first->weight).text);
 }
 
+/* The labels speak of weights alone, so a change to what runtimes do to activations is said in words. */
+static void remark_on_activations(const bm_plan *plan, bm_observer *observer) {
+    const bm_declaration *declaration = plan->source->declaration;
+    const char *feature = declaration ? bm_declaration_facts(declaration)->unwritable : NULL;
+    bm_tally changed[2] = {{0}}; /* no longer quantized, and quantized in another way */
+    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++) {
+        bm_scheme to = item->encoding.grid.scheme;
+        if (bm_scheme_is_quantized(to) && to.activations != bm_weight_scheme(item->weight).activations)
+            bm_tally_add(&changed[to.activations != BM_ACTIVATIONS_FLOAT], item->name);
+    }
+    if (feature)
+        bm_warn(observer, "the source declares %s, which the output does not", feature);
+    if (changed[0].count)
+        bm_note(observer, "activations are quantized in the source, and will not be in %s: %s", plan->format->name,
+                bm_tally_show(&changed[0]).text);
+    if (changed[1].count)
+        bm_warn(observer, "%s runtimes will quantize activations otherwise than the source asks: %s",
+                plan->format->name, bm_tally_show(&changed[1]).text);
+}
+
 static bool write_out(const bm_plan *plan, const bm_call *call, bm_error *err) {
     bm_writing writing = {0};
+    remark_on_activations(plan, call->machine.observer);
     atomic_char *losses = bm_allocate_zeroed((int64_t)plan->items.count, sizeof *losses, err);
     bool ok = losses && bm_writing_begin(&writing, call, plan, err);
     writing.milling.losses = losses;

@@ -67,9 +67,9 @@ static void add_items(XXH3_state_t *state, const bm_plan *plan) {
         const bm_grid *grid = &item->encoding.grid;
         add_text(state, bm_matrix_origin(slab)->name);
         add_text(state, bm_scheme_show(grid->scheme).text);
-        ADD_NUMBERS(state, grid->rule, grid->input_type, grid->least_zero_point, item->leader, item->slab_count,
-                    slab->rows, slab->cols, slab->first_row, slab->row_step, slab->first_col, slab->col_step,
-                    slab->transposed, (int64_t)slab->addend);
+        ADD_NUMBERS(state, item->action, grid->rule, grid->input_type, grid->least_zero_point, item->leader,
+                    item->slab_count, slab->rows, slab->cols, slab->first_row, slab->row_step, slab->first_col,
+                    slab->col_step, slab->transposed, (int64_t)slab->addend);
     }
     for (const bm_tensor *tensor = plan->tensors.items; tensor < plan->tensors.items + plan->tensors.count; tensor++) {
         add_text(state, tensor->name);
@@ -86,6 +86,7 @@ bool bm_digest_job(const bm_plan *plan, const bm_names *inputs, const char *sett
     add_text(&state, plan->format->name);
     add_text(&state, plan->wishes->rounding);
     add_text(&state, settings);
+    ADD_NUMBERS(&state, plan->wishes->converts); /* only a conversion records what it loses */
     add_items(&state, plan);
     bool ok = add_source(&state, plan->source->store, err);
     for (size_t i = 0; ok && i < inputs->count; i++)

@@ -41,6 +41,29 @@ static bool is_finite(const bm_worker *worker, const bm_tile *tile) {
            (scheme.kind != BM_AFFINE || isfinite(kernels->widen[BM_F32](tile->offsets, tile->offsets, count)));
 }
 
+static bool check_scalar(const bm_store *store, const bm_stored *stored, bm_content content, float scale,
+                         bm_error *err) {
+    int part = bm_encoding_find(&stored->encoding, content);
+    return part < 0 || (isfinite(scale) && scale > 0) ||
+           bm_fail(err, BITMILL_ERROR_INPUT,
+                   "%s: %s is %g; expected a finite number above zero. `bitmill check` says what can be mended",
+                   bm_store_file_of(store, stored->parts[part]), stored->parts[part]->name, scale);
+}
+
+/* What comparing values would not show, and the output would inherit or lose. */
+static bool check_passable(const bm_worker *worker, const bm_item *item, const bm_stored *stored, const bm_tile *tile,
+                           bm_error *err) {
+    const bm_store *store = worker->plan->source->store;
+    if (tile->group_of)
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s: the group index of %s is in activation order, but the config does not say so; set "
+                       "\"desc_act\" to true there",
+                       bm_store_file_of(store, stored->parts[0]), stored->name);
+    return check_scalar(store, stored, BM_TENSOR_SCALE, tile->tensor_scale, err) &&
+           (item->encoding.grid.scheme.activations != BM_ACTIVATIONS_STATIC ||
+            check_scalar(store, stored, BM_INPUT_SCALE, tile->input_scale, err));
+}
+
 static bool read_codes(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, bm_tile *tile,
                        bm_error *err) {
     const bm_matrix *slab = &piece->item->slabs[piece->slab];
@@ -51,6 +74,7 @@ static bool read_codes(bm_worker *worker, const bm_piece *piece, int64_t first, 
         return false;
     *tile = bm_tile_at(memory, grid, rows, slab->cols);
     return bm_read_codes(worker->reader, slab, first, tile, err) &&
+           check_passable(worker, piece->item, slab->stored, tile, err) &&
            (is_finite(worker, tile) || /* reading the values names the place */
             bm_read_values(worker->reader, slab, first, rows, worker->buffers[BM_VALUES_BUFFER].data, NULL, err));
 }

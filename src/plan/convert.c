@@ -4,6 +4,8 @@
 #include "plan/steps.h"
 #include "scheme/translate.h"
 
+#include <stdlib.h>
+
 static const char AS_IN_SOURCE[] = "the source's scheme";
 
 /* Runtimes of the other formats build these as floats. */
@@ -96,6 +98,29 @@ static bm_choice choose(bm_plan *plan, const bm_weight *weight) {
     return choice;
 }
 
+static void take_group(bm_plan *plan, size_t taker, size_t giver) {
+    bm_scheme *wish = &plan->choices[taker].wish, finer = *wish;
+    bm_error ignored;
+    finer.group = plan->choices[giver].wish.group;
+    if (bm_scheme_is_integer(*wish) && bm_scheme_is_integer(plan->choices[giver].wish) && finer.group != wish->group &&
+        bm_scheme_holds(finer, *wish) == BM_HOLDS &&
+        bm_plan_can_keep(plan, &plan->source->weights.items[taker], finer, &ignored))
+        *wish = finer;
+}
+
+/* A unit ends in its widest member's scheme, which holds the others' values only if it has the smallest group too. */
+static bool share_groups(bm_plan *plan, bm_error *err) {
+    int32_t *units = bm_plan_find_units(plan, err);
+    if (!units)
+        return false;
+    for (size_t i = 0; i < plan->source->weights.count; i++)
+        take_group(plan, (size_t)units[i], i);
+    for (size_t i = 0; i < plan->source->weights.count; i++)
+        take_group(plan, i, (size_t)units[i]);
+    free(units);
+    return true;
+}
+
 bool bm_plan_choose_conversion(bm_plan *plan, bm_error *err) {
     const bm_source *source = plan->source;
     const bm_weight *typical = typical_weight(source);
@@ -110,7 +135,7 @@ bool bm_plan_choose_conversion(bm_plan *plan, bm_error *err) {
     plan->base = base;
     for (size_t i = 0; i < source->weights.count; i++)
         plan->choices[i] = choose(plan, &source->weights.items[i]);
-    return true;
+    return share_groups(plan, err);
 }
 
 bm_name bm_plan_exact_formats(const bm_plan *plan, const bm_weight *weight) {

@@ -5,10 +5,6 @@
 #include <math.h>
 #include <string.h>
 
-/* A scale and a bias that were each rounded to BF16 can leave a whole zero point this far off, as a share of the bias.
- */
-#define BIAS_TOLERANCE 0x1p-7F
-
 static bool divides(int32_t part, int32_t whole) {
     return !whole || (part && whole % part == 0);
 }
@@ -34,13 +30,21 @@ static int32_t midpoint(bm_scheme scheme) {
     return 1 << (scheme.bits - 1);
 }
 
+/* How far from a whole zero point a scale and a bias can be only for having been rounded to their type. At 8 bits a
+ * looser bound would take any bias, and move its group by up to half a step. */
+static float rounding_slack(bm_dtype type, float bias, float zero) {
+    if (type == BM_F16) /* small scales are subnormal there */
+        return 0x1p-10F * fabsf(bias) + 0x1p-25F * (fabsf(zero) + 1);
+    return (type == BM_BF16 ? 0x1p-7F : 0x1p-21F) * fabsf(bias);
+}
+
 /* The code that stands for zero; not finite if there is none. */
 static float zero_point_of(const bm_tile *tile, int64_t group) {
     bm_scheme scheme = tile->grid->scheme;
     if (scheme.kind != BM_AFFINE)
         return scheme.kind == BM_INT ? (float)midpoint(scheme) : tile->offsets[group];
     float scale = tile->scales[group], bias = tile->offsets[group], zero = bias == 0 ? 0 : rintf(-bias / scale);
-    return fabsf(zero * scale + bias) <= BIAS_TOLERANCE * fabsf(bias) ? zero : NAN;
+    return fabsf(zero * scale + bias) <= rounding_slack(tile->grid->scale_type, bias, zero) ? zero : NAN;
 }
 
 /* Moves a group's codes so that its zero point is one that the grid allows. With a negated scale they can also be

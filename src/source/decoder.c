@@ -154,6 +154,18 @@ static bool load(bm_decoder *decoder, const bm_stored *stored, int64_t first, in
     return true;
 }
 
+/* Symmetric weights are decoded about the midpoint, so zero points that are all alike can only be mislabelled. Where
+ * they vary, runtimes disagree on the values. A checker reports that itself. */
+static bool check_symmetry(const bm_decoder *decoder, const bm_stored *stored, const bm_tile *tile, bm_error *err) {
+    int part = tile->grid->scheme.kind == BM_INT ? bm_encoding_find(&stored->encoding, BM_OFFSETS) : -1;
+    return part < 0 || decoder->store->tolerant ||
+           !memcmp(tile->offsets, tile->offsets + 1, (size_t)(tile->rows * tile->groups - 1) * sizeof(float)) ||
+           bm_fail(err, BITMILL_ERROR_INPUT,
+                   "%s: the zero points in %s vary, but the config declares symmetric weights; if they are "
+                   "asymmetric, set \"sym\" to false there",
+                   bm_store_file_of(decoder->store, stored->parts[part]), stored->parts[part]->name);
+}
+
 /* Gives in `tile` some rows from `first`: at least one, and at most `count`. It lasts until the next call. */
 static bool unpack_from(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t count, bm_tile *tile,
                         bm_error *err) {
@@ -170,7 +182,7 @@ static bool unpack_from(bm_decoder *decoder, const bm_stored *stored, int64_t fi
             "%s: the group index of %s points outside its groups. The checkpoint is damaged: download it again",
             bm_store_file_of(decoder->store, stored->parts[0]), stored->name);
     *tile = bm_tile_rows(&whole, first - start, bm_min(count, end - first));
-    return true;
+    return check_symmetry(decoder, stored, &whole, err);
 }
 
 bool bm_decode_rows(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t count, float *values,

@@ -85,6 +85,7 @@ bm_store *bm_store_open_with(const char *path, bm_store_options options, bm_obse
     if (!store)
         return NULL;
     bm_opening opening = {store, options.tolerant, observer};
+    store->tolerant = options.tolerant;
     store->path = bm_arena_copy(&store->arena, path, err);
     bool ok =
         store->path && bm_place_open(&store->place, path, observer, err) && read_tensors(&opening, err) &&

@@ -48,6 +48,7 @@ typedef struct bm_store {
     bm_map by_name;
     bm_json *config;       /* config.json; NULL if there is none */
     const char *framework; /* the first "format" in a header's "__metadata__", such as "pt" or "mlx"; or NULL */
+    bool tolerant;         /* as it was opened */
     bm_flaw flaws[BM_FLAW_KINDS];
     bm_place place;
     bm_read_ahead *ahead;

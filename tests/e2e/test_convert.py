@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import pytest
 
-from support.command import bitmill_json, quantize, refusal
+from support.command import bitmill, bitmill_json, quantize, refusal
 from support.decoding import decode_folder, stack_experts
+from support.editing import edit_tensors
+from support.faults import FAULTS
 from support.models import FAMILIES, make_model
 from support.places import ROOT
 from support.tensors import Array, Tensor, differences, read_file, read_folder, relative_error, write_file
@@ -189,3 +191,64 @@ def test_a_float_model_is_sent_to_quantize(tmp_path: Path) -> None:
     source = make_model().save(tmp_path / "source")
     assert "bitmill quantize" in refusal("convert", source, "-o", tmp_path / "out", "--format", "gptq")
     assert "--format" in refusal("convert", source, "-o", tmp_path / "out", status=2)
+
+
+def made(folder: Path, *options: object) -> Path:
+    return quantize(make_model().save(folder / "float"), folder / "source", "--format", *options)
+
+
+@pytest.mark.parametrize("job", ["convert --format awq", "convert --format dense", "quantize --format mlx"])
+def test_zero_points_that_vary_under_a_symmetric_label_are_not_dropped(tmp_path: Path, job: str) -> None:
+    source, _, faulty = FAULTS["not symmetric"].make(tmp_path)
+    command, *options = job.split()
+    assert '"sym"' in refusal(command, faulty, "-o", tmp_path / "out", *options)
+    assert "V3" in {
+        finding["kind"] for finding in bitmill_json("check", faulty, "--source", source, status=1)["findings"]
+    }
+
+
+def test_activation_order_that_is_not_declared_is_named(tmp_path: Path) -> None:
+    source = made(tmp_path, "gptq", "--group-size", 32)
+    with edit_tensors(source) as tensors:
+        np.random.default_rng(0).shuffle(tensors[f"{MATRIX}.g_idx"].raw)
+    message = refusal("convert", source, "-o", tmp_path / "out", "--format", "awq", "--allow-loss")
+    assert MATRIX in message and "desc_act" in message
+
+
+@pytest.mark.parametrize("value", [0, -1, np.nan])
+@pytest.mark.parametrize("part", ["input_scale", "weight_scale_2"])
+def test_an_unusable_scale_of_a_whole_tensor_is_not_passed_on(tmp_path: Path, part: str, value: float) -> None:
+    source = made(tmp_path, "modelopt", "--scheme", "nvfp4-a4")
+    with edit_tensors(source) as tensors:
+        tensors[f"{MATRIX}.{part}"].raw[...] = value
+    assert f"{MATRIX}.{part}" in refusal("convert", source, "-o", tmp_path / "out", "--format", "compressed-tensors")
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+def test_a_third_of_a_step_is_more_than_the_last_bit_of_a_finer_type(tmp_path: Path, dtype: str) -> None:
+    source = made(tmp_path, "mlx", "--bits", 8, "--dtype", dtype)
+    assert convert(source, tmp_path / "whole", "--format", "compressed-tensors")["fidelity"] == "rounded"
+    with edit_tensors(source) as tensors:
+        tensors[f"{MATRIX}.biases"].raw[...] += tensors[f"{MATRIX}.scales"].raw / 3
+    assert "--allow-loss" in refusal("convert", source, "-o", tmp_path / "out", "--format", "compressed-tensors")
+
+
+@pytest.mark.parametrize("wide", ["q_proj", "v_proj"])
+def test_a_unit_takes_its_most_bits_and_its_smallest_group(tmp_path: Path, wide: str) -> None:
+    source = made(tmp_path, "mlx", "--scheme", "affine4-g32", "--set", f"*.{wide}=affine8-g64")
+    assert convert(source, tmp_path / "out", "--format", "compressed-tensors")["fidelity"] == "rounded"
+    before, after = decode_folder(source), decode_folder(tmp_path / "out")
+    assert max(relative_error(after[name], before[name]) for name in before) < 0.01
+
+
+def test_a_change_to_activations_is_said(tmp_path: Path) -> None:
+    source = made(tmp_path, "compressed-tensors", "--scheme", "int8-channel:dynamic")
+    for target, said in (("gptq", True), ("compressed-tensors", False)):
+        assert ("activations" in bitmill("convert", source, "-o", tmp_path / target, "--format", target).stderr) == said
+
+
+def test_a_part_of_quantize_is_no_part_of_a_conversion(sources: dict[str, Path], tmp_path: Path) -> None:
+    """Only `convert` records what it loses, so the whole would be called exact unseen."""
+    job = (sources["compressed-tensors"], "-o", tmp_path / "out", "--format", "gptq", "--part")
+    bitmill("quantize", *job, "1/2")
+    assert "another source, recipe or options" in refusal("convert", *job, "2/2")
