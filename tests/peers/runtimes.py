@@ -123,12 +123,15 @@ def as_decoded(checkpoint: Path, source: Path, tokens: list[int]) -> Array:
             arrays[f"{prefix}.{part}"] = stack
 
     def weight(name: str) -> Array:
+        if name in arrays:
+            return arrays[name]
         block, _, module = name.removesuffix(".weight").rpartition(".")
         if module == "input_linear":
             return np.concatenate([arrays.pop(f"{block}.gate"), arrays.pop(f"{block}.up")], axis=1)
-        return arrays[f"{block}.down" if module == "output_linear" else name]
+        assert module == "output_linear", f"{name} is missing"
+        return arrays[f"{block}.down"]
 
-    state = {name: torch.tensor(weight(name)) for name in read_folder(source)}
+    state = {name: torch.from_numpy(np.require(weight(name), requirements="CW")) for name in read_folder(source)}
     arrays.clear()
     config = transformers.AutoConfig.from_pretrained(source)
     architecture = getattr(transformers, config.architectures[0])

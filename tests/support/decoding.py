@@ -68,7 +68,7 @@ def _gptq_or_awq(parts: Parts, reading: Reading) -> Array:
         )
     inputs = codes.shape[1]
     group = parts["g_idx"].raw if "g_idx" in parts else np.arange(inputs) // (inputs // groups)
-    return (codes.astype(np.float32) - zeros[:, group]) * scales.T[:, group]
+    return (codes.astype(np.float32) - zeros.take(group, 1)) * scales.T.take(group, 1)
 
 
 def _mlx(parts: Parts, reading: Reading) -> Array:
