@@ -44,7 +44,7 @@ static const ability SGLANG[] = {
 static const ability TRANSFORMERS[] = {
     {"autoround", "*int*", DENSE | EXPERT | ROUTER},
     {"gptq awq", "*int*", LINEAR},
-    {"compressed-tensors", "*int* fp8*", ANYWHERE},
+    {"compressed-tensors", "*int* fp8*", DENSE | EXPERT | ROUTER},
     {"compressed-tensors", "nvfp4* mxfp*", DENSE},
     {0},
 };

@@ -38,6 +38,8 @@ static const char *family_objection(const bm_plan *plan, const bm_weight *weight
                      "quantize without it, and convert the result to dense"
                    : NULL;
     }
+    if (!as_mlx && plan->format->load_command && plan->source->tied && weight == plan->source->embedding)
+        return "the head is tied to it, and outside MLX loaders cannot share a packed embedding";
     if (!as_mlx || scheme.decoded || module->block)
         return NULL;
     if (module->role == BM_ROLE_HEAD && bm_json_get_boolean(plan->source->text_config, "norm_head", false))

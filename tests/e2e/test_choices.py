@@ -172,3 +172,10 @@ def test_a_width_that_the_format_lacks_is_refused_beside_a_recipe(tmp_path: Path
 def test_dropping_what_the_config_still_describes_is_warned_of(tmp_path: Path, selector: str, warned: bool) -> None:
     source = make_model("llama4").save(tmp_path / "source")
     assert ("random weights" in bitmill("plan", source, "--format", "gptq", "--drop", selector).stderr) == warned
+
+
+def test_an_embedding_is_packed_only_where_it_would_load(tmp_path: Path) -> None:
+    model, options = make_model(), ["--format", "compressed-tensors", "--set", "embedding=int8-g128"]
+    assert "embedding" in refusal("plan", model.save(tmp_path / "untied"), *options, "--runtime", "transformers")
+    model.config["tie_word_embeddings"] = True
+    assert "tied" in refusal("plan", model.save(tmp_path / "tied"), *options).replace(str(tmp_path / "tied"), "")
