@@ -186,7 +186,8 @@ static bool write_packed(bm_worker *worker, const bm_piece *piece, double measur
 
 /* ---- Plain tensors ---- */
 
-/* A matrix must be finite. Other tensors may hold infinities, as masks and bounds do, but no NaN. */
+/* Leaves the values of floats in their buffer. A matrix must be finite. Other tensors may hold infinities, as masks and
+ * bounds do, but no NaN. */
 static bool copy_rows(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, void *bytes,
                       bm_error *err) {
     const bm_matrix *slab = slab_of(piece);
@@ -232,13 +233,32 @@ static bool narrow(const bm_worker *worker, const bm_piece *piece, float peak, i
     return true;
 }
 
+static bool may_hold_infinities(const bm_piece *piece) {
+    const bm_matrix *slab = slab_of(piece);
+    return !piece->item->weight->module.is_matrix && bm_matrix_is_direct(slab) && slab->row_step == 1 &&
+           slab->stored->encoding.grid.scheme.kind == BM_PLAIN &&
+           bm_dtype_is_plain_float(slab->stored->parts[0]->dtype);
+}
+
+/* `peak` is the largest finite magnitude. */
+static bool read_to_cast(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, float *peak,
+                         bm_error *err) {
+    float *values = values_of(worker);
+    if (!may_hold_infinities(piece))
+        return bm_read_values(worker->reader, slab_of(piece), first, rows, values, peak, err);
+    if (!copy_rows(worker, piece, first, rows, worker->buffers[BM_SPARE_TILE_BUFFER].data, err))
+        return false;
+    for (int64_t i = 0; i < rows * slab_of(piece)->cols; i++)
+        *peak = isfinite(values[i]) && fabsf(values[i]) > *peak ? fabsf(values[i]) : *peak;
+    return true;
+}
+
 static bool cast_rows(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, double measure,
                       void *bytes, bm_error *err) {
     float peak = 0;
     bm_tile tile;
-    if (piece->item->action == BM_CAST
-            ? !bm_read_values(worker->reader, slab_of(piece), first, rows, values_of(worker), &peak, err)
-            : !fill_tile(worker, piece, first, rows, measure, &tile, err))
+    if (piece->item->action == BM_CAST ? !read_to_cast(worker, piece, first, rows, &peak, err)
+                                       : !fill_tile(worker, piece, first, rows, measure, &tile, err))
         return false;
     if (piece->item->action != BM_CAST)
         peak = bm_tile_decode(worker->kernels, &tile, values_of(worker));

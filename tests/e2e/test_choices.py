@@ -179,3 +179,11 @@ def test_an_embedding_is_packed_only_where_it_would_load(tmp_path: Path) -> None
     assert "embedding" in refusal("plan", model.save(tmp_path / "untied"), *options, "--runtime", "transformers")
     model.config["tie_word_embeddings"] = True
     assert "tied" in refusal("plan", model.save(tmp_path / "tied"), *options).replace(str(tmp_path / "tied"), "")
+
+
+@pytest.mark.parametrize(("source_type", "wanted"), [("BF16", "f16"), ("F16", "bf16"), ("F32", "bf16")])
+def test_infinite_bounds_survive_a_cast(tmp_path: Path, source_type: str, wanted: str) -> None:
+    model, bounds = make_model(dtype=source_type), [float("-inf"), 0.5, float("inf")]
+    model.tensors["model.bounds"] = Tensor.of(bounds, source_type)
+    output = quantize(model.save(tmp_path / "source"), tmp_path / "out", "--format", "mlx", "--dtype", wanted)
+    assert read_folder(output)["model.bounds"] == Tensor.of(bounds, wanted.upper())
