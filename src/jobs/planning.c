@@ -188,7 +188,11 @@ static bool take_settings(bm_wishes *wishes, const bm_options *options, bm_error
     if (options->kv_cache && !wishes->format->kv_scales[0])
         return bm_fail(err, BITMILL_ERROR_USAGE,
                        "%s cannot declare an FP8 KV cache; modelopt and compressed-tensors can", wishes->format->name);
-    if (options->dtype && wishes->base.kind == BM_PLAIN && !options->scheme)
+    if (options->dtype && options->scheme && wishes->base.kind == BM_PLAIN &&
+        !bm_scheme_equal(wishes->base, bm_scheme_named(options->dtype)))
+        return bm_fail(err, BITMILL_ERROR_USAGE, "--scheme %s and --dtype %s name different types; give one",
+                       options->scheme, options->dtype);
+    if (options->dtype && wishes->base.kind == BM_PLAIN)
         wishes->base = bm_scheme_named(options->dtype);
     if (options->dtype || (wishes->base.kind == BM_PLAIN && !wishes->recipe_decides)) {
         wishes->casts = true;

@@ -190,7 +190,7 @@ static bool run_task(void *context, int64_t task, int index, bm_error *err) {
 
 static bool run(mill *work, bm_error *err) {
     const bm_machine *machine = work->milling->machine;
-    int64_t rounded_again = 0;
+    int64_t rounded_again = 0, rescaled = 0;
     bm_error ignored;
     bm_progress_start(machine->observer, "writing", "bytes", work->schedule.bytes);
     work->recorded_at = bm_seconds();
@@ -198,9 +198,16 @@ static bool run(mill *work, bm_error *err) {
         record(work, &ignored);
         return false;
     }
-    for (int i = 0; i < work->budget.workers; i++)
+    for (int i = 0; i < work->budget.workers; i++) {
         rounded_again += work->workers[i].rows_rounded_again;
+        rescaled += work->workers[i].rows_rescaled;
+    }
     bm_lookahead_end(work->milling->plan);
+    if (rescaled)
+        bm_warn(machine->observer,
+                "the source has fused modules with unequal tensor scales, so the block scales of %s rows were rounded "
+                "again under the largest",
+                bm_show_count(rescaled).text);
     if (rounded_again)
         bm_warn(machine->observer, "%s rows were rounded again, because %s cannot hold their scales or zero points",
                 bm_show_count(rounded_again).text, work->milling->plan->format->name);

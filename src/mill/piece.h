@@ -47,6 +47,7 @@ typedef struct bm_worker {
     atomic_char *losses; /* by item; may be NULL */
     bm_reader *reader;
     bm_buffer buffers[BM_READER_BUFFERS];
+    int64_t rows_rescaled;      /* put under the tensor scale of another member of their unit */
     int64_t rows_rounded_again; /* of those that were to keep their codes */
     const float *importance;    /* of the columns of the piece in hand; NULL to count all alike */
     atomic_int_fast64_t task;   /* the last that it began */

@@ -132,6 +132,7 @@ bool bm_repack_rows(bm_worker *worker, const bm_piece *piece, int64_t first, dou
         return false;
     if (source.grid->tensor_scale && tensor_factor(&source) != measure) {
         share_tensor_scale(worker->kernels, &source, measure);
+        worker->rows_rescaled += source.rows;
         if (!accept_loss(worker, piece, "its tensor scale is not that of the modules it is fused with", err))
             return false;
     }

@@ -187,3 +187,15 @@ def test_infinite_bounds_survive_a_cast(tmp_path: Path, source_type: str, wanted
     model.tensors["model.bounds"] = Tensor.of(bounds, source_type)
     output = quantize(model.save(tmp_path / "source"), tmp_path / "out", "--format", "mlx", "--dtype", wanted)
     assert read_folder(output)["model.bounds"] == Tensor.of(bounds, wanted.upper())
+
+
+def test_two_different_float_types_are_wrong_usage(tmp_path: Path) -> None:
+    options = ["--format", "dense", "--scheme", "bf16", "--dtype", "f16"]
+    assert "give one" in refusal("plan", make_model().save(tmp_path / "source"), *options, status=2)
+
+
+def test_gpt2s_stored_head_stays_out_of_mlx(tmp_path: Path) -> None:
+    model = make_model("gpt2")
+    model.tensors["lm_head.weight"] = model.tensors["wte.weight"]
+    output = quantize(model.save(tmp_path / "source"), tmp_path / "out", "--format", "mlx")
+    assert not [name for name in read_folder(output) if "lm_head" in name]

@@ -164,6 +164,8 @@ def test_unequal_tensor_scales_in_a_unit_are_a_loss(sources: dict[str, Path], tm
     assert "fused" in refusal("convert", source, "-o", tmp_path / "out", "--format", "modelopt")
     assert convert(source, tmp_path / "out", "--format", "modelopt", "--allow-loss")["fidelity"] == "requantized"
     assert read_folder(tmp_path / "out")[name] == read_folder(sources["modelopt"])[name]
+    warnings = bitmill_json("quantize", source, "-o", tmp_path / "again", "--format", "modelopt")["warnings"]
+    assert any("unequal tensor scales" in warning for warning in warnings)
     weight = name.removesuffix("_scale_2")
     assert relative_error(decode_folder(tmp_path / "out")[weight], decode_folder(source)[weight]) < 0.05
 
