@@ -108,17 +108,34 @@ static void take_group(bm_plan *plan, size_t taker, size_t giver) {
         *wish = finer;
 }
 
+/* Made to agree, the unit would either lose its calibration or get a guess for the scale that is missing. */
+static bool check_input_scales(const bm_plan *plan, size_t one, size_t other, bm_error *err) {
+    bm_scheme a = plan->choices[one].wish, b = plan->choices[other].wish;
+    bool is_static = a.activations == BM_ACTIVATIONS_STATIC;
+    const bm_weight *weights = plan->source->weights.items;
+    return !bm_scheme_same_values(a, b) || is_static == (b.activations == BM_ACTIVATIONS_STATIC) ||
+           plan->wishes->allows_loss ||
+           bm_fail(err, BITMILL_ERROR_INPUT,
+                   "%s: %s has no input scale, but %s, with which runtimes fuse it, has one; mend that with `bitmill "
+                   "check --fix`, or pass --allow-loss",
+                   plan->source->store->path, weights[is_static ? other : one].module.name,
+                   weights[is_static ? one : other].module.name);
+}
+
 /* A unit ends in its widest member's scheme, which holds the others' values only if it has the smallest group too. */
-static bool share_groups(bm_plan *plan, bm_error *err) {
+static bool reconcile_units(bm_plan *plan, bm_error *err) {
     int32_t *units = bm_plan_find_units(plan, err);
     if (!units)
         return false;
     for (size_t i = 0; i < plan->source->weights.count; i++)
         take_group(plan, (size_t)units[i], i);
-    for (size_t i = 0; i < plan->source->weights.count; i++)
+    bool ok = true;
+    for (size_t i = 0; ok && i < plan->source->weights.count; i++) {
         take_group(plan, i, (size_t)units[i]);
+        ok = check_input_scales(plan, i, (size_t)units[i], err);
+    }
     free(units);
-    return true;
+    return ok;
 }
 
 bool bm_plan_choose_conversion(bm_plan *plan, bm_error *err) {
@@ -135,7 +152,7 @@ bool bm_plan_choose_conversion(bm_plan *plan, bm_error *err) {
     plan->base = base;
     for (size_t i = 0; i < source->weights.count; i++)
         plan->choices[i] = choose(plan, &source->weights.items[i]);
-    return share_groups(plan, err);
+    return reconcile_units(plan, err);
 }
 
 bm_name bm_plan_exact_formats(const bm_plan *plan, const bm_weight *weight) {

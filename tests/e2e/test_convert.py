@@ -254,3 +254,14 @@ def test_a_part_of_quantize_is_no_part_of_a_conversion(sources: dict[str, Path],
     job = (sources["compressed-tensors"], "-o", tmp_path / "out", "--format", "gptq", "--part")
     bitmill("quantize", *job, "1/2")
     assert "another source, recipe or options" in refusal("convert", *job, "2/2")
+
+
+@pytest.mark.parametrize("expert", [0, 2])
+def test_an_expert_without_its_input_scale_is_sent_to_be_mended(tmp_path: Path, expert: int) -> None:
+    _, source, _ = FAULTS["no input scale"].make(tmp_path)
+    module = f"model.layers.1.mlp.experts.{expert}.gate_proj"
+    with edit_tensors(source) as tensors:
+        del tensors[f"{module}.input_scale"]
+    job = ("convert", source, "-o", tmp_path / "out", "--format", "compressed-tensors")
+    assert f"{module} has no input scale" in refusal(*job)
+    assert bitmill_json(*job, "--allow-loss")["warnings"]
