@@ -13,28 +13,37 @@ static bool must_be_float(const bm_plan *plan, const bm_module *module) {
     return !plan->format->quantizes_ends && (!module->is_linear || module->role == BM_ROLE_ROUTER);
 }
 
-/* With `as_base`, the scheme is tried as the model's main one. */
-static bool stores(bm_plan *plan, const bm_weight *weight, bm_scheme *scheme, bool as_base) {
+typedef struct search {
+    bm_plan *plan;
+    const bm_weight *weight;
+    bool as_base;              /* each scheme is tried as the model's main one */
+    const bm_runtime *runtime; /* which must load it, or NULL */
+} search;
+
+static bool stores(const search *s, bm_scheme *scheme) {
     const bm_activations choices[] = {scheme->activations, BM_ACTIVATIONS_FLOAT, BM_ACTIVATIONS_DYNAMIC};
+    const bm_module *module = &s->weight->module;
+    bm_plan *plan = s->plan;
+    int ranks = (int)bm_max(plan->wishes->ranks, 1);
     bm_error ignored;
     for (size_t i = 0; i < BM_COUNT(choices); i++) {
         scheme->activations = choices[i];
-        plan->base = as_base ? *scheme : plan->base;
-        if (bm_plan_can_keep(plan, weight, *scheme, &ignored))
-            return true;
+        plan->base = s->as_base ? *scheme : plan->base;
+        bm_entry entry = {module->name, module, *scheme, 0, module->rows, module->cols};
+        if (bm_plan_can_keep(plan, s->weight, *scheme, &ignored))
+            return !s->runtime || bm_runtime_accepts(s->runtime, plan->format, &entry, ranks, &ignored);
     }
     return false;
 }
 
-static bool find_integer_holder(bm_plan *plan, const bm_weight *weight, bm_holding wanted, bool as_base,
-                                bm_scheme *found) {
-    bm_scheme from = bm_weight_scheme(weight);
+static bool find_integer_holder(const search *s, bm_holding wanted, bm_scheme *found) {
+    bm_scheme from = bm_weight_scheme(s->weight);
     const bm_kind kinds[] = {from.kind, BM_UINT, BM_AFFINE, BM_INT};
     const int32_t groups[] = {from.group, 128, 64, 32};
     for (int bits = from.bits; bits <= 8; bits++) {
         for (size_t i = 0; i < BM_COUNT(groups) * BM_COUNT(kinds); i++) {
             *found = bm_scheme_integer(kinds[i % BM_COUNT(kinds)], bits, groups[i / BM_COUNT(kinds)]);
-            if (bm_scheme_holds(*found, from) == wanted && stores(plan, weight, found, as_base))
+            if (bm_scheme_holds(*found, from) == wanted && stores(s, found))
                 return true;
         }
     }
@@ -42,21 +51,29 @@ static bool find_integer_holder(bm_plan *plan, const bm_weight *weight, bm_holdi
 }
 
 /* One that is sure to hold the values comes before one that may. */
-static bool find_holder(bm_plan *plan, const bm_weight *weight, bool as_base, bm_scheme *found) {
+static bool run_search(const search *s, bm_scheme *found) {
     static const char *const FINER_FP8[] = {"fp8-channel", "fp8-block", "mxfp8"};
-    bm_scheme from = *found = bm_weight_scheme(weight);
+    bm_scheme from = *found = bm_weight_scheme(s->weight);
     found->f32_scales = false;
-    if (weight->stored->reordered)
+    if (s->weight->stored->reordered)
         return false;
-    if (stores(plan, weight, found, as_base))
+    if (stores(s, found))
         return true;
     for (size_t i = 0; from.kind == BM_FP8 && i < BM_COUNT(FINER_FP8); i++) {
         *found = bm_scheme_named(FINER_FP8[i]);
-        if (bm_scheme_holds(*found, from) && stores(plan, weight, found, as_base))
+        if (bm_scheme_holds(*found, from) && stores(s, found))
             return true;
     }
-    return bm_scheme_is_integer(from) && (find_integer_holder(plan, weight, BM_HOLDS, as_base, found) ||
-                                          find_integer_holder(plan, weight, BM_MAY_HOLD, as_base, found));
+    return bm_scheme_is_integer(from) &&
+           (find_integer_holder(s, BM_HOLDS, found) || find_integer_holder(s, BM_MAY_HOLD, found));
+}
+
+/* A runtime or a GPU count that was asked about narrows the choice. If that leaves none, its rules say why later. */
+static bool find_holder(bm_plan *plan, const bm_weight *weight, bool as_base, bm_scheme *found) {
+    const bm_wishes *wishes = plan->wishes;
+    const bm_runtime *runtime = wishes->runtime || !wishes->ranks ? wishes->runtime : bm_format_runtime(plan->format);
+    return (runtime && run_search(&(search){plan, weight, as_base, runtime}, found)) ||
+           run_search(&(search){plan, weight, as_base, NULL}, found);
 }
 
 /* A weight of the scheme that holds the most parameters, by a majority vote; NULL if none is quantized. */

@@ -2,6 +2,7 @@
 #include "base/sizes.h"
 #include "plan/steps.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* What a config promises of a tower. A count becomes 0, and a section goes. */
@@ -133,6 +134,11 @@ static bool consult_runtime(const bm_plan *plan, const bm_contents *contents, bm
     if (bm_runtime_accepts_all(runtime, plan->format, contents, plan->documents.items[0].json,
                                wishes->ranks ? wishes->ranks : 1, err))
         return true;
+    size_t used = strlen(err->message);
+    if (wishes->converts && (strstr(err->message, "--scheme") || strstr(err->message, "--set")))
+        snprintf(err->message + used, sizeof err->message - used, " (with `bitmill quantize`%s)",
+                 wishes->runtime ? ""
+                                 : "; given --runtime, convert looks for a scheme that loads and holds the values");
     if (wishes->runtime || wishes->ranks || err->status == BITMILL_ERROR_MEMORY)
         return false;
     bm_warn(observer, "%s", err->message);

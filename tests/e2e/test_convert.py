@@ -265,3 +265,12 @@ def test_an_expert_without_its_input_scale_is_sent_to_be_mended(tmp_path: Path, 
     job = ("convert", source, "-o", tmp_path / "out", "--format", "compressed-tensors")
     assert f"{module} has no input scale" in refusal(*job)
     assert bitmill_json(*job, "--allow-loss")["warnings"]
+
+
+@pytest.mark.parametrize(("bits", "demand"), [(3, "--runtime vllm"), (4, "--tp 4")])
+def test_a_scheme_is_found_that_loads_and_holds_the_values(tmp_path: Path, bits: int, demand: str) -> None:
+    source = made(tmp_path, "gptq", "--bits", bits)
+    result = convert(source, tmp_path / "out", "--format", "gptq", *demand.split())
+    assert result["exact"] and bitmill_json("check", tmp_path / "out", *demand.split())["errors"] == 0
+    before, after = decode_folder(source), decode_folder(tmp_path / "out")
+    assert all(np.array_equal(after[name], before[name]) for name in before)
