@@ -85,6 +85,36 @@ static void check_layers(bm_audit *audit) {
     }
 }
 
+/* Every block that reads the residual stream has a matrix that writes it back, and the last layer is followed by a
+ * norm. */
+static void check_ends(bm_audit *audit) {
+    const bm_source *model = audit->model;
+    const bm_module *reader[BM_ROLE_COUNT] = {0};
+    bool writes[BM_ROLE_COUNT] = {0}, norms[2] = {0}; /* outside the layers, and within */
+    for (size_t i = 0; i < model->weights.count; i++) {
+        const bm_module *module = &model->weights.items[i].module;
+        bm_role role = module->role == BM_ROLE_LINEAR_ATTENTION ? BM_ROLE_ATTENTION : module->role;
+        norms[module->layer >= 0] |= role == BM_ROLE_NORM;
+        if (module->is_matrix && (role == BM_ROLE_ATTENTION || module->projection != BM_NO_PROJECTION) &&
+            module->layer >= 0) {
+            reader[role] = reader[role] ? reader[role] : module;
+            writes[role] |= module->splits_inputs;
+        }
+        if (i + 1 < model->weights.count && model->weights.items[i + 1].module.layer == module->layer)
+            continue;
+        for (int r = 0; r < BM_ROLE_COUNT; r++)
+            if (reader[r] && !writes[r])
+                bm_report(&audit->findings, BM_PART_MISSING, BM_ERROR,
+                          bm_name_of("%.*s", bm_parent_length(reader[r]->name), reader[r]->name).text,
+                          "it has no output projection");
+        memset(reader, 0, sizeof reader);
+        memset(writes, 0, sizeof writes);
+    }
+    if (norms[1] && !norms[0])
+        bm_report(&audit->findings, BM_PART_MISSING, BM_ERROR, "norm",
+                  "the layers have norms, but none follows the last");
+}
+
 /* A tensor that every layer but one has. Hybrid models differ in more layers than that, or in the first or last. */
 static bool check_odd_layers(bm_audit *audit, bm_error *err) {
     const bm_source *model = audit->model;
@@ -200,6 +230,8 @@ bool bm_check_complete(bm_audit *audit, bm_error *err) {
         bm_report_skipped(&audit->findings, "T1 against the config", "there is no config.json");
     check_promises(audit);
     check_layers(audit);
+    if (audit->model->family->known && !bm_found(&audit->findings, BM_UNDECODABLE))
+        check_ends(audit);
     check_experts(audit);
     bm_check_mlx_layout(audit);
     return (audit->original || check_odd_layers(audit, err)) && check_lost(audit, err);

@@ -28,6 +28,8 @@ typedef enum bm_fault_id {
     BM_NO_EXPERT,
     BM_BAD_SCALE,
     BM_BAD_WEIGHT,
+    BM_INFINITE_PARAMETER,
+    BM_ALL_SCALES_ZERO,
     BM_BAD_GROUP_INDEX,
     BM_ERASED_GROUP,
     BM_ZEROS_OFF_BY_ONE,

@@ -11,9 +11,9 @@ static const bm_fault_id CONFIG_FAULTS[] = {
     BM_TARGETS_MISLEAD, BM_MLX_OVERRIDE, BM_MLX_COPIES_DIFFER, BM_STALE_CONFIG,       BM_FOREIGN_LAYOUT};
 
 /* What stands beside the weights, and is no side file. */
-static const char *const MANIFESTS[] = {
-    "hf_quant_config.json",  "quantization_config.json", "quantize_config.json", "quant_config.json",
-    "per_linear_quant.json", "optiq/metadata.json",      "optiq_metadata.json",  BM_ASIDE_FILE};
+static const char *const MANIFESTS[] = {"hf_quant_config.json", "quantization_config.json", "quantize_config.json",
+                                        "quant_config.json",    "per_linear_quant.json",    "optiq/metadata.json",
+                                        "optiq_metadata.json"};
 
 /* Composing labels the layouts that bitmill writes. These tensors are another tool's, and keep theirs. */
 static void label_layout(const bm_mending *mending, const bm_stored *sample, bm_json *settings) {
@@ -165,6 +165,20 @@ static bool mend_side_files(bm_mending *mending, bm_error *err) {
     return ok;
 }
 
+/* Weights that are kept apart from the model, such as an MTP layer's. Old shards of its own are left behind. */
+static bool keep_weights_aside(bm_mending *mending, bm_error *err) {
+    const bm_store *store = mending->audit->model->store;
+    for (size_t i = 0; !store->place.only && i < store->place.names.count; i++) {
+        const char *name = store->place.names.items[i];
+        bool aside = bm_ends_with(name, ".safetensors") && !bm_starts_with(name, "model") && *name != '.';
+        for (size_t j = 0; aside && j < store->files.count; j++)
+            aside = !bm_equal(store->files.items[j].name, name);
+        if (aside && !add_side_file(&mending->plan, store, name, err))
+            return false;
+    }
+    return true;
+}
+
 bool bm_mend_files(bm_mending *mending, bm_error *err) {
-    return mend_documents(mending, err) && mend_side_files(mending, err);
+    return mend_documents(mending, err) && mend_side_files(mending, err) && keep_weights_aside(mending, err);
 }

@@ -16,6 +16,8 @@ typedef struct task {
     int part;
     int64_t offset;
     int64_t bad;                                /* the first unusable element, or -1 */
+    bool nonzero;                               /* of scales: some byte is */
+    bool infinite;                              /* of a tensor that may be a mask or a bound */
     bool out_of_order;                          /* of a group index */
     float value;                                /* of that element, or of a part that is one number */
     int64_t fields, sum, middles, below, above; /* of zero points as labelled: those at and next to the midpoint */
@@ -76,12 +78,17 @@ static void scan_floats(const bm_kernels *kernels, task *t, const uint8_t *bytes
     bool suspect = type == BM_F8_E8M0
                        ? memchr(bytes, 0xff, count) != NULL
                        : any_lane(bytes, count, EXPONENTS[type], unsigned_scales ? 0x8080808080808080 : 0);
+    const bm_tensor *tensor = t->stored->parts[0];
+    bool may_be_mask = !t->stored->format && !scalar && tensor->rank != 3 && !bm_ends_with(tensor->name, ".weight");
+    t->nonzero |= bytes[0] || memcmp(bytes, bytes + 1, count - 1) != 0;
     size_t size = (size_t)bm_dtype_bytes(type);
     for (size_t i = 0; (suspect || scalar) && t->bad < 0 && i < count; i += size) {
         kernels->widen[type](bytes + i, &t->value, 1);
         /* An FP8 matrix of zeros may have a scale of 0. */
         bool too_low = scalar && (t->value < 0 || (t->value == 0 && part->content != BM_SCALES));
-        if (!isfinite(t->value) || (unsigned_scales && signbit(t->value)) || too_low)
+        if (may_be_mask && isinf(t->value))
+            t->infinite = true;
+        else if (!isfinite(t->value) || (unsigned_scales && signbit(t->value)) || too_low)
             t->bad = (at + (int64_t)i) / (int64_t)size;
     }
 }
@@ -172,6 +179,15 @@ static void report_bad(bm_audit *audit, const task *t) {
                                                : "without a sign");
 }
 
+static void report_doubtful(bm_audit *audit, const task *t) {
+    const char *name = t->stored->parts[t->part]->name;
+    if (t->infinite)
+        bm_report(&audit->findings, BM_INFINITE_PARAMETER, BM_WARNING, name, "it holds an infinity");
+    if (t->stored->encoding.parts[t->part].content == BM_SCALES && !t->nonzero)
+        bm_report(&audit->findings, BM_ALL_SCALES_ZERO, BM_WARNING, name,
+                  "from byte %lld on, all its scales are zero bytes", (long long)t->offset);
+}
+
 static void report_symmetric(bm_audit *audit, const task *t) {
     const char *name = t->stored->parts[t->part]->name;
     int middle = 1 << (t->stored->encoding.grid.scheme.bits - 1);
@@ -216,6 +232,7 @@ static void report_all(const scan *state) {
             bm_measured_of(audit, t->stored)->input_scale = t->value;
         if (t->bad >= 0 && !(reported && reported->stored == t->stored && reported->part == t->part))
             report_bad(audit, reported = t);
+        report_doubtful(audit, t);
         if (t->out_of_order && t->bad < 0 && !t->stored->reordered)
             bm_report(&audit->findings, BM_UNDECLARED_ORDER, BM_ERROR, t->stored->parts[t->part]->name,
                       "it puts columns out of group order, but the config declares no activation order");

@@ -13,7 +13,7 @@ from support.faults import DOWN, EXPERT, FAULTS, NORM
 from support.folders import contents
 from support.hub import NAME, serving
 from support.models import HIDDEN, make_model
-from support.tensors import Tensor, read_folder, relative_error
+from support.tensors import Tensor, read_folder, relative_error, write_file
 
 
 def having(severity: str, result: dict[str, Any], key: str = "findings") -> list[dict[str, Any]]:
@@ -202,3 +202,22 @@ def test_an_undeclared_order_of_columns_is_never_dropped(tmp_path: Path) -> None
     found = decode_folder(quantize(faulty, tmp_path / "out", "--format", "compressed-tensors"))
     # The scales have both signs, so the same codes in plain order would be further off than zeros are.
     assert relative_error(found[f"{DOWN}.weight"], decode_folder(faulty)[f"{DOWN}.weight"]) < 0.2
+
+
+def test_zeroed_scales_and_infinite_bounds_are_warnings(tmp_path: Path) -> None:
+    model = make_model()
+    model.put("model.layers.0.mlp.input_max", np.array([np.inf, 1]))
+    out = quantize(model.save(tmp_path / "source"), tmp_path / "out", "--format", "gptq")
+    with edit_tensors(out) as tensors:
+        tensors[f"{DOWN}.scales"].raw[...] = 0
+    doubted = {
+        finding["tensor"] for finding in having("warning", bitmill_json("check", out)) if finding["kind"] == "V2"
+    }
+    assert doubted == {f"{DOWN}.scales", "model.layers.0.mlp.input_max"}
+
+
+def test_a_repair_keeps_weights_that_lie_beside_the_model(tmp_path: Path) -> None:
+    faulty = FAULTS["unindexed"].make(tmp_path)[2]
+    write_file(faulty / "mtp.safetensors", {"mtp.fc.weight": Tensor.of(np.ones((2, 2)))})
+    bitmill("check", faulty, "--fix", "-o", tmp_path / "copy")
+    assert contents(tmp_path / "copy")["mtp.safetensors"] == contents(faulty)["mtp.safetensors"]

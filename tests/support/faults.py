@@ -277,6 +277,8 @@ FAULTS = {
     "no MTP": Fault("T1", "nextn", CT, in_file("config.json", lambda c: c.update(num_nextn_predict_layers=1))),
     "no tower": Fault("T1", "vision", "llama4 compressed-tensors", remove("vision_model"), "--source", "exact"),
     "no head": Fault("T1", "lm_head", "llama autoround", remove("lm_head")),
+    "no final norm": Fault("T1", "norm", CT, remove("model.norm")),
+    "no projection": Fault("T1", f"{LAYER}.self_attn", "llama awq", remove(OUT)),
     "no layer": Fault("T1", LAYER, "llama mlx", remove(LAYER)),
     "lost": Fault("T1", NORM, "llama mlx", remove(NORM), "--source", "exact"),
     "lost head": Fault("T1", "lm_head", "llama modelopt", remove("lm_head"), "--source", "exact"),
