@@ -1,4 +1,4 @@
-"""Times `bitmill check`, without --source, against `cp -r` of the checkpoint that it reads.
+"""Times `bitmill check` without --source, and exact `bitmill convert`, against `cp -r` of the checkpoint read.
 
     python3 bench/check.py            outputs of the 2 GB Trinity slice that ../shared can make
     python3 bench/check.py MODEL      outputs of any local model
@@ -8,46 +8,68 @@ Exits with 1 if a case misses its target. Needs nothing but Python.
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from quantize import ROOT, SHARED, make_slice, processor, timed
 
 TARGET = 1.5
-# Every byte is read of a checkpoint in FP8 or in floats, and of the others only the scales and floats.
-JOBS = ("mlx", "gptq", "modelopt", "compressed-tensors --scheme fp8-channel", "dense")
+# What to write, and the formats that hold it exactly. `check` reads every byte of a checkpoint in FP8 or in floats, and
+# of the others only the scales and floats.
+JOBS = {
+    "mlx": ["aligned"],
+    "gptq": ["awq", "compressed-tensors", "mlx"],
+    "awq": ["gptq"],
+    "modelopt": [],
+    "compressed-tensors --scheme fp8-channel": ["modelopt"],
+    "dense": [],
+}
 
 
-def seconds_to_check(bitmill: Path, checkpoint: Path, threads: int) -> float:
+def seconds_to_check(checkpoint: Path, options: argparse.Namespace) -> float:
+    command = [options.bitmill, "check", checkpoint, "--threads", str(options.threads)]
     before = time.perf_counter()
-    subprocess.run([bitmill, "check", checkpoint, "--threads", str(threads)], capture_output=True, check=True)
+    subprocess.run(command, capture_output=True, check=True)
     return time.perf_counter() - before
 
 
-def measure(job: str, source: Path, options: argparse.Namespace) -> bool:
+def seconds_to_convert(checkpoint: Path, target: str, options: argparse.Namespace) -> float:
+    settings = ["--format", target, "--threads", str(options.threads), "--json"]
+    run = timed([str(options.bitmill), "convert", str(checkpoint), *settings, "-o"], options.scratch)
+    if not json.loads(run.printed)["exact"]:
+        sys.exit(f"the conversion to {target} was not exact")
+    return run.seconds
+
+
+def compare(label: str, checkpoint: Path, ours: Callable[[], float], options: argparse.Namespace) -> bool:
     """Prints a row, and returns whether the target is met."""
-    with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
-        checkpoint = Path(folder, "checkpoint")
-        quantize = [options.bitmill, "quantize", source, "-o", checkpoint, "--format", *job.split()]
-        subprocess.run(quantize, capture_output=True, check=True)
-        pairs = [
-            (
-                timed(["cp", "-RL", str(checkpoint)], options.scratch).seconds,
-                seconds_to_check(options.bitmill, checkpoint, options.threads),
-            )
-            for _ in range(options.runs)
-        ]
+    pairs = [(timed(["cp", "-RL", str(checkpoint)], options.scratch).seconds, ours()) for _ in range(options.runs)]
     ratios = [ours / theirs for theirs, ours in pairs]
     times = " | ".join(f"{median(column):.2f}" for column in zip(*pairs, strict=True))
     verdict = "met" if median(ratios) <= TARGET else "MISSED"
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    print(f"| `{job}` | {times} | **{median(ratios):.2f}** ({spread}) | {TARGET} {verdict} |", flush=True)
+    print(f"| {label} | {times} | **{median(ratios):.2f}** ({spread}) | {TARGET} {verdict} |", flush=True)
     return median(ratios) <= TARGET
+
+
+def measure(job: str, source: Path, options: argparse.Namespace) -> bool:
+    with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
+        checkpoint = Path(folder, "checkpoint")
+        quantize = [options.bitmill, "quantize", source, "-o", checkpoint, "--format", *job.split()]
+        subprocess.run(quantize, capture_output=True, check=True)
+        commands = {"`check`": partial(seconds_to_check, checkpoint, options)} | {
+            f"`convert` to `{target}`": partial(seconds_to_convert, checkpoint, target, options) for target in JOBS[job]
+        }
+        met = [compare(f"`{job}` | {name}", checkpoint, command, options) for name, command in commands.items()]
+        return all(met)
 
 
 def main() -> int:
@@ -64,7 +86,7 @@ def main() -> int:
         parser.error("the standard model is skipped, because ../shared is absent; name a model's folder")
     source = options.model or make_slice("trinity-large", cache)
     print(f"{processor()}, {options.threads} threads, {options.runs} pairs of runs, {source.name}\n")
-    print("| Format | cp, s | check, s | Time over cp | Target |\n" + "|---" * 5 + "|")
+    print("| Checkpoint | Job | cp, s | bitmill, s | Time over cp | Target |\n" + "|---" * 6 + "|")
     missed = [job for job in JOBS if not measure(job, source, options)]
     return 1 if missed else 0
 

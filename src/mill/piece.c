@@ -42,6 +42,8 @@ bm_cuts bm_cuts_for(const bm_plan *plan, const bm_item *item, bm_allowance allow
     int64_t unit = strided ? bm_max(1, encoding->grid.scheme.block_rows) : alignment;
     if (item->action == BM_ROUND && plan->wishes->method != BM_NEAREST && unit % BM_PANEL_ROWS)
         unit *= BM_PANEL_ROWS;
+    if (item->action == BM_REPACK && bm_encoding_is_strided(&item->slabs->stored->encoding) && unit % BM_TURNED_ROWS)
+        unit = BM_TURNED_ROWS % unit ? unit * BM_TURNED_ROWS : BM_TURNED_ROWS;
     bm_cuts cuts = {.tile = bm_round_up(bm_max(1, (plain ? PLAIN_TILE_WEIGHTS : TILE_WEIGHTS) / cols), unit)};
     cuts.pack = strided ? bm_round_up(bm_max(STRIDED_PACK_ROWS, cuts.tile), alignment) : cuts.tile;
     int64_t wanted =

@@ -132,11 +132,30 @@ bool bm_tile_translate(const bm_kernels *kernels, const bm_tile *from, bm_tile *
     return held;
 }
 
+static bool same_bits(const void *a, const void *b, size_t floats) {
+    return memcmp(a, b, floats * sizeof(float)) == 0;
+}
+
+/* The value of code 0. */
+static double origin_of(const bm_tile *tile, size_t group) {
+    bm_scheme scheme = tile->grid->scheme;
+    double offset = scheme.kind == BM_INT ? (double)midpoint(scheme) : tile->offsets[group];
+    return scheme.kind == BM_AFFINE ? offset : -offset * tile->scales[group];
+}
+
+static bool same_origins(const bm_tile *a, const bm_tile *b, size_t groups) {
+    if (a->grid->scheme.kind == b->grid->scheme.kind && a->grid->scheme.bits == b->grid->scheme.bits)
+        return !has_offsets(a->grid->scheme) || same_bits(a->offsets, b->offsets, groups);
+    bool same = bm_scheme_is_integer(a->grid->scheme) && bm_scheme_is_integer(b->grid->scheme);
+    for (size_t group = 0; same && group < groups; group++)
+        same = origin_of(a, group) == origin_of(b, group);
+    return same;
+}
+
 bool bm_tile_same_coding(const bm_tile *a, const bm_tile *b) {
-    size_t scale_bytes = (size_t)(a->rows * a->groups) * sizeof(float);
-    return bm_scheme_same_values(a->grid->scheme, b->grid->scheme) && a->grid->tensor_scale == b->grid->tensor_scale &&
+    size_t groups = (size_t)(a->rows * a->groups);
+    return a->grid->scheme.group == b->grid->scheme.group && a->grid->tensor_scale == b->grid->tensor_scale &&
            (!a->grid->tensor_scale || a->tensor_scale == b->tensor_scale) && !a->group_of == !b->group_of &&
-           !memcmp(a->scales, b->scales, scale_bytes) &&
-           (!has_offsets(a->grid->scheme) || !memcmp(a->offsets, b->offsets, scale_bytes)) &&
+           same_bits(a->scales, b->scales, groups) && same_origins(a, b, groups) &&
            !memcmp(a->codes, b->codes, (size_t)(a->rows * a->cols));
 }

@@ -101,7 +101,9 @@ static int64_t tall_rows(const bm_stored *stored) {
 
 /* The rows unpacked at once. */
 static int64_t chunk_rows(const bm_stored *stored) {
-    return bm_round_up(bm_max(1, CHUNK / stored->cols), bm_read_alignment(&stored->encoding));
+    int64_t rows =
+        bm_round_up(bm_max(1, CHUNK / stored->cols), bm_encoding_is_strided(&stored->encoding) ? BM_TURNED_ROWS : 1);
+    return bm_round_up(rows, bm_read_alignment(&stored->encoding));
 }
 
 /* The rows loaded at once: as many as fill the window if they are scattered, and otherwise a few chunks. */
@@ -166,23 +168,31 @@ static bool check_symmetry(const bm_decoder *decoder, const bm_stored *stored, c
                    bm_store_file_of(decoder->store, stored->parts[part]), stored->parts[part]->name);
 }
 
+/* The tile's rows start at `first`, are aligned, and are no more than a chunk. */
+static bool unpack_into(bm_decoder *decoder, const bm_stored *stored, int64_t first, bm_tile *tile, bm_error *err) {
+    if (!load(decoder, stored, first, tile->rows, err))
+        return false;
+    if (!bm_unpack(decoder->kernels, &decoder->packed, first, tile))
+        return bm_fail(
+            err, BITMILL_ERROR_INPUT,
+            "%s: the group index of %s points outside its groups. The checkpoint is damaged: download it again",
+            bm_store_file_of(decoder->store, stored->parts[0]), stored->name);
+    return check_symmetry(decoder, stored, tile, err);
+}
+
 /* Gives in `tile` some rows from `first`: at least one, and at most `count`. It lasts until the next call. */
 static bool unpack_from(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t count, bm_tile *tile,
                         bm_error *err) {
     const bm_grid *grid = &stored->encoding.grid;
     int64_t alignment = bm_read_alignment(&stored->encoding), start = bm_round_down(first, alignment);
     int64_t end = bm_min(bm_min(bm_round_up(first + count, alignment), start + chunk_rows(stored)), tall_rows(stored));
-    if (!bm_buffer_reserve(&decoder->tile, bm_tile_bytes(grid, chunk_rows(stored), stored->cols), err) ||
-        !load(decoder, stored, start, end - start, err))
+    if (!bm_buffer_reserve(&decoder->tile, bm_tile_bytes(grid, chunk_rows(stored), stored->cols), err))
         return false;
     bm_tile whole = bm_tile_at(decoder->tile.data, grid, end - start, stored->cols);
-    if (!bm_unpack(decoder->kernels, &decoder->packed, start, &whole))
-        return bm_fail(
-            err, BITMILL_ERROR_INPUT,
-            "%s: the group index of %s points outside its groups. The checkpoint is damaged: download it again",
-            bm_store_file_of(decoder->store, stored->parts[0]), stored->name);
+    if (!unpack_into(decoder, stored, start, &whole, err))
+        return false;
     *tile = bm_tile_rows(&whole, first - start, bm_min(count, end - first));
-    return check_symmetry(decoder, stored, &whole, err);
+    return true;
 }
 
 bool bm_decode_rows(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t count, float *values,
@@ -207,6 +217,9 @@ static void copy_rows(const bm_tile *from, int64_t from_row, bm_tile *to, int64_
 
 bool bm_decode_codes(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t step, bm_tile *tile,
                      bm_error *err) {
+    int64_t alignment = bm_read_alignment(&stored->encoding);
+    if (step == 1 && first % alignment == 0 && tile->rows % alignment == 0 && tile->rows <= chunk_rows(stored))
+        return unpack_into(decoder, stored, first, tile, err);
     for (int64_t done = 0; done < tile->rows;) {
         bm_tile some;
         if (!unpack_from(decoder, stored, first + done * step, (tile->rows - done - 1) * step + 1, &some, err))

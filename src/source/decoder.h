@@ -4,6 +4,9 @@
 #include "format/packing.h"
 #include "format/stored.h"
 
+/* Layouts that run down the rows are transposed quickly only in multiples of this many. */
+enum { BM_TURNED_ROWS = 32 };
+
 /* Set the first three members and zero the rest. */
 typedef struct bm_decoder {
     const bm_store *store;
