@@ -54,7 +54,7 @@ static bool check_scalar(const bm_store *store, const bm_stored *stored, bm_cont
 static bool check_passable(const bm_worker *worker, const bm_item *item, const bm_stored *stored, const bm_tile *tile,
                            bm_error *err) {
     const bm_store *store = worker->plan->source->store;
-    if (tile->group_of)
+    if (tile->group_of && worker->plan->wishes->converts)
         return bm_fail(err, BITMILL_ERROR_INPUT,
                        "%s: the group index of %s is in activation order, but the config does not say so; set "
                        "\"desc_act\" to true there",
@@ -148,7 +148,7 @@ bool bm_repack_rows(bm_worker *worker, const bm_piece *piece, int64_t first, dou
                        piece->item->name, worker->plan->format->name);
     for (int64_t row = 0; row < tile->rows; row++) {
         bm_tile from = bm_tile_rows(&source, row, 1), to = bm_tile_rows(tile, row, 1);
-        if (carry(worker, piece, &from, &to))
+        if (!from.group_of && carry(worker, piece, &from, &to)) /* reading values may overwrite a group index */
             continue;
         worker->rows_rounded_again++;
         if (!bm_round_rows(worker, piece, first + row, measure, &to, err))

@@ -39,7 +39,7 @@ def convert(model: Path, output: Path, *options: object) -> dict[str, Any]:
     return result
 
 
-def values_of(folder: Path) -> dict[object, Array]:
+def values_of(folder: Path) -> dict[Any, Array]:
     """Every tensor under a name that does not depend on how experts are stored."""
     arrays = decode_folder(folder)
     others = {name: array for name, array in arrays.items() if ".experts." not in name and ".switch_mlp." not in name}
