@@ -147,6 +147,43 @@ static bm_json *audited(bm_json *json, const char *text, size_t start, size_t en
     return NULL;
 }
 
+static bm_json *run_tokener(struct json_tokener *tokener, const char *text, size_t length, int flags) {
+    json_tokener_reset(tokener);
+    json_tokener_set_flags(tokener, flags | JSON_TOKENER_ALLOW_TRAILING_CHARS | JSON_TOKENER_VALIDATE_UTF8);
+    return json_tokener_parse_ex(tokener, text, (int)length);
+}
+
+/* A copy of the same length and syntax, with no byte beyond ASCII and no integer of more than 18 digits. */
+static char *tame(const char *text, size_t length) {
+    char *copy = malloc(length);
+    for (size_t i = 0, digits = 0; copy && i < length; i++) {
+        bool is_digit = text[i] >= '0' && text[i] <= '9';
+        if (!is_digit && digits > 18 && !strchr(".eE", text[i]))
+            memset(copy + i - (digits - 18), ' ', digits - 18);
+        digits = is_digit ? digits + 1 : 0;
+        copy[i] = (char)(text[i] & 0x80 ? '?' : text[i]);
+    }
+    return copy;
+}
+
+/* In strict mode, json-c 0.18 refuses integers beyond 64 bits and, where char is signed, every byte beyond ASCII. So
+ * when it faults a number or a string, the syntax is judged on a tame copy, and the text itself is read leniently. */
+static bm_json *parse_strictly(struct json_tokener *tokener, const char *text, size_t length) {
+    bm_json *json = run_tokener(tokener, text, length, JSON_TOKENER_STRICT);
+    enum json_tokener_error cause = json_tokener_get_error(tokener);
+    bool doubtful = cause == json_tokener_error_parse_string || cause == json_tokener_error_parse_utf8_string ||
+                    cause == json_tokener_error_parse_number;
+    char *copy = doubtful ? tame(text, length) : NULL;
+    if (!copy)
+        return json;
+    json = run_tokener(tokener, copy, length, JSON_TOKENER_STRICT);
+    free(copy);
+    if (!json)
+        return NULL;
+    bm_json_free(json);
+    return run_tokener(tokener, text, json_tokener_get_parse_end(tokener), 0);
+}
+
 /* Parses the value at `start` and leaves in `end` where it and the white space after it stop. */
 static bm_json *parse_value(const char *text, size_t start, size_t length, size_t *end, const char *name,
                             bm_error *err) {
@@ -155,9 +192,7 @@ static bm_json *parse_value(const char *text, size_t start, size_t length, size_
         bm_fail_memory(err);
         return NULL;
     }
-    json_tokener_set_flags(tokener,
-                           JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS | JSON_TOKENER_VALIDATE_UTF8);
-    bm_json *json = json_tokener_parse_ex(tokener, text + start, (int)(length - start));
+    bm_json *json = parse_strictly(tokener, text + start, length - start);
     enum json_tokener_error cause = json_tokener_get_error(tokener);
     *end = start + json_tokener_get_parse_end(tokener);
     json_tokener_free(tokener);
