@@ -157,7 +157,7 @@ void bm_suggestion_offer(bm_suggestion *suggestion, const char *word) {
 
 int bm_choose(const char *what, const char *word, const char *const *words, size_t count, bm_error *err) {
     for (size_t i = 0; i < count; i++)
-        if (bm_equal(words[i], word))
+        if (words[i] && strcmp(words[i], word) == 0)
             return (int)i;
     bm_suggestion suggestion = {.typed = word};
     bm_text advice = {0};

@@ -10,7 +10,7 @@ from support.command import bitmill_json, quantize, refusal
 from support.models import FAMILIES, make_model
 from support.tensors import differences, read_folder
 
-CHOICES = {
+CHOICES: dict[str, list[object]] = {
     "mlx": ["--set", "*.{1}.*=affine6-g32", "--set", "norm=f32", "--drop", "*.{0}.*ln_1", "--drop", "vision"],
     "compressed-tensors": [
         "--scheme",

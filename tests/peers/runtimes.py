@@ -131,7 +131,7 @@ def as_decoded(checkpoint: Path, source: Path, tokens: list[int]) -> Array:
         assert module == "output_linear", f"{name} is missing"
         return arrays[f"{block}.down"]
 
-    state = {name: torch.from_numpy(np.require(weight(name), requirements="CW")) for name in read_folder(source)}
+    state = {name: torch.from_numpy(np.require(weight(name), requirements=["C", "W"])) for name in read_folder(source)}
     arrays.clear()
     config = transformers.AutoConfig.from_pretrained(source)
     architecture = getattr(transformers, config.architectures[0])
