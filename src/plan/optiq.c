@@ -43,7 +43,7 @@ static bool list_modules(const bm_plan *plan, allocation *work, bm_error *err) {
         const bm_module *module = &weight->module;
         if (module->role == BM_ROLE_EMBEDDING || module->mlx_paths[1] || !is_quantizable(plan, weight, work))
             continue;
-        int64_t index = bm_map_get(&work->by_path, module->mlx_paths[0]);
+        int64_t index = work->modules.items ? bm_map_get(&work->by_path, module->mlx_paths[0]) : -1;
         if (index < 0) {
             index = (int64_t)work->modules.count;
             candidate *added = BM_PUSH(&work->modules, err);

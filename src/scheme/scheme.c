@@ -49,8 +49,8 @@ static bool take_number(const char **at, const char *label, int32_t most, int32_
 }
 
 static bool parse_grouping(const char *at, bm_scheme *scheme) {
-    scheme->block_rows = !bm_equal(at, "-tensor");
-    return bm_equal(at, "-tensor") || bm_equal(at, "-channel") ||
+    scheme->block_rows = strcmp(at, "-tensor") != 0;
+    return !scheme->block_rows || strcmp(at, "-channel") == 0 ||
            (take_number(&at, "-g", LARGEST_GROUP, &scheme->group) && !*at);
 }
 
