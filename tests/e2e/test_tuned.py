@@ -105,7 +105,7 @@ def test_the_bytes_depend_on_neither_threads_nor_memory(tmp_path: Path) -> None:
 
 def has_finished_a_layer(output: Path) -> bool:
     journal = output / "bitmill.unfinished"
-    return journal.exists() and bool(re.search(rb"[0-9a-f]{32} 0 [1-9] ", journal.read_bytes()))
+    return journal.exists() and bool(re.search(rb"(?:[0-9a-f]{16} ){3}0 [1-9] ", journal.read_bytes()))
 
 
 @pytest.mark.unsanitized
