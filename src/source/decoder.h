@@ -5,7 +5,7 @@
 #include "format/stored.h"
 
 /* Layouts that run down the rows are transposed quickly only in multiples of this many. */
-enum { BM_TURNED_ROWS = 32 };
+enum { BM_TURNED_ROWS = 64 };
 
 /* Set the first three members and zero the rest. */
 typedef struct bm_decoder {
