@@ -111,7 +111,7 @@ static void report_recipe(const bm_plan *plan, bm_observer *observer) {
     if (dropped.count)
         bm_warn(observer, "the recipe leaves tensors out: %s; keep one with --set NAME=keep",
                 bm_tally_show(&dropped).text);
-    if (facts->method)
+    if (facts->method && plan->wishes->method != BM_OPTIQ_SEARCH)
         bm_note(observer,
                 "the recipe's own model was rounded by %s, and this one will be by %s, so its values will differ",
                 facts->method, plan->wishes->rounding);
