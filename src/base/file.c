@@ -144,8 +144,11 @@ bool bm_replace_file_by_way_of(const char *path, const char *ending, const void 
 
 bm_path_kind bm_path_kind_of(const char *path) {
     struct stat status;
-    if (stat(path, &status) != 0)
-        return lstat(path, &status) == 0 ? BM_PATH_OTHER : BM_PATH_ABSENT;
+    /* One look decides, so that a folder which another part is just making never passes for a broken link. */
+    if (lstat(path, &status) != 0)
+        return BM_PATH_ABSENT;
+    if (S_ISLNK(status.st_mode) && stat(path, &status) != 0)
+        return BM_PATH_OTHER;
     return S_ISREG(status.st_mode) ? BM_PATH_FILE : S_ISDIR(status.st_mode) ? BM_PATH_FOLDER : BM_PATH_OTHER;
 }
 
