@@ -5,6 +5,7 @@
 #include "engine/trial.h"
 #include "scheme/noise.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 enum { PROBE_BITS = 4, SLOTS = BM_MAX_STREAMS - 1, BANDS = 6, HALVES = 2, PASSES = 3, SEED = 7 };
@@ -23,6 +24,12 @@ static const bm_module *module_at(const study *work, size_t index) {
     return &work->source->weights.items[index].module;
 }
 
+/* Values that lie on so coarse a grid already would hardly move, and seem to matter little. */
+static bool can_probe(const study *work, size_t index) {
+    bm_scheme stored = bm_weight_scheme(&work->source->weights.items[index]);
+    return !bm_scheme_is_integer(stored) || stored.bits > PROBE_BITS;
+}
+
 static bool find_stacks(study *work, bm_error *err) {
     bm_map firsts = {0};
     int32_t layer = -1, slots = 0;
@@ -30,7 +37,7 @@ static bool find_stacks(study *work, bm_error *err) {
     for (size_t i = 0; ok && i < work->count; i++) {
         const bm_module *module = module_at(work, i);
         work->stack[i] = -1;
-        if (!module->is_matrix || module->layer < 0 || !bm_role_is_body(module->role))
+        if (!module->is_matrix || module->layer < 0 || !bm_role_is_body(module->role) || !can_probe(work, i))
             continue;
         int64_t first = module->stacked ? bm_map_get(&firsts, module->stacked) : -1;
         slots = module->layer == layer ? slots : 0;
@@ -59,24 +66,34 @@ static int64_t pass_units(const study *work, bool with_head) {
     return work->source->layer_count + (with_head ? work->trial.network->head_slices : 0);
 }
 
-/* Leaves each weight's share of its layer's error in `sensitivity`. */
+static int64_t cell_of(const study *work, size_t index) {
+    return (1 + work->slot[index]) * (int64_t)work->source->layer_count + module_at(work, index)->layer;
+}
+
+/* Leaves each weight's share of its layer's error in `sensitivity`. In a layer of more stacks and matrices than there
+ * are slots, those of one slot share equally. One that left no error took no part in the pass, and is probed no more.
+ */
 static bool measure_layers(study *work, bm_error *err) {
-    int64_t layers = work->source->layer_count, cells = BM_MAX_STREAMS * layers;
-    double *errors = bm_allocate_zeroed(2 * cells, sizeof *errors, err), *members = errors ? errors + cells : NULL;
+    int64_t cells = BM_MAX_STREAMS * (int64_t)work->source->layer_count;
+    double *errors = bm_allocate_zeroed(2 * cells + (int64_t)work->count, sizeof *errors, err);
     if (!errors)
         return false;
+    double *stacks = errors + cells, *members = stacks + cells; /* of each cell, and of each stack */
     clear_streams(work);
     for (size_t i = 0; i < work->count; i++) {
         if (work->stack[i] >= 0) {
             set_bits(work, 1 + work->slot[i], i, PROBE_BITS);
-            members[(1 + work->slot[i]) * layers + module_at(work, i)->layer]++;
+            stacks[cell_of(work, i)] += (size_t)work->stack[i] == i;
+            members[work->stack[i]]++;
         }
     }
     work->trial.layer_errors = errors;
     bool ok = bm_trial_run(&work->trial, err);
     for (size_t i = 0; i < work->count; i++) {
-        int64_t cell = work->stack[i] < 0 ? -1 : (1 + work->slot[i]) * layers + module_at(work, i)->layer;
-        work->sensitivity[i] = cell < 0 ? -1 : errors[cell] / members[cell];
+        if (work->stack[i] >= 0 && errors[cell_of(work, i)] == 0)
+            work->stack[i] = -1;
+        work->sensitivity[i] =
+            work->stack[i] < 0 ? -1 : errors[cell_of(work, i)] / stacks[cell_of(work, i)] / members[work->stack[i]];
     }
     free(errors);
     return ok;
@@ -119,20 +136,28 @@ static bool measure_bands(study *work, bm_error *err) {
         if (errors[stream] > 0)
             work->sensitivity[i] *= trial->kl[stream] / errors[stream];
     }
-    work->sensitivity[embedding] = trial->kl[1];
-    work->sensitivity[head] = trial->kl[head_stream];
+    work->sensitivity[embedding] = can_probe(work, embedding) ? trial->kl[1] : -1;
+    work->sensitivity[head] = can_probe(work, head) ? trial->kl[head_stream] : -1;
     return true;
 }
 
+/* Twice the distance of a value's rank from the middle one. Equal values share a rank. */
+static int centred_rank(const double *values, int count, int index) {
+    int rank = 0;
+    for (int i = 0; i < count; i++)
+        rank += (values[i] < values[index]) - (values[i] > values[index]);
+    return rank;
+}
+
 static double rank_correlation(const double *a, const double *b, int count) {
-    double squares = 0;
+    double products = 0, a_squares = 0, b_squares = 0;
     for (int i = 0; i < count; i++) {
-        int difference = 0;
-        for (int j = 0; j < count; j++)
-            difference += (a[j] < a[i]) - (b[j] < b[i]);
-        squares += difference * difference;
+        int x = centred_rank(a, count, i), y = centred_rank(b, count, i);
+        products += x * y;
+        a_squares += x * x;
+        b_squares += y * y;
     }
-    return 1 - 6 * squares / (count * (count * count - 1));
+    return products == 0 ? 0 : products / sqrt(a_squares * b_squares);
 }
 
 /* Every plan draws 3, 4 or 5 bits alike, so they differ in where the bits go and hardly in how many there are. */

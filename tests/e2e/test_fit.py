@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from support.command import bitmill, bitmill_json, quantize, refusal
-from support.models import VOCABULARY, make_model
+from support.models import DENSE_WIDTH, HIDDEN, VOCABULARY, make_model
 
 MEASURING = ["--window", 32, "--windows", 4]
 
@@ -94,6 +94,17 @@ def test_measuring_finds_the_matrix_that_matters(tmp_path: Path, text: Path) -> 
     by_rule, measured = schemes(bitmill_json(*options)), schemes(bitmill_json(*options, "--text", text, *MEASURING))
     assert abs(bits(by_rule[loud]) - bits(by_rule[quiet])) <= 1
     assert bits(measured[loud]) - bits(measured[quiet]) >= 3
+
+
+def test_what_a_pass_cannot_tell_goes_by_rule(tmp_path: Path, text: Path) -> None:
+    """Otherwise these would seem not to matter, and get two bits."""
+    model, silenced, coarse = make_model(), "model.layers.0.mlp.up_proj", "model.layers.1.self_attn.o_proj"
+    model.put("model.layers.0.mlp.down_proj.weight", np.zeros((HIDDEN, DENSE_WIDTH)))
+    options = ["--format", "mlx", "--bits", 8, "--set", f"{coarse}=affine4-g64"]
+    source, saved = quantize(model.save(tmp_path / "model"), tmp_path / "source", *options), tmp_path / "saved.json"
+    bitmill("plan", source, "--format", "mlx", "--target-bpw", 4, "--measurements", saved, "--text", text, *MEASURING)
+    figures = json.loads(saved.read_text())["sensitivity"]
+    assert not figures.keys() & {silenced, coarse} and figures["model.layers.1.mlp.up_proj"] > 0
 
 
 def test_a_measured_plan_beats_the_uniform_one_of_its_size(moe: Path, tmp_path: Path, text: Path) -> None:
