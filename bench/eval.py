@@ -9,27 +9,19 @@ bitmill's time, as a share of what PyTorch reaches on one large product. Exits w
 
 import argparse
 import json
-import os
-import resource
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import timing
 import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-ROOT = Path(__file__).resolve().parents[1]
 WINDOW, BATCH, PRODUCT_SIDE = 512, 4, 2048
-
-
-def cpu_seconds() -> float:
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
 def timed(work: Callable[[], float], clock: Callable[[], float]) -> tuple[float, float]:
@@ -83,18 +75,16 @@ def measure(folder: Path, options: argparse.Namespace, clock: Callable[[], float
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = timing.new_parser(__doc__)
+    timing.add_clock_option(parser)
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--windows", type=int, default=16, help="(%(default)s)")
     parser.add_argument("--runs", type=int, default=3, help="pairs of runs (%(default)s)")
-    parser.add_argument("--threads", type=int, default=2, help="(%(default)s)")
-    parser.add_argument("--cpu-time", action="store_true", help="count CPU seconds, for a machine that is busy")
-    parser.add_argument("--bitmill", type=Path, default=os.getenv("BITMILL", ROOT / "build/bitmill"))
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    clock = cpu_seconds if options.cpu_time else time.perf_counter
-    kind = "CPU" if options.cpu_time else "wall"
+    clock = options.clock
+    kind = "CPU" if clock is timing.cpu_seconds else "wall"
     print(f"{options.windows} x {WINDOW} tokens, {options.threads} threads, {kind} time\n")
     print("| Model | Their perplexity | Ours | transformers, s | bitmill, s | Speed-up | Share of the product rate |")
     print("|---" * 7 + "|")

@@ -8,13 +8,13 @@ Outputs and scores are kept in FOLDER, so a run that is stopped goes on. Needs n
 import argparse
 import json
 import math
-import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
+import timing
+
 SCHEMES = {
     "int4": "--format autoround --scheme int4-g64",
     "int3": "--format autoround --scheme int3-g64",
@@ -86,16 +86,14 @@ def plot(scores: Scores) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = timing.new_parser(__doc__)
     parser.add_argument("model", type=Path)
     for name in ("calibration", "evaluation", "work"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
     parser.add_argument("--roundings", nargs="+", choices=COLOURS, default=list(COLOURS))
     parser.add_argument("--windows", type=int, default=64, help="of calibration text (%(default)s)")
-    parser.add_argument("--threads", type=int, default=2, help="(%(default)s)")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
-    parser.add_argument("--bitmill", type=Path, default=os.getenv("BITMILL", ROOT / "build/bitmill"))
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
     scores = score(options)

@@ -1,36 +1,33 @@
-"""Times `bitmill quantize` against `cp -r` of its source, and measures its peak memory.
+"""Times `bitmill quantize` beside `cp -r`, the floor and the peers, and measures peak memory.
 
-    python3 bench/quantize.py                       the standard cases, on 2 GB slices that ../shared can make
+    python3 bench/quantize.py --peers               the standard cases, on 2 GB slices that ../shared can make
     python3 bench/quantize.py MODEL                 the standard formats on any local model
     python3 bench/quantize.py MODEL --job "--format mlx --bits 3"
 
-The source is in the page cache and the output goes to memory, so no disk is measured. Runs of the two alternate, and
-the ratio is the median over those pairs. Exits with 1 if a case misses its target. Needs nothing but Python.
+The source is in the page cache and the output goes to memory, so no disk is measured. Runs alternate, and a ratio is the
+median over the rounds. The floor reads the source and writes as many bytes as bitmill does, on as many threads, with no
+arithmetic. A peer's time leaves out Python's start and its imports; bitmill's is its whole process. Exits with 1 if a
+case misses a target.
 """
 
 import argparse
 import json
 import os
-import platform
-import resource
 import shlex
-import shutil
-import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-ROOT = Path(__file__).resolve().parents[1]
-SHARED = ROOT.parent / "shared"
+import timing
+from timing import Ratio, Run, alternate, print_heading, print_row, timed, verdict
 
-SLICES = {
-    "trinity-large": "--layers 0,6,7 --experts 10",  # BF16
-    "deepseek-v4-flash": "--layers 0,2,3 --experts 16",  # FP8
-    "glm-5.3-flash": "--layers 0,3,4 --experts 10",  # FP8
-}
+PEER_SPEED_TARGET, PEER_MEMORY_TARGET = 20, 10
+FLOOR_READ, FLOOR_PIECE = 256 << 10, 2 << 20
 
 
 @dataclass(frozen=True)
@@ -38,106 +35,112 @@ class Case:
     model: str
     job: str
     target: float | None  # the most time allowed, in units of cp's
+    peers: tuple[str, ...] = ()  # jobs of peer.py that write the same scheme
 
 
+INT4_PEERS = ("auto-round W4A16", "llm-compressor W4A16")
 STANDARD = [
-    Case("trinity-large", "--format mlx", 1.0),
-    Case("trinity-large", "--format autoround", 1.0),
-    Case("trinity-large", "--format awq", 1.0),
-    Case("trinity-large", "--format modelopt --scheme nvfp4", 1.5),
-    Case("deepseek-v4-flash", "--format int4-map", 2.0),
-    Case("glm-5.3-flash", "--format modelopt --scheme nvfp4", 2.5),
+    Case("trinity-large", "--format mlx", 0.5, ("mlx-lm",)),
+    Case("trinity-large", "--format autoround", 0.5, INT4_PEERS),
+    Case("trinity-large", "--format awq", 0.5),
+    Case("trinity-large", "--format compressed-tensors", 0.5),
+    Case("trinity-large", "--format modelopt --scheme nvfp4", 0.8, ("llm-compressor NVFP4A16",)),
+    Case("deepseek-v4-flash", "--format int4-map", 1.0),
+    Case("glm-5.3-flash", "--format modelopt --scheme nvfp4", 1.5),
 ]
 
 
-@dataclass(frozen=True)
-class Run:
-    seconds: float
-    cpu_seconds: float
-    printed: str
+def floor_seconds(source: Path, written_bytes: int, options: argparse.Namespace) -> float:
+    """Each thread takes every so many pieces of the source, and writes that piece's share of one output file."""
+    sizes = {os.open(path, os.O_RDONLY): path.stat().st_size for path in source.glob("*.safetensors")}
+    pieces = [(file, first) for file, size in sizes.items() for first in range(0, size, FLOOR_PIECE)]
+    share = bytes(written_bytes // len(pieces))
+
+    def move(output: int, thread: int) -> None:
+        buffer = bytearray(FLOOR_READ)
+        for index in range(thread, len(pieces), options.threads):
+            file, first = pieces[index]
+            for offset in range(first, first + FLOOR_PIECE, FLOOR_READ):
+                os.preadv(file, [buffer], offset)
+            os.pwrite(output, share, index * len(share))
+
+    with tempfile.TemporaryFile(dir=options.scratch) as output, ThreadPoolExecutor(options.threads) as pool:
+        before = time.perf_counter()
+        list(pool.map(partial(move, output.fileno()), range(options.threads)))
+        os.fsync(output.fileno())
+        seconds = time.perf_counter() - before
+    for file in sizes:
+        os.close(file)
+    return seconds
 
 
-def make_slice(name: str, folder: Path) -> Path:
-    if not (folder / name).exists():
-        print(f"Making {folder / name}", file=sys.stderr)
-        tools = subprocess.check_output([ROOT / "scripts/environment", "tools"], text=True).strip()
-        partial = folder / f"{name}.partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        synth = [f"{tools}/bin/python", f"{SHARED}/tools/synth.py", f"{SHARED}/models/{name}.json", str(partial)]
-        subprocess.run([*synth, "--vocab", "16384", *SLICES[name].split()], stdout=sys.stderr, check=True)
-        partial.rename(folder / name)
-    return folder / name
+def quantize(case: Case, source: Path, options: argparse.Namespace) -> Run:
+    settings = [*shlex.split(case.job), "--threads", options.threads, "--json", "--quiet"]
+    return timed([options.bitmill.resolve(), "quantize", source, *settings, "-o"], options.scratch)
 
 
-def children_cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+def peak_of(run: Run) -> int:
+    return int(json.loads(run.printed)["peak_memory"])
 
 
-def timed(command: list[str], scratch: Path) -> Run:
-    """The command's last argument will be the folder to write."""
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        cpu_before, before = children_cpu_seconds(), time.perf_counter()
-        run = subprocess.run([*command, f"{folder}/out"], capture_output=True, text=True)
-        if run.returncode:
-            sys.exit(f"{shlex.join(command)} failed:\n{run.stderr}")
-        return Run(time.perf_counter() - before, children_cpu_seconds() - cpu_before, run.stdout)
-
-
-def measure(case: Case, source: Path, options: argparse.Namespace) -> bool:
-    """Prints a row, and returns whether the target is met."""
-    copy = ["cp", "-RL", str(source)]
-    settings = [*shlex.split(case.job), "--threads", str(options.threads), "--json", "--quiet"]
-    quantize = [str(options.bitmill), "quantize", str(source), *settings, "-o"]
-    pairs = [(timed(copy, options.scratch), timed(quantize, options.scratch)) for _ in range(options.runs + 1)]
-    pairs = pairs[1:]  # the first only fills the cache
-    ratios = [ours.seconds / theirs.seconds for theirs, ours in pairs]
-    met = case.target is None or median(ratios) <= case.target
-    cells = [
-        source.name,
-        f"`{case.job}`",
-        f"{median(theirs.seconds for theirs, _ in pairs):.2f}",
-        f"{median(ours.seconds for _, ours in pairs):.2f}",
-        f"{median(ours.cpu_seconds for _, ours in pairs):.2f}",
-        f"{max(json.loads(ours.printed)['peak_memory'] for _, ours in pairs) / 2**20:.0f}",
-        f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})",
-        "" if case.target is None else f"{case.target} {'met' if met else 'MISSED'}",
-    ]
-    print("|", " | ".join(cells), "|", flush=True)
+def against_copying(case: Case, source: Path, options: argparse.Namespace) -> bool:
+    first = quantize(case, source, options)
+    copying, floor, ours = alternate(
+        options.runs,
+        lambda: timed(["cp", "-RL", source], options.scratch).seconds,
+        lambda: floor_seconds(source, first.written_bytes, options),
+        lambda: quantize(case, source, options).seconds,
+    )
+    met = case.target is None or Ratio(ours, copying).typical <= case.target
+    figures = f"{median(copying):.2f}", f"{Ratio(floor, copying).typical:.2f}", Ratio(ours, copying)
+    outcome = "" if case.target is None else verdict(case.target, met)
+    print_row(source.name, f"`{case.job}`", *figures, f"{peak_of(first) / 2**20:.0f}", outcome)
     return met
 
 
-def processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
-    return next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
+def against_peer(case: Case, peer: str, source: Path, options: argparse.Namespace) -> bool:
+    """A peer's run is long, so each stands between two of bitmill's."""
+    command = ["env", f"OMP_NUM_THREADS={options.threads}", timing.python_of("peers"), timing.ROOT / "bench/peer.py"]
+    ours, theirs = [quantize(case, source, options)], []
+    for _ in range(options.peer_runs):
+        theirs.append(timed([*command, peer, options.threads, source], options.scratch))
+        ours.append(quantize(case, source, options))
+    their_seconds = median(float(run.printed.split()[-1]) for run in theirs)
+    their_peak = min(run.peak_bytes for run in theirs)
+    speed, memory = their_seconds / median(run.seconds for run in ours), their_peak / max(map(peak_of, ours))
+    met = speed >= PEER_SPEED_TARGET and memory >= PEER_MEMORY_TARGET
+    figures = f"{their_seconds:.1f}", f"{median(run.seconds for run in theirs):.1f}", f"{their_peak / 2**20:.0f}"
+    targets = verdict(f"{PEER_SPEED_TARGET} and {PEER_MEMORY_TARGET}", met)
+    print_row(f"`{case.job}`", peer, *figures, f"**{speed:.0f}**", f"**{memory:.0f}**", targets)
+    return met
+
+
+def list_work(options: argparse.Namespace) -> list[tuple[Case, Path]]:
+    if not options.model:
+        return [(case, timing.make_slice(case.model)) for case in STANDARD]
+    peers = {case.job: case.peers for case in reversed(STANDARD)}
+    jobs = options.job or dict.fromkeys(case.job for case in STANDARD)
+    return [(Case("", job, None, peers.get(job, ())), options.model.resolve()) for job in jobs]
 
 
 def main() -> int:
-    cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "bitmill/slices")
-    memory = Path("/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir())
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = timing.new_parser(__doc__)
+    timing.add_run_options(parser)
     parser.add_argument("model", type=Path, nargs="?")
     parser.add_argument("--job", action="append", help="bitmill's options, in quotes; repeatable")
-    parser.add_argument("--runs", type=int, default=5, help="pairs of runs (%(default)s)")
-    parser.add_argument("--threads", type=int, default=2, help="(%(default)s)")
-    parser.add_argument("--bitmill", type=Path, default=os.getenv("BITMILL", ROOT / "build/bitmill"))
-    parser.add_argument("--scratch", type=Path, default=memory, help="where output goes (%(default)s)")
-    parser.add_argument("--slices", type=Path, default=cache, help="where slices are kept (%(default)s)")
+    parser.add_argument("--peers", action="store_true", help="time the peers too, which takes minutes")
+    parser.add_argument("--peer-runs", type=int, default=1, help="(%(default)s)")
     options = parser.parse_args()
     if options.job and not options.model:
         parser.error("--job needs a model")
-    if not options.model and not SHARED.is_dir():
-        parser.error("the standard cases are skipped, because ../shared is absent; name a model's folder")
-
-    if options.model:
-        jobs = options.job or dict.fromkeys(case.job for case in STANDARD)
-        work = [(Case("", job, None), options.model) for job in jobs]
-    else:
-        work = [(case, make_slice(case.model, options.slices)) for case in STANDARD]
-    print(f"{processor()}, {options.threads} threads, {options.runs} pairs of runs, output in {options.scratch}\n")
-    print("| Source | Job | cp, s | bitmill, s | CPU, s | Peak, MiB | Time over cp | Target |\n" + "|---" * 8 + "|")
-    missed = [case for case, source in work if not measure(case, source, options)]
-    return 1 if missed else 0
+    work = list_work(options)
+    print(f"{timing.processor()}, {options.threads} threads, {options.runs} rounds, output in {options.scratch}")
+    print_heading("Source", "Job", "cp, s", "Floor over cp", "bitmill over cp", "Peak, MiB", "Target")
+    met = [against_copying(case, source, options) for case, source in work]
+    if options.peers:
+        print_heading("Job", "Peer", "Its time, s", "With imports", "Its peak, MiB", "Speed-up", "Less memory", "Targets")
+        met += [against_peer(case, peer, source, options) for case, source in work for peer in case.peers]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

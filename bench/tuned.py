@@ -8,30 +8,22 @@ held-out scoring included. Exits with 1 if bitmill is not five times faster.
 """
 
 import argparse
-import os
-import resource
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import timing
 import torch
 from auto_round import AutoRound
 from auto_round.algorithms.quantization.sign_round.sign_sgd import SignSGD
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-ROOT = Path(__file__).resolve().parents[1]
 WINDOWS, WINDOW, STEPS, BATCH, TARGET = 64, 512, 200, 8, 5
-
-
-def cpu_seconds() -> float:
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
 def autoround_step(options: argparse.Namespace, clock: Callable[[], float]) -> float:
@@ -57,33 +49,24 @@ def autoround_step(options: argparse.Namespace, clock: Callable[[], float]) -> f
 def bitmill_run(options: argparse.Namespace, clock: Callable[[], float]) -> float:
     with tempfile.TemporaryDirectory() as folder:
         how = ["--format", "autoround", "--scheme", "int4-g64", "--text", options.text, "--windows", WINDOWS]
-        command = [
-            options.bitmill,
-            "quantize",
-            options.model,
-            "-o",
-            f"{folder}/out",
-            *how,
-            "--threads",
-            options.threads,
-        ]
+        command = [options.bitmill, "quantize", options.model, "-o", options.output or f"{folder}/out", *how]
+        command += ["--threads", options.threads]
         before = clock()
         subprocess.run([str(word) for word in command], stdout=sys.stderr, check=True)
         return clock() - before
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = timing.new_parser(__doc__)
+    timing.add_clock_option(parser)
     parser.add_argument("model", type=Path)
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--blocks", type=int, default=2, help="of AutoRound's to time (%(default)s)")
     parser.add_argument("--steps", type=int, default=4, help="in each of them (%(default)s)")
-    parser.add_argument("--threads", type=int, default=2, help="(%(default)s)")
-    parser.add_argument("--cpu-time", action="store_true", help="count CPU seconds, for a machine that is busy")
-    parser.add_argument("--bitmill", type=Path, default=os.getenv("BITMILL", ROOT / "build/bitmill"))
+    parser.add_argument("-o", "--output", type=Path, help="a folder in which to keep bitmill's output")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    clock = cpu_seconds if options.cpu_time else time.perf_counter
+    clock = options.clock
     step, layers = autoround_step(options, clock), AutoConfig.from_pretrained(options.model).num_hidden_layers
     theirs = step * STEPS * layers
     print(f"AutoRound: {step:.2f} s a step, so {theirs:.0f} s for {STEPS} steps of {layers} blocks", flush=True)
