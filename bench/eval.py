@@ -16,10 +16,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import timing
 import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
+
+import timing
 
 WINDOW, BATCH, PRODUCT_SIDE = 512, 4, 2048
 

@@ -4,10 +4,10 @@
     python3 bench/quantize.py MODEL                 the standard formats on any local model
     python3 bench/quantize.py MODEL --job "--format mlx --bits 3"
 
-The source is in the page cache and the output goes to memory, so no disk is measured. Runs alternate, and a ratio is the
-median over the rounds. The floor reads the source and writes as many bytes as bitmill does, on as many threads, with no
-arithmetic. A peer's time leaves out Python's start and its imports; bitmill's is its whole process. Exits with 1 if a
-case misses a target.
+The source is in the page cache and the output goes to memory, so no disk is measured. Runs alternate, and a ratio is
+the median over the rounds. The floor reads the source and writes as many bytes as bitmill does, on as many threads,
+with no arithmetic. A peer's time leaves out Python's start and its imports; bitmill's is its whole process. Exits with
+1 if a case misses a target.
 """
 
 import argparse
@@ -138,7 +138,9 @@ def main() -> int:
     print_heading("Source", "Job", "cp, s", "Floor over cp", "bitmill over cp", "Peak, MiB", "Target")
     met = [against_copying(case, source, options) for case, source in work]
     if options.peers:
-        print_heading("Job", "Peer", "Its time, s", "With imports", "Its peak, MiB", "Speed-up", "Less memory", "Targets")
+        print_heading(
+            "Job", "Peer", "Its time, s", "With imports", "Its peak, MiB", "Speed-up", "Less memory", "Targets"
+        )
         met += [against_peer(case, peer, source, options) for case, source in work for peer in case.peers]
     return 0 if all(met) else 1
 

@@ -17,11 +17,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import timing
 import torch
 from auto_round import AutoRound
 from auto_round.algorithms.quantization.sign_round.sign_sgd import SignSGD
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import timing
 
 WINDOWS, WINDOW, STEPS, BATCH, TARGET = 64, 512, 200, 8, 5
 

@@ -77,7 +77,7 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
         return false;
     writing->milling = (bm_milling){.plan = plan, .machine = &call->machine, .part = to->part, .parts = to->parts};
     bm_progress_record progress = bm_output_progress(writing->output);
-    bool resumed = progress.row || progress.layers || progress.done;
+    bool resumed = bm_progress_is_begun(&progress);
     if (resumed)
         bm_note(call->machine.observer, "going on from where an earlier run stopped");
     bm_json_put_boolean(call->result, "resumed", resumed);

@@ -7,7 +7,8 @@ typedef struct bm_weight_file {
     const char *partial, *whole; /* paths */
     bm_file file;
     atomic_bool dirty;
-    bool written; /* by this run, as of its last record */
+    atomic_int writers; /* threads that are writing packed rows to it */
+    bool written;       /* by this run, as of its last record */
 } bm_weight_file;
 
 struct bm_output {

@@ -18,7 +18,7 @@
 #endif
 
 /* A line fits in one sector. Slots lie a largest page apart, so that no machine ever writes back another's. */
-enum { VERSION = 1, LINE_BYTES = 256, SLOT_BYTES = 65536, CHECK_DIGITS = 16 };
+enum { VERSION = 1, LINE_BYTES = 512, SLOT_BYTES = 65536, CHECK_DIGITS = 16, NUMBER_BYTES = 22 };
 
 static const char MAGIC[] = "bitmill-journal ";
 
@@ -137,6 +137,17 @@ bool bm_journal_write_header(const bm_file *journal, bm_journal_header *header, 
     return write_line(journal, 0, words, err);
 }
 
+static int lanes_in_use(const bm_progress_record *record) {
+    int lanes = BM_LANES;
+    while (lanes && !record->rows[lanes - 1])
+        lanes--;
+    return lanes;
+}
+
+bool bm_progress_is_begun(const bm_progress_record *record) {
+    return lanes_in_use(record) || record->layers || record->done;
+}
+
 bool bm_journal_read(const bm_file *journal, const bm_journal_header *header, int part, bm_progress_record *record,
                      bm_error *err) {
     line words;
@@ -148,7 +159,8 @@ bool bm_journal_read(const bm_file *journal, const bm_journal_header *header, in
     if (sound && strtoull(at, &at, 16) == header->start) {
         record->source.place = strtoull(at, &at, 16);
         record->source.state = strtoull(at, &at, 16);
-        record->row = strtoll(at, &at, 10);
+        for (int lane = 0; lane < BM_LANES && (!lane || *at == ','); lane++)
+            record->rows[lane] = strtoll(at + 1, &at, 10);
         record->layers = strtoll(at, &at, 10);
         record->fidelity = (int)strtol(at, &at, 10);
         record->done = bm_starts_with(at, " done ");
@@ -159,9 +171,11 @@ bool bm_journal_read(const bm_file *journal, const bm_journal_header *header, in
 bool bm_journal_write(const bm_file *journal, const bm_journal_header *header, int part,
                       const bm_progress_record *record, bm_error *err) {
     line words;
-    snprintf(words.text, sizeof words.text,
-             "%016" PRIx64 " %016" PRIx64 " %016" PRIx64 " %" PRId64 " %" PRId64 " %d %s", header->start,
-             record->source.place, record->source.state, record->row, record->layers, record->fidelity,
+    char rows[BM_LANES * NUMBER_BYTES] = "0";
+    for (int lane = 0, length = 0; lane < lanes_in_use(record); lane++)
+        length += snprintf(rows + length, NUMBER_BYTES, "%s%" PRId64, lane ? "," : "", record->rows[lane]);
+    snprintf(words.text, sizeof words.text, "%016" PRIx64 " %016" PRIx64 " %016" PRIx64 " %s %" PRId64 " %d %s",
+             header->start, record->source.place, record->source.state, rows, record->layers, record->fidelity,
              record->done ? "done" : "going");
     return write_line(journal, part + 1, words, err);
 }

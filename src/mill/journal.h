@@ -4,7 +4,7 @@
 
 #include "base/file.h"
 
-enum { BM_MOST_PARTS = 4096 };
+enum { BM_MOST_PARTS = 4096, BM_LANES = 16 };
 
 typedef struct bm_digest {
     char text[33];
@@ -24,12 +24,15 @@ typedef struct bm_copy {
 } bm_copy;
 
 typedef struct bm_progress_record {
-    bm_copy source; /* as this part saw it; zero if it has recorded nothing */
-    int64_t row;    /* its rows before this one are durable, counted through the whole plan */
-    int64_t layers; /* so are the matrices that `tuned` put, of this many layers */
-    int fidelity;   /* the worst of those rows', where codes are converted: 0 exact, 1 rounded, 2 requantized */
+    bm_copy source;         /* as this part saw it; zero if it has recorded nothing */
+    int64_t rows[BM_LANES]; /* from the start of each of its lanes, this many are durable; see schedule.h */
+    int64_t layers;         /* so are the matrices that `tuned` put, of this many layers */
+    int fidelity;           /* the worst of those rows', where codes are converted: 0 exact, 1 rounded, 2 requantized */
     bool done;
 } bm_progress_record;
+
+/* Whether it records any work. */
+bool bm_progress_is_begun(const bm_progress_record *record);
 
 /* Opens or makes the journal, and waits until no other run is setting it up or finishing. That exclusion lasts until
  * bm_journal_release. `*gone` says that the folder was finished meanwhile. */

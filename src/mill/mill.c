@@ -3,6 +3,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "base/system.h"
+#include "mill/dealer.h"
 #include "mill/lookahead.h"
 
 #include <stdlib.h>
@@ -21,23 +22,13 @@ typedef struct budget {
     bm_lookahead lookahead;
 } budget;
 
-/* What is known of the items that share a tensor scale. */
-typedef struct scale_group {
-    int64_t unmeasured; /* tasks */
-    double measure;
-} scale_group;
-
 typedef struct mill {
     const bm_milling *milling;
     bm_output *output;
     budget budget;
     bm_schedule schedule;
     bm_worker *workers;
-
-    pthread_mutex_t lock; /* guards `groups` and `failed`; taken once a piece, and only for items that are measured */
-    pthread_cond_t measured;
-    scale_group *groups; /* by the index of their leader */
-    bool failed;
+    bm_dealer *dealer;
 
     pthread_mutex_t recording; /* guards `recorded_at`; no thread waits for it */
     double recorded_at, record_seconds;
@@ -55,21 +46,21 @@ static int64_t worker_bytes(const bm_plan *plan, bm_allowance allowance) {
     return total + total / 4 + 1;
 }
 
-static bm_allowance allowance_of(int64_t staging) {
-    return (bm_allowance){.staging = staging, .window = staging / 2};
+/* A second staging buffer is the first thing to go when memory is short, and is of no use to a lone thread. */
+static bm_allowance allowance_of(int64_t staging, int threads) {
+    return (bm_allowance){.staging = staging, .window = staging / 2, .parks = threads > 1 && staging > FAIR_STAGING};
 }
 
 /* Buffers shrink to a fair size, then the threads grow fewer, and then the last one's buffers shrink on. */
 static bool fit_memory(const bm_plan *plan, const bm_machine *machine, budget *fit, bm_error *err) {
     /* The schedule, and at the end the index. */
-    int64_t fixed =
-        (int64_t)(plan->items.count * (4 * sizeof(bm_step) + sizeof(scale_group)) + plan->tensors.count * 256);
+    int64_t fixed = (int64_t)(plan->items.count * 5 * sizeof(bm_step) + plan->tensors.count * 256);
     int64_t room = bm_machine_room(machine) - fixed, each = 0, workers = 0;
     int threads = bm_pool_size(machine->pool);
-    fit->lookahead = bm_lookahead_for(plan, room, worker_bytes(plan, allowance_of(LEAST_STAGING)), threads);
+    fit->lookahead = bm_lookahead_for(plan, room, worker_bytes(plan, allowance_of(LEAST_STAGING, threads)), threads);
     room -= fit->lookahead.memory;
     for (int64_t staging = MOST_STAGING; staging >= LEAST_STAGING; staging /= 2) {
-        fit->allowance = allowance_of(staging);
+        fit->allowance = allowance_of(staging, threads);
         each = worker_bytes(plan, fit->allowance);
         workers = bm_min(bm_min(threads, room / each), bm_lookahead_threads(&fit->lookahead, plan, fit->allowance));
         if (workers == threads || (staging <= FAIR_STAGING && workers > 0))
@@ -96,23 +87,21 @@ bool bm_mill_check(const bm_plan *plan, const bm_machine *machine, bm_error *err
 static bool prepare(mill *work, bm_error *err) {
     const bm_milling *milling = work->milling;
     const bm_plan *plan = milling->plan;
-    bm_span span = bm_span_of_part(plan, milling->part, milling->parts);
-    span.first = bm_min(span.end, bm_max(span.first, bm_output_progress(work->output).row));
+    bm_progress_record progress = bm_output_progress(work->output);
+    bm_assignment assignment = {milling->part, milling->parts, progress.rows};
+    bool spread = !bm_store_is_remote(plan->source->store); /* what is fetched ahead comes in one order */
     if (!read_record_seconds(&work->record_seconds, err) || !fit_memory(plan, milling->machine, &work->budget, err) ||
-        !bm_schedule_make(&work->schedule, plan, span, work->budget.allowance, err) ||
-        !(work->groups = bm_allocate_zeroed((int64_t)plan->items.count, sizeof *work->groups, err)) ||
+        !bm_schedule_make(&work->schedule, plan, assignment, work->budget.allowance, err) ||
+        !(work->dealer = bm_dealer_new(&work->schedule, work->budget.workers, spread, err)) ||
         !(work->workers = bm_allocate_zeroed(work->budget.workers, sizeof *work->workers, err)))
         return false;
-    for (size_t i = 0; i < work->schedule.steps.count; i++) {
-        const bm_step *step = &work->schedule.steps.items[i];
-        work->groups[step->item->leader].unmeasured += step->measures ? step->tasks : 0;
-    }
     for (int i = 0; i < work->budget.workers; i++) {
         work->workers[i] = (bm_worker){.plan = plan,
                                        .output = work->output,
                                        .kernels = milling->machine->kernels,
                                        .statistics = milling->statistics,
-                                       .losses = milling->losses};
+                                       .losses = milling->losses,
+                                       .parks = work->budget.allowance.parks};
         if (!(work->workers[i].reader =
                   bm_reader_new(plan->source->store, milling->machine->kernels, work->budget.allowance.window, err)))
             return false;
@@ -120,38 +109,9 @@ static bool prepare(mill *work, bm_error *err) {
     return bm_lookahead_start(&work->budget.lookahead, plan, &work->schedule, err);
 }
 
-static bool measure_piece(mill *work, bm_worker *worker, const bm_piece *piece, bm_error *err) {
-    scale_group *group = &work->groups[piece->item->leader];
-    double measure = 0;
-    bool ok = bm_piece_measure(worker, piece, &measure, err);
-    pthread_mutex_lock(&work->lock);
-    group->measure = measure > group->measure ? measure : group->measure;
-    work->failed |= !ok;
-    if (!--group->unmeasured || !ok)
-        pthread_cond_broadcast(&work->measured);
-    pthread_mutex_unlock(&work->lock);
-    return ok;
-}
-
-/* Tasks start in order, so those that measure the group are running or done. False if one of them failed. */
-static bool await_measure(mill *work, const bm_item *item, double *measure) {
-    const scale_group *group = &work->groups[item->leader];
-    pthread_mutex_lock(&work->lock);
-    while (group->unmeasured && !work->failed)
-        pthread_cond_wait(&work->measured, &work->lock);
-    bool ok = !group->unmeasured && !work->failed;
-    *measure = group->measure;
-    pthread_mutex_unlock(&work->lock);
-    return ok;
-}
-
-/* No worker is behind the last task that it began, so all before the earliest of those are done. */
 static bool record(mill *work, bm_error *err) {
-    int64_t earliest = INT64_MAX;
-    for (int i = 0; i < work->budget.workers; i++)
-        earliest = bm_min(earliest, atomic_load(&work->workers[i].task));
     bm_progress_record progress = bm_output_progress(work->output);
-    progress.row = bm_schedule_row(&work->schedule, earliest);
+    bm_dealer_progress(work->dealer, progress.rows);
     for (size_t i = 0; work->milling->losses && i < work->milling->plan->items.count; i++)
         progress.fidelity = (int)bm_max(progress.fidelity, atomic_load(&work->milling->losses[i]));
     return bm_output_record(work->output, progress, err);
@@ -167,25 +127,49 @@ static bool record_if_due(mill *work, bm_error *err) {
     return ok;
 }
 
-static bool run_task(void *context, int64_t task, int index, bm_error *err) {
-    mill *work = context;
-    bm_worker *worker = &work->workers[index];
+static bool fail_task(mill *work, int64_t task, const bm_error *err) {
+    bm_dealer_fail(work->dealer, task, err);
+    return false;
+}
+
+/* False if the task is left undone: it failed, or another did that it had to wait for. */
+static bool run_task(mill *work, bm_worker *worker, int64_t task) {
     bm_observer *observer = work->milling->machine->observer;
     bm_piece piece;
+    bm_error err;
     double measure = 0;
-    if (worker->stalled)
+    const bm_step *step = bm_schedule_task(&work->schedule, task, &piece);
+    if (step->measures) {
+        if (!bm_piece_measure(worker, &piece, &measure, &err) || !bm_progress_add(observer, 0, &err))
+            return fail_task(work, task, &err);
+        bm_dealer_report(work->dealer, step, measure);
         return true;
-    atomic_store(&worker->task, task);
-    if (bm_schedule_task(&work->schedule, task, &piece)->measures)
-        return measure_piece(work, worker, &piece, err) && bm_progress_add(observer, 0, err);
+    }
     if (!piece.count)
         return true;
     bool placed = work->milling->placed && bm_placed_has(work->milling->placed, piece.item, piece.slab);
-    worker->stalled = !placed && bm_item_needs_measure(piece.item) && !await_measure(work, piece.item, &measure);
-    if (worker->stalled)
-        return true; /* the task that failed reports it */
-    return (placed ? bm_piece_write_input_scale(worker, &piece, err) : bm_piece_write(worker, &piece, measure, err)) &&
-           bm_progress_add(observer, piece.count * bm_row_cost(piece.item), err) && record_if_due(work, err);
+    if (!placed && bm_item_needs_measure(piece.item) && !bm_dealer_await(work->dealer, step, &measure))
+        return false;
+    return ((placed ? bm_piece_write_input_scale(worker, &piece, &err)
+                    : bm_piece_write(worker, &piece, measure, &err)) &&
+            bm_progress_add(observer, piece.count * bm_row_cost(piece.item), &err) && record_if_due(work, &err)) ||
+           fail_task(work, task, &err);
+}
+
+/* Failures go to the dealer, which stops the other threads. */
+static bool run_thread(void *context, int64_t index, int unused, bm_error *err) {
+    (void)unused;
+    mill *work = context;
+    bm_worker *worker = &work->workers[index];
+    for (bool going = true; going;) {
+        int64_t parked = worker->parked.item ? worker->parked.task : BM_NO_TASK;
+        int64_t task = bm_dealer_next(work->dealer, (int)index, parked);
+        if (task != BM_NO_TASK)
+            going = run_task(work, worker, task);
+        else
+            going = parked != BM_NO_TASK && (bm_worker_flush(worker, err) || fail_task(work, parked, err));
+    }
+    return true;
 }
 
 static bool run(mill *work, bm_error *err) {
@@ -194,7 +178,8 @@ static bool run(mill *work, bm_error *err) {
     bm_error ignored;
     bm_progress_start(machine->observer, "writing", "bytes", work->schedule.bytes);
     work->recorded_at = bm_seconds();
-    if (!bm_pool_run_on(machine->pool, work->budget.workers, work->schedule.tasks, run_task, work, err)) {
+    bm_pool_run_on(machine->pool, work->budget.workers, work->budget.workers, run_thread, work, &ignored);
+    if (!bm_dealer_succeeded(work->dealer, err)) {
         record(work, &ignored);
         return false;
     }
@@ -215,19 +200,13 @@ static bool run(mill *work, bm_error *err) {
 }
 
 bool bm_mill_run(const bm_milling *milling, bm_output *output, bm_error *err) {
-    mill work = {.milling = milling,
-                 .output = output,
-                 .lock = PTHREAD_MUTEX_INITIALIZER,
-                 .measured = PTHREAD_COND_INITIALIZER,
-                 .recording = PTHREAD_MUTEX_INITIALIZER};
+    mill work = {.milling = milling, .output = output, .recording = PTHREAD_MUTEX_INITIALIZER};
     bool ok = bm_output_progress(output).done || (prepare(&work, err) && run(&work, err));
     for (int i = 0; work.workers && i < work.budget.workers; i++)
         bm_worker_free(&work.workers[i]);
-    pthread_cond_destroy(&work.measured);
-    pthread_mutex_destroy(&work.lock);
+    bm_dealer_free(work.dealer);
     pthread_mutex_destroy(&work.recording);
     free(work.workers);
-    free(work.groups);
     free(work.schedule.steps.items);
     return ok;
 }

@@ -79,7 +79,7 @@ bool bm_output_write(bm_output *output, int32_t tensor, int64_t offset, const vo
     return ok;
 }
 
-bool bm_output_write_packed(bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err) {
+static bool write_parts(bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err) {
     for (int part = 0; part < item->encoding.part_count; part++) {
         if (item->encoding.parts[part].arrangement == BM_WHOLE && packed->first_row)
             continue;
@@ -90,6 +90,21 @@ bool bm_output_write_packed(bm_output *output, const bm_item *item, const bm_pac
                 return false;
     }
     return true;
+}
+
+static atomic_int *writers_of(const bm_output *output, const bm_item *item) {
+    return &output->files[bm_item_file(output->plan, item)].writers;
+}
+
+bool bm_output_write_packed(bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err) {
+    atomic_fetch_add(writers_of(output, item), 1);
+    bool ok = write_parts(output, item, packed, err);
+    atomic_fetch_sub(writers_of(output, item), 1);
+    return ok;
+}
+
+bool bm_output_is_busy(const bm_output *output, const bm_item *item) {
+    return atomic_load(writers_of(output, item)) > 0;
 }
 
 bool bm_output_read(const bm_output *output, int32_t tensor, int64_t offset, void *data, int64_t bytes, bm_error *err) {

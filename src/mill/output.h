@@ -28,6 +28,9 @@ bool bm_output_write(bm_output *output, int32_t tensor, int64_t offset, const vo
 /* Some packed rows of an item. The parts that are not divided by rows go with its first. */
 bool bm_output_write_packed(bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err);
 
+/* Whether such a write to the item's file is under way. Kernels let one thread at a time write to a file. */
+bool bm_output_is_busy(const bm_output *output, const bm_item *item);
+
 /* Reading back, for a job of one part only. */
 bool bm_output_read(const bm_output *output, int32_t tensor, int64_t offset, void *data, int64_t bytes, bm_error *err);
 bool bm_output_read_packed(const bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err);

@@ -72,6 +72,7 @@ static void own_needs(const bm_item *item, bm_cuts cuts, int64_t bytes[BM_READER
         bytes[BM_SPARE_TILE_BUFFER] = bytes[BM_VALUES_BUFFER];
     bytes[BM_STAGING_BUFFER] =
         is_packed(item) ? bm_packed_bytes(&packed) : weights * bm_dtype_bits(item->encoding.parts[0].dtype) / 8;
+    bytes[BM_PARKED_BUFFER] = 0; /* it changes places with the staging buffer */
 }
 
 void bm_worker_free(bm_worker *worker) {
@@ -83,6 +84,7 @@ void bm_worker_free(bm_worker *worker) {
 void bm_piece_needs(const bm_plan *plan, const bm_item *item, bm_allowance allowance, int64_t bytes[BM_BUFFER_KINDS]) {
     int64_t own[BM_BUFFER_KINDS];
     own_needs(item, bm_cuts_for(plan, item, allowance), own);
+    own[BM_PARKED_BUFFER] = allowance.parks ? own[BM_STAGING_BUFFER] : 0;
     own[BM_READER_BUFFERS] =
         item->action == BM_COPY || bm_item_is_cache_scale(item) ? 0 : bm_reader_bytes(item->slabs, allowance.window);
     for (int kind = 0; kind < BM_BUFFER_KINDS; kind++)
@@ -169,6 +171,31 @@ static bool fill_tile(bm_worker *worker, const bm_piece *piece, int64_t first, i
     return true;
 }
 
+bool bm_worker_flush(bm_worker *worker, bm_error *err) {
+    bm_parked *parked = &worker->parked;
+    if (parked->item && !bm_output_write_packed(worker->output, parked->item, &parked->packed, err))
+        return false;
+    parked->item = NULL;
+    return true;
+}
+
+static bool flush_if_free(bm_worker *worker, bm_error *err) {
+    return !worker->parked.item || bm_output_is_busy(worker->output, worker->parked.item) ||
+           bm_worker_flush(worker, err);
+}
+
+static bool write_or_park(bm_worker *worker, const bm_piece *piece, const bm_packed *packed, bm_error *err) {
+    if (!bm_worker_flush(worker, err))
+        return false;
+    if (!worker->parks || !bm_output_is_busy(worker->output, piece->item))
+        return bm_output_write_packed(worker->output, piece->item, packed, err);
+    bm_buffer full = worker->buffers[BM_STAGING_BUFFER];
+    worker->buffers[BM_STAGING_BUFFER] = worker->buffers[BM_PARKED_BUFFER];
+    worker->buffers[BM_PARKED_BUFFER] = full;
+    worker->parked = (bm_parked){piece->item, piece->task, *packed};
+    return true;
+}
+
 static bool write_packed(bm_worker *worker, const bm_piece *piece, double measure, bm_error *err) {
     const bm_item *item = piece->item;
     int64_t above = piece->slab * item->slabs->rows, end = piece->first + piece->count;
@@ -176,14 +203,15 @@ static bool write_packed(bm_worker *worker, const bm_piece *piece, double measur
     bm_packed_place(&packed, worker->buffers[BM_STAGING_BUFFER].data);
     for (int64_t row = piece->first; row < end; row += piece->cuts.pack) {
         bm_tile tile;
-        if (!fill_tile(worker, piece, row, bm_min(piece->cuts.pack, end - row), measure, &tile, err))
+        if (!flush_if_free(worker, err) ||
+            !fill_tile(worker, piece, row, bm_min(piece->cuts.pack, end - row), measure, &tile, err))
             return false;
         bm_pack(worker->kernels, &tile, above + row, &packed);
         if (worker->losses && item->action == BM_REPACK &&
             !bm_repack_prove(worker, piece, &tile, above + row, &packed, err))
             return false;
     }
-    return bm_output_write_packed(worker->output, item, &packed, err);
+    return write_or_park(worker, piece, &packed, err);
 }
 
 /* ---- Plain tensors ---- */
@@ -272,6 +300,8 @@ static bool write_plain(bm_worker *worker, const bm_piece *piece, double measure
     int64_t row_bits = item->slabs->cols * bm_dtype_bits(item->encoding.parts[0].dtype),
             end = piece->first + piece->count;
     void *bytes = worker->buffers[BM_STAGING_BUFFER].data;
+    if (!bm_worker_flush(worker, err))
+        return false;
     for (int64_t row = piece->first; row < end; row += piece->cuts.tile) {
         int64_t rows = bm_min(piece->cuts.tile, end - row),
                 offset = (piece->slab * item->slabs->rows + row) * row_bits / 8;

@@ -16,6 +16,7 @@ typedef struct bm_cuts {
 /* What each thread may spend on making reads and writes large. */
 typedef struct bm_allowance {
     int64_t staging, window;
+    bool parks; /* it has a second staging buffer, so that it need not wait for a file */
 } bm_allowance;
 
 /* Only `piece` depends on the allowance. */
@@ -27,6 +28,7 @@ enum {
     BM_TILE_BUFFER,
     BM_SPARE_TILE_BUFFER,
     BM_STAGING_BUFFER,
+    BM_PARKED_BUFFER,
     BM_IMPORTANCE_BUFFER,
     BM_READER_BUFFERS,
     BM_BUFFER_KINDS
@@ -39,6 +41,20 @@ void bm_piece_needs(const bm_plan *plan, const bm_item *item, bm_allowance allow
  * anew. */
 typedef enum bm_fidelity { BM_EXACT, BM_ROUNDED, BM_REQUANTIZED, BM_FIDELITIES } bm_fidelity;
 
+typedef struct bm_piece {
+    const bm_item *item;
+    bm_cuts cuts;
+    int64_t slab, first, count; /* rows within the slab */
+    int64_t task;               /* its number in the schedule */
+} bm_piece;
+
+/* A piece that was packed while another thread was writing to its file. Its worker goes on, and writes it later. */
+typedef struct bm_parked {
+    const bm_item *item; /* NULL if there is none */
+    int64_t task;
+    bm_packed packed;
+} bm_parked;
+
 typedef struct bm_worker {
     const bm_plan *plan;
     bm_output *output;
@@ -50,18 +66,12 @@ typedef struct bm_worker {
     int64_t rows_rescaled;      /* put under the tensor scale of another member of their unit */
     int64_t rows_rounded_again; /* of those that were to keep their codes */
     const float *importance;    /* of the columns of the piece in hand; NULL to count all alike */
-    atomic_int_fast64_t task;   /* the last that it began */
-    bool stalled;               /* it gave up that task, because another failed */
+    bool parks;                 /* as its allowance says */
+    bm_parked parked;
 } bm_worker;
 
 /* Frees its reader and buffers. */
 void bm_worker_free(bm_worker *worker);
-
-typedef struct bm_piece {
-    const bm_item *item;
-    bm_cuts cuts;
-    int64_t slab, first, count; /* rows within the slab */
-} bm_piece;
 
 /* Whether the item cannot be written until it, and all that share its tensor scale, have been measured. */
 bool bm_item_needs_measure(const bm_item *item);
@@ -69,8 +79,11 @@ bool bm_item_needs_measure(const bm_item *item);
 /* Raises `measure` to the piece's: its largest magnitude, or where codes pass through, its tensor scale as a factor. */
 bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, double *measure, bm_error *err);
 
-/* `measure` is the largest of all that share the item's tensor scale. */
+/* `measure` is the largest of all that share the item's tensor scale. The piece may be left parked. */
 bool bm_piece_write(bm_worker *worker, const bm_piece *piece, double measure, bm_error *err);
+
+/* Writes the parked piece, if there is one. It stays parked if that fails. */
+bool bm_worker_flush(bm_worker *worker, bm_error *err);
 
 /* For rows that are written already: only the item's input scale, if it has one and the piece is its first. */
 bool bm_piece_write_input_scale(bm_worker *worker, const bm_piece *piece, bm_error *err);

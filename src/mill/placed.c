@@ -83,7 +83,7 @@ static bool measure_group(const bm_placed *placed, int32_t leader, float *peak, 
     bool ok = (worker.reader = bm_reader_new(plan->source->store, worker.kernels, WINDOW_BYTES, err)) != NULL;
     for (const bm_item *item = &plan->items.items[leader]; ok && item < plan->items.items + plan->items.count; item++) {
         for (int64_t slab = 0; ok && item->leader == leader && slab < item->slab_count; slab++) {
-            bm_piece piece = {item, bm_cuts_for(plan, item, (bm_allowance){0}), slab, 0, item->slabs->rows};
+            bm_piece piece = {item, bm_cuts_for(plan, item, (bm_allowance){0}), slab, .count = item->slabs->rows};
             double measure = *peak;
             ok = bm_piece_measure(&worker, &piece, &measure, err);
             *peak = (float)measure;

@@ -25,11 +25,31 @@ static int64_t row_at_share(const bm_plan *plan, int64_t total, int part, int pa
     return row;
 }
 
-bm_span bm_span_of_part(const bm_plan *plan, int part, int parts) {
+static bm_span span_of_part(const bm_plan *plan, int part, int parts) {
     int64_t total = 0;
     for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
         total += bm_item_rows(item) * bm_row_cost(item);
     return (bm_span){row_at_share(plan, total, part, parts), row_at_share(plan, total, part + 1, parts)};
+}
+
+/* Counts the runs of the span's items that go to one file. Given that count as `runs`, it also makes the lanes, each of
+ * as many runs as the others or one more. */
+static int64_t walk_runs(const bm_plan *plan, bm_span span, int64_t runs, bm_schedule *schedule) {
+    int64_t seen = 0, row = 0, file = -1;
+    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++) {
+        bm_span rows = {bm_max(row, span.first), bm_min(row + bm_item_rows(item), span.end)};
+        row += bm_item_rows(item);
+        if (rows.first >= rows.end)
+            continue;
+        seen += bm_item_file(plan, item) != file;
+        file = bm_item_file(plan, item);
+        int lane = runs ? (int)((seen - 1) * bm_min(runs, BM_LANES) / runs) : -1;
+        if (lane == schedule->lane_count)
+            schedule->lanes[schedule->lane_count++] = (bm_lane){.origin = rows.first, .rows = rows};
+        if (lane >= 0)
+            schedule->lanes[lane].rows.end = rows.end;
+    }
+    return seen;
 }
 
 static int64_t pieces_per_slab(const bm_step *step) {
@@ -40,9 +60,10 @@ typedef struct builder {
     bm_schedule *schedule;
     const bm_plan *plan;
     bm_allowance allowance;
-    int32_t *next;  /* for each item, the next that shares its tensor scale, or 0 */
-    bool *measured; /* by leader */
-    int64_t row;    /* the first of the item to be written next */
+    int32_t *next;   /* for each item, the next that shares its tensor scale, or 0 */
+    int32_t *groups; /* by leader: 1 more than the step that began to measure it in this lane, or 0 */
+    int32_t lane;
+    int64_t row; /* the first of the item to be written next */
 } builder;
 
 static bool add_step(builder *work, const bm_item *item, bool measures, bm_error *err) {
@@ -50,7 +71,14 @@ static bool add_step(builder *work, const bm_item *item, bool measures, bm_error
     bm_step *step = BM_PUSH(&schedule->steps, err);
     if (!step)
         return false;
-    *step = (bm_step){item, bm_cuts_for(work->plan, item, work->allowance), measures, schedule->tasks, 1, work->row};
+    *step = (bm_step){item,
+                      bm_cuts_for(work->plan, item, work->allowance),
+                      measures,
+                      work->lane,
+                      .group = work->groups[item->leader] - 1,
+                      .first_task = schedule->tasks,
+                      .tasks = 1,
+                      .first_row = work->row};
     if (!measures || item->action != BM_REPACK) /* a stored tensor scale comes with any row */
         step->tasks = item->slab_count * pieces_per_slab(step);
     schedule->tasks += step->tasks;
@@ -59,9 +87,9 @@ static bool add_step(builder *work, const bm_item *item, bool measures, bm_error
 
 static bool add_measures(builder *work, const bm_item *item, bm_error *err) {
     int32_t member = item->leader;
-    if (work->measured[member] || !bm_item_needs_measure(item))
+    if (work->groups[member] || !bm_item_needs_measure(item))
         return true;
-    work->measured[member] = true;
+    work->groups[member] = (int32_t)work->schedule->steps.count + 1;
     do {
         if (!add_step(work, &work->plan->items.items[member], true, err))
             return false;
@@ -69,36 +97,45 @@ static bool add_measures(builder *work, const bm_item *item, bm_error *err) {
     return true;
 }
 
-static bool add_steps(builder *work, bm_error *err) {
-    bm_schedule *schedule = work->schedule;
+static bool add_steps(builder *work, bm_span *left, bm_error *err) {
     const bm_item *end = work->plan->items.items + work->plan->items.count;
-    for (const bm_item *item = work->plan->items.items; item < end && work->row < schedule->span.end; item++) {
-        int64_t rows = bm_item_rows(item), skipped = bm_max(0, schedule->span.first - work->row);
+    for (const bm_item *item = work->plan->items.items; item < end && work->row < left->end; item++) {
+        int64_t rows = bm_item_rows(item), skipped = bm_max(0, left->first - work->row);
         if (skipped < rows) {
             if (skipped) { /* a journal from another release may have been cut elsewhere */
                 skipped = cut_before(work->plan, item, skipped);
-                schedule->span.first = work->row + skipped;
+                left->first = work->row + skipped;
             }
-            bool followed = work->row + rows < schedule->span.end;
+            bool followed = work->row + rows < left->end;
             if (!add_measures(work, item, err) || (followed && !add_measures(work, item + 1, err)) ||
                 !add_step(work, item, false, err))
                 return false;
-            schedule->bytes += (bm_min(rows, schedule->span.end - work->row) - skipped) * bm_row_cost(item);
+            work->schedule->bytes += (bm_min(rows, left->end - work->row) - skipped) * bm_row_cost(item);
         }
         work->row += rows;
     }
     return true;
 }
 
-bool bm_schedule_make(bm_schedule *schedule, const bm_plan *plan, bm_span span, bm_allowance allowance, bm_error *err) {
+static bool fill_lane(builder *work, int64_t done, bm_error *err) {
+    bm_lane *lane = &work->schedule->lanes[work->lane];
+    lane->rows.first += bm_min(bm_max(done, 0), lane->rows.end - lane->origin);
+    lane->tasks.first = work->schedule->tasks;
+    work->row = 0;
+    memset(work->groups, 0, work->plan->items.count * sizeof *work->groups);
+    bool ok = lane->rows.first == lane->rows.end || add_steps(work, &lane->rows, err);
+    lane->tasks.end = work->schedule->tasks;
+    return ok;
+}
+
+bool bm_schedule_make(bm_schedule *schedule, const bm_plan *plan, bm_assignment assignment, bm_allowance allowance,
+                      bm_error *err) {
     int64_t count = (int64_t)plan->items.count;
-    builder work = {schedule,
-                    plan,
-                    allowance,
-                    bm_allocate_zeroed(count, sizeof(int32_t), err),
-                    bm_allocate_zeroed(count, sizeof(bool), err),
-                    0};
-    *schedule = (bm_schedule){.span = span};
+    builder work = {schedule, plan, allowance, .next = bm_allocate_zeroed(count, sizeof(int32_t), err),
+                    .groups = bm_allocate(count, sizeof(int32_t), err)};
+    bm_span span = span_of_part(plan, assignment.part, assignment.parts);
+    *schedule = (bm_schedule){0};
+    walk_runs(plan, span, walk_runs(plan, span, 0, schedule), schedule);
     for (int64_t i = count; work.next && i-- > 0;) {
         int32_t leader = plan->items.items[i].leader;
         if (leader != i) {
@@ -106,9 +143,11 @@ bool bm_schedule_make(bm_schedule *schedule, const bm_plan *plan, bm_span span, 
             work.next[leader] = (int32_t)i;
         }
     }
-    bool ok = work.next && work.measured && add_steps(&work, err);
+    bool ok = work.next && work.groups;
+    for (; ok && work.lane < schedule->lane_count; work.lane++)
+        ok = fill_lane(&work, assignment.done[work.lane], err);
     free(work.next);
-    free(work.measured);
+    free(work.groups);
     return ok;
 }
 
@@ -122,18 +161,19 @@ const bm_step *bm_schedule_task(const bm_schedule *schedule, int64_t task, bm_pi
     int64_t index = task - step->first_task, slab = index / pieces_per_slab(step), rows = step->item->slabs->rows;
     int64_t first = index % pieces_per_slab(step) * step->cuts.piece, end = bm_min(first + step->cuts.piece, rows);
     if (!step->measures) {
-        first = bm_max(first, schedule->span.first - step->first_row - slab * rows);
-        end = bm_min(end, schedule->span.end - step->first_row - slab * rows);
+        bm_span left = schedule->lanes[step->lane].rows;
+        first = bm_max(first, left.first - step->first_row - slab * rows);
+        end = bm_min(end, left.end - step->first_row - slab * rows);
     }
-    *piece = (bm_piece){step->item, step->cuts, slab, bm_min(first, end), bm_max(0, end - first)};
+    *piece = (bm_piece){step->item, step->cuts, slab, bm_min(first, end), bm_max(0, end - first), task};
     return step;
 }
 
-int64_t bm_schedule_row(const bm_schedule *schedule, int64_t task) {
-    if (task >= schedule->tasks)
-        return schedule->span.end;
+int64_t bm_schedule_rows_before(const bm_schedule *schedule, const bm_lane *lane, int64_t task) {
+    if (task >= lane->tasks.end)
+        return lane->rows.end - lane->origin;
     bm_piece piece;
     const bm_step *step = bm_schedule_task(schedule, task, &piece);
     int64_t row = step->first_row + (step->measures ? 0 : piece.slab * piece.item->slabs->rows + piece.first);
-    return bm_min(bm_max(row, schedule->span.first), schedule->span.end);
+    return bm_min(bm_max(row, lane->rows.first), lane->rows.end) - lane->origin;
 }

@@ -1,7 +1,9 @@
-/* The mill's tasks in the order that they start: each a piece to measure or to write. An item is measured a little
- * before it is written, so that no thread waits for the result and the second read comes from the page cache.
+/* The mill's tasks: each a piece to measure or to write. An item is measured a little before it is written, so that no
+ * thread waits for the result and the second read comes from the page cache.
  *
- * A place in the work is a row number, counted through all the plan's items. */
+ * A place in the work is a row number, counted through all the plan's items. A part's rows are cut into lanes where the
+ * output's file changes, so that threads can spread over files. Tasks start in order within a lane, and lanes owe each
+ * other nothing. Journals count rows by lane, so the cuts belong to their format. */
 #pragma once
 
 #include "mill/piece.h"
@@ -10,32 +12,46 @@ typedef struct bm_span {
     int64_t first, end;
 } bm_span;
 
-/* Part `part` of `parts`, from 0. All have about the same bytes to read, and the bounds depend on the plan alone. */
-bm_span bm_span_of_part(const bm_plan *plan, int part, int parts);
+typedef struct bm_lane {
+    int64_t origin; /* its first row */
+    bm_span rows;   /* those that are left to write */
+    bm_span tasks;
+} bm_lane;
 
 typedef struct bm_step {
     const bm_item *item;
     bm_cuts cuts;
     bool measures;
+    int32_t lane;
+    int32_t group; /* the lane's steps whose items share a tensor scale have the same; it is below the count of steps */
     int64_t first_task, tasks;
     int64_t first_row; /* of the item that it writes, or of the next to be written */
 } bm_step;
 
 typedef struct bm_schedule {
     BM_LIST(bm_step) steps;
-    bm_span span;
-    int64_t tasks;
+    bm_lane lanes[BM_LANES];
+    int lane_count;
+    int64_t tasks; /* numbered through the lanes in turn */
     int64_t bytes; /* of the source, for the rows to write */
 } bm_schedule;
 
-/* Release with free(schedule.steps.items). */
-bool bm_schedule_make(bm_schedule *schedule, const bm_plan *plan, bm_span span, bm_allowance allowance, bm_error *err);
+/* The share of the work to schedule. All parts have about the same bytes to read, by bounds that depend on the plan
+ * alone. */
+typedef struct bm_assignment {
+    int part, parts;     /* from 0, of how many */
+    const int64_t *done; /* [BM_LANES]: rows to leave out at the start of each lane */
+} bm_assignment;
 
-/* Gives the task's step, and fills `piece`, which is empty if it lies outside the span. */
+/* Release with free(schedule.steps.items). */
+bool bm_schedule_make(bm_schedule *schedule, const bm_plan *plan, bm_assignment assignment, bm_allowance allowance,
+                      bm_error *err);
+
+/* Gives the task's step, and fills `piece`, which is empty if it lies outside its lane's rows. */
 const bm_step *bm_schedule_task(const bm_schedule *schedule, int64_t task, bm_piece *piece);
 
-/* The row before which all is written once the tasks before this one are done. */
-int64_t bm_schedule_row(const bm_schedule *schedule, int64_t task);
+/* How many of a lane's rows are written once its tasks before this one are done. */
+int64_t bm_schedule_rows_before(const bm_schedule *schedule, const bm_lane *lane, int64_t task);
 
 /* The source's bytes for one row. */
 int64_t bm_row_cost(const bm_item *item);

@@ -191,6 +191,19 @@ def test_a_torn_record_costs_only_time(own_job: Job, tmp_path: Path) -> None:
     assert not own_job.resume(output)
 
 
+def test_work_in_every_lane_is_kept(tmp_path: Path) -> None:
+    """With more shards than lanes, and fused modules that share a tensor scale across the lanes' bounds."""
+    job = make_job("modelopt", tmp_path)
+    job.options = ["format=modelopt", "shard-size=20kB", "threads=5"]
+    job.expected = contents(quantize(job.source, tmp_path / "whole", *job.flags, "--threads=1"))
+    assert sum(name.endswith(".safetensors") for name in job.expected) > 16
+    output = tmp_path / "out"
+    job.suffer("kill", job.calls(tmp_path / "counted") // 2, output)
+    rows = (output / JOURNAL).read_bytes()[65536:].split()[3].split(b",")
+    assert sum(int(count) > 0 for count in rows) > 1
+    assert job.resume(output, "--threads=2")
+
+
 def test_a_later_journal_is_left_alone(own_job: Job, tmp_path: Path) -> None:
     output = interrupted(own_job, tmp_path)
     (output / JOURNAL).write_text("bitmill-journal 2 more to come\n")
