@@ -15,7 +15,7 @@ endif()
 include(cmake/compiler.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/kernels.cmake)
-include(cmake/matrix.cmake OPTIONAL)
+include(cmake/matrix.cmake)
 include(cmake/hub.cmake)
 include(cmake/embed.cmake)
 

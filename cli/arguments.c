@@ -127,26 +127,16 @@ static bool split(cli_arguments *arguments, int argc, char **argv) {
     return true;
 }
 
-static void complain_of_unread(cli_arguments *arguments, size_t option) {
-    char readers[256] = "";
-    for (size_t i = 0, used = 0; cli_command_at(i) && used < sizeof readers; i++)
-        if (cli_reads_option(cli_command_at(i), option))
-            used += (size_t)snprintf(readers + used, sizeof readers - used, "%s%s", used ? ", " : "; it is for ",
-                                     cli_command_at(i)->name);
-    complain(arguments, "%s does not take --%s%s", arguments->command->name, cli_option_at(option)->name, readers);
-}
-
 static void check_against_command(cli_arguments *arguments) {
     const cli_command *command = arguments->command;
     cli_request *request = &arguments->request;
     *request = (cli_request){arguments->words + 1, arguments->word_count - 1, NULL};
-    for (size_t i = 0; i < arguments->setting_count; i++) {
-        if (!cli_reads_option(command, arguments->settings[i].option))
-            complain_of_unread(arguments, arguments->settings[i].option);
+    for (size_t i = 0; i < arguments->setting_count; i++)
         if (arguments->settings[i].option == CLI_OUTPUT)
             request->output = arguments->settings[i].value;
-    }
-    if (!request->model_count || !*request->models[0])
+    if (request->output && !command->output)
+        complain(arguments, "%s does not take --output; its result goes to standard output", command->name);
+    else if (!request->model_count || !*request->models[0])
         complain(arguments, "%s needs a model: bitmill %s %s", command->name, command->name, command->arguments);
     else if (request->model_count > 1 && !command->several_models)
         complain(arguments, "%s takes one model, but '%s' follows it%s", command->name,

@@ -52,6 +52,7 @@ static const cli_command COMMANDS[] = {
         .output = "PLAN",
         .output_help = "Save the plan as an editable recipe.",
         .examples = {{"Learn the size before spending the time", "./model --format awq"},
+                     {"See what fits a size", "./model --format mlx --target-size 40GB"},
                      {"Save a plan to edit", "./model --format mlx --bits 3 -o plan.json"}},
         .run = plan,
     },
@@ -65,7 +66,10 @@ static const cli_command COMMANDS[] = {
         .output_help = "The folder to write.",
         .needs_output = true,
         .examples = {{"Make a 4-bit model for MLX", "HuggingFaceTB/SmolLM2-135M-Instruct --format mlx -o out"},
-                     {"Make one for vLLM, in little memory", "./model --runtime vllm --memory 256MiB -o out"},
+                     {"Fit a Mac; leave room for the system and the KV cache",
+                      "./model --format mlx --target-size 40GB -o out"},
+                     {"Make NVFP4 weights for vLLM on two GPUs", "./model --runtime vllm --scheme nvfp4 --tp 2 -o out"},
+                     {"Lose less quality, by calibrating on text", "./model --format gptq --text sample.txt -o out"},
                      {"Give the experts fewer bits than the rest",
                       "./model --format mlx --bits 6 --set expert=affine3-g64 -o out"},
                      {"Follow a saved plan, or another tool's config", "./model --recipe plan.json -o out"}},
@@ -73,10 +77,10 @@ static const cli_command COMMANDS[] = {
     },
     {
         .name = "convert",
-        .arguments = "MODEL -o OUT --format F",
+        .arguments = "MODEL -o OUT --format FORMAT",
         .summary = "Repack a quantized checkpoint for another runtime",
         .details = "Keeps the codes wherever the format can hold them, decodes both sides to prove it, and labels each "
-                   "tensor exact, rounded or requantized.",
+                   "tensor exact, rounded or requantized. To make a model smaller, use quantize.",
         .output = "OUT",
         .output_help = "The folder to write.",
         .needs_output = true,
@@ -88,8 +92,9 @@ static const cli_command COMMANDS[] = {
         .name = "check",
         .arguments = "MODEL [--source MODEL] [--fix -o OUT]",
         .summary = "Audit anyone's quantized checkpoint, and mend it",
-        .details = "Holds the tensors to the config as a runtime reads it, and reads every scale. Each finding gives "
-                   "the tensor, the consequence and the fix. Exits with 1 if it finds an error.",
+        .details =
+            "Compares the tensors with the config as a runtime reads it, and reads every scale. Each finding gives "
+            "the tensor, the consequence and the fix. Exits with 1 if it finds an error.",
         .output = "OUT",
         .output_help = "With --fix, the folder for the mended copy.",
         .examples = {{"See whether it will load before renting GPUs", "./model --runtime vllm --tp 8 --headers"},

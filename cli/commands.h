@@ -16,7 +16,7 @@ typedef struct cli_example {
     const char *purpose, *arguments; /* what follows "bitmill <command> " */
 } cli_example;
 
-enum { CLI_MOST_EXAMPLES = 4 };
+enum { CLI_MOST_EXAMPLES = 6 };
 
 typedef struct cli_command {
     const char *name;

@@ -29,10 +29,24 @@ static void print_paragraph(FILE *out, const char *text) {
     print_wrapped(out, text, 0, 0);
 }
 
+/* A long list of choices breaks after a bar. Returns the column that it ends in. */
+static int print_placeholder(FILE *out, const char *text, int column) {
+    for (int indent = column, length = 0; *text; text += length) {
+        length = (int)strcspn(text, "|");
+        length += text[length] == '|';
+        if (column + length > WIDTH)
+            column = fprintf(out, "\n%*s", indent, "") - 1;
+        column += fprintf(out, "%.*s", length, text);
+    }
+    return column;
+}
+
 static void print_option(FILE *out, const cli_command *command, size_t index) {
     bitmill_option option = cli_option_for(command, index);
     int column = cli_option_letter(index) ? fprintf(out, "  -%c, ", cli_option_letter(index)) : fprintf(out, "      ");
-    column += fprintf(out, "--%s%s%s", option.name, option.value ? " " : "", option.value ? option.value : "");
+    column += fprintf(out, "--%s%s", option.name, option.value ? " " : "");
+    if (option.value)
+        column = print_placeholder(out, option.value, column);
     if (column + 2 > HELP_COLUMN)
         column = fprintf(out, "\n") - 1;
     fprintf(out, "%*s", HELP_COLUMN - column, "");

@@ -1,8 +1,7 @@
 # System libraries, gathered in one target. scripts/setup installs them.
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-set(BITMILL_MODULES json-c>=0.15 libpcre2-8 libutf8proc libxxhash)
-pkg_check_modules(SYSTEM_LIBRARIES REQUIRED IMPORTED_TARGET ${BITMILL_MODULES})
+pkg_check_modules(SYSTEM_LIBRARIES REQUIRED IMPORTED_TARGET json-c>=0.15 libpcre2-8 libutf8proc libxxhash)
 
 add_library(bitmill_dependencies INTERFACE)
 target_link_libraries(bitmill_dependencies INTERFACE PkgConfig::SYSTEM_LIBRARIES Threads::Threads m)

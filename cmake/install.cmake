@@ -30,9 +30,10 @@ else()
   install(DIRECTORY docs examples DESTINATION "${CMAKE_INSTALL_DOCDIR}")
 
   # Both descriptions find the files from their own place, so an installation can be moved.
-  string(REPLACE ";" " " modules "${BITMILL_MODULES}")
-  string(REPLACE ">=" " >= " spaced_modules "${modules}")
+  # They give our dependencies as flags: as Requires.private, even the shared library's users would need their .pc files.
   list(TRANSFORM CMAKE_DL_LIBS PREPEND -l OUTPUT_VARIABLE loader_flags)
+  set(static_flags ${SYSTEM_LIBRARIES_STATIC_LDFLAGS} -pthread -lm ${loader_flags})
+  list(JOIN static_flags " " spaced_static_flags)
   file(RELATIVE_PATH library_to_headers "${CMAKE_INSTALL_FULL_LIBDIR}" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
   configure_file(cmake/bitmill.pc.in bitmill.pc @ONLY)
   configure_file(cmake/bitmill-config.cmake.in package/bitmill-config.cmake @ONLY)

@@ -10,6 +10,3 @@ if(NOT APPLE)
     message(WARNING "OpenBLAS was not found. Jobs with a forward pass will need it at run time.")
   endif()
 endif()
-
-# Nothing reads floating-point exception flags, and GCC vectorises a loop with comparisons only if told so.
-set_source_files_properties(src/matrix/vector.c PROPERTIES COMPILE_OPTIONS -fno-trapping-math)

@@ -21,11 +21,9 @@ int main(int argc, char **argv) {
     if (!job)
         return 1;
     bitmill_job_listen(job, show, NULL);
-    bitmill_status status = bitmill_job_set(job, "format", "mlx");
-    if (status == BITMILL_OK)
-        status = bitmill_job_set(job, "bits", "4");
-    if (status == BITMILL_OK)
-        status = bitmill_quantize(job, argv[1], argv[2]);
+    bitmill_job_set(job, "format", "mlx");
+    bitmill_job_set(job, "bits", "4");
+    bitmill_status status = bitmill_quantize(job, argv[1], argv[2]); /* fails too if an option was refused */
     if (status == BITMILL_OK)
         fputs(bitmill_job_summary(job), stdout);
     else

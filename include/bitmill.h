@@ -10,8 +10,13 @@
  *     bitmill_job_free(job);
  *
  * Options are named strings and results are JSON, so both can grow without a change to this header. Structs are only
- * ever allocated by the library and only ever gain fields at their end. The library never prints and never exits.
- * One job serves one thread at a time; different jobs are independent. All strings are UTF-8. */
+ * ever allocated by the library and only ever gain fields at their end. Enums may gain values.
+ *
+ * The library never prints, never exits and handles no signal. Its results depend on neither the locale nor the
+ * floating-point modes. Text is UTF-8, and paths are the system's bytes. One job serves one thread at a time, and
+ * several jobs may run at once. They share what belongs to the process: "memory" counts all that it gains during a
+ * call, the limit on open files is raised if need be, and the first forward pass sets OpenBLAS's variables in the
+ * environment for a moment. */
 #ifndef BITMILL_H
 #define BITMILL_H
 
@@ -25,13 +30,13 @@ extern "C" {
 #define BITMILL_VERSION "0.1.0"
 #define BITMILL_API __attribute__((visibility("default")))
 
-/* The numbers never change. */
+/* The numbers never change. One that you do not know is a failure. */
 typedef enum bitmill_status {
     BITMILL_OK = 0,
     BITMILL_ERROR_USAGE = 1,       /* an option or argument is wrong, whatever the model */
     BITMILL_ERROR_INPUT = 2,       /* a model, recipe or text is damaged or does not fit the request */
     BITMILL_ERROR_UNSUPPORTED = 3, /* sound input that bitmill or the target cannot handle */
-    BITMILL_ERROR_IO = 4,          /* the system refused a read or a write */
+    BITMILL_ERROR_IO = 4,          /* the system or the network refused a read or a write */
     BITMILL_ERROR_MEMORY = 5,      /* the job does not fit the memory cap, or the machine */
     BITMILL_CANCELLED = 6,
     BITMILL_UNSOUND = 7 /* no failure: a check ran to its end and found an error, which its result describes */
@@ -49,7 +54,10 @@ BITMILL_API bitmill_job *bitmill_job_new(void);
 BITMILL_API void bitmill_job_free(bitmill_job *job);
 
 /* Sets an option by its command-line name without the dashes, such as "group-size". The value is checked and copied.
- * A switch takes NULL, "true" or "false". A repeatable option gains a value; any other is replaced. */
+ * A switch takes NULL, "true" or "false". A repeatable option gains a value; any other is replaced.
+ *
+ * No option is ever ignored. They stay set from one command to the next, and a command fails on one that it does not
+ * read. Once a job has refused an option, all its commands fail with that error, so checking their status is enough. */
 BITMILL_API bitmill_status bitmill_job_set(bitmill_job *job, const char *option, const char *value);
 
 /* The outcome of the job's last call. The job owns these strings until its next call; none is ever NULL. */
@@ -57,7 +65,7 @@ BITMILL_API const char *bitmill_job_result(const bitmill_job *job);  /* one JSON
 BITMILL_API const char *bitmill_job_summary(const bitmill_job *job); /* the same for people, safe on a terminal */
 BITMILL_API const char *bitmill_job_error(const bitmill_job *job);   /* the cause of a failure and what to do */
 
-/* ---- Commands. `model` is a folder or one .safetensors file. ---- */
+/* ---- Commands. `model` is a folder, one .safetensors file, or a hub's "owner/model[@revision]". ---- */
 
 /* Describes a model, or a recipe. */
 BITMILL_API bitmill_status bitmill_inspect(bitmill_job *job, const char *model);
@@ -75,7 +83,7 @@ BITMILL_API bitmill_status bitmill_convert(bitmill_job *job, const char *model, 
  * `output`, which is otherwise NULL. Gives BITMILL_UNSOUND if the model, or else that copy, has an error. */
 BITMILL_API bitmill_status bitmill_check(bitmill_job *job, const char *model, const char *output);
 
-/* Scores each of `count` models on the "text" option; with "source", against that model, whose pass they share. */
+/* The command "eval". Scores each of `count` models on the "text" option; with "source", against that model. */
 BITMILL_API bitmill_status bitmill_evaluate(bitmill_job *job, const char *const *models, size_t count);
 
 /* Continues the "prompt" option with the model's likeliest tokens. */
@@ -99,7 +107,8 @@ typedef struct bitmill_event {
     int64_t done, total;     /* progress: within this stage */
 } bitmill_event;
 
-/* Called from any of the job's threads, one call at a time. The event is valid during the call. */
+/* Called from any of the job's threads, one call at a time, under the C locale. The event is valid during the call. Of
+ * the job's functions, it may call only bitmill_job_cancel. */
 typedef void bitmill_listener(const bitmill_event *event, void *user);
 
 BITMILL_API void bitmill_job_listen(bitmill_job *job, bitmill_listener *listener, void *user);
@@ -111,8 +120,8 @@ BITMILL_API void bitmill_job_cancel(bitmill_job *job);
 
 typedef struct bitmill_option {
     const char *name;     /* "group-size" */
-    const char *value;    /* a placeholder such as "SIZE"; NULL for a switch */
-    const char *help;     /* one sentence */
+    const char *value;    /* a placeholder such as "SIZE", or the choices, as in "bf16|f16|f32"; NULL for a switch */
+    const char *help;     /* a sentence or two */
     const char *commands; /* those that read it, separated by spaces; "" for all */
     int repeatable;
 } bitmill_option;

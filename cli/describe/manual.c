@@ -7,9 +7,11 @@ static const struct {
 } ENVIRONMENT[] = {
     {"HF_TOKEN", "The token for gated and private models. Without it, the one that `hf auth login` saved."},
     {"HF_HOME", "Holds the Hugging Face cache and the saved token (~/.cache/huggingface)."},
+    {"HF_HUB_CACHE", "The cache itself, if it lies elsewhere."},
     {"HF_ENDPOINT", "Another hub, or a mirror."},
     {"HF_HUB_OFFLINE", "If 1, models are taken from the cache and nothing is fetched."},
     {"BITMILL_HUB_RETRIES", "How often to repeat a request that brings nothing (7)."},
+    {"TMPDIR", "Where a forward pass keeps what does not fit in memory."},
 };
 
 static void print_text(FILE *out, const char *text) {

@@ -30,7 +30,9 @@ __all__ = [
     "Event",
     "InputError",
     "InputOutputError",
+    "Option",
     "OutOfMemoryError",
+    "Progress",
     "Result",
     "ResultWarning",
     "UnsupportedError",
@@ -73,7 +75,10 @@ def convert(model: PathLike, output: PathLike, *, progress: Progress | None = No
 def check(
     model: PathLike, output: PathLike | None = None, *, progress: Progress | None = None, **options: Option
 ) -> Result:
-    """Audits a checkpoint. Faults are no Error, but the result's "findings". With `fix`, mends into `output`."""
+    """Audits a checkpoint. Faults raise nothing: the result lists them under "findings" and counts the "errors".
+
+    With `fix=True`, writes a mended copy into `output`.
+    """
     return perform("check", [encode(model), None if output is None else encode(output)], progress, options)
 
 

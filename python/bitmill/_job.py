@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import numbers
 import os
 import queue
 import threading
@@ -41,9 +42,9 @@ class Result(dict[str, Any]):
 
 
 def encode(value: object) -> bytes:
-    if not isinstance(value, str | os.PathLike | int | float):
+    if not isinstance(value, str | os.PathLike | numbers.Real):  # numpy's numbers are Real too
         raise UsageError(f"expected text, a path or a number, not {value!r}")
-    encoded = os.fsencode(str(value).lower() if isinstance(value, int | float) else value)
+    encoded = os.fsencode(str(value).lower() if isinstance(value, numbers.Real) else value)
     if b"\0" in encoded:
         raise UsageError(f"{value!r} holds a zero byte")
     return encoded
@@ -54,20 +55,21 @@ def _options() -> Iterator[Any]:
     return (row.contents for row in itertools.takewhile(bool, rows))
 
 
-def _values(command: str, name: str, value: Option) -> list[bytes]:
+def _values(name: str, value: Option) -> list[bytes]:
     """What to set the option to, in turn. An unknown name is left for the library, which suggests another."""
-    row = next((option for option in _options() if option.name == name.encode()), None)
-    if row and row.commands and command.encode() not in row.commands.split():
-        raise UsageError(f"{command} does not take the option {name}")
     if value is None:
         return []
     if isinstance(value, Mapping):
-        values = [encode(f"{key}={item}") for key, item in value.items()]
-    elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        values = [encode(item) for item in value]
-    else:
-        values = [encode(value)]
-    return values if row and row.repeatable else [b",".join(values)]
+        value = [f"{key}={item}" for key, item in value.items()]
+    if isinstance(value, str | bytes) or not isinstance(value, Sequence):
+        return [encode(value)]
+    values = [encode(item) for item in value]
+    row = next((option for option in _options() if option.name == name.encode()), None)
+    if row and row.repeatable:
+        return values
+    if row and not (row.value or b"").endswith(b",..."):
+        raise UsageError(f"{name} takes one value, not {value!r}")
+    return [b",".join(values)]
 
 
 def _check(job: int, status: int) -> None:
@@ -132,11 +134,10 @@ def perform(
     function_name: str, arguments: Sequence[object], progress: Progress | None, options: Mapping[str, Option]
 ) -> Result:
     """Calls bitmill_<function_name>(job, *arguments)."""
-    command = "eval" if function_name == "evaluate" else function_name
     handle = _Handle()
     for keyword, value in options.items():
         name = keyword.replace("_", "-")
-        for item in _values(command, name, value):
+        for item in _values(name, value):
             _check(handle.job, library.bitmill_job_set(handle.job, encode(name), item))
     function = getattr(library, f"bitmill_{function_name}")
     _check(handle.job, _call(handle.job, lambda: function(handle.job, *arguments), progress))

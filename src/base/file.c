@@ -229,8 +229,7 @@ bool bm_list_folder(bm_arena *arena, const char *folder, bm_names *names, bm_err
     for (const struct dirent *entry; ok && (entry = readdir(listing));) {
         if (bm_equal(entry->d_name, ".") || bm_equal(entry->d_name, ".."))
             continue;
-        const char **name = BM_PUSH(names, err);
-        ok = name && (*name = bm_arena_copy(arena, entry->d_name, err));
+        ok = bm_names_add(names, bm_arena_copy(arena, entry->d_name, err), err);
     }
     closedir(listing);
     if (ok && names->count)

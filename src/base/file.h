@@ -40,6 +40,8 @@ bool bm_replace_file(const char *path, const void *data, size_t bytes, bm_error 
  */
 bool bm_replace_file_by_way_of(const char *path, const char *ending, const void *data, size_t bytes, bm_error *err);
 
+#define BM_TILDE_ADVICE "only a shell turns ~ into the home folder; write the path in full"
+
 typedef enum bm_path_kind { BM_PATH_ABSENT, BM_PATH_FILE, BM_PATH_FOLDER, BM_PATH_OTHER } bm_path_kind;
 
 /* Follows symbolic links; a broken one is BM_PATH_OTHER. */
@@ -65,6 +67,13 @@ static inline bool bm_names_add(bm_names *names, const char *name, bm_error *err
     if (place)
         *place = name;
     return place != NULL;
+}
+
+static inline bool bm_names_has(const bm_names *names, const char *name) {
+    for (size_t i = 0; i < names->count; i++)
+        if (bm_equal(names->items[i], name))
+            return true;
+    return false;
 }
 
 /* Appends the entries' names, sorted bytewise. The names live in `arena`. */

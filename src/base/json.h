@@ -97,6 +97,7 @@ typedef struct bm_json_style {
     int broken_levels; /* if not 0, containers deeper than this many levels stay on one line */
     bool flat_records; /* an object in an array stays on one line, unless one of its members is an array */
     bool ascii;        /* escape everything else */
+    bool finite;       /* null for NaN and the infinities, which only Python reads */
     bool final_newline;
 } bm_json_style;
 

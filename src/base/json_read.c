@@ -184,6 +184,32 @@ static bm_json *parse_strictly(struct json_tokener *tokener, const char *text, s
     return run_tokener(tokener, text, json_tokener_get_parse_end(tokener), 0);
 }
 
+/* The slip of editing or pasting that stands at `at`, where json-c gave up; or else json-c's own words. */
+static const char *name_slip(const char *text, size_t at, size_t length, const char *otherwise) {
+    static const char COMMENT[] = "JSON has no comments", CURLY[] = "strings take straight double quotes";
+    static const struct {
+        const char *start, *cause;
+    } SLIPS[] = {{"//", COMMENT},
+                 {"/*", COMMENT},
+                 {"#", COMMENT},
+                 {"\u201C", CURLY},
+                 {"\u201D", CURLY},
+                 {"\u201E", CURLY},
+                 {"\u00A0", "this is a no-break space; type a plain one"},
+                 {"```", "remove the code fence"},
+                 {"<", "this looks like a web page; save the raw file"}};
+    for (size_t i = 0; i < sizeof SLIPS / sizeof *SLIPS; i++)
+        if (length - at >= strlen(SLIPS[i].start) && memcmp(text + at, SLIPS[i].start, strlen(SLIPS[i].start)) == 0)
+            return SLIPS[i].cause;
+    size_t before = at;
+    while (before && strchr(" \t\r\n", text[before - 1]))
+        before--;
+    bool closes = at < length && (text[at] == '}' || text[at] == ']');
+    if (closes && before && text[before - 1] == ',')
+        return "remove the comma after the last item";
+    return !before && at == length ? "it is empty" : otherwise;
+}
+
 /* Parses the value at `start` and leaves in `end` where it and the white space after it stop. */
 static bm_json *parse_value(const char *text, size_t start, size_t length, size_t *end, const char *name,
                             bm_error *err) {
@@ -203,8 +229,8 @@ static bm_json *parse_value(const char *text, size_t start, size_t length, size_
         return syntax_error(text, start, name, "expected an object in { }", err);
     if (cause == json_tokener_error_depth)
         return syntax_error(text, *end, name, "nested deeper than the limit of 64 levels", err);
-    return syntax_error(text, *end, name,
-                        cause == json_tokener_continue ? "it ends too early" : json_tokener_error_desc(cause), err);
+    const char *words = cause == json_tokener_continue ? "it ends too early" : json_tokener_error_desc(cause);
+    return syntax_error(text, *end, name, name_slip(text, *end, length, words), err);
 }
 
 static bm_json *parse_between(const char *text, size_t start, size_t length, const char *filler, const char *name,

@@ -129,7 +129,7 @@ static void write_members(const bm_json *object, const bm_json_style *style, int
 static void write_value(const bm_json *json, const bm_json_style *style, int level, bm_text *out) {
     bool is_object = bm_json_type_of(json) == BM_JSON_OBJECT;
     if (!is_object && bm_json_type_of(json) != BM_JSON_ARRAY) {
-        write_scalar(json, style->ascii, out);
+        write_scalar(style->finite && !isfinite(bm_json_real(json, 0)) ? NULL : json, style->ascii, out);
         return;
     }
     bm_text_append(out, is_object ? "{" : "[");

@@ -1,6 +1,7 @@
 #include "base/pool.h"
 
 #include "base/memory.h"
+#include "base/thread.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -53,6 +54,7 @@ static void drain(bm_pool *pool, batch *work, int number) {
 static void *serve(void *argument) {
     const worker *self = argument;
     bm_pool *pool = self->pool;
+    bm_thread_make_plain();
     pthread_mutex_lock(&pool->lock);
     for (uint64_t seen = 0; !pool->closing;) {
         batch *work = pool->current;

@@ -7,12 +7,19 @@ static const char *const TYPE_NAMES[] = {
     [BM_JSON_REAL] = "a number",   [BM_JSON_STRING] = "a string",       [BM_JSON_ARRAY] = "a list",
     [BM_JSON_OBJECT] = "an object"};
 
+/* Other programs write 4 as 4.0, and 4.0 as 4. */
+static bool has_type(const bm_json *value, bm_json_type wanted) {
+    bm_json_type type = bm_json_type_of(value);
+    return type == wanted || (wanted == BM_JSON_REAL && type == BM_JSON_INTEGER) ||
+           (wanted == BM_JSON_INTEGER && bm_json_integer(value, INT64_MIN) != INT64_MIN);
+}
+
 static bool check_member(bm_json_member member, const bm_field *fields, const char *what, bm_error *err) {
     bm_suggestion suggestion = {.typed = member.key};
     bm_json_type type = bm_json_type_of(member.value);
     for (const bm_field *field = fields; field->key; field++) {
         if (bm_equal(field->key, member.key))
-            return type == field->type || (type == BM_JSON_INTEGER && field->type == BM_JSON_REAL) ||
+            return has_type(member.value, field->type) ||
                    bm_fail(err, BITMILL_ERROR_INPUT, "\"%s\" in %s is %s; expected %s", member.key, what,
                            TYPE_NAMES[type], TYPE_NAMES[field->type]);
         bm_suggestion_offer(&suggestion, field->key);
@@ -49,6 +56,9 @@ bool bm_json_check_version(const bm_json *object, const char *key, int64_t newes
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                        "\"%s\" is %" PRId64 ", and this release reads up to version %" PRId64 "; upgrade bitmill", key,
                        version, newest);
+    if (version < 1 && bm_json_has(object, key))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "\"%s\" must be the file's version: %" PRId64 ", without quotes", key,
+                       newest);
     return version >= 1 ||
            bm_fail(err, BITMILL_ERROR_INPUT, "expected the member \"%s\": %" PRId64 " at its top", key, newest);
 }

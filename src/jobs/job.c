@@ -2,13 +2,10 @@
 
 #include "base/sizes.h"
 #include "base/system.h"
+#include "base/thread.h"
 #include "kernels/kernels.h"
 
-#include <locale.h>
 #include <stdlib.h>
-#ifdef __APPLE__
-#include <xlocale.h>
-#endif
 
 #define STREAMING_MEMORY (512 * BM_MIB)
 
@@ -19,6 +16,7 @@ struct bitmill_job {
     bm_options options;
     bm_observer observer;
     bm_text result, summary, error;
+    bm_error refusal; /* of the first option that could not be set; its status is BITMILL_OK if there is none */
 };
 
 const char *bitmill_version(void) {
@@ -55,7 +53,12 @@ static bitmill_status conclude(bitmill_job *job, bool ok, const bm_error *err) {
 
 bitmill_status bitmill_job_set(bitmill_job *job, const char *option, const char *value) {
     bm_error err;
-    return conclude(job, bm_options_set(&job->options, option ? option : "", value, &err), &err);
+    bm_thread_state callers = bm_thread_make_plain();
+    bool ok = bm_options_set(&job->options, option ? option : "", value, &err);
+    bm_thread_restore(&callers);
+    if (!ok && job->refusal.status == BITMILL_OK)
+        job->refusal = err;
+    return conclude(job, ok, &err);
 }
 
 const char *bitmill_job_result(const bitmill_job *job) {
@@ -111,10 +114,14 @@ static bool check_arguments(const bm_call *call, bm_error *err) {
         return bm_fail(err, BITMILL_ERROR_USAGE, "%s needs a model", call->command->name);
     if (call->output ? !*call->output : call->command->needs_output)
         return bm_fail(err, BITMILL_ERROR_USAGE, "%s needs a path to write to: -o OUT", call->command->name);
-    return true;
+    /* As from --output=~/out, or from a program. A folder named ~ is a danger to whoever removes it. */
+    if (call->output && bm_starts_with(call->output, "~/"))
+        return bm_fail(err, BITMILL_ERROR_USAGE, "%s: " BM_TILDE_ADVICE, call->output);
+    return bm_options_check_for(call->options, call->command->name, err);
 }
 
 static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
+    static const bm_json_style STYLE = {.indent = 2, .broken_levels = 2, .ascii = true, .finite = true};
     double started = bm_seconds();
     bm_kernels kernels;
     bool ok = bm_json_check(call->result, err) && check_arguments(call, err) &&
@@ -125,8 +132,7 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
     bm_json_put_real(call->result, "seconds", bm_seconds() - started);
     bm_json_put_integer(call->result, "peak_memory", bm_peak_memory());
     bm_observer_collect(&job->observer, call->result);
-    if (!ok || !bm_json_write(call->result, (bm_json_style){.indent = 2, .broken_levels = 2, .ascii = true},
-                              &job->result, err))
+    if (!ok || !bm_json_write(call->result, STYLE, &job->result, err))
         return false;
     call->command->summarise(call->result, &job->summary);
     return bm_text_check(&job->summary, err);
@@ -134,8 +140,9 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
 
 bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const char *const *models, size_t model_count,
                           const char *output) {
-    /* Numbers in files and options have a decimal point whatever the embedding program's locale. */
-    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0), own = plain ? uselocale(plain) : (locale_t)0;
+    if (job->refusal.status != BITMILL_OK)
+        return conclude(job, false, &job->refusal);
+    bm_thread_state callers = bm_thread_make_plain();
     bm_call call = {.command = command,
                     .options = &job->options,
                     .machine = {.observer = &job->observer},
@@ -149,10 +156,7 @@ bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const cha
     bool ok = run_and_report(job, &call, &err);
     bm_json_free(call.result);
     atomic_store(&job->observer.cancelled, false);
-    if (plain) {
-        uselocale(own);
-        freelocale(plain);
-    }
+    bm_thread_restore(&callers);
     bitmill_status status = conclude(job, ok, &err);
     return status == BITMILL_OK && call.unsound ? BITMILL_UNSOUND : status;
 }

@@ -16,7 +16,21 @@ typedef struct option_row {
     bool (*check)(const char *value, bm_error *err); /* TEXT and LIST; may be NULL */
 } option_row;
 
+static bool is_scheme(const char *name) {
+    bm_scheme scheme;
+    bm_error ignored;
+    return bm_scheme_parse(name, &scheme, &ignored);
+}
+
+static bool is_format(const char *name) {
+    bm_error ignored;
+    return bm_format_find(name, &ignored) != NULL;
+}
+
 static bool check_format(const char *value, bm_error *err) {
+    if (!is_format(value) && is_scheme(value))
+        return bm_fail(err, BITMILL_ERROR_USAGE,
+                       "%s is a scheme, not a format; pass --scheme %s with a --runtime or a --format", value, value);
     return bm_format_find(value, err) != NULL;
 }
 
@@ -25,6 +39,8 @@ static bool check_runtime(const char *value, bm_error *err) {
 }
 
 static bool check_scheme(const char *value, bm_error *err) {
+    if (!is_scheme(value) && is_format(value))
+        return bm_fail(err, BITMILL_ERROR_USAGE, "%s is a format, not a scheme; pass --format %s", value, value);
     bm_scheme scheme;
     return bm_scheme_parse(value, &scheme, err);
 }
@@ -41,10 +57,10 @@ static bool check_assignment(const char *value, bm_error *err) {
 #define PLANNING "plan quantize"
 #define SHAPING PLANNING " convert"
 
-/* A WORD's placeholder lists its choices. */
+/* A WORD is held to the choices in its placeholder. */
 static const option_row OPTIONS[] = {
-    {{"format", "FORMAT", "mlx, autoround, gptq, awq, compressed-tensors, modelopt, int4-map, aligned or dense.",
-      SHAPING, 0},
+    {{"format", "mlx|autoround|gptq|awq|compressed-tensors|modelopt|int4-map|aligned|dense",
+      "The kind of checkpoint to write.", SHAPING, 0},
      TEXT,
      AT(format),
      .check = check_format},
@@ -52,7 +68,7 @@ static const option_row OPTIONS[] = {
      TEXT,
      AT(scheme),
      .check = check_scheme},
-    {{"bits", "B", "Bits a weight, in the format's own kind of scheme.", PLANNING, 0}, INTEGER, AT(bits), 2, 8},
+    {{"bits", "B", "Bits per weight, in the format's own kind of scheme.", PLANNING, 0}, INTEGER, AT(bits), 2, 8},
     {{"group-size", "G", "Weights that share a scale; -1 for a whole row.", PLANNING, 0},
      INTEGER,
      AT(group_size),
@@ -74,7 +90,9 @@ static const option_row OPTIONS[] = {
      AT(target_size),
      1,
      INT64_MAX},
-    {{"target-bpw", "X", "The same as bits a weight, counting every stored bit.", PLANNING, 0}, REAL, AT(target_bpw)},
+    {{"target-bpw", "X", "A target in bits per weight, scales and floats included.", PLANNING, 0},
+     REAL,
+     AT(target_bpw)},
     {{"allocator", "rules|measured|optiq", "How to spend the target (rules; measured with --text or --measurements).",
       PLANNING, 0},
      WORD,
@@ -86,12 +104,16 @@ static const option_row OPTIONS[] = {
     {{"candidates", "S,S,...", "The schemes, or widths in bits, that the allocator chooses from.", PLANNING, 0},
      TEXT,
      AT(candidates)},
-    {{"runtime", "RUNTIME", "Hold a plan or a checkpoint to what vllm, sglang, transformers or mlx loads.",
-      SHAPING " check", 0},
+    {{"runtime", "vllm|sglang|transformers|mlx",
+      "The runtime that must load it. For writing, it also implies a format.", SHAPING " check", 0},
      TEXT,
      AT(runtime),
      .check = check_runtime},
-    {{"tp", "N", "Hold it to being cut over this many GPUs.", SHAPING " check", 0}, INTEGER, AT(tp), 1, 4096},
+    {{"tp", "N", "It must load with tensor parallelism over this many GPUs.", SHAPING " check", 0},
+     INTEGER,
+     AT(tp),
+     1,
+     4096},
     {{"kv-cache", "fp8", "Declare an FP8 KV cache.", PLANNING, 0}, WORD, AT(kv_cache)},
     {{"dtype", "bf16|f16|f32", "Cast the model's floats, but for those that it keeps in F32 on purpose.", SHAPING, 0},
      WORD,
@@ -134,7 +156,8 @@ static const option_row OPTIONS[] = {
     {{"tokens", "N", "The most tokens to write (32).", "run", 0}, INTEGER, AT(tokens), 1, 1 << 20},
     {{"family", "FILE", "A description of a model family, added to those built in.", "", 1}, LIST, AT(families)},
     {{"threads", "N", "Threads to use (all cores).", "", 0}, INTEGER, AT(threads), 1, 1024},
-    {{"memory", "SIZE", "The cap on resident memory (512MiB; with a forward pass, half of what is available).", "", 0},
+    {{"memory", "SIZE",
+      "The most memory that bitmill itself may use (512MiB; with a forward pass, half of what is available).", "", 0},
      SIZE,
      AT(memory),
      1,
@@ -209,23 +232,57 @@ bool bm_options_set(bm_options *options, const char *name, const char *value, bm
     return bm_fail(err, BITMILL_ERROR_USAGE, "unknown option '%.100s'", name);
 }
 
+static size_t count_values(const bm_options *options, const option_row *row) {
+    const void *field = (const char *)options + row->offset;
+    switch (row->kind) {
+    case LIST:
+        return ((const bm_names *)field)->count;
+    case SWITCH:
+        return *(const bool *)field;
+    case REAL:
+        return *(const double *)field > 0;
+    case INTEGER:
+    case SIZE:
+        return *(const int64_t *)field != 0;
+    default:
+        return *(const char *const *)field != NULL;
+    }
+}
+
+static bool refuse_unread(const bitmill_option *option, const char *command, bm_error *err) {
+    bm_text readers = {0};
+    for (const char *at = option->commands; *at; at++)
+        bm_text_format(&readers, *at == ' ' ? ",%c" : "%c", *at);
+    bm_error_set(err, BITMILL_ERROR_USAGE, "%s does not take --%s; it is for %s", command, option->name,
+                 bm_text_string(&readers));
+    bm_text_free(&readers);
+    return false;
+}
+
+bool bm_options_check_for(const bm_options *options, const char *command, bm_error *err) {
+    for (const option_row *row = OPTIONS; row < OPTIONS + BM_COUNT(OPTIONS); row++)
+        if (count_values(options, row) && *row->shown.commands && !bm_has_word(row->shown.commands, command))
+            return refuse_unread(&row->shown, command, err);
+    return true;
+}
+
 bool bm_options_spell(const bm_options *options, size_t index, size_t nth, bm_text *value) {
     value_kind kind = OPTIONS[index].kind;
     const void *field = (const char *)options + OPTIONS[index].offset;
     bm_text_clear(value);
-    if (kind == LIST && nth < ((const bm_names *)field)->count)
-        bm_text_append(value, ((const bm_names *)field)->items[nth]);
-    else if (kind == LIST || nth)
+    if (nth >= count_values(options, &OPTIONS[index]))
         return false;
-    else if (kind == SWITCH && *(const bool *)field)
+    if (kind == LIST)
+        bm_text_append(value, ((const bm_names *)field)->items[nth]);
+    else if (kind == SWITCH)
         bm_text_append(value, "true");
-    else if ((kind == TEXT || kind == WORD) && *(const char *const *)field)
-        bm_text_append(value, *(const char *const *)field);
-    else if ((kind == INTEGER || kind == SIZE) && *(const int64_t *)field)
-        bm_text_format(value, "%lld", (long long)*(const int64_t *)field);
-    else if (kind == REAL && *(const double *)field > 0)
+    else if (kind == REAL)
         bm_text_format(value, "%.15g", *(const double *)field);
-    return value->length > 0;
+    else if (kind == INTEGER || kind == SIZE)
+        bm_text_format(value, "%lld", (long long)*(const int64_t *)field);
+    else
+        bm_text_append(value, *(const char *const *)field);
+    return true;
 }
 
 void bm_options_free(bm_options *options) {

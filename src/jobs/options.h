@@ -25,6 +25,9 @@ typedef struct bm_options {
 
 bool bm_options_set(bm_options *options, const char *name, const char *value, bm_error *err);
 
+/* Fails if an option was given that the command does not read. */
+bool bm_options_check_for(const bm_options *options, const char *command, bm_error *err);
+
 /* Sets `value` to the `nth` value, from 0, that the option at `index` was given, as bm_options_set takes it. False if
  * there is none. */
 bool bm_options_spell(const bm_options *options, size_t index, size_t nth, bm_text *value);

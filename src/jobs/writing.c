@@ -73,6 +73,7 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
     bm_destination *to = &writing->destination;
     *to = (bm_destination){.folder = call->output, .force = call->options->force};
     if (!bm_call_part(call, &to->part, &to->parts, err) || !bm_mill_check(plan, &call->machine, err) ||
+        !bm_store_note_left_behind(plan->source->store, call->machine.observer, err) ||
         !digest_job(call->options, plan, &to->job, err) || !(writing->output = bm_output_begin(plan, to, err)))
         return false;
     writing->milling = (bm_milling){.plan = plan, .machine = &call->machine, .part = to->part, .parts = to->parts};

@@ -18,7 +18,7 @@ bool bm_read_aligned(const bm_opening *opening, bm_error *err);
 bool bm_read_safetensors(const bm_opening *opening, const char *const *names, size_t count, bm_error *err);
 
 /* The last step for a model that was named on a hub. */
-bool bm_settle_hub_store(bm_store *store, const bm_store_options *options, bm_observer *observer, bm_error *err);
+bool bm_settle_hub_store(bm_store *store, const bm_store_options *options, bm_error *err);
 
 /* Abandons the fetches that are under way. */
 void bm_stop_streaming(bm_store *store);

@@ -20,23 +20,31 @@ static bool open_folder(bm_place *place, const char *folder, bm_error *err) {
     if (!folder || !bm_list_folder(&place->arena, folder, &place->names, err))
         return false;
     size_t kept = 0;
-    for (size_t i = 0; i < place->names.count; i++)
-        if (kind_within(folder, place->names.items[i]) != BM_PATH_FOLDER)
-            place->names.items[kept++] = place->names.items[i];
+    for (size_t i = 0; i < place->names.count; i++) {
+        const char *name = place->names.items[i];
+        if (kind_within(folder, name) != BM_PATH_FOLDER)
+            place->names.items[kept++] = name;
+        else if (!bm_names_add(&place->folders, name, err))
+            return false;
+    }
     place->names.count = kept;
     return true;
 }
 
+static bool add_listed(bm_place *place, const char *path, bm_error *err) {
+    if (!strchr(path, '/'))
+        return bm_names_add(&place->names, path, err);
+    if (place->folders.count && bm_path_within(path, place->folders.items[place->folders.count - 1]))
+        return true;
+    const char *folder = bm_arena_copy_prefix(&place->arena, path, strcspn(path, "/"), err);
+    return folder && (bm_names_has(&place->folders, folder) || bm_names_add(&place->folders, folder, err));
+}
+
 static bool list_repository(bm_place *place, bm_error *err) {
     const bm_repository *repository = place->repository;
-    for (size_t i = 0; i < repository->files.count; i++) {
-        if (strchr(repository->files.items[i].name, '/'))
-            continue;
-        const char **name = BM_PUSH(&place->names, err);
-        if (!name)
+    for (size_t i = 0; i < repository->files.count; i++)
+        if (!add_listed(place, repository->files.items[i].name, err))
             return false;
-        *name = repository->files.items[i].name;
-    }
     if (place->names.count)
         qsort(place->names.items, place->names.count, sizeof *place->names.items, bm_compare_strings);
     return true;
@@ -51,15 +59,21 @@ static bool open_hub(bm_place *place, const char *path, bm_observer *observer, b
     return repository->client ? list_repository(place, err) : open_folder(place, repository->snapshot, err);
 }
 
+static const char *advice_on_absent(const char *path) {
+    if (bm_starts_with(path, "~/"))
+        return "; " BM_TILDE_ADVICE;
+    return strchr(path, '/') && !strstr(path, "://") ? "" : "; a name on the hub is written owner/model";
+}
+
 bool bm_place_open(bm_place *place, const char *path, bm_observer *observer, bm_error *err) {
     *place = (bm_place){0};
     bm_path_kind kind = bm_path_kind_of(path);
     if (kind == BM_PATH_FOLDER)
         return open_folder(place, bm_arena_copy(&place->arena, path, err), err);
     if (kind == BM_PATH_ABSENT)
-        return bm_is_hub_name(path) ? open_hub(place, path, observer, err)
-                                    : bm_fail(err, BITMILL_ERROR_INPUT, "%s: no such folder or file%s", path,
-                                              strchr(path, '/') ? "" : "; a name on the hub is written owner/model");
+        return bm_is_hub_name(path)
+                   ? open_hub(place, path, observer, err)
+                   : bm_fail(err, BITMILL_ERROR_INPUT, "%s: no such folder or file%s", path, advice_on_absent(path));
     place->only = bm_arena_copy(&place->arena, bm_after_last(path, '/'), err);
     return place->only && open_folder(place, bm_path_parent(&place->arena, path, err), err);
 }
@@ -67,6 +81,7 @@ bool bm_place_open(bm_place *place, const char *path, bm_observer *observer, bm_
 void bm_place_close(bm_place *place) {
     bm_repository_close(place->repository);
     free(place->names.items);
+    free(place->folders.items);
     bm_arena_free(&place->arena);
     *place = (bm_place){0};
 }

@@ -11,6 +11,7 @@ typedef struct bm_place {
     const char *hub_name, *commit;    /* of such a model: "owner/model", and the one commit that is read */
     const char *only;                 /* the file's name, if one file was given in place of its folder */
     bm_names names;                   /* of the top-level entries but folders, sorted bytewise */
+    bm_names folders;                 /* of the top-level folders */
     bm_arena arena;
 } bm_place;
 

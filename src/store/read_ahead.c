@@ -1,6 +1,7 @@
 #include "store/read_ahead.h"
 
 #include "base/sizes.h"
+#include "base/thread.h"
 #include "store/hub/client.h"
 
 #include <stdlib.h>
@@ -142,6 +143,7 @@ static void fill(bm_read_ahead *ahead, slot *s, int64_t number, bool early) {
 
 static void *fetch_ahead(void *argument) {
     bm_read_ahead *ahead = argument;
+    bm_thread_make_plain();
     pthread_mutex_lock(&ahead->lock);
     while (!ahead->closing && !ahead->failed) {
         bool wanted =

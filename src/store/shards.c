@@ -66,11 +66,6 @@ static bool check_numbering(const bm_opening *opening, const char *like, const n
     return true;
 }
 
-static bool push_name(bm_names *names, const char *name, bm_error *err) {
-    const char **slot = BM_PUSH(names, err);
-    return slot && (*slot = name);
-}
-
 /* Frees the list. `chosen` tells whether making it went well. */
 static bool read_chosen(const bm_opening *opening, bool chosen, bm_names *names, bm_error *err) {
     bool ok = chosen && bm_read_safetensors(opening, names->items, names->count, err) && bm_opening_sort(opening, err);
@@ -93,7 +88,7 @@ static bool read_without_index(const bm_opening *opening, bm_error *err) {
             checked_tail = n.tail;
             ok = check_numbering(opening, name, &n, err);
         }
-        ok = ok && push_name(&names, name, err);
+        ok = ok && bm_names_add(&names, name, err);
     }
     return read_chosen(opening, ok, &names, err);
 }
@@ -109,16 +104,13 @@ static bool is_stale(const bm_index *index, const bm_place *place) {
 /* A checker also reads a shard of the same series that the index forgets, so that its tensors do not pass for lost. */
 static bool add_forgotten(const bm_place *place, bm_names *names, bm_error *err) {
     numbering series, n;
-    size_t indexed = names->count;
-    if (!indexed || !parse_numbering(names->items[0], &series))
+    if (!names->count || !parse_numbering(names->items[0], &series))
         return true;
     for (size_t i = 0; i < place->names.count; i++) {
         const char *name = place->names.items[i];
         bool wanted = parse_numbering(name, &n) && n.stem == series.stem && bm_equal(n.tail, series.tail) &&
-                      strncmp(name, names->items[0], (size_t)n.stem) == 0;
-        for (size_t j = 0; wanted && j < indexed; j++)
-            wanted = !bm_equal(name, names->items[j]);
-        if (wanted && !push_name(names, name, err))
+                      strncmp(name, names->items[0], (size_t)n.stem) == 0 && !bm_names_has(names, name);
+        if (wanted && !bm_names_add(names, name, err))
             return false;
     }
     return true;
@@ -136,7 +128,7 @@ static bool read_indexed(const bm_opening *opening, bm_index *index, bm_error *e
     for (size_t i = 0; ok && i < index->files.count; i++) {
         const char *name = index->files.items[i];
         if (bm_place_has(place, name))
-            ok = push_name(&names, name, err);
+            ok = bm_names_add(&names, name, err);
         else
             ok = bm_opening_flaw(opening, BM_FLAW_MISSING_FILE, name, err,
                                  "%s: the shard %.300s is missing, which should hold tensor %.512s; download it again",

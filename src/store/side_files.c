@@ -2,12 +2,15 @@
 #include "store/store.h"
 
 #include "base/sizes.h"
+#include "store/snapshot.h"
 
 #include <stdlib.h>
 
 /* Written afresh for each output. */
 static const char REWRITTEN[] = "config.json quantization_config.json quantize_config.json quant_config.json "
                                 "hf_quant_config.json per_linear_quant.json optiq_metadata.json";
+
+static const char UNMISSED_FOLDERS[] = "optiq __pycache__";
 
 static const char WEIGHT_EXTENSIONS[] = "safetensors gguf ggml h5 msgpack onnx onnx_data ot tflite mlmodel ckpt nemo "
                                         "keras pdparams llamafile";
@@ -44,18 +47,26 @@ static bool is_leftover(const char *name) {
     return strstr(name, ".safetensors.") || bm_ends_with(name, ".partial");
 }
 
+static bool may_travel(const char *name) {
+    return !bm_is_checkpoint_file(name) && !is_leftover(name);
+}
+
+static bool is_too_large(const char *name, int64_t size) {
+    return size > LARGEST_AMBIGUOUS && bm_has_word(AMBIGUOUS_EXTENSIONS, bm_after_last(name, '.'));
+}
+
+bool bm_is_side_file(const char *name, int64_t size) {
+    return may_travel(name) && !is_too_large(name, size);
+}
+
 static bool add(const bm_store *store, const char *name, bm_arena *arena, bm_names *names, bm_error *err) {
-    for (size_t i = 0; i < names->count; i++)
-        if (bm_equal(names->items[i], name))
-            return true;
+    if (bm_names_has(names, name))
+        return true;
     const char *extension = bm_after_last(name, '.');
     bm_input input = {0};
     bool ok = bm_input_open(&input, &store->place, name, err) &&
               (!bm_has_word(NEEDED_EXTENSIONS, extension) || bm_input_refuse_pointer(&input, err));
-    if (ok && (input.size <= LARGEST_AMBIGUOUS || !bm_has_word(AMBIGUOUS_EXTENSIONS, extension))) {
-        const char **slot = BM_PUSH(names, err);
-        ok = slot && (*slot = bm_arena_copy(arena, name, err));
-    }
+    ok = ok && (is_too_large(name, input.size) || bm_names_add(names, bm_arena_copy(arena, name, err), err));
     bm_input_close(&input);
     return ok;
 }
@@ -89,18 +100,53 @@ static bool add_mapped_code(const bm_store *store, const char *config, bm_arena 
     return ok;
 }
 
-bool bm_store_side_files(const bm_store *store, bm_arena *arena, bm_names *names, bm_error *err) {
+static bool list(const bm_store *store, bm_arena *arena, bm_names *names, bm_error *err) {
     const bm_place *place = &store->place;
     if (place->only && !store->config)
         return true;
     for (size_t i = 0; i < place->names.count; i++) {
         const char *name = place->names.items[i];
-        if (!bm_is_checkpoint_file(name) && !is_own_file(store, name) && !is_leftover(name) &&
-            !add(store, name, arena, names, err))
+        if (may_travel(name) && !is_own_file(store, name) && !add(store, name, arena, names, err))
             return false;
     }
     for (size_t i = 0; i < BM_COUNT(CODE_CONFIGS); i++)
         if (!add_mapped_code(store, CODE_CONFIGS[i], arena, names, err))
             return false;
     return true;
+}
+
+bool bm_store_side_files(const bm_store *store, bm_arena *arena, bm_names *names, bm_error *err) {
+    return bm_snapshot_require_side_files(store, err) && list(store, arena, names, err);
+}
+
+static bool is_missed_folder(const char *folder, const bm_names *side_files) {
+    for (size_t i = 0; i < side_files->count; i++)
+        if (bm_path_within(side_files->items[i], folder))
+            return false;
+    return *folder != '.' && !bm_has_word(UNMISSED_FOLDERS, folder);
+}
+
+bool bm_store_note_left_behind(const bm_store *store, bm_observer *observer, bm_error *err) {
+    const bm_place *place = &store->place;
+    if (place->only && !store->config)
+        return true;
+    bm_arena arena = {0};
+    bm_names side_files = {0};
+    bm_text left = {0};
+    bool ok = list(store, &arena, &side_files, err);
+    for (size_t i = 0; i < place->folders.count; i++)
+        if (is_missed_folder(place->folders.items[i], &side_files))
+            bm_text_format(&left, ", %s/", place->folders.items[i]);
+    for (size_t i = 0; i < place->names.count; i++) {
+        const char *name = place->names.items[i];
+        if (may_travel(name) && !is_own_file(store, name) && !bm_names_has(&side_files, name))
+            bm_text_format(&left, ", %s", name);
+    }
+    ok = ok && bm_text_check(&left, err);
+    if (ok && left.length)
+        bm_note(observer, "not copied, so copy them yourself if the model needs them: %s", left.data + strlen(", "));
+    bm_text_free(&left);
+    free(side_files.items);
+    bm_arena_free(&arena);
+    return ok;
 }

@@ -91,7 +91,7 @@ bm_store *bm_store_open_with(const char *path, bm_store_options options, bm_obse
         store->path && bm_place_open(&store->place, path, observer, err) && read_tensors(&opening, err) &&
         (store->tensors.count || options.tolerant || bm_fail(err, BITMILL_ERROR_INPUT, "%s: holds no tensors", path)) &&
         bm_store_load_json(store, "config.json", &store->config, err) &&
-        (!store->place.repository || bm_settle_hub_store(store, &options, observer, err));
+        (!store->place.repository || bm_settle_hub_store(store, &options, err));
     if (!ok) {
         bm_store_close(store);
         return NULL;

@@ -104,5 +104,11 @@ bool bm_store_load_json(const bm_store *store, const char *name, bm_json **json,
  * file has none unless a config.json lies beside it. */
 bool bm_store_side_files(const bm_store *store, bm_arena *arena, bm_names *names, bm_error *err);
 
+/* Notes what is not among them, and might be missed: subfolders, and large files that may or may not be weights. */
+bool bm_store_note_left_behind(const bm_store *store, bm_observer *observer, bm_error *err);
+
+/* Whether a top-level file of this name and size would be among them. */
+bool bm_is_side_file(const char *name, int64_t size);
+
 /* Whether a top-level file is, by its name, weights in any format, an index, config.json or a quantization manifest. */
 bool bm_is_checkpoint_file(const char *name);

@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "store/download.h"
 #include "store/hub/repository.h"
+#include "store/snapshot.h"
 
 #include <stdlib.h>
 
@@ -57,13 +58,8 @@ static bool list_downloads(const bm_store *store, bm_arena *arena, bm_names *nam
     bool ok = bm_store_side_files(store, arena, names, err);
     for (size_t i = 0; ok && i < top->count + store->files.count; i++) {
         const char *name = i < top->count ? top->items[i] : store->files.items[i - top->count].name;
-        bool listed = false;
-        for (size_t k = 0; k < names->count; k++)
-            listed |= bm_equal(names->items[k], name);
-        if (i >= top->count || (!listed && bm_ends_with(name, ".json"))) {
-            const char **slot = BM_PUSH(names, err);
-            ok = slot && (*slot = name);
-        }
+        if (i >= top->count || (!bm_names_has(names, name) && bm_ends_with(name, ".json")))
+            ok = bm_names_add(names, name, err);
     }
     return ok;
 }
@@ -73,6 +69,8 @@ static bool download(bm_store *store, int64_t cap, bm_error *err) {
     bm_names names = {0};
     bool ok = list_downloads(store, &arena, &names, err) &&
               bm_download(&store->place, &names, cap ? bm_min(cap / 4, DOWNLOAD_MEMORY) : DOWNLOAD_MEMORY, err);
+    if (ok)
+        bm_snapshot_record(&store->place, &names);
     for (size_t i = 0; ok && i < store->files.count; i++) {
         bm_input cached, *file = &store->files.items[i];
         ok = bm_input_open(&cached, &store->place, file->name, err);
@@ -86,29 +84,10 @@ static bool download(bm_store *store, int64_t cap, bm_error *err) {
     return ok;
 }
 
-/* Offline, the snapshot holds only what was once asked for. huggingface_hub keeps the whole list beside it. */
-static void warn_of_absent_files(const bm_store *store, bm_observer *observer) {
-    const bm_repository *repository = store->place.repository;
-    bm_arena arena = {0};
-    bm_error ignored;
-    const char *path = bm_arena_format(&arena, &ignored, "%s/trees/%s.json", repository->entry, repository->commit);
-    bm_json *tree = path ? bm_json_load(path, &ignored) : NULL;
-    bm_tally absent = {0};
-    for (bm_json_member m = bm_json_first(bm_json_get(tree, "files")); m.key; m = bm_json_next(m))
-        if (*m.key != '.' && !strchr(m.key, '/') && !bm_store_has_file(store, m.key) &&
-            (!bm_is_checkpoint_file(m.key) || bm_ends_with(m.key, "config.json")))
-            bm_tally_add(&absent, m.key);
-    if (absent.count)
-        bm_warn(observer, "%s: the cache lacks %s of the model's files, so the job goes without", repository->name,
-                bm_tally_show(&absent).text);
-    bm_json_free(tree);
-    bm_arena_free(&arena);
-}
-
-bool bm_settle_hub_store(bm_store *store, const bm_store_options *options, bm_observer *observer, bm_error *err) {
+bool bm_settle_hub_store(bm_store *store, const bm_store_options *options, bm_error *err) {
     bm_client *client = store->place.repository->client;
     if (!client) {
-        warn_of_absent_files(store, observer);
+        bm_snapshot_warn(store);
         return true;
     }
     if (options->download && !download(store, options->memory, err))

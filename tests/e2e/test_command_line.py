@@ -74,6 +74,9 @@ def test_every_example_is_a_sound_command_line(tmp_path: Path) -> None:
         ("quantize m --format mlx", "quantize needs an output: -o OUT"),
         ("inspect", "inspect needs a model"),
         ("inspect m --bits 4", "inspect does not take --bits; it is for plan, quantize"),
+        ("plan m --format nvfp4", "pass --scheme nvfp4"),
+        ("plan m --scheme awq", "pass --format awq"),
+        ("quantize m --format mlx --output=~/out", "only a shell turns ~"),
         ("inspect m -o x", "inspect does not take --output"),
     ],
 )
@@ -125,6 +128,9 @@ def test_completions_and_the_manual_follow_the_tables() -> None:
     assert complete("qu") == {"quantize"}
     assert complete("plan", "m", "--dtype", "") == complete("plan", "m", "--dtype", "=") >= {"bf16", "f16"}
     assert complete("plan", "m", "--recipe", "") == set()
+    for option in ("--format", "--runtime"):
+        known = re.findall(r"choose from (.*)", refusal("plan", "m", option, "?????????", status=2))[0]
+        assert complete("plan", "m", option, "") == set(known.split(", "))
     share = BITMILL.parent / "share"
     manual = (share / "man/man1/bitmill.1").read_text().replace("\\&", "").replace("\\-", "-")
     zsh = (share / "zsh/site-functions/_bitmill").read_text()

@@ -1,5 +1,6 @@
 """Commands on a model that is named on a hub."""
 
+import json
 import re
 import signal
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support.command import BITMILL, bitmill, bitmill_json, quantize, refusal
+from support.command import BITMILL, bitmill, bitmill_json, execute, quantize, refusal, tool
 from support.folders import contents, contents_but_card, looks_whole
 from support.forward import save_ids
 from support.hub import NAME, Answer, Hub, serving
@@ -132,14 +133,64 @@ def test_waiting_for_the_hub_can_be_interrupted(hub: Hub, tmp_path: Path, answer
     assert not looks_whole(tmp_path / "out")
 
 
-def test_offline_an_incomplete_snapshot_is_pointed_out(hub: Hub, tmp_path: Path) -> None:
+def cache(hub: Hub, listed: dict[str, int] | None) -> str:
+    """The name of a model that is in the cache, beside huggingface_hub's list of its files and their sizes."""
     entry, commit = hub.home / "hub/models--owner--model", "a" * 40
     make_model("llama").save(entry / "snapshots" / commit)
-    (entry / "trees").mkdir()
-    (entry / f"trees/{commit}.json").write_text('{"files": {"config.json": {}, "tokenizer.json": {}, "m.gguf": {}}}')
-    result = bitmill_json("inspect", f"{NAME}@{commit}", env=hub.environment(HF_HUB_OFFLINE=1))
-    assert any("lacks tokenizer.json of" in warning for warning in result["warnings"])
+    if listed is not None:
+        (entry / "trees").mkdir()
+        files = {name: {"size": size} for name, size in ({"config.json": 1} | listed).items()}
+        (entry / f"trees/{commit}.json").write_text(json.dumps({"format_version": 1, "files": files}))
+    return f"{NAME}@{commit}"
+
+
+NO_SIDE_FILES = {"m.gguf": 1, "onnx/config.json": 1, ".gitattributes": 1, "state.pt": 1 << 30}
+
+
+@pytest.mark.parametrize(
+    ("listed", "said"),
+    [
+        ({"tokenizer.json": 1, "LICENSE": 1, "code/net.py": 1} | NO_SIDE_FILES, "tokenizer.json, LICENSE, code/net.py"),
+        (None, "does not say whether it holds all"),
+    ],
+)
+def test_side_files_that_the_cache_may_lack(hub: Hub, tmp_path: Path, listed: dict[str, int] | None, said: str) -> None:
+    name = cache(hub, listed)
+    line = ("quantize", name, "--format", "mlx", "-o", tmp_path / "out")
+    hub.fault = lambda _request, _answer: Answer(0)
+    cut_off = hub.environment(BITMILL_HUB_RETRIES=0)
+    bitmill("inspect", name, env=cut_off)
+    message = refusal(*line, env=cut_off).splitlines()[-1]
+    assert said in message and "HF_HUB_OFFLINE=1" in message
+    assert not (tmp_path / "out").exists()
+    hub.requests.clear()
+    (warning,) = bitmill_json(*line, env=hub.environment(HF_HUB_OFFLINE=1))["warnings"]
+    assert said in warning and not any(other in warning for other in NO_SIDE_FILES)
     assert not hub.requests
+
+
+@pytest.mark.parametrize("downloader", ["huggingface_hub", "bitmill"])
+def test_a_whole_cache_stands_in_for_the_hub(hub: Hub, tmp_path: Path, downloader: str) -> None:
+    name = cache(hub, NO_SIDE_FILES) if downloader == "huggingface_hub" else NAME
+    if downloader == "bitmill":
+        publish(hub, "llama", shards=1)
+        execute(tool("store_tool"), NAME, tmp_path / "tensors", "download", env=hub.environment())
+    hub.fault = lambda _request, _answer: Answer(0)
+    line = ("quantize", name, "--format", "mlx", "-o", tmp_path / "out")
+    (warning,) = bitmill_json(*line, env=hub.environment(BITMILL_HUB_RETRIES=0))["warnings"]
+    assert "from the cache" in warning
+
+
+@pytest.mark.parametrize("where", ["hub", "folder"])
+def test_what_is_not_copied_is_named(hub: Hub, tmp_path: Path, where: str) -> None:
+    folder = publish(hub, "llama", shards=1)
+    for name in ("templates/a.jinja", "templates/b.jinja", ".git/HEAD"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("x")
+    (folder / "voices.pt").write_bytes(bytes(17 << 20))
+    hub.publish(folder)
+    line = ("quantize", NAME if where == "hub" else folder, "--format", "mlx", "-o", tmp_path / "out")
+    assert any(note.endswith(": templates/, voices.pt") for note in bitmill_json(*line, env=hub.environment())["notes"])
 
 
 @pytest.mark.unsanitized

@@ -58,7 +58,7 @@ def test_the_example_builds_with_pkg_config(
     prefix: Path, model: Path, expected: dict[str, str], tmp_path: Path
 ) -> None:
     folder = next(prefix.glob("lib*/pkgconfig"))
-    environment = os.environ | {"PKG_CONFIG_PATH": f"{folder}:{os.getenv('PKG_CONFIG_PATH', '')}"}
+    environment = os.environ | {"PKG_CONFIG_LIBDIR": str(folder), "PKG_CONFIG_PATH": ""}  # no other .pc file is there
     flags = execute("pkg-config", "--cflags", "--libs", "bitmill", env=environment).stdout.split()
     execute("cc", ROOT / "examples/quantize.c", *flags, f"-Wl,-rpath,{folder.parent}", "-o", tmp_path / "example")
     execute(tmp_path / "example", model, tmp_path / "out")
@@ -67,7 +67,7 @@ def test_the_example_builds_with_pkg_config(
 
 def test_the_example_builds_with_cmake(prefix: Path, model: Path, expected: dict[str, str], tmp_path: Path) -> None:
     execute("cmake", "-S", prefix / "share/doc/bitmill/examples", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
-    execute("cmake", "--build", tmp_path)
+    execute("cmake", "--build", tmp_path, "--target", "quantize", "quantize_static")
     for program in ("quantize", "quantize_static"):
         execute(tmp_path / program, model, tmp_path / f"by-{program}")
         assert contents(tmp_path / f"by-{program}") == expected

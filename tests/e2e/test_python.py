@@ -1,6 +1,11 @@
 """The Python module, over the shared library of the build under test."""
 
+import ctypes.util
 import importlib
+import locale
+import platform
+import shlex
+import shutil
 import signal
 import sys
 import threading
@@ -10,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from support.command import BITMILL, bitmill_json, quantize
+from support.command import BITMILL, bitmill_json, execute, quantize
 from support.folders import contents, looks_whole
 from support.forward import save_ids
 from support.hub import NAME, Answer, Hub, serving
@@ -85,6 +90,8 @@ def test_failures_are_exceptions_of_their_kind(model: Path, tmp_path: Path) -> N
         bitmill.plan(model, fromat="mlx")
     with pytest.raises(bitmill.UsageError, match="inspect does not take"):
         bitmill.inspect(model, bits=4)
+    with pytest.raises(bitmill.UsageError, match="prompt takes one value"):
+        bitmill.run(model, prompt=["one", "two"])
     with pytest.raises(bitmill.UsageError, match="zero byte"):
         bitmill.inspect(f"{model}\0other")
     with pytest.raises(bitmill.InputError, match="no such folder"):
@@ -94,6 +101,66 @@ def test_failures_are_exceptions_of_their_kind(model: Path, tmp_path: Path) -> N
         bitmill.inspect(tmp_path)
     with pytest.raises(MemoryError, match="--memory"):
         bitmill.quantize(model, tmp_path / "out", format="mlx", memory="1MiB")
+
+
+def test_a_refused_option_is_never_passed_over(model: Path, tmp_path: Path) -> None:
+    """As by a C program that checks only the command's status."""
+    library = importlib.import_module("bitmill._library").library
+    job = library.bitmill_job_new()
+    statuses = [library.bitmill_job_set(job, *pair) for pair in ((b"bits", b"9"), (b"format", b"mlx"))]
+    statuses += [library.bitmill_quantize(job, bytes(model), bytes(tmp_path / "out"))]
+    message = library.bitmill_job_error(job)
+    library.bitmill_job_free(job)
+    assert statuses == [1, 0, 1]
+    assert b"--bits" in message
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def decimal_comma(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """Few Linux machines have such a locale, so one is compiled, with numbers alone."""
+    name = "de_DE.UTF-8"
+    if shutil.which("localedef") and sys.platform == "linux":
+        name = "comma"
+        characters = "".join(f"<U{code:04X}> \\x{code:02x}\n" for code in range(128))
+        (tmp_path / "map").write_text(f"<code_set_name> ASCII\nCHARMAP\n{characters}END CHARMAP\n")
+        (tmp_path / "rules").write_text(
+            'LC_NUMERIC\ndecimal_point ","\nthousands_sep "."\ngrouping 3\nEND LC_NUMERIC\n'
+        )
+        execute("localedef", "-c", "-f", tmp_path / "map", "-i", tmp_path / "rules", tmp_path / name, status=None)
+        monkeypatch.setenv("LOCPATH", str(tmp_path))
+    before = locale.setlocale(locale.LC_NUMERIC)
+    try:
+        locale.setlocale(locale.LC_NUMERIC, name)
+    except locale.Error:
+        pytest.skip("this system has no locale with a decimal comma")
+    yield
+    locale.setlocale(locale.LC_NUMERIC, before)
+
+
+@pytest.mark.usefixtures("decimal_comma")
+def test_the_programs_locale_and_spaces_in_paths_change_nothing(model: Path, tmp_path: Path) -> None:
+    source = shutil.copytree(model, tmp_path / "my modèle (copy 2)")
+    outputs = [tmp_path / maker / "out put" for maker in ("by module", "by command")]
+    result = bitmill.quantize(source, outputs[0], format="mlx", target_bpw=4.5, candidates=[3, 4, 8], threads=2)
+    options = ("--format", "mlx", "--target-bpw", "4.5", "--candidates", "3,4,8")
+    assert contents(outputs[0]) == contents(quantize(source, outputs[1], *options))
+    assert f"{result['bits_per_weight']:.3f} bits per weight" in result.summary
+    assert str(outputs[0]) in shlex.split(result["load_command"])
+    assert locale.str(4.5) == "4,5"
+
+
+def test_the_programs_floating_point_modes_change_nothing(model: Path, tmp_path: Path) -> None:
+    expected = contents(quantize(model, tmp_path / "command", "--format", "mlx"))
+    maths = ctypes.CDLL(ctypes.util.find_library("m"))
+    upward = 0x800 if platform.machine() == "x86_64" else 0x400000
+    assert maths.fesetround(upward) == 0
+    try:
+        bitmill.quantize(model, tmp_path / "module", format="mlx", threads=2)
+        assert maths.fegetround() == upward
+    finally:
+        maths.fesetround(0)
+    assert contents(tmp_path / "module") == expected
 
 
 def test_warnings_are_not_lost_without_a_callback(tmp_path: Path) -> None:

@@ -38,7 +38,7 @@ static void faults_are_named_and_placed(void **state) {
     static const struct {
         const char *text, *message;
     } CASES[] = {
-        {"", "ends too early"},
+        {"", "it is empty"},
         {"{\"a\": [1, 2", "ends too early"},
         {"{\n \"é\": tru }", "line 2, column 10"},
         {"{\"a\": 1,}", "not valid JSON"},
