@@ -19,6 +19,8 @@ static void print_text(FILE *out, const char *text) {
     for (; *text; text++) {
         if (*text == '-')
             fputs("\\-", out);
+        else if (*text == '|')
+            fputs("|\\:", out); /* a list of choices may break here */
         else if (*text == '\\')
             fputs("\\e", out);
         else if (*text == '\'' || *text == '`')

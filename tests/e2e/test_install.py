@@ -66,7 +66,9 @@ def test_the_example_builds_with_pkg_config(
 
 
 def test_the_example_builds_with_cmake(prefix: Path, model: Path, expected: dict[str, str], tmp_path: Path) -> None:
-    execute("cmake", "-S", prefix / "share/doc/bitmill/examples", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    libraries = next(prefix.glob("lib*"))
+    (tmp_path / libraries.name).symlink_to(libraries)  # as /lib leads to /usr/lib
+    execute("cmake", "-S", prefix / "share/doc/bitmill/examples", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={tmp_path}")
     execute("cmake", "--build", tmp_path, "--target", "quantize", "quantize_static")
     for program in ("quantize", "quantize_static"):
         execute(tmp_path / program, model, tmp_path / f"by-{program}")
@@ -81,6 +83,7 @@ def test_the_deb(model: Path, expected: dict[str, str], tmp_path: Path) -> None:
     needs = execute("dpkg-deb", "--field", package, "Depends").stdout
     assert all(name in needs for name in ("libjson-c", "libcurl4", "libopenblas0"))
     execute("dpkg-deb", "--extract", package, tmp_path / "root")
+    assert (tmp_path / "root/usr/share/zsh/vendor-completions/_bitmill").exists()
     assert made_by(tmp_path / "root/usr/bin/bitmill", model, tmp_path) == expected
 
 
