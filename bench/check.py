@@ -9,7 +9,6 @@ Exits with 1 if a case misses its target. Needs nothing but Python.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -19,7 +18,8 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from quantize import ROOT, SHARED, make_slice, processor, timed
+import timing
+from timing import Ratio, alternate, print_heading, print_row, timed, verdict
 
 TARGET = 1.5
 # What to write, and the formats that hold it exactly. `check` reads every byte of a checkpoint in FP8 or in floats, and
@@ -43,7 +43,7 @@ def seconds_to_check(checkpoint: Path, options: argparse.Namespace) -> float:
 
 def seconds_to_convert(checkpoint: Path, target: str, options: argparse.Namespace) -> float:
     settings = ["--format", target, "--threads", str(options.threads), "--json"]
-    run = timed([str(options.bitmill), "convert", str(checkpoint), *settings, "-o"], options.scratch)
+    run = timed([options.bitmill, "convert", checkpoint, *settings, "-o"], options.scratch)
     if not json.loads(run.printed)["exact"]:
         sys.exit(f"the conversion to {target} was not exact")
     return run.seconds
@@ -51,13 +51,10 @@ def seconds_to_convert(checkpoint: Path, target: str, options: argparse.Namespac
 
 def compare(label: str, checkpoint: Path, ours: Callable[[], float], options: argparse.Namespace) -> bool:
     """Prints a row, and returns whether the target is met."""
-    pairs = [(timed(["cp", "-RL", str(checkpoint)], options.scratch).seconds, ours()) for _ in range(options.runs)]
-    ratios = [ours / theirs for theirs, ours in pairs]
-    times = " | ".join(f"{median(column):.2f}" for column in zip(*pairs, strict=True))
-    verdict = "met" if median(ratios) <= TARGET else "MISSED"
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    print(f"| {label} | {times} | **{median(ratios):.2f}** ({spread}) | {TARGET} {verdict} |", flush=True)
-    return median(ratios) <= TARGET
+    copying, own = alternate(options.runs, lambda: timed(["cp", "-RL", checkpoint], options.scratch).seconds, ours)
+    ratio = Ratio(own, copying)
+    print_row(label, f"{median(copying):.2f}", f"{median(own):.2f}", ratio, verdict(TARGET, ratio.typical <= TARGET))
+    return ratio.typical <= TARGET
 
 
 def measure(job: str, source: Path, options: argparse.Namespace) -> bool:
@@ -73,20 +70,13 @@ def measure(job: str, source: Path, options: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "bitmill/slices")
-    memory = Path("/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir())
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", type=Path, nargs="?")
-    parser.add_argument("--runs", type=int, default=5, help="pairs of runs (%(default)s)")
-    parser.add_argument("--threads", type=int, default=2, help="(%(default)s)")
-    parser.add_argument("--bitmill", type=Path, default=os.getenv("BITMILL", ROOT / "build/bitmill"))
-    parser.add_argument("--scratch", type=Path, default=memory, help="where checkpoints go (%(default)s)")
+    parser = timing.new_parser(__doc__)
+    timing.add_run_options(parser)
+    parser.add_argument("model", type=timing.whole_path, nargs="?")
     options = parser.parse_args()
-    if not options.model and not SHARED.is_dir():
-        parser.error("the standard model is skipped, because ../shared is absent; name a model's folder")
-    source = options.model or make_slice("trinity-large", cache)
-    print(f"{processor()}, {options.threads} threads, {options.runs} pairs of runs, {source.name}\n")
-    print("| Checkpoint | Job | cp, s | bitmill, s | Time over cp | Target |\n" + "|---" * 6 + "|")
+    source = options.model or timing.make_slice("trinity-large")
+    print(f"{timing.processor()}, {options.threads} threads, {options.runs} pairs of runs, {source.name}")
+    print_heading("Checkpoint", "Job", "cp, s", "bitmill, s", "Time over cp", "Target")
     missed = [job for job in JOBS if not measure(job, source, options)]
     return 1 if missed else 0
 

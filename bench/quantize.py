@@ -76,7 +76,7 @@ def floor_seconds(source: Path, written_bytes: int, options: argparse.Namespace)
 
 def quantize(case: Case, source: Path, options: argparse.Namespace) -> Run:
     settings = [*shlex.split(case.job), "--threads", options.threads, "--json", "--quiet"]
-    return timed([options.bitmill.resolve(), "quantize", source, *settings, "-o"], options.scratch)
+    return timed([options.bitmill, "quantize", source, *settings, "-o"], options.scratch)
 
 
 def peak_of(run: Run) -> int:
@@ -120,13 +120,13 @@ def list_work(options: argparse.Namespace) -> list[tuple[Case, Path]]:
         return [(case, timing.make_slice(case.model)) for case in STANDARD]
     peers = {case.job: case.peers for case in reversed(STANDARD)}
     jobs = options.job or dict.fromkeys(case.job for case in STANDARD)
-    return [(Case("", job, None, peers.get(job, ())), options.model.resolve()) for job in jobs]
+    return [(Case("", job, None, peers.get(job, ())), options.model) for job in jobs]
 
 
 def main() -> int:
     parser = timing.new_parser(__doc__)
     timing.add_run_options(parser)
-    parser.add_argument("model", type=Path, nargs="?")
+    parser.add_argument("model", type=timing.whole_path, nargs="?")
     parser.add_argument("--job", action="append", help="bitmill's options, in quotes; repeatable")
     parser.add_argument("--peers", action="store_true", help="time the peers too, which takes minutes")
     parser.add_argument("--peer-runs", type=int, default=1, help="(%(default)s)")

@@ -36,16 +36,21 @@ class Run:
     printed: str
 
 
+def whole_path(path: str) -> Path:
+    """Timed commands run in another folder."""
+    return Path(path).absolute()
+
+
 def new_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--threads", type=int, default=2, help="(%(default)s)")
-    parser.add_argument("--bitmill", type=Path, default=os.getenv("BITMILL", ROOT / "build/bitmill"))
+    parser.add_argument("--bitmill", type=whole_path, default=os.getenv("BITMILL", f"{ROOT}/build/bitmill"))
     return parser
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runs", type=int, default=5, help="rounds of alternating runs (%(default)s)")
-    parser.add_argument("--scratch", type=Path, default=MEMORY, help="where output goes (%(default)s)")
+    parser.add_argument("--scratch", type=whole_path, default=MEMORY, help="where output goes (%(default)s)")
 
 
 def add_clock_option(parser: argparse.ArgumentParser) -> None:
