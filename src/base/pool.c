@@ -1,6 +1,7 @@
 #include "base/pool.h"
 
 #include "base/memory.h"
+#include "base/sizes.h"
 #include "base/thread.h"
 
 #include <pthread.h>
@@ -139,4 +140,25 @@ bool bm_pool_run_on(bm_pool *pool, int workers, int64_t count, bm_task *task, vo
 
 bool bm_pool_run(bm_pool *pool, int64_t count, bm_task *task, void *context, bm_error *err) {
     return bm_pool_run_on(pool, pool->size, count, task, context, err);
+}
+
+typedef struct {
+    bm_chore *chore;
+    void *context;
+    int64_t count, size;
+} sharing;
+
+static bool do_share(void *context, int64_t index, int number, bm_error *err) {
+    (void)number, (void)err;
+    const sharing *work = context;
+    work->chore(work->context, index * work->size, bm_min(work->count, (index + 1) * work->size));
+    return true;
+}
+
+void bm_pool_share(bm_pool *pool, int64_t count, int64_t size, bm_chore *chore, void *context) {
+    bm_error never;
+    if (pool && count > size)
+        bm_pool_run(pool, bm_ceil_div(count, size), do_share, &(sharing){chore, context, count, size}, &never);
+    else if (count > 0)
+        chore(context, 0, count);
 }

@@ -19,3 +19,9 @@ bool bm_pool_run(bm_pool *pool, int64_t count, bm_task *task, void *context, bm_
 
 /* The same on workers 0 to `workers` - 1 only, when memory does not stretch to all. */
 bool bm_pool_run_on(bm_pool *pool, int workers, int64_t count, bm_task *task, void *context, bm_error *err);
+
+/* Work that cannot fail, on items `first` to `end` - 1. */
+typedef void bm_chore(void *context, int64_t first, int64_t end);
+
+/* Shares `count` items out, `size` at a time. With no pool, the caller does them all. */
+void bm_pool_share(bm_pool *pool, int64_t count, int64_t size, bm_chore *chore, void *context);

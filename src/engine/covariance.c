@@ -87,7 +87,7 @@ static bool sum_up(summing *s, const bm_tape *in, bm_error *err) {
               bm_sweep_run(&(bm_sweep){.tapes = {&in[0], &in[1]}}, add_stretch, s, err);
     bm_give(in->space, memory);
     if (ok)
-        bm_mirror_lower(bm_view_of(m->hessian, m->cols, m->cols));
+        bm_mirror_lower(s->pool, bm_view_of(m->hessian, m->cols, m->cols));
     return ok;
 }
 
@@ -126,17 +126,9 @@ void bm_covariance_borrow(bm_covariance *covariance, const bm_covariance *other,
     bm_accumulate(covariance->cross, other->cross, factor, covariance->cols * covariance->cols);
 }
 
-static bool add_squares(void *context, int64_t first, const bm_view *views, bm_error *err) {
-    (void)first, (void)err;
-    for (int64_t r = 0; r < views[0].rows; r++)
-        bm_accumulate_squares(context, bm_view_at(views[0], r, 0), views[0].cols);
-    return true;
-}
-
 bool bm_covariance_borrow_squares(bm_covariance *covariance, const bm_tape *in, double tokens, bm_error *err) {
     float *squares = NULL;
-    bool ok = take_zeros(in->space, in->width, &squares, err) &&
-              bm_sweep_run(&(bm_sweep){.tapes = {in}}, add_squares, squares, err);
+    bool ok = take_zeros(in->space, in->width, &squares, err) && bm_tape_add_squares(in, squares, err);
     for (int64_t c = 0; ok && in->rows && c < in->width; c++)
         covariance->hessian[c * in->width + c] +=
             (float)(weight_of(covariance, tokens) / (double)in->rows) * squares[c];

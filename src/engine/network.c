@@ -8,10 +8,6 @@ static const char *type_of(const bm_source *source) {
     return bm_json_get_string(source->text_config, "model_type");
 }
 
-bool bm_network_supported(const bm_source *source) {
-    return bm_architecture_for(type_of(source)) != NULL;
-}
-
 static void refuse_type(const bm_source *source, bm_error *err) {
     bm_text known = {0};
     bm_architecture_list(&known);

@@ -103,9 +103,6 @@ typedef struct bm_network {
     bm_arena arena;
 } bm_network;
 
-/* Whether bitmill has a forward pass for the model's type. */
-bool bm_network_supported(const bm_source *source);
-
 /* Borrows the source. Fails if a tensor is missing or misshapen, or if a layer holds one that the pass would ignore. */
 bm_network *bm_network_build(const bm_source *source, bm_error *err);
 void bm_network_free(bm_network *network);

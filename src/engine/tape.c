@@ -151,6 +151,17 @@ bool bm_tape_peak(const bm_tape *tape, float *peak, bm_error *err) {
     return bm_sweep_run(&(bm_sweep){.tapes = {tape}}, raise_peak, peak, err);
 }
 
+static bool add_squares(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    (void)first, (void)err;
+    for (int64_t row = 0; row < views[0].rows; row++)
+        bm_accumulate_squares(context, bm_view_at(views[0], row, 0), views[0].cols);
+    return true;
+}
+
+bool bm_tape_add_squares(const bm_tape *tape, float *squares, bm_error *err) {
+    return bm_sweep_run(&(bm_sweep){.tapes = {tape}}, add_squares, squares, err);
+}
+
 /* ---- Copies ---- */
 
 typedef struct {

@@ -33,6 +33,9 @@ bool bm_tape_tail(bm_tape *tail, const bm_tape *tape, int64_t count, bm_error *e
 /* Opens `picked` with the listed rows of `tape`. */
 bool bm_tape_gather(bm_tape *picked, const bm_tape *tape, const int32_t *rows, int64_t count, bm_error *err);
 
+/* Adds to `squares`, [width], the sums of squares down its columns. */
+bool bm_tape_add_squares(const bm_tape *tape, float *squares, bm_error *err);
+
 /* Raises `peak` to the tape's largest magnitude. */
 bool bm_tape_peak(const bm_tape *tape, float *peak, bm_error *err);
 

@@ -65,13 +65,6 @@ static bool disturb_view(void *context, int64_t first, const bm_view *views, bm_
     return bm_pool_run(work->run->trial->machine->pool, bm_ceil_div(views[0].rows, TILE_ROWS), disturb_tile, work, err);
 }
 
-static bool add_squares(void *context, int64_t first, const bm_view *views, bm_error *err) {
-    (void)first, (void)err;
-    for (int64_t token = 0; token < views[0].rows; token++)
-        bm_accumulate_squares(context, bm_view_at(views[0], token, 0), views[0].cols);
-    return true;
-}
-
 static bool disturb(running *run, int bits, const bm_operand *matrix, const bm_tape *inputs, float *values,
                     bm_error *err) {
     if (!bits || !inputs->rows)
@@ -79,7 +72,7 @@ static bool disturb(running *run, int bits, const bm_operand *matrix, const bm_t
     disturbance work = {run, grid_of(bits), run->trial->weighted ? run->importance : NULL, {0}};
     bm_view view = bm_view_of(values, matrix->rows, matrix->cols);
     memset(run->importance, 0, (size_t)matrix->cols * sizeof(float));
-    return (!work.importance || bm_sweep_run(&(bm_sweep){.tapes = {inputs}}, add_squares, run->importance, err)) &&
+    return (!work.importance || bm_tape_add_squares(inputs, run->importance, err)) &&
            disturb_view(&work, 0, &view, err);
 }
 

@@ -65,8 +65,7 @@ static bool calibrate(bm_call *call, bm_error *err) {
     bm_arena arena = {0};
     bool ok = bm_runnable_open(&model, call, call->models[0], err) &&
               check_output(call, model.source->store, &arena, err) &&
-              bm_announce_calibration(call, model.network, err) &&
-              bm_calibration_text(call, model.network, &questions, NULL, err) &&
+              bm_text_to_gather_on(call, model.network, &questions, err) &&
               write_statistics(call, model.network, &questions, &part, &arena, err);
     bm_arena_free(&arena);
     bm_questions_free(&questions);

@@ -42,12 +42,9 @@ static bool read_questions(contest *c, const bm_call *call, bm_error *err) {
 static void describe(const contest *c, int index, const bm_call *call, bm_json *entry) {
     const bm_source *source = c->models[index].source;
     const bm_quality *quality = &c->qualities[index];
-    int64_t bytes = 0;
-    for (size_t i = 0; i < source->store->files.count; i++)
-        bytes += source->store->files.items[i].size;
     bm_json_put_string(entry, "model", source->store->path);
     bm_json_put_string(entry, "format", source->format);
-    bm_json_put_integer(entry, "file_bytes", bytes);
+    bm_json_put_integer(entry, "file_bytes", bm_store_bytes(source->store));
     bm_json_put_string(entry, "scored", c->networks[index]->block ? "masked tokens" : "next tokens");
     bm_json_put_integer(entry, "tokens", c->questions.count);
     bm_json_put_real(entry, "perplexity", quality->perplexity);

@@ -148,14 +148,21 @@ bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_ques
 
 /* ---- Statistics ---- */
 
-bool bm_announce_calibration(const bm_call *call, const bm_network *network, bm_error *err) {
+static bool announce_gathering(const bm_call *call, const bm_network *network, int64_t windows, bm_error *err) {
     if (!bm_algebra_load(err))
         return false;
-    int64_t tokens = bm_calibration_count(call, network) * bm_window_length(call);
+    int64_t tokens = windows * bm_window_length(call);
     double operations = 2.0 * (double)tokens * (double)network->active_floats + bm_sampling_operations(call, network);
     bm_note(call->machine.observer, "gathering statistics on %s tokens, with %s: about %s", bm_show_count(tokens).text,
             bm_algebra_name(), bm_show_seconds(bm_forward_seconds(&call->machine, operations)).text);
     return true;
+}
+
+bool bm_text_to_gather_on(const bm_call *call, const bm_network *network, bm_questions *questions, bm_error *err) {
+    bool from_file = call->options->text != NULL;
+    return (from_file || announce_gathering(call, network, bm_calibration_count(call, network), err)) &&
+           bm_calibration_text(call, network, questions, NULL, err) &&
+           (!from_file || announce_gathering(call, network, questions->windows, err));
 }
 
 void bm_report_expert_use(const bm_expert_use *use, bm_observer *observer, bm_json *result) {
@@ -213,8 +220,7 @@ bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, 
         return bm_statistics_open(call->options->stats, source, call->machine.observer, err);
     calibration c = {&call->machine, .network = bm_network_build(source, err)};
     bm_statistics *statistics = NULL;
-    if (c.network && bm_announce_calibration(call, c.network, err) &&
-        bm_calibration_text(call, c.network, &c.text, NULL, err))
+    if (c.network && bm_text_to_gather_on(call, c.network, &c.text, err))
         statistics = bm_passing_statistics(call, source, calibrate, &c, err);
     bm_questions_free(&c.text);
     bm_network_free(c.network);

@@ -43,8 +43,9 @@ int64_t bm_calibration_count(const bm_call *call, const bm_network *network);
 bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_questions *questions, bm_questions *held,
                          bm_error *err);
 
-/* Says how long gathering statistics will take. */
-bool bm_announce_calibration(const bm_call *call, const bm_network *network, bm_error *err);
+/* Gets the calibration text, and says how long gathering statistics on it will take: after reading a file, which
+ * settles the number of windows, but before the slow work of sampling. */
+bool bm_text_to_gather_on(const bm_call *call, const bm_network *network, bm_questions *questions, bm_error *err);
 
 /* Warns of experts that saw few tokens or none. Unless `result` is NULL, puts the counts there under "experts". */
 void bm_report_expert_use(const bm_expert_use *use, bm_observer *observer, bm_json *result);

@@ -15,9 +15,7 @@
 
 static void announce(const bm_plan *plan, const bm_machine *machine) {
     const bm_store *store = plan->source->store;
-    int64_t bytes = 0;
-    for (size_t i = 0; i < store->files.count; i++)
-        bytes += store->files.items[i].size;
+    int64_t bytes = bm_store_bytes(store);
     int threads = bm_pool_size(machine->pool);
     double seconds =
         (double)bytes / BYTES_PER_SECOND / threads * (plan->wishes->method == BM_NEAREST ? 1 : SEARCH_SLOWDOWN);

@@ -22,15 +22,12 @@ static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *
         return false;
     double operations = cost.operations + bm_sampling_operations(call, tuned->network) +
                         2 * bm_pass_operations(tuned->network, bm_min(BM_HELD_WINDOWS, sizes.windows) * sizes.length);
-    int64_t source_bytes = 0;
-    for (size_t i = 0; i < plan->source->store->files.count; i++)
-        source_bytes += plan->source->store->files.items[i].size;
     int threads = bm_pool_size(machine->pool);
     bm_note(machine->observer,
             "%s to %s of %s: tuned rounding on %s tokens%s; %d thread%s on %s, about %s. It needs %s of memory, and "
             "activations use the rest of %s before they go to %s",
-            bm_show_size(source_bytes).text, bm_show_size(plan->file_bytes).text, plan->format->name,
-            bm_show_count(tokens).text,
+            bm_show_size(bm_store_bytes(plan->source->store)).text, bm_show_size(plan->file_bytes).text,
+            plan->format->name, bm_show_count(tokens).text,
             plan->wishes->allocator ? bm_name_of(", %s allocator", BM_ALLOCATOR_NAMES[plan->wishes->allocator]).text
                                     : "",
             threads, threads == 1 ? "" : "s", bm_algebra_name(),

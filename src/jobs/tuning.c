@@ -50,10 +50,10 @@ static void forget_inputs(tuning *t) {
 }
 
 /* The fewer tokens there are for each input, the less they are trusted. */
-static bool make_tuner(tuning *t, bm_scheme scheme, bm_error *err) {
+static bool make_tuner(tuning *t, const bm_module *module, bm_scheme scheme, bm_error *err) {
     if (t->tuner && bm_scheme_same_values(scheme, t->tuner_scheme))
         return true;
-    bm_tuning settings = bm_tuning_for(scheme);
+    bm_tuning settings = bm_tuning_for(scheme, module->splits_inputs);
     float doubt = 1 + (float)t->covariance.cols / (float)bm_max(t->covariance.tokens, t->covariance.cols / 4 + 1);
     settings.damping *= doubt;
     settings.cancel_damping *= doubt;
@@ -82,7 +82,7 @@ static bool round_matrix(tuning *t, const bm_operand *matrix, float *values, con
     bm_tile tile = bm_tile_at(memory, grid, matrix->rows, matrix->cols);
     bool ok = !bm_grid_needs_peak(grid) || bm_placed_peak(t->job->placed, matrix->weight, matrix->expert, &peak, err);
     if (ok && t->covariance.hessian)
-        ok = make_tuner(t, grid->scheme, err) &&
+        ok = make_tuner(t, &matrix->weight->module, grid->scheme, err) &&
              bm_round_tuned(machine->kernels, machine->pool, t->tuner, values, drift, peak, &tile, err);
     else if (ok && !bm_round_search(machine->kernels, values, BM_F32, peak, NULL, &tile))
         ok = bm_fail(err, BITMILL_ERROR_INPUT, "its weights are too large for %s scales; keep it as it is, with --set",

@@ -41,20 +41,14 @@ typedef struct operation {
     cut down, across;
 } operation;
 
-static bool run_part(void *context, int64_t index, int worker, bm_error *err) {
-    (void)worker, (void)err;
+static void run_parts(void *context, int64_t first, int64_t end) {
     const operation *work = context;
-    work->part(work, index);
-    return true;
+    for (int64_t index = first; index < end; index++)
+        work->part(work, index);
 }
 
 static void run(bm_pool *pool, operation *work, int64_t parts) {
-    bm_error never;
-    if (pool && parts > 1)
-        bm_pool_run(pool, parts, run_part, work, &never);
-    else
-        for (int64_t i = 0; i < parts; i++)
-            work->part(work, i);
+    bm_pool_share(pool, parts, 1, run_parts, work);
 }
 
 static int turn(bool transposed) {
@@ -118,11 +112,17 @@ void bm_gram(bm_pool *pool, float alpha, bm_view x, float beta, bm_view out) {
     run(pool, &work, work.down.count * work.down.count);
 }
 
-void bm_mirror_lower(bm_view out) {
-    for (int64_t top = 0; top < out.rows; top += VECTOR) /* in bands, so that writes fill whole cache lines */
-        for (int64_t c = 0, end = bm_min(top + VECTOR, out.rows); c < end; c++)
-            for (int64_t r = bm_max(top, c + 1); r < end; r++)
-                out.data[c * out.stride + r] = out.data[r * out.stride + c];
+/* In bands, so that writes fill whole cache lines. */
+static void mirror_part(const operation *work, int64_t index) {
+    const bm_view out = work->out;
+    const int64_t top = index * VECTOR, end = bm_min(top + VECTOR, out.rows);
+    for (int64_t c = 0; c < end; c++)
+        for (int64_t r = bm_max(top, c + 1); r < end; r++)
+            out.data[c * out.stride + r] = out.data[r * out.stride + c];
+}
+
+void bm_mirror_lower(bm_pool *pool, bm_view out) {
+    run(pool, &(operation){mirror_part, .out = out}, bm_ceil_div(out.rows, VECTOR));
 }
 
 /* ---- Triangles ---- */
@@ -155,21 +155,6 @@ static void solve_part(const operation *work, int64_t index) {
 void bm_solve_triangular(bm_pool *pool, bm_view triangle, bm_view out) {
     operation work = {solve_part, .a = triangle, .out = out, .across = cut_side(out.cols, 2 * PANEL)};
     run(pool, &work, out.rows ? work.across.count : 0);
-}
-
-static void invert_part(const operation *work, int64_t index) {
-    bm_view out = cols_of(work->out, work->across, index);
-    int64_t first = index * work->across.size, rest = out.rows - first;
-    for (int64_t r = 0; r < out.rows; r++)
-        memset(bm_view_at(out, r, 0), 0, (size_t)out.cols * sizeof(float));
-    for (int64_t c = 0; c < out.cols; c++)
-        *bm_view_at(out, first + c, c) = 1;
-    solve_columns(bm_view_part(work->a, first, rest, first, rest), bm_view_rows(out, first, rest));
-}
-
-void bm_invert_lower(bm_pool *pool, bm_view lower, bm_view out) {
-    operation work = {invert_part, .a = lower, .out = out, .across = cut_side(out.cols, PANEL)};
-    run(pool, &work, work.across.count);
 }
 
 static bool factor_small(bm_view out) {

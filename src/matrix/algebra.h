@@ -57,7 +57,7 @@ void bm_multiply(bm_pool *pool, float alpha, bm_view a, bm_view b, float beta, b
 void bm_gram(bm_pool *pool, float alpha, bm_view x, float beta, bm_view out);
 
 /* Copies the lower triangle onto the upper. */
-void bm_mirror_lower(bm_view out);
+void bm_mirror_lower(bm_pool *pool, bm_view out);
 
 /* Replaces the lower triangle of a symmetric matrix by L, where L Lᵀ is the matrix. False, leaving it spoiled, if the
  * matrix is not positive definite or not finite. */
@@ -66,6 +66,3 @@ bool bm_cholesky(bm_pool *pool, bm_view out);
 /* out = T⁻¹ out, where T is the lower triangle of `triangle`, or for a transposed view the transpose of that.
  * For out T⁻¹, transpose both. */
 void bm_solve_triangular(bm_pool *pool, bm_view triangle, bm_view out);
-
-/* out = the inverse of the lower triangle of `lower`, with zeros above the diagonal. The two do not overlap. */
-void bm_invert_lower(bm_pool *pool, bm_view lower, bm_view out);

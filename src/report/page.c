@@ -149,13 +149,6 @@ static bool put_groups(listing *l, const bm_pairs *compared, bm_json *model, bm_
 
 /* ---- Models ---- */
 
-static int64_t file_bytes_of(const bm_source *source) {
-    int64_t bytes = 0;
-    for (size_t i = 0; i < source->store->files.count; i++)
-        bytes += source->store->files.items[i].size;
-    return bytes;
-}
-
 static bm_json *add_model(bm_json *page, listing *l, const bm_pairs *compared, bm_error *err) {
     const bm_source *source = l->groups.source;
     const bm_plan *plan = l->plan;
@@ -170,11 +163,11 @@ static bm_json *add_model(bm_json *page, listing *l, const bm_pairs *compared, b
     bm_json_put_string(model, "format", plan ? plan->format->name : source->format);
     bm_json_put_integer(model, "layers", source->layer_count);
     bm_json_put_integer(model, "parameters", parameters);
-    bm_json_put_integer(model, "file_bytes", plan ? plan->file_bytes : file_bytes_of(source));
+    bm_json_put_integer(model, "file_bytes", plan ? plan->file_bytes : bm_store_bytes(source->store));
     bm_json_put_real(model, "bits_per_weight",
                      8.0 * (double)(plan ? plan->bytes : bytes) / (double)bm_max(parameters, 1));
     if (plan || compared)
-        bm_json_put_integer(page, "source_bytes", file_bytes_of(plan ? source : compared->source));
+        bm_json_put_integer(page, "source_bytes", bm_store_bytes((plan ? source : compared->source)->store));
     return bm_json_check(model, err) && put_groups(l, compared, model, err) ? model : NULL;
 }
 

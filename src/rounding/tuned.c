@@ -10,9 +10,13 @@
 
 enum { BLOCK_FLOATS = BM_TUNER_ROWS * BM_SWEEP_COLUMNS, SQUARE_FLOATS = BM_SWEEP_COLUMNS * BM_SWEEP_COLUMNS };
 
-bm_tuning bm_tuning_for(bm_scheme scheme) {
-    return (bm_tuning){
-        .damping = 0.5f, .cancelling = 0.5f, .cancel_damping = 1.5f, .descents = scheme.bits < 4 ? 3 : 2};
+bm_tuning bm_tuning_for(bm_scheme scheme, bool closes_block) {
+    const bool coarse = scheme.bits < 4;
+    return (bm_tuning){.damping = 0.5f,
+                       .cancelling = 0.5f,
+                       .cancel_damping = 1.5f,
+                       .descents = coarse ? 3 : 2,
+                       .restores = coarse && !closes_block};
 }
 
 static int64_t band_floats(int64_t cols) {
@@ -104,6 +108,8 @@ static bool round_band(void *context, int64_t index, int worker, bm_error *err) 
     for (int pass = 0; pass < j->tuner->tuning.descents; pass++)
         bm_band_descend(&band);
     write_codes(&band);
+    if (j->tuner->tuning.restores)
+        bm_band_restore_gains(&band);
     return true;
 }
 

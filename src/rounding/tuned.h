@@ -18,10 +18,11 @@ typedef struct bm_tuning {
     float cancelling;     /* the share of the drift to cancel; with 0 none is prepared for */
     float cancel_damping; /* as `damping`, for working out that correction */
     int32_t descents;     /* passes of coordinate descent */
+    bool restores;        /* each row's gain, which the least error leaves too low; for integer schemes */
 } bm_tuning;
 
-/* The settings that serve the scheme best. */
-bm_tuning bm_tuning_for(bm_scheme scheme);
+/* The settings that serve the scheme best. `closes_block` is for output and down projections. */
+bm_tuning bm_tuning_for(bm_scheme scheme, bool closes_block);
 
 /* The factorised Hessian. It serves every matrix with these inputs and this group size, from any number of threads. */
 typedef struct bm_tuner bm_tuner;

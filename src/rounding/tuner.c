@@ -5,9 +5,11 @@
 #include "base/sizes.h"
 
 #include <math.h>
+#include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
-enum { DAMPING_TRIES = 20, DAMPING_GROWTH = 4 };
+enum { DAMPING_TRIES = 20, DAMPING_GROWTH = 4, CHORE_ROWS = 32 };
 #define LEAST_RAISED_DAMPING 1e-3f
 
 typedef struct column {
@@ -59,24 +61,50 @@ static void list_blocks(bm_tuner *tuner, int64_t size) {
     }
 }
 
-static bool is_finite(const float *hessian, int64_t cols) {
+/* A step that goes over a square matrix row by row. */
+typedef struct square_work {
+    const bm_tuner *tuner;
+    const float *from;
+    float *to;
+    atomic_bool not_finite;
+} square_work;
+
+static void copy_lower(void *context, int64_t first, int64_t end) {
+    square_work *work = context;
+    const int64_t cols = work->tuner->cols;
     bool finite = true;
-    for (int64_t row = 0; row < cols; row++)
-        for (int64_t col = 0; col <= row; col++)
-            finite &= isfinite(hessian[row * cols + col]) != 0;
-    return finite;
+    for (int64_t row = first; row < end; row++) {
+        for (int64_t at = row * cols; at <= row * cols + row; at++) {
+            work->to[at] = work->from[at];
+            finite &= isfinite(work->from[at]) != 0;
+        }
+        memset(work->to + row * cols + row + 1, 0, (size_t)(cols - row - 1) * sizeof(float));
+    }
+    if (!finite)
+        atomic_store(&work->not_finite, true);
 }
 
-/* Goes by way of `feedback`, so that each row is gathered from one row. */
-static void copy_in_order(bm_tuner *tuner, const float *hessian) {
-    const int64_t cols = tuner->cols;
-    for (int64_t row = 0; row < cols; row++)
-        for (int64_t col = 0; col <= row; col++)
-            tuner->feedback[row * cols + col] = hessian[row * cols + col];
-    bm_mirror_lower(bm_view_of(tuner->feedback, cols, cols));
-    for (int64_t row = 0; row < cols; row++)
+static void gather_in_order(void *context, int64_t first, int64_t end) {
+    const square_work *work = context;
+    const int64_t cols = work->tuner->cols, *order = work->tuner->order;
+    for (int64_t row = first; row < end; row++)
         for (int64_t col = 0; col < cols; col++)
-            tuner->hessian[row * cols + col] = tuner->feedback[tuner->order[row] * cols + tuner->order[col]];
+            work->to[row * cols + col] = work->from[order[row] * cols + order[col]];
+}
+
+static void divide_by_pivots(void *context, int64_t first, int64_t end) {
+    const square_work *work = context;
+    const int64_t cols = work->tuner->cols;
+    for (int64_t row = first; row < end; row++)
+        for (int64_t col = 0; col <= row; col++)
+            work->to[row * cols + col] = work->from[row * cols + col] / work->tuner->pivots[col];
+}
+
+/* False if the chore met a number that is not finite. */
+static bool over_rows(bm_pool *pool, const bm_tuner *tuner, bm_chore *chore, const float *from, float *to) {
+    square_work work = {.tuner = tuner, .from = from, .to = to};
+    bm_pool_share(pool, tuner->cols, CHORE_ROWS, chore, &work);
+    return !atomic_load(&work.not_finite);
 }
 
 /* Of the inputs that were ever seen; the mean would be that of a few huge channels. */
@@ -94,11 +122,9 @@ static bool factorise(bm_pool *pool, const bm_tuner *tuner, float median, float 
                       bm_error *err) {
     const int64_t cols = tuner->cols;
     for (int tries = 0; tries < DAMPING_TRIES; tries++) {
-        for (int64_t row = 0; row < cols; row++) {
-            for (int64_t col = 0; col < cols; col++)
-                factor[row * cols + col] = col <= row ? tuner->hessian[row * cols + col] : 0;
-            factor[row * cols + row] += *damping * median;
-        }
+        over_rows(pool, tuner, copy_lower, tuner->hessian, factor);
+        for (int64_t i = 0; i < cols; i++)
+            factor[i * cols + i] += *damping * median;
         if (bm_cholesky(pool, bm_view_of(factor, cols, cols)))
             return true;
         *damping = fmaxf(*damping * DAMPING_GROWTH, LEAST_RAISED_DAMPING);
@@ -108,32 +134,32 @@ static bool factorise(bm_pool *pool, const bm_tuner *tuner, float median, float 
                    "--rounding weighted");
 }
 
-static void split_off_pivots(bm_tuner *tuner) {
+static void split_off_pivots(bm_pool *pool, bm_tuner *tuner) {
     const int64_t cols = tuner->cols;
     for (int64_t i = 0; i < cols; i++)
         tuner->pivots[i] = tuner->feedback[i * cols + i];
-    for (int64_t row = 0; row < cols; row++)
-        for (int64_t col = 0; col <= row; col++)
-            tuner->feedback[row * cols + col] /= tuner->pivots[col];
+    over_rows(pool, tuner, divide_by_pivots, tuner->feedback, tuner->feedback);
     for (int64_t i = 0; i < cols; i++)
         tuner->pivots[i] *= tuner->pivots[i];
 }
 
+/* The Hessian goes by way of `feedback`, made whole there so that each row is gathered from one row. */
 static bool prepare(bm_pool *pool, bm_tuner *tuner, const float *hessian, int64_t size, bm_error *err) {
-    if (!is_finite(hessian, tuner->cols))
+    if (!over_rows(pool, tuner, copy_lower, hessian, tuner->feedback))
         return bm_fail(err, BITMILL_ERROR_INPUT,
                        "its inputs on the calibration text are not finite; see whether the source model runs, with "
                        "`bitmill eval`");
     if (!order_columns(tuner, hessian, size, err))
         return false;
     list_blocks(tuner, size);
-    copy_in_order(tuner, hessian);
+    bm_mirror_lower(pool, bm_view_of(tuner->feedback, tuner->cols, tuner->cols));
+    over_rows(pool, tuner, gather_in_order, tuner->feedback, tuner->hessian);
     const float median = median_strength(tuner, tuner->pivots);
     bm_tuning *tuning = &tuner->tuning;
     if (!factorise(pool, tuner, median, &tuning->damping, tuner->feedback, err) ||
         (tuner->canceller && !factorise(pool, tuner, median, &tuning->cancel_damping, tuner->canceller, err)))
         return false;
-    split_off_pivots(tuner);
+    split_off_pivots(pool, tuner);
     for (int64_t i = 0; i < tuner->cols; i++)
         tuner->hessian[i * tuner->cols + i] += tuning->damping * median;
     return true;

@@ -72,3 +72,6 @@ bool bm_band_sweep(bm_band *band);
 
 /* One pass over every scale and level, each moved to where the loss is least given all the others. */
 void bm_band_descend(const bm_band *band);
+
+/* Scales each row so that, under the Hessian, its error is orthogonal to its target. It uses up `levels`. */
+void bm_band_restore_gains(const bm_band *band);

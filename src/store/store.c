@@ -171,3 +171,10 @@ bool bm_store_load_json(const bm_store *store, const char *name, bm_json **json,
     bm_input_close(&input);
     return *json != NULL;
 }
+
+int64_t bm_store_bytes(const bm_store *store) {
+    int64_t bytes = 0;
+    for (size_t i = 0; i < store->files.count; i++)
+        bytes += store->files.items[i].size;
+    return bytes;
+}

@@ -78,6 +78,9 @@ bool bm_store_read(const bm_store *store, const bm_tensor *tensor, int64_t offse
 
 /* ---- Streaming. Each read from a hub is a request, unless the job has said what it will read. ---- */
 
+/* Of its weight files, headers included. */
+int64_t bm_store_bytes(const bm_store *store);
+
 /* Whether any weights would be read over the network. */
 bool bm_store_is_remote(const bm_store *store);
 

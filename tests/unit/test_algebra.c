@@ -74,7 +74,7 @@ static void products_in_every_layout(void **state) {
 static bm_view positive_matrix(int64_t n) {
     bm_view x = random_view(50, n, false), square = random_view(n, n, false);
     bm_gram(pool, 1, x, 0, square);
-    bm_mirror_lower(square);
+    bm_mirror_lower(pool, square);
     assert_product(bm_view_transpose(x), x, square);
     for (int64_t i = 0; i < n; i++)
         *bm_view_at(square, i, i) += 5;
@@ -82,12 +82,12 @@ static bm_view positive_matrix(int64_t n) {
     return square;
 }
 
-static void factors_solves_and_inverts(void **state) {
+static void factors_and_solves(void **state) {
     (void)state;
     const int64_t n = 555;
     bm_view square = positive_matrix(n), lower = copy_of(square), alone = copy_of(square);
     assert_true(bm_cholesky(pool, lower) && bm_cholesky(NULL, alone));
-    bm_view clean = copy_of(lower), inverse = random_view(n, n, false), identity = random_view(n, n, false);
+    bm_view clean = copy_of(lower);
     clear_upper(clean);
     assert_product(clean, bm_view_transpose(clean), square);
 
@@ -98,12 +98,8 @@ static void factors_solves_and_inverts(void **state) {
         free(sides.data);
         free(solved.data);
     }
-    bm_invert_lower(pool, lower, inverse);
-    for (int64_t i = 0; i < n * n; i++)
-        *bm_view_at(identity, i / n, i % n) = i / n == i % n;
-    assert_product(clean, inverse, identity);
     assert_same_bits_and_free(lower, alone);
-    free(square.data), free(clean.data), free(inverse.data), free(identity.data);
+    free(square.data), free(clean.data);
 }
 
 static void refuses_what_has_no_factor(void **state) {
@@ -129,9 +125,9 @@ int main(void) {
     unsetenv("OPENBLAS_CORETYPE");
     if (!bm_algebra_load(&err) || !(pool = bm_pool_new(3, &err)))
         fail_msg("%s", err.message);
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(products_in_every_layout), cmocka_unit_test(factors_solves_and_inverts),
-        cmocka_unit_test(refuses_what_has_no_factor), cmocka_unit_test(loading_leaves_the_environment_alone)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(products_in_every_layout), cmocka_unit_test(factors_and_solves),
+                                       cmocka_unit_test(refuses_what_has_no_factor),
+                                       cmocka_unit_test(loading_leaves_the_environment_alone)};
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
     bm_pool_free(pool);
     return failures;

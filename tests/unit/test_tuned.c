@@ -1,6 +1,7 @@
 #include "tiles.h"
 
 #include "matrix/algebra.h"
+#include "matrix/vector.h"
 #include "rounding/search.h"
 #include "rounding/tuned.h"
 
@@ -95,16 +96,46 @@ static void drift_is_cancelled(void **state) {
     static float full[COLS * COLS], drift[WEIGHTS];
     float peak, *wanted = new_values(3, BELL, WEIGHTS, &peak);
     memcpy(full, problem.hessian, sizeof full);
-    bm_mirror_lower(bm_view_of(full, COLS, COLS));
+    bm_mirror_lower(NULL, bm_view_of(full, COLS, COLS));
     bm_multiply(NULL, 1, bm_view_of(wanted, ROWS, COLS), bm_view_of(full, COLS, COLS), 0,
                 bm_view_of(drift, ROWS, COLS));
     for (int i = 0; i < WEIGHTS; i++)
         wanted[i] += problem.values[i];
     const bm_grid grid = grid_of(BM_RULE_MLX, "affine8-g64");
-    double none = tuned_error(&grid, NULL, wanted, (bm_tuning){0.01f, 1, 1e-4f, 1});
-    assert_float_equal(tuned_error(&grid, drift, wanted, (bm_tuning){0.01f, 0.5f, 1e-4f, 1}) / none, 0.25, 0.005);
-    assert_true(tuned_error(&grid, drift, wanted, (bm_tuning){0.01f, 1, 1e-4f, 1}) < 1e-3 * none);
+    double none = tuned_error(&grid, NULL, wanted, (bm_tuning){0.01f, 1, 1e-4f, 1, false});
+    assert_float_equal(tuned_error(&grid, drift, wanted, (bm_tuning){0.01f, 0.5f, 1e-4f, 1, false}) / none, 0.25,
+                       0.005);
+    assert_true(tuned_error(&grid, drift, wanted, (bm_tuning){0.01f, 1, 1e-4f, 1, false}) < 1e-3 * none);
     free(wanted);
+}
+
+/* The regression of the rounded matrix's outputs on those of the original. */
+static double gain_of(const bm_grid *grid, bool closes_block) {
+    static float decoded[WEIGHTS];
+    bm_tuning tuning = bm_tuning_for(grid->scheme, closes_block);
+    tuning.damping = 1e-4f;
+    bm_tile tile = tuned(grid, problem.hessian, NULL, tuning);
+    bm_tile_decode(&problem.kernels, &tile, decoded);
+    free(tile.codes);
+    double both = 0, original = 0;
+    for (const float *x = problem.inputs; x < problem.inputs + BM_COUNT(problem.inputs); x += COLS) {
+        for (int at = 0; at < WEIGHTS; at += COLS) {
+            double wanted = bm_dot(x, problem.values + at, COLS);
+            both += wanted * bm_dot(x, decoded + at, COLS);
+            original += wanted * wanted;
+        }
+    }
+    return both / original;
+}
+
+static void coarse_rows_keep_their_gain(void **state) {
+    (void)state;
+    const bm_grid grids[] = {grid_of(BM_RULE_MLX, "affine2-g32"), grid_of(BM_RULE_AUTOROUND, "int2-g32")};
+    for (size_t g = 0; g < BM_COUNT(grids); g++) {
+        double shrunken = gain_of(&grids[g], true), restored = gain_of(&grids[g], false);
+        if (!(shrunken < 0.995 && fabs(restored - 1) < 0.001))
+            fail_msg("grid %zu: a gain of %g became %g", g, shrunken, restored);
+    }
 }
 
 static void bytes_depend_on_neither_threads_nor_tiles_nor_level(void **state) {
@@ -112,7 +143,7 @@ static void bytes_depend_on_neither_threads_nor_tiles_nor_level(void **state) {
     bm_error err;
     const bm_kernels scalar = kernels_of("scalar");
     const bm_grid grid = grid_of(BM_RULE_MODELOPT, "nvfp4");
-    const bm_tuning tuning = bm_tuning_for(grid.scheme);
+    const bm_tuning tuning = bm_tuning_for(grid.scheme, false);
     const float *drift = problem.values;
     bm_tile alone = tuned(&grid, problem.hessian, drift, tuning), shared = new_tile(&grid, ROWS, COLS);
     bm_tile top = bm_tile_rows(&shared, 0, BM_TUNER_ROWS), rest = bm_tile_rows(&shared, top.rows, ROWS - top.rows);
@@ -156,10 +187,10 @@ static void numbers_that_are_not_finite_are_refused(void **state) {
     bm_error err;
     const bm_grid grid = grid_of(BM_RULE_AUTOROUND, "int4-g32");
     hessian[COLS] = NAN;
-    assert_null(bm_tuner_new(NULL, hessian, COLS, 32, bm_tuning_for(grid.scheme), &err));
+    assert_null(bm_tuner_new(NULL, hessian, COLS, 32, bm_tuning_for(grid.scheme, false), &err));
     assert_contains(err.message, "inputs on the calibration text are not finite");
 
-    bm_tuner *tuner = bm_tuner_new(NULL, problem.hessian, COLS, 32, bm_tuning_for(grid.scheme), &err);
+    bm_tuner *tuner = bm_tuner_new(NULL, problem.hessian, COLS, 32, bm_tuning_for(grid.scheme, false), &err);
     bm_tile tile = new_tile(&grid, ROWS, COLS);
     spoiled[WEIGHTS - 1] = INFINITY;
     assert_false(bm_round_tuned(&problem.kernels, NULL, tuner, problem.values, spoiled, 1, &tile, &err));
@@ -175,6 +206,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_step_lowers_the_output_error),
         cmocka_unit_test(drift_is_cancelled),
+        cmocka_unit_test(coarse_rows_keep_their_gain),
         cmocka_unit_test(bytes_depend_on_neither_threads_nor_tiles_nor_level),
         cmocka_unit_test(poor_hessians_still_give_sound_weights),
         cmocka_unit_test(numbers_that_are_not_finite_are_refused),
