@@ -103,5 +103,8 @@ typedef struct bm_json_style {
 
 bool bm_json_write(const bm_json *json, bm_json_style style, bm_text *out, bm_error *err);
 
+/* Replaces the file at `path`, in a style for people to read and edit. */
+bool bm_json_save(const bm_json *json, const char *path, bm_error *err);
+
 /* One quoted string, for writers that stream a large document without a tree. */
 void bm_json_write_string(const char *text, bm_text *out);

@@ -1,4 +1,5 @@
 /* Our own writer, because manifests must be spelled as the vendors' Python spells them. */
+#include "base/file.h"
 #include "base/json.h"
 #include "base/memory.h"
 
@@ -149,4 +150,13 @@ bool bm_json_write(const bm_json *json, bm_json_style style, bm_text *out, bm_er
     if (style.final_newline)
         bm_text_append(out, "\n");
     return bm_text_check(out, err);
+}
+
+bool bm_json_save(const bm_json *json, const char *path, bm_error *err) {
+    bm_text text = {0};
+    bool ok =
+        bm_json_write(json, (bm_json_style){.indent = 2, .flat_records = true, .final_newline = true}, &text, err) &&
+        bm_replace_file(path, text.data, text.length, err);
+    bm_text_free(&text);
+    return ok;
 }

@@ -104,6 +104,13 @@ bool bm_has_word(const char *words, const char *word) {
     return false;
 }
 
+bool bm_contains_any(const char *text, const char *const *parts) {
+    for (; *parts; parts++)
+        if (strstr(text, *parts))
+            return true;
+    return false;
+}
+
 int bm_compare_strings(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }

@@ -47,6 +47,9 @@ static inline const char *bm_after_last(const char *string, char separator) {
 /* Whether `word` is among the space-separated `words`. */
 bool bm_has_word(const char *words, const char *word);
 
+/* Whether `text` holds any of `parts`, which end with NULL. */
+bool bm_contains_any(const char *text, const char *const *parts);
+
 /* For qsort on an array of `const char *`: bytewise. */
 int bm_compare_strings(const void *a, const void *b);
 

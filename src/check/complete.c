@@ -4,14 +4,6 @@
 #include "base/sizes.h"
 #include "format/loader.h"
 
-static const struct {
-    bm_role role;
-    const char *key;
-} PROMISES[] = {{BM_ROLE_MTP, "num_nextn_predict_layers"},
-                {BM_ROLE_MTP, "mtp_num_hidden_layers"},
-                {BM_ROLE_VISION, "vision_config"},
-                {BM_ROLE_AUDIO, "audio_config"}};
-
 static bool has_role(const bm_source *source, bm_role role) {
     for (size_t i = 0; i < source->weights.count; i++)
         if (source->weights.items[i].module.role == role)
@@ -20,14 +12,14 @@ static bool has_role(const bm_source *source, bm_role role) {
 }
 
 static bool promises(const bm_source *source, size_t row) {
-    const bm_json *value = bm_json_get(source->text_config, PROMISES[row].key);
-    value = value ? value : bm_json_get(source->config, PROMISES[row].key);
+    const bm_json *value = bm_json_get(source->text_config, BM_PROMISES[row].key);
+    value = value ? value : bm_json_get(source->config, BM_PROMISES[row].key);
     return bm_json_integer(value, 0) > 0 || bm_json_count(value);
 }
 
 static bool promises_role(const bm_source *source, bm_role role) {
-    for (size_t i = 0; i < BM_COUNT(PROMISES); i++)
-        if (PROMISES[i].role == role && promises(source, i))
+    for (size_t i = 0; i < BM_PROMISE_COUNT; i++)
+        if (BM_PROMISES[i].role == role && promises(source, i))
             return true;
     return false;
 }
@@ -49,16 +41,16 @@ static bool is_left_out_of_mlx(const bm_source *model, bm_role role) {
 static void check_promises(bm_audit *audit) {
     const bm_source *model = audit->model, *original = audit->original;
     bool aligned = model->store->container == BM_ALIGNED; /* its consumers have their own model code and config */
-    for (size_t i = 0; !aligned && i < BM_COUNT(PROMISES); i++) {
-        bm_role role = PROMISES[i].role;
+    for (size_t i = 0; !aligned && i < BM_PROMISE_COUNT; i++) {
+        bm_role role = BM_PROMISES[i].role;
         if (!promises(model, i) || has_role(model, role))
             continue;
         bool inherited = original && !has_role(original, role);
         bm_severity severity = is_left_out_of_mlx(model, role)      ? BM_NOTE
                                : inherited || !model->family->known ? BM_WARNING
                                                                     : BM_ERROR;
-        bm_report(&audit->findings, BM_PART_MISSING, severity, PROMISES[i].key,
-                  "config.json has \"%s\", but there are no %s tensors%s", PROMISES[i].key, BM_ROLE_NAMES[role],
+        bm_report(&audit->findings, BM_PART_MISSING, severity, BM_PROMISES[i].key,
+                  "config.json has \"%s\", but there are no %s tensors%s", BM_PROMISES[i].key, BM_ROLE_NAMES[role],
                   inherited ? ", nor are there in the source" : "");
     }
     bool sure = model->family->known && !bm_found(&audit->findings, BM_UNDECODABLE);
@@ -73,7 +65,7 @@ static void check_promises(bm_audit *audit) {
 
 static void check_layers(bm_audit *audit) {
     const bm_source *model = audit->model;
-    int64_t layers = bm_source_setting(model, "num_hidden_layers n_layer n_layers", 0), next = 0;
+    int64_t layers = bm_source_setting(model, BM_LAYER_KEYS, 0), next = 0;
     for (size_t i = 0; model->layer_prefix && i <= model->weights.count; i++) {
         int64_t layer = i < model->weights.count ? model->weights.items[i].module.layer : bm_min(layers, 4096);
         for (; next < layer; next++)

@@ -4,6 +4,7 @@
 #include "engine/fingerprint.h"
 #include "engine/pass.h"
 #include "engine/statistics.h"
+#include "source/label.h"
 #include "store/safetensors.h"
 
 #include <math.h>
@@ -89,7 +90,7 @@ bool bm_statistics_create(bm_file *file, const char *path, const bm_source *sour
     bm_json *metadata = bm_json_new_object();
     bm_json_put_string(metadata, "format", BM_STATISTICS_FORMAT);
     bm_json_put_string(metadata, "version", version);
-    bm_json_put_string(metadata, "model", bm_statistics_model_name(source).text);
+    bm_json_put_string(metadata, "model", bm_source_label(source).text);
     bm_json_put_string(metadata, "model_type", bm_json_get_string(source->text_config, "model_type"));
     if (*fingerprint.text)
         bm_json_put_string(metadata, "fingerprint", fingerprint.text);

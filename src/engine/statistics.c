@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "engine/fingerprint.h"
 #include "matrix/vector.h"
+#include "source/label.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -48,19 +49,6 @@ bm_statistic_name bm_statistic_of_module(const bm_module *module, const char *fi
                  module->projection == BM_DOWN ? "inner" : "input", figure);
     else
         snprintf(name.text, sizeof name.text, "%s.%s", module->name, figure);
-    return name;
-}
-
-bm_statistic_name bm_statistics_model_name(const bm_source *source) {
-    bm_arena arena = {0};
-    bm_error ignored;
-    const char *folder = source->store->folder ? bm_path_resolve(&arena, source->store->folder, &ignored) : NULL;
-    bm_statistic_name name;
-    snprintf(name.text, sizeof name.text, "%s",
-             folder                  ? bm_after_last(folder, '/')
-             : source->store->folder ? ""
-                                     : source->store->path);
-    bm_arena_free(&arena);
     return name;
 }
 
@@ -117,7 +105,7 @@ static bool check_metadata(const bm_json *metadata, const char *path, const bm_s
                        source->store->path, own_type);
     if (!check_fingerprint(bm_json_get_string(metadata, "fingerprint"), path, source, err))
         return false;
-    if (model && !bm_equal(bm_after_last(model, '/'), bm_after_last(bm_statistics_model_name(source).text, '/')))
+    if (model && !bm_equal(bm_after_last(model, '/'), bm_after_last(bm_source_label(source).text, '/')))
         bm_warn(observer, "%s was gathered from a model named %.200s; make sure that this is the same one", path,
                 model);
     return true;

@@ -46,6 +46,3 @@ bm_statistic_name bm_statistic_of_module(const bm_module *module, const char *fi
 
 /* `figure` is "experts.tokens", "key_peak" or "value_peak". */
 bm_statistic_name bm_statistic_of_layer(int32_t layer, const char *figure);
-
-/* The last part of the model's path, or its name on a hub: what a statistics file calls it. */
-bm_statistic_name bm_statistics_model_name(const bm_source *source);

@@ -22,9 +22,12 @@ static const ability VLLM[] = {
     {"autoround awq", MARLIN("uint4") MARLIN("int4"), DENSE | EXPERT},
     {"compressed-tensors", MARLIN("int[48]") MARLIN("uint4"), DENSE | EXPERT | EMBEDDING},
     {"compressed-tensors", "int8-channel:dynamic int8-tensor:dynamic nvfp4* mxfp4* mxfp8*", DENSE | EXPERT},
-    {"compressed-tensors", "fp8 fp8:dynamic fp8-channel fp8-block", DENSE | EXPERT},
-    {"compressed-tensors", "fp8:a16 fp8-channel:* fp8-block:a16", DENSE},
-    {"modelopt", "nvfp4 nvfp4-a4 fp8 mxfp8* fp8-block*", DENSE | EXPERT},
+    {"compressed-tensors", "fp8 fp8:dynamic fp8-channel", DENSE | EXPERT},
+    {"compressed-tensors", "fp8:a16 fp8-channel:*", DENSE},
+    {"compressed-tensors", "fp8-block", LINEAR | EXPERT}, /* the head's loader wants a scale for each row */
+    {"compressed-tensors", "fp8-block:a16", LINEAR},
+    {"modelopt", "nvfp4 nvfp4-a4 fp8 mxfp8*", DENSE | EXPERT},
+    {"modelopt", "fp8-block*", LINEAR}, /* for experts, it wants the scales under another name */
     {"modelopt", "fp8-channel*", DENSE},
     {0},
 };
@@ -182,6 +185,19 @@ static bool can_cut(const bm_format *format, const bm_entry *entry, int ranks) {
     return repeats || size % (unit * ranks) == 0;
 }
 
+/* A fused matrix has one grid of blocks, so a block may not span two members. ModelOpt's loader pads only outputs. */
+static bool has_whole_blocks(const bm_runtime *runtime, const bm_format *format, const bm_entry *entry, bm_error *err) {
+    bm_scheme scheme = entry->scheme;
+    if (!runtime->fuses_units || !bm_scheme_is_packed(scheme) || scheme.block_rows <= 1)
+        return true;
+    bool outputs = entry->module->is_followed && entry->rows % scheme.block_rows;
+    bool inputs = format == &BM_FORMAT_MODELOPT && !entry->module->block && entry->cols % bm_max(scheme.group, 1);
+    return !(outputs || inputs) ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load it as %s: its %lld %s do not fill whole blocks",
+                   runtime->release, bm_scheme_show(scheme).text, (long long)(outputs ? entry->rows : entry->cols),
+                   outputs ? "outputs, which it fuses with others," : "inputs");
+}
+
 bool bm_runtime_accepts(const bm_runtime *runtime, const bm_format *format, const bm_entry *entry, int ranks,
                         bm_error *err) {
     bm_scheme scheme = entry->scheme;
@@ -195,7 +211,7 @@ bool bm_runtime_accepts(const bm_runtime *runtime, const bm_format *format, cons
     if (bm_scheme_is_packed(scheme) && runtime->joins_experts && entry->module->stack && format == runtime->format)
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load %s experts of a model whose own are stacked",
                        runtime->release, format->name);
-    return bm_runtime_cuts(runtime, format, entry, ranks, err);
+    return has_whole_blocks(runtime, format, entry, err) && bm_runtime_cuts(runtime, format, entry, ranks, err);
 }
 
 bool bm_runtime_cuts(const bm_runtime *runtime, const bm_format *format, const bm_entry *entry, int ranks,

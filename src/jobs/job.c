@@ -82,12 +82,14 @@ void bitmill_job_cancel(bitmill_job *job) {
     atomic_store(&job->observer.cancelled, true);
 }
 
+/* A plan rounds nothing, whatever rounding it is asked about: only its allocator may run the model. */
 static bool has_forward_pass(const bm_call *call) {
     const bm_options *options = call->options;
-    return call->command->forward_pass || options->text || bm_equal(options->rounding, "tuned") ||
-           ((options->measurements || bm_equal(options->allocator, "measured")) &&
-            !(options->measurements && bm_path_kind_of(options->measurements) == BM_PATH_FILE)) ||
-           (bm_equal(options->rounding, "weighted") && !options->stats);
+    bool saved = options->measurements && bm_path_kind_of(options->measurements) == BM_PATH_FILE;
+    bool calibrates = options->text || bm_equal(options->rounding, "tuned") ||
+                      (bm_equal(options->rounding, "weighted") && !options->stats);
+    return call->command->forward_pass || (bm_options_ask_measured(options) && !saved) ||
+           (call->command->needs_output && calibrates);
 }
 
 static bool set_up_machine(bm_call *call, bm_kernels *kernels, bm_error *err) {
@@ -162,9 +164,8 @@ bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const cha
 }
 
 bm_source *bm_call_open(const bm_call *call, const char *model, bm_error *err) {
-    bool reads_twice = has_forward_pass(call) || (call->options->report && call->command->needs_output);
     return bm_source_open_with(model, &call->options->families,
-                               (bm_store_options){.download = reads_twice, .memory = call->machine.memory},
+                               (bm_store_options){.download = has_forward_pass(call), .memory = call->machine.memory},
                                call->machine.observer, err);
 }
 

@@ -20,7 +20,7 @@ typedef struct bm_call {
 typedef struct bm_command {
     const char *name;
     bool needs_output;
-    bool forward_pass; /* the default memory cap is then half of what is available; also whenever --text is given */
+    bool forward_pass; /* whatever its options. Such a job downloads a hub's model, and has a larger default cap */
     bool (*run)(bm_call *call, bm_error *err);
     void (*summarise)(const bm_json *result, bm_text *out); /* from src/report/ */
 } bm_command;

@@ -32,3 +32,10 @@ bool bm_options_check_for(const bm_options *options, const char *command, bm_err
  * there is none. */
 bool bm_options_spell(const bm_options *options, size_t index, size_t nth, bm_text *value);
 void bm_options_free(bm_options *options);
+
+/* Whether there is a target for the measured allocator, by name or by default. */
+static inline bool bm_options_ask_measured(const bm_options *options) {
+    bool measured =
+        options->allocator ? bm_equal(options->allocator, "measured") : options->text || options->measurements;
+    return measured && (options->target_size || options->target_bpw > 0);
+}

@@ -94,6 +94,7 @@ static bool add_candidate(bm_wishes *wishes, const char *text, bm_error *err) {
         return false;
     *scheme = wishes->base;
     scheme->bits = (int32_t)bits;
+    wishes->bare_widths |= 1U << bits;
     return check_scheme(wishes, *scheme, err);
 }
 
@@ -134,7 +135,7 @@ static bool choose_optiq(bm_wishes *wishes, const bm_options *options, bm_error 
 }
 
 static bool choose_allocator(bm_wishes *wishes, const bm_options *options, bm_error *err) {
-    bool by_bits = options->target_bpw > 0, measured = options->text || options->measurements;
+    bool by_bits = options->target_bpw > 0;
     if (bm_equal(options->allocator, "optiq"))
         return choose_optiq(wishes, options, err);
     if (!by_bits && !options->target_size)
@@ -144,13 +145,12 @@ static bool choose_allocator(bm_wishes *wishes, const bm_options *options, bm_er
     if (options->recipe || (by_bits && options->target_size))
         return bm_fail(err, BITMILL_ERROR_USAGE,
                        "give only one of --target-size, --target-bpw and --recipe; each decides the schemes");
-    if (options->target_bpw > MOST_TARGET_BPW || (options->measurements && bm_equal(options->allocator, "rules")))
+    if (options->target_bpw > MOST_TARGET_BPW)
         return bm_fail(err, BITMILL_ERROR_USAGE,
-                       options->target_bpw > MOST_TARGET_BPW
-                           ? "--target-bpw is in bits a weight, such as 4.5; for bytes, use --target-size"
-                           : "--allocator rules uses no --measurements; leave one of them out");
-    measured = options->allocator ? bm_equal(options->allocator, "measured") : measured;
-    wishes->allocator = measured ? BM_ALLOCATOR_MEASURED : BM_ALLOCATOR_RULES;
+                       "--target-bpw is in bits a weight, such as 4.5; for bytes, use --target-size");
+    if (options->measurements && bm_equal(options->allocator, "rules"))
+        return bm_fail(err, BITMILL_ERROR_USAGE, "--allocator rules uses no --measurements; leave one of them out");
+    wishes->allocator = bm_options_ask_measured(options) ? BM_ALLOCATOR_MEASURED : BM_ALLOCATOR_RULES;
     wishes->group_fixed = options->group_size != 0;
     wishes->target_is_data = by_bits;
     wishes->target_bytes = options->target_size;

@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "jobs/reproduce.h"
 #include "report/page.h"
+#include "source/label.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,6 +1,7 @@
 #include "jobs/reproduce.h"
 
 #include "report/plan.h"
+#include "source/label.h"
 
 /* They change no byte of the result. */
 static const char LEFT_OUT[] = "threads memory cpu force part";
@@ -37,13 +38,10 @@ static void append_option(const bitmill_option *option, const char *value, bm_te
 }
 
 void bm_append_command(const bm_call *call, const bm_source *model, bm_text *out) {
-    const bm_place *place = model ? &model->store->place : NULL;
-    bm_name label = model ? bm_source_label(model) : bm_name_of("%s", "");
+    bm_name revision = model && !model->store->place.only ? bm_source_revision(model) : (bm_name){{0}};
     bm_text_format(out, "bitmill %s", call->command->name);
-    if (place && place->hub_name && place->commit)
-        append_word(bm_name_of("%s@%s", place->hub_name, place->commit).text, out);
-    else if (place && !place->only && strchr(label.text, '/')) /* a folder in a hub's cache */
-        append_word(label.text, out);
+    if (*revision.text)
+        append_word(revision.text, out);
     else
         for (size_t i = 0; i < call->model_count; i++)
             append_model(call->models[i], out);

@@ -51,6 +51,7 @@ typedef struct bm_module {
     bool is_linear; /* a matrix that runtimes build as a linear layer; not embeddings, nor routers held as parameters */
     bool splits_inputs; /* tensor parallelism cuts its columns (o_proj, down_proj), not its rows */
     bool is_replicated; /* tensor parallelism does not cut it */
+    bool is_followed;   /* in its fused unit, another member's rows come after its own */
     int64_t rows, cols; /* outputs and inputs of one matrix; any other tensor is a column of its elements */
 
     /* Routed experts, and their biases; those of an MTP layer too. */

@@ -1,45 +1,11 @@
 /* The output's config and manifests, and the runtime's verdict on the whole. */
 #include "base/sizes.h"
 #include "plan/steps.h"
+#include "source/label.h"
+#include "store/hub/repository.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-
-/* What a config promises of a tower. A count becomes 0, and a section goes. */
-static const struct {
-    bm_role role;
-    const char *key;
-} PROMISES[] = {{BM_ROLE_MTP, "num_nextn_predict_layers"},
-                {BM_ROLE_MTP, "mtp_num_hidden_layers"},
-                {BM_ROLE_VISION, "vision_config"},
-                {BM_ROLE_AUDIO, "audio_config"}};
-
-static bool is_hub_name(const char *name) {
-    const char *slash = name ? strchr(name, '/') : NULL;
-    return slash && slash > name && slash[1] && !strchr(slash + 1, '/') && !strchr("./~", *name) && !strchr(name, '\\');
-}
-
-bm_name bm_source_label(const bm_source *source) {
-    const bm_store *store = source->store;
-    if (store->place.hub_name)
-        return bm_name_of("%s", store->place.hub_name);
-    bm_arena arena = {0};
-    bm_error ignored;
-    const char *folder = bm_path_resolve(&arena, store->folder, &ignored);
-    const char *cached = folder ? strstr(folder, "/models--") : NULL;
-    bm_name label = bm_name_of("%s", folder ? bm_after_last(folder, '/') : "model");
-    if (cached) { /* a hub's cache: models--OWNER--NAME/snapshots/COMMIT */
-        cached += strlen("/models--");
-        label = bm_name_of("%.*s", (int)strcspn(cached, "/"), cached);
-        char *dashes = strstr(label.text, "--");
-        if (dashes) {
-            *dashes = '/';
-            memmove(dashes + 1, dashes + 2, strlen(dashes + 2) + 1);
-        }
-    }
-    bm_arena_free(&arena);
-    return label;
-}
 
 static bool is_dropped_whole(const bm_plan *plan, bm_role role) {
     bool any = false;
@@ -53,16 +19,17 @@ static bool is_dropped_whole(const bm_plan *plan, bm_role role) {
     return any;
 }
 
+/* Of a tower that is dropped, a count becomes 0 and a section goes. */
 static void edit_section(const bm_plan *plan, bm_json *section) {
     const bm_source *source = plan->source;
-    for (size_t i = 0; i < BM_COUNT(PROMISES); i++) {
-        const bm_json *promise = bm_json_get(section, PROMISES[i].key);
-        if (!promise || !is_dropped_whole(plan, PROMISES[i].role))
+    for (size_t i = 0; i < BM_PROMISE_COUNT; i++) {
+        const bm_json *promise = bm_json_get(section, BM_PROMISES[i].key);
+        if (!promise || !is_dropped_whole(plan, BM_PROMISES[i].role))
             continue;
         if (bm_json_type_of(promise) == BM_JSON_OBJECT)
-            bm_json_remove(section, PROMISES[i].key);
+            bm_json_remove(section, BM_PROMISES[i].key);
         else
-            bm_json_put_integer(section, PROMISES[i].key, 0);
+            bm_json_put_integer(section, BM_PROMISES[i].key, 0);
     }
     /* Loaders would overwrite a tied head with the embedding. */
     const bm_choice *head = source->head && source->tied ? bm_plan_choice(plan, source->head) : NULL;
@@ -84,7 +51,7 @@ static void name_dtype(bm_json *section, bm_dtype dtype) {
 /* "_name_or_path" holds the folder that a section was once loaded from. */
 static void remove_local_paths(bm_json *section) {
     const char *name = bm_json_get_string(section, "_name_or_path");
-    if (name && *name && !is_hub_name(name))
+    if (name && *name && !bm_is_hub_name(name))
         bm_json_remove(section, "_name_or_path");
     for (bm_json_member member = bm_json_first(section); member.key; member = bm_json_next(member))
         remove_local_paths(member.value);
@@ -127,7 +94,7 @@ static size_t list_entries(const bm_plan *plan, bm_entry *entries) {
 /* A runtime or a GPU count that was asked about is a demand. The format's usual runtime only earns a warning. */
 static bool consult_runtime(const bm_plan *plan, const bm_contents *contents, bm_observer *observer, bm_error *err) {
     const bm_wishes *wishes = plan->wishes;
-    const bm_runtime *runtime = wishes->runtime ? wishes->runtime : bm_format_runtime(plan->format);
+    const bm_runtime *runtime = bm_plan_runtime(plan);
     if (!runtime)
         return wishes->ranks <= 1 ||
                bm_fail(err, BITMILL_ERROR_USAGE, "--tp needs a runtime, and no stock one loads %s", plan->format->name);

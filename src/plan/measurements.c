@@ -2,6 +2,7 @@
 
 #include "base/schema.h"
 #include "engine/fingerprint.h"
+#include "source/label.h"
 
 enum { VERSION = 1 };
 
@@ -125,11 +126,7 @@ bool bm_measurements_write(const bm_measurements *measurements, const bm_source 
         if (measurements->sensitivity[i] >= 0)
             bm_json_put_real(figures, key, bm_json_get_real(figures, key, 0) + measurements->sensitivity[i]);
     }
-    bm_text text = {0};
-    bool ok =
-        bm_json_write(file, (bm_json_style){.indent = 2, .flat_records = true, .final_newline = true}, &text, err) &&
-        bm_replace_file(path, text.data, text.length, err);
-    bm_text_free(&text);
+    bool ok = bm_json_save(file, path, err);
     bm_json_free(file);
     return ok;
 }

@@ -22,30 +22,52 @@ static void offer(candidates *list, bm_scheme scheme) {
         list->schemes[list->count++] = scheme;
 }
 
-/* Those of the main scheme's kind. Static FP8 is offered only if there is data for its activation scales. */
-static candidates list_candidates(const bm_plan *plan) {
-    static const int BITS[] = {2, 3, 4, 5, 6, 8}, GROUPS[] = {32, 64, 128};
-    static const char *const FLOATS[] = {"nvfp4", "fp8-block", "fp8-channel"};
+/* The plan's base may have a smaller group than was wished, to fit the model. */
+static void offer_listed(const bm_plan *plan, candidates *list) {
     const bm_wishes *wishes = plan->wishes;
-    candidates list = {0};
-    for (size_t i = 0; i < wishes->candidates.count && wishes->allocator != BM_ALLOCATOR_OPTIQ; i++)
-        offer(&list, wishes->candidates.items[i]);
-    if (list.count)
-        return list;
-    bm_scheme scheme = plan->base;
-    offer(&list, scheme);
-    offer(&list, (bm_scheme){0});
-    for (size_t i = 0; bm_scheme_is_integer(scheme) && i < BM_COUNT(BITS) * BM_COUNT(GROUPS); i++) {
-        scheme.bits = BITS[i / BM_COUNT(GROUPS)];
-        scheme.group = wishes->group_fixed ? scheme.group : GROUPS[i % BM_COUNT(GROUPS)];
-        offer(&list, scheme);
+    for (size_t i = 0; i < wishes->candidates.count; i++) {
+        bm_scheme scheme = wishes->candidates.items[i];
+        bool bare = bm_scheme_is_integer(scheme) && (wishes->bare_widths >> scheme.bits & 1);
+        if (bare && scheme.kind == wishes->base.kind && scheme.group == wishes->base.group)
+            scheme.group = plan->base.group;
+        offer(list, scheme);
     }
-    if (bm_scheme_is_integer(scheme) || !bm_scheme_is_quantized(scheme))
+}
+
+static void offer_integers(const bm_plan *plan, candidates *list) {
+    static const int BITS[] = {2, 3, 4, 5, 6, 8}, GROUPS[] = {32, 64, 128};
+    bm_scheme scheme = plan->base;
+    for (size_t i = 0; i < BM_COUNT(BITS) * BM_COUNT(GROUPS); i++) {
+        scheme.bits = BITS[i / BM_COUNT(GROUPS)];
+        scheme.group = plan->wishes->group_fixed ? scheme.group : GROUPS[i % BM_COUNT(GROUPS)];
+        offer(list, scheme);
+    }
+}
+
+/* MLX has no FP8 but MXFP8. Static FP8 is offered only if there is data for its activation scales. */
+static void offer_floats(const bm_plan *plan, candidates *list) {
+    if (plan->base.bits > 4)
+        offer(list, bm_scheme_named("nvfp4"));
+    if (plan->format->quantizes_ends)
+        offer(list, bm_scheme_named("mxfp8"));
+    offer(list, bm_scheme_named("fp8-block"));
+    offer(list, bm_scheme_named("fp8-channel"));
+    if (plan->wishes->calibrated)
+        offer(list, bm_scheme_named("fp8"));
+}
+
+static candidates list_candidates(const bm_plan *plan) {
+    candidates list = {0};
+    if (plan->wishes->candidates.count && plan->wishes->allocator != BM_ALLOCATOR_OPTIQ) {
+        offer_listed(plan, &list);
         return list;
-    for (size_t i = scheme.bits == 4; i < BM_COUNT(FLOATS); i++)
-        offer(&list, bm_scheme_named(FLOATS[i]));
-    if (wishes->calibrated)
-        offer(&list, bm_scheme_named("fp8"));
+    }
+    offer(&list, plan->base);
+    offer(&list, (bm_scheme){0});
+    if (bm_scheme_is_integer(plan->base))
+        offer_integers(plan, &list);
+    else if (bm_scheme_is_quantized(plan->base))
+        offer_floats(plan, &list);
     return list;
 }
 
@@ -80,7 +102,7 @@ int64_t bm_menu_weight_bytes(const bm_plan *plan, const bm_weight *weight, bm_sc
 
 static bool allows(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme) {
     const bm_module *module = &weight->module;
-    const bm_runtime *runtime = plan->wishes->runtime ? plan->wishes->runtime : bm_format_runtime(plan->format);
+    const bm_runtime *runtime = bm_plan_runtime(plan);
     bm_entry entry = {module->name, module,
                       scheme,       plan->format->naming == BM_NAMES_PER_EXPERT ? 0 : module->stack,
                       module->rows, module->cols};
@@ -147,29 +169,47 @@ static void finish_unit(bm_unit *unit) {
     bm_unit_prune(unit);
 }
 
+/* A name for the experts that are chosen for together, or NULL. Those of a stack are, even where the format lets them
+ * differ: nothing here tells them apart, and the knapsack's time grows with the square of its units. */
+static const char *kin_of(const bm_plan *plan, const bm_module *module) {
+    const bm_runtime *runtime = bm_plan_runtime(plan);
+    bool joined = runtime && bm_runtime_joins_experts(runtime) && plan->format == bm_runtime_format(runtime);
+    return joined && module->block ? "experts" : module->stacked;
+}
+
+/* Gives the weight, which is the first of what the format binds together, the unit of its kin or a new one. */
+static bool find_unit(bm_menu *menu, const bm_plan *plan, const candidates *list, size_t index, bm_map *kins,
+                      bm_error *err) {
+    const char *kin = kin_of(plan, &plan->source->weights.items[index].module);
+    int64_t known = kin ? bm_map_get(kins, kin) : -1;
+    menu->unit_of[index] = (int32_t)(known < 0 ? (int64_t)menu->units.count : known);
+    if (known >= 0)
+        return true;
+    bm_unit *unit = BM_PUSH(&menu->units, err);
+    for (; unit && unit->count < list->count; unit->count++)
+        unit->options[unit->count].wish = list->schemes[unit->count];
+    return unit && (!kin || bm_map_put(kins, kin, menu->unit_of[index], err));
+}
+
 static bool list_units(bm_menu *menu, const bm_plan *plan, const int32_t *firsts, bm_error *err) {
     const bm_source *source = plan->source;
     candidates list = list_candidates(plan);
     outcomes known[BM_PROJECTION_COUNT + 1] = {{0}};
+    bm_map kins = {0};
+    bool ok = true;
     for (size_t i = 0; i < source->weights.count; i++)
         if (!is_free(plan, i))
             menu->unit_of[firsts[i]] = -1;
-    for (size_t i = 0; i < source->weights.count; i++) {
-        if ((size_t)firsts[i] == i && menu->unit_of[i] >= 0) {
-            menu->unit_of[i] = (int32_t)menu->units.count;
-            bm_unit *unit = BM_PUSH(&menu->units, err);
-            if (!unit)
-                return false;
-            for (; unit->count < list.count; unit->count++)
-                unit->options[unit->count].wish = list.schemes[unit->count];
-        }
+    for (size_t i = 0; ok && i < source->weights.count; i++) {
         const bm_weight *weight = &source->weights.items[i];
-        if ((menu->unit_of[i] = menu->unit_of[firsts[i]]) >= 0)
+        ok = (size_t)firsts[i] != i || menu->unit_of[i] < 0 || find_unit(menu, plan, &list, i, &kins, err);
+        if (ok && (menu->unit_of[i] = menu->unit_of[firsts[i]]) >= 0)
             add_member(plan, outcomes_of(plan, &list, weight, known), weight, &menu->units.items[menu->unit_of[i]]);
     }
-    for (size_t i = 0; i < menu->units.count; i++)
+    for (size_t i = 0; ok && i < menu->units.count; i++)
         finish_unit(&menu->units.items[i]);
-    return true;
+    bm_map_free(&kins);
+    return ok;
 }
 
 bool bm_menu_make(bm_menu *menu, const bm_plan *plan, bm_error *err) {

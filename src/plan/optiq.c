@@ -60,14 +60,7 @@ static bool list_modules(const bm_plan *plan, allocation *work, bm_error *err) {
     return true;
 }
 
-static bool has_any(const char *text, const char *const *parts) {
-    for (; *parts; parts++)
-        if (strstr(text, *parts))
-            return true;
-    return false;
-}
-
-#define HAS_ANY(text, ...) has_any(text, (const char *const[]){__VA_ARGS__, NULL})
+#define HAS_ANY(text, ...) bm_contains_any(text, (const char *const[]){__VA_ARGS__, NULL})
 
 static double priority_of(const candidate *module, int32_t blocks) {
     bm_name path = bm_name_of("%.*s", (int)strlen(module->path), module->lower.text + 1);

@@ -104,9 +104,6 @@ int64_t bm_item_bytes(const bm_plan *plan, const bm_item *item);
 /* The other formats that are sure to hold the weight's values, as words for a message. */
 bm_name bm_plan_exact_formats(const bm_plan *plan, const bm_weight *weight);
 
-/* A name for the source that is no local path. */
-bm_name bm_source_label(const bm_source *source);
-
 /* The index in `files` of the one that holds all the item's tensors. */
 static inline int32_t bm_item_file(const bm_plan *plan, const bm_item *item) {
     return plan->tensors.items[item->tensors[0]].file;

@@ -3,6 +3,7 @@
 #include "base/schema.h"
 #include "base/sizes.h"
 #include "plan/fold.h"
+#include "source/label.h"
 
 enum { VERSION = 1, LARGEST_ALIGNMENT = 1 << 30 };
 
@@ -108,12 +109,8 @@ bool bm_plan_file_write(const bm_plan *plan, const char *path, bm_error *err) {
         bm_json_put_integer(file, "alignment", plan->alignment);
     if (wishes->optiq_target > 0 && plan->format->naming == BM_NAMES_MLX)
         bm_json_put_real(file, "optiq_target_bpw", wishes->optiq_target);
-    bm_text text = {0};
-    bool ok =
-        bm_plan_as_rules(plan, bm_json_put(file, "rules", bm_json_new_array()), err) && put_manifest(plan, file, err) &&
-        bm_json_write(file, (bm_json_style){.indent = 2, .flat_records = true, .final_newline = true}, &text, err) &&
-        bm_replace_file(path, text.data, text.length, err);
-    bm_text_free(&text);
+    bool ok = bm_plan_as_rules(plan, bm_json_put(file, "rules", bm_json_new_array()), err) &&
+              put_manifest(plan, file, err) && bm_json_save(file, path, err);
     bm_json_free(file);
     return ok;
 }

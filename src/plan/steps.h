@@ -42,6 +42,11 @@ void bm_plan_remark_on_output(const bm_plan *plan, bm_observer *observer);
 
 /* ---- What several steps ask ---- */
 
+/* The runtime that was asked about, or else the format's usual one; NULL if no stock one loads the format. */
+static inline const bm_runtime *bm_plan_runtime(const bm_plan *plan) {
+    return plan->wishes->runtime ? plan->wishes->runtime : bm_format_runtime(plan->format);
+}
+
 /* Undoes the listing of items and their layout. */
 void bm_plan_forget_layout(bm_plan *plan);
 

@@ -48,7 +48,8 @@ typedef struct bm_wishes {
     bm_allocator allocator;
     double optiq_target; /* above 0 if OptiQ's allocator is to make the plan, or made the recipe */
     BM_LIST(bm_scheme) candidates;
-    bool group_fixed;    /* the usual candidates keep the base's group */
+    unsigned bare_widths; /* a bit for each width that is among them as a number, and so follows the base's group */
+    bool group_fixed;     /* the usual candidates keep the base's group */
     bool target_is_data; /* the target is `target_bpw`, of tensor data; otherwise `target_bytes`, of the weight files */
     int64_t target_bytes;
     double target_bpw;

@@ -6,6 +6,7 @@
 #include "report/groups.h"
 #include "report/plan.h"
 #include "rounding/search.h"
+#include "source/label.h"
 
 #include <stdlib.h>
 
@@ -52,10 +53,6 @@ void bm_describe_rounding(const bm_making *making, const char *quote, bm_text *o
 
 /* ---- The recipe ---- */
 
-static const bm_group *end_of(const bm_groups *groups) {
-    return groups->list.items + groups->list.count;
-}
-
 static bool same_row(const bm_group *a, const bm_group *b) {
     return a->module->role == b->module->role && a->dropped == b->dropped &&
            (a->dropped || bm_scheme_equal(a->scheme, b->scheme));
@@ -78,7 +75,7 @@ static void append_layers(bool *marks, int32_t layers, bm_text *out) {
 /* The row of `first` and of all like it, which it marks as listed. */
 static void append_row(const bm_groups *groups, const bm_group *first, bool *listed, bool *marks, bm_text *out) {
     int64_t parameters = 0, bytes = 0;
-    for (const bm_group *group = first; group < end_of(groups); group++) {
+    for (const bm_group *group = first; group < bm_groups_end(groups); group++) {
         if (!same_row(first, group))
             continue;
         listed[group - groups->list.items] = true;
@@ -132,8 +129,6 @@ static void append_quality(const bm_json *quality, bm_text *out) {
         return;
     }
     bm_text_format(out, "KL divergence from the base model of %#.3g nats a token", bm_json_get_real(quality, "kl", 0));
-    if (bm_json_get(quality, "nearest_kl"))
-        bm_text_format(out, " (%#.3g with `nearest` rounding)", bm_json_get_real(quality, "nearest_kl", 0));
     if (bm_json_get(quality, "top1"))
         bm_text_format(out, ", the same likeliest token %.1f%% of the time",
                        100 * bm_json_get_real(quality, "top1", 0));

@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "base/unicode.h"
 #include "mill/papers.h"
+#include "store/hub/repository.h"
 
 #include <stdlib.h>
 
@@ -68,13 +69,6 @@ static void take_old_section(span *text) {
     }
 }
 
-/* "owner/model", in letters that YAML takes as they are. */
-static bool is_hub_name(const char *name) {
-    static const char LETTERS[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-";
-    size_t owner = strspn(name, LETTERS);
-    return owner && name[owner] == '/' && name[owner + 1] && !name[owner + 1 + strspn(name + owner + 1, LETTERS)];
-}
-
 /* Whether keys can be taken out and added line by line: each starts its line, and none is an anchor for another. */
 static bool is_editable(span matter) {
     bool has_key = false;
@@ -94,7 +88,7 @@ static bool is_editable(span matter) {
 
 /* The source's `base_model` is what the source was made from, and a hub would list this model under that one. */
 static void append_front_matter(span matter, const char *base, bool quantized, bm_text *out) {
-    bool names_base = is_hub_name(base) && is_editable(matter), skipping = false;
+    bool names_base = bm_is_hub_name(base) && is_editable(matter), skipping = false;
     if (!matter.start && !names_base)
         return;
     bm_text_append(out, "---\n");

@@ -71,7 +71,7 @@ bool bm_groups_of_plan(bm_groups *groups, const bm_plan *plan, bm_error *err) {
         bm_group *group = &groups->list.items[groups->of_weight[item->weight - plan->source->weights.items]];
         group->bytes += bm_item_is_cache_scale(item) ? 0 : bm_item_bytes(plan, item);
     }
-    for (bm_group *group = groups->list.items; group < groups->list.items + groups->list.count; group++)
+    for (bm_group *group = groups->list.items; group < bm_groups_end(groups); group++)
         if (is_plain_experts(group))
             group->bytes = group->parameters * bm_dtype_bits(group->scheme.dtype) / 8;
     return true;

@@ -30,6 +30,10 @@ bool bm_groups_of_plan(bm_groups *groups, const bm_plan *plan, bm_error *err);
 bool bm_groups_of_source(bm_groups *groups, const bm_source *source, bm_error *err);
 void bm_groups_free(bm_groups *groups);
 
+static inline const bm_group *bm_groups_end(const bm_groups *groups) {
+    return groups->list.items + groups->list.count;
+}
+
 static inline bool bm_group_is_in_map(const bm_group *group) {
     return group->module->is_matrix && group->layer >= 0 && !group->dropped;
 }

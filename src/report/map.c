@@ -12,15 +12,11 @@ typedef struct cell {
     double parameters, code_bits, stored_bits;
 } cell;
 
-static const bm_group *end_of(const bm_groups *groups) {
-    return groups->list.items + groups->list.count;
-}
-
 /* Whether two layers give one kind of matrix different schemes, or the same schemes in different shares. */
 static bool find_variety(const bm_groups *groups, bool *varies, bm_error *err) {
     bm_map firsts = {0};
     bool ok = true;
-    for (const bm_group *group = groups->list.items; ok && !*varies && group < end_of(groups); group++) {
+    for (const bm_group *group = groups->list.items; ok && !*varies && group < bm_groups_end(groups); group++) {
         if (!bm_group_is_in_map(group))
             continue;
         int64_t place = bm_map_get(&firsts, group->kind);
@@ -30,7 +26,8 @@ static bool find_variety(const bm_groups *groups, bool *varies, bm_error *err) {
         }
         const bm_group *first = &groups->list.items[place];
         bool matched = false;
-        for (const bm_group *like = first; !matched && like < end_of(groups) && like->layer == first->layer; like++)
+        for (const bm_group *like = first; !matched && like < bm_groups_end(groups) && like->layer == first->layer;
+             like++)
             matched = bm_equal(like->kind, group->kind) && bm_scheme_equal(like->scheme, group->scheme) &&
                       like->count == group->count;
         *varies = !matched;
@@ -63,7 +60,7 @@ static bool put_map(const bm_groups *groups, bm_json *result, bm_error *err) {
     cell *cells = bm_allocate_zeroed(BM_ROLE_COUNT * layers, sizeof *cells, err);
     if (!cells)
         return false;
-    for (const bm_group *group = groups->list.items; group < end_of(groups); group++) {
+    for (const bm_group *group = groups->list.items; group < bm_groups_end(groups); group++) {
         if (!bm_group_is_in_map(group))
             continue;
         cell *at = &cells[group->module->role * layers + group->layer];

@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "plan/damage.h"
+#include "source/label.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -11,7 +12,7 @@ enum { VERSION = 1, CURVE_POINTS = 150, BYTES_PER_GROUP = 4096, BYTES_PER_MATRIX
 static const char BY_RULE[] =
     "From each matrix's role and depth, without running the model: good for comparing, and no estimate of KL.";
 static const char BY_MEASUREMENT[] =
-    "From each unit's measured effect on the model's output; rounding with data usually does better.";
+    "From each unit's measured effect on the model's output. Tuned rounding usually does better.";
 
 /* Five digits are plenty, and keep the page small. */
 static bm_json *new_figure(double value) {

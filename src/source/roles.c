@@ -52,8 +52,11 @@ static bool find_units(const bm_survey *survey, bm_module *module, bm_error *err
     for (size_t i = 0; i < source->family->units.count; i++) {
         const bm_unit_rule *unit = &source->family->units.items[i];
         const char **name = unit->alias ? &module->fused_alias : &module->fused;
-        if (!*name && joins(survey, module->name, unit) &&
-            !(*name = bm_arena_format(&source->arena, err, "%.*s.%s", bm_parent_length(module->name), module->name,
+        if (*name || !joins(survey, module->name, unit))
+            continue;
+        const char *last = bm_json_string(bm_json_at(unit->members, bm_json_count(unit->members) - 1));
+        module->is_followed |= !unit->alias && !bm_equal(bm_after_last(module->name, '.'), last);
+        if (!(*name = bm_arena_format(&source->arena, err, "%.*s.%s", bm_parent_length(module->name), module->name,
                                       unit->name)))
             return false;
     }
@@ -109,14 +112,8 @@ bool bm_survey_describe(bm_survey *survey, bm_module *module, bm_role role, bm_e
     module->splits_inputs = module->projection == BM_DOWN || bm_family_has(family, BM_SET_SPLITS_INPUTS, tensor.text);
     module->is_replicated = role == BM_ROLE_ROUTER || bm_family_has(family, BM_SET_REPLICATED, tensor.text);
     module->fused = module->block;
+    module->is_followed = module->block && module->projection == BM_GATE;
     return (module->block || find_units(survey, module, err)) && find_mlx_paths(survey, module, err);
-}
-
-static bool mentions(const char *name, const char *const *words) {
-    for (; *words; words++)
-        if (strstr(name, *words))
-            return true;
-    return false;
 }
 
 typedef struct dimensions {
@@ -132,14 +129,14 @@ static bm_role guess_end(const bm_module *module, const dimensions *model) {
                             (!model->hidden || module->cols == model->hidden);
     if (!spans_vocabulary)
         return BM_ROLE_OTHER;
-    if (!model->has_embedding && !mentions(module->name, OUTPUT_WORDS))
+    if (!model->has_embedding && !bm_contains_any(module->name, OUTPUT_WORDS))
         return BM_ROLE_EMBEDDING;
     return model->has_head ? BM_ROLE_OTHER : BM_ROLE_HEAD;
 }
 
 static bm_role guess_within_layer(const bm_module *module, const dimensions *model) {
     static const char *const ATTENTION_WORDS[] = {"att", "mixer", NULL};
-    bool attends = module->role == BM_ROLE_ATTENTION || mentions(module->name, ATTENTION_WORDS);
+    bool attends = module->role == BM_ROLE_ATTENTION || bm_contains_any(module->name, ATTENTION_WORDS);
     bool reads_stream = !model->hidden || module->cols == model->hidden;
     if (model->turned)
         return BM_ROLE_OTHER;

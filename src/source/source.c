@@ -5,6 +5,11 @@
 
 #include <stdlib.h>
 
+const bm_promise BM_PROMISES[BM_PROMISE_COUNT] = {{BM_ROLE_MTP, "num_nextn_predict_layers"},
+                                                  {BM_ROLE_MTP, "mtp_num_hidden_layers"},
+                                                  {BM_ROLE_VISION, "vision_config"},
+                                                  {BM_ROLE_AUDIO, "audio_config"}};
+
 int64_t bm_source_setting(const bm_source *source, const char *keys, int64_t otherwise) {
     while (*keys) {
         int length = (int)strcspn(keys, " ");

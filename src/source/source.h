@@ -69,6 +69,15 @@ int64_t bm_source_setting(const bm_source *source, const char *keys, int64_t oth
 #define BM_LAYER_KEYS "num_hidden_layers n_layer n_layers"
 #define BM_EXPERT_KEYS "num_experts n_routed_experts num_local_experts moe_num_experts"
 
+/* The keys by which a config promises a tower: each is a count of layers, or a section. */
+typedef struct bm_promise {
+    bm_role role;
+    const char *key;
+} bm_promise;
+
+enum { BM_PROMISE_COUNT = 4 };
+extern const bm_promise BM_PROMISES[BM_PROMISE_COUNT];
+
 /* Each gives NULL when the model has no such tensor. Names include ".weight" where the tensor's does. */
 const bm_weight *bm_source_find(const bm_source *source, const char *name);
 

@@ -68,6 +68,12 @@ def test_a_card_in_any_encoding_or_none(tmp_path: Path, old: bytes | None, rest:
     assert SECTION.subn("", card) == (rest, 1)
 
 
+@pytest.mark.parametrize("folder", [f"{CACHED}/part", "models--owner--name/part", "models--o--n: x/snapshots/part"])
+def test_only_a_snapshot_has_a_hub_name(tmp_path: Path, folder: str) -> None:
+    card = card_of(tmp_path, None, folder=folder)
+    assert "**Base model:** `part`" in card and "base_model:" not in card
+
+
 def test_a_huge_card_is_copied(tmp_path: Path) -> None:
     old = "words " * 200_000
     assert card_of(tmp_path, old.encode()) == old

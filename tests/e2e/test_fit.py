@@ -78,6 +78,43 @@ def test_units_stay_whole_and_fit_the_gpus(moe: Path) -> None:
         assert experts.endswith("-g32")  # a quarter of 384 inputs
 
 
+def test_a_real_model_fills_its_target(smol: Path) -> None:
+    for target in (64_205_900, 69_154_880):
+        size = bitmill_json("plan", smol, "--format", "mlx", "--target-size", target)["file_bytes"]
+        assert 0.99 * target <= size <= target
+
+
+def test_a_bare_width_takes_the_group_that_fits_the_model(smol: Path) -> None:
+    options = ["plan", smol, "--format", "gptq", "--target-size", "130MB", "--candidates"]
+    assert set(schemes(bitmill_json(*options, "4,8")).values()) == {"int4-g64", "int8-g64", "keep"}
+    assert set(schemes(bitmill_json(*options, "4,int8-g128")).values()) == {"int4-g64", "int8-g128", "keep"}
+
+
+@pytest.mark.parametrize(("format_name", "misfits"), [("compressed-tensors", "q k v"), ("modelopt", "q k v o gate up")])
+def test_fp8_blocks_go_only_where_vllm_loads_them(smol: Path, format_name: str, misfits: str) -> None:
+    """Its width, 576, is four and a half blocks."""
+    options = ["plan", smol, "--runtime", "vllm", "--format", format_name, "--scheme", "fp8-block"]
+    found = schemes(bitmill_json(*options, "--target-size", "165MB"))
+    blocked = {name.split(".")[-1].removesuffix("_proj") for name, scheme in found.items() if scheme == "fp8-block"}
+    assert "down" in blocked and not blocked & set(misfits.split())
+    assert "whole blocks" in refusal(*options)
+
+
+def test_mlx_has_a_step_between_fp4_and_floats(moe: Path) -> None:
+    found = schemes(bitmill_json("plan", moe, "--format", "mlx", "--scheme", "mxfp4", "--target-bpw", 6))
+    assert {"mxfp4", "mxfp8"} <= set(found.values())
+
+
+@pytest.mark.parametrize(
+    ("options", "together"),
+    [("--runtime transformers", r".*\.experts\."), ("--format int4-map", r".*\.1\.mlp\.experts\.\d+\.down_proj")],
+)
+def test_experts_are_chosen_for_together(moe: Path, options: str, together: str) -> None:
+    for target in (7, 8.3, 9.6, 11):
+        found = schemes(bitmill_json("plan", moe, *options.split(), "--target-bpw", target))
+        assert len({scheme for name, scheme in found.items() if re.match(together, name)}) == 1
+
+
 def test_the_summary_leaves_room_for_the_cache(moe: Path) -> None:
     options = ["plan", moe, "--format", "mlx", "--target-size", "2MB"]
     assert (

@@ -144,14 +144,22 @@ def test_the_command_reproduces_the_output(tmp_path: Path) -> None:
     assert page_data(tmp_path / "page.html") == data
 
 
-def test_a_hubs_model_is_fetched_once_and_named_with_its_commit(tmp_path: Path) -> None:
-    source, page = make_model().save(tmp_path / "source"), tmp_path / "page.html"
+def test_a_hubs_model_is_streamed_and_named_as_its_snapshot_is(tmp_path: Path) -> None:
+    source, out = make_model().save(tmp_path / "source"), tmp_path / "out"
+    options = ("-o", out, "--format", "mlx", "--report", out / "page.html", "--force")
     with serving(tmp_path / "home") as hub:
         hub.publish(source)
-        bitmill("quantize", NAME, "-o", tmp_path / "out", "--format", "mlx", "--report", page, env=hub.environment())
-        assert hub.sent < 1.2 * (source / "model.safetensors").stat().st_size
-    assert re.match(f"bitmill quantize {NAME}@[0-9a-f]{{40}} -o out ", page_data(page)["reproduce"])
-    assert f"\nbase_model: {NAME}\n" in (tmp_path / "out/README.md").read_text()
+        bitmill("plan", NAME, "--format", "mlx", *text_options(tmp_path), env=hub.environment())
+        bitmill("quantize", NAME, *options, env=hub.environment())
+        assert not list(hub.home.rglob("*.safetensors"))
+    (commit,) = re.findall(
+        f"^bitmill quantize {NAME}@([0-9a-f]{{40}}) -o out ", page_data(out / "page.html")["reproduce"]
+    )
+    assert f"\nbase_model: {NAME}\n" in (out / "README.md").read_text()
+    streamed = contents(out)
+    snapshot = make_model().save(tmp_path / f"cache/models--{NAME.replace('/', '--')}/snapshots/{commit}")
+    bitmill("quantize", snapshot, *options)
+    assert contents(out) == streamed
 
 
 def hostile_page(tmp_path: Path) -> Any:
@@ -226,7 +234,7 @@ def test_the_memory_that_a_large_report_asks_for_is_enough(tmp_path: Path) -> No
 # ---- In a browser ----
 
 
-@pytest.mark.long
+@pytest.mark.unsanitized
 def test_names_stay_text_in_a_browser(tmp_path: Path) -> None:
     hostile_page(tmp_path)
     script = """

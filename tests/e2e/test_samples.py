@@ -91,6 +91,12 @@ def test_a_sample_is_derived_without_a_recipe(models: Path, name: str, options: 
     assert set(differing(manifest, sample(name))) == own_fields
 
 
+@pytest.mark.unsanitized
+def test_a_large_model_fills_four_gpus(models: Path) -> None:
+    options = ("--format", "compressed-tensors", "--tp", 4, "--target-size", "200GB")
+    assert 196e9 <= bitmill_json("plan", hollow(models, "glm-5.3-flash"), *options)["file_bytes"] <= 200e9
+
+
 @pytest.mark.parametrize("name", WILD or ["absent"])
 def test_a_wild_config_is_understood_or_refused_by_name(tmp_path: Path, name: str) -> None:
     recipe = shared(f"samples/wild/{name}")

@@ -12,7 +12,7 @@ import pytest
 
 from peers.runtimes import RUNTIMES, as_decoded, in_vllm, perplexity, tokenize
 from peers.vendors import vendor_output
-from support.command import quantize
+from support.command import bitmill_json, quantize
 from support.models import VOCABULARY, make_model
 from support.tensors import read_folder, write_file
 
@@ -67,8 +67,11 @@ def allowed_gap(runtime: str, job: str) -> float:
 
 
 def load(runtime: str, source: Path, job: str, output: Path, tokens: list[int]) -> float:
+    return compare(runtime, source, job, quantize(source, output, *JOBS[job].split()), tokens)
+
+
+def compare(runtime: str, source: Path, job: str, output: Path, tokens: list[int]) -> float:
     """Returns the perplexity."""
-    quantize(source, output, *JOBS[job].split())
     found, expected = RUNTIMES[runtime](output, tokens), as_decoded(output, source, tokens)
     gap = np.abs(found - expected).mean() / expected.std()
     print(f"\n{runtime} {job}: gap {gap:.5f}, perplexity {perplexity(found):.3f}")
@@ -122,6 +125,28 @@ def test_a_real_model(tmp_path: Path, request: pytest.FixtureRequest, runtime: s
 def test_a_small_model(tmp_path: Path, runtime: str, family: str, job: str) -> None:
     tokens = np.random.default_rng(0).integers(VOCABULARY, size=64).tolist()
     load(runtime, make_model(family).save(tmp_path / "source"), job, tmp_path / "out", tokens)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "family", "job"),
+    [
+        *cases("mlx", "qwen3_moe", "mlx"),
+        *cases("mlx", "granitemoe", "mlx"),
+        *cases("vllm", "llama", long="ct ct-nvfp4 autoround modelopt"),
+        *cases("vllm", "qwen3_moe", long="ct ct-nvfp4 autoround modelopt-fp8"),
+    ],
+)
+def test_a_plan_fitted_to_a_size(tmp_path: Path, runtime: str, family: str, job: str) -> None:
+    source = make_model(family).save(tmp_path / "source")
+    options = [*JOBS[job].removesuffix(" --group-size 64").split(), "--runtime", runtime]
+    # Against the uniform plan, a size at which the two layers differ.
+    growth = {"mlx": 1.3, "modelopt-fp8": 0.9}.get(job, 1.1 if family == "llama" else 1.45)
+    target = int(growth * bitmill_json("plan", source, *options)["file_bytes"])
+    result = bitmill_json("quantize", source, "-o", tmp_path / "out", *options, "--target-size", target)
+    print(*(f"\n{row['role']}: {row['modules']} as {row['scheme']}" for row in result["roles"]))
+    main = "mlp" if family == "llama" else "expert"
+    assert len({row["scheme"] for row in result["roles"] if row["role"] == main} - {"keep"}) > 1
+    compare(runtime, source, job, tmp_path / "out", np.random.default_rng(0).integers(VOCABULARY, size=64).tolist())
 
 
 @pytest.mark.long

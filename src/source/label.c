@@ -1,0 +1,41 @@
+#include "source/label.h"
+
+#include "store/hub/repository.h"
+
+static bm_name real_folder(const bm_store *store) {
+    bm_arena arena = {0};
+    bm_error ignored;
+    const char *folder = bm_path_resolve(&arena, store->folder, &ignored);
+    bm_name copy = bm_name_of("%s", folder ? folder : "model");
+    bm_arena_free(&arena);
+    return copy;
+}
+
+/* Cuts the last name off a path, and gives it. */
+static const char *take_last(char *path) {
+    char *slash = strrchr(path, '/');
+    if (!slash)
+        return "";
+    *slash = 0;
+    return slash + 1;
+}
+
+bm_name bm_source_revision(const bm_source *source) {
+    static const char PREFIX[] = "models--";
+    const bm_place *place = &source->store->place;
+    if (place->hub_name)
+        return bm_name_of("%s@%s", place->hub_name, place->commit);
+    bm_name path = real_folder(source->store), none = {{0}}; /* …/models--OWNER--MODEL/snapshots/COMMIT */
+    const char *commit = take_last(path.text), *kind = take_last(path.text), *entry = take_last(path.text);
+    if (!bm_equal(kind, "snapshots") || !bm_starts_with(entry, PREFIX) || strchr(entry, '@'))
+        return none;
+    const char *owner = entry + strlen(PREFIX), *dashes = strstr(owner, "--");
+    bm_name name = dashes ? bm_name_of("%.*s/%s@%s", (int)(dashes - owner), owner, dashes + 2, commit) : none;
+    return bm_is_hub_name(name.text) ? name : none;
+}
+
+bm_name bm_source_label(const bm_source *source) {
+    bm_name name = bm_source_revision(source);
+    name.text[strcspn(name.text, "@")] = 0;
+    return *name.text ? name : bm_name_of("%s", bm_after_last(real_folder(source->store).text, '/'));
+}

@@ -1,0 +1,11 @@
+/* What a model is called in the files that bitmill writes, which hold no local path. */
+#pragma once
+
+#include "source/source.h"
+
+/* "owner/model" if it was read from a hub or from a snapshot in a hub's cache. Otherwise its folder's own name, so only
+ * a hub's name has a slash. */
+bm_name bm_source_label(const bm_source *source);
+
+/* "owner/model@commit" for the same two kinds; otherwise empty. */
+bm_name bm_source_revision(const bm_source *source);
