@@ -101,16 +101,10 @@ int64_t bm_menu_weight_bytes(const bm_plan *plan, const bm_weight *weight, bm_sc
 }
 
 static bool allows(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme) {
-    const bm_module *module = &weight->module;
-    const bm_runtime *runtime = bm_plan_runtime(plan);
-    bm_entry entry = {module->name, module,
-                      scheme,       plan->format->naming == BM_NAMES_PER_EXPERT ? 0 : module->stack,
-                      module->rows, module->cols};
     bm_error ignored;
     return !bm_scheme_is_quantized(scheme) ||
            (bm_plan_can_store(plan, weight, scheme, &ignored) &&
-            (!runtime ||
-             bm_runtime_accepts(runtime, plan->format, &entry, (int)bm_max(1, plan->wishes->ranks), &ignored)));
+            bm_plan_would_load(plan, weight, scheme, (int)bm_max(1, plan->wishes->ranks)));
 }
 
 /* Outside MLX, most models build their embedding in floats whatever the config says, and a tied head is that one. */

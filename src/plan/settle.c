@@ -75,6 +75,15 @@ bool bm_plan_can_keep(const bm_plan *plan, const bm_weight *weight, bm_scheme sc
     return can_store(plan, weight, scheme, &weight->stored->encoding, err);
 }
 
+bool bm_plan_would_load(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, int ranks) {
+    const bm_module *module = &weight->module;
+    const bm_runtime *runtime = bm_plan_runtime(plan);
+    int64_t stack = plan->format->naming == BM_NAMES_PER_EXPERT ? 0 : module->stack;
+    bm_entry entry = {module->name, module, scheme, stack, module->rows, module->cols};
+    bm_error ignored;
+    return !runtime || bm_runtime_accepts(runtime, plan->format, &entry, ranks, &ignored);
+}
+
 size_t bm_kv_scale_owner(const bm_module *module, int *which) {
     size_t length = strlen(module->name), owner = 0;
     const bm_format *format = NULL;
@@ -242,7 +251,8 @@ bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight) {
     bm_error ignored;
     bool stays = bm_scheme_is_quantized(stored) && weight->module.is_matrix && !weight->stored->reordered &&
                  split == joined && can_store(plan, weight, stored, &weight->stored->encoding, &ignored);
-    return stays ? stored : plain_form(plan, weight);
+    bool demanded = !plan->wishes->converts && (plan->wishes->runtime || plan->wishes->ranks);
+    return stays && (!demanded || bm_plan_would_load(plan, weight, stored, 1)) ? stored : plain_form(plan, weight);
 }
 
 static void resolve(const bm_plan *plan, const bm_weight *weight, bm_choice *choice) {

@@ -60,7 +60,11 @@ int32_t *bm_plan_find_units(const bm_plan *plan, bm_error *err);
 /* Whether it is F32 on purpose, as any F32 tensor of a 16-bit model is. Only a rule casts it. */
 bool bm_plan_is_precise(const bm_plan *plan, const bm_weight *weight);
 
-/* What `keep` stores. A quantized module stays so wherever the format can hold its codes and scales. */
+/* Whether bm_plan_runtime, if there is one, takes the weight in this scheme on so many GPUs. */
+bool bm_plan_would_load(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, int ranks);
+
+/* What `keep` stores. A quantized module stays so wherever the format can hold its codes and scales, and a runtime that
+ * was demanded loads them. */
 bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight);
 
 /* Whether the weight is written under mlx-lm's names and layouts. Towers are not: mlx-lm has no place for them. */

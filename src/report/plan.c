@@ -176,8 +176,8 @@ static void show_fit(const bm_json *result, bm_text *out) {
                        bm_json_get_string(bm_json_get(result, "measurements"), "rounding"),
                        bm_json_get_real(result, "predicted_kl", 0));
     if (cache && bm_json_get_string(result, "allocator"))
-        bm_text_format(out, "The KV cache needs room too: up to %s a token, %s for 32,768\n", bm_show_size(cache).text,
-                       bm_show_size(cache * 32768).text);
+        bm_text_format(out, "The KV cache needs room too: up to %s a token, %s for 32,768 tokens\n",
+                       bm_show_size(cache).text, bm_show_size(cache * 32768).text);
 }
 
 static void show_totals(const bm_json *result, bm_text *out) {

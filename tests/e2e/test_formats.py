@@ -153,6 +153,15 @@ def test_kept_fp8_is_declared_or_widened(tmp_path: Path, format_name: str, scale
     assert bitmill_json("check", out, "--source", source)["errors"] == 0
 
 
+def test_kept_fp8_that_the_runtime_refuses_is_widened(tmp_path: Path) -> None:
+    model, name = make_model("qwen3_moe"), "model.layers.0.mlp.experts.0.up_proj.weight"
+    values = release_in_fp8(model)
+    how = ("--format", "modelopt", "--set", "expert=keep")
+    source = model.save(tmp_path / "source")
+    assert read_folder(quantize(source, tmp_path / "any", *how))[name] == model.tensors[name]
+    assert read_folder(quantize(source, tmp_path / "vllm", *how, "--runtime", "vllm"))[name] == Tensor.of(values[name])
+
+
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"])
 def test_mxfp4_sources_keep_their_values(tmp_path: Path, family: str) -> None:
     model, expected = make_model(family), {}
