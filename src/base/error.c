@@ -5,6 +5,25 @@
 #include <stdio.h>
 #include <string.h>
 
+static _Thread_local bool shortage;
+
+void bm_shortage_set(bool short_of_memory) {
+    shortage = short_of_memory;
+}
+
+bool bm_shortage(void) {
+    return shortage;
+}
+
+bool bm_shortage_check(bm_error *err) {
+    return !shortage || bm_fail_memory(err);
+}
+
+void bm_error_set_memory(bm_error *err) {
+    shortage = true;
+    bm_error_set(err, BITMILL_ERROR_MEMORY, "out of memory; close other programs or lower --memory");
+}
+
 static void append(bm_error *err, const char *separator, const char *text) {
     size_t used = strlen(err->message);
     snprintf(err->message + used, sizeof err->message - used, "%s%s", separator, text);
@@ -24,6 +43,7 @@ void bm_error_set_system(bm_error *err, int errno_value, const char *format, ...
     vsnprintf(err->message, sizeof err->message, format, arguments);
     va_end(arguments);
     err->status = errno_value == ENOMEM ? BITMILL_ERROR_MEMORY : BITMILL_ERROR_IO;
+    shortage |= errno_value == ENOMEM;
 
     char cause[256] = "unknown error";
     strerror_r(errno_value, cause, sizeof cause);

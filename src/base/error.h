@@ -20,6 +20,16 @@ void bm_error_set_system(bm_error *err, int errno_value, const char *format, ...
 /* Puts "<context>: " before the message, for callers that know the file or tensor that a callee did not. */
 void bm_error_prefix(bm_error *err, const char *format, ...) BM_PRINTF(2);
 
+void bm_error_set_memory(bm_error *err);
+
+/* Much code only tries a thing, and takes any failure for a no. So a thread remembers when the system has refused it
+ * memory: from then on it writes to no file, and its job fails. A pool hands its threads' shortage to its caller. */
+void bm_shortage_set(bool short_of_memory);
+bool bm_shortage(void);
+
+/* After a shortage, fails for want of memory, whatever `err` blamed before. */
+bool bm_shortage_check(bm_error *err);
+
 static inline bool bm_false(void) {
     return false;
 }
@@ -28,4 +38,4 @@ static inline bool bm_false(void) {
 #define bm_fail(...) (bm_error_set(__VA_ARGS__), bm_false())
 #define bm_fail_system(...) (bm_error_set_system(__VA_ARGS__), bm_false())
 #define bm_fail_within(...) (bm_error_prefix(__VA_ARGS__), bm_false())
-#define bm_fail_memory(err) bm_fail(err, BITMILL_ERROR_MEMORY, "out of memory; close other programs or lower --memory")
+#define bm_fail_memory(err) (bm_error_set_memory(err), bm_false())

@@ -38,6 +38,8 @@ bool bm_file_open_to_write(bm_file *file, const char *path, bool readable, bm_er
 }
 
 bool bm_file_create(bm_file *file, const char *path, int64_t size, bm_error *err) {
+    if (!bm_shortage_check(err))
+        return false;
     unlink(path);
     int descriptor = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (descriptor < 0)
@@ -66,6 +68,8 @@ bool bm_file_read(const bm_file *file, int64_t offset, void *data, int64_t bytes
 }
 
 bool bm_file_write(const bm_file *file, int64_t offset, const void *data, int64_t bytes, bm_error *err) {
+    if (!bm_shortage_check(err))
+        return false;
     for (int64_t done = 0; done < bytes;) {
         ssize_t put =
             pwrite(file->descriptor, (const char *)data + done, (size_t)bm_min(bytes - done, BM_GIB), offset + done);

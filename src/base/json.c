@@ -94,39 +94,51 @@ bm_json_member bm_json_next(bm_json_member member) {
     return member_at(member.following);
 }
 
+static bm_json *made(bm_json *json) {
+    if (!json)
+        bm_shortage_set(true);
+    return json;
+}
+
 bm_json *bm_json_new_object(void) {
-    return json_object_new_object();
+    return made(json_object_new_object());
 }
 
 bm_json *bm_json_new_array(void) {
-    return json_object_new_array_ext(4);
+    return made(json_object_new_array_ext(4));
 }
 
 bm_json *bm_json_new_string(const char *text) {
-    return text ? json_object_new_string(text) : NULL;
+    return text ? made(json_object_new_string(text)) : NULL;
 }
 
 bm_json *bm_json_new_integer(int64_t value) {
-    return json_object_new_int64(value);
+    return made(json_object_new_int64(value));
 }
 
 bm_json *bm_json_new_real(double value) {
-    return json_object_new_double(value);
+    return made(json_object_new_double(value));
 }
 
 bm_json *bm_json_new_boolean(bool value) {
-    return json_object_new_boolean(value);
+    return made(json_object_new_boolean(value));
 }
 
 bm_json *bm_json_copy(const bm_json *json) {
     bm_json *copy = NULL;
     bm_error ignored;
     bool ok = json && bm_json_check(json, &ignored) && json_object_deep_copy((bm_json *)json, &copy, NULL) == 0;
-    return ok ? copy : NULL;
+    return json ? made(ok ? copy : NULL) : NULL;
 }
 
 bm_json *bm_json_share(const bm_json *json) {
     return json_object_get((bm_json *)json);
+}
+
+static bool added(int status) {
+    if (status != 0)
+        bm_shortage_set(true);
+    return status == 0;
 }
 
 /* A container's user data is free for our use: when set, a member was lost. */
@@ -138,16 +150,16 @@ static bm_json *mark_incomplete(bm_json *container, bm_json *orphan) {
 }
 
 bm_json *bm_json_put(bm_json *object, const char *key, bm_json *value) {
-    bool ok = object && key && value && json_object_object_add(object, key, value) == 0;
+    bool ok = object && key && value && added(json_object_object_add(object, key, value));
     return ok ? value : mark_incomplete(object, value);
 }
 
 bm_json *bm_json_append(bm_json *array, bm_json *value) {
-    return array && value && json_object_array_add(array, value) == 0 ? value : mark_incomplete(array, value);
+    return array && value && added(json_object_array_add(array, value)) ? value : mark_incomplete(array, value);
 }
 
 void bm_json_put_null(bm_json *object, const char *key) {
-    if (object && (!key || json_object_object_add(object, key, NULL) != 0))
+    if (object && (!key || !added(json_object_object_add(object, key, NULL))))
         mark_incomplete(object, NULL);
 }
 

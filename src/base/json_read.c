@@ -1,10 +1,12 @@
 /* Parsing, and the checks that json-c leaves out. */
-#include "base/json.h"
+#include "base/json_size.h"
+#include "base/memory.h"
 #include "base/quantity.h"
 #include "base/unicode.h"
 
 #include <errno.h>
 #include <json-c/json.h>
+#include <json-c/printbuf.h>
 #include <stdlib.h>
 
 static bm_json *syntax_error(const char *text, size_t offset, const char *name, const char *cause, bm_error *err) {
@@ -102,9 +104,13 @@ static bm_json *next_wide_integer(audit *a) {
         if (!extreme || end != start + length)
             continue;
         a->at++;
-        char *spelling = errno ? strndup(start, length) : NULL;
+        if (!errno)
+            return NULL;
+        char *spelling = strndup(start, length);
         bm_json *real = spelling ? json_object_new_double_s(strtod(spelling, NULL), spelling) : NULL;
         free(spelling);
+        if (!real)
+            bm_shortage_set(true);
         return real;
     }
     return NULL;
@@ -150,12 +156,19 @@ static bm_json *audited(bm_json *json, const char *text, size_t start, size_t en
 static bm_json *run_tokener(struct json_tokener *tokener, const char *text, size_t length, int flags) {
     json_tokener_reset(tokener);
     json_tokener_set_flags(tokener, flags | JSON_TOKENER_ALLOW_TRAILING_CHARS | JSON_TOKENER_VALIDATE_UTF8);
-    return json_tokener_parse_ex(tokener, text, (int)length);
+    errno = 0;
+    bm_json *json = json_tokener_parse_ex(tokener, text, (int)length);
+    /* Out of memory, json-c before 0.17 stops and claims success, with whatever container it had open. */
+    bool stopped = !json || json_tokener_get_parse_end(tokener) < length;
+    if (errno == ENOMEM && stopped)
+        bm_shortage_set(true);
+    return json;
 }
 
 /* A copy of the same length and syntax, with no byte beyond ASCII and no integer of more than 18 digits. */
 static char *tame(const char *text, size_t length) {
-    char *copy = malloc(length);
+    bm_error err;
+    char *copy = bm_allocate((int64_t)length, 1, &err);
     for (size_t i = 0, digits = 0; copy && i < length; i++) {
         bool is_digit = text[i] >= '0' && text[i] <= '9';
         if (!is_digit && digits > 18 && !strchr(".eE", text[i]))
@@ -210,10 +223,27 @@ static const char *name_slip(const char *text, size_t at, size_t length, const c
     return !before && at == length ? "it is empty" : otherwise;
 }
 
+static struct json_tokener *new_tokener(size_t longest_token) {
+    struct json_tokener *tokener = json_tokener_new_ex(BM_JSON_MAX_DEPTH);
+    /* Before 0.17, json-c cuts a string short if its buffer cannot grow. Grown now, it never has to. */
+    if (tokener && json_c_version_num() < 17 << 8 && printbuf_memset(tokener->pb, 0, 0, (int)longest_token + 8) != 0) {
+        json_tokener_free(tokener);
+        return NULL;
+    }
+    return tokener;
+}
+
 /* Parses the value at `start` and leaves in `end` where it and the white space after it stop. */
 static bm_json *parse_value(const char *text, size_t start, size_t length, size_t *end, const char *name,
                             bm_error *err) {
-    struct json_tokener *tokener = json_tokener_new_ex(BM_JSON_MAX_DEPTH);
+    bm_json_extent extent = bm_json_measure(text + start, length - start);
+    if (extent.values > BM_JSON_MAX_VALUES) {
+        bm_error_set(err, BITMILL_ERROR_INPUT,
+                     "%s: its JSON is over the limit of %s values, where an object counts as %d", name,
+                     bm_show_count(BM_JSON_MAX_VALUES).text, BM_JSON_OBJECT_VALUES);
+        return NULL;
+    }
+    struct json_tokener *tokener = new_tokener(extent.longest);
     if (!tokener) {
         bm_fail_memory(err);
         return NULL;
@@ -244,10 +274,10 @@ static bm_json *parse_between(const char *text, size_t start, size_t length, con
     bm_json *json = parse_value(text, start, length, &end, name, err);
     while (json && end < length && text[end] && strchr(filler, text[end]))
         end++;
-    if (!json || end == length)
+    if (bm_shortage_check(err) && (!json || end == length))
         return json;
     bm_json_free(json);
-    return syntax_error(text, end, name, "more text follows the end", err);
+    return bm_shortage() ? NULL : syntax_error(text, end, name, "more text follows the end", err);
 }
 
 bm_json *bm_json_parse(const char *text, size_t length, const char *name, bm_error *err) {

@@ -33,7 +33,7 @@ bm_regex *bm_regex_compile(const char *pattern, bm_error *err) {
         return regex;
     }
     PCRE2_UCHAR text[200];
-    if (regex->code || pcre2_get_error_message(cause, text, sizeof text) < 0)
+    if (regex->code || cause == PCRE2_ERROR_HEAP_FAILED || pcre2_get_error_message(cause, text, sizeof text) < 0)
         bm_fail_memory(err);
     else
         bm_error_set(err, BITMILL_ERROR_INPUT, "the regular expression '%s' is broken at character %zu: %s", pattern,
@@ -52,7 +52,10 @@ void bm_regex_free(bm_regex *regex) {
 }
 
 bool bm_regex_search(bm_regex *regex, const char *subject) {
-    return pcre2_match(regex->code, (PCRE2_SPTR)subject, strlen(subject), 0, 0, regex->match, regex->limits) > 0;
+    int result = pcre2_match(regex->code, (PCRE2_SPTR)subject, strlen(subject), 0, 0, regex->match, regex->limits);
+    if (result == PCRE2_ERROR_NOMEMORY)
+        bm_shortage_set(true);
+    return result > 0;
 }
 
 /* The leftmost match is found first, so this equals anchoring, which at match time would bypass the JIT. */

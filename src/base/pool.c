@@ -18,6 +18,7 @@ typedef struct {
     atomic_int_fast64_t next;
     int64_t failed_index; /* `count` while none has failed; guarded by the pool's lock, as is `err` */
     bm_error *err;
+    bool shortage; /* guarded likewise */
 } batch;
 
 typedef struct {
@@ -68,6 +69,8 @@ static void *serve(void *argument) {
         pthread_mutex_unlock(&pool->lock);
         drain(pool, work, self->number);
         pthread_mutex_lock(&pool->lock);
+        work->shortage |= bm_shortage();
+        bm_shortage_set(false);
         if (--pool->busy == 0)
             pthread_cond_signal(&pool->drained);
     }
@@ -135,6 +138,7 @@ bool bm_pool_run_on(bm_pool *pool, int workers, int64_t count, bm_task *task, vo
     while (pool->busy)
         pthread_cond_wait(&pool->drained, &pool->lock);
     pthread_mutex_unlock(&pool->lock);
+    bm_shortage_set(bm_shortage() || work.shortage);
     return work.failed_index == count;
 }
 

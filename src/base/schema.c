@@ -17,13 +17,13 @@ static bool has_type(const bm_json *value, bm_json_type wanted) {
 static bool check_member(bm_json_member member, const bm_field *fields, const char *what, bm_error *err) {
     bm_suggestion suggestion = {.typed = member.key};
     bm_json_type type = bm_json_type_of(member.value);
-    for (const bm_field *field = fields; field->key; field++) {
+    for (const bm_field *field = fields; field->key; field++)
         if (bm_equal(field->key, member.key))
             return has_type(member.value, field->type) ||
                    bm_fail(err, BITMILL_ERROR_INPUT, "\"%s\" in %s is %s; expected %s", member.key, what,
                            TYPE_NAMES[type], TYPE_NAMES[field->type]);
+    for (const bm_field *field = fields; field->key; field++)
         bm_suggestion_offer(&suggestion, field->key);
-    }
     if (suggestion.best)
         return bm_fail(err, BITMILL_ERROR_INPUT, "unknown key \"%.100s\" in %s; did you mean \"%s\"?", member.key, what,
                        suggestion.best);

@@ -16,6 +16,8 @@ static char *extend(bm_text *text, size_t length) {
         if (data) {
             text->data = data;
             text->capacity = capacity;
+        } else {
+            bm_shortage_set(true);
         }
     }
     if (text->failed)

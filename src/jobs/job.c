@@ -41,14 +41,16 @@ void bitmill_job_free(bitmill_job *job) {
     free(job);
 }
 
-static bitmill_status conclude(bitmill_job *job, bool ok, const bm_error *err) {
-    bm_text_clear(&job->error);
-    if (ok)
-        return BITMILL_OK;
-    bm_text_clear(&job->result);
-    bm_text_clear(&job->summary);
-    bm_text_append_printable(&job->error, err->message);
-    return err->status;
+static bitmill_status conclude(bitmill_job *job, bool ok, bm_error *err) {
+    bm_text_free(&job->error);
+    ok = bm_shortage_check(err) && ok;
+    if (!ok) {
+        bm_text_free(&job->result);
+        bm_text_free(&job->summary);
+        bm_text_append_printable(&job->error, err->message);
+    }
+    bm_shortage_set(false);
+    return ok ? BITMILL_OK : err->status;
 }
 
 bitmill_status bitmill_job_set(bitmill_job *job, const char *option, const char *value) {

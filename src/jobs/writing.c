@@ -92,7 +92,7 @@ static bool check_own_output(const bm_call *call, bm_error *err) {
     bm_arena arena = {0};
     bm_error ignored;
     const char *config = bm_path_join(&arena, call->output, "config.json", &ignored);
-    if (config && err->status != BITMILL_ERROR_MEMORY)
+    if (config && !bm_shortage() && err->status != BITMILL_ERROR_MEMORY)
         remove(config);
     bm_arena_free(&arena);
     return false;
@@ -129,8 +129,9 @@ bool bm_writing_complete(bm_writing *writing, const bm_call *call, bm_error *err
 }
 
 void bm_writing_end(bm_writing *writing, bm_error *failure) {
-    bool hopeless = failure && (failure->status == BITMILL_ERROR_USAGE || failure->status == BITMILL_ERROR_INPUT ||
-                                failure->status == BITMILL_ERROR_UNSUPPORTED);
+    bool hopeless = failure && bm_shortage_check(failure) &&
+                    (failure->status == BITMILL_ERROR_USAGE || failure->status == BITMILL_ERROR_INPUT ||
+                     failure->status == BITMILL_ERROR_UNSUPPORTED);
     if (failure && !hopeless && writing->output && !writing->complete) {
         size_t used = strlen(failure->message);
         snprintf(failure->message + used, sizeof failure->message - used,

@@ -1,5 +1,6 @@
 #include "plan/fold.h"
 
+#include "base/json_size.h"
 #include "base/sizes.h"
 #include "model/module.h"
 #include "plan/numbers.h"
@@ -166,15 +167,20 @@ static size_t list_entries(const bm_json *json, entry *entries) {
     return numbered >= SHORTEST_FOLDED ? count : 0;
 }
 
-typedef bm_json *transform(const bm_json *json, bm_error *err);
+/* What a whole manifest has taken so far to unfold. */
+typedef struct expense {
+    int64_t steps, values;
+} expense;
+
+typedef bm_json *transform(const bm_json *json, expense *spent, bm_error *err);
 
 /* A copy of a container with every member transformed, or of anything else as it is. */
-static bm_json *map_members(const bm_json *json, transform *change, bm_error *err) {
+static bm_json *map_members(const bm_json *json, transform *change, expense *spent, bm_error *err) {
     bm_json_type type = bm_json_type_of(json);
     bm_json *copy = type == BM_JSON_OBJECT ? bm_json_new_object() : bm_json_copy(json);
     bool ok = bm_json_check(copy, err);
     for (bm_json_member member = bm_json_first(json); ok && member.key; member = bm_json_next(member)) {
-        bm_json *value = member.value ? change(member.value, err) : NULL;
+        bm_json *value = member.value ? change(member.value, spent, err) : NULL;
         ok = value || !member.value;
         if (value)
             bm_json_put(copy, member.key, value);
@@ -187,10 +193,10 @@ static bm_json *map_members(const bm_json *json, transform *change, bm_error *er
     return NULL;
 }
 
-bm_json *bm_fold(const bm_json *manifest, bm_error *err) {
+static bm_json *fold(const bm_json *manifest, expense *spent, bm_error *err) {
     entry *entries = bm_allocate((int64_t)bm_json_count(manifest), sizeof *entries, err);
     size_t count = entries ? list_entries(manifest, entries) : 0;
-    bm_json *folded = !entries ? NULL : count ? bm_json_new_object() : map_members(manifest, bm_fold, err);
+    bm_json *folded = !entries ? NULL : count ? bm_json_new_object() : map_members(manifest, fold, spent, err);
     bm_arena arena = {0};
     const char *kind = bm_json_type_of(manifest) == BM_JSON_OBJECT ? MEMBERS : STRINGS;
     if (count && !(fold_entries(entries, count, 0, &arena, bm_json_put(folded, kind, bm_json_new_array()), err) &&
@@ -203,18 +209,27 @@ bm_json *bm_fold(const bm_json *manifest, bm_error *err) {
     return folded;
 }
 
+bm_json *bm_fold(const bm_json *manifest, bm_error *err) {
+    return fold(manifest, NULL, err);
+}
+
 /* ---- Unfolding ---- */
 
 typedef struct unfolding {
-    bm_json *container;
+    bm_json *container; /* NULL while only counting */
     int32_t numbers[LEVELS];
-    int64_t steps; /* taken so far */
+    expense *spent;
 } unfolding;
 
 static bool add_unfolded(const unfolding *work, const bm_json *node, int level, bm_error *err) {
     const char *pattern = bm_json_get_string(node, "key");
     if (!pattern || strlen(pattern) >= LONGEST_KEY + 16)
         return bm_fail(err, BITMILL_ERROR_INPUT, "a line of \"manifest\" has neither a short \"key\" nor a loop");
+    if (!work->container) {
+        work->spent->values +=
+            (int64_t)strlen(pattern) / BM_JSON_VALUE_BYTES + bm_json_values(bm_json_get(node, "value"));
+        return true;
+    }
     bm_name key = bm_name_of("%s", pattern);
     for (int i = 0; i < level; i++) {
         const char *at = strstr(key.text, VARIABLES[i]);
@@ -240,11 +255,12 @@ static bool unfold_nodes(unfolding *work, const bm_json *nodes, int level, bm_er
         bm_numbers only = {0}, loop = {0};
         ok = read_numbers(node, "only", &only, err) && read_numbers(node, "in", &loop, err);
         bool holds = !only.count || !level || bm_numbers_have(&only, work->numbers[level - 1]);
-        work->steps +=
-            1 + (int64_t)(only.count + loop.count) / 64 + (int64_t)bm_json_count(bm_json_get(node, "value")) / 8;
-        if (ok && (work->steps > MOST_UNFOLDED || (loop.count && level >= LEVELS)))
+        work->spent->steps += work->container ? 0 : 1 + (int64_t)(only.count + loop.count) / 64;
+        if (ok && (work->spent->steps > MOST_UNFOLDED || work->spent->values > BM_JSON_MAX_VALUES ||
+                   (loop.count && level >= LEVELS)))
             ok = bm_fail(err, BITMILL_ERROR_INPUT,
-                         "\"manifest\" unfolds to over %d entries, or nests its loops too deep", MOST_UNFOLDED);
+                         "\"manifest\" unfolds to over %d entries or %d values, or nests its loops too deep",
+                         MOST_UNFOLDED, BM_JSON_MAX_VALUES);
         if (ok && holds && !loop.count)
             ok = add_unfolded(work, node, level, err);
         for (size_t n = 0; ok && holds && level < LEVELS && n < loop.count; n++) {
@@ -257,14 +273,21 @@ static bool unfold_nodes(unfolding *work, const bm_json *nodes, int level, bm_er
     return ok;
 }
 
-bm_json *bm_unfold(const bm_json *folded, bm_error *err) {
+static bm_json *unfold(const bm_json *folded, expense *spent, bm_error *err) {
     const bm_json *members = bm_json_get(folded, MEMBERS), *strings = bm_json_get(folded, STRINGS);
     if (!members && !strings)
-        return map_members(folded, bm_unfold, err);
-    unfolding work = {.container = members ? bm_json_new_object() : bm_json_new_array()};
+        return map_members(folded, unfold, spent, err);
+    unfolding work = {.spent = spent};
+    if (!unfold_nodes(&work, members ? members : strings, 0, err))
+        return NULL;
+    work.container = members ? bm_json_new_object() : bm_json_new_array();
     if (bm_json_check(work.container, err) && unfold_nodes(&work, members ? members : strings, 0, err) &&
         bm_json_check(work.container, err))
         return work.container;
     bm_json_free(work.container);
     return NULL;
+}
+
+bm_json *bm_unfold(const bm_json *folded, bm_error *err) {
+    return unfold(folded, &(expense){0}, err);
 }

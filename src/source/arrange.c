@@ -73,7 +73,7 @@ static bool orient_stack(const bm_source *source, const bm_stored *stored, const
 static bool view_stack(const bm_source *source, const bm_stack_rule *rule, bm_weight *weight) {
     const bm_stored *stored = weight->stored;
     bool transposed = false;
-    if (weight->rank != (rule->bias ? 2 : 3) || !holds_floats(stored) || weight->shape[0] > BM_MAX_EXPERTS ||
+    if (weight->rank != (rule->bias ? 2 : 3) || !holds_floats(stored) || weight->shape[0] > INT32_MAX ||
         (rule->bias ? is_quantized(stored) : !orient_stack(source, stored, rule, &transposed)))
         return false;
     bm_matrix first =
@@ -197,7 +197,7 @@ static bool push_single(bm_survey *survey, bm_weight weight, bm_error *err) {
     bm_source *source = survey->source;
     const char *name = weight.module.name, *start = NULL, *end = NULL;
     int64_t expert = expert_number(name, &start, &end);
-    const bm_weight *twin = expert >= 0 && expert < BM_MAX_EXPERTS ? find_twin(source, &weight, start, end) : NULL;
+    const bm_weight *twin = expert >= 0 ? find_twin(source, &weight, start, end) : NULL;
     if (twin) {
         weight.module = twin->module;
         weight.module.name = name;
@@ -209,8 +209,7 @@ static bool push_single(bm_survey *survey, bm_weight weight, bm_error *err) {
     bm_role role = bm_survey_role(survey, name, false);
     if (role == BM_ROLE_NORM && weight.module.is_matrix && !is_quantized(weight.stored))
         weight.module.is_matrix = false;
-    if (role == BM_ROLE_EXPERT && expert >= 0 && expert < BM_MAX_EXPERTS &&
-        (weight.module.is_matrix || bm_ends_with(end + 1, ".bias"))) {
+    if (role == BM_ROLE_EXPERT && expert >= 0 && (weight.module.is_matrix || bm_ends_with(end + 1, ".bias"))) {
         size_t leaf_length = strlen(end + 1) - (weight.module.is_matrix ? 0 : strlen(".bias"));
         weight.module.expert = (int32_t)expert;
         if (!(weight.module.block = bm_arena_copy_prefix(&source->arena, name, (size_t)(start - name - 1), err)) ||

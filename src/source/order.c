@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_EXPERT_SLOTS = 1 << 22 };
+enum { MOST_EXPERTS_IN_ALL = 1000000 };
 
 static int section_of(const bm_module *module) {
     if (module->layer >= 0)
@@ -51,16 +51,22 @@ static bool is_routed(const bm_module *module) {
 }
 
 static bool index_experts(bm_source *source, bm_error *err) {
+    int64_t most_experts = 0; /* in any block, those of MTP layers too */
     for (size_t i = 0; i < source->weights.count; i++) {
         const bm_module *module = &source->weights.items[i].module;
         source->layer_count = (int32_t)bm_max(source->layer_count, module->layer + 1);
+        most_experts = bm_max(most_experts, module->block ? bm_max(module->expert + 1, module->stack) : 0);
         if (is_routed(module))
             source->expert_count = (int32_t)bm_max(source->expert_count, bm_max(module->expert + 1, module->stack));
     }
-    int64_t slots = (int64_t)source->layer_count * source->expert_count * 2 * BM_PROJECTION_COUNT;
-    if (slots > MOST_EXPERT_SLOTS)
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s: %d layers of %d experts are more than bitmill takes",
-                       source->store->path, source->layer_count, source->expert_count);
+    int64_t places = (int64_t)source->layer_count * source->expert_count;
+    if (source->layer_count > BM_MAX_LAYERS || most_experts > BM_MAX_EXPERTS || places > MOST_EXPERTS_IN_ALL)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s: its tensors' names give %d layers and %d experts in a layer, over the limit of %d layers, "
+                       "%d experts in one, or %d in all",
+                       source->store->path, source->layer_count, (int)most_experts, BM_MAX_LAYERS, BM_MAX_EXPERTS,
+                       MOST_EXPERTS_IN_ALL);
+    int64_t slots = places * 2 * BM_PROJECTION_COUNT;
     if (!(source->experts = bm_allocate(slots, sizeof *source->experts, err)))
         return false;
     memset(source->experts, -1, (size_t)slots * sizeof *source->experts);

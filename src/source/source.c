@@ -96,7 +96,7 @@ static bool find_layers(bm_survey *survey, bm_error *err) {
             best_length = current_length;
         }
     }
-    survey->layer_limit = bm_min(BM_MAX_LAYERS, bm_source_setting(source, BM_LAYER_KEYS, BM_MAX_LAYERS));
+    survey->layer_limit = bm_source_setting(source, BM_LAYER_KEYS, INT32_MAX);
     return !best || (source->layer_prefix = bm_arena_copy_prefix(&source->arena, best, best_length, err));
 }
 

@@ -94,6 +94,8 @@ static void a_lost_member_is_reported(void **state) {
     bm_json_append(bm_json_put(json, "list", bm_json_new_array()), NULL);
     assert_false(bm_json_check(json, &err));
     assert_null(bm_json_copy(json));
+    assert_true(bm_shortage());
+    bm_shortage_set(false);
     bm_json_free(json);
 }
 

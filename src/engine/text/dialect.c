@@ -41,6 +41,11 @@ static bool refuse(parser *p, size_t length) {
                    (int)bm_min((int64_t)length, (int64_t)p->rest.length), p->rest.data);
 }
 
+static bool descend(parser *p) {
+    return ++p->depth <= DEEPEST ||
+           bm_fail(p->err, BITMILL_ERROR_UNSUPPORTED, "a split pattern is nested deeper than the limit of %d", DEEPEST);
+}
+
 /* Appends `part` between two strings, and frees it. */
 static void wrap(bm_text *out, const char *before, bm_text *part, const char *after) {
     bm_text_append(out, before);
@@ -58,6 +63,8 @@ static bool needs_script_prefix(const char *name) {
     PCRE2_SIZE offset = 0;
     pcre2_code *code = pcre2_compile((PCRE2_SPTR)bm_text_string(&probe), probe.length, 0, &cause, &offset, NULL);
     bool needed = code != NULL;
+    if (!code && cause == PCRE2_ERROR_HEAP_FAILED)
+        bm_shortage_set(true);
     pcre2_code_free(code);
     bm_text_free(&probe);
     return needed;
@@ -163,10 +170,11 @@ static void append_test(bm_text *out, operand *o) {
 }
 
 static bool translate_class(parser *p, bm_text *out) {
-    if (peek(p, 1) == ':' || p->depth == DEEPEST)
+    if (peek(p, 1) == ':')
         return refuse(p, 9);
+    if (!descend(p))
+        return false;
     take(p, "[");
-    p->depth++;
     operand o = {0};
     bool negated = take(p, "^"), ok = read_operand(p, &o);
     if (ok && !o.nested.length && take(p, "]")) {
@@ -193,11 +201,12 @@ static bool translate_group(parser *p, bm_text *out) {
     for (size_t i = 0; i < BM_COUNT(OPENINGS); i++)
         if (bm_span_starts_with(p->rest, (bm_span){OPENINGS[i], strlen(OPENINGS[i])}))
             opening = strlen(OPENINGS[i]);
-    if (!opening || p->depth == DEEPEST)
+    if (!opening)
         return refuse(p, 4);
+    if (!descend(p))
+        return false;
     size_t start = out->length;
     copy(p, opening, out);
-    p->depth++;
     while (p->rest.length && peek(p, 0) != ')')
         if (!translate_item(p, out))
             return false;

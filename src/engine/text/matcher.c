@@ -22,6 +22,8 @@ struct bm_matcher {
 };
 
 static bool fail_with(int cause, const char *what, bm_error *err) {
+    if (cause == PCRE2_ERROR_HEAP_FAILED || cause == PCRE2_ERROR_NOMEMORY)
+        return bm_fail_memory(err);
     PCRE2_UCHAR text[200] = "";
     pcre2_get_error_message(cause, text, sizeof text);
     return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s: %s", what, (const char *)text);

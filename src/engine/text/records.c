@@ -1,11 +1,12 @@
 #include "engine/text/records.h"
 
+#include "base/json_size.h"
 #include "base/quantity.h"
 #include "base/sizes.h"
 
 #include <strings.h>
 
-enum { TREE_BYTES_PER_VALUE = 100, TREE_BYTES_PER_BYTE = 3 };
+enum { TREE_BYTES_PER_BYTE = 3 };
 
 static bool has_extension(const char *path, const char *extension) {
     const char *dot = strrchr(path, '.');
@@ -36,9 +37,8 @@ bool bm_records_locate(const bm_records *records, bm_error *err) {
 }
 
 static bool check_size(bm_span text, int64_t memory, bm_error *err) {
-    int64_t needed = (int64_t)text.length * TREE_BYTES_PER_BYTE;
-    for (size_t i = 0; i + 1 < text.length; i++) /* commas in prose are few beside those in a list of ids */
-        needed += text.data[i] == ',' ? TREE_BYTES_PER_VALUE : 0;
+    int64_t needed = (int64_t)text.length * TREE_BYTES_PER_BYTE +
+                     bm_json_measure(text.data, text.length).values * BM_JSON_VALUE_BYTES;
     return needed <= memory ||
            bm_fail(err, BITMILL_ERROR_MEMORY,
                    "a record of %s does not fit in memory; split it into several, or raise --memory by %s",
