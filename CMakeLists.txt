@@ -6,6 +6,7 @@ project(bitmill VERSION ${version} LANGUAGES C)
 
 option(BITMILL_TESTS "Build the unit tests (needs cmocka)" OFF)
 option(BITMILL_WERROR "Treat warnings as errors" OFF)
+option(BITMILL_FUZZ "Also build the fuzzer (needs clang with libFuzzer, and BITMILL_SANITIZE)" OFF)
 set(BITMILL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -40,7 +41,7 @@ include(cmake/install.cmake)
 
 if(BITMILL_TESTS)
   enable_testing()
-  add_subdirectory(tests/unit)
+  add_subdirectory(tests)
   add_library(bitmill_example OBJECT examples/quantize.c) # for the warnings and the linter
   target_link_libraries(bitmill_example PRIVATE bitmill)
 endif()

@@ -17,6 +17,11 @@ if(BITMILL_WERROR)
   add_compile_options(-Werror)
 endif()
 if(BITMILL_SANITIZE)
-  add_compile_options(-fsanitize=${BITMILL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g)
+  add_compile_options(-fsanitize=${BITMILL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${BITMILL_SANITIZE})
+  # The end of an empty list is NULL + 0, which every compiler and the next C standard allow, but older clangs report.
+  add_compile_options($<$<C_COMPILER_ID:Clang,AppleClang>:-fno-sanitize=pointer-overflow>)
+endif()
+if(BITMILL_FUZZ) # one counter for each branch, cheap enough for the other sanitized tests to share the build
+  add_compile_options(-fsanitize-coverage=inline-8bit-counters,pc-table)
 endif()

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from checks.tree import ROOT, environment, sources
 
 RELEASE = "build-test"
-SANITIZED = "build-sanitize"
+SANITIZED = "build-asan"
+RACES = "build-tsan"
 
 Command = list[str]
 
@@ -42,7 +43,12 @@ def program(folder: str) -> dict[str, str]:
     return {"BITMILL": str(ROOT / folder / "bitmill")}
 
 
-SANITIZE = ("-DBITMILL_SANITIZE=address,undefined", "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_C_FLAGS=-O1")
+def sanitized(folder: str, sanitizers: str, *options: str) -> Command:
+    quick = ["-DCMAKE_C_COMPILER=clang", "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_C_FLAGS=-O1"]
+    return configure(folder, f"-DBITMILL_SANITIZE={sanitizers}", *quick, *options)
+
+
+FUZZ = f"-DBITMILL_FUZZ={'OFF' if sys.platform == 'darwin' else 'ON'}"  # Apple's clang has no libFuzzer
 
 # Stages start in this order as cores come free, so the slow ones stand early.
 STAGES = [
@@ -51,7 +57,7 @@ STAGES = [
     Stage(
         "sanitize-build",
         "compile with AddressSanitizer and UndefinedBehaviorSanitizer",
-        lambda: [configure(SANITIZED, *SANITIZE), build(SANITIZED)],
+        lambda: [sanitized(SANITIZED, "address,undefined", FUZZ), build(SANITIZED)],
     ),
     Stage(
         "peers",
@@ -69,6 +75,13 @@ STAGES = [
     ),
     Stage("e2e", "run the command", lambda: [pytest("tools", "tests/e2e", "not long")], ("build",), program(RELEASE)),
     Stage("tidy", "clang-tidy", lambda: [[sys.executable, "-m", "checks.tidy", RELEASE]], ("configure",)),
+    Stage(
+        "fuzz",
+        "a short, seeded run of each fuzz target",
+        lambda: [pytest("tools", "tests/fuzz", "not long")],
+        ("sanitize-build",),
+        program(SANITIZED),
+    ),
     Stage("sanitize-unit", "the unit tests under sanitizers", lambda: [ctest(SANITIZED)], ("sanitize-build",)),
     Stage("unit", "the unit and kernel tests", lambda: [ctest(RELEASE)], ("build",)),
     Stage("neon", "the kernel test for arm64, under qemu", lambda: [["tests/kernels/run-neon"]]),
@@ -90,11 +103,28 @@ STAGES = [
         ("build",),
         program(RELEASE),
     ),
+    Stage(
+        "long-races",
+        "every threaded path under ThreadSanitizer",
+        lambda: [
+            sanitized(RACES, "thread"),
+            [*build(RACES), "bitmill_command"],
+            pytest("tools", "tests/e2e/test_threads.py", "long"),
+        ],
+        variables=program(RACES),
+    ),
+    Stage(
+        "long-failures",
+        "make every allocation, write and read fail in turn, under sanitizers",
+        lambda: [pytest("tools", "tests/failures", "long")],
+        ("sanitize-build",),
+        program(SANITIZED),
+    ),
 ]
 
 GROUPS = {
     "ci": [stage.name for stage in STAGES if not stage.name.startswith("long-")],
     "lint": ["format", "layers", "ruff", "mypy", "tidy"],
-    "sanitize": ["sanitize-unit", "sanitize-e2e"],
-    "long": ["long-e2e", "long-peers"],
+    "sanitize": ["sanitize-unit", "sanitize-e2e", "fuzz"],
+    "long": ["long-e2e", "long-peers", "long-races", "long-failures"],
 }

@@ -1,26 +1,13 @@
 /* A cmocka fixture that runs a test inside a fresh temporary folder. */
 #pragma once
 
-#include "base/file.h"
+#include "trees.h"
 #include "unit.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-static inline void remove_tree(const char *path) {
-    bm_arena arena = {0};
-    bm_names names = {0};
-    bm_error err;
-    if (unlink(path) != 0 && bm_list_folder(&arena, path, &names, &err)) {
-        for (size_t i = 0; i < names.count; i++)
-            remove_tree(bm_path_join(&arena, path, names.items[i], &err));
-        rmdir(path);
-    }
-    free(names.items);
-    bm_arena_free(&arena);
-}
 
 static inline int enter_sandbox(void **state) {
     static char folder[1024];

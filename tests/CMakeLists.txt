@@ -1,0 +1,5 @@
+add_subdirectory(unit)
+add_subdirectory(fuzz)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_subdirectory(failures)
+endif()

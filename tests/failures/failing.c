@@ -1,0 +1,175 @@
+/* NOLINTBEGIN(*-reserved-identifier,cert-dcl*,*-internal-linkage,*-parameter-name): libc's and the linker's names */
+#define _GNU_SOURCE
+#include "failing.h"
+
+#include "base/text.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <execinfo.h>
+#include <fcntl.h>
+#include <json-c/json_c_version.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <xxhash.h>
+
+#pragma GCC diagnostic ignored "-Wmissing-prototypes"
+
+/* The loader allocates before a sanitizer is ready. */
+#define EARLY __attribute__((no_sanitize_address))
+#define EXPORTED __attribute__((visibility("default"))) EARLY
+
+static struct {
+    call_kind kind;
+    long fatal;
+    uint64_t *places;
+    atomic_long calls, blocks;
+    failure failure;
+} state;
+
+void start_counting(call_kind kind, long fatal, uint64_t *places) {
+    backtrace(state.failure.frames, 1); /* which loads a library the first time */
+    state.failure = (failure){0};
+    state.calls = 0;
+    state.fatal = fatal;
+    state.places = places;
+    state.kind = kind;
+}
+
+long stop_counting(void) {
+    state.kind = NO_CALLS;
+    return state.calls;
+}
+
+const failure *last_failure(void) {
+    return &state.failure;
+}
+
+/* OpenBLAS checks none of its allocations. Nor does json-c before 0.17 check its parser's copy of a key; and it leaks
+ * a value that its parser or its deep copy could not add to a container. */
+static bool can_be_reported(failure *call, bool copies_text) {
+    bool in_json = false;
+    for (int i = 0; i < call->depth && i < 12; i++) {
+        Dl_info place = {0};
+        if (!dladdr(call->frames[i], &place))
+            continue;
+        if (strstr(place.dli_fname, "blas"))
+            return false;
+        bool parsing = json_c_version_num() < 17 << 8 && bm_equal(place.dli_sname, "json_tokener_parse_ex");
+        if (parsing && copies_text && !in_json)
+            return false;
+        call->may_leak |= parsing && in_json;
+        in_json |= strstr(place.dli_fname, "json-c") != NULL;
+    }
+    return true;
+}
+
+static bool decide(bool copies_text, int cause) {
+    long number = state.calls++;
+    if (number != state.fatal && !(state.places && number < MOST_CALLS))
+        return false;
+    failure call = {.happened = true};
+    call.depth = backtrace(call.frames, MOST_FRAMES);
+    if (state.places) {
+        state.places[number] = XXH3_64bits(call.frames, (size_t)call.depth * sizeof *call.frames);
+        return false;
+    }
+    if (!can_be_reported(&call, copies_text))
+        return false;
+    state.failure = call;
+    errno = cause;
+    return true;
+}
+
+EARLY static bool fails(call_kind kind, int cause) {
+    return kind == state.kind && decide(false, cause);
+}
+
+/* ---- Memory: AddressSanitizer's where it is linked in, and otherwise glibc's ---- */
+
+#define UNDERNEATH(type, name, parameters) \
+    type __libc_##name parameters;         \
+    __attribute__((weak)) type __interceptor_##name parameters
+#define REAL(name) (__interceptor_##name ? __interceptor_##name : __libc_##name)
+
+UNDERNEATH(void *, malloc, (size_t));
+UNDERNEATH(void *, calloc, (size_t, size_t));
+UNDERNEATH(void *, realloc, (void *, size_t));
+UNDERNEATH(void *, memalign, (size_t, size_t));
+UNDERNEATH(void, free, (void *));
+__attribute__((weak)) size_t __sanitizer_get_current_allocated_bytes(void);
+
+long memory_in_use(void) {
+    return __sanitizer_get_current_allocated_bytes ? (long)__sanitizer_get_current_allocated_bytes() : state.blocks;
+}
+
+EARLY static void *counted(void *block) {
+    state.blocks += block != NULL;
+    return block;
+}
+
+EXPORTED void *malloc(size_t bytes) {
+    return fails(ALLOCATIONS, ENOMEM) ? NULL : counted(REAL(malloc)(bytes));
+}
+
+EXPORTED void *calloc(size_t count, size_t bytes) {
+    return fails(ALLOCATIONS, ENOMEM) ? NULL : counted(REAL(calloc)(count, bytes));
+}
+
+EXPORTED void *realloc(void *block, size_t bytes) {
+    if (!block)
+        return malloc(bytes);
+    return fails(ALLOCATIONS, ENOMEM) ? NULL : REAL(realloc)(block, bytes);
+}
+
+EXPORTED int posix_memalign(void **block, size_t alignment, size_t bytes) {
+    void *made = fails(ALLOCATIONS, ENOMEM) ? NULL : counted(REAL(memalign)(alignment, bytes));
+    if (made)
+        *block = made;
+    return made ? 0 : ENOMEM;
+}
+
+EXPORTED char *strdup(const char *text) {
+    char *copy = state.kind == ALLOCATIONS && decide(true, ENOMEM) ? NULL : counted(REAL(malloc)(strlen(text) + 1));
+    return copy ? memcpy(copy, text, strlen(text) + 1) : NULL;
+}
+
+EXPORTED void free(void *block) {
+    state.blocks -= block != NULL;
+    REAL(free)(block);
+}
+
+/* ---- Files ---- */
+
+#define WRAP(kind, cause, type, name, parameters, arguments)      \
+    type __real_##name parameters;                                \
+    type __wrap_##name parameters {                               \
+        return fails(kind, cause) ? -1 : __real_##name arguments; \
+    }
+
+WRAP(READS, EIO, ssize_t, pread64, (int file, void *data, size_t bytes, off_t at), (file, data, bytes, at))
+WRAP(READS, EIO, ssize_t, read, (int file, void *data, size_t bytes), (file, data, bytes))
+WRAP(WRITES, ENOSPC, ssize_t, pwrite64, (int file, const void *data, size_t bytes, off_t at), (file, data, bytes, at))
+WRAP(WRITES, ENOSPC, int, ftruncate64, (int file, off_t size), (file, size))
+WRAP(WRITES, EIO, int, rename, (const char *from, const char *to), (from, to))
+WRAP(WRITES, EIO, int, unlink, (const char *path), (path))
+WRAP(WRITES, ENOSPC, int, mkdir, (const char *path, mode_t mode), (path, mode))
+
+/* Nothing here has to outlast a power cut. */
+int __wrap_fsync(int file) {
+    (void)file;
+    return fails(WRITES, EIO) ? -1 : 0;
+}
+
+int __real_open64(const char *path, int flags, ...);
+
+int __wrap_open64(const char *path, int flags, ...) {
+    va_list arguments;
+    va_start(arguments, flags);
+    mode_t mode = flags & O_CREAT ? va_arg(arguments, mode_t) : 0;
+    va_end(arguments);
+    return fails(flags & O_ACCMODE ? WRITES : READS, EMFILE) ? -1 : __real_open64(path, flags, mode);
+}
+
+/* NOLINTEND(*-reserved-identifier,cert-dcl*,*-internal-linkage,*-parameter-name) */

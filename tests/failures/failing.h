@@ -1,0 +1,29 @@
+/* Making one allocation, write or read of the process fail. For glibc. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef enum call_kind { NO_CALLS, ALLOCATIONS, WRITES, READS } call_kind;
+
+enum { MOST_CALLS = 1 << 20, MOST_FRAMES = 48 };
+
+/* The call that was made to fail. */
+typedef struct failure {
+    bool happened;
+    bool may_leak; /* in another library, by that one's fault */
+    int depth;
+    void *frames[MOST_FRAMES];
+} failure;
+
+/* Counts calls of the kind from 0, and makes number `fatal` fail. If `places` is given, it gets a digest of each call's
+ * stack, and none fails. */
+void start_counting(call_kind kind, long fatal, uint64_t *places);
+
+/* Gives how many there were. */
+long stop_counting(void);
+
+const failure *last_failure(void);
+
+/* Only for comparing with an earlier figure. */
+long memory_in_use(void);

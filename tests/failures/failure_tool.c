@@ -1,0 +1,200 @@
+/* Runs a job again and again, each time with one other call failing, and prints whatever goes wrong.
+ *
+ *     failure_tool allocations|writes|reads all|places|TRIALS COMMAND MODEL [OUTPUT] [OPTION=VALUE]...
+ *
+ * `places` takes the first call from each stack, and a number takes that many of those, by seeded dice. The job must
+ * write only within ./made. */
+#include "base/json.h"
+#include "calls.h"
+#include "failing.h"
+#include "store/store.h"
+#include "trees.h"
+
+#include <execinfo.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <xxhash.h>
+
+enum { SPARED = 20, REFUSED, ENDURED, WRONG, TRIAL_SECONDS = 60, DESCRIPTORS = 64 };
+
+typedef struct {
+    bitmill_status status;
+    uint64_t result, files;
+    uint64_t model; /* of the files but a model card, which is revised once the model is whole */
+    bool looks_whole;
+    char error[400];
+} outcome;
+
+static struct {
+    call_kind kind;
+    char **words;
+    int word_count;
+    outcome right;
+} plan;
+
+static uint64_t digest_file(const char *path) {
+    bm_text contents = {0};
+    bm_error err;
+    bm_text_append(&contents, path);
+    uint64_t digest = bm_read_file(path, BM_GIB, &contents, &err) ? XXH3_64bits(contents.data, contents.length) : 1;
+    bm_text_free(&contents);
+    return digest;
+}
+
+/* A file that stands alone looks whole, and so does a folder with a config. */
+static void look_at(const char *folder, outcome *seen) {
+    bm_arena arena = {0};
+    bm_names names = {0};
+    bm_error err;
+    bm_list_folder(&arena, folder, &names, &err);
+    for (size_t i = 0; i < names.count; i++) {
+        const char *name = names.items[i], *path = bm_path_join(&arena, folder, name, &err);
+        if (bm_path_kind_of(path) == BM_PATH_FOLDER) {
+            look_at(path, seen);
+        } else if (!bm_ends_with(name, ".partial") && !bm_equal(name, BM_UNFINISHED_FILE)) {
+            uint64_t digest = digest_file(path);
+            seen->files += digest;
+            seen->model += bm_equal(name, "README.md") ? 0 : digest;
+            seen->looks_whole |= bm_equal(name, "config.json") || bm_equal(folder, "made");
+        }
+    }
+    free(names.items);
+    bm_arena_free(&arena);
+}
+
+/* Notes hold estimates of time. */
+static uint64_t digest_result(const char *result) {
+    static const char *const VARYING[] = {"seconds", "peak_memory", "notes", "resumed"};
+    bm_error err;
+    bm_text text = {0};
+    bm_json *json = bm_json_parse(result, strlen(result), "the result", &err);
+    for (size_t i = 0; i < BM_COUNT(VARYING); i++)
+        bm_json_remove(json, VARYING[i]);
+    uint64_t digest = bm_json_write(json, (bm_json_style){0}, &text, &err) ? XXH3_64bits(text.data, text.length) : 1;
+    bm_text_free(&text);
+    bm_json_free(json);
+    return digest;
+}
+
+static outcome run(long fatal, uint64_t *places, long *calls) {
+    start_counting(plan.kind, fatal, places);
+    bitmill_job *job = bitmill_job_new();
+    outcome seen = {.status = job ? call_words(job, plan.words, plan.word_count) : BITMILL_ERROR_MEMORY};
+    *calls = stop_counting();
+    snprintf(seen.error, sizeof seen.error, "%s", job ? bitmill_job_error(job) : "no job");
+    seen.result = job ? digest_result(bitmill_job_result(job)) : 0;
+    bitmill_job_free(job);
+    look_at("made", &seen);
+    return seen;
+}
+
+static void clear(void) {
+    remove_tree("made");
+    if (mkdir("made", 0777) != 0)
+        abort();
+}
+
+static int open_descriptors(void) {
+    int count = 0;
+    for (int descriptor = 0; descriptor < DESCRIPTORS; descriptor++)
+        count += fcntl(descriptor, F_GETFD) >= 0;
+    return count;
+}
+
+static const char *fault_of(const outcome *seen) {
+    if (seen->status == plan.right.status)
+        return seen->files != plan.right.files     ? "it succeeds with other files"
+               : seen->result != plan.right.result ? "it succeeds with another result"
+                                                   : NULL;
+    if (seen->looks_whole && seen->model != plan.right.model)
+        return "it leaves what looks whole and is not";
+    if (seen->status != BITMILL_ERROR_MEMORY && seen->status != BITMILL_ERROR_IO)
+        return "it blames something else";
+    return *seen->error ? NULL : "it gives no message";
+}
+
+/* In a process of its own. */
+static int try_failing(long fatal) {
+    long memory = memory_in_use(), calls = 0;
+    int descriptors = open_descriptors();
+    outcome seen = run(fatal, NULL, &calls);
+    failure call = *last_failure();
+    const char *fault = fault_of(&seen);
+    if (!fault && memory_in_use() != memory && !call.may_leak)
+        fault = "it leaks memory";
+    if (!fault && open_descriptors() != descriptors)
+        fault = "it leaks a descriptor";
+    if (!fault && plan.kind == WRITES && !seen.looks_whole && seen.status != plan.right.status) {
+        outcome again = run(-1, NULL, &calls);
+        fault = again.status != plan.right.status || fault_of(&again) ? "the same command does not go on" : NULL;
+    }
+    if (!fault)
+        return !call.happened ? SPARED : seen.status == plan.right.status ? ENDURED : REFUSED;
+    dprintf(STDOUT_FILENO, "call %ld: %s (status %d: %s)\n", fatal, fault, seen.status, seen.error);
+    backtrace_symbols_fd(call.frames, call.depth, STDOUT_FILENO);
+    return WRONG;
+}
+
+static int verdict_on(long fatal) {
+    clear();
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(TRIAL_SECONDS);
+        _exit(try_failing(fatal));
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    if (WIFEXITED(status) && WEXITSTATUS(status) >= SPARED && WEXITSTATUS(status) <= WRONG)
+        return WEXITSTATUS(status);
+    dprintf(STDOUT_FILENO, "call %ld: it crashes or hangs (wait status %d)\n", fatal, status);
+    return WRONG;
+}
+
+/* Zeroes each place after its first appearance, and gives how many are left. */
+static long keep_firsts(uint64_t *places, long count) {
+    static uint64_t seen[2 * MOST_CALLS];
+    long kept = 0;
+    for (long i = 0; i < count; i++) {
+        size_t slot = places[i] % BM_COUNT(seen);
+        while (seen[slot] && seen[slot] != places[i])
+            slot = (slot + 1) % BM_COUNT(seen);
+        kept += !seen[slot];
+        if (seen[slot])
+            places[i] = 0;
+        else
+            seen[slot] = places[i];
+    }
+    return kept;
+}
+
+int main(int argc, char **argv) {
+    static const char *const KINDS[] = {[ALLOCATIONS] = "allocations", [WRITES] = "writes", [READS] = "reads"};
+    static uint64_t places[MOST_CALLS];
+    bm_error err;
+    int kind = argc < 5 ? -1 : bm_choose("kind", argv[1], KINDS, BM_COUNT(KINDS), &err);
+    if (kind < 0)
+        return 2;
+    plan.kind = (call_kind)kind;
+    plan.words = argv + 3;
+    plan.word_count = argc - 3;
+    long calls = 0, verdicts[WRONG + 1] = {0};
+    for (int round = 0; round < 2; round++) { /* the first also loads libraries */
+        clear();
+        plan.right = run(-1, round ? places : NULL, &calls);
+    }
+    if (*plan.right.error || calls > MOST_CALLS)
+        return fprintf(stderr, "the job makes %ld calls, and says: %s\n", calls, plan.right.error) != 0;
+    long left = bm_equal(argv[2], "all") ? calls : keep_firsts(places, calls);
+    long wanted = strtol(argv[2], NULL, 10) > 0 ? strtol(argv[2], NULL, 10) : left;
+    unsigned dice = 1;
+    for (long fatal = 0; fatal < calls; fatal++) {
+        if (places[fatal] && rand_r(&dice) % left-- < wanted) {
+            verdicts[verdict_on(fatal)]++;
+            wanted--;
+        }
+    }
+    printf("%ld calls: %ld refused, %ld endured, %ld spared, %ld wrong\n", calls, verdicts[REFUSED], verdicts[ENDURED],
+           verdicts[SPARED], verdicts[WRONG]);
+    return verdicts[WRONG] > 0;
+}
