@@ -9,20 +9,23 @@ static bm_dtype float_type(const bm_tile *tile, const bm_part *part) {
     return (int)part->dtype < BM_KERNEL_DTYPES ? part->dtype : tile->grid->scale_type;
 }
 
-/* Strides count bytes. */
-static inline void transpose_elements(const uint8_t *from, int64_t from_stride, uint8_t *to, int64_t to_stride,
-                                      int64_t rows, int64_t cols, int64_t size) {
-    for (int64_t col = 0; col < cols; col++)
-        for (int64_t row = 0; row < rows; row++)
-            memcpy(to + col * to_stride + row * size, from + row * from_stride + col * size, (size_t)size);
+static inline void turn_as(const bm_place *place, uint8_t *by_rows, int64_t size, bool to_place) {
+    const int64_t rows = place->rows, groups = place->layout.width;
+    for (int64_t group = 0; group < groups; group++) {
+        uint8_t *line = place->data + group * place->pitch, *column = by_rows + group * size;
+        for (int64_t row = 0; to_place && row < rows; row++)
+            memcpy(line + row * size, column + row * groups * size, (size_t)size);
+        for (int64_t row = 0; !to_place && row < rows; row++)
+            memcpy(column + row * groups * size, line + row * size, (size_t)size);
+    }
 }
 
-static void transpose_floats(const uint8_t *from, int64_t from_stride, uint8_t *to, int64_t to_stride, int64_t rows,
-                             int64_t cols, int64_t size) {
-    if (size == 2) /* the usual size, made a constant */
-        transpose_elements(from, from_stride, to, to_stride, rows, cols, 2);
+/* Between floats [rows][groups] and a BM_BY_COLUMNS place, whose lines lie far apart and so are taken one by one. */
+static void turn_floats(const bm_place *place, uint8_t *by_rows, bool to_place) {
+    if (place->layout.unit_bytes == 2) /* the usual size, made a constant */
+        turn_as(place, by_rows, 2, to_place);
     else
-        transpose_elements(from, from_stride, to, to_stride, rows, cols, size);
+        turn_as(place, by_rows, place->layout.unit_bytes, to_place);
 }
 
 static void pack_floats(const bm_kernels *kernels, const bm_tile *tile, const float *values, const bm_place *place) {
@@ -33,8 +36,7 @@ static void pack_floats(const bm_kernels *kernels, const bm_tile *tile, const fl
         kernels->narrow[type](values, place->data, 1);
     } else if (place->part->arrangement == BM_BY_COLUMNS) {
         kernels->narrow[type](values, tile->scratch, count);
-        transpose_floats(tile->scratch, tile->groups * layout.unit_bytes, place->data, place->pitch, tile->rows,
-                         tile->groups, layout.unit_bytes);
+        turn_floats(place, tile->scratch, true);
     } else if (layout.per_rows == 1) {
         kernels->narrow[type](values, place->data, count);
     } else {
@@ -53,8 +55,7 @@ static void unpack_floats(const bm_kernels *kernels, const bm_place *place, cons
         for (size_t i = 1; i < count; i++)
             values[i] = values[0];
     } else if (place->part->arrangement == BM_BY_COLUMNS) {
-        transpose_floats(place->data, place->pitch, tile->scratch, tile->groups * layout.unit_bytes, tile->groups,
-                         tile->rows, layout.unit_bytes);
+        turn_floats(place, tile->scratch, false);
         kernels->widen[type](tile->scratch, values, count);
     } else if (layout.per_rows == 1) {
         kernels->widen[type](place->data, values, count);
@@ -86,6 +87,11 @@ static void pack_zero_points(const bm_kernels *kernels, const bm_tile *tile, con
 /* Writers take the one off a whole word at a time, so a zero point of 0 has borrowed from the next row's. */
 static void add_one(uint8_t *fields, int64_t rows, int64_t groups, int bits) {
     const int64_t per_word = 32 % bits == 0 ? 32 / bits : 1;
+    if (!memchr(fields, (1 << bits) - 1, (size_t)(rows * groups))) { /* none has */
+        for (int64_t i = 0; i < rows * groups; i++)
+            fields[i]++;
+        return;
+    }
     for (int64_t g = 0; g < groups; g++) {
         for (int64_t first = 0; first < rows; first += per_word) {
             int carry = 0;

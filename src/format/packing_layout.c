@@ -97,7 +97,6 @@ static int64_t fill_units(bm_layout layout, int64_t rows) {
 static int64_t alignment_of(const bm_encoding *encoding, bool for_reading) {
     int64_t alignment = 1;
     for (int i = 0; i < encoding->part_count; i++) {
-
         if (!for_reading || encoding->parts[i].arrangement != BM_BY_ROWS)
             alignment = fill_units(bm_part_layout(encoding, i, 1), alignment);
     }

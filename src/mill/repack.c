@@ -64,24 +64,30 @@ static bool check_passable(const bm_worker *worker, const bm_item *item, const b
             check_scalar(store, stored, BM_INPUT_SCALE, tile->input_scale, err));
 }
 
-static bool read_codes(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, bm_tile *tile,
+static bool spare_tile(bm_worker *worker, const bm_grid *grid, int64_t rows, int64_t cols, bm_tile *tile,
                        bm_error *err) {
+    void *memory = bm_buffer_reserve(&worker->buffers[BM_SPARE_TILE_BUFFER], bm_tile_bytes(grid, rows, cols), err);
+    if (memory)
+        *tile = bm_tile_at(memory, grid, rows, cols);
+    return memory != NULL;
+}
+
+static bool source_tile(bm_worker *worker, const bm_piece *piece, int64_t rows, bm_tile *tile, bm_error *err) {
     const bm_matrix *slab = &piece->item->slabs[piece->slab];
-    const bm_grid *grid = &slab->stored->encoding.grid;
-    void *memory =
-        bm_buffer_reserve(&worker->buffers[BM_SPARE_TILE_BUFFER], bm_tile_bytes(grid, rows, slab->cols), err);
-    if (!memory)
-        return false;
-    *tile = bm_tile_at(memory, grid, rows, slab->cols);
+    return spare_tile(worker, &slab->stored->encoding.grid, rows, slab->cols, tile, err);
+}
+
+static bool read_codes(bm_worker *worker, const bm_piece *piece, int64_t first, bm_tile *tile, bm_error *err) {
+    const bm_matrix *slab = &piece->item->slabs[piece->slab];
     return bm_read_codes(worker->reader, slab, first, tile, err) &&
            check_passable(worker, piece->item, slab->stored, tile, err) &&
            (is_finite(worker, tile) || /* reading the values names the place */
-            bm_read_values(worker->reader, slab, first, rows, worker->buffers[BM_VALUES_BUFFER].data, NULL, err));
+            bm_read_values(worker->reader, slab, first, tile->rows, worker->buffers[BM_VALUES_BUFFER].data, NULL, err));
 }
 
 bool bm_repack_measure(bm_worker *worker, const bm_piece *piece, double *measure, bm_error *err) {
     bm_tile tile;
-    if (!read_codes(worker, piece, piece->first, 1, &tile, err))
+    if (!source_tile(worker, piece, 1, &tile, err) || !read_codes(worker, piece, piece->first, &tile, err))
         return false;
     *measure = fmax(*measure, tensor_factor(&tile));
     return true;
@@ -125,10 +131,38 @@ static bool carry(const bm_worker *worker, const bm_piece *piece, const bm_tile 
     return fidelity != BM_REQUANTIZED;
 }
 
+/* Row by row, so that which rows are rounded again does not depend on where tiles end. */
+static bool carry_or_round(bm_worker *worker, const bm_piece *piece, int64_t first, double measure,
+                           const bm_tile *source, bm_tile *tile, bm_error *err) {
+    bool by_rows = tile->grid->scheme.block_rows == 1 && !bm_grid_needs_peak(tile->grid);
+    if (!accept_loss(worker, piece, "its scales or zero points do not fit", err))
+        return false;
+    if (!by_rows)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s has scales that %s cannot hold; convert the model to dense, and quantize that",
+                       piece->item->name, worker->plan->format->name);
+    for (int64_t row = 0; row < tile->rows; row++) {
+        bm_tile from = bm_tile_rows(source, row, 1), to = bm_tile_rows(tile, row, 1);
+        if (!from.group_of && carry(worker, piece, &from, &to)) /* reading values may overwrite a group index */
+            continue;
+        worker->rows_rounded_again++;
+        if (!bm_round_rows(worker, piece, first + row, measure, &to, err))
+            return false;
+    }
+    tile->tensor_scale = 1;
+    tile->input_scale = source->input_scale;
+    return true;
+}
+
 bool bm_repack_rows(bm_worker *worker, const bm_piece *piece, int64_t first, double measure, bm_tile *tile,
                     bm_error *err) {
     bm_tile source;
-    if (!read_codes(worker, piece, first, tile->rows, &source, err))
+    if (!source_tile(worker, piece, tile->rows, &source, err))
+        return false;
+    /* Codes seldom change, so they are unpacked where they will be packed from, and copied aside only if they must. */
+    uint8_t *aside = source.codes;
+    source.codes = tile->codes;
+    if (!read_codes(worker, piece, first, &source, err))
         return false;
     if (source.grid->tensor_scale && tensor_factor(&source) != measure) {
         share_tensor_scale(worker->kernels, &source, measure);
@@ -138,34 +172,15 @@ bool bm_repack_rows(bm_worker *worker, const bm_piece *piece, int64_t first, dou
     }
     if (carry(worker, piece, &source, tile))
         return true;
-    /* Row by row, so that which rows are rounded again does not depend on where tiles end. */
-    bool by_rows = tile->grid->scheme.block_rows == 1 && !bm_grid_needs_peak(tile->grid);
-    if (!accept_loss(worker, piece, "its scales or zero points do not fit", err))
-        return false;
-    if (!by_rows)
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
-                       "%s has scales that %s cannot hold; convert the model to dense, and quantize that",
-                       piece->item->name, worker->plan->format->name);
-    for (int64_t row = 0; row < tile->rows; row++) {
-        bm_tile from = bm_tile_rows(&source, row, 1), to = bm_tile_rows(tile, row, 1);
-        if (!from.group_of && carry(worker, piece, &from, &to)) /* reading values may overwrite a group index */
-            continue;
-        worker->rows_rounded_again++;
-        if (!bm_round_rows(worker, piece, first + row, measure, &to, err))
-            return false;
-    }
-    tile->tensor_scale = 1;
-    tile->input_scale = source.input_scale;
-    return true;
+    source.codes = memcpy(aside, tile->codes, (size_t)(tile->rows * tile->cols));
+    return carry(worker, piece, &source, tile) || carry_or_round(worker, piece, first, measure, &source, tile, err);
 }
 
 bool bm_repack_prove(bm_worker *worker, const bm_piece *piece, const bm_tile *tile, int64_t row,
                      const bm_packed *packed, bm_error *err) {
-    void *memory = bm_buffer_reserve(&worker->buffers[BM_SPARE_TILE_BUFFER],
-                                     bm_tile_bytes(tile->grid, tile->rows, tile->cols), err);
-    if (!memory)
+    bm_tile again;
+    if (!spare_tile(worker, tile->grid, tile->rows, tile->cols, &again, err))
         return false;
-    bm_tile again = bm_tile_at(memory, tile->grid, tile->rows, tile->cols);
     return (bm_unpack(worker->kernels, packed, row, &again) && compare(worker, tile, &again) == BM_EXACT) ||
            bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                    "%s does not decode to what was packed for %s. That is a fault in bitmill; please report it",

@@ -70,6 +70,11 @@ static inline bool bm_scheme_is_integer(bm_scheme scheme) {
     return scheme.kind == BM_INT || scheme.kind == BM_UINT || scheme.kind == BM_AFFINE;
 }
 
+/* Whether each group has a zero point or a bias of its own. */
+static inline bool bm_scheme_has_offsets(bm_scheme scheme) {
+    return scheme.kind == BM_UINT || scheme.kind == BM_AFFINE;
+}
+
 /* Whether the module is stored as codes and scales. */
 static inline bool bm_scheme_is_packed(bm_scheme scheme) {
     return bm_scheme_is_quantized(scheme) && !scheme.decoded;

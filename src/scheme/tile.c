@@ -3,6 +3,8 @@
 #include "base/sizes.h"
 #include "kernels/numbers.h"
 
+#include <float.h>
+
 enum { LINE = 64, STRIP_WEIGHTS = 4096 };
 
 static int64_t code_bytes(int64_t rows, int64_t cols) {
@@ -120,18 +122,19 @@ float bm_tile_decode(const bm_kernels *kernels, const bm_tile *tile, float *valu
     return peak;
 }
 
+bool bm_all_within(float least, float most, const float *values, size_t count) {
+    int within = 1; /* without an early exit, the loop is vectorised */
+    for (size_t i = 0; i < count; i++)
+        within &= (values[i] >= least) & (values[i] <= most);
+    return within;
+}
+
 static bool within_limits(const bm_grid *grid, const float *before, const float *scales, const float *offsets,
                           size_t count) {
-    bool has_offsets = grid->scheme.kind == BM_UINT || grid->scheme.kind == BM_AFFINE;
-    for (size_t i = 0; i < count; i++) {
-        if (!isfinite(scales[i]) || (scales[i] < 0 && !grid->signed_scales) || (has_offsets && !isfinite(offsets[i])))
-            return false;
-        if (grid->scale_type == BM_F8_E8M0 && scales[i] != before[i])
-            return false;
-        if (grid->scheme.kind == BM_UINT && offsets[i] < (float)grid->least_zero_point)
-            return false;
-    }
-    return true;
+    float least_offset = grid->scheme.kind == BM_UINT ? (float)grid->least_zero_point : -FLT_MAX;
+    return bm_all_within(grid->signed_scales ? -FLT_MAX : 0, FLT_MAX, scales, count) &&
+           (!bm_scheme_has_offsets(grid->scheme) || bm_all_within(least_offset, FLT_MAX, offsets, count)) &&
+           (grid->scale_type != BM_F8_E8M0 || !memcmp(scales, before, count * sizeof *scales));
 }
 
 bool bm_tile_regrid(const bm_kernels *kernels, bm_tile *tile, const bm_grid *grid) {

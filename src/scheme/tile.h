@@ -45,6 +45,9 @@ bm_coding bm_tile_coding_to_encode(const bm_tile *tile, bm_strip strip, float *s
 /* Writes the values, [rows][cols]. Gives their largest magnitude, which is not finite if any value is not. */
 float bm_tile_decode(const bm_kernels *kernels, const bm_tile *tile, float *values);
 
+/* No NaN is. */
+bool bm_all_within(float least, float most, const float *values, size_t count);
+
 /* Puts a tile on another grid of the same values (bm_scheme_same_values) without touching its codes: rounds the scales
  * to the new type and turns the tensor and input scales round. False, leaving the tile as it was, if the grid's limits
  * cannot hold it. */

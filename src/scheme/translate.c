@@ -5,6 +5,8 @@
 #include <math.h>
 #include <string.h>
 
+enum { FURTHEST_ZERO_POINT = 1024 }; /* no codes can be moved that far */
+
 static bool divides(int32_t part, int32_t whole) {
     return !whole || (part && whole % part == 0);
 }
@@ -39,18 +41,18 @@ static float rounding_slack(bm_dtype type, float bias, float zero) {
 }
 
 /* The code that stands for zero; not finite if there is none. */
-static float zero_point_of(const bm_tile *tile, int64_t group) {
-    bm_scheme scheme = tile->grid->scheme;
-    if (scheme.kind != BM_AFFINE)
-        return scheme.kind == BM_INT ? (float)midpoint(scheme) : tile->offsets[group];
-    float scale = tile->scales[group], bias = tile->offsets[group], zero = bias == 0 ? 0 : rintf(-bias / scale);
-    return fabsf(zero * scale + bias) <= rounding_slack(tile->grid->scale_type, bias, zero) ? zero : NAN;
+static float zero_point_of(bm_dtype type, float scale, float bias) {
+    float zero = bias == 0 ? 0 : rintf(-bias / scale);
+    return fabsf(zero * scale + bias) <= rounding_slack(type, bias, zero) ? zero : NAN;
 }
 
 /* Moves a group's codes so that its zero point is one that the grid allows. With a negated scale they can also be
  * mirrored, which lifts a zero point of 0 to the top. */
-static bool move_zero(bm_tile *tile, int64_t group, uint8_t *codes, int64_t count, int32_t zero) {
+static bool move_zero(bm_tile *tile, int64_t group, int32_t zero) {
     const bm_grid *grid = tile->grid;
+    int64_t size = bm_grid_group_size(grid, tile->cols), col = group % tile->groups * size;
+    int64_t count = bm_min(size, tile->cols - col);
+    uint8_t *codes = tile->codes + group / tile->groups * tile->cols + col;
     int32_t top = (1 << grid->scheme.bits) - 1, least = top, most = 0;
     for (int64_t i = 0; i < count; i++) {
         least = (int32_t)bm_min(least, codes[i]);
@@ -71,59 +73,66 @@ static bool move_zero(bm_tile *tile, int64_t group, uint8_t *codes, int64_t coun
     return false;
 }
 
-static bool translate_group(const bm_tile *from, int64_t source, bm_tile *to, int64_t group, uint8_t *codes,
-                            int64_t count) {
-    bm_scheme scheme = to->grid->scheme;
-    to->scales[group] = from->scales[source];
-    if (!bm_scheme_is_integer(scheme))
+static bool fit_zero_points(bm_tile *tile, bool may_move_codes) {
+    const bm_scheme scheme = tile->grid->scheme;
+    const float least = (float)(scheme.kind == BM_INT ? midpoint(scheme) : tile->grid->least_zero_point);
+    const float most = scheme.kind == BM_INT ? least : (float)((1 << scheme.bits) - 1);
+    const int64_t count = tile->rows * tile->groups;
+    if (bm_all_within(least, most, tile->offsets, (size_t)count))
         return true;
-    if (scheme.kind == BM_AFFINE) {
-        to->offsets[group] = from->grid->scheme.kind == BM_AFFINE ? from->offsets[source]
-                                                                  : -zero_point_of(from, source) * from->scales[source];
-        return true;
-    }
-    float zero = to->offsets[group] = zero_point_of(from, source);
-    bool allowed = scheme.kind == BM_INT
-                       ? zero == (float)midpoint(scheme)
-                       : zero >= (float)to->grid->least_zero_point && zero < (float)(1 << scheme.bits);
-    return allowed || (fabsf(zero) < 1024 && move_zero(to, group, codes, count, (int32_t)zero));
-}
-
-static bool translate_groups(const bm_tile *from, bm_tile *to) {
-    int64_t size = to->grid->scheme.group ? to->grid->scheme.group : to->cols;
-    int64_t repeats = from->grid->scheme.group ? from->grid->scheme.group / size : to->groups;
-    for (int64_t row = 0; row < to->rows; row++) {
-        for (int64_t group = 0, source = row * from->groups, used = 0; group < to->groups; group++) {
-            if (!translate_group(from, source, to, row * to->groups + group, to->codes + row * to->cols + group * size,
-                                 bm_min(size, to->cols - group * size)))
-                return false;
-            if (++used == repeats) {
-                used = 0;
-                source++;
-            }
-        }
+    for (int64_t group = 0; group < count; group++) {
+        float zero = tile->offsets[group];
+        if (!(zero >= least && zero <= most) &&
+            !(may_move_codes && fabsf(zero) < FURTHEST_ZERO_POINT && move_zero(tile, group, (int32_t)zero)))
+            return false;
     }
     return true;
 }
 
-static bool has_offsets(bm_scheme scheme) {
-    return scheme.kind == BM_UINT || scheme.kind == BM_AFFINE;
+/* The tile's offsets are still those of `from`. */
+static bool translate_offsets(const bm_grid *from, bm_tile *tile, bool may_move_codes) {
+    const int64_t count = tile->rows * tile->groups;
+    const bool had_biases = from->scheme.kind == BM_AFFINE, has_biases = tile->grid->scheme.kind == BM_AFFINE;
+    const float middle = (float)midpoint(from->scheme), *scales = tile->scales;
+    float *offsets = tile->offsets;
+    for (int64_t i = 0; from->scheme.kind == BM_INT && i < count; i++)
+        offsets[i] = middle;
+    for (int64_t i = 0; had_biases && !has_biases && i < count; i++)
+        offsets[i] = zero_point_of(from->scale_type, scales[i], offsets[i]);
+    for (int64_t i = 0; has_biases && !had_biases && i < count; i++)
+        offsets[i] = -offsets[i] * scales[i];
+    return has_biases || fit_zero_points(tile, may_move_codes);
+}
+
+/* How many groups of `fine` make one of `coarse`. */
+static int64_t split_of(const bm_tile *coarse, const bm_tile *fine) {
+    return coarse->groups == 1 ? fine->groups : coarse->grid->scheme.group / fine->grid->scheme.group;
+}
+
+/* Gives each group of `to` the number of the group of `from` that it lies in. */
+static void spread(const bm_tile *from, const float *numbers, const bm_tile *to, float *spread_numbers) {
+    const int64_t split = split_of(from, to);
+    if (split == 1) {
+        memcpy(spread_numbers, numbers, (size_t)(to->rows * to->groups) * sizeof *numbers);
+        return;
+    }
+    for (int64_t row = 0; row < to->rows; row++)
+        for (int64_t first = 0; first < split; first++)
+            for (int64_t group = first, source = row * from->groups; group < to->groups; group += split)
+                spread_numbers[row * to->groups + group] = numbers[source++];
 }
 
 bool bm_tile_translate(const bm_kernels *kernels, const bm_tile *from, bm_tile *to) {
     const bm_grid *grid = to->grid;
     bm_grid unrounded = *grid;
-    size_t scale_bytes = (size_t)(to->rows * to->groups) * sizeof(float);
-    bool same = bm_scheme_same_values(from->grid->scheme, grid->scheme) &&
-                grid->least_zero_point <= from->grid->least_zero_point;
-    memcpy(to->codes, from->codes, (size_t)(to->rows * to->cols));
+    if (to->codes != from->codes)
+        memcpy(to->codes, from->codes, (size_t)(to->rows * to->cols));
     to->tensor_scale = from->tensor_scale;
     to->input_scale = from->input_scale;
-    if (same)
-        memcpy(to->scales, from->scales, scale_bytes);
-    if (same && has_offsets(grid->scheme))
-        memcpy(to->offsets, from->offsets, scale_bytes);
-    if (!same && !translate_groups(from, to))
+    spread(from, from->scales, to, to->scales);
+    if (bm_scheme_has_offsets(from->grid->scheme))
+        spread(from, from->offsets, to, to->offsets);
+    if (bm_scheme_is_integer(grid->scheme) && !translate_offsets(from->grid, to, to->codes != from->codes))
         return false;
     unrounded.tensor_scale = from->grid->tensor_scale;
     to->grid = &unrounded;
@@ -132,30 +141,44 @@ bool bm_tile_translate(const bm_kernels *kernels, const bm_tile *from, bm_tile *
     return held;
 }
 
-static bool same_bits(const void *a, const void *b, size_t floats) {
-    return memcmp(a, b, floats * sizeof(float)) == 0;
+/* The value of code 0, which a double holds exactly. */
+static inline double origin_of(bm_scheme scheme, float scale, float offset) {
+    return scheme.kind == BM_AFFINE ? offset
+                                    : -(double)(scheme.kind == BM_INT ? (float)midpoint(scheme) : offset) * scale;
 }
 
-/* The value of code 0. */
-static double origin_of(const bm_tile *tile, size_t group) {
-    bm_scheme scheme = tile->grid->scheme;
-    double offset = scheme.kind == BM_INT ? (double)midpoint(scheme) : tile->offsets[group];
-    return scheme.kind == BM_AFFINE ? offset : -offset * tile->scales[group];
+/* Of `count` groups: those of `a` from `first`, and every `step`th of `b` from `b_first`. */
+static inline bool same_groups(const bm_tile *a, int64_t first, const bm_tile *b, int64_t b_first, int64_t step,
+                               int64_t count) {
+    const bm_scheme one = a->grid->scheme, other = b->grid->scheme;
+    bool same = true;
+    for (int64_t i = first, j = b_first; i < first + count; i++, j += step)
+        same &= (a->scales[i] == b->scales[j]) &
+                (origin_of(one, a->scales[i], a->offsets[i]) == origin_of(other, b->scales[j], b->offsets[j]));
+    return same;
 }
 
-static bool same_origins(const bm_tile *a, const bm_tile *b, size_t groups) {
-    if (a->grid->scheme.kind == b->grid->scheme.kind && a->grid->scheme.bits == b->grid->scheme.bits)
-        return !has_offsets(a->grid->scheme) || same_bits(a->offsets, b->offsets, groups);
-    bool same = bm_scheme_is_integer(a->grid->scheme) && bm_scheme_is_integer(b->grid->scheme);
-    for (size_t group = 0; same && group < groups; group++)
-        same = origin_of(a, group) == origin_of(b, group);
+static bool same_steps_and_origins(const bm_tile *a, const bm_tile *b) {
+    const int64_t split = split_of(a, b), count = a->rows * a->groups;
+    const size_t bytes = (size_t)count * sizeof(float);
+    if (bm_scheme_same_values(a->grid->scheme, b->grid->scheme))
+        return !memcmp(a->scales, b->scales, bytes) &&
+               (!bm_scheme_has_offsets(a->grid->scheme) || !memcmp(a->offsets, b->offsets, bytes));
+    if (!bm_scheme_is_integer(a->grid->scheme))
+        return split == 1 && !memcmp(a->scales, b->scales, bytes);
+    if (split == 1)
+        return same_groups(a, 0, b, 0, 1, count);
+    bool same = true;
+    for (int64_t row = 0; row < a->rows; row++)
+        for (int64_t first = 0; first < split; first++)
+            same &= same_groups(a, row * a->groups, b, row * b->groups + first, split,
+                                bm_ceil_div(b->groups - first, split));
     return same;
 }
 
 bool bm_tile_same_coding(const bm_tile *a, const bm_tile *b) {
-    size_t groups = (size_t)(a->rows * a->groups);
-    return a->grid->scheme.group == b->grid->scheme.group && a->grid->tensor_scale == b->grid->tensor_scale &&
+    return a->grid->tensor_scale == b->grid->tensor_scale &&
            (!a->grid->tensor_scale || a->tensor_scale == b->tensor_scale) && !a->group_of == !b->group_of &&
-           same_bits(a->scales, b->scales, groups) && same_origins(a, b, groups) &&
-           !memcmp(a->codes, b->codes, (size_t)(a->rows * a->cols));
+           same_steps_and_origins(a, b) &&
+           (a->codes == b->codes || !memcmp(a->codes, b->codes, (size_t)(a->rows * a->cols)));
 }

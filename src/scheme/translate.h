@@ -11,8 +11,10 @@ typedef enum bm_holding { BM_CANNOT_HOLD, BM_MAY_HOLD, BM_HOLDS } bm_holding;
 bm_holding bm_scheme_holds(bm_scheme to, bm_scheme from);
 
 /* Fills `to`, of the same rows and columns, whose scheme may hold that of `from`. Scales and biases are rounded to
- * their new type. False if some group cannot be held. */
+ * their new type. False if some group cannot be held. The two may share their codes, which then stay as they are:
+ * a group whose codes would have to move counts as not held. */
 bool bm_tile_translate(const bm_kernels *kernels, const bm_tile *from, bm_tile *to);
 
-/* Whether the two have the same values because they have the same codes, steps and zero points. */
+/* Whether the two have the same values because they have the same codes, steps and zero points. The scheme of `b` is
+ * one that may hold that of `a`. */
 bool bm_tile_same_coding(const bm_tile *a, const bm_tile *b);

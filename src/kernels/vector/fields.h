@@ -5,6 +5,8 @@
 
 enum { BLOCK = 16, CODES = 4 * LANES };
 
+#define LOW_NIBBLES 0x0F0F0F0F0F0F0F0FULL
+
 /* Ones in the low `bits` of each span of 16, 32 or 64 bits. */
 INLINE uint64_t low_bits(int bits, int span) {
     return (((uint64_t)1 << bits) - 1) * (span == 64 ? 1 : span == 32 ? 0x100000001u : 0x1000100010001u);
@@ -64,6 +66,17 @@ static void pack_nibbles(const uint8_t *codes, size_t count, uint8_t *stream) {
     BM_PORTABLE.pack(codes + whole, count - whole, 4, stream + whole / 2);
 }
 
+static void unpack_nibbles(const uint8_t *stream, size_t count, uint8_t *codes) {
+    static const uint8_t SPREAD[BLOCK] = {0, 0x80, 1, 0x80, 2, 0x80, 3, 0x80, 4, 0x80, 5, 0x80, 6, 0x80, 7, 0x80};
+    const longs pattern = load_blocks(SPREAD, 0);
+    const size_t whole = vector_codes(count, 4);
+    for (size_t i = 0; i < whole; i += CODES) {
+        longs lanes = shuffle_blocks(load_blocks(stream + i / 2, BLOCK / 2), pattern);
+        store(codes + i, (floats)((lanes | lanes << 4) & LOW_NIBBLES));
+    }
+    BM_PORTABLE.unpack(stream + whole / 2, count - whole, 4, codes + whole);
+}
+
 static void pack(const uint8_t *codes, size_t count, int bits, uint8_t *stream) {
     if (bits == 8)
         memcpy(stream, codes, count);
@@ -77,35 +90,63 @@ static void unpack(const uint8_t *stream, size_t count, int bits, uint8_t *codes
     if (bits == 8)
         memcpy(codes, stream, count);
     else if (bits == 4)
-        unpack_as(stream, count, 4, codes);
+        unpack_nibbles(stream, count, codes);
     else
         unpack_as(stream, count, bits, codes);
 }
 
+/* In each span of 2 * `bits` bits, the upper half of `a` changes places with the lower half of `b`. */
+INLINE void exchange(longs *a, longs *b, int bits) {
+    longs changed = (*a >> bits ^ *b) & low_bits(bits, 2 * bits);
+    *a ^= changed << bits;
+    *b ^= changed;
+}
+
+/* Byte j of each word of vector i goes to byte i of that word of vector j. */
+INLINE void transpose_bytes(longs four[4]) {
+    exchange(&four[0], &four[1], 8);
+    exchange(&four[2], &four[3], 8);
+    exchange(&four[0], &four[2], 16);
+    exchange(&four[1], &four[3], 16);
+}
+
+/* Byte j of a column's word holds these two rows. A block of a row is 16 columns, whose words are four blocks. */
+static const size_t LOW_ROW[4] = {0, 4, 1, 5}, HIGH_ROW[4] = {2, 6, 3, 7};
+static const uint8_t TRANSPOSED_BLOCK[BLOCK] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+
 static void pack_eight_rows(const uint8_t *codes, size_t cols, uint32_t *to) {
-    if (cols % RUN) {
+    if (cols % CODES) {
         BM_PORTABLE.pack_eight_rows(codes, cols, to);
         return;
     }
-    for (size_t col = 0; col < cols; col += LANES) {
-        words word = {0};
-        for (size_t row = 0; row < 8; row++)
-            word |= load_bytes(codes + row * cols + col) << bm_interleaved_shift(row);
-        store(to + col, (floats)word);
+    const longs pattern = load_blocks(TRANSPOSED_BLOCK, 0);
+    for (size_t col = 0; col < cols; col += CODES) {
+        longs four[4];
+        for (size_t j = 0; j < 4; j++)
+            four[j] = shuffle_blocks((longs)load(codes + LOW_ROW[j] * cols + col) |
+                                         (longs)load(codes + HIGH_ROW[j] * cols + col) << 4,
+                                     pattern);
+        transpose_bytes(four);
+        for (size_t i = 0; i < 4; i++)
+            store_blocks((uint8_t *)(to + col) + i * BLOCK, 4 * (size_t)BLOCK, four[i]);
     }
 }
 
 static void unpack_eight_rows(const uint32_t *from, size_t cols, uint8_t *codes) {
-    if (cols % RUN) {
+    if (cols % CODES) {
         BM_PORTABLE.unpack_eight_rows(from, cols, codes);
         return;
     }
-    for (size_t row = 0; row < 8; row++) {
-        for (size_t col = 0; col < cols; col += RUN) {
-            words run[RUN_VECTORS];
-            for (size_t v = 0; v < RUN_VECTORS; v++)
-                run[v] = (words)load(from + col + v * LANES) >> bm_interleaved_shift(row) & 15;
-            store_bytes(codes + row * cols + col, run);
+    const longs pattern = load_blocks(TRANSPOSED_BLOCK, 0);
+    for (size_t col = 0; col < cols; col += CODES) {
+        longs four[4];
+        for (size_t i = 0; i < 4; i++)
+            four[i] = load_blocks((const uint8_t *)(from + col) + i * BLOCK, 4 * (size_t)BLOCK);
+        transpose_bytes(four);
+        for (size_t j = 0; j < 4; j++) {
+            longs pairs = shuffle_blocks(four[j], pattern);
+            store(codes + LOW_ROW[j] * cols + col, (floats)(pairs & LOW_NIBBLES));
+            store(codes + HIGH_ROW[j] * cols + col, (floats)(pairs >> 4 & LOW_NIBBLES));
         }
     }
 }
