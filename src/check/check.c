@@ -1,5 +1,7 @@
 #include "check/steps.h"
 
+#include "base/sizes.h"
+
 #include <stdlib.h>
 
 static bool add_entry(bm_audit *audit, const bm_weight *weight, const bm_stored *stored, bm_error *err) {
@@ -51,6 +53,7 @@ bool bm_audit_headers(bm_audit *audit, bm_error *err) {
     if (!prepare(audit, err))
         return false;
     bm_check_files(audit);
+    bm_check_mlx_layout(audit);
     if (!audit->original)
         bm_report_skipped(&audit->findings, "T1 X1 X2 X3 P2 against the source", "no --source was given");
     return bm_check_declared(audit, err) && bm_check_copies(audit, err) && bm_check_structure(audit, err) &&
@@ -70,6 +73,24 @@ void bm_audit_free(bm_audit *audit) {
     free(audit->stored_at.items);
     free(audit->lost.items);
     free(audit->measured);
+}
+
+bool bm_warn_of_gaps(const bm_source *source, bm_observer *observer, bm_error *err) {
+    static const bm_fault_id GAPS[] = {BM_PART_MISSING, BM_NO_EXPERT};
+    bm_audit audit = {.model = source};
+    bool ok = bm_check_complete(&audit, err);
+    for (size_t i = 0; ok && i < BM_COUNT(GAPS); i++) {
+        for (int severity = BM_ERROR; severity <= BM_WARNING; severity++) {
+            const bm_finding *finding = &audit.findings.found[GAPS[i]][severity];
+            if (finding->count)
+                bm_warn(observer, "%s %s incomplete, and so will the output be: %s: %s%s", source->store->path,
+                        severity == BM_ERROR ? "is" : "may be", bm_text_string(&finding->tensors[0]),
+                        bm_text_string(&finding->message),
+                        finding->count > 1 ? "; `bitmill check --headers` lists more" : "");
+        }
+    }
+    bm_audit_free(&audit);
+    return ok;
 }
 
 bool bm_check_output(const char *folder, const bm_names *family_files, bm_error *err) {

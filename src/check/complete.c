@@ -107,26 +107,32 @@ static void check_ends(bm_audit *audit) {
                   "the layers have norms, but none follows the last");
 }
 
+/* What follows the layer's number, from the dot on; NULL for experts, and outside the layers. */
+static const char *name_within_layer(const bm_source *model, const bm_module *module) {
+    return module->layer < 0 || module->block ? NULL : strchr(module->name + strlen(model->layer_prefix), '.');
+}
+
 /* A tensor that every layer but one has. Hybrid models differ in more layers than that, or in the first or last. */
 static bool check_odd_layers(bm_audit *audit, bm_error *err) {
     const bm_source *model = audit->model;
-    bm_map seen = {0}; /* to the count of layers, times 2^32, plus the sum of their numbers */
+    const int64_t layers = model->layer_count, one = (int64_t)1 << 32;
+    bm_map seen = {0}; /* to `one` for each layer that has it, plus the sum of those layers' numbers */
     bool ok = true;
-    for (int pass = 0; ok && pass < 2 && model->layer_count >= 4; pass++) {
-        for (size_t i = 0; ok && i < model->weights.count; i++) {
-            const bm_module *module = &model->weights.items[i].module;
-            const char *dot =
-                module->layer < 0 || module->block ? NULL : strchr(module->name + strlen(model->layer_prefix), '.');
-            int64_t tally = dot ? bm_max(bm_map_get(&seen, dot), 0) : 0, count = model->layer_count;
-            int64_t absent = count * (count - 1) / 2 - (tally & UINT32_MAX);
-            bm_name name = bm_name_of("%s%lld%s", model->layer_prefix, (long long)absent, dot ? dot : "");
-            if (dot && !pass)
-                ok = bm_map_put(&seen, dot, tally + ((int64_t)1 << 32) + module->layer, err);
-            else if (dot && !module->layer && tally >> 32 == count - 1 && absent < count - 1 &&
-                     !is_faulty(model, name.text))
-                bm_report(&audit->findings, BM_PART_MISSING, BM_WARNING, name.text,
-                          "it is absent, and every other layer has it");
-        }
+    for (size_t i = 0; ok && layers >= 4 && i < model->weights.count; i++) {
+        const bm_module *module = &model->weights.items[i].module;
+        const char *within = name_within_layer(model, module);
+        ok = !within || bm_map_put(&seen, within, bm_max(bm_map_get(&seen, within), 0) + one + module->layer, err);
+    }
+    for (size_t i = 0; ok && layers >= 4 && i < model->weights.count; i++) {
+        const bm_module *module = &model->weights.items[i].module;
+        const char *within = module->layer ? NULL : name_within_layer(model, module);
+        int64_t tally = within ? bm_map_get(&seen, within) : 0, absent = layers * (layers - 1) / 2 - tally % one;
+        if (tally / one != layers - 1 || absent >= layers - 1)
+            continue;
+        bm_name name = bm_name_of("%s%lld%s", model->layer_prefix, (long long)absent, within);
+        if (!is_faulty(model, name.text))
+            bm_report(&audit->findings, BM_PART_MISSING, BM_WARNING, name.text,
+                      "it is absent, and every other layer has it");
     }
     bm_map_free(&seen);
     return ok;
@@ -225,6 +231,5 @@ bool bm_check_complete(bm_audit *audit, bm_error *err) {
     if (audit->model->family->known && !bm_found(&audit->findings, BM_UNDECODABLE))
         check_ends(audit);
     check_experts(audit);
-    bm_check_mlx_layout(audit);
     return (audit->original || check_odd_layers(audit, err)) && check_lost(audit, err);
 }

@@ -3,9 +3,7 @@
 
 #include "base/sizes.h"
 #include "format/loader.h"
-
-static const char *const FILES[] = {"hf_quant_config.json", "quantization_config.json", "quantize_config.json",
-                                    "quant_config.json"};
+#include "store/manifests.h"
 
 /* Empty if the copy says of every matrix what the checkpoint's own declaration does. */
 static bm_name difference(const bm_audit *audit, bm_declaration *copy) {
@@ -71,14 +69,14 @@ bool bm_check_copies(bm_audit *audit, bm_error *err) {
             compare(audit, bm_name_of("config.json: the text section's %s", *key).text,
                     bm_json_get(model->text_config, *key));
     }
-    for (size_t i = 0; i < BM_COUNT(FILES); i++) {
+    for (const bm_manifest_file *file = BM_MANIFEST_FILES; file->name; file++) {
         bm_json *json = NULL;
-        if (!bm_store_load_json(model->store, FILES[i], &json, err)) {
+        if (file->repeats_config && !bm_store_load_json(model->store, file->name, &json, err)) {
             if (err->status != BITMILL_ERROR_INPUT)
                 return false;
-            bm_report(&audit->findings, BM_COPIES_DIFFER, BM_ERROR, FILES[i], "%s", err->message);
+            bm_report(&audit->findings, BM_COPIES_DIFFER, BM_ERROR, file->name, "%s", err->message);
         }
-        compare(audit, FILES[i], json);
+        compare(audit, file->name, json);
         bm_json_free(json);
     }
     return true;

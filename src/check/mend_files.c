@@ -3,17 +3,13 @@
 
 #include "base/sizes.h"
 #include "format/dialect.h"
+#include "store/manifests.h"
 
 #include <stdlib.h>
 
 static const bm_fault_id CONFIG_FAULTS[] = {
     BM_UNDECLARED,      BM_OTHER_SCHEME, BM_COPIES_DIFFER,     BM_FLOAT_NOT_EXCLUDED, BM_PACKED_EXCLUDED,
     BM_TARGETS_MISLEAD, BM_MLX_OVERRIDE, BM_MLX_COPIES_DIFFER, BM_STALE_CONFIG,       BM_FOREIGN_LAYOUT};
-
-/* What stands beside the weights, and is no side file. */
-static const char *const MANIFESTS[] = {"hf_quant_config.json", "quantization_config.json", "quantize_config.json",
-                                        "quant_config.json",    "per_linear_quant.json",    "optiq/metadata.json",
-                                        "optiq_metadata.json"};
 
 /* Composing labels the layouts that bitmill writes. These tensors are another tool's, and keep theirs. */
 static void label_layout(const bm_mending *mending, const bm_stored *sample, bm_json *settings) {
@@ -102,12 +98,12 @@ static bool add_side_file(bm_plan *plan, const bm_store *store, const char *name
 static bool keep_manifests(bm_mending *mending, bool composed, bool relabelled, bm_error *err) {
     const bm_store *store = mending->audit->model->store;
     bm_documents *documents = &mending->plan.documents;
-    for (size_t i = 0; i < BM_COUNT(MANIFESTS); i++) {
-        const char *name = MANIFESTS[i];
-        if (!bm_store_has_file(store, name) || (composed && strstr(name, "quant")))
+    for (const bm_manifest_file *file = BM_MANIFEST_FILES; file->name; file++) {
+        const char *name = file->name;
+        if (!bm_store_has_file(store, name) || (composed && file->rank != BM_ONLY_A_RECIPE))
             continue;
         bm_json *json = NULL;
-        bool edit = relabelled && bm_starts_with(name, "quant");
+        bool edit = relabelled && file->rank == BM_AFTER_CONFIG;
         if (edit ? !bm_store_load_json(store, name, &json, err) : !add_side_file(&mending->plan, store, name, err))
             return false;
         if (edit)
@@ -140,7 +136,7 @@ static bool mend_documents(bm_mending *mending, bm_error *err) {
     for (int i = 0; sample && (format || relabelled) && i < documents->count; i++) {
         bm_json *json = documents->items[i].json;
         label_layout(mending, sample, i ? json : bm_json_get(json, "quantization_config"));
-        label_layout(mending, sample, bm_json_get(bm_json_get(json, "text_config"), "quantization_config"));
+        label_layout(mending, sample, bm_json_get(bm_text_config(json), "quantization_config"));
     }
     return bm_json_check(config, err);
 }

@@ -31,8 +31,7 @@ void bm_check_mlx_layout(bm_audit *audit) {
     const bm_weight *published = converted ? find_convolution(model, false) : NULL;
     if (published)
         bm_report(&audit->findings, BM_NORMS_SHIFTED, BM_ERROR, published->stored->parts[0]->name,
-                  "it is in PyTorch's "
-                  "layout and %s is in MLX's; for this one, mlx-lm adds 1 to every norm",
+                  "it is in PyTorch's layout and %s is in MLX's; for this one, mlx-lm adds 1 to every norm",
                   converted->stored->name);
     for (size_t i = 0; converted && i < model->weights.count; i++)
         if (model->weights.items[i].module.role == BM_ROLE_MTP)
@@ -70,8 +69,7 @@ bool bm_check_norms(bm_audit *audit, bm_error *err) {
     double loaded = first ? sum / count + 1 + bm_mlx_will_shift(model) : 1;
     if (ok && first && (loaded < 0.4 || loaded > 1.8))
         bm_report(&audit->findings, BM_NORMS_SHIFTED, BM_WARNING, first->stored->parts[0]->name,
-                  "as mlx-lm loads them, the "
-                  "layers' norms have a mean of %.2f, where about 1 is usual; --source would settle it",
+                  "as mlx-lm loads them, the layers' norms have a mean of %.2f, where about 1 is usual; --source would settle it",
                   loaded);
     return ok;
 }

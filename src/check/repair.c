@@ -10,8 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* A piece holds whole fields of every width from 2 to 8 bits. */
-enum { PIECE = 105 * 2048, SCRATCH = 5 * PIECE, WINDOW = 2 << 20 };
+enum { PIECE = BM_WHOLE_FIELDS_BYTES, SCRATCH = 5 * PIECE, WINDOW = 2 << 20 };
 
 void bm_note_repair(bm_mending *mending, bm_fault_id fault, int64_t count, bool exact, const char *format, ...) {
     char message[512];
@@ -42,8 +41,7 @@ static bool start(bm_mending *mending, bm_error *err) {
     const bm_flaw *unused = &store->flaws[BM_FLAW_UNUSED_FILE], *absent = &store->flaws[BM_FLAW_MISSING_TENSOR];
     if (absent->count && unused->count)
         return bm_fail(err, BITMILL_ERROR_INPUT,
-                       "%s: no indexed shard holds %s, and %s is not indexed; move the index away if that file "
-                       "belongs to the model, and the file if it does not",
+                       "%s: no indexed shard holds %s, and %s is not indexed; move the index away if that file belongs to the model, and the file if it does not",
                        store->path, absent->subject, unused->subject);
     for (size_t i = 0; i < store->tensors.count; i++) {
         bm_patch *patch = BM_PUSH(&mending->patches, err);
@@ -220,9 +218,21 @@ static bool write_all(bm_mending *mending, const char *folder, bool force, bm_er
     return ok;
 }
 
-static void note_written(bm_mending *mending) {
+/* A fresh index stops naming tensors that are gone, which mends the index and not the loss. */
+static void note_index(bm_mending *mending) {
     const bm_audit *audit = mending->audit;
-    int64_t rescaled = 0, ghosts = audit->model->store->flaws[BM_FLAW_MISSING_TENSOR].count;
+    const bm_store *store = audit->model->store;
+    const bm_flaw *absent = &store->flaws[BM_FLAW_MISSING_TENSOR];
+    int64_t restored = (int64_t)(mending->patches.count - store->tensors.count);
+    if (absent->count > restored || (absent->count && bm_found(&audit->findings, BM_UNDECODABLE)))
+        bm_note_repair(mending, BM_INDEX_WRONG, absent->count, false,
+                       "the index was written anew from the shards, which lack tensors that it named, such as %.300s; any that --source does not restore stay lost", absent->subject);
+    else if (bm_found(&audit->findings, BM_INDEX_WRONG) || bm_found(&audit->findings, BM_FILE_MISSING))
+        bm_note_repair(mending, BM_INDEX_WRONG, 1, true, "the index was written anew from the shards");
+}
+
+static void note_rescaled(bm_mending *mending) {
+    int64_t rescaled = 0;
     float error = 0;
     for (size_t i = 0; i < mending->patches.count; i++) {
         rescaled += mending->patches.items[i].treatment == BM_RESCALE;
@@ -230,12 +240,8 @@ static void note_written(bm_mending *mending) {
     }
     if (rescaled)
         bm_note_repair(mending, BM_UNIT_TENSOR_SCALES, rescaled, error == 0,
-                       "fused sets now share a tensor scale; the codes stay, and block "
-                       "scales were rounded again, by at most %.2g%%",
+                       "fused sets now share a tensor scale; the codes stay, and block scales were rounded again, by at most %.2g%%",
                        100.0 * error);
-    if (bm_found(&audit->findings, BM_INDEX_WRONG) || bm_found(&audit->findings, BM_FILE_MISSING))
-        bm_note_repair(mending, BM_INDEX_WRONG, 1, true, "the index was written anew from the shards%s",
-                       ghosts ? ", without the tensors that it named and no shard holds" : "");
 }
 
 bool bm_repair(const bm_audit *audit, const char *folder, bool force, bm_json *repairs, bm_error *err) {
@@ -244,8 +250,10 @@ bool bm_repair(const bm_audit *audit, const char *folder, bool force, bm_json *r
     bm_plan *plan = &mending.plan;
     bool ok = start(&mending, err) && bm_mend_tensors(&mending, err) && bm_mend_files(&mending, err) &&
               lay_out(&mending, err) && write_all(&mending, folder, force, err);
-    if (ok)
-        note_written(&mending);
+    if (ok) {
+        note_rescaled(&mending);
+        note_index(&mending);
+    }
     bm_plan_clear(plan);
     free(mending.patches.items);
     free(mending.entries.items);

@@ -7,8 +7,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* A piece holds whole fields of every width from 2 to 8 bits. */
-enum { PIECE = 105 * 2048, SPAN = 64 * PIECE, SCRATCH = 5 * PIECE };
+enum { PIECE = BM_WHOLE_FIELDS_BYTES, SPAN = 64 * PIECE, SCRATCH = 5 * PIECE };
 
 /* A span of one part, and what was seen there. */
 typedef struct task {
@@ -197,13 +196,11 @@ static void report_symmetric(bm_audit *audit, const task *t) {
     bm_measured_of(audit, t->stored)->uneven_zeros |= !shift && t->middles != t->fields;
     if (shift)
         bm_report(&audit->findings, BM_ZEROS_OFF_BY_ONE, BM_ERROR, name,
-                  "its fields are %d, but symmetric weights have %d in a layout "
-                  "that stores the zero point %s",
+                  "its fields are %d, but symmetric weights have %d in a layout that stores the zero point %s",
                   middle - less_one + shift, middle - less_one, less_one ? "less one" : "as it is");
     else if (t->middles != t->fields)
         bm_report(&audit->findings, BM_ZEROS_NOT_MIDDLE, BM_ERROR, name,
-                  "the weights are declared symmetric, but %lld of %lld zero "
-                  "points are not %d",
+                  "the weights are declared symmetric, but %lld of %lld zero points are not %d",
                   (long long)(t->fields - t->middles), (long long)t->fields, middle);
 }
 
@@ -212,9 +209,7 @@ static void report_asymmetric(bm_audit *audit, const task *first, double excess,
     double mean = first ? excess / fields : 0;
     if (first && fields >= 4096 && fabs(mean) > 0.7 && fabs(mean) < 1.3 && !audit->original)
         bm_report(&audit->findings, BM_ZEROS_OFF_BY_ONE, BM_WARNING, first->stored->parts[first->part]->name,
-                  "as labelled, the model's "
-                  "zero points lie %+.2f from the middle of their range on average, where 0 is usual; --source would "
-                  "settle it",
+                  "as labelled, the model's zero points lie %+.2f from the middle of their range on average, where 0 is usual; --source would settle it",
                   mean);
 }
 

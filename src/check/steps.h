@@ -4,6 +4,9 @@
 #include "check/check.h"
 #include "check/pairs.h"
 
+/* A size to read at once, which holds whole fields of every width from 2 to 8 bits. */
+enum { BM_WHOLE_FIELDS_BYTES = 3 * 5 * 7 * 2048 };
+
 /* Of headers and configs. */
 bool bm_check_declared(bm_audit *audit, bm_error *err);   /* declared.c: C1 to C3, and X1's stale config */
 bool bm_check_copies(bm_audit *audit, bm_error *err);     /* copies.c: C1 and C3 between a config's copies */
@@ -31,11 +34,6 @@ static inline bm_measured *bm_measured_of(const bm_audit *audit, const bm_stored
 static inline const bm_tensor *bm_stored_part(const bm_stored *stored, bm_content content) {
     int part = bm_encoding_find(&stored->encoding, content);
     return part < 0 ? NULL : stored->parts[part];
-}
-
-/* An error for a runtime that was asked about, and otherwise a warning. */
-static inline bm_severity bm_if_asked(const bm_audit *audit) {
-    return audit->runtime ? BM_ERROR : BM_WARNING;
 }
 
 /* For each entry, the first one that must share its tensor scale: a fused set, or one expert's gate and up. The caller

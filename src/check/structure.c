@@ -6,6 +6,10 @@
 
 enum { LARGEST_USUAL_RANKS = 16 };
 
+static bm_severity error_if_asked(const bm_audit *audit) {
+    return audit->runtime ? BM_ERROR : BM_WARNING;
+}
+
 /* Releases in FP8 and MXFP4 go by the rules of the format that holds the same schemes. */
 static const bm_format *ruling_format(const bm_audit *audit) {
     const bm_declaration *declaration = audit->model->declaration;
@@ -20,21 +24,18 @@ static void check_expert_name(bm_audit *audit, const bm_entry *entry) {
     if (audit->format->naming == BM_NAMES_MLX) {
         if (!entry->stack && !bm_role_is_tower(module->role))
             bm_report(&audit->findings, BM_EXPERT_NAMES, BM_WARNING, entry->name,
-                      "it is one expert, but mlx-lm stacks "
-                      "quantized experts on loading only for some models, and otherwise expects %s",
+                      "it is one expert, but mlx-lm stacks quantized experts on loading only for some models, and otherwise expects %s",
                       module->mlx_paths[0]);
         return;
     }
     const char *leaf = module->projection == BM_NO_PROJECTION ? NULL : family->expert_leaves[module->projection];
     if (entry->stack)
         bm_report(&audit->findings, BM_EXPERT_NAMES, BM_ERROR, entry->name,
-                  "it is a quantized stack of experts, but "
-                  "runtimes read one module for each: %s.0.%s",
+                  "it is a quantized stack of experts, but runtimes read one module for each: %s.0.%s",
                   module->block, module->leaf);
     else if (family->known && !bm_equal(leaf, module->leaf))
         bm_report(&audit->findings, BM_EXPERT_NAMES, BM_ERROR, entry->name,
-                  "runtimes read this model's experts as %s, %s "
-                  "and %s, not as %s",
+                  "runtimes read this model's experts as %s, %s and %s, not as %s",
                   family->expert_leaves[BM_GATE], family->expert_leaves[BM_UP], family->expert_leaves[BM_DOWN],
                   module->leaf);
 }
@@ -45,8 +46,7 @@ static void check_sensitive(bm_audit *audit, const bm_entry *entry) {
     const char *scheme = shown.text;
     if ((module->role == BM_ROLE_EMBEDDING || module->role == BM_ROLE_HEAD) && entry->scheme.bits <= 4)
         bm_report(&audit->findings, BM_NARROW_END, BM_WARNING, entry->name,
-                  "the %s is stored as %s, where more than 4 "
-                  "bits are advisable",
+                  "the %s is stored as %s, where more than 4 bits are advisable",
                   BM_ROLE_NAMES[module->role], scheme);
     if (module->role != BM_ROLE_ROUTER && !(module->role == BM_ROLE_GATE && entry->rows == 1))
         return;
@@ -63,7 +63,7 @@ static void check_sensitive(bm_audit *audit, const bm_entry *entry) {
 static void check_group(bm_audit *audit, const bm_entry *entry) {
     int32_t group = entry->scheme.group;
     if (group && entry->scheme.kind != BM_FP8 && entry->cols % group)
-        bm_report(&audit->findings, BM_BAD_GROUP, bm_if_asked(audit), entry->name,
+        bm_report(&audit->findings, BM_BAD_GROUP, error_if_asked(audit), entry->name,
                   "groups of %d do not divide its %lld inputs", group, (long long)entry->cols);
     else if (entry->scheme.kind == BM_AFFINE && group != 32 && group != 64 && group != 128)
         bm_report(&audit->findings, BM_BAD_GROUP, BM_ERROR, entry->name,
@@ -77,12 +77,11 @@ static void check_kernel(bm_audit *audit, const bm_entry *entry, const bm_stored
     bool vllm_like = bm_runtime_fuses_units(audit->loader);
     if (audit->format && !(bm_runtime_loads_model(audit->loader, audit->format, audit->model->config, &cause) &&
                            bm_runtime_accepts(audit->loader, audit->format, entry, 1, &cause)))
-        bm_report(&audit->findings, BM_NO_KERNEL, bm_if_asked(audit), entry->name, "%s", cause.message);
+        bm_report(&audit->findings, BM_NO_KERNEL, error_if_asked(audit), entry->name, "%s", cause.message);
     else if (stored->reordered &&
              (bm_equal(bm_runtime_name(audit->loader), "vllm") || (!vllm_like && !bm_equal(stored->format, "gptq"))))
-        bm_report(&audit->findings, BM_NO_KERNEL, bm_if_asked(audit), entry->name,
-                  "its columns are in activation order, "
-                  "and %s loads only groups of neighbouring columns",
+        bm_report(&audit->findings, BM_NO_KERNEL, error_if_asked(audit), entry->name,
+                  "its columns are in activation order, and %s loads only groups of neighbouring columns",
                   bm_runtime_release(audit->loader));
 }
 

@@ -3,7 +3,6 @@
 #include "base/sizes.h"
 
 #include <ctype.h>
-
 #include <stdlib.h>
 
 enum { EXPRESSION = BM_MATCH_SEARCH | BM_MATCH_START };

@@ -1,6 +1,8 @@
 #include "format/dialect.h"
 
 #include "base/sizes.h"
+#include "model/family.h"
+#include "store/manifests.h"
 
 #include <stdlib.h>
 
@@ -103,18 +105,24 @@ static bool note_floats(const bm_store *store, bm_declaration *declaration, bm_e
     return true;
 }
 
+/* The first manifest of this rank that declares anything, unless something already does. */
+static bool read_ranked(const bm_store *store, bm_manifest_rank rank, bm_declaration **declaration, bm_error *err) {
+    for (const bm_manifest_file *file = BM_MANIFEST_FILES; file->name && !*declaration; file++)
+        if (file->rank == rank && !read_beside(store, file->name, declaration, err))
+            return false;
+    return true;
+}
+
 bool bm_declaration_of_store(const bm_store *store, bm_declaration **declaration, bm_error *err) {
-    /* The first two stand beside a config.json that may still describe the FP8 release that they were made from. */
-    static const char *const FILES[] = {"per_linear_quant.json",    "hf_quant_config.json", "config.json",
-                                        "quantization_config.json", "quantize_config.json", "quant_config.json"};
     *declaration = NULL;
     if (store->container == BM_ALIGNED)
         return read_beside(store, "manifest.json", declaration, err);
     const bm_dialect *in_config = detect(section_of(store->config));
     bool config_first = in_config && in_config != &BM_DIALECT_FP8 && in_config != &BM_DIALECT_MODELOPT;
-    for (size_t i = config_first ? 2 : 0; !*declaration && i < BM_COUNT(FILES); i++)
-        if (!read_beside(store, FILES[i], declaration, err))
-            return false;
+    if ((!config_first && !read_ranked(store, BM_BEFORE_CONFIG, declaration, err)) ||
+        (!*declaration && !read_beside(store, "config.json", declaration, err)) ||
+        !read_ranked(store, BM_AFTER_CONFIG, declaration, err))
+        return false;
     if (!*declaration || !(*declaration)->dialect->tensors_decide || note_floats(store, *declaration, err))
         return true;
     bm_declaration_free(*declaration);

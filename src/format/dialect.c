@@ -4,8 +4,6 @@
 
 #include <ctype.h>
 
-enum { LARGEST_GROUP = 1 << 20 };
-
 bm_ruling bm_ruling_in_blocks(bm_declaration *declaration, const bm_module *module) {
     if (!bm_is_linear(module))
         return bm_ruling_of(bm_unquantized());
@@ -79,7 +77,7 @@ bool bm_read_flag(const bm_json *object, const char *key, bool *value, bm_error 
 
 bool bm_read_group(const bm_json *object, const char *key, int32_t *group, bm_error *err) {
     if (bm_json_get_integer(object, key, 0) != -1)
-        return bm_read_number(object, key, 1, LARGEST_GROUP, group, err);
+        return bm_read_number(object, key, 1, BM_LARGEST_GROUP, group, err);
     *group = 0;
     return true;
 }

@@ -1,4 +1,5 @@
 #include "format/writing.h"
+#include "model/family.h"
 
 static const bm_format *const FORMATS[] = {
     &BM_FORMAT_MLX,      &BM_FORMAT_AUTOROUND, &BM_FORMAT_GPTQ,    &BM_FORMAT_AWQ,   &BM_FORMAT_COMPRESSED_TENSORS,
@@ -6,7 +7,6 @@ static const bm_format *const FORMATS[] = {
 };
 
 const char *const BM_QUANTIZATION_KEYS[] = {"quantization", "quantization_config", "compression_config", NULL};
-const char *const BM_TEXT_SECTIONS[] = {"text_config", "llm_config", "language_config", NULL};
 
 const bm_format *bm_format_at(size_t index) {
     return index < BM_COUNT(FORMATS) ? FORMATS[index] : NULL;

@@ -111,5 +111,5 @@ const bm_format *bm_format_find(const char *name, bm_error *err);
 /* Removes every format's quantization settings from a config.json, at the top and in its text section. */
 void bm_strip_quantization(bm_json *config);
 
-/* The keys under which a config holds such settings, and the sections that may hold those keys. Each ends in NULL. */
-extern const char *const BM_QUANTIZATION_KEYS[], *const BM_TEXT_SECTIONS[];
+/* The keys under which a config holds such settings, ended by NULL. */
+extern const char *const BM_QUANTIZATION_KEYS[];

@@ -49,7 +49,7 @@ static bm_scheme declared(const bm_recognition *state) {
 static int32_t group_for(int64_t cols, int64_t groups, bm_scheme hint) {
     if (bm_scheme_is_quantized(hint) && bm_scheme_groups(hint, cols) == groups)
         return hint.group;
-    return groups == 1 ? 0 : cols % groups == 0 && cols / groups <= 1 << 20 ? (int32_t)(cols / groups) : -1;
+    return groups == 1 ? 0 : cols % groups == 0 && cols / groups <= BM_LARGEST_GROUP ? (int32_t)(cols / groups) : -1;
 }
 
 static bool settle(bm_recognition *state, const char *format, bm_encoding encoding, int64_t cols) {
@@ -216,7 +216,7 @@ static int32_t block_side(int64_t size, int64_t count, int32_t hint) {
         return hint;
     if (bm_ceil_div(size, 128) == count)
         return 128;
-    return size % count == 0 && size / count <= 1 << 20 ? (int32_t)(size / count) : -1;
+    return size % count == 0 && size / count <= BM_LARGEST_GROUP ? (int32_t)(size / count) : -1;
 }
 
 static bm_scheme fp8_scheme(const bm_recognition *state, const bm_tensor *scales) {

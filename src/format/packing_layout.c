@@ -8,7 +8,7 @@ static int64_t whole_elements(const bm_part *part, int64_t cols) {
     return part->content == BM_SHAPE ? 2 : part->content == BM_GROUP_INDEX ? cols : 1;
 }
 
-bm_layout bm_part_layout(const bm_encoding *encoding, int part, int64_t cols) {
+static bm_layout layout_of(const bm_encoding *encoding, int part, int64_t cols) {
     const bm_part *p = &encoding->parts[part];
     const bm_scheme scheme = encoding->grid.scheme;
     const int64_t element = bm_dtype_bits(p->dtype);
@@ -51,7 +51,7 @@ static bool is_strided(bm_arrangement arrangement) {
 
 int bm_part_shape(const bm_encoding *encoding, int part, int64_t stack, int64_t rows, int64_t cols, int64_t *shape) {
     const bm_part *p = &encoding->parts[part];
-    const bm_layout layout = bm_part_layout(encoding, part, cols);
+    const bm_layout layout = layout_of(encoding, part, cols);
     const int64_t units = bm_ceil_div(rows * layout.units, layout.per_rows);
     const int64_t elements = layout.unit_bytes * 8 / bm_dtype_bits(p->dtype);
     int rank = 0;
@@ -80,7 +80,7 @@ int bm_part_shape(const bm_encoding *encoding, int part, int64_t stack, int64_t 
 int64_t bm_encoded_bytes(const bm_encoding *encoding, int64_t stack, int64_t rows, int64_t cols) {
     int64_t bytes = 0;
     for (int i = 0; i < encoding->part_count; i++) {
-        bm_layout layout = bm_part_layout(encoding, i, cols);
+        bm_layout layout = layout_of(encoding, i, cols);
         bytes += (stack && layout.units ? stack : 1) * layout.lines * run_bytes(layout, 0, rows);
     }
     return bytes;
@@ -98,7 +98,7 @@ static int64_t alignment_of(const bm_encoding *encoding, bool for_reading) {
     int64_t alignment = 1;
     for (int i = 0; i < encoding->part_count; i++) {
         if (!for_reading || encoding->parts[i].arrangement != BM_BY_ROWS)
-            alignment = fill_units(bm_part_layout(encoding, i, 1), alignment);
+            alignment = fill_units(layout_of(encoding, i, 1), alignment);
     }
     return alignment;
 }
@@ -119,7 +119,7 @@ bool bm_encoding_is_strided(const bm_encoding *encoding) {
 }
 
 bm_region bm_packed_region(const bm_packed *packed, int part) {
-    bm_layout layout = bm_part_layout(packed->encoding, part, packed->cols);
+    bm_layout layout = layout_of(packed->encoding, part, packed->cols);
     bm_region region = {.offset = run_offset(layout, packed->first_row),
                         .run_bytes = run_bytes(layout, packed->first_row, packed->rows),
                         .runs = layout.lines,
@@ -152,7 +152,7 @@ void bm_packed_place(bm_packed *packed, void *memory) {
 }
 
 bm_place bm_place_of(const bm_packed *packed, int part, int64_t row, int64_t rows) {
-    bm_layout layout = bm_part_layout(packed->encoding, part, packed->cols);
+    bm_layout layout = layout_of(packed->encoding, part, packed->cols);
     return (bm_place){.part = &packed->encoding->parts[part],
                       .layout = layout,
                       .data = packed->data[part] + (run_offset(layout, row) - run_offset(layout, packed->first_row)),

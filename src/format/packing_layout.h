@@ -10,8 +10,6 @@ typedef struct bm_layout {
     int64_t units, per_rows; /* 0 units: the part is not divided by rows, and is one unit */
 } bm_layout;
 
-bm_layout bm_part_layout(const bm_encoding *encoding, int part, int64_t cols);
-
 /* Whether the part holds scales or biases, rather than codes or zero points. */
 static inline bool bm_part_holds_floats(const bm_encoding *encoding, const bm_part *part) {
     return part->content == BM_SCALES || (part->content == BM_OFFSETS && encoding->grid.scheme.kind == BM_AFFINE);

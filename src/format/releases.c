@@ -29,7 +29,7 @@ static bool detect_fp8(const bm_json *manifest) {
 
 static bool read_block(const bm_json *block, bm_scheme *scheme, bm_error *err) {
     int64_t rows = bm_json_integer(bm_json_at(block, 0), 0), cols = bm_json_integer(bm_json_at(block, 1), 0);
-    if (bm_json_count(block) != 2 || bm_min(rows, cols) < 1 || bm_max(rows, cols) > 1 << 20)
+    if (bm_json_count(block) != 2 || bm_min(rows, cols) < 1 || bm_max(rows, cols) > BM_LARGEST_GROUP)
         return bm_fail(err, BITMILL_ERROR_INPUT, "\"weight_block_size\" must be two sizes, such as [128, 128]");
     scheme->block_rows = (int32_t)rows;
     scheme->group = (int32_t)cols;

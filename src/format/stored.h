@@ -15,6 +15,15 @@ typedef struct bm_stored {
     const char *fault;         /* NULL if sound; else why it cannot be decoded, and only `name` and parts[0] are set */
 } bm_stored;
 
+static inline bool bm_stored_is_quantized(const bm_stored *stored) {
+    return bm_scheme_is_quantized(stored->encoding.grid.scheme);
+}
+
+/* With a stack taken as one tall matrix. */
+static inline int64_t bm_stored_rows(const bm_stored *stored) {
+    return (stored->stack ? stored->stack : 1) * stored->rows;
+}
+
 typedef BM_LIST(bm_stored) bm_stored_list;
 
 /* Appends one item for each module, in the store's order, so that every tensor belongs to exactly one. Parts of a sound

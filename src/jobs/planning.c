@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "check/check.h"
 #include "jobs/measuring.h"
 #include "plan/knapsack.h"
 
@@ -242,6 +243,8 @@ bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_
 }
 
 bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err) {
+    if (!bm_warn_of_gaps(planning->source, call->machine.observer, err))
+        return false;
     if (planning->wishes.allocator == BM_ALLOCATOR_MEASURED) {
         /* A plan by rule costs a moment, and finds an impossible target before the long passes. */
         bm_plan *rehearsal = bm_plan_make(planning->source, &planning->wishes, NULL, err);

@@ -11,12 +11,12 @@ extern const char *const BM_FAMILY_FILES[];
 static const char ROOT_FAMILY[] = "common";
 
 const char *const BM_MLX_LATENT_LEAVES[2] = {"embed_q", "unembed_out"};
+const char *const BM_TEXT_SECTIONS[] = {"text_config", "llm_config", "language_config", NULL};
 
 const bm_json *bm_text_config(const bm_json *config) {
-    static const char *const SECTIONS[] = {"text_config", "llm_config", "language_config"};
-    for (size_t i = 0; i < BM_COUNT(SECTIONS); i++)
-        if (bm_json_type_of(bm_json_get(config, SECTIONS[i])) == BM_JSON_OBJECT)
-            return bm_json_get(config, SECTIONS[i]);
+    for (const char *const *key = BM_TEXT_SECTIONS; *key; key++)
+        if (bm_json_type_of(bm_json_get(config, *key)) == BM_JSON_OBJECT)
+            return bm_json_get(config, *key);
     return config;
 }
 

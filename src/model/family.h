@@ -92,5 +92,6 @@ bm_projection bm_family_projection(const bm_family *family, const char *leaf);
 /* Whether `leaf`, the last segment of a module's name, is one of the unit's members. */
 bool bm_unit_has(const bm_unit_rule *unit, const char *leaf);
 
-/* The section of a config.json that describes the language model. */
+/* The section of a config.json that describes the language model, and the keys that it may have, ended by NULL. */
+extern const char *const BM_TEXT_SECTIONS[];
 const bm_json *bm_text_config(const bm_json *config);

@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "plan/plan_file.h"
+#include "store/manifests.h"
 
 #include <stdlib.h>
 
@@ -48,17 +49,17 @@ static bool read_file(bm_wishes *wishes, const char *path, bm_error *err) {
     return ok;
 }
 
+static bool read_unless_found(bm_wishes *wishes, const char *folder, const char *name, bm_error *err) {
+    const char *path = bm_path_join(&wishes->arena, folder, name, err);
+    return path && (wishes->recipe || bm_path_kind_of(path) != BM_PATH_FILE || read_file(wishes, path, err));
+}
+
 /* A folder from which only the small files were downloaded. */
 static bool read_manifests(bm_wishes *wishes, const char *folder, bm_error *err) {
-    static const char *const FILES[] = {
-        "optiq/metadata.json",      "optiq_metadata.json",  "per_linear_quant.json", "hf_quant_config.json",
-        "quantization_config.json", "quantize_config.json", "config.json",           "manifest.json"};
-    for (size_t i = 0; i < BM_COUNT(FILES) && !wishes->recipe; i++) {
-        const char *path = bm_path_join(&wishes->arena, folder, FILES[i], err);
-        if (!path || (bm_path_kind_of(path) == BM_PATH_FILE && !read_file(wishes, path, err)))
+    for (const bm_manifest_file *file = BM_MANIFEST_FILES; file->name; file++)
+        if (!read_unless_found(wishes, folder, file->name, err))
             return false;
-    }
-    return true;
+    return read_unless_found(wishes, folder, "config.json", err) && read_unless_found(wishes, folder, "manifest.json", err);
 }
 
 static bool read_model(bm_wishes *wishes, const char *path, const bm_names *family_files, bm_error *err) {

@@ -48,7 +48,7 @@ static bool round_strip(bm_ruling *ruling, const float *values, bm_strip strip, 
     bm_apply_rule(ruling);
     if (!isfinite(kernels->widen[BM_F32](ruling->scales, scales, count)))
         return false;
-    if (grid->scheme.kind == BM_UINT || grid->scheme.kind == BM_AFFINE)
+    if (bm_scheme_has_offsets(grid->scheme))
         memcpy(offsets, ruling->offsets, bytes);
 
     float steps[BM_STRIP_GROUPS];

@@ -28,7 +28,3 @@ float bm_grid_tensor_scale(const bm_grid *grid, float peak) {
 float bm_grid_input_scale(const bm_grid *grid, float input_peak) {
     return whole_scale(grid, input_peak);
 }
-
-float bm_grid_input_peak(const bm_grid *grid, float input_scale) {
-    return bm_grid_step(grid, reach(grid), input_scale);
-}

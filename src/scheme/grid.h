@@ -53,6 +53,3 @@ static inline float bm_grid_step(const bm_grid *grid, float scale, float tensor_
 
 /* The input scale to store for inputs whose largest magnitude is `input_peak`. */
 float bm_grid_input_scale(const bm_grid *grid, float input_peak);
-
-/* The peak that a stored input scale stands for. */
-float bm_grid_input_peak(const bm_grid *grid, float input_scale);

@@ -7,8 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { LARGEST_GROUP = 1 << 20 };
-
 static const struct {
     const char *name;
     bm_scheme scheme;
@@ -51,7 +49,7 @@ static bool take_number(const char **at, const char *label, int32_t most, int32_
 static bool parse_grouping(const char *at, bm_scheme *scheme) {
     scheme->block_rows = strcmp(at, "-tensor") != 0;
     return !scheme->block_rows || strcmp(at, "-channel") == 0 ||
-           (take_number(&at, "-g", LARGEST_GROUP, &scheme->group) && !*at);
+           (take_number(&at, "-g", BM_LARGEST_GROUP, &scheme->group) && !*at);
 }
 
 static bool parse_stem(const char *stem, bm_scheme *scheme) {
@@ -68,8 +66,8 @@ static bool parse_stem(const char *stem, bm_scheme *scheme) {
             return scheme->bits >= 2 && parse_grouping(at, scheme);
     }
     *scheme = bm_scheme_named("fp8-block");
-    return take_number(&stem, "fp8-block", LARGEST_GROUP, &scheme->block_rows) &&
-           take_number(&stem, "x", LARGEST_GROUP, &scheme->group) && !*stem;
+    return take_number(&stem, "fp8-block", BM_LARGEST_GROUP, &scheme->block_rows) &&
+           take_number(&stem, "x", BM_LARGEST_GROUP, &scheme->group) && !*stem;
 }
 
 static bool parse_suffix(const char *suffix, bm_scheme *scheme) {

@@ -24,6 +24,8 @@ typedef enum bm_activations {
     BM_ACTIVATIONS_STATIC   /* quantized under a stored input scale */
 } bm_activations;
 
+enum { BM_LARGEST_GROUP = 1 << 20 };
+
 /* Zero-initialised, it is `keep`. */
 typedef struct bm_scheme {
     bm_kind kind;

@@ -64,7 +64,7 @@ bool bm_tile_next_strip(const bm_tile *tile, bm_strip *strip) {
     return true;
 }
 
-bm_coding bm_tile_coding(const bm_tile *tile, bm_strip strip, float *steps) {
+static bm_coding coding_of(const bm_tile *tile, bm_strip strip, float *steps) {
     const bm_grid grid = *tile->grid;
     const float *scales = tile->scales + strip.group, *offsets = tile->offsets + strip.group;
     if (grid.tensor_scale != BM_NO_TENSOR_SCALE) {
@@ -84,7 +84,7 @@ bm_coding bm_tile_coding(const bm_tile *tile, bm_strip strip, float *steps) {
 }
 
 bm_coding bm_tile_coding_to_encode(const bm_tile *tile, bm_strip strip, float *steps) {
-    bm_coding coding = bm_tile_coding(tile, strip, steps);
+    bm_coding coding = coding_of(tile, strip, steps);
     if (tile->grid->scheme.kind == BM_NVFP4) {
         for (size_t g = 0; g < strip.groups; g++)
             steps[g] = coding.scales[g] == 0 ? INFINITY : coding.scales[g];
@@ -115,7 +115,7 @@ float bm_tile_decode(const bm_kernels *kernels, const bm_tile *tile, float *valu
     bm_element element = bm_grid_element(tile->grid);
     float peak = 0, steps[BM_STRIP_GROUPS];
     for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);) {
-        bm_coding coding = bm_tile_coding(tile, strip, steps);
+        bm_coding coding = coding_of(tile, strip, steps);
         peak =
             bm_raise_peak(peak, kernels->decode[element](&coding, tile->codes + strip.weight, values + strip.weight));
     }

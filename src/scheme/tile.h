@@ -35,11 +35,8 @@ typedef struct bm_strip {
 /* Steps through the tile: `for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);)`. */
 bool bm_tile_next_strip(const bm_tile *tile, bm_strip *strip);
 
-/* How the strip's codes and values correspond, by the scales and offsets that the tile holds. The result may borrow
- * `steps`, which has room for a float a group. */
-bm_coding bm_tile_coding(const bm_tile *tile, bm_strip strip, float *steps);
-
-/* The same, but a step that has vanished gives codes of zero, not NaN. */
+/* How to encode the strip's values, by the scales and offsets that the tile holds. A step that has vanished gives codes
+ * of zero, not NaN. The result may borrow `steps`, which has room for a float a group. */
 bm_coding bm_tile_coding_to_encode(const bm_tile *tile, bm_strip strip, float *steps);
 
 /* Writes the values, [rows][cols]. Gives their largest magnitude, which is not finite if any value is not. */

@@ -6,12 +6,8 @@
 /* An expert's tensors follow those of the expert before it, so its twin is among the last few weights. */
 enum { TWIN_DISTANCE = 8 };
 
-static bool is_quantized(const bm_stored *stored) {
-    return bm_scheme_is_quantized(stored->encoding.grid.scheme);
-}
-
 static bool holds_floats(const bm_stored *stored) {
-    return is_quantized(stored) || (bm_dtype_is_plain_float(stored->parts[0]->dtype) && stored->parts[0]->bytes);
+    return bm_stored_is_quantized(stored) || (bm_dtype_is_plain_float(stored->parts[0]->dtype) && stored->parts[0]->bytes);
 }
 
 static bool push(bm_survey *survey, const bm_weight *weight, bm_error *err) {
@@ -40,7 +36,7 @@ static bool start_weight(bm_survey *survey, const bm_stored *stored, const char 
                          bm_error *err) {
     const char *suffix = bm_ends_with(tensor, ".weight") ? ".weight" : "";
     *weight = (bm_weight){.module = {.suffix = suffix, .projection = BM_NO_PROJECTION, .expert = -1}, .stored = stored};
-    if (is_quantized(stored)) {
+    if (bm_stored_is_quantized(stored)) {
         int64_t shape[] = {stored->stack, stored->rows, stored->cols};
         weight->matrix = bm_matrix_of(stored);
         weight->dtype = survey->source->dtype;
@@ -65,8 +61,8 @@ static bool orient_stack(const bm_source *source, const bm_stored *stored, const
     bool down = rule->projection == BM_DOWN;
     bool fits = (down ? stored->rows : stored->cols) == hidden,
          fits_turned = (down ? stored->cols : stored->rows) == hidden;
-    *transposed = !is_quantized(stored) && (fits != fits_turned ? fits_turned : rule->transposed);
-    return source->family->known || (!rule->fused && (is_quantized(stored) || (fits && !fits_turned)));
+    *transposed = !bm_stored_is_quantized(stored) && (fits != fits_turned ? fits_turned : rule->transposed);
+    return source->family->known || (!rule->fused && (bm_stored_is_quantized(stored) || (fits && !fits_turned)));
 }
 
 /* Expert 0's matrix, and the way to the next. False if the tensor is not what the rule describes. */
@@ -74,7 +70,7 @@ static bool view_stack(const bm_source *source, const bm_stack_rule *rule, bm_we
     const bm_stored *stored = weight->stored;
     bool transposed = false;
     if (weight->rank != (rule->bias ? 2 : 3) || !holds_floats(stored) || weight->shape[0] > INT32_MAX ||
-        (rule->bias ? is_quantized(stored) : !orient_stack(source, stored, rule, &transposed)))
+        (rule->bias ? bm_stored_is_quantized(stored) : !orient_stack(source, stored, rule, &transposed)))
         return false;
     bm_matrix first =
         bm_matrix_rows(rule->bias ? bm_matrix_column(stored) : bm_matrix_of(stored), 0, weight->shape[1], 1);
@@ -109,7 +105,7 @@ static const bm_stack_rule *find_published_stack(bm_survey *survey, bm_weight *w
         bool suffixed = bm_ends_with(rule->tensor, ".weight");
         bm_weight viewed = *weight;
         bm_text_clear(&survey->scratch);
-        if ((suffixed != !!*weight->module.suffix && !is_quantized(weight->stored)) ||
+        if ((suffixed != !!*weight->module.suffix && !bm_stored_is_quantized(weight->stored)) ||
             !bm_rewrite(rule->tensor, rule->block ? rule->block : "*", suffixed ? full.text : bare.text,
                         &survey->scratch) ||
             !view_stack(survey->source, rule, &viewed))
@@ -207,7 +203,7 @@ static bool push_single(bm_survey *survey, bm_weight weight, bm_error *err) {
         return push(survey, &weight, err);
     }
     bm_role role = bm_survey_role(survey, name, false);
-    if (role == BM_ROLE_NORM && weight.module.is_matrix && !is_quantized(weight.stored))
+    if (role == BM_ROLE_NORM && weight.module.is_matrix && !bm_stored_is_quantized(weight.stored))
         weight.module.is_matrix = false;
     if (role == BM_ROLE_EXPERT && expert >= 0 && (weight.module.is_matrix || bm_ends_with(end + 1, ".bias"))) {
         size_t leaf_length = strlen(end + 1) - (weight.module.is_matrix ? 0 : strlen(".bias"));
@@ -286,9 +282,9 @@ bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
         return true;
     bool as_mlx = source->from_mlx && !single && !bm_role_is_tower(bm_survey_role(survey, weight.module.name, true));
     if (weight.rank == 2 && holds_floats(stored) &&
-        (is_quantized(stored) ||
+        (bm_stored_is_quantized(stored) ||
          (*weight.module.suffix && !bm_family_has(source->family, BM_SET_NOT_MATRIX, tensor)))) {
-        bool transposed = !is_quantized(stored) && !as_mlx && bm_family_has(source->family, BM_SET_TRANSPOSED, tensor);
+        bool transposed = !bm_stored_is_quantized(stored) && !as_mlx && bm_family_has(source->family, BM_SET_TRANSPOSED, tensor);
         make_matrix(&weight, transposed ? bm_matrix_transpose(bm_matrix_of(stored)) : bm_matrix_of(stored));
     }
     if (as_mlx)

@@ -16,7 +16,7 @@ void bm_decoder_free(bm_decoder *decoder) {
 
 bool bm_fail_not_finite(const bm_store *store, const bm_stored *stored, int64_t index, float value, bm_error *err) {
     const bm_tensor *tensor = stored->parts[0];
-    bool quantized = bm_scheme_is_quantized(stored->encoding.grid.scheme);
+    bool quantized = bm_stored_is_quantized(stored);
     int64_t logical[] = {stored->stack, stored->rows, stored->cols}, place[BM_MAX_RANK] = {0};
     const int64_t *shape = quantized ? logical + !stored->stack : tensor->shape;
     int rank = quantized ? 3 - !stored->stack : tensor->rank;
@@ -95,10 +95,6 @@ bool bm_decode_elements(bm_decoder *decoder, const bm_stored *stored, int64_t fi
     return true;
 }
 
-static int64_t tall_rows(const bm_stored *stored) {
-    return (stored->stack ? stored->stack : 1) * stored->rows;
-}
-
 /* The rows unpacked at once. */
 static int64_t chunk_rows(const bm_stored *stored) {
     int64_t rows =
@@ -115,17 +111,17 @@ static int64_t load_rows(const bm_stored *stored, int64_t window_bytes) {
 }
 
 int64_t bm_decoder_window_rows(const bm_stored *stored, int64_t window_bytes) {
-    bool scattered = bm_scheme_is_quantized(stored->encoding.grid.scheme) && bm_encoding_is_strided(&stored->encoding);
+    bool scattered = bm_stored_is_quantized(stored) && bm_encoding_is_strided(&stored->encoding);
     return scattered ? load_rows(stored, window_bytes) : 1;
 }
 
 static bm_packed packed_rows(const bm_stored *stored, int64_t first, int64_t count) {
     return (bm_packed){
-        &stored->encoding, tall_rows(stored), stored->cols, first, bm_min(count, tall_rows(stored) - first), {0}};
+        &stored->encoding, bm_stored_rows(stored), stored->cols, first, bm_min(count, bm_stored_rows(stored) - first), {0}};
 }
 
 int64_t bm_decoder_bytes(const bm_stored *stored, int64_t window_bytes) {
-    if (!bm_scheme_is_quantized(stored->encoding.grid.scheme))
+    if (!bm_stored_is_quantized(stored))
         return CHUNK * bm_dtype_bytes(stored->parts[0]->dtype);
     bm_packed most = packed_rows(stored, 0, load_rows(stored, window_bytes));
     return bm_packed_bytes(&most) + bm_tile_bytes(&stored->encoding.grid, chunk_rows(stored), stored->cols);
@@ -185,7 +181,7 @@ static bool unpack_from(bm_decoder *decoder, const bm_stored *stored, int64_t fi
                         bm_error *err) {
     const bm_grid *grid = &stored->encoding.grid;
     int64_t alignment = bm_read_alignment(&stored->encoding), start = bm_round_down(first, alignment);
-    int64_t end = bm_min(bm_min(bm_round_up(first + count, alignment), start + chunk_rows(stored)), tall_rows(stored));
+    int64_t end = bm_min(bm_min(bm_round_up(first + count, alignment), start + chunk_rows(stored)), bm_stored_rows(stored));
     if (!bm_buffer_reserve(&decoder->tile, bm_tile_bytes(grid, chunk_rows(stored), stored->cols), err))
         return false;
     bm_tile whole = bm_tile_at(decoder->tile.data, grid, end - start, stored->cols);

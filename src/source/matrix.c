@@ -5,7 +5,7 @@ static bm_matrix plain_view(int64_t rows, int64_t cols) {
 }
 
 bm_matrix bm_matrix_of(const bm_stored *stored) {
-    bm_matrix matrix = plain_view((stored->stack ? stored->stack : 1) * stored->rows, stored->cols);
+    bm_matrix matrix = plain_view(bm_stored_rows(stored), stored->cols);
     matrix.stored = stored;
     return matrix;
 }

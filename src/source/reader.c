@@ -41,7 +41,7 @@ static bm_reader *inner_of(bm_reader *reader, bm_error *err) {
 }
 
 static bool is_plain(const bm_matrix *matrix) {
-    return matrix->stored && !bm_scheme_is_quantized(matrix->stored->encoding.grid.scheme);
+    return matrix->stored && !bm_stored_is_quantized(matrix->stored);
 }
 
 /* The rows underneath, every `step`th from the view's first, with nothing else done to them. */

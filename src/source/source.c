@@ -161,7 +161,7 @@ bm_matrix bm_weight_matrix(const bm_weight *weight, int32_t index_in_stack) {
 
 int64_t bm_weight_share(const bm_weight *weight, int64_t parameters) {
     const bm_stored *stored = weight->stored;
-    int64_t bytes = 0, whole = (stored->stack ? stored->stack : 1) * stored->rows * stored->cols;
+    int64_t bytes = 0, whole = bm_stored_rows(stored) * stored->cols;
     for (int part = 0; part < stored->encoding.part_count; part++)
         bytes += stored->parts[part]->bytes;
     return parameters == whole || !whole ? bytes : (int64_t)((double)bytes * (double)parameters / (double)whole);

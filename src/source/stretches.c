@@ -12,10 +12,6 @@ static int64_t rows_under(const bm_matrix *matrix) {
     return count ? (count - 1) * matrix->row_step + 1 : 0;
 }
 
-static bool is_quantized(const bm_stored *stored) {
-    return bm_scheme_is_quantized(stored->encoding.grid.scheme);
-}
-
 static bool add_plain(const bm_store *store, const bm_matrix *matrix, bm_stretches *stretches, bm_error *err) {
     const bm_tensor *tensor = matrix->stored->parts[0];
     int64_t row_bits = matrix->width * bm_dtype_bits(tensor->dtype), start = matrix->first_row * row_bits / 8;
@@ -26,7 +22,7 @@ static bool add_plain(const bm_store *store, const bm_matrix *matrix, bm_stretch
 static bool add_quantized(const bm_store *store, const bm_matrix *matrix, bm_stretches *stretches, bm_error *err) {
     const bm_stored *stored = matrix->stored;
     const bm_encoding *encoding = &stored->encoding;
-    int64_t all = bm_max(stored->stack, 1) * stored->rows, alignment = bm_read_alignment(encoding);
+    int64_t all = bm_stored_rows(stored), alignment = bm_read_alignment(encoding);
     int64_t first = bm_round_down(matrix->first_row, alignment);
     int64_t end = bm_min(bm_round_up(matrix->first_row + rows_under(matrix), alignment), all);
     int64_t step = bm_round_up(bm_max(1, WEIGHTS_IN_TURN / stored->cols), bm_row_alignment(encoding));
@@ -48,7 +44,7 @@ static bool add_quantized(const bm_store *store, const bm_matrix *matrix, bm_str
 
 bool bm_matrix_add_stretches(const bm_store *store, const bm_matrix *matrix, bm_stretches *stretches, bm_error *err) {
     if (matrix->stored)
-        return (is_quantized(matrix->stored) ? add_quantized : add_plain)(store, matrix, stretches, err);
+        return (bm_stored_is_quantized(matrix->stored) ? add_quantized : add_plain)(store, matrix, stretches, err);
     int64_t first = matrix->first_row, end = first + rows_under(matrix), turns = matrix->piece_count;
     for (int64_t i = 0, top = 0; i < turns; top += matrix->pieces[i++].rows) {
         int64_t from = matrix->interleaved ? first / turns : bm_max(first - top, 0);
@@ -70,7 +66,7 @@ int64_t bm_matrix_swept_bytes(const bm_matrix *matrix) {
             most = bm_max(most, bm_matrix_swept_bytes(&matrix->pieces[i]));
         return bm_max(most, matrix->transposed ? rows_under(matrix) * matrix->width * (int64_t)sizeof(uint16_t) : 0);
     }
-    if (!is_quantized(stored))
+    if (!bm_stored_is_quantized(stored))
         return matrix->transposed ? rows_under(matrix) * matrix->width * bm_dtype_bytes(stored->parts[0]->dtype) : 0;
     if (bm_encoding_is_strided(&stored->encoding))
         return bm_encoded_bytes(&stored->encoding, stored->stack, stored->rows, stored->cols);

@@ -2,13 +2,10 @@
 #include "store/store.h"
 
 #include "base/sizes.h"
+#include "store/manifests.h"
 #include "store/snapshot.h"
 
 #include <stdlib.h>
-
-/* Written afresh for each output. */
-static const char REWRITTEN[] = "config.json quantization_config.json quantize_config.json quant_config.json "
-                                "hf_quant_config.json per_linear_quant.json optiq_metadata.json";
 
 static const char UNMISSED_FOLDERS[] = "optiq __pycache__";
 
@@ -31,8 +28,11 @@ bool bm_is_checkpoint_file(const char *name) {
     for (size_t i = 0; i < BM_COUNT(WEIGHT_WORDS); i++)
         if (bm_has_word(AMBIGUOUS_EXTENSIONS, extension) && strstr(name, WEIGHT_WORDS[i]))
             return true;
+    for (const bm_manifest_file *file = BM_MANIFEST_FILES; file->name; file++)
+        if (bm_equal(name, file->name))
+            return true;
     return bm_has_word(WEIGHT_EXTENSIONS, extension) || bm_ends_with(name, ".index.json") ||
-           bm_has_word(REWRITTEN, name);
+           bm_equal(name, "config.json");
 }
 
 static bool is_own_file(const bm_store *store, const char *name) {

@@ -10,10 +10,10 @@ from support.command import bitmill, bitmill_json, quantize, refusal
 from support.decoding import decode_folder
 from support.editing import edit_json, edit_tensors, release_in_fp8
 from support.faults import DOWN, EXPERT, FAULTS, NORM
-from support.folders import contents
+from support.folders import INDEX, contents, read_json
 from support.hub import NAME, serving
 from support.models import HIDDEN, make_model
-from support.tensors import Tensor, read_folder, relative_error, write_file
+from support.tensors import Tensor, read_file, read_folder, relative_error, write_file
 
 
 def having(severity: str, result: dict[str, Any], key: str = "findings") -> list[dict[str, Any]]:
@@ -221,3 +221,23 @@ def test_a_repair_keeps_weights_that_lie_beside_the_model(tmp_path: Path) -> Non
     write_file(faulty / "mtp.safetensors", {"mtp.fc.weight": Tensor.of(np.ones((2, 2)))})
     bitmill("check", faulty, "--fix", "-o", tmp_path / "copy")
     assert contents(tmp_path / "copy")["mtp.safetensors"] == contents(faulty)["mtp.safetensors"]
+
+
+def test_an_index_that_names_a_lost_tensor_is_mended_exactly_only_from_the_source(tmp_path: Path) -> None:
+    source = make_model().save(tmp_path / "source")
+    out = quantize(source, tmp_path / "out", "--format", "autoround", "--shard-size", "400kB")
+    shard = out / read_json(out / INDEX)["weight_map"][NORM]
+    write_file(shard, {name: Tensor(t.dtype, t.raw.copy()) for name, t in read_file(shard).items() if name != NORM})
+    (repair,) = bitmill_json("check", out, "--fix", "-o", tmp_path / "alone")["repairs"]
+    assert not repair["exact"] and NORM in repair["message"]
+    repairs = bitmill_json("check", out, "--source", source, "--fix", "-o", tmp_path / "whole")["repairs"]
+    assert {(repair["kind"], repair["exact"]) for repair in repairs} == {("T1", True), ("P1", True)}
+
+
+@pytest.mark.parametrize("section", ["text_config", "llm_config"])
+def test_a_label_is_mended_in_the_text_section_too(tmp_path: Path, section: str) -> None:
+    faulty = FAULTS["label"].make(tmp_path)[2]
+    with edit_json(faulty / "config.json") as config:
+        config[section] = dict(config)
+    bitmill("check", faulty, "--fix", "-o", tmp_path / "mended")
+    assert read_json(tmp_path / "mended/config.json")[section]["quantization_config"]["checkpoint_format"] == "gptq"

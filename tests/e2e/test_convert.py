@@ -274,3 +274,13 @@ def test_a_scheme_is_found_that_loads_and_holds_the_values(tmp_path: Path, bits:
     assert result["exact"] and bitmill_json("check", tmp_path / "out", *demand.split())["errors"] == 0
     before, after = decode_folder(source), decode_folder(tmp_path / "out")
     assert all(np.array_equal(after[name], before[name]) for name in before)
+
+
+@pytest.mark.parametrize("job", ["convert", "quantize"])
+@pytest.mark.parametrize("name", ["no expert", "no projection", "no layer", "no head", "no final norm", "no MTP"])
+def test_a_source_that_lacks_a_module_is_said_to(tmp_path: Path, name: str, job: str) -> None:
+    _, sound, faulty = FAULTS[name].make(tmp_path)
+    for source, count in ((sound, 0), (faulty, 1)):
+        warnings = bitmill_json(job, source, "-o", tmp_path / f"from-{source.name}", "--format", "dense")["warnings"]
+        said = [warning for warning in warnings if "incomplete" in warning]
+        assert len(said) == count and all(FAULTS[name].tensor in warning for warning in said)

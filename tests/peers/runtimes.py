@@ -76,12 +76,16 @@ def _load_in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
     return _in_torch(AutoModelForCausalLM.from_pretrained(checkpoint, config=config, **options), tokens)
 
 
-def in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
-    """In a process of its own, because the loaders patch transformers for every later model."""
+def in_own_process(load: Callable[..., Array], *arguments: object) -> Array:
+    """The loaders of quantized models patch transformers for every later model."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["transformers.models.llama.modeling_llama", "transformers.quantizers"])
     with ProcessPoolExecutor(1, context) as process:
-        return process.submit(_load_in_transformers, checkpoint, tokens).result()
+        return process.submit(load, *arguments).result()
+
+
+def in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
+    return in_own_process(_load_in_transformers, checkpoint, tokens)
 
 
 @cache

@@ -6,12 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peers.runtimes import RUNTIMES, as_decoded
+from peers.runtimes import RUNTIMES, as_decoded, in_own_process
+from peers.tiny_models import tiny_model
 from peers.vendors import vendor_output
-from support.command import bitmill, bitmill_json
+from support.command import bitmill, bitmill_json, quantize
+from support.editing import edit_json
 from support.faults import FAULTS
+from support.folders import read_json
 from support.models import VOCABULARY
+from support.tensors import Array
 
+MAP = "per_linear_quant.json"
 QUICK = {"mlx-lm": "4", "auto-round": "model_free-4"}
 LONG = {
     "mlx-lm": "3 mxfp4 mxfp8 nvfp4",
@@ -39,7 +44,7 @@ def runtime_for(name: str) -> str:
     return "mlx" if "mlx" in job else "transformers" if name == "asymmetric label" or name == "3-bit label" else "vllm"
 
 
-# No stock runtime loads the int4 map, and the test model's tower is not a whole one.
+# The two that are left out have tests of their own, below.
 MENDED = [name for name, fault in FAULTS.items() if fault.mends and name not in ("record", "no tower")]
 
 
@@ -57,3 +62,39 @@ def test_a_runtime_loads_each_repair(tmp_path: Path, name: str) -> None:
     # FP4 activations are rounded, and transformers computes in F16.
     allowed = 0.3 if "a4" in FAULTS[name].job else 0.01
     assert np.abs(found - expected).mean() < allowed * expected.std()
+
+
+def test_a_mended_int4_map_loads_once_converted(tmp_path: Path) -> None:
+    """No stock runtime loads the map itself."""
+    source, sound, faulty = FAULTS["record"].make(tmp_path)
+    bitmill("check", faulty, "--fix", "-o", tmp_path / "mended")
+    assert read_json(tmp_path / "mended" / MAP) == read_json(sound / MAP)
+    bitmill("convert", tmp_path / "mended", "--format", "mlx", "-o", tmp_path / "mlx")
+    tokens = np.random.default_rng(0).integers(VOCABULARY, size=32).tolist()
+    found, expected = RUNTIMES["mlx"](tmp_path / "mlx", tokens), as_decoded(sound, source, tokens)
+    assert np.abs(found - expected).mean() < 0.01 * expected.std()
+
+
+def image_features(checkpoint: Path) -> Array:
+    """Of a picture of 4 by 4 patches, after a strict load."""
+    import torch
+    from transformers import AutoModelForImageTextToText
+
+    model, report = AutoModelForImageTextToText.from_pretrained(checkpoint, dtype="bfloat16", output_loading_info=True)
+    assert not any(report.values()), report
+    tower = model.config.vision_config
+    size = (16, tower.in_channels * tower.temporal_patch_size * tower.patch_size**2)
+    patches = torch.from_numpy(np.random.default_rng(0).normal(size=size)).bfloat16()
+    with torch.no_grad():
+        return model.model.visual(patches, torch.tensor([[1, 4, 4]])).pooler_output.float().numpy()
+
+
+def test_transformers_runs_a_restored_tower(tmp_path: Path) -> None:
+    source = tiny_model("qwen3_5")[0]
+    faulty = quantize(source, tmp_path / "faulty", "--format", "compressed-tensors", "--drop", "vision")
+    with edit_json(faulty / "config.json") as config:  # so neither the tensors nor their exclusions are there
+        config["vision_config"] = read_json(source / "config.json")["vision_config"]
+    bitmill("check", faulty, status=1)
+    bitmill("check", faulty, "--source", source, "--fix", "-o", tmp_path / "mended")
+    found, expected = (in_own_process(image_features, folder) for folder in (tmp_path / "mended", source))
+    assert expected.std() > 0 and np.array_equal(found, expected)

@@ -27,7 +27,7 @@ class Fault:
     job: str  # a family, then the options of quantize from the format's name on
     plant: Plant
     options: str = ""  # of check; "--source" stands alone
-    mends: str = ""  # "exact" or "close", if --fix does
+    mends: str = ""  # "exact" or "close" (not labelled exact), if --fix does
 
     def make(self, folder: Path) -> tuple[Path, Path, Path]:
         """The source, its sound output, and a copy of that with the fault."""
@@ -308,7 +308,7 @@ FAULTS = {
         "ghost",
         SHARDED,
         in_file(INDEX, lambda index: index["weight_map"].update(ghost=index["weight_map"][NORM])),
-        mends="exact",
+        mends="close",
     ),
     "old shard": Fault("P1", "model-00001", "llama mlx", stale_shard, mends="exact"),
     "missing shard": Fault(

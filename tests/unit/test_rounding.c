@@ -184,7 +184,7 @@ static void regridding_keeps_values_or_refuses(void **state) {
     double error = tile_error(&tile, values, NULL);
     assert_true(bm_tile_regrid(&kernels, &tile, &divided));
     assert_float_equal(tile_error(&tile, values, NULL) / error, 1, 1e-5);
-    assert_float_equal(bm_grid_input_peak(&divided, tile.input_scale), 12, 1e-5);
+    assert_float_equal(tile.input_scale, 6 * 448 / 12.0, 1e-3);
     free(tile.codes);
 
     const bm_grid turned = grid_of(BM_RULE_AUTOROUND, "int4-g32"),
