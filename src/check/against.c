@@ -48,7 +48,8 @@ static void judge_copy(bm_audit *audit, const bm_pair *p) {
     bool misread = bm_weight_scheme(p->source).kind == BM_FP8 && relative_error(d) >= 0.6;
     bm_measured_of(audit, p->weight->stored)->damaged |= severity == BM_ERROR;
     bm_report(&audit->findings, misread ? BM_SOURCE_MISREAD : BM_TENSOR_ALTERED, severity, name,
-              "%lld of its %.0f values differ from the source's, first at element %lld, with a relative error of %.3g; it should be a copy",
+              "%lld of its %.0f values differ from the source's, first at element %lld, with a relative error of %.3g; "
+              "it should be a copy",
               (long long)d->unequal, d->count, (long long)d->first_unequal, relative_error(d));
 }
 
@@ -63,9 +64,10 @@ static void judge_quantized(bm_audit *audit, const bm_pair *p) {
     long long cols = p->weight->matrix.cols;
     if (shifted && bm_equal(stored->encoding.parts[1].suffix, ".qzeros")) {
         bm_measured_of(audit, stored)->zero_shift = mean < 0 ? 1 : -1;
-        bm_report(&audit->findings, BM_ZEROS_OFF_BY_ONE, BM_ERROR, stored->parts[1]->name,
-                  "as labelled, the weights lie %+.3g from the source's on average, which is about one step; it should be 0",
-                  mean);
+        bm_report(
+            &audit->findings, BM_ZEROS_OFF_BY_ONE, BM_ERROR, stored->parts[1]->name,
+            "as labelled, the weights lie %+.3g from the source's on average, which is about one step; it should be 0",
+            mean);
     } else if (scaled || shifted || error > fmin(4 * usual + 0.02, 0.95)) {
         bool misread = bm_weight_scheme(p->source).kind == BM_FP8;
         bm_report(&audit->findings, misread ? BM_SOURCE_MISREAD : BM_CONVENTION_LOST, unless_rescaled(audit),

@@ -69,7 +69,8 @@ bool bm_check_norms(bm_audit *audit, bm_error *err) {
     double loaded = first ? sum / count + 1 + bm_mlx_will_shift(model) : 1;
     if (ok && first && (loaded < 0.4 || loaded > 1.8))
         bm_report(&audit->findings, BM_NORMS_SHIFTED, BM_WARNING, first->stored->parts[0]->name,
-                  "as mlx-lm loads them, the layers' norms have a mean of %.2f, where about 1 is usual; --source would settle it",
+                  "as mlx-lm loads them, the layers' norms have a mean of %.2f, where about 1 is usual; --source would "
+                  "settle it",
                   loaded);
     return ok;
 }

@@ -41,7 +41,8 @@ static bool start(bm_mending *mending, bm_error *err) {
     const bm_flaw *unused = &store->flaws[BM_FLAW_UNUSED_FILE], *absent = &store->flaws[BM_FLAW_MISSING_TENSOR];
     if (absent->count && unused->count)
         return bm_fail(err, BITMILL_ERROR_INPUT,
-                       "%s: no indexed shard holds %s, and %s is not indexed; move the index away if that file belongs to the model, and the file if it does not",
+                       "%s: no indexed shard holds %s, and %s is not indexed; move the index away if that file belongs "
+                       "to the model, and the file if it does not",
                        store->path, absent->subject, unused->subject);
     for (size_t i = 0; i < store->tensors.count; i++) {
         bm_patch *patch = BM_PUSH(&mending->patches, err);
@@ -226,7 +227,9 @@ static void note_index(bm_mending *mending) {
     int64_t restored = (int64_t)(mending->patches.count - store->tensors.count);
     if (absent->count > restored || (absent->count && bm_found(&audit->findings, BM_UNDECODABLE)))
         bm_note_repair(mending, BM_INDEX_WRONG, absent->count, false,
-                       "the index was written anew from the shards, which lack tensors that it named, such as %.300s; any that --source does not restore stay lost", absent->subject);
+                       "the index was written anew from the shards, which lack tensors that it named, such as %.300s; "
+                       "any that --source does not restore stay lost",
+                       absent->subject);
     else if (bm_found(&audit->findings, BM_INDEX_WRONG) || bm_found(&audit->findings, BM_FILE_MISSING))
         bm_note_repair(mending, BM_INDEX_WRONG, 1, true, "the index was written anew from the shards");
 }
@@ -240,7 +243,8 @@ static void note_rescaled(bm_mending *mending) {
     }
     if (rescaled)
         bm_note_repair(mending, BM_UNIT_TENSOR_SCALES, rescaled, error == 0,
-                       "fused sets now share a tensor scale; the codes stay, and block scales were rounded again, by at most %.2g%%",
+                       "fused sets now share a tensor scale; the codes stay, and block scales were rounded again, by "
+                       "at most %.2g%%",
                        100.0 * error);
 }
 

@@ -209,7 +209,8 @@ static void report_asymmetric(bm_audit *audit, const task *first, double excess,
     double mean = first ? excess / fields : 0;
     if (first && fields >= 4096 && fabs(mean) > 0.7 && fabs(mean) < 1.3 && !audit->original)
         bm_report(&audit->findings, BM_ZEROS_OFF_BY_ONE, BM_WARNING, first->stored->parts[first->part]->name,
-                  "as labelled, the model's zero points lie %+.2f from the middle of their range on average, where 0 is usual; --source would settle it",
+                  "as labelled, the model's zero points lie %+.2f from the middle of their range on average, where 0 "
+                  "is usual; --source would settle it",
                   mean);
 }
 

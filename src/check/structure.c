@@ -24,20 +24,20 @@ static void check_expert_name(bm_audit *audit, const bm_entry *entry) {
     if (audit->format->naming == BM_NAMES_MLX) {
         if (!entry->stack && !bm_role_is_tower(module->role))
             bm_report(&audit->findings, BM_EXPERT_NAMES, BM_WARNING, entry->name,
-                      "it is one expert, but mlx-lm stacks quantized experts on loading only for some models, and otherwise expects %s",
+                      "it is one expert, but mlx-lm stacks quantized experts on loading only for some models, and "
+                      "otherwise expects %s",
                       module->mlx_paths[0]);
         return;
     }
     const char *leaf = module->projection == BM_NO_PROJECTION ? NULL : family->expert_leaves[module->projection];
     if (entry->stack)
         bm_report(&audit->findings, BM_EXPERT_NAMES, BM_ERROR, entry->name,
-                  "it is a quantized stack of experts, but runtimes read one module for each: %s.0.%s",
-                  module->block, module->leaf);
+                  "it is a quantized stack of experts, but runtimes read one module for each: %s.0.%s", module->block,
+                  module->leaf);
     else if (family->known && !bm_equal(leaf, module->leaf))
         bm_report(&audit->findings, BM_EXPERT_NAMES, BM_ERROR, entry->name,
-                  "runtimes read this model's experts as %s, %s and %s, not as %s",
-                  family->expert_leaves[BM_GATE], family->expert_leaves[BM_UP], family->expert_leaves[BM_DOWN],
-                  module->leaf);
+                  "runtimes read this model's experts as %s, %s and %s, not as %s", family->expert_leaves[BM_GATE],
+                  family->expert_leaves[BM_UP], family->expert_leaves[BM_DOWN], module->leaf);
 }
 
 static void check_sensitive(bm_audit *audit, const bm_entry *entry) {
@@ -46,8 +46,7 @@ static void check_sensitive(bm_audit *audit, const bm_entry *entry) {
     const char *scheme = shown.text;
     if ((module->role == BM_ROLE_EMBEDDING || module->role == BM_ROLE_HEAD) && entry->scheme.bits <= 4)
         bm_report(&audit->findings, BM_NARROW_END, BM_WARNING, entry->name,
-                  "the %s is stored as %s, where more than 4 bits are advisable",
-                  BM_ROLE_NAMES[module->role], scheme);
+                  "the %s is stored as %s, where more than 4 bits are advisable", BM_ROLE_NAMES[module->role], scheme);
     if (module->role != BM_ROLE_ROUTER && !(module->role == BM_ROLE_GATE && entry->rows == 1))
         return;
     bool mlx = audit->model->from_mlx;

@@ -21,8 +21,8 @@ static bool read_record(bm_declaration *declaration, const bm_json *record, bm_s
         declaration->facts.unwritable = "records of kind \"sym\", whose code offset is not published";
     const char *label = method ? strstr(method, "group") : NULL;
     long group = label ? strtol(label + strlen("group"), NULL, 10) : 0;
-    *scheme =
-        bm_scheme_integer(bm_equal(kind, "sym") ? BM_INT : BM_UINT, 4, group > 0 && group <= BM_LARGEST_GROUP ? group : 32);
+    *scheme = bm_scheme_integer(bm_equal(kind, "sym") ? BM_INT : BM_UINT, 4,
+                                group > 0 && group <= BM_LARGEST_GROUP ? group : 32);
     scheme->decoded = bm_equal(kind, "bf16");
     return bm_read_number(record, "group_size", 1, BM_LARGEST_GROUP, &scheme->group, err);
 }

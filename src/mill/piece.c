@@ -52,13 +52,14 @@ bm_cuts bm_cuts_for(const bm_plan *plan, const bm_item *item, bm_allowance allow
         wanted = bm_min(wanted, allowance.staging / bm_ceil_div(bm_encoded_bytes(encoding, 0, rows, cols), rows));
     int64_t pieces = bm_ceil_div(rows, bm_max(cuts.pack, bm_round_down(wanted, cuts.pack)));
     cuts.piece = bm_round_up(bm_ceil_div(rows, pieces), cuts.pack);
+    cuts.write = strided ? cuts.piece : bm_min(cuts.piece, bm_round_up(bm_ceil_div(PIECE_WEIGHTS, cols), cuts.pack));
     return cuts;
 }
 
 static void own_needs(const bm_item *item, bm_cuts cuts, int64_t bytes[BM_READER_BUFFERS]) {
     const bm_grid *grid = &item->encoding.grid;
     int64_t rows = item->slabs->rows, cols = item->slabs->cols, weights = bm_min(cuts.tile, rows) * cols;
-    bm_packed packed = packed_rows(item, 0, bm_min(cuts.piece, rows));
+    bm_packed packed = packed_rows(item, 0, bm_min(cuts.write, rows));
     bytes[BM_VALUES_BUFFER] = weights * (int64_t)sizeof(float);
     bytes[BM_IMPORTANCE_BUFFER] = cols * (int64_t)sizeof(float);
     bytes[BM_TILE_BUFFER] = grid->scheme.kind == BM_PLAIN ? 0 : bm_tile_bytes(grid, bm_min(cuts.pack, rows), cols);
@@ -196,7 +197,7 @@ static bool write_or_park(bm_worker *worker, const bm_piece *piece, const bm_pac
     return true;
 }
 
-static bool write_packed(bm_worker *worker, const bm_piece *piece, double measure, bm_error *err) {
+static bool pack_and_write(bm_worker *worker, const bm_piece *piece, double measure, bm_error *err) {
     const bm_item *item = piece->item;
     int64_t above = piece->slab * item->slabs->rows, end = piece->first + piece->count;
     bm_packed packed = packed_rows(item, above + piece->first, piece->count);
@@ -212,6 +213,17 @@ static bool write_packed(bm_worker *worker, const bm_piece *piece, double measur
             return false;
     }
     return write_or_park(worker, piece, &packed, err);
+}
+
+static bool write_packed(bm_worker *worker, const bm_piece *piece, double measure, bm_error *err) {
+    bm_piece some = *piece;
+    for (int64_t end = piece->first + piece->count; some.first < end; some.first += some.count) {
+        some.count = bm_min(piece->cuts.write, end - some.first);
+        /* Parking the last write may have left another staging buffer in its place. */
+        if (!reserve(worker, piece, err) || !pack_and_write(worker, &some, measure, err))
+            return false;
+    }
+    return true;
 }
 
 /* ---- Plain tensors ---- */

@@ -59,7 +59,8 @@ static bool read_manifests(bm_wishes *wishes, const char *folder, bm_error *err)
     for (const bm_manifest_file *file = BM_MANIFEST_FILES; file->name; file++)
         if (!read_unless_found(wishes, folder, file->name, err))
             return false;
-    return read_unless_found(wishes, folder, "config.json", err) && read_unless_found(wishes, folder, "manifest.json", err);
+    return read_unless_found(wishes, folder, "config.json", err) &&
+           read_unless_found(wishes, folder, "manifest.json", err);
 }
 
 static bool read_model(bm_wishes *wishes, const char *path, const bm_names *family_files, bm_error *err) {

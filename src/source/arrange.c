@@ -7,7 +7,8 @@
 enum { TWIN_DISTANCE = 8 };
 
 static bool holds_floats(const bm_stored *stored) {
-    return bm_stored_is_quantized(stored) || (bm_dtype_is_plain_float(stored->parts[0]->dtype) && stored->parts[0]->bytes);
+    return bm_stored_is_quantized(stored) ||
+           (bm_dtype_is_plain_float(stored->parts[0]->dtype) && stored->parts[0]->bytes);
 }
 
 static bool push(bm_survey *survey, const bm_weight *weight, bm_error *err) {
@@ -284,7 +285,8 @@ bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
     if (weight.rank == 2 && holds_floats(stored) &&
         (bm_stored_is_quantized(stored) ||
          (*weight.module.suffix && !bm_family_has(source->family, BM_SET_NOT_MATRIX, tensor)))) {
-        bool transposed = !bm_stored_is_quantized(stored) && !as_mlx && bm_family_has(source->family, BM_SET_TRANSPOSED, tensor);
+        bool transposed =
+            !bm_stored_is_quantized(stored) && !as_mlx && bm_family_has(source->family, BM_SET_TRANSPOSED, tensor);
         make_matrix(&weight, transposed ? bm_matrix_transpose(bm_matrix_of(stored)) : bm_matrix_of(stored));
     }
     if (as_mlx)

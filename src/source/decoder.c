@@ -116,8 +116,12 @@ int64_t bm_decoder_window_rows(const bm_stored *stored, int64_t window_bytes) {
 }
 
 static bm_packed packed_rows(const bm_stored *stored, int64_t first, int64_t count) {
-    return (bm_packed){
-        &stored->encoding, bm_stored_rows(stored), stored->cols, first, bm_min(count, bm_stored_rows(stored) - first), {0}};
+    return (bm_packed){&stored->encoding,
+                       bm_stored_rows(stored),
+                       stored->cols,
+                       first,
+                       bm_min(count, bm_stored_rows(stored) - first),
+                       {0}};
 }
 
 int64_t bm_decoder_bytes(const bm_stored *stored, int64_t window_bytes) {
@@ -181,7 +185,8 @@ static bool unpack_from(bm_decoder *decoder, const bm_stored *stored, int64_t fi
                         bm_error *err) {
     const bm_grid *grid = &stored->encoding.grid;
     int64_t alignment = bm_read_alignment(&stored->encoding), start = bm_round_down(first, alignment);
-    int64_t end = bm_min(bm_min(bm_round_up(first + count, alignment), start + chunk_rows(stored)), bm_stored_rows(stored));
+    int64_t end =
+        bm_min(bm_min(bm_round_up(first + count, alignment), start + chunk_rows(stored)), bm_stored_rows(stored));
     if (!bm_buffer_reserve(&decoder->tile, bm_tile_bytes(grid, chunk_rows(stored), stored->cols), err))
         return false;
     bm_tile whole = bm_tile_at(decoder->tile.data, grid, end - start, stored->cols);

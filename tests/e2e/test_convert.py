@@ -12,7 +12,7 @@ from support.command import bitmill, bitmill_json, quantize, refusal
 from support.decoding import decode_folder, stack_experts
 from support.editing import edit_tensors
 from support.faults import FAULTS
-from support.models import FAMILIES, make_model
+from support.models import FAMILIES, HIDDEN, make_model
 from support.places import ROOT
 from support.tensors import Array, Tensor, differences, read_file, read_folder, relative_error, write_file
 
@@ -284,3 +284,16 @@ def test_a_source_that_lacks_a_module_is_said_to(tmp_path: Path, name: str, job:
         warnings = bitmill_json(job, source, "-o", tmp_path / f"from-{source.name}", "--format", "dense")["warnings"]
         said = [warning for warning in warnings if "incomplete" in warning]
         assert len(said) == count and all(FAULTS[name].tensor in warning for warning in said)
+
+
+@pytest.mark.parametrize("target", ["awq", "compressed-tensors"])
+def test_matrices_of_several_writes_convert_alike_on_any_threads(tmp_path: Path, target: str) -> None:
+    model = make_model()
+    for name in [name for name in model.tensors if name.endswith(("gate_proj.weight", "up_proj.weight"))]:
+        model.put(name, np.resize(model.tensors[name].values, (9 * 1024 + 32, HIDDEN)))
+    source = quantize(model.save(tmp_path / "float"), tmp_path / "source", "--format", "gptq")
+    for threads in (1, 4):
+        assert convert(source, tmp_path / str(threads), "--format", target, "--threads", threads)["exact"]
+    assert differences(read_folder(tmp_path / "1"), read_folder(tmp_path / "4")) == []
+    name = "model.layers.1.mlp.up_proj.weight"
+    assert np.array_equal(decode_folder(tmp_path / "4")[name], decode_folder(source)[name])
