@@ -122,24 +122,25 @@ static void pack_shape(const bm_packed *packed, const bm_place *place) {
 }
 
 static void pack_group_index(const bm_tile *tile, int32_t *index) {
-    const int64_t size = bm_grid_group_size(tile->grid, tile->cols);
+    const int64_t size = bm_grid_group_size(tile->grid, tile->cols), before = tile->first_col / size;
     if (tile->group_of) {
         memmove(index, tile->group_of, (size_t)tile->cols * sizeof *index);
         return;
     }
     for (int64_t g = 0; g < tile->groups; g++)
         for (int64_t col = g * size, end = bm_min(col + size, tile->cols); col < end; col++)
-            index[col] = (int32_t)g;
+            index[col] = (int32_t)(before + g);
 }
 
-static bool unpack_group_index(const int32_t *index, bm_tile *tile) {
-    const int64_t size = bm_grid_group_size(tile->grid, tile->cols);
+static bool unpack_group_index(const int32_t *index, int64_t matrix_cols, bm_tile *tile) {
+    const int64_t size = bm_grid_group_size(tile->grid, tile->cols), before = tile->first_col / size;
+    const int64_t groups = bm_scheme_groups(tile->grid->scheme, matrix_cols);
     int32_t moved = 0;
     for (int64_t g = 0; g < tile->groups; g++)
         for (int64_t col = g * size, end = bm_min(col + size, tile->cols); col < end; col++)
-            moved |= index[col] ^ (int32_t)g;
+            moved |= index[col] ^ (int32_t)(before + g);
     for (int64_t col = 0; moved && col < tile->cols; col++)
-        if (index[col] < 0 || index[col] >= tile->groups)
+        if (index[col] < 0 || index[col] >= groups)
             return false;
     tile->group_of = moved ? index : NULL;
     return true;
@@ -147,7 +148,7 @@ static bool unpack_group_index(const int32_t *index, bm_tile *tile) {
 
 void bm_pack(const bm_kernels *kernels, const bm_tile *tile, int64_t row, const bm_packed *packed) {
     for (int i = 0; i < packed->encoding->part_count && tile->rows > 0; i++) {
-        const bm_place place = bm_place_of(packed, i, row, tile->rows);
+        const bm_place place = bm_place_of(packed, i, row, tile);
         const bm_content content = place.part->content;
         if (content == BM_CODES)
             bm_pack_fields(kernels, tile->codes, tile->grid->scheme.bits, tile->scratch, &place);
@@ -168,7 +169,7 @@ bool bm_unpack(const bm_kernels *kernels, const bm_packed *packed, int64_t row, 
     tile->tensor_scale = tile->input_scale = 1;
     tile->group_of = NULL;
     for (int i = 0; i < packed->encoding->part_count && tile->rows > 0; i++) {
-        const bm_place place = bm_place_of(packed, i, row, tile->rows);
+        const bm_place place = bm_place_of(packed, i, row, tile);
         const bm_content content = place.part->content;
         if (content == BM_CODES)
             bm_unpack_fields(kernels, &place, tile->grid->scheme.bits, tile->scratch, tile->codes);
@@ -179,7 +180,7 @@ bool bm_unpack(const bm_kernels *kernels, const bm_packed *packed, int64_t row, 
         else if (content == BM_TENSOR_SCALE || content == BM_INPUT_SCALE)
             kernels->widen[float_type(tile, place.part)](
                 place.data, content == BM_TENSOR_SCALE ? &tile->tensor_scale : &tile->input_scale, 1);
-        else if (content == BM_GROUP_INDEX && !unpack_group_index((const int32_t *)place.data, tile))
+        else if (content == BM_GROUP_INDEX && !unpack_group_index((const int32_t *)place.data, packed->cols, tile))
             return false;
     }
     return true;

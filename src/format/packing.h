@@ -19,6 +19,10 @@ int64_t bm_read_alignment(const bm_encoding *encoding);
 /* Whether a range of rows is scattered over a part, so that large ranges are much cheaper to read and write. */
 bool bm_encoding_is_strided(const bm_encoding *encoding);
 
+/* Where it is, columns lie together as rows otherwise do. A tile may then be a *band*: fewer columns than the matrix
+ * has, from a multiple of this many. 0 if the encoding has no bands. */
+int64_t bm_band_alignment(const bm_encoding *encoding);
+
 /* Bytes of a tensor: `runs` runs of `run_bytes`, `stride` apart, from `offset`. Runs that touch are given as one. */
 typedef struct bm_region {
     int64_t offset, run_bytes, runs, stride;
@@ -45,5 +49,5 @@ void bm_packed_place(bm_packed *packed, void *memory);
  * Packing also fills the BM_WHOLE parts, and leaves the tile as it was. */
 void bm_pack(const bm_kernels *kernels, const bm_tile *tile, int64_t row, const bm_packed *packed);
 
-/* False if a group index points outside the groups. */
+/* False if a group index points outside the groups. A band that is left with a `group_of` cannot be decoded. */
 bool bm_unpack(const bm_kernels *kernels, const bm_packed *packed, int64_t row, bm_tile *tile);

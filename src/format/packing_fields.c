@@ -39,10 +39,19 @@ static int64_t words_down(const bm_place *place, int bits) {
     return bm_ceil_div(place->rows * bits, WORD_BITS);
 }
 
+/* A lone column, such as a band's zero points, is a stream like any other. */
+static bool is_one_stream(const bm_place *place) {
+    return place->layout.width == 1 && place->part->arrangement != BM_BY_COLUMNS_AWQ;
+}
+
 /* To [words_down][width]. */
 static void pack_down(const bm_kernels *kernels, const uint8_t *restrict fields, int bits, const bm_place *place,
                       uint32_t *restrict words) {
     const int64_t width = place->layout.width;
+    if (is_one_stream(place)) {
+        pack_along(kernels, fields, 1, place->rows, bits, (uint8_t *)words, words_down(place, bits) * WORD);
+        return;
+    }
     int64_t row = 0;
     for (; place->part->arrangement == BM_BY_COLUMNS_AWQ && row + 8 <= place->rows; row += 8)
         kernels->pack_eight_rows(fields + row * width, (size_t)width, words + row / 8 * width);
@@ -61,6 +70,10 @@ static void unpack_down(const bm_kernels *kernels, const uint32_t *restrict word
                         uint8_t *restrict fields) {
     const int64_t width = place->layout.width;
     const uint32_t mask = (1u << bits) - 1;
+    if (is_one_stream(place)) {
+        kernels->unpack((const uint8_t *)words, (size_t)place->rows, bits, fields);
+        return;
+    }
     int64_t row = 0;
     for (; place->part->arrangement == BM_BY_COLUMNS_AWQ && row + 8 <= place->rows; row += 8)
         kernels->unpack_eight_rows(words + row / 8 * width, (size_t)width, fields + row * width);

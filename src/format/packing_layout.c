@@ -118,6 +118,11 @@ bool bm_encoding_is_strided(const bm_encoding *encoding) {
     return false;
 }
 
+int64_t bm_band_alignment(const bm_encoding *encoding) {
+    int32_t group = encoding->grid.scheme.group;
+    return is_strided(encoding->parts[0].arrangement) && group % 32 == 0 ? group : 0; /* 32 codes fill whole words */
+}
+
 bm_region bm_packed_region(const bm_packed *packed, int part) {
     bm_layout layout = layout_of(packed->encoding, part, packed->cols);
     bm_region region = {.offset = run_offset(layout, packed->first_row),
@@ -151,12 +156,18 @@ void bm_packed_place(bm_packed *packed, void *memory) {
     }
 }
 
-bm_place bm_place_of(const bm_packed *packed, int part, int64_t row, int64_t rows) {
-    bm_layout layout = layout_of(packed->encoding, part, packed->cols);
+bm_place bm_place_of(const bm_packed *packed, int part, int64_t row, const bm_tile *tile) {
+    bm_layout layout = layout_of(packed->encoding, part, tile->cols);
+    int64_t pitch = run_bytes(layout, packed->first_row, packed->rows);
+    int64_t offset = run_offset(layout, row) - run_offset(layout, packed->first_row);
+    if (tile->first_col) {
+        bm_layout before = layout_of(packed->encoding, part, tile->first_col);
+        offset += layout.units ? before.lines * pitch : before.unit_bytes;
+    }
     return (bm_place){.part = &packed->encoding->parts[part],
                       .layout = layout,
-                      .data = packed->data[part] + (run_offset(layout, row) - run_offset(layout, packed->first_row)),
-                      .pitch = run_bytes(layout, packed->first_row, packed->rows),
-                      .rows = rows,
+                      .data = packed->data[part] + offset,
+                      .pitch = pitch,
+                      .rows = tile->rows,
                       .skipped = layout.units == 1 ? row % layout.per_rows : 0};
 }

@@ -25,7 +25,7 @@ typedef struct bm_place {
     int64_t skipped; /* rows of the first unit that come before these */
 } bm_place;
 
-bm_place bm_place_of(const bm_packed *packed, int part, int64_t row, int64_t rows);
+bm_place bm_place_of(const bm_packed *packed, int part, int64_t row, const bm_tile *tile);
 
 /* Between [rows][width] fields of `bits` bits, one a byte, and their place. `words` has room for them packed. */
 void bm_pack_fields(const bm_kernels *kernels, const uint8_t *fields, int bits, uint32_t *words, const bm_place *place);

@@ -202,7 +202,10 @@ static bool pack_and_write(bm_worker *worker, const bm_piece *piece, double meas
     int64_t above = piece->slab * item->slabs->rows, end = piece->first + piece->count;
     bm_packed packed = packed_rows(item, above + piece->first, piece->count);
     bm_packed_place(&packed, worker->buffers[BM_STAGING_BUFFER].data);
-    for (int64_t row = piece->first; row < end; row += piece->cuts.pack) {
+    bool done = false;
+    if (item->action == BM_REPACK && !bm_repack_bands(worker, piece, &packed, &done, err))
+        return false;
+    for (int64_t row = piece->first; !done && row < end; row += piece->cuts.pack) {
         bm_tile tile;
         if (!flush_if_free(worker, err) ||
             !fill_tile(worker, piece, row, bm_min(piece->cuts.pack, end - row), measure, &tile, err))

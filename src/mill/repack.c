@@ -9,6 +9,9 @@
  * largest. */
 #define LAST_BIT 0x1p-6F
 
+/* A band this large stays in the second-level cache, with its proof. */
+enum { BAND_ROWS = 512, BAND_COLS = 128 };
+
 void bm_note_loss(const bm_worker *worker, const bm_item *item, bm_fidelity fidelity) {
     atomic_char *loss = worker->losses ? &worker->losses[item - worker->plan->items.items] : NULL;
     char known = loss ? atomic_load(loss) : BM_REQUANTIZED;
@@ -181,8 +184,58 @@ bool bm_repack_prove(bm_worker *worker, const bm_piece *piece, const bm_tile *ti
     bm_tile again;
     if (!spare_tile(worker, tile->grid, tile->rows, tile->cols, &again, err))
         return false;
+    again.first_col = tile->first_col;
     return (bm_unpack(worker->kernels, packed, row, &again) && compare(worker, tile, &again) == BM_EXACT) ||
            bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                    "%s does not decode to what was packed for %s. That is a fault in bitmill; please report it",
                    piece->item->name, worker->plan->format->name);
+}
+
+/* 0 if the piece cannot go in bands, or one would be larger than the tiles for which there is room. */
+static int64_t band_cols(const bm_piece *piece) {
+    const bm_matrix *slab = &piece->item->slabs[piece->slab];
+    const bm_encoding *from = &slab->stored->encoding;
+    int64_t alignment = bm_band_alignment(&piece->item->encoding) ? bm_band_alignment(from) : 0;
+    int64_t cols = alignment ? bm_round_up(BAND_COLS, alignment) : 0;
+    bool whole = slab->rows == bm_stored_rows(slab->stored) && piece->item->slab_count == 1;
+    bool aligned = alignment && slab->cols % alignment == 0 && piece->first % bm_read_alignment(from) == 0;
+    return whole && aligned && 2 * cols * BAND_ROWS <= bm_min(piece->cuts.pack, slab->rows) * slab->cols ? cols : 0;
+}
+
+static bool repack_band(bm_worker *worker, const bm_piece *piece, int64_t row, bm_tile *band, const bm_packed *packed,
+                        bool *done, bm_error *err) {
+    const bm_matrix *slab = &piece->item->slabs[piece->slab];
+    bm_tile source;
+    if (!spare_tile(worker, &slab->stored->encoding.grid, band->rows, band->cols, &source, err))
+        return false;
+    source.first_col = band->first_col;
+    source.codes = band->codes;
+    if (!bm_read_codes(worker->reader, slab, row, &source, err))
+        return false;
+    *done = !source.group_of && is_finite(worker, &source) && bm_tile_translate(worker->kernels, &source, band) &&
+            bm_tile_same_coding(&source, band);
+    if (*done)
+        bm_pack(worker->kernels, band, row, packed);
+    return !*done || !worker->losses || bm_repack_prove(worker, piece, band, row, packed, err);
+}
+
+bool bm_repack_bands(bm_worker *worker, const bm_piece *piece, const bm_packed *packed, bool *done, bm_error *err) {
+    const bm_matrix *slab = &piece->item->slabs[piece->slab];
+    const int64_t width = band_cols(piece), end = piece->first + piece->count;
+    *done = width > 0;
+    for (int64_t first = piece->first, held = 0; *done && first < end; first += held) {
+        if (!bm_read_ahead_rows(worker->reader, slab, first, &held, err))
+            return false;
+        held = bm_min(held, end - first);
+        for (int64_t col = 0; *done && col < slab->cols; col += width) {
+            for (int64_t row = first; *done && row < first + held; row += BAND_ROWS) {
+                bm_tile band = bm_tile_at(worker->buffers[BM_TILE_BUFFER].data, &piece->item->encoding.grid,
+                                          bm_min(BAND_ROWS, first + held - row), bm_min(width, slab->cols - col));
+                band.first_col = col;
+                if (!repack_band(worker, piece, row, &band, packed, done, err))
+                    return false;
+            }
+        }
+    }
+    return true;
 }

@@ -8,6 +8,10 @@
 bool bm_repack_rows(bm_worker *worker, const bm_piece *piece, int64_t first, double measure, bm_tile *tile,
                     bm_error *err);
 
+/* Where source and output both run down the rows, tiles of whole rows are scattered over both, and bands lie together.
+ * Packs and proves the piece in bands, if it can be. Unless `done`, its rows are still to be repacked. */
+bool bm_repack_bands(bm_worker *worker, const bm_piece *piece, const bm_packed *packed, bool *done, bm_error *err);
+
 /* The stored tensor scale of the piece's matrix, as a factor. */
 bool bm_repack_measure(bm_worker *worker, const bm_piece *piece, double *measure, bm_error *err);
 

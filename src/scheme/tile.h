@@ -7,6 +7,7 @@
 typedef struct bm_tile {
     const bm_grid *grid;
     int64_t rows, cols, groups;
+    int64_t first_col;  /* in the matrix; above 0 only in a band, which packing.h describes */
     uint8_t *codes;     /* [rows][cols], one a byte: an unsigned integer, or the bits of an E2M1 or E4M3 number */
     float *scales;      /* [rows][groups], each exact in the grid's scale type; rows that share a scale each hold it */
     float *offsets;     /* [rows][groups]: zero points of BM_UINT, biases of BM_AFFINE; otherwise unspecified */

@@ -156,6 +156,12 @@ static bool load(bm_decoder *decoder, const bm_stored *stored, int64_t first, in
     return true;
 }
 
+bool bm_decoder_load(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t *count, bm_error *err) {
+    bool ok = load(decoder, stored, first, 1, err);
+    *count = decoder->packed.first_row + decoder->packed.rows - first;
+    return ok;
+}
+
 /* Symmetric weights are decoded about the midpoint, so zero points that are all alike can only be mislabelled. Where
  * they vary, runtimes disagree on the values. A checker reports that itself. */
 static bool check_symmetry(const bm_decoder *decoder, const bm_stored *stored, const bm_tile *tile, bm_error *err) {
@@ -168,7 +174,7 @@ static bool check_symmetry(const bm_decoder *decoder, const bm_stored *stored, c
                    bm_store_file_of(decoder->store, stored->parts[part]), stored->parts[part]->name);
 }
 
-/* The tile's rows start at `first`, are aligned, and are no more than a chunk. */
+/* The tile's rows start at `first`, are aligned, and are no more than a chunk or already at hand. */
 static bool unpack_into(bm_decoder *decoder, const bm_stored *stored, int64_t first, bm_tile *tile, bm_error *err) {
     if (!load(decoder, stored, first, tile->rows, err))
         return false;
@@ -219,7 +225,8 @@ static void copy_rows(const bm_tile *from, int64_t from_row, bm_tile *to, int64_
 bool bm_decode_codes(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t step, bm_tile *tile,
                      bm_error *err) {
     int64_t alignment = bm_read_alignment(&stored->encoding);
-    if (step == 1 && first % alignment == 0 && tile->rows % alignment == 0 && tile->rows <= chunk_rows(stored))
+    bool aligned = step == 1 && first % alignment == 0 && tile->rows % alignment == 0;
+    if (tile->cols < stored->cols || (aligned && tile->rows <= chunk_rows(stored)))
         return unpack_into(decoder, stored, first, tile, err);
     for (int64_t done = 0; done < tile->rows;) {
         bm_tile some;

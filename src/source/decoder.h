@@ -35,5 +35,8 @@ bool bm_decode_rows(bm_decoder *decoder, const bm_stored *stored, int64_t first,
 bool bm_decode_codes(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t step, bm_tile *tile,
                      bm_error *err);
 
+/* Reads ahead from an aligned row, and says how many rows from there are at hand. Bands may be taken of those. */
+bool bm_decoder_load(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t *count, bm_error *err);
+
 /* The error for element `index` of a module, whose value is not finite. */
 bool bm_fail_not_finite(const bm_store *store, const bm_stored *stored, int64_t index, float value, bm_error *err);

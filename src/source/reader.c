@@ -225,3 +225,7 @@ bool bm_read_codes(bm_reader *reader, const bm_matrix *matrix, int64_t first, bm
     return bm_decode_codes(&reader->decoder, matrix->stored, matrix->first_row + first * matrix->row_step,
                            matrix->row_step, tile, err);
 }
+
+bool bm_read_ahead_rows(bm_reader *reader, const bm_matrix *matrix, int64_t first, int64_t *count, bm_error *err) {
+    return bm_decoder_load(&reader->decoder, matrix->stored, first, count, err);
+}

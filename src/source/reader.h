@@ -24,3 +24,7 @@ bool bm_read_values(bm_reader *reader, const bm_matrix *matrix, int64_t first, i
 
 /* Fills a tile, which is on the stored grid, with the rows from `first` of a direct, quantized matrix. */
 bool bm_read_codes(bm_reader *reader, const bm_matrix *matrix, int64_t first, bm_tile *tile, bm_error *err);
+
+/* Reads ahead in a matrix that is all of a quantized module, and says how many rows from `first` are at hand. Until
+ * other rows are read, bm_read_codes also takes bands (packing.h) of those. */
+bool bm_read_ahead_rows(bm_reader *reader, const bm_matrix *matrix, int64_t first, int64_t *count, bm_error *err);

@@ -12,7 +12,7 @@ from support.command import bitmill, bitmill_json, quantize, refusal
 from support.decoding import decode_folder, stack_experts
 from support.editing import edit_tensors
 from support.faults import FAULTS
-from support.models import FAMILIES, HIDDEN, make_model
+from support.models import FAMILIES, make_model
 from support.places import ROOT
 from support.tensors import Array, Tensor, differences, read_file, read_folder, relative_error, write_file
 
@@ -286,14 +286,39 @@ def test_a_source_that_lacks_a_module_is_said_to(tmp_path: Path, name: str, job:
         assert len(said) == count and all(FAULTS[name].tensor in warning for warning in said)
 
 
-@pytest.mark.parametrize("target", ["awq", "compressed-tensors"])
-def test_matrices_of_several_writes_convert_alike_on_any_threads(tmp_path: Path, target: str) -> None:
+LARGE = "model.layers.1.mlp.down_proj"
+
+
+def with_large_matrix(folder: Path, *options: object) -> Path:
+    """It takes several writes, and between GPTQ and AWQ goes in bands, of which the last are short both ways."""
     model = make_model()
-    for name in [name for name in model.tensors if name.endswith(("gate_proj.weight", "up_proj.weight"))]:
-        model.put(name, np.resize(model.tensors[name].values, (9 * 1024 + 32, HIDDEN)))
-    source = quantize(model.save(tmp_path / "float"), tmp_path / "source", "--format", "gptq")
-    for threads in (1, 4):
-        assert convert(source, tmp_path / str(threads), "--format", target, "--threads", threads)["exact"]
-    assert differences(read_folder(tmp_path / "1"), read_folder(tmp_path / "4")) == []
-    name = "model.layers.1.mlp.up_proj.weight"
-    assert np.array_equal(decode_folder(tmp_path / "4")[name], decode_folder(source)[name])
+    model.put(f"{LARGE}.weight", model.draw(1056, 2304))
+    return quantize(model.save(folder / "float"), folder / "source", "--format", *options)
+
+
+@pytest.mark.parametrize(
+    ("made_as", "target"),
+    [
+        ("gptq", "awq"),
+        ("gptq", "compressed-tensors"),
+        ("awq --group-size 32", "gptq"),
+        ("gptq --scheme int3-g64", "awq"),
+        ("gptq --scheme uint8-g256", "autoround"),
+        ("gptq --scheme int3-g128", "gptq --runtime vllm"),  # whose codes move
+        ("gptq", "gptq --tp 4"),  # whose groups are split
+    ],
+)
+def test_a_large_matrix_converts_alike_on_any_threads_and_memory(tmp_path: Path, made_as: str, target: str) -> None:
+    source = with_large_matrix(tmp_path, *made_as.split())
+    for name, limits in (("a", "--threads 4"), ("b", "--threads 1 --memory 16MiB")):
+        assert convert(source, tmp_path / name, "--format", *target.split(), *limits.split())["exact"]
+    assert differences(read_folder(tmp_path / "a"), read_folder(tmp_path / "b")) == []
+    assert np.array_equal(decode_folder(tmp_path / "a")[f"{LARGE}.weight"], decode_folder(source)[f"{LARGE}.weight"])
+
+
+@pytest.mark.parametrize(("part", "value", "said"), [("g_idx", 0, "desc_act"), ("scales", np.inf, "at [1055, 2176]")])
+def test_a_fault_in_the_last_band_is_named(tmp_path: Path, part: str, value: float, said: str) -> None:
+    source = with_large_matrix(tmp_path, "gptq")
+    with edit_tensors(source) as tensors:
+        tensors[f"{LARGE}.{part}"].raw.reshape(-1)[-1] = value
+    assert said in refusal("convert", source, "-o", tmp_path / "out", "--format", "awq")
