@@ -153,7 +153,7 @@ static void check_siblings(bm_audit *audit, const bm_module *seen, int32_t exper
 
 static void check_experts(bm_audit *audit) {
     const bm_source *model = audit->model;
-    int64_t promised = bm_source_setting(model, "n_routed_experts num_local_experts num_experts moe_num_experts", 0);
+    int64_t promised = bm_source_setting(model, BM_EXPERT_KEYS, 0);
     int32_t experts = (int32_t)bm_max(model->expert_count, bm_min(promised, 65536)), layer = -1;
     unsigned done = 0; /* by projection and bias, within `layer` */
     for (size_t i = 0; i < model->weights.count; i++) {

@@ -67,7 +67,7 @@ int64_t bm_source_setting(const bm_source *source, const char *keys, int64_t oth
 
 #define BM_HIDDEN_KEYS "hidden_size n_embd d_model dim"
 #define BM_LAYER_KEYS "num_hidden_layers n_layer n_layers"
-#define BM_EXPERT_KEYS "num_experts n_routed_experts num_local_experts moe_num_experts"
+#define BM_EXPERT_KEYS "n_routed_experts num_local_experts num_experts moe_num_experts"
 
 /* The keys by which a config promises a tower: each is a count of layers, or a section. */
 typedef struct bm_promise {

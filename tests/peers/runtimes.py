@@ -76,7 +76,7 @@ def _load_in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
     return _in_torch(AutoModelForCausalLM.from_pretrained(checkpoint, config=config, **options), tokens)
 
 
-def in_own_process(load: Callable[..., Array], *arguments: object) -> Array:
+def _in_own_process(load: Callable[..., Array], *arguments: object) -> Array:
     """The loaders of quantized models patch transformers for every later model."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["transformers.models.llama.modeling_llama", "transformers.quantizers"])
@@ -85,7 +85,25 @@ def in_own_process(load: Callable[..., Array], *arguments: object) -> Array:
 
 
 def in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
-    return in_own_process(_load_in_transformers, checkpoint, tokens)
+    return _in_own_process(_load_in_transformers, checkpoint, tokens)
+
+
+def _run_tower(checkpoint: Path) -> Array:
+    import torch
+    from transformers import AutoModelForImageTextToText
+
+    model, report = AutoModelForImageTextToText.from_pretrained(checkpoint, dtype="bfloat16", output_loading_info=True)
+    assert not any(report.values()), report
+    tower = model.config.vision_config
+    size = (16, tower.in_channels * tower.temporal_patch_size * tower.patch_size**2)
+    patches = torch.from_numpy(np.random.default_rng(0).normal(size=size)).bfloat16()
+    with torch.no_grad():
+        return np.array(model.model.visual(patches, torch.tensor([[1, 4, 4]])).pooler_output.float())
+
+
+def image_features(checkpoint: Path) -> Array:
+    """What a Qwen model's vision tower makes of 4 by 4 random patches, in transformers."""
+    return _in_own_process(_run_tower, checkpoint)
 
 
 @cache

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peers.runtimes import RUNTIMES, as_decoded, in_own_process
+from peers.runtimes import RUNTIMES, as_decoded, image_features
 from peers.tiny_models import tiny_model
 from peers.vendors import vendor_output
 from support.command import bitmill, bitmill_json, quantize
@@ -14,7 +14,6 @@ from support.editing import edit_json
 from support.faults import FAULTS
 from support.folders import read_json
 from support.models import VOCABULARY
-from support.tensors import Array
 
 MAP = "per_linear_quant.json"
 QUICK = {"mlx-lm": "4", "auto-round": "model_free-4"}
@@ -75,20 +74,6 @@ def test_a_mended_int4_map_loads_once_converted(tmp_path: Path) -> None:
     assert np.abs(found - expected).mean() < 0.01 * expected.std()
 
 
-def image_features(checkpoint: Path) -> Array:
-    """Of a picture of 4 by 4 patches, after a strict load."""
-    import torch
-    from transformers import AutoModelForImageTextToText
-
-    model, report = AutoModelForImageTextToText.from_pretrained(checkpoint, dtype="bfloat16", output_loading_info=True)
-    assert not any(report.values()), report
-    tower = model.config.vision_config
-    size = (16, tower.in_channels * tower.temporal_patch_size * tower.patch_size**2)
-    patches = torch.from_numpy(np.random.default_rng(0).normal(size=size)).bfloat16()
-    with torch.no_grad():
-        return model.model.visual(patches, torch.tensor([[1, 4, 4]])).pooler_output.float().numpy()
-
-
 def test_transformers_runs_a_restored_tower(tmp_path: Path) -> None:
     source = tiny_model("qwen3_5")[0]
     faulty = quantize(source, tmp_path / "faulty", "--format", "compressed-tensors", "--drop", "vision")
@@ -96,5 +81,5 @@ def test_transformers_runs_a_restored_tower(tmp_path: Path) -> None:
         config["vision_config"] = read_json(source / "config.json")["vision_config"]
     bitmill("check", faulty, status=1)
     bitmill("check", faulty, "--source", source, "--fix", "-o", tmp_path / "mended")
-    found, expected = (in_own_process(image_features, folder) for folder in (tmp_path / "mended", source))
+    found, expected = image_features(tmp_path / "mended"), image_features(source)
     assert expected.std() > 0 and np.array_equal(found, expected)
