@@ -180,7 +180,7 @@ bool bm_worker_flush(bm_worker *worker, bm_error *err) {
     return true;
 }
 
-static bool flush_if_free(bm_worker *worker, bm_error *err) {
+bool bm_flush_if_free(bm_worker *worker, bm_error *err) {
     return !worker->parked.item || bm_output_is_busy(worker->output, worker->parked.item) ||
            bm_worker_flush(worker, err);
 }
@@ -207,7 +207,7 @@ static bool pack_and_write(bm_worker *worker, const bm_piece *piece, double meas
         return false;
     for (int64_t row = piece->first; !done && row < end; row += piece->cuts.pack) {
         bm_tile tile;
-        if (!flush_if_free(worker, err) ||
+        if (!bm_flush_if_free(worker, err) ||
             !fill_tile(worker, piece, row, bm_min(piece->cuts.pack, end - row), measure, &tile, err))
             return false;
         bm_pack(worker->kernels, &tile, above + row, &packed);

@@ -232,7 +232,7 @@ bool bm_repack_bands(bm_worker *worker, const bm_piece *piece, const bm_packed *
                 bm_tile band = bm_tile_at(worker->buffers[BM_TILE_BUFFER].data, &piece->item->encoding.grid,
                                           bm_min(BAND_ROWS, first + held - row), bm_min(width, slab->cols - col));
                 band.first_col = col;
-                if (!repack_band(worker, piece, row, &band, packed, done, err))
+                if (!bm_flush_if_free(worker, err) || !repack_band(worker, piece, row, &band, packed, done, err))
                     return false;
             }
         }
