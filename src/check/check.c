@@ -55,7 +55,8 @@ bool bm_audit_headers(bm_audit *audit, bm_error *err) {
     bm_check_files(audit);
     bm_check_mlx_layout(audit);
     if (!audit->original)
-        bm_report_skipped(&audit->findings, "T1 X1 X2 X3 P2 against the source", "no --source was given");
+        bm_report_skipped(&audit->findings, "what was lost or altered since the source: T1 X1 X2 X3 P2",
+                          "no --source was given");
     return bm_check_declared(audit, err) && bm_check_copies(audit, err) && bm_check_structure(audit, err) &&
            bm_check_complete(audit, err) && bm_check_side_files(audit, err);
 }

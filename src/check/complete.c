@@ -225,7 +225,8 @@ static bool check_lost(bm_audit *audit, bm_error *err) {
 
 bool bm_check_complete(bm_audit *audit, bm_error *err) {
     if (!audit->model->config)
-        bm_report_skipped(&audit->findings, "T1 against the config", "there is no config.json");
+        bm_report_skipped(&audit->findings, "whether it holds all that its config promises: T1",
+                          "there is no config.json");
     check_promises(audit);
     check_layers(audit);
     if (audit->model->family->known && !bm_found(&audit->findings, BM_UNDECODABLE))

@@ -119,14 +119,24 @@ int bm_findings_count(const bm_findings *findings, bm_severity severity) {
     return count;
 }
 
-static bool write_finding(const bm_finding *finding, int fault, int severity, bm_json *row, bm_error *err) {
+/* A lost shard shows as many faults, none of which a repair should paper over. */
+static const char *fix_for(const bm_findings *findings, int fault) {
+    bool follows =
+        fault == BM_PART_MISSING || fault == BM_TENSOR_LOST || fault == BM_NO_EXPERT || fault == BM_INDEX_WRONG;
+    return follows && findings->found[BM_FILE_MISSING][BM_ERROR].count
+               ? "first fetch the file that is missing or short, since this may only follow from that"
+               : FAULTS[fault].fix;
+}
+
+static bool write_finding(const bm_findings *findings, int fault, int severity, bm_json *row, bm_error *err) {
+    const bm_finding *finding = &findings->found[fault][severity];
     bm_json_put_string(row, "kind", FAULTS[fault].kind);
     bm_json_put_string(row, "severity", SEVERITIES[severity]);
     bm_json_put_string(row, "tensor", bm_text_string(&finding->tensors[0]));
     bm_json_put_integer(row, "count", finding->count);
     bm_json_put_string(row, "message", bm_text_string(&finding->message));
     bm_json_put_string(row, "consequence", FAULTS[fault].consequence);
-    bm_json_put_string(row, "fix", FAULTS[fault].fix);
+    bm_json_put_string(row, "fix", fix_for(findings, fault));
     bm_json *tensors = bm_json_put(row, "tensors", bm_json_new_array());
     for (int i = 0; i < BM_NAMED_TENSORS && finding->tensors[i].length; i++)
         bm_json_append(tensors, bm_json_new_string(finding->tensors[i].data));
@@ -137,9 +147,8 @@ bool bm_findings_write(const bm_findings *findings, bm_json *result, bm_error *e
     bm_json *list = bm_json_put(result, "findings", bm_json_new_array());
     for (int severity = 0; severity < BM_SEVERITY_COUNT; severity++) {
         for (int fault = 0; fault < BM_FAULT_COUNT; fault++) {
-            const bm_finding *finding = &findings->found[fault][severity];
-            if (finding->count &&
-                !write_finding(finding, fault, severity, bm_json_append(list, bm_json_new_object()), err))
+            if (findings->found[fault][severity].count &&
+                !write_finding(findings, fault, severity, bm_json_append(list, bm_json_new_object()), err))
                 return false;
         }
     }

@@ -157,11 +157,13 @@ bool bm_check_structure(bm_audit *audit, bm_error *err) {
         return false;
     check_ranks(audit);
     if (!audit->loader && !bm_equal(audit->model->format, "dense"))
-        bm_report_skipped(&audit->findings, "C4 F1 G1 G2", "no stock runtime loads this format");
+        bm_report_skipped(&audit->findings, "whether a runtime loads it: C4 F1 G1 G2",
+                          "no stock runtime loads this format");
     else if (!audit->format)
-        bm_report_skipped(&audit->findings, "C4 G2", "bitmill has no runtime's rules for releases in FP8 or MXFP4");
+        bm_report_skipped(&audit->findings, "whether a runtime loads it: C4 G2",
+                          "bitmill has no runtime's rules for releases in FP8 or MXFP4");
     if (!audit->model->family->known)
-        bm_report_skipped(&audit->findings, "C4 by name, X3",
+        bm_report_skipped(&audit->findings, "its experts' names and its norms: C4 X3",
                           "the model's family is not known; --family describes one");
     return true;
 }

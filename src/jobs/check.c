@@ -13,7 +13,7 @@ static bool audit_model(const bm_call *call, const char *path, const bm_source *
         !bm_audit_headers(audit, err))
         return false;
     if (options->headers) {
-        bm_report_skipped(&audit->findings, "F2 V1 V2 V3 X1 X2 X3 by values", "--headers was given");
+        bm_report_skipped(&audit->findings, "its values: F2 V1 V2 V3 X1 X2 X3", "--headers was given");
         return true;
     }
     int errors = bm_findings_count(&audit->findings, BM_ERROR);

@@ -16,14 +16,18 @@ static bool refuse_loss(const bm_plan *plan, bm_error *err) {
             bm_tally_add(&lossy, item->weight->module.name);
         }
     }
-    return !first || plan->wishes->allows_loss ||
-           bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
-                   "%s: %s cannot hold the values of %s, so they would be rounded again, from %s%s to %s; "
+    if (!first || plan->wishes->allows_loss)
+        return true;
+    const bm_grid *from = &first->weight->stored->encoding.grid, *to = &first->encoding.grid;
+    bool loses_scale = from->tensor_scale != BM_NO_TENSOR_SCALE && to->tensor_scale == BM_NO_TENSOR_SCALE &&
+                       from->scheme.kind == to->scheme.kind;
+    return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                   "%s: %s cannot hold the values of %s, so they would be rounded again, from %s%s to %s%s; "
                    "pass --allow-loss, or convert to %s",
                    plan->source->store->path, plan->format->name, bm_tally_show(&lossy).text,
                    bm_scheme_show(bm_weight_scheme(first->weight)).text,
-                   first->weight->stored->reordered ? " in activation order" : "",
-                   bm_scheme_show(first->encoding.grid.scheme).text, bm_plan_exact_formats(plan, first->weight).text);
+                   first->weight->stored->reordered ? " in activation order" : "", bm_scheme_show(to->scheme).text,
+                   loses_scale ? " without a tensor scale" : "", bm_plan_exact_formats(plan, first->weight).text);
 }
 
 /* The labels speak of weights alone, so a change to what runtimes do to activations is said in words. */

@@ -241,3 +241,11 @@ def test_a_label_is_mended_in_the_text_section_too(tmp_path: Path, section: str)
         config[section] = dict(config)
     bitmill("check", faulty, "--fix", "-o", tmp_path / "mended")
     assert read_json(tmp_path / "mended/config.json")[section]["quantization_config"]["checkpoint_format"] == "gptq"
+
+
+def test_all_that_follows_from_a_lost_shard_points_to_it(tmp_path: Path) -> None:
+    source = make_model().save(tmp_path / "source", shards=3)
+    (source / "model-00002-of-00003.safetensors").unlink()
+    fixes = [finding["fix"] for finding in having("error", bitmill_json("check", source, status=1))]
+    assert len(fixes) > 1
+    assert all("fetch" in fix for fix in fixes)
