@@ -5,6 +5,7 @@
 #include "mill/repack.h"
 #include "rounding/nearest.h"
 #include "rounding/search.h"
+#include "scheme/recast.h"
 #include "source/decoder.h"
 
 #include <math.h>
@@ -362,7 +363,7 @@ bool bm_piece_write(bm_worker *worker, const bm_piece *piece, double measure, bm
 
 bool bm_item_needs_measure(const bm_item *item) {
     if (item->action == BM_REPACK)
-        return item->slabs->stored->encoding.grid.tensor_scale != BM_NO_TENSOR_SCALE;
+        return bm_item_has_measure(item) || item->encoding.grid.tensor_scale != BM_NO_TENSOR_SCALE;
     return item->action == BM_ROUND && bm_grid_needs_peak(&item->encoding.grid);
 }
 
@@ -370,13 +371,13 @@ bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, double *measure,
     const bm_matrix *slab = slab_of(piece);
     if (!reserve(worker, piece, err))
         return false;
-    if (piece->item->action == BM_REPACK)
+    if (bm_item_has_measure(piece->item))
         return bm_repack_measure(worker, piece, measure, err);
-    float peak = (float)*measure;
+    float peak = 0;
     for (int64_t row = 0; row < piece->count; row += piece->cuts.tile)
         if (!bm_read_values(worker->reader, slab, piece->first + row, bm_min(piece->cuts.tile, piece->count - row),
                             values_of(worker), &peak, err))
             return false;
-    *measure = peak;
+    *measure = fmax(*measure, piece->item->action == BM_REPACK ? bm_recast_factor(peak) : peak);
     return true;
 }

@@ -77,6 +77,11 @@ void bm_worker_free(bm_worker *worker);
 /* Whether the item cannot be written until it, and all that share its tensor scale, have been measured. */
 bool bm_item_needs_measure(const bm_item *item);
 
+/* Whether its measure is one stored number, which comes with any row. */
+static inline bool bm_item_has_measure(const bm_item *item) {
+    return item->action == BM_REPACK && item->slabs->stored->encoding.grid.tensor_scale != BM_NO_TENSOR_SCALE;
+}
+
 /* Raises `measure` to the piece's: its largest magnitude, or where codes pass through, its tensor scale as a factor. */
 bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, double *measure, bm_error *err);
 

@@ -1,6 +1,7 @@
 #include "mill/repack.h"
 
 #include "base/sizes.h"
+#include "scheme/recast.h"
 #include "scheme/translate.h"
 
 #include <math.h>
@@ -157,11 +158,23 @@ static bool carry_or_round(bm_worker *worker, const bm_piece *piece, int64_t fir
     return true;
 }
 
+static bool recast(bm_worker *worker, const bm_piece *piece, double factor, const bm_tile *source, bm_tile *tile,
+                   bm_error *err) {
+    bm_tile_recast(source, factor, tile);
+    if (!worker->losses)
+        return true;
+    bm_fidelity fidelity = compare(worker, source, tile);
+    bm_note_loss(worker, piece->item, fidelity);
+    return fidelity != BM_REQUANTIZED || accept_loss(worker, piece, "its scales span more than 18 octaves", err);
+}
+
 bool bm_repack_rows(bm_worker *worker, const bm_piece *piece, int64_t first, double measure, bm_tile *tile,
                     bm_error *err) {
     bm_tile source;
     if (!source_tile(worker, piece, tile->rows, &source, err))
         return false;
+    if (bm_scheme_recasts(tile->grid->scheme, source.grid->scheme))
+        return read_codes(worker, piece, first, &source, err) && recast(worker, piece, measure, &source, tile, err);
     /* Codes seldom change, so they are unpacked where they will be packed from, and copied aside only if they must. */
     uint8_t *aside = source.codes;
     source.codes = tile->codes;

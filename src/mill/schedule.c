@@ -79,7 +79,7 @@ static bool add_step(builder *work, const bm_item *item, bool measures, bm_error
                       .first_task = schedule->tasks,
                       .tasks = 1,
                       .first_row = work->row};
-    if (!measures || item->action != BM_REPACK) /* a stored tensor scale comes with any row */
+    if (!measures || !bm_item_has_measure(item))
         step->tasks = item->slab_count * pieces_per_slab(step);
     schedule->tasks += step->tasks;
     return true;

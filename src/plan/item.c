@@ -1,6 +1,7 @@
 #include "plan/item.h"
 
 #include "format/packing.h"
+#include "scheme/recast.h"
 #include "scheme/translate.h"
 
 bm_draft bm_draft_of(bm_name tensor, const bm_weight *weight, const bm_matrix *slabs, int64_t count, bool stacked) {
@@ -29,7 +30,8 @@ static bool passes_through(const bm_plan *plan, const bm_matrix *slab, bm_scheme
     if (!bm_matrix_is_direct(slab))
         return false;
     bm_scheme stored = slab->stored->encoding.grid.scheme;
-    if (!bm_scheme_same_values(stored, scheme) && !(plan->wishes->converts && bm_scheme_holds(scheme, stored)))
+    if (!bm_scheme_same_values(stored, scheme) && !bm_scheme_recasts(scheme, stored) &&
+        !(plan->wishes->converts && bm_scheme_holds(scheme, stored)))
         return false;
     if (scheme.kind == BM_PLAIN)
         return slab->row_step == 1;
@@ -50,14 +52,17 @@ static bool encode(bm_plan *plan, const bm_draft *draft, bm_item *item, bm_error
         item->action = passes ? BM_COPY : BM_CAST;
         return true;
     }
+    bool recasts = passes && bm_scheme_recasts(scheme, item->slabs->stored->encoding.grid.scheme);
     bm_request request = {&draft->weight->module,
                           item->slabs->rows,
                           item->slabs->cols,
                           scheme,
                           plan->base,
                           plan->dtype,
-                          passes ? &item->slabs->stored->encoding : NULL};
-    item->action = passes && plan->format->encode(&request, &item->encoding, err) ? BM_REPACK : BM_ROUND;
+                          passes && !recasts ? &item->slabs->stored->encoding : NULL};
+    passes = passes && plan->format->encode(&request, &item->encoding, err) &&
+             (!recasts || item->encoding.grid.tensor_scale);
+    item->action = passes ? BM_REPACK : BM_ROUND;
     request.kept = NULL;
     if (plan->wishes->casts && bm_scheme_is_integer(scheme) &&
         plan->format->quantizes_ends) /* MLX computes in its scales' type */

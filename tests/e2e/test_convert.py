@@ -322,3 +322,25 @@ def test_a_fault_in_the_last_band_is_named(tmp_path: Path, part: str, value: flo
     with edit_tensors(source) as tensors:
         tensors[f"{LARGE}.{part}"].raw.reshape(-1)[-1] = value
     assert said in refusal("convert", source, "-o", tmp_path / "out", "--format", "awq")
+
+
+@pytest.mark.parametrize(("octaves", "label"), [(12, "exact"), (30, "requantized")])
+def test_mxfp4_becomes_nvfp4(tmp_path: Path, octaves: int, label: str) -> None:
+    """With a group of zeros, a fused neighbour that sets the tensor scale, and one row far below the rest."""
+    model, name = make_model(), "model.layers.0.mlp.up_proj.weight"
+    weights = model.tensors[name].values / 2
+    weights[0, :32] = 0
+    weights[1] /= 2**octaves
+    model.put(name, weights)
+    source = quantize(
+        model.save(tmp_path / "float"), tmp_path / "source", "--format=compressed-tensors", "--scheme=mxfp4"
+    )
+    line = ["convert", source, "-o", tmp_path / "out", "--format", "modelopt"]
+    if label != "exact":
+        assert "18 octaves" in refusal(*line)
+        line.append("--allow-loss")
+    assert bitmill_json(*line)["fidelity"] == label
+    before, after = decode_folder(source), decode_folder(tmp_path / "out")
+    changed = {(key, int(row)) for key in before for row in np.nonzero(before[key] != after[key])[0]}
+    assert changed == (set() if label == "exact" else {(name, 1)})
+    assert bitmill_json("check", tmp_path / "out", "--source", source)["errors"] == 0

@@ -177,9 +177,9 @@ def test_mxfp4_sources_keep_their_values(tmp_path: Path, family: str) -> None:
         model.put(f"{name}_scales", exponents, "U8")
     model.config["quantization_config"] = {"quant_method": "mxfp4"}
     source = model.save(tmp_path / "source")
-    for format_name in ("mlx", "compressed-tensors"):
+    for name, scheme in (("mlx", "mxfp4"), (CT, "mxfp4"), (CT, "nvfp4"), ("modelopt", "nvfp4")):
         found = stack_experts(
-            decode_folder(quantize(source, tmp_path / format_name, "--format", format_name, "--scheme", "mxfp4"))
+            decode_folder(quantize(source, tmp_path / f"{name}-{scheme}", "--format", name, "--scheme", scheme))
         )
         for part in PARTS:
             np.testing.assert_array_equal(found[1, part], expected[1, part])
