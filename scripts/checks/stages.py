@@ -82,6 +82,13 @@ STAGES = [
         ("sanitize-build",),
         program(SANITIZED),
     ),
+    Stage(
+        "failures",
+        "make a seeded share of allocations, writes and reads fail",
+        lambda: [pytest("tools", "tests/failures", "not long")],
+        ("build",),
+        program(RELEASE),
+    ),
     Stage("sanitize-unit", "the unit tests under sanitizers", lambda: [ctest(SANITIZED)], ("sanitize-build",)),
     Stage("unit", "the unit and kernel tests", lambda: [ctest(RELEASE)], ("build",)),
     Stage("neon", "the kernel test for arm64, under qemu", lambda: [["tests/kernels/run-neon"]]),

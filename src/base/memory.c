@@ -8,7 +8,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { CACHE_LINE = 64, BLOCK_BYTES = 64 * 1024 };
+/* Builds for testing set it to 1, so that each item has its own bounds and can fail by itself. */
+#ifndef BM_ARENA_BLOCK_BYTES
+#define BM_ARENA_BLOCK_BYTES (64 * 1024)
+#endif
+
+enum { CACHE_LINE = 64, BLOCK_BYTES = BM_ARENA_BLOCK_BYTES };
 
 struct bm_arena_block {
     struct bm_arena_block *next;

@@ -18,7 +18,7 @@
 #endif
 
 /* A line fits in one sector. Slots lie a largest page apart, so that no machine ever writes back another's. */
-enum { VERSION = 1, LINE_BYTES = 512, SLOT_BYTES = 65536, CHECK_DIGITS = 16, NUMBER_BYTES = 22 };
+enum { VERSION = 1, LINE_BYTES = 512, SLOT_BYTES = 65536, CHECK_DIGITS = 16, WORST_FIDELITY = 2, NUMBER_BYTES = 22 };
 
 static const char MAGIC[] = "bitmill-journal ";
 
@@ -148,6 +148,13 @@ bool bm_progress_is_begun(const bm_progress_record *record) {
     return lanes_in_use(record) || record->layers || record->done;
 }
 
+static bool is_possible(const bm_progress_record *record) {
+    bool possible = record->layers >= 0 && record->fidelity >= 0 && record->fidelity <= WORST_FIDELITY;
+    for (int lane = 0; lane < BM_LANES; lane++)
+        possible &= record->rows[lane] >= 0 && record->rows[lane] <= INT64_MAX / 2;
+    return possible;
+}
+
 bool bm_journal_read(const bm_file *journal, const bm_journal_header *header, int part, bm_progress_record *record,
                      bm_error *err) {
     line words;
@@ -165,6 +172,8 @@ bool bm_journal_read(const bm_file *journal, const bm_journal_header *header, in
         record->fidelity = (int)strtol(at, &at, 10);
         record->done = bm_starts_with(at, " done ");
     }
+    if (!is_possible(record))
+        *record = (bm_progress_record){0};
     return true;
 }
 

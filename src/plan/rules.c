@@ -143,7 +143,8 @@ bool bm_plan_as_rules(const bm_plan *plan, bm_json *rules, bm_error *err) {
             ok = add_exception(plan, &found, i, &text, err);
     }
     for (size_t i = 0; i < found.list.count; i++) {
-        append_exception(&found.list.items[i], &text, rules);
+        if (ok)
+            append_exception(&found.list.items[i], &text, rules);
         free(found.list.items[i].layers.items);
     }
     ok = ok && bm_text_check(&text, err);

@@ -68,7 +68,8 @@ static bool read_model(bm_wishes *wishes, const char *path, const bm_names *fami
     wishes->example = bm_source_open(path, family_files, NULL, &unopened);
     if (wishes->example)
         return bm_declaration_of_store(wishes->example->store, &wishes->recipe, err);
-    if (bm_path_kind_of(path) == BM_PATH_FOLDER && !read_manifests(wishes, path, err))
+    if (unopened.status != BITMILL_ERROR_IO && bm_path_kind_of(path) == BM_PATH_FOLDER &&
+        !read_manifests(wishes, path, err))
         return false;
     if (!wishes->recipe)
         *err = unopened;

@@ -61,8 +61,10 @@ static bool read_tensors(const bm_opening *opening, bm_error *err) {
     bool has_manifest = bm_place_has(place, "manifest.json");
     if (place->only && has_manifest && bm_equal(place->only, "weights.bin"))
         return bm_read_aligned(opening, err);
-    if (place->only)
-        return refuse_foreign(store, place->only, err) && bm_read_shards(opening, err);
+    if (place->only) { /* its name only explains a failure: statistics may be saved under any */
+        bool ok = bm_read_shards(opening, err);
+        return (ok || refuse_foreign(store, place->only, err)) && ok;
+    }
     if (first_ending(place, ".safetensors") || first_ending(place, ".safetensors.index.json"))
         return bm_read_shards(opening, err);
     return has_manifest ? bm_read_aligned(opening, err) : refuse_folder(store, err);

@@ -93,7 +93,7 @@ def edited_statistics(folder: Path, edit: Edit) -> list[object]:
     bitmill("calibrate", model, "-o", path, "--text", folder / "text.jsonl", "--windows", 2, "--window", 64)
     tensors, metadata = read_file(path), read_header(path)[0]["__metadata__"]
     edit(tensors, metadata)
-    return ["quantize", model, "--format", "gptq", "--stats", write_file(folder / "edited", tensors, metadata), "-o"]
+    return ["quantize", model, "--format", "gptq", "--stats", write_file(folder / "edited.pt", tensors, metadata), "-o"]
 
 
 @pytest.mark.parametrize(

@@ -46,8 +46,8 @@ const failure *last_failure(void) {
     return &state.failure;
 }
 
-/* OpenBLAS checks none of its allocations. Nor does json-c before 0.17 check its parser's copy of a key; and it leaks
- * a value that its parser or its deep copy could not add to a container. */
+/* OpenBLAS checks none of its allocations. The parser of json-c before 0.17 does not check its copy of a key, and leaks
+ * a value that it cannot store. json-c also leaks the key for which an object cannot grow. */
 static bool can_be_reported(failure *call, bool copies_text) {
     bool in_json = false;
     for (int i = 0; i < call->depth && i < 12; i++) {
@@ -59,7 +59,7 @@ static bool can_be_reported(failure *call, bool copies_text) {
         bool parsing = json_c_version_num() < 17 << 8 && bm_equal(place.dli_sname, "json_tokener_parse_ex");
         if (parsing && copies_text && !in_json)
             return false;
-        call->may_leak |= parsing && in_json;
+        call->may_leak |= (parsing && in_json) || bm_equal(place.dli_sname, "lh_table_resize");
         in_json |= strstr(place.dli_fname, "json-c") != NULL;
     }
     return true;
@@ -99,6 +99,11 @@ UNDERNEATH(void *, realloc, (void *, size_t));
 UNDERNEATH(void *, memalign, (size_t, size_t));
 UNDERNEATH(void, free, (void *));
 __attribute__((weak)) size_t __sanitizer_get_current_allocated_bytes(void);
+
+/* Each trial counts its own memory. At exit, LeakSanitizer would not know the loader's blocks behind our malloc. */
+EXPORTED int __lsan_is_turned_off(void) {
+    return 1;
+}
 
 long memory_in_use(void) {
     return __sanitizer_get_current_allocated_bytes ? (long)__sanitizer_get_current_allocated_bytes() : state.blocks;

@@ -12,6 +12,7 @@
 
 #include <execinfo.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <xxhash.h>
@@ -22,6 +23,7 @@ typedef struct {
     bitmill_status status;
     uint64_t result, files;
     uint64_t model; /* of the files but a model card, which is revised once the model is whole */
+    size_t warnings;
     bool looks_whole;
     char error[400];
 } outcome;
@@ -64,17 +66,17 @@ static void look_at(const char *folder, outcome *seen) {
 }
 
 /* Notes hold estimates of time. */
-static uint64_t digest_result(const char *result) {
+static void digest_result(const char *result, outcome *seen) {
     static const char *const VARYING[] = {"seconds", "peak_memory", "notes", "resumed"};
     bm_error err;
     bm_text text = {0};
     bm_json *json = bm_json_parse(result, strlen(result), "the result", &err);
     for (size_t i = 0; i < BM_COUNT(VARYING); i++)
         bm_json_remove(json, VARYING[i]);
-    uint64_t digest = bm_json_write(json, (bm_json_style){0}, &text, &err) ? XXH3_64bits(text.data, text.length) : 1;
+    seen->warnings = bm_json_count(bm_json_get(json, "warnings"));
+    seen->result = bm_json_write(json, (bm_json_style){0}, &text, &err) ? XXH3_64bits(text.data, text.length) : 1;
     bm_text_free(&text);
     bm_json_free(json);
-    return digest;
 }
 
 static outcome run(long fatal, uint64_t *places, long *calls) {
@@ -83,7 +85,7 @@ static outcome run(long fatal, uint64_t *places, long *calls) {
     outcome seen = {.status = job ? call_words(job, plan.words, plan.word_count) : BITMILL_ERROR_MEMORY};
     *calls = stop_counting();
     snprintf(seen.error, sizeof seen.error, "%s", job ? bitmill_job_error(job) : "no job");
-    seen.result = job ? digest_result(bitmill_job_result(job)) : 0;
+    digest_result(job ? bitmill_job_result(job) : "{}", &seen);
     bitmill_job_free(job);
     look_at("made", &seen);
     return seen;
@@ -103,6 +105,8 @@ static int open_descriptors(void) {
 }
 
 static const char *fault_of(const outcome *seen) {
+    if (seen->status == plan.right.status && seen->model == plan.right.model && seen->warnings > plan.right.warnings)
+        return NULL; /* it did without something, and said so */
     if (seen->status == plan.right.status)
         return seen->files != plan.right.files     ? "it succeeds with other files"
                : seen->result != plan.right.result ? "it succeeds with another result"
@@ -113,6 +117,16 @@ static const char *fault_of(const outcome *seen) {
         return "it blames something else";
     return *seen->error ? NULL : "it gives no message";
 }
+
+/* NOLINTBEGIN(bugprone-signal-handler,cert-sig30-c,cert-msc54-cpp): these calls allocate nothing */
+static void report_crash(int signal_number) {
+    static const char WORDS[] = "call ?: it crashes or hangs\n";
+    (void)signal_number;
+    if (write(STDOUT_FILENO, WORDS, sizeof WORDS - 1) > 0)
+        backtrace_symbols_fd(last_failure()->frames, last_failure()->depth, STDOUT_FILENO);
+    _exit(WRONG);
+}
+/* NOLINTEND(bugprone-signal-handler,cert-sig30-c,cert-msc54-cpp) */
 
 /* In a process of its own. */
 static int try_failing(long fatal) {
@@ -140,6 +154,9 @@ static int verdict_on(long fatal) {
     clear();
     pid_t child = fork();
     if (child == 0) {
+        signal(SIGSEGV, report_crash);
+        signal(SIGABRT, report_crash);
+        signal(SIGALRM, report_crash);
         alarm(TRIAL_SECONDS);
         _exit(try_failing(fatal));
     }

@@ -17,7 +17,8 @@ TEXT = "text=../ids.jsonl windows=2 window=8"
 
 JOBS = {
     "inspect": "inspect ../moe family=../family.json",
-    "plan": "plan ../moe made/plan.json runtime=vllm scheme=int4-g32 set=re:o_proj=int8-g32 report=made/page.html",
+    "plan": "plan ../moe made/plan.json runtime=vllm scheme=int4-g32 set=re:o_proj=int8-g32",
+    "plan-report": "plan ../moe format=gptq report=made/page.html",
     "plan-optiq": "plan ../llama allocator=optiq",
     "plan-measured": f"plan ../llama format=mlx target-bpw=6 {TEXT}",
     "quantize-fitted": "quantize ../moe made/out format=mlx target-bpw=6 shard-size=40KB",
@@ -59,7 +60,7 @@ def inputs(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return folder
 
 
-@pytest.mark.parametrize("trials", ["10", pytest.param("all", marks=pytest.mark.long)])
+@pytest.mark.parametrize("trials", ["30", pytest.param("all", marks=pytest.mark.long)])
 @pytest.mark.parametrize("kind", ["allocations", "writes", "reads"])
 @pytest.mark.parametrize("job", JOBS)
 def test_a_call_fails(inputs: Path, job: str, kind: str, trials: str) -> None:

@@ -120,8 +120,8 @@ static int64_t write_journal(entry e) {
         return 0;
     int64_t offset = 0;
     for (const char *line; (line = strsep(&e.text, "\n")); offset += SLOT_BYTES) {
-        char sealed[300];
-        int length = snprintf(sealed, sizeof sealed, "%.260s %016" PRIx64 "\n", line, XXH3_64bits(line, strlen(line)));
+        char sealed[600];
+        int length = snprintf(sealed, sizeof sealed, "%.520s %016" PRIx64 "\n", line, XXH3_64bits(line, strlen(line)));
         REQUIRE(!*line || bm_file_write(&file, offset, sealed, length, &err));
     }
     bm_file_close(&file);

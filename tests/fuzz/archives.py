@@ -47,7 +47,7 @@ def journal(path: Path) -> bytes:
     """Without the part's PLACE and STATE, which hold only for the folder that it read."""
     data = path.read_bytes()
     slots = [
-        data[start : start + 256].split(b"\n")[0].strip(b"\0").split()[:-1] for start in range(0, len(data), 65536)
+        data[start : start + 512].split(b"\n")[0].strip(b"\0").split()[:-1] for start in range(0, len(data), 65536)
     ]
     for words in filter(None, slots[1:]):
         words[0:3] = [b"1", b"0", b"0"]
