@@ -6,17 +6,28 @@
 #include <string.h>
 
 static _Thread_local bool shortage;
+static _Thread_local char blamed[512]; /* empty if it was memory */
 
 void bm_shortage_set(bool short_of_memory) {
     shortage = short_of_memory;
+    if (!shortage)
+        *blamed = '\0';
 }
 
 bool bm_shortage(void) {
     return shortage;
 }
 
+void bm_shortage_blame(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(blamed, sizeof blamed, format, arguments);
+    va_end(arguments);
+    shortage = true;
+}
+
 bool bm_shortage_check(bm_error *err) {
-    return !shortage || bm_fail_memory(err);
+    return !shortage || (*blamed ? bm_fail(err, BITMILL_ERROR_INPUT, "%s", blamed) : bm_fail_memory(err));
 }
 
 void bm_error_set_memory(bm_error *err) {

@@ -27,7 +27,10 @@ void bm_error_set_memory(bm_error *err);
 void bm_shortage_set(bool short_of_memory);
 bool bm_shortage(void);
 
-/* After a shortage, fails for want of memory, whatever `err` blamed before. */
+/* The same for a question that was given up for another reason, which the job will fail with. */
+void bm_shortage_blame(const char *format, ...) BM_PRINTF(1);
+
+/* After a shortage, fails for that, whatever `err` blamed before. */
 bool bm_shortage_check(bm_error *err);
 
 static inline bool bm_false(void) {

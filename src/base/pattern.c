@@ -3,6 +3,7 @@
 #include "base/memory.h"
 
 #include <fnmatch.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #define PCRE2_CODE_UNIT_WIDTH 8
@@ -14,12 +15,14 @@ struct bm_regex {
     pcre2_code *code;
     pcre2_match_data *match;
     pcre2_match_context *limits;
+    char pattern[128]; /* its start, for messages */
 };
 
 bm_regex *bm_regex_compile(const char *pattern, bm_error *err) {
     bm_regex *regex = bm_allocate_zeroed(1, sizeof *regex, err);
     if (!regex)
         return NULL;
+    snprintf(regex->pattern, sizeof regex->pattern, "%s", pattern);
     int cause = 0;
     PCRE2_SIZE offset = 0;
     regex->code = pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, 0, &cause, &offset, NULL);
@@ -52,26 +55,20 @@ void bm_regex_free(bm_regex *regex) {
 }
 
 bool bm_regex_search(bm_regex *regex, const char *subject) {
+    if (bm_shortage())
+        return false;
     int result = pcre2_match(regex->code, (PCRE2_SPTR)subject, strlen(subject), 0, 0, regex->match, regex->limits);
     if (result == PCRE2_ERROR_NOMEMORY)
         bm_shortage_set(true);
+    else if (result < 0 && result != PCRE2_ERROR_NOMATCH)
+        bm_shortage_blame("the regular expression '%s' backtracks too much on %.200s; write a simpler one",
+                          regex->pattern, subject);
     return result > 0;
 }
 
 /* The leftmost match is found first, so this equals anchoring, which at match time would bypass the JIT. */
 bool bm_regex_match(bm_regex *regex, const char *subject) {
     return bm_regex_search(regex, subject) && pcre2_get_ovector_pointer(regex->match)[0] == 0;
-}
-
-bool bm_regex_group(const bm_regex *regex, unsigned group, size_t *start, size_t *length) {
-    if (group >= pcre2_get_ovector_count(regex->match))
-        return false;
-    const PCRE2_SIZE *ends = pcre2_get_ovector_pointer(regex->match) + 2 * (size_t)group;
-    if (ends[0] == PCRE2_UNSET || ends[1] < ends[0])
-        return false;
-    *start = ends[0];
-    *length = ends[1] - ends[0];
-    return true;
 }
 
 bool bm_glob_match(const char *glob, const char *subject) {

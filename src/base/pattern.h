@@ -9,14 +9,11 @@ typedef struct bm_regex bm_regex;
 bm_regex *bm_regex_compile(const char *pattern, bm_error *err);
 void bm_regex_free(bm_regex *regex);
 
-/* Anywhere in `subject`, as Python's re.search. A pattern that backtracks past PCRE2's limits does not match. */
+/* Anywhere in `subject`, as Python's re.search. A pattern that backtracks too much is a shortage: see error.h. */
 bool bm_regex_search(bm_regex *regex, const char *subject);
 
 /* At the start of `subject`, as Python's re.match. */
 bool bm_regex_match(bm_regex *regex, const char *subject);
-
-/* Where a group of the last successful match lies in its subject; group 0 is the whole. False if it took no part. */
-bool bm_regex_group(const bm_regex *regex, unsigned group, size_t *start, size_t *length);
 
 /* The whole of `subject` against *, ? and [set]; a star crosses dots. */
 bool bm_glob_match(const char *glob, const char *subject);

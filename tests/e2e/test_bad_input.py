@@ -133,7 +133,11 @@ def test_a_weight_too_large_for_its_scale(tmp_path: Path) -> None:
 def test_a_missing_expert(tmp_path: Path) -> None:
     model = make_model("qwen3_moe")
     del model.tensors["model.layers.1.mlp.experts.2.up_proj.weight"]
-    assert_refused(model.save(tmp_path / "source"), "model.layers.1.mlp.experts", "up_proj")
+    run = bitmill("quantize", model.save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "mlx", status=1)
+    warning, error = run.stderr.splitlines()
+    assert "is incomplete" in warning
+    assert all(word in error for word in ("model.layers.1.mlp.experts", "up_proj"))
+    assert not looks_whole(tmp_path / "out")
 
 
 def test_experts_of_unequal_shapes_cannot_be_stacked(tmp_path: Path) -> None:
@@ -185,3 +189,11 @@ def test_a_source_with_less_than_its_config_promises_is_warned_of(tmp_path: Path
     model = make_model("qwen3_moe")
     model.tensors = {name: tensor for name, tensor in model.tensors.items() if lost not in name}
     assert words in bitmill("plan", model.save(tmp_path / "source"), "--format", "gptq").stderr
+
+
+def test_a_selector_that_cannot_be_decided_is_no_miss(tmp_path: Path) -> None:
+    """It matches the head at once, and is given up on longer names."""
+    source, rule = make_model().save(tmp_path / "source"), r"re:^lm_head|^(.*.*.*)+\d{3}=keep"
+    run = bitmill("quantize", source, "-o", tmp_path / "out", "--format", "mlx", "--set", rule, status=1)
+    assert "backtracks too much on model." in run.stderr
+    assert not looks_whole(tmp_path / "out")

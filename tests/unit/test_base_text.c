@@ -173,18 +173,17 @@ static void every_encoding_becomes_utf8(void **state) {
 static void regular_expressions_match_as_pythons_do(void **state) {
     (void)state;
     bm_regex *regex = bm_regex_compile("layers\\.(\\d+)(x)?", &err);
-    size_t start = 0, length = 0;
     assert_false(bm_regex_match(regex, "model.layers.12"));
     assert_true(bm_regex_match(regex, "layers.3.mlp"));
     assert_true(bm_regex_search(regex, "model.layers.12"));
-    assert_true(bm_regex_group(regex, 1, &start, &length) && start == 13 && length == 2);
-    assert_false(bm_regex_group(regex, 2, &start, &length));
-    assert_false(bm_regex_group(regex, 3, &start, &length));
     bm_regex_free(regex);
     assert_null(bm_regex_compile("a(", &err));
     assert_contains(err.message, "'a('");
     regex = bm_regex_compile("(a+)+$", &err);
     assert_false(bm_regex_search(regex, "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa!"));
+    assert_false(bm_shortage_check(&err));
+    assert_contains(err.message, "'(a+)+$' backtracks");
+    bm_shortage_set(false);
     bm_regex_free(regex);
 }
 
