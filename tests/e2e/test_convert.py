@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pytest
 
-from support.command import bitmill, bitmill_json, quantize, refusal
+from support.command import bitmill, bitmill_json, quantize, refusal, tight_cap
 from support.decoding import decode_folder, stack_experts
 from support.editing import edit_tensors
 from support.faults import FAULTS
@@ -310,7 +310,7 @@ def with_large_matrix(folder: Path, *options: object) -> Path:
 )
 def test_a_large_matrix_converts_alike_on_any_threads_and_memory(tmp_path: Path, made_as: str, target: str) -> None:
     source = with_large_matrix(tmp_path, *made_as.split())
-    for name, limits in (("a", "--threads 4"), ("b", "--threads 1 --memory 16MiB")):
+    for name, limits in (("a", "--threads 4"), ("b", f"--threads 1 --memory {tight_cap(16)}")):
         assert convert(source, tmp_path / name, "--format", *target.split(), *limits.split())["exact"]
     assert differences(read_folder(tmp_path / "a"), read_folder(tmp_path / "b")) == []
     assert np.array_equal(decode_folder(tmp_path / "a")[f"{LARGE}.weight"], decode_folder(source)[f"{LARGE}.weight"])

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support.command import bitmill, bitmill_json, quantize
+from support.command import bitmill, bitmill_json, quantize, tight_cap
 from support.decoding import split_modules
 from support.folders import INDEX, contents, read_json
 from support.models import HIDDEN, LAYERS, make_model
@@ -179,5 +179,5 @@ def test_bytes_do_not_depend_on_the_cpu(tmp_path: Path, many_tiles: Path, job: s
 @pytest.mark.parametrize("job", JOBS)
 def test_bytes_do_not_depend_on_threads_or_memory(tmp_path: Path, many_tiles: Path, job: str) -> None:
     alone = quantize(many_tiles, tmp_path / "a", *job.split(), "--threads", "1", "--memory", "4GiB")
-    crowded = quantize(many_tiles, tmp_path / "b", *job.split(), "--threads", "7", "--memory", "32MiB")
+    crowded = quantize(many_tiles, tmp_path / "b", *job.split(), "--threads", "7", "--memory", tight_cap(32))
     assert contents(alone) == contents(crowded)

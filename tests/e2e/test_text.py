@@ -181,7 +181,7 @@ BAD_TOKENIZERS: dict[str, tuple[dict[str, Any] | str, str]] = {
     "word-escape": (split(r"\w+"), r"'\w' in a split pattern is not supported"),
     "option": (split(r"a(?m:.)"), "'(?m:' in a split pattern"),
     "posix-class": (split("[[:alpha:]]"), "'[:alpha:]' in a split pattern"),
-    "deep-pattern": (split("(" * 9999), "in a split pattern is not supported"),
+    "deep-pattern": (split("(" * 9999), "nested deeper than the limit of 32"),
     "open-class": (split("[ab"), "never closed"),
     "open-group": (split("(ab"), "does not compile"),
     "endless-pattern": (split("(?:a|a|aa)+(?=b)b[^c]"), "cannot get through this text"),

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,12 @@ def quantize(model: Path, output: Path, *arguments: object) -> Path:
 def refusal(*arguments: object, status: int = 1, **options: Any) -> str:
     """The messages of a run that must fail."""
     return bitmill(*arguments, status=status, **options).stderr
+
+
+@cache
+def tight_cap(mebibytes: int) -> str:
+    """A value for --memory that leaves a job as little room under AddressSanitizer, whose own memory counts too."""
+    return f"{mebibytes + 16 * (b'__asan_init' in BITMILL.read_bytes())}MiB"
 
 
 def peak_memory(*words: object) -> int:
