@@ -7,6 +7,7 @@ enum { BATCH = 1024, PIECE = 32 }; /* rows in one product, and in one task */
 typedef struct {
     bm_covariance *covariance;
     bm_pool *pool;
+    bm_dtype operands;
     const float *weights;
     const bm_product *product; /* NULL unless its sums are wanted */
     bm_view total;             /* += errorsᵀ inputs */
@@ -63,8 +64,9 @@ static bool add_stretch(void *context, int64_t first, const bm_view *views, bm_e
             return false;
         m->weight +=
             s->weights ? bm_dot(s->weights + s->first, s->weights + s->first, s->inputs.rows) : (float)s->inputs.rows;
-        bm_gram(s->pool, 1, s->inputs, 1, bm_view_of(m->hessian, m->cols, m->cols));
-        bm_multiply(s->pool, 1, bm_view_transpose(s->errors), s->inputs, 1, s->total);
+        if (!bm_gram_as(s->operands, s->pool, 1, s->inputs, 1, bm_view_of(m->hessian, m->cols, m->cols), err) ||
+            !bm_multiply_as(s->operands, s->pool, 1, bm_view_transpose(s->errors), s->inputs, 1, s->total, err))
+            return false;
     }
     return true;
 }
@@ -77,6 +79,7 @@ static bool sum_up(summing *s, const bm_tape *in, bm_error *err) {
     bm_covariance *m = s->covariance;
     int64_t batch = bm_min(BATCH, in->rows), width = s->total.rows;
     s->pool = in->space->machine->pool;
+    s->operands = in->space->products;
     float *memory = bm_take(in->space, batch * (m->cols + 2 * width), err);
     if (!memory)
         return false;

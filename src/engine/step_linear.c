@@ -49,7 +49,7 @@ bool bm_each_stream(bm_pass *pass, const bm_linear *linear, bm_product *product,
 }
 
 typedef struct {
-    bm_pool *pool;
+    const bm_workspace *space;
     bm_view weights;
     const float *bias;
     float gain;
@@ -57,10 +57,12 @@ typedef struct {
 } multiplication;
 
 static bool multiply_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
-    (void)first, (void)err;
+    (void)first;
     const multiplication *work = context;
     bm_view out = views[1];
-    bm_multiply(work->pool, work->gain, views[0], bm_view_transpose(work->weights), work->adding ? 1 : 0, out);
+    if (!bm_multiply_as(work->space->products, work->space->machine->pool, work->gain, views[0],
+                        bm_view_transpose(work->weights), work->adding ? 1 : 0, out, err))
+        return false;
     for (int64_t t = 0; work->bias && t < out.rows; t++)
         bm_accumulate(bm_view_at(out, t, 0), work->bias, work->gain, out.cols);
     return true;
@@ -68,9 +70,8 @@ static bool multiply_stretch(void *context, int64_t first, const bm_view *views,
 
 bool bm_multiply_tape(const bm_product *product, int stream, const float *values, float gain, bool adding,
                       const bm_tape *out, bm_error *err) {
-    multiplication work = {product->in->space->machine->pool,
-                           bm_view_of(values, product->matrix->rows, product->matrix->cols), product->bias, gain,
-                           adding};
+    multiplication work = {product->in->space, bm_view_of(values, product->matrix->rows, product->matrix->cols),
+                           product->bias, gain, adding};
     bm_sweep sweep = {{&product->in[stream], out}, .writes = adding ? 0 : 1 << 1, .updates = adding ? 1 << 1 : 0};
     return bm_sweep_run(&sweep, multiply_stretch, &work, err);
 }

@@ -33,7 +33,7 @@ int64_t bm_workspace_bytes(const bm_machine *machine, int64_t reserve) {
 
 bool bm_workspace_open(bm_workspace *space, const bm_machine *machine, int64_t reserve, const char *what,
                        bm_error *err) {
-    *space = (bm_workspace){.machine = machine};
+    *space = (bm_workspace){.machine = machine, .products = BM_F32};
     bm_trim_memory();
     int64_t needed = bm_workspace_bytes(machine, reserve);
     if (!bm_algebra_load(err) || !bm_machine_require(machine, needed, what, err))

@@ -2,12 +2,14 @@
  * sized before the job starts. What remains under the cap holds whatever may as well be on disk. One thread uses it. */
 #pragma once
 
+#include "base/dtype.h"
 #include "base/machine.h"
 
 enum { BM_IDLE_BUFFERS = 32 };
 
 typedef struct bm_workspace {
     const bm_machine *machine;
+    bm_dtype products;   /* the operands of products over all tokens: BM_F32, unless its owner sets another */
     int64_t limit, held; /* bytes of all buffers, idle ones included */
     int64_t in_use, most_in_use;
     int64_t spare;   /* bytes that may still be claimed */

@@ -46,7 +46,7 @@ bool bm_note_unsimulated(const bm_source *source, bm_observer *observer) {
 #define EFFICIENCY 0.7 /* of the whole job, against one large product */
 
 /* Operations a second, from a product with a tile for each thread. */
-static double product_rate(bm_pool *pool) {
+static double product_rate(bm_pool *pool, bm_dtype operands) {
     enum { SIDE = 512, TRIES = 3 };
     int64_t rows = SIDE * bm_min(bm_pool_size(pool), 7);
     bm_error ignored;
@@ -54,16 +54,16 @@ static double product_rate(bm_pool *pool) {
     double least = 1;
     for (int i = 0; zeros && i < TRIES; i++) {
         double started = bm_seconds();
-        bm_multiply(pool, 1, bm_view_of(zeros, rows, SIDE), bm_view_of(zeros, SIDE, SIDE), 0,
-                    bm_view_of(zeros + rows * SIDE, rows, SIDE));
-        least = fmin(least, bm_seconds() - started);
+        if (bm_multiply_as(operands, pool, 1, bm_view_of(zeros, rows, SIDE), bm_view_of(zeros, SIDE, SIDE), 0,
+                           bm_view_of(zeros + rows * SIDE, rows, SIDE), &ignored))
+            least = fmin(least, bm_seconds() - started);
     }
     free(zeros);
     return 2.0 * SIDE * SIDE * SIDE * bm_pool_size(pool) / least;
 }
 
-double bm_forward_seconds(const bm_machine *machine, double operations) {
-    return operations / EFFICIENCY / product_rate(machine->pool);
+double bm_forward_seconds(const bm_machine *machine, bm_dtype operands, double operations) {
+    return operations / EFFICIENCY / product_rate(machine->pool, operands);
 }
 
 double bm_pass_operations(const bm_network *network, int64_t tokens) {
@@ -154,7 +154,7 @@ static bool announce_gathering(const bm_call *call, const bm_network *network, i
     int64_t tokens = windows * bm_window_length(call);
     double operations = 2.0 * (double)tokens * (double)network->active_floats + bm_sampling_operations(call, network);
     bm_note(call->machine.observer, "gathering statistics on %s tokens, with %s: about %s", bm_show_count(tokens).text,
-            bm_algebra_name(), bm_show_seconds(bm_forward_seconds(&call->machine, operations)).text);
+            bm_algebra_name(), bm_show_seconds(bm_forward_seconds(&call->machine, BM_F32, operations)).text);
     return true;
 }
 

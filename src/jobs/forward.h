@@ -19,7 +19,7 @@ void bm_runnable_close(bm_runnable *model);
 bool bm_note_unsimulated(const bm_source *source, bm_observer *observer);
 
 /* About how long work of this many floating-point operations takes here. The BLAS must be loaded. */
-double bm_forward_seconds(const bm_machine *machine, double operations);
+double bm_forward_seconds(const bm_machine *machine, bm_dtype operands, double operations);
 
 /* The operations of a pass and its head; and what writing the calibration text is worth, which with --text is 0. */
 double bm_pass_operations(const bm_network *network, int64_t tokens);

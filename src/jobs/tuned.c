@@ -10,7 +10,8 @@ static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *
     bm_questions sizes = {.windows = bm_calibration_count(call, tuned->network), .length = bm_window_length(call)};
     if (tuned->text.windows)
         sizes = tuned->text;
-    bm_tuning_job job = {tuned->network, machine, &sizes, .placed = bm_placed_new(plan, machine, NULL, err)};
+    bm_tuning_job job = {tuned->network, machine, &sizes, tuned->products,
+                         .placed = bm_placed_new(plan, machine, NULL, err)};
     if (!job.placed)
         return false;
     bm_tuning_cost cost = bm_tuning_cost_of(&job);
@@ -22,23 +23,43 @@ static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *
         return false;
     double operations = cost.operations + bm_sampling_operations(call, tuned->network) +
                         2 * bm_pass_operations(tuned->network, bm_min(BM_HELD_WINDOWS, sizes.windows) * sizes.length);
+    double seconds = bm_forward_seconds(machine, BM_F32, operations) +
+                     bm_forward_seconds(machine, tuned->products, cost.token_operations);
     int threads = bm_pool_size(machine->pool);
     bm_note(machine->observer,
-            "%s to %s of %s: tuned rounding on %s tokens%s; %d thread%s on %s, about %s. It needs %s of memory, and "
+            "%s to %s of %s: tuned rounding on %s tokens%s; %d thread%s on %s%s, about %s. It needs %s of memory, and "
             "activations use the rest of %s before they go to %s",
             bm_show_size(bm_store_bytes(plan->source->store)).text, bm_show_size(plan->file_bytes).text,
             plan->format->name, bm_show_count(tokens).text,
             plan->wishes->allocator ? bm_name_of(", %s allocator", BM_ALLOCATOR_NAMES[plan->wishes->allocator]).text
                                     : "",
-            threads, threads == 1 ? "" : "s", bm_algebra_name(),
-            bm_show_seconds(bm_forward_seconds(machine, operations)).text,
-            bm_show_memory(machine->memory - bm_machine_room(machine) + needed).text,
+            threads, threads == 1 ? "" : "s", bm_algebra_name(), tuned->products == BM_BF16 ? " and oneDNN (BF16)" : "",
+            bm_show_seconds(seconds).text, bm_show_memory(machine->memory - bm_machine_room(machine) + needed).text,
             bm_show_memory(machine->memory).text, bm_temporary_folder());
     return true;
 }
 
+/* BF16 has 8 significant bits, so its own rounding is lost only in that of a coarser scheme. */
+static bool hides_bf16_rounding(const bm_plan *plan) {
+    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
+        if (item->action == BM_ROUND && item->encoding.grid.scheme.bits < 8)
+            return true;
+    return false;
+}
+
+static bool choose_products(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
+    const char *wish = call->options->products;
+    bool refused = wish ? bm_equal(wish, "f32") : !hides_bf16_rounding(plan);
+    const char *obstacle = refused ? NULL : bm_bf16_products_load();
+    if (obstacle && wish)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "--products bf16: %s; leave the option out", obstacle);
+    tuned->products = refused || obstacle ? BM_F32 : BM_BF16;
+    bm_json_put_string(call->result, "products", tuned->products == BM_F32 ? "f32" : "bf16");
+    return true;
+}
+
 bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
-    if (!(tuned->network = bm_network_build(plan->source, err)) ||
+    if (!choose_products(tuned, call, plan, err) || !(tuned->network = bm_network_build(plan->source, err)) ||
         (call->options->stats && !(tuned->statistics = bm_call_statistics(call, plan->source, err))))
         return false;
     /* A file is read first, since it settles the number of windows. Sampling is slow, so the estimate precedes it. */
@@ -61,7 +82,7 @@ bool bm_tuned_write(bm_tuned *tuned, const bm_call *call, bm_writing *writing, b
     const bm_plan *plan = writing->milling.plan;
     if (!(tuned->placed = bm_placed_new(plan, &call->machine, writing->output, err)))
         return false;
-    bm_tuning_job job = {tuned->network, &call->machine, &tuned->text, tuned->placed, writing->output};
+    bm_tuning_job job = {tuned->network, &call->machine, &tuned->text, tuned->products, tuned->placed, writing->output};
     bool ok = tuned->statistics
                   ? bm_tune(&job, NULL, err)
                   : (tuned->statistics = bm_passing_statistics(call, plan->source, tune_and_gather, &job, err)) != NULL;

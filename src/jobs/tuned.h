@@ -8,6 +8,7 @@
 /* Zero-initialise; bm_tuned_free follows, whatever happens. */
 typedef struct bm_tuned {
     bm_network *network;
+    bm_dtype products;
     bm_questions text, held;
     bm_placed *placed;
     bm_statistics *statistics;

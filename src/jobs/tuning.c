@@ -265,7 +265,8 @@ static int64_t add_cost(const bm_tuning_job *job, const bm_operand *matrix, int6
     if (!grid)
         return 0;
     double rows = (double)matrix->rows, cols = (double)matrix->cols;
-    cost->operations += (double)count * cols * (tokens * 1.5 * cols + cols * cols + rows * (8 * cols + ROUNDING_COST));
+    cost->token_operations += (double)count * tokens * 1.5 * cols * cols;
+    cost->operations += (double)count * cols * (cols * cols + rows * (8 * cols + ROUNDING_COST));
     int64_t squares = (matrix->expert < 0 ? 2 : 4) * matrix->cols * matrix->cols;
     int64_t work = bm_covariance_work_floats(job->text->windows * job->text->length, matrix->rows, matrix->cols);
     return (squares + bm_operand_floats(matrix) + work) * (int64_t)sizeof(float) +
@@ -277,7 +278,7 @@ bm_tuning_cost bm_tuning_cost_of(const bm_tuning_job *job) {
     const bm_network *network = job->network;
     bm_pass pass = pass_of(job);
     double tokens = (double)(pass.sequences * pass.length);
-    bm_tuning_cost cost = {.operations = 2 * 2 * tokens * (double)network->active_floats};
+    bm_tuning_cost cost = {.token_operations = 2 * 2 * tokens * (double)network->active_floats};
     int64_t most = 0;
     for (const bm_stage *stage = network->stages; stage < network->stages + network->stage_count; stage++)
         for (const bm_step *step = stage->steps.items; step < stage->steps.items + stage->steps.count; step++) {
@@ -293,6 +294,7 @@ bm_tuning_cost bm_tuning_cost_of(const bm_tuning_job *job) {
         most = bm_max(most, add_cost(job, network->head[0], network->head_slices, 0, &cost));
     cost.reserve =
         bm_pass_bytes(network, job->machine, &pass) + bm_max(most, bm_gatherer_bytes(network, (int64_t)tokens));
+    cost.reserve += job->products == BM_BF16 ? bm_bf16_products_bytes(bm_pool_size(job->machine->pool)) : 0;
     return cost;
 }
 
@@ -300,8 +302,9 @@ bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
     tuning t = {job, .pass = pass_of(job), .watcher = gatherer ? bm_gatherer_hook(gatherer) : (bm_hook){0}};
     t.pass.loader = &t.loader;
     t.pass.hook = (bm_hook){&t, at_product, after_step};
-    bool ok = bm_workspace_open(&t.space, job->machine, bm_tuning_cost_of(job).reserve, "tuning this model", err) &&
-              bm_loader_open(&t.loader, job->network, &t.space, false, err) && run(&t, gatherer, err);
+    bool ok = bm_workspace_open(&t.space, job->machine, bm_tuning_cost_of(job).reserve, "tuning this model", err);
+    t.space.products = job->products;
+    ok = ok && bm_loader_open(&t.loader, job->network, &t.space, false, err) && run(&t, gatherer, err);
     forget_inputs(&t);
     bm_covariance_free(&t.layer, &t.space);
     bm_pass_end(&t.pass);

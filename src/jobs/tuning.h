@@ -1,6 +1,6 @@
 /* The layer loop of tuned rounding. Two streams of the calibration text pass through the model: the original's, and
  * that of the model as rounded so far. Each matrix is rounded when the streams reach it, so that it cancels part of the
- * error between them, and is written at once. docs/quality.md gives the method. */
+ * error between them, and is written at once. docs/rounding.md gives the method. */
 #pragma once
 
 #include "engine/calibrate.h"
@@ -10,13 +10,15 @@ typedef struct bm_tuning_job {
     const bm_network *network;
     const bm_machine *machine;
     const bm_questions *text;
+    bm_dtype products; /* BM_F32 or BM_BF16: the operands of the products over all tokens */
     bm_placed *placed;
     bm_output *output; /* records each finished layer. Those that it has already are read back, not tuned again */
 } bm_tuning_job;
 
 typedef struct bm_tuning_cost {
-    int64_t reserve;   /* bytes of a workspace */
-    double operations; /* floating-point, or what takes as long */
+    int64_t reserve;         /* bytes of a workspace */
+    double operations;       /* floating-point in F32, or what takes as long */
+    double token_operations; /* those of the products over all tokens, beside the rest */
 } bm_tuning_cost;
 
 /* From shapes alone: it needs only the text's sizes, and no output. */

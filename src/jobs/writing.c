@@ -64,8 +64,8 @@ static bool digest_job(const bm_options *options, const bm_plan *plan, bm_digest
         paths[inputs.count++] = options->text;
     if (options->stats)
         paths[inputs.count++] = options->stats;
-    bm_name settings =
-        bm_name_of("%" PRId64 " %" PRId64 " %d", options->windows, options->window, plan->wishes->method);
+    bm_name settings = bm_name_of("%" PRId64 " %" PRId64 " %d%s", options->windows, options->window,
+                                  plan->wishes->method, options->products ? options->products : "");
     return bm_digest_job(plan, &inputs, settings.text, digest, err);
 }
 

@@ -1,9 +1,11 @@
 #include "matrix/algebra.h"
 
 #include "base/sizes.h"
+#include "matrix/bf16.h"
 #include "matrix/blas.h"
 
 #include <math.h>
+#include <stdatomic.h>
 #include <string.h>
 
 enum {
@@ -35,14 +37,16 @@ static bm_view cols_of(bm_view view, cut side, int64_t index) {
 }
 
 typedef struct operation {
-    void (*part)(const struct operation *self, int64_t index);
+    void (*part)(struct operation *self, int64_t index);
     float alpha, beta;
     bm_view a, b, out;
     cut down, across;
+    bool in_bf16;
+    atomic_bool out_of_memory;
 } operation;
 
 static void run_parts(void *context, int64_t first, int64_t end) {
-    const operation *work = context;
+    operation *work = context;
     for (int64_t index = first; index < end; index++)
         work->part(work, index);
 }
@@ -62,7 +66,7 @@ static int stride(bm_view view) {
 
 /* ---- Products ---- */
 
-static void multiply_tile(float alpha, bm_view a, bm_view b, float beta, bm_view out) {
+static void multiply_in_f32(float alpha, bm_view a, bm_view b, float beta, bm_view out) {
     const bm_blas *blas = bm_blas_routines();
     if (out.rows > 1 || a.transposed || !a.cols) {
         blas->sgemm(BM_ROW_MAJOR, turn(a.transposed), turn(b.transposed), (int)out.rows, (int)out.cols, (int)a.cols,
@@ -77,43 +81,73 @@ static void multiply_tile(float alpha, bm_view a, bm_view b, float beta, bm_view
                 1, beta, out.data, 1);
 }
 
-static void multiply_part(const operation *work, int64_t index) {
+static void multiply_tile(operation *work, bm_view a, bm_view b, bm_view out) {
+    if (!work->in_bf16 || !a.cols)
+        multiply_in_f32(work->alpha, a, b, work->beta, out);
+    else if (!bm_bf16_multiply(work->alpha, a, b, work->beta, out))
+        work->out_of_memory = true;
+}
+
+static bool run_product(bm_pool *pool, operation *work, bm_error *err) {
+    run(pool, work, work->down.count * work->across.count);
+    return !work->out_of_memory || bm_fail(err, BITMILL_ERROR_MEMORY, "out of memory for a matrix product");
+}
+
+static void multiply_part(operation *work, int64_t index) {
     int64_t i = index / work->across.count, j = index % work->across.count;
-    multiply_tile(work->alpha, rows_of(work->a, work->down, i), cols_of(work->b, work->across, j), work->beta,
+    multiply_tile(work, rows_of(work->a, work->down, i), cols_of(work->b, work->across, j),
                   cols_of(rows_of(work->out, work->down, i), work->across, j));
 }
 
-void bm_multiply(bm_pool *pool, float alpha, bm_view a, bm_view b, float beta, bm_view out) {
-    if (out.transposed) {
-        bm_multiply(pool, alpha, bm_view_transpose(b), bm_view_transpose(a), beta, bm_view_transpose(out));
-        return;
-    }
+bool bm_multiply_as(bm_dtype type, bm_pool *pool, float alpha, bm_view a, bm_view b, float beta, bm_view out,
+                    bm_error *err) {
+    if (out.transposed)
+        return bm_multiply_as(type, pool, alpha, bm_view_transpose(b), bm_view_transpose(a), beta,
+                              bm_view_transpose(out), err);
     /* Each tile packs its operands anew, so tiles grow where there are plenty of them. */
     int64_t most = out.rows >= 8 * TILE ? 2 * TILE : TILE;
-    operation work = {multiply_part, alpha, beta, a, b, out, cut_side(out.rows, most), cut_side(out.cols, most)};
-    run(pool, &work, work.down.count * work.across.count);
+    operation work = {multiply_part,
+                      alpha,
+                      beta,
+                      a,
+                      b,
+                      out,
+                      cut_side(out.rows, most),
+                      cut_side(out.cols, most),
+                      .in_bf16 = type == BM_BF16};
+    return run_product(pool, &work, err);
 }
 
-static void gram_part(const operation *work, int64_t index) {
+void bm_multiply(bm_pool *pool, float alpha, bm_view a, bm_view b, float beta, bm_view out) {
+    bm_multiply_as(BM_F32, pool, alpha, a, b, beta, out, NULL);
+}
+
+/* In BF16 the diagonal's tiles must have the same rounded operands as the rest, or the sum might not be positive. */
+static void gram_part(operation *work, int64_t index) {
     int64_t i = index / work->down.count, j = index % work->down.count;
     if (j > i)
         return;
     bm_view left = bm_view_transpose(cols_of(work->a, work->down, i));
     bm_view out = cols_of(rows_of(work->out, work->down, i), work->down, j);
-    if (j < i)
-        multiply_tile(work->alpha, left, cols_of(work->a, work->down, j), work->beta, out);
+    if (j < i || work->in_bf16)
+        multiply_tile(work, left, cols_of(work->a, work->down, j), out);
     else
         bm_blas_routines()->ssyrk(BM_ROW_MAJOR, BM_LOWER, turn(left.transposed), (int)out.rows, (int)left.cols,
                                   work->alpha, left.data, stride(left), work->beta, out.data, stride(out));
 }
 
+bool bm_gram_as(bm_dtype type, bm_pool *pool, float alpha, bm_view x, float beta, bm_view out, bm_error *err) {
+    cut side = cut_side(out.rows, TILE);
+    operation work = {gram_part, alpha, beta, .a = x, .out = out, side, side, type == BM_BF16};
+    return run_product(pool, &work, err);
+}
+
 void bm_gram(bm_pool *pool, float alpha, bm_view x, float beta, bm_view out) {
-    operation work = {gram_part, alpha, beta, .a = x, .out = out, .down = cut_side(out.rows, TILE)};
-    run(pool, &work, work.down.count * work.down.count);
+    bm_gram_as(BM_F32, pool, alpha, x, beta, out, NULL);
 }
 
 /* In bands, so that writes fill whole cache lines. */
-static void mirror_part(const operation *work, int64_t index) {
+static void mirror_part(operation *work, int64_t index) {
     const bm_view out = work->out;
     const int64_t top = index * VECTOR, end = bm_min(top + VECTOR, out.rows);
     for (int64_t c = 0; c < end; c++)
@@ -148,7 +182,7 @@ static void solve_columns(bm_view triangle, bm_view out) {
     solve_columns(bm_view_part(triangle, start[second], length[second], start[second], length[second]), rest);
 }
 
-static void solve_part(const operation *work, int64_t index) {
+static void solve_part(operation *work, int64_t index) {
     solve_columns(work->a, cols_of(work->out, work->across, index));
 }
 

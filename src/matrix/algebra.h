@@ -4,6 +4,7 @@
  * Work is cut by the shapes alone, so the result has the same bits for any pool. It may differ between machines. */
 #pragma once
 
+#include "base/dtype.h"
 #include "base/pool.h"
 
 /* Rows of floats that someone else owns, or their transpose. No side reaches 2^31. */
@@ -55,6 +56,17 @@ void bm_multiply(bm_pool *pool, float alpha, bm_view a, bm_view b, float beta, b
 /* The lower triangle of out = alpha xᵀ x + beta out, for x of [samples, n]. Here and below, a square matrix that is
  * written is not a transposed view, and what lies above its diagonal is neither read nor written. */
 void bm_gram(bm_pool *pool, float alpha, bm_view x, float beta, bm_view out);
+
+/* Loads what BF16 products need, once for the process. Gives NULL, or why there are none here. */
+const char *bm_bf16_products_load(void);
+int64_t bm_bf16_products_bytes(int threads); /* as bm_algebra_bytes, and on top of it */
+
+/* The two products again, with operands of `type`. BM_F32 is the above. BM_BF16 rounds the operands first and still
+ * sums in F32, which is twice as fast; it can run out of memory, and its Gram matrix spoils what lies above the
+ * diagonal. */
+bool bm_multiply_as(bm_dtype type, bm_pool *pool, float alpha, bm_view a, bm_view b, float beta, bm_view out,
+                    bm_error *err);
+bool bm_gram_as(bm_dtype type, bm_pool *pool, float alpha, bm_view x, float beta, bm_view out, bm_error *err);
 
 /* Copies the lower triangle onto the upper. */
 void bm_mirror_lower(bm_pool *pool, bm_view out);

@@ -1,15 +1,14 @@
-/* Loading the BLAS. OpenBLAS starts a thread for each core and picks its kernels as it is loaded, and only the
- * environment can tell it otherwise, so it is opened at run time and not linked. */
+/* Loading the BLAS. */
 #include "matrix/blas.h"
 
 #include "base/sizes.h"
 #include "matrix/algebra.h"
+#include "matrix/library.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 static const char *const LIBRARIES[] = {
 #ifdef __APPLE__
@@ -20,6 +19,7 @@ static const char *const LIBRARIES[] = {
 #ifdef BM_OPENBLAS
     BM_OPENBLAS,
 #endif
+    NULL,
 };
 
 static const struct {
@@ -51,55 +51,23 @@ static const char *core_type(void) {
     return NULL;
 }
 
-/* Opens the library under our settings, and leaves the environment as it was. */
-static void *open_library(void) {
-    struct {
-        const char *name, *value;
-        char *before;
-    } settings[] = {{"OPENBLAS_NUM_THREADS", "1", NULL}, {"OPENBLAS_CORETYPE", core_type(), NULL}};
-    for (size_t i = 0; i < BM_COUNT(settings); i++) {
-        const char *before = getenv(settings[i].name);
-        if (before && !(settings[i].before = strdup(before)))
-            settings[i].value = NULL;
-        if (settings[i].value)
-            setenv(settings[i].name, settings[i].value, 1);
-    }
-    void *library = NULL;
-    for (size_t i = 0; i < BM_COUNT(LIBRARIES) && !library; i++)
-        library = dlopen(LIBRARIES[i], RTLD_NOW | RTLD_LOCAL);
-    for (size_t i = 0; i < BM_COUNT(settings); i++) {
-        if (settings[i].before)
-            setenv(settings[i].name, settings[i].before, 1);
-        else if (settings[i].value)
-            unsetenv(settings[i].name);
-        free(settings[i].before);
-    }
-    return library;
-}
-
-/* `function` is the address of a function pointer, to which ISO C cannot convert what dlsym gives. */
-static bool find(void *library, const char *symbol, void *function) {
-    void *address = dlsym(library, symbol);
-    memcpy(function, &address, sizeof address);
-    return address != NULL;
-}
-
 static void load(void) {
-    void *library = open_library();
+    const bm_library_setting settings[] = {{"OPENBLAS_NUM_THREADS", "1"}, {"OPENBLAS_CORETYPE", core_type()}};
+    void *library = bm_library_open(LIBRARIES, settings);
     if (!library) {
         snprintf(loaded.failure, sizeof loaded.failure, "%s", dlerror());
         return;
     }
     for (size_t i = 0; i < BM_COUNT(ROUTINES); i++)
-        if (!find(library, ROUTINES[i].symbol, (char *)&loaded.routines + ROUTINES[i].offset))
+        if (!bm_library_find(library, ROUTINES[i].symbol, (char *)&loaded.routines + ROUTINES[i].offset))
             snprintf(loaded.failure, sizeof loaded.failure, "the library lacks %s", ROUTINES[i].symbol);
 
     /* The program that embeds us may have loaded it already, with threads. */
     void (*set_threads)(int) = NULL;
-    if (find(library, "openblas_set_num_threads", &set_threads))
+    if (bm_library_find(library, "openblas_set_num_threads", &set_threads))
         set_threads(1);
     const char *(*core_name)(void) = NULL;
-    if (find(library, "openblas_get_corename", &core_name))
+    if (bm_library_find(library, "openblas_get_corename", &core_name))
         snprintf(loaded.name, sizeof loaded.name, "OpenBLAS (%s)", core_name());
     else
         snprintf(loaded.name, sizeof loaded.name, "Accelerate");

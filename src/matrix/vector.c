@@ -5,9 +5,9 @@
 #include <stdbool.h>
 #include <string.h>
 
-/* Where the loader can pick among copies of a function, there is one for AVX2 too. */
+/* Where the loader can pick among copies of a function, there is one for AVX2 and one for AVX-512 too. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
-#define WIDE __attribute__((target_clones("avx2", "default")))
+#define WIDE __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define WIDE
 #endif

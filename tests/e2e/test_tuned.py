@@ -63,6 +63,19 @@ def test_it_says_what_it_needs_and_ends_with_the_damage_on_held_out_text(tmp_pat
     assert "held-out tokens: KL" in bitmill(*command, "-o", tmp_path / "again").stdout
 
 
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_bf16_products_do_no_more_damage(tmp_path: Path, family: str) -> None:
+    model = lively_model(family)
+    command = ["quantize", model.save(tmp_path / "source"), "--format", "gptq", *text_options(tmp_path)]
+    assert bitmill_json(*command, "-o", tmp_path / "fine", "--bits", 8)["products"] == "f32"
+    assert bitmill_json(*command, "-o", tmp_path / "f32", "--products", "f32")["products"] == "f32"
+    if bitmill_json(*command, "-o", tmp_path / "best")["products"] == "f32":
+        assert "--products bf16: they need" in refusal(*command, "-o", tmp_path / "none", "--products", "bf16")
+        pytest.skip("there are no BF16 products here")
+    assert contents(tmp_path / "best")["model.safetensors"] != contents(tmp_path / "f32")["model.safetensors"]
+    assert damage(model, tmp_path / "best") < 1.1 * damage(model, tmp_path / "f32")
+
+
 def test_a_tied_embedding_is_tuned_as_the_head(tmp_path: Path) -> None:
     model = lively_model()
     model.config["tie_word_embeddings"] = True

@@ -2,12 +2,14 @@
 #include "unit.h"
 
 #include "base/memory.h"
+#include "kernels/numbers.h"
 #include "matrix/algebra.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 static bm_pool *pool;
+static bool had_core_type;
 
 /* Values in [-1, 1), in rows that are longer in memory than they seem. */
 static bm_view random_view(int64_t rows, int64_t cols, bool transposed) {
@@ -51,24 +53,53 @@ static void clear_upper(bm_view square) {
             *bm_view_at(square, r, c) = 0;
 }
 
-static void products_in_every_layout(void **state) {
-    (void)state;
-    const int64_t shapes[][3] = {{530, 600, 37}, {1, 700, 65}, {9, 1, 4}, {3, 5, 0}};
-    for (int i = 0; i < 4 * 8; i++) {
+/* A copy whose values are exact in `type`. */
+static bm_view rounded(bm_view view, bm_dtype type) {
+    bm_view copy = copy_of(view);
+    for (int64_t i = 0; i < view.rows * view.cols; i++) {
+        float *value = bm_view_at(copy, i / view.cols, i % view.cols);
+        *value = bm_snap(*value, type);
+    }
+    return copy;
+}
+
+static void multiply_in_every_layout(bm_dtype type) {
+    const int64_t shapes[][3] = {{530, 600, 37}, {1, 700, 65}, {9, 1, 4}, {3, 5, 0}, {20, 33, 1601}};
+    bm_error err;
+    for (int i = 0; i < 5 * 8; i++) {
         const int64_t *shape = shapes[i / 8];
         bm_view a = random_view(shape[0], shape[2], i & 1), b = random_view(shape[2], shape[1], i & 2);
         bm_view out = random_view(shape[0], shape[1], i & 4);
         out.data[0] = NAN;
-        bm_view alone = copy_of(out);
+        bm_view alone = copy_of(out), seen_a = rounded(a, type), seen_b = rounded(b, type);
         for (int pass = 0; pass < 2; pass++) {
-            bm_multiply(pool, 0.5F, a, b, (float)pass, out);
-            bm_multiply(NULL, 0.5F, a, b, (float)pass, alone);
+            assert_true(bm_multiply_as(type, pool, 0.5F, a, b, (float)pass, out, &err));
+            assert_true(bm_multiply_as(type, NULL, 0.5F, a, b, (float)pass, alone, &err));
         }
-        assert_product(a, b, out);
+        assert_product(seen_a, seen_b, out);
         assert_same_bits_and_free(out, alone);
-        free(a.data);
-        free(b.data);
+        free(a.data), free(b.data), free(seen_a.data), free(seen_b.data);
     }
+}
+
+static void products_in_every_layout(void **state) {
+    (void)state;
+    multiply_in_every_layout(BM_F32);
+}
+
+static void bf16_products_are_those_of_rounded_operands(void **state) {
+    (void)state;
+    if (bm_bf16_products_load()) {
+        print_message("skipped: no BF16 products, since %s\n", bm_bf16_products_load());
+        skip();
+    }
+    multiply_in_every_layout(BM_BF16);
+    bm_error err;
+    bm_view x = random_view(900, 600, false), seen = rounded(x, BM_BF16), square = random_view(600, 600, false);
+    assert_true(bm_gram_as(BM_BF16, pool, 1, x, 0, square, &err));
+    bm_mirror_lower(pool, square);
+    assert_product(bm_view_transpose(seen), seen, square);
+    free(x.data), free(seen.data), free(square.data);
 }
 
 static bm_view positive_matrix(int64_t n) {
@@ -116,18 +147,21 @@ static void refuses_what_has_no_factor(void **state) {
 static void loading_leaves_the_environment_alone(void **state) {
     (void)state;
     assert_string_equal(getenv("OPENBLAS_NUM_THREADS"), "7");
-    assert_null(getenv("OPENBLAS_CORETYPE"));
+    assert_int_equal(getenv("OPENBLAS_CORETYPE") != NULL, had_core_type);
+    assert_null(getenv("OMP_PROC_BIND"));
 }
 
 int main(void) {
     bm_error err;
     setenv("OPENBLAS_NUM_THREADS", "7", 1);
-    unsetenv("OPENBLAS_CORETYPE");
+    unsetenv("OMP_PROC_BIND");
+    had_core_type = getenv("OPENBLAS_CORETYPE") != NULL;
     if (!bm_algebra_load(&err) || !(pool = bm_pool_new(3, &err)))
         fail_msg("%s", err.message);
-    const struct CMUnitTest tests[] = {cmocka_unit_test(products_in_every_layout), cmocka_unit_test(factors_and_solves),
-                                       cmocka_unit_test(refuses_what_has_no_factor),
-                                       cmocka_unit_test(loading_leaves_the_environment_alone)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(products_in_every_layout), cmocka_unit_test(bf16_products_are_those_of_rounded_operands),
+        cmocka_unit_test(factors_and_solves), cmocka_unit_test(refuses_what_has_no_factor),
+        cmocka_unit_test(loading_leaves_the_environment_alone)};
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
     bm_pool_free(pool);
     return failures;

@@ -1,0 +1,33 @@
+#include "matrix/library.h"
+
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+
+void *bm_library_open(const char *const *files, const bm_library_setting settings[BM_LIBRARY_SETTINGS]) {
+    char *before[BM_LIBRARY_SETTINGS] = {0};
+    bool changed[BM_LIBRARY_SETTINGS];
+    for (int i = 0; i < BM_LIBRARY_SETTINGS; i++) {
+        const char *value = getenv(settings[i].name);
+        changed[i] = settings[i].value && (!value || (before[i] = strdup(value)));
+        if (changed[i])
+            setenv(settings[i].name, settings[i].value, 1);
+    }
+    void *library = NULL;
+    for (; *files && !library; files++)
+        library = dlopen(*files, RTLD_NOW | RTLD_LOCAL);
+    for (int i = 0; i < BM_LIBRARY_SETTINGS; i++) {
+        if (before[i])
+            setenv(settings[i].name, before[i], 1);
+        else if (changed[i])
+            unsetenv(settings[i].name);
+        free(before[i]);
+    }
+    return library;
+}
+
+bool bm_library_find(void *library, const char *symbol, void *function) {
+    void *address = dlsym(library, symbol);
+    memcpy(function, &address, sizeof address);
+    return address != NULL;
+}
