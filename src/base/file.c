@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "base/sort.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -236,8 +237,8 @@ bool bm_list_folder(bm_arena *arena, const char *folder, bm_names *names, bm_err
         ok = bm_names_add(names, bm_arena_copy(arena, entry->d_name, err), err);
     }
     closedir(listing);
-    if (ok && names->count)
-        qsort(names->items, names->count, sizeof *names->items, bm_compare_strings);
+    if (ok)
+        bm_sort(names->items, names->count, sizeof *names->items, bm_compare_strings);
     return ok;
 }
 

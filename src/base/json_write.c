@@ -2,6 +2,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/memory.h"
+#include "base/sort.h"
 
 #include <json-c/json.h>
 #include <math.h>
@@ -120,8 +121,8 @@ static void write_members(const bm_json *object, const bm_json_style *style, int
     size_t count = 0;
     for (bm_json_member m = bm_json_first(object); members && m.key; m = bm_json_next(m))
         members[count++] = m;
-    if (count && level < style->sorted_levels)
-        qsort(members, count, sizeof *members, bm_compare_strings); /* a member starts with its key */
+    if (level < style->sorted_levels)
+        bm_sort(members, count, sizeof *members, bm_compare_strings); /* a member starts with its key */
     for (size_t i = 0; i < count; i++)
         write_entry(members[i].key, members[i].value, i, style, level, out);
     free(members);

@@ -1,6 +1,7 @@
 #include "check/repair.h"
 
 #include "base/sizes.h"
+#include "base/sort.h"
 #include "check/mending.h"
 #include "source/reader.h"
 #include "store/safetensors.h"
@@ -38,6 +39,8 @@ static bool start(bm_mending *mending, bm_error *err) {
     if (cut->count || (lacks_shard && (!audit->original || audit->lost.count)))
         return bm_fail(err, BITMILL_ERROR_INPUT, "%s; --fix cannot make up for it",
                        cut->count ? cut->message : missing->message);
+    if (!store->tensors.count)
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s holds no tensors; --fix cannot make up for it", store->path);
     const bm_flaw *unused = &store->flaws[BM_FLAW_UNUSED_FILE], *absent = &store->flaws[BM_FLAW_MISSING_TENSOR];
     if (absent->count && unused->count)
         return bm_fail(err, BITMILL_ERROR_INPUT,
@@ -94,7 +97,7 @@ static bool lay_out(bm_mending *mending, bm_error *err) {
     bm_plan *plan = &mending->plan;
     const bm_patch *patches = mending->patches.items;
     size_t count = mending->patches.count;
-    qsort(mending->patches.items, count, sizeof *patches, compare_places);
+    bm_sort(mending->patches.items, count, sizeof *patches, compare_places);
     int shards = 0;
     for (size_t i = 0; i < count; i++)
         shards += !i || patches[i].tensor.file != patches[i - 1].tensor.file;

@@ -1,6 +1,7 @@
 #include "engine/compare.h"
 
 #include "base/sizes.h"
+#include "base/sort.h"
 #include "engine/head.h"
 #include "engine/pass.h"
 
@@ -175,7 +176,7 @@ static void summarise(bm_token_score *scores, const bm_token_score *source, cons
     quality->kl = kl / count;
     quality->top1 = agreed / count;
     quality->kl_standard_error = standard_error(scores, questions, quality->kl);
-    qsort(scores, (size_t)questions->count, sizeof *scores, by_kl);
+    bm_sort(scores, (size_t)questions->count, sizeof *scores, by_kl);
     quality->kl_median = quantile(scores, questions->count, 0.5);
     quality->kl_p99 = quantile(scores, questions->count, 0.99);
 }

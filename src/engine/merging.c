@@ -1,6 +1,7 @@
 #include "engine/merging.h"
 
 #include "base/sizes.h"
+#include "base/sort.h"
 #include "base/system.h"
 #include "engine/statistics.h"
 
@@ -87,7 +88,7 @@ static bool write_merged(merger *m, const bm_source *source, const char *path, b
     if (!tensors.items)
         return false;
     memcpy(tensors.items, first->items, first->count * sizeof(bm_tensor));
-    qsort(tensors.items, tensors.count, sizeof(bm_tensor), compare_offsets);
+    bm_sort(tensors.items, tensors.count, sizeof(bm_tensor), compare_offsets);
     int64_t tokens = 0;
     for (int share = 0; share < m->count; share++)
         tokens += m->shares[share].tokens;

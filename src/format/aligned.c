@@ -1,6 +1,8 @@
 /* The aligned container's manifest: MLX's affine tensors under the source's names, and the place of every tensor. */
 #include "format/mlx.h"
 
+#include "base/sort.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -108,7 +110,7 @@ static bool put_linears(const bm_contents *contents, bm_json *linears, bm_error 
     for (size_t i = 0; i < contents->entry_count; i++)
         if (bm_scheme_is_packed(contents->entries[i].scheme))
             sorted[count++] = contents->entries[i];
-    qsort(sorted, count, sizeof *sorted, compare_names);
+    bm_sort(sorted, count, sizeof *sorted, compare_names);
     for (size_t i = 0; i < count; i++) {
         bm_json *setting = bm_json_put(linears, sorted[i].name, bm_json_new_object());
         bm_json_put_integer(setting, "bits", sorted[i].scheme.bits);

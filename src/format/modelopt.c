@@ -1,6 +1,7 @@
 /* NVIDIA ModelOpt's checkpoints. hf_quant_config.json is composed, and config.json's form is derived from it. */
 #include "format/modelopt.h"
 
+#include "base/sort.h"
 #include "format/amend.h"
 
 #include <stdio.h>
@@ -139,7 +140,7 @@ static bool sort_exclusions(bm_json *body, bm_error *err) {
         return false;
     for (size_t i = 0; i < count; i++)
         patterns[i] = bm_json_string(bm_json_at(list, i));
-    qsort(patterns, count, sizeof *patterns, bm_compare_strings);
+    bm_sort(patterns, count, sizeof *patterns, bm_compare_strings);
     bm_json *sorted = bm_json_new_array();
     for (size_t i = 0; i < count; i++)
         bm_json_append(sorted, bm_json_new_string(patterns[i]));
@@ -158,7 +159,7 @@ static bool amend(const bm_contents *contents, bm_json *manifest, bm_error *err)
         if (bm_scheme_is_packed(entry->scheme))
             packed.items[packed.count++] = entry->name;
     }
-    qsort(packed.items, packed.count, sizeof *packed.items, bm_compare_strings);
+    bm_sort(packed.items, packed.count, sizeof *packed.items, bm_compare_strings);
     bool ok = bm_amend(&AMENDER, contents, manifest, &packed, err);
     free(packed.items);
     return ok;

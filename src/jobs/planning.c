@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "base/sort.h"
 #include "check/check.h"
 #include "jobs/measuring.h"
 #include "plan/knapsack.h"
@@ -108,7 +109,7 @@ static bool read_candidates(bm_wishes *wishes, const char *list, bm_error *err) 
     }
     if (!wishes->candidates.count || wishes->candidates.count > BM_MOST_OPTIONS)
         return bm_fail(err, BITMILL_ERROR_USAGE, "--candidates takes from 1 to %d schemes", BM_MOST_OPTIONS);
-    qsort(wishes->candidates.items, wishes->candidates.count, sizeof(bm_scheme), compare_widths);
+    bm_sort(wishes->candidates.items, wishes->candidates.count, sizeof(bm_scheme), compare_widths);
     return true;
 }
 

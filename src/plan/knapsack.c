@@ -1,5 +1,7 @@
 #include "plan/knapsack.h"
 
+#include "base/sort.h"
+
 #include <stdlib.h>
 
 enum { MOST_TRADES = 24 };
@@ -15,7 +17,7 @@ static int compare_options(const void *left, const void *right) {
 
 void bm_unit_prune(bm_unit *unit) {
     int kept = 0;
-    qsort(unit->options, (size_t)unit->count, sizeof *unit->options, compare_options);
+    bm_sort(unit->options, (size_t)unit->count, sizeof *unit->options, compare_options);
     for (int i = 0; i < unit->count; i++)
         if (!kept || unit->options[i].damage < unit->options[kept - 1].damage)
             unit->options[kept++] = unit->options[i];

@@ -1,5 +1,6 @@
 /* Items become tensors, and tensors get their files and offsets. */
 #include "base/sizes.h"
+#include "base/sort.h"
 #include "format/packing.h"
 #include "plan/steps.h"
 #include "store/safetensors.h"
@@ -112,7 +113,7 @@ static int compare_aligned(const void *left, const void *right) {
 }
 
 static bool adopt(bm_plan *plan, pending_list *list, int (*compare)(const void *, const void *), bm_error *err) {
-    qsort(list->items, list->count, sizeof *list->items, compare);
+    bm_sort(list->items, list->count, sizeof *list->items, compare);
     for (size_t i = 0; i < list->count; i++) {
         bm_tensor *tensor = BM_PUSH(&plan->tensors, err);
         if (!tensor)

@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "base/sizes.h"
+#include "base/sort.h"
 
 #include <math.h>
 #include <stdatomic.h>
@@ -44,7 +45,7 @@ static bool order_columns(bm_tuner *tuner, const float *hessian, int64_t size, b
         for (int64_t i = first; i < bm_min(first + size, cols); i++)
             columns[i] = (column){strongest, hessian[i * cols + i], first / size, i};
     }
-    qsort(columns, (size_t)cols, sizeof *columns, compare_columns);
+    bm_sort(columns, (size_t)cols, sizeof *columns, compare_columns);
     for (int64_t i = 0; i < cols; i++)
         tuner->order[i] = columns[i].index;
     free(columns);
@@ -113,7 +114,7 @@ static float median_strength(const bm_tuner *tuner, float *room) {
     for (int64_t i = 0; i < tuner->cols; i++)
         if (tuner->hessian[i * tuner->cols + i] > 0)
             room[count++] = tuner->hessian[i * tuner->cols + i];
-    qsort(room, count, sizeof *room, compare_floats);
+    bm_sort(room, count, sizeof *room, compare_floats);
     return count ? room[count / 2] : 1;
 }
 

@@ -1,5 +1,6 @@
 /* The order of a model's definition, which manifests follow, and the indexes over it. */
 #include "base/sizes.h"
+#include "base/sort.h"
 #include "source/survey.h"
 
 #include <stdlib.h>
@@ -94,8 +95,7 @@ static void find_ends(bm_source *source) {
 }
 
 bool bm_survey_order(bm_source *source, bm_error *err) {
-    if (source->weights.count)
-        qsort(source->weights.items, source->weights.count, sizeof(bm_weight), compare_weights);
+    bm_sort(source->weights.items, source->weights.count, sizeof(bm_weight), compare_weights);
     for (size_t i = source->weights.count; i-- > 0;) {
         const bm_module *module = &source->weights.items[i].module;
         const char *tensor = bm_arena_format(&source->arena, err, "%s%s", module->name, module->suffix);

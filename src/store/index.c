@@ -1,6 +1,7 @@
 #include "store/index.h"
 
 #include "base/quantity.h"
+#include "base/sort.h"
 
 #include <stdlib.h>
 
@@ -51,7 +52,7 @@ bool bm_index_load(bm_index *index, const bm_place *place, const char *name, bm_
         !bm_input_read_text(&index->input, BM_JSON_MAX_BYTES, &index->text, err) ||
         !walk(index, collect_file, index, err))
         return false;
-    qsort(index->files.items, index->files.count, sizeof *index->files.items, bm_compare_strings);
+    bm_sort(index->files.items, index->files.count, sizeof *index->files.items, bm_compare_strings);
     return true;
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "base/sort.h"
 #include "base/system.h"
 
 #include <stdarg.h>
@@ -177,7 +178,7 @@ bool bm_opening_check_spans(const bm_opening *opening, const bm_input *file, siz
     bm_store *store = opening->store;
     bool packed = store->container == BM_SAFETENSORS;
     if (store->tensors.count > first)
-        qsort(store->tensors.items + first, store->tensors.count - first, sizeof(bm_tensor), compare_spans);
+        bm_sort(store->tensors.items + first, store->tensors.count - first, sizeof(bm_tensor), compare_spans);
     int64_t end = start;
     for (size_t i = first; i < store->tensors.count; i++) {
         bm_tensor *tensor = &store->tensors.items[i];
@@ -216,8 +217,7 @@ static bool report_duplicate(const bm_opening *opening, const bm_tensor *kept, c
 bool bm_opening_sort(const bm_opening *opening, bm_error *err) {
     bm_store *store = opening->store;
     bm_tensor *tensors = store->tensors.items;
-    if (store->tensors.count)
-        qsort(tensors, store->tensors.count, sizeof *tensors, compare_names);
+    bm_sort(tensors, store->tensors.count, sizeof *tensors, compare_names);
     size_t kept = 0;
     for (size_t i = 0; i < store->tensors.count; i++) {
         if (kept && bm_equal(tensors[kept - 1].name, tensors[i].name)) {

@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "base/sort.h"
 #include "base/unicode.h"
 #include "store/hub/repository.h"
 
@@ -45,8 +46,7 @@ static bool list_repository(bm_place *place, bm_error *err) {
     for (size_t i = 0; i < repository->files.count; i++)
         if (!add_listed(place, repository->files.items[i].name, err))
             return false;
-    if (place->names.count)
-        qsort(place->names.items, place->names.count, sizeof *place->names.items, bm_compare_strings);
+    bm_sort(place->names.items, place->names.count, sizeof *place->names.items, bm_compare_strings);
     return true;
 }
 

@@ -1,6 +1,7 @@
 #include "store/safetensors.h"
 
 #include "base/sizes.h"
+#include "base/sort.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -51,7 +52,7 @@ void bm_safetensors_index(const bm_tensor *tensors, size_t count, const char *co
         rows[i].file = file_names[tensors[i].file];
         total += tensors[i].bytes;
     }
-    qsort(rows, count, sizeof *rows, bm_compare_strings);
+    bm_sort(rows, count, sizeof *rows, bm_compare_strings);
     bm_text_append(out, "{\n  \"metadata\": {\n");
     if (parameters > 0)
         bm_text_format(out, "    \"total_parameters\": %" PRId64 ",\n", parameters);

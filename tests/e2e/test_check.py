@@ -249,3 +249,11 @@ def test_all_that_follows_from_a_lost_shard_points_to_it(tmp_path: Path) -> None
     fixes = [finding["fix"] for finding in having("error", bitmill_json("check", source, status=1))]
     assert len(fixes) > 1
     assert all("fetch" in fix for fix in fixes)
+
+
+def test_a_checkpoint_with_no_tensors_is_not_mended(tmp_path: Path) -> None:
+    empty = make_model().save(tmp_path / "empty")
+    (empty / "model.safetensors").write_bytes((8).to_bytes(8, "little") + b"{}      ")
+    (empty / "model.safetensors.index.json").unlink(missing_ok=True)
+    assert "holds no tensors" in refusal("check", empty, "--fix", "-o", tmp_path / "mended")
+    assert not (tmp_path / "mended").exists()

@@ -1,6 +1,7 @@
 #include "engine/text/tokenizer.h"
 
 #include "base/sizes.h"
+#include "base/sort.h"
 #include "engine/text/added.h"
 #include "engine/text/bpe.h"
 #include "engine/text/detokenizer.h"
@@ -149,8 +150,7 @@ static bool read_added_tokens(bm_tokenizer *tokenizer, const bm_json *list, bm_e
     for (size_t i = 0; i < bm_json_count(list); i++)
         if (!read_added_token(tokenizer, bm_json_at(list, i), err))
             return false;
-    if (tokenizer->special.count)
-        qsort(tokenizer->special.items, tokenizer->special.count, sizeof(int32_t), compare_ids);
+    bm_sort(tokenizer->special.items, tokenizer->special.count, sizeof(int32_t), compare_ids);
     return true;
 }
 
