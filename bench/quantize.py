@@ -76,6 +76,7 @@ def floor_seconds(source: Path, written_bytes: int, options: argparse.Namespace)
 
 def quantize(case: Case, source: Path, options: argparse.Namespace) -> Run:
     settings = [*shlex.split(case.job), "--threads", options.threads, "--json", "--quiet"]
+    settings += ["--cpu", options.cpu] if options.cpu else []
     return timed([options.bitmill, "quantize", source, *settings, "-o"], options.scratch)
 
 
@@ -128,6 +129,7 @@ def main() -> int:
     timing.add_run_options(parser)
     parser.add_argument("model", type=timing.whole_path, nargs="?")
     parser.add_argument("--job", action="append", help="bitmill's options, in quotes; repeatable")
+    parser.add_argument("--cpu", help="bitmill's kernels, such as avx2 (the best that the CPU has)")
     parser.add_argument("--peers", action="store_true", help="time the peers too, which takes minutes")
     parser.add_argument("--peer-runs", type=int, default=1, help="(%(default)s)")
     options = parser.parse_args()

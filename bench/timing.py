@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -54,7 +55,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_clock_option(parser: argparse.ArgumentParser) -> None:
-    choice = {"dest": "clock", "const": cpu_seconds, "default": time.perf_counter}
+    choice: dict[str, Any] = {"dest": "clock", "const": cpu_seconds, "default": time.perf_counter}
     parser.add_argument("--cpu-time", action="store_const", help="count CPU seconds, on a busy machine", **choice)
 
 
