@@ -6,15 +6,8 @@
 
 #include <stdlib.h>
 
-/* Those that say what they are come before those that are told by their keys. */
-static const bm_dialect *const DIALECTS[] = {
-    &BM_DIALECT_MODELOPT,  &BM_DIALECT_COMPRESSED_TENSORS,
-    &BM_DIALECT_AUTOROUND, &BM_DIALECT_AWQ,
-    &BM_DIALECT_GPTQ,      &BM_DIALECT_FP8,
-    &BM_DIALECT_MXFP4,     &BM_DIALECT_ALIGNED,
-    &BM_DIALECT_OPTIQ,     &BM_DIALECT_MLX,
-    &BM_DIALECT_INT4_MAP,
-};
+#define DIALECT(id) &BM_DIALECT_##id,
+static const bm_dialect *const DIALECTS[] = {BM_EACH_DIALECT(DIALECT)};
 
 bm_declaration *bm_declaration_new(const bm_dialect *dialect, bm_json *manifest, bm_error *err) {
     bm_declaration *declaration = manifest ? bm_allocate_zeroed(1, sizeof *declaration, err) : NULL;

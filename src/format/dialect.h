@@ -3,6 +3,7 @@
 
 #include "format/clauses.h"
 #include "format/declaration.h"
+#include "format/list.h"
 
 /* A verdict with the clause behind it, which is NULL for the general setting. */
 typedef struct bm_ruling {
@@ -35,10 +36,6 @@ struct bm_declaration {
     bool reordered;      /* columns are out of group order */
     bm_arena arena;
 };
-
-extern const bm_dialect BM_DIALECT_ALIGNED, BM_DIALECT_AUTOROUND, BM_DIALECT_AWQ, BM_DIALECT_COMPRESSED_TENSORS,
-    BM_DIALECT_FP8, BM_DIALECT_GPTQ, BM_DIALECT_INT4_MAP, BM_DIALECT_MLX, BM_DIALECT_MODELOPT, BM_DIALECT_MXFP4,
-    BM_DIALECT_OPTIQ;
 
 /* Reads a manifest of a known kind, and takes it even on failure. */
 bm_declaration *bm_declaration_new(const bm_dialect *dialect, bm_json *manifest, bm_error *err);

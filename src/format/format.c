@@ -1,10 +1,8 @@
 #include "format/writing.h"
 #include "model/family.h"
 
-static const bm_format *const FORMATS[] = {
-    &BM_FORMAT_MLX,      &BM_FORMAT_AUTOROUND, &BM_FORMAT_GPTQ,    &BM_FORMAT_AWQ,   &BM_FORMAT_COMPRESSED_TENSORS,
-    &BM_FORMAT_MODELOPT, &BM_FORMAT_INT4_MAP,  &BM_FORMAT_ALIGNED, &BM_FORMAT_DENSE,
-};
+#define FORMAT(id, name) &BM_FORMAT_##id,
+static const bm_format *const FORMATS[] = {BM_EACH_FORMAT(FORMAT)};
 
 const char *const BM_QUANTIZATION_KEYS[] = {"quantization", "quantization_config", "compression_config", NULL};
 

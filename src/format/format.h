@@ -1,4 +1,4 @@
-/* A format says how codes, scales and config are named and laid out. Each is one file and one row of the table. */
+/* A format says how codes, scales and config are named and laid out. Each is one file and one row of list.h. */
 #pragma once
 
 #include "base/json.h"

@@ -8,9 +8,6 @@
 #define BM_WRITER "bitmill-" BITMILL_VERSION /* for fields that name a tool's version */
 #define BM_WIDTH(bits) (1U << (bits))
 
-extern const bm_format BM_FORMAT_ALIGNED, BM_FORMAT_AUTOROUND, BM_FORMAT_AWQ, BM_FORMAT_COMPRESSED_TENSORS,
-    BM_FORMAT_DENSE, BM_FORMAT_GPTQ, BM_FORMAT_INT4_MAP, BM_FORMAT_MLX, BM_FORMAT_MODELOPT;
-
 /* ---- Encoding ---- */
 
 /* Always fails: "<format> cannot store <scheme>: <why>". */

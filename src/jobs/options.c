@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "format/list.h"
 #include "format/runtime.h"
 
 #include <stdlib.h>
@@ -59,8 +60,7 @@ static bool check_assignment(const char *value, bm_error *err) {
 
 /* A WORD is held to the choices in its placeholder. */
 static const option_row OPTIONS[] = {
-    {{"format", "mlx|autoround|gptq|awq|compressed-tensors|modelopt|int4-map|aligned|dense",
-      "The kind of checkpoint to write.", SHAPING, 0},
+    {{"format", BM_FORMAT_CHOICES, "The kind of checkpoint to write.", SHAPING, 0},
      TEXT,
      AT(format),
      .check = check_format},
