@@ -43,9 +43,10 @@ bool bm_note_unsimulated(const bm_source *source, bm_observer *observer) {
 
 /* ---- Time ---- */
 
-#define EFFICIENCY 0.7 /* of the whole job, against one large product */
+#define EFFICIENCY 0.7    /* of the whole job, against one large product */
+#define SERIAL_SHARE 0.04 /* of the work, in effect: matrices go one at a time, and each has only so many parts */
 
-/* Operations a second, from a product with a tile for each thread. */
+/* Operations a second on one thread, while others work too. */
 static double product_rate(bm_pool *pool, bm_dtype operands) {
     enum { SIDE = 512, TRIES = 3 };
     int64_t rows = SIDE * bm_min(bm_pool_size(pool), 7);
@@ -59,11 +60,12 @@ static double product_rate(bm_pool *pool, bm_dtype operands) {
             least = fmin(least, bm_seconds() - started);
     }
     free(zeros);
-    return 2.0 * SIDE * SIDE * SIDE * bm_pool_size(pool) / least;
+    return 2.0 * SIDE * SIDE * SIDE / least;
 }
 
 double bm_forward_seconds(const bm_machine *machine, bm_dtype operands, double operations) {
-    return operations / EFFICIENCY / product_rate(machine->pool, operands);
+    double on_one_thread = operations / EFFICIENCY / product_rate(machine->pool, operands);
+    return on_one_thread * (SERIAL_SHARE + (1 - SERIAL_SHARE) / bm_pool_size(machine->pool));
 }
 
 double bm_pass_operations(const bm_network *network, int64_t tokens) {
