@@ -67,18 +67,17 @@ static int stride(bm_view view) {
 /* ---- Products ---- */
 
 static void multiply_in_f32(float alpha, bm_view a, bm_view b, float beta, bm_view out) {
-    const bm_blas *blas = bm_blas_routines();
     if (out.rows > 1 || a.transposed || !a.cols) {
-        blas->sgemm(BM_ROW_MAJOR, turn(a.transposed), turn(b.transposed), (int)out.rows, (int)out.cols, (int)a.cols,
-                    alpha, a.data, stride(a), b.data, stride(b), beta, out.data, stride(out));
+        BM_BLAS(sgemm, BM_ROW_MAJOR, turn(a.transposed), turn(b.transposed), (int)out.rows, (int)out.cols, (int)a.cols,
+                alpha, a.data, stride(a), b.data, stride(b), beta, out.data, stride(out));
         return;
     }
     /* One row: sgemm would copy all of b first. Some sgemv multiply by a zero beta, and so keep a NaN. */
     if (beta == 0)
         memset(out.data, 0, (size_t)out.cols * sizeof(float));
     bm_view stored = b.transposed ? bm_view_transpose(b) : b;
-    blas->sgemv(BM_ROW_MAJOR, turn(!b.transposed), (int)stored.rows, (int)stored.cols, alpha, b.data, stride(b), a.data,
-                1, beta, out.data, 1);
+    BM_BLAS(sgemv, BM_ROW_MAJOR, turn(!b.transposed), (int)stored.rows, (int)stored.cols, alpha, b.data, stride(b),
+            a.data, 1, beta, out.data, 1);
 }
 
 static void multiply_tile(operation *work, bm_view a, bm_view b, bm_view out) {
@@ -132,8 +131,8 @@ static void gram_part(operation *work, int64_t index) {
     if (j < i || work->in_bf16)
         multiply_tile(work, left, cols_of(work->a, work->down, j), out);
     else
-        bm_blas_routines()->ssyrk(BM_ROW_MAJOR, BM_LOWER, turn(left.transposed), (int)out.rows, (int)left.cols,
-                                  work->alpha, left.data, stride(left), work->beta, out.data, stride(out));
+        BM_BLAS(ssyrk, BM_ROW_MAJOR, BM_LOWER, turn(left.transposed), (int)out.rows, (int)left.cols, work->alpha,
+                left.data, stride(left), work->beta, out.data, stride(out));
 }
 
 bool bm_gram_as(bm_dtype type, bm_pool *pool, float alpha, bm_view x, float beta, bm_view out, bm_error *err) {
@@ -166,9 +165,9 @@ static void solve_columns(bm_view triangle, bm_view out) {
     int64_t n = triangle.rows;
     if (n <= PANEL) {
         bm_view stored = out.transposed ? bm_view_transpose(out) : out;
-        bm_blas_routines()->strsm(BM_ROW_MAJOR, out.transposed ? BM_FROM_RIGHT : BM_FROM_LEFT, BM_LOWER,
-                                  turn(triangle.transposed != out.transposed), BM_NOT_UNIT, (int)stored.rows,
-                                  (int)stored.cols, 1, triangle.data, stride(triangle), out.data, stride(out));
+        BM_BLAS(strsm, BM_ROW_MAJOR, out.transposed ? BM_FROM_RIGHT : BM_FROM_LEFT, BM_LOWER,
+                turn(triangle.transposed != out.transposed), BM_NOT_UNIT, (int)stored.rows, (int)stored.cols, 1,
+                triangle.data, stride(triangle), out.data, stride(out));
         return;
     }
     int64_t half = bm_round_up(n / 2, VECTOR);
@@ -193,7 +192,7 @@ void bm_solve_triangular(bm_pool *pool, bm_view triangle, bm_view out) {
 
 static bool factor_small(bm_view out) {
     int n = (int)out.rows, step = stride(out), info = 0;
-    bm_blas_routines()->spotrf("U", &n, out.data, &step, &info, 1); /* Fortran's upper triangle is our lower */
+    BM_BLAS(spotrf, "U", &n, out.data, &step, &info, 1); /* Fortran's upper triangle is our lower */
     for (int64_t i = 0; i < n && !info; i++)
         info = !isfinite(*bm_view_at(out, i, i));
     return !info;

@@ -6,9 +6,15 @@
 #include "matrix/library.h"
 
 #include <dlfcn.h>
+#include <limits.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { LEAST_PLACES = 25, WAIT_NANOSECONDS = 500000 };
 
 static const char *const LIBRARIES[] = {
 #ifdef __APPLE__
@@ -34,6 +40,7 @@ static const struct {
 static struct {
     pthread_once_t once;
     bm_blas routines;
+    atomic_int free_places; /* for callers */
     char name[64];
     char failure[512]; /* empty after success */
 } loaded = {.once = PTHREAD_ONCE_INIT};
@@ -51,6 +58,17 @@ static const char *core_type(void) {
     return NULL;
 }
 
+/* OpenBLAS has two buffers for each thread that it was built for, and at least 50. With more callers at once it prints,
+ * and in the end exits. Half are left to the program that embeds us. */
+static int places_in(void *library) {
+    static const char KEY[] = "MAX_THREADS=";
+    const char *(*configuration)(void) = NULL;
+    if (!bm_library_find(library, "openblas_get_config", &configuration))
+        return INT_MAX;
+    const char *threads = strstr(configuration(), KEY);
+    return (int)bm_max(LEAST_PLACES, threads ? strtol(threads + strlen(KEY), NULL, 10) : 0);
+}
+
 static void load(void) {
     const bm_library_setting settings[] = {{"OPENBLAS_NUM_THREADS", "1"}, {"OPENBLAS_CORETYPE", core_type()}};
     void *library = bm_library_open(LIBRARIES, settings);
@@ -61,6 +79,8 @@ static void load(void) {
     for (size_t i = 0; i < BM_COUNT(ROUTINES); i++)
         if (!bm_library_find(library, ROUTINES[i].symbol, (char *)&loaded.routines + ROUTINES[i].offset))
             snprintf(loaded.failure, sizeof loaded.failure, "the library lacks %s", ROUTINES[i].symbol);
+
+    loaded.free_places = places_in(library);
 
     /* The program that embeds us may have loaded it already, with threads. */
     void (*set_threads)(int) = NULL;
@@ -91,6 +111,14 @@ int64_t bm_algebra_bytes(int threads) {
     return (2 + 3 * threads) * BM_MIB; /* its code, and the packed copies of one tile's operands */
 }
 
-const bm_blas *bm_blas_routines(void) {
+const bm_blas *bm_blas_enter(void) {
+    while (atomic_fetch_sub(&loaded.free_places, 1) <= 0) {
+        loaded.free_places++;
+        nanosleep(&(struct timespec){.tv_nsec = WAIT_NANOSECONDS}, NULL);
+    }
     return &loaded.routines;
+}
+
+void bm_blas_leave(void) {
+    loaded.free_places++;
 }

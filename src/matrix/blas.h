@@ -26,5 +26,10 @@ typedef struct bm_blas {
     void (*spotrf)(const char *half, const int *n, float *a, const int *stride, int *info, size_t half_length);
 } bm_blas;
 
-/* Valid once bm_algebra_load has succeeded. */
-const bm_blas *bm_blas_routines(void);
+/* Waits until the library has room for another caller. bm_algebra_load must have succeeded, and bm_blas_leave follows.
+ */
+const bm_blas *bm_blas_enter(void);
+void bm_blas_leave(void);
+
+/* Calls one routine. */
+#define BM_BLAS(routine, ...) (bm_blas_enter()->routine(__VA_ARGS__), bm_blas_leave())

@@ -1,10 +1,11 @@
 #include "matrix/library.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
-void *bm_library_open(const char *const *files, const bm_library_setting settings[BM_LIBRARY_SETTINGS]) {
+static void *open_under(const char *const *files, const bm_library_setting settings[BM_LIBRARY_SETTINGS]) {
     char *before[BM_LIBRARY_SETTINGS] = {0};
     bool changed[BM_LIBRARY_SETTINGS];
     for (int i = 0; i < BM_LIBRARY_SETTINGS; i++) {
@@ -23,6 +24,14 @@ void *bm_library_open(const char *const *files, const bm_library_setting setting
             unsetenv(settings[i].name);
         free(before[i]);
     }
+    return library;
+}
+
+void *bm_library_open(const char *const *files, const bm_library_setting settings[BM_LIBRARY_SETTINGS]) {
+    static pthread_mutex_t environment = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&environment);
+    void *library = open_under(files, settings);
+    pthread_mutex_unlock(&environment);
     return library;
 }
 

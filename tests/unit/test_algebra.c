@@ -6,7 +6,11 @@
 #include "matrix/algebra.h"
 
 #include <math.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 static bm_pool *pool;
 static bool had_core_type;
@@ -144,6 +148,39 @@ static void refuses_what_has_no_factor(void **state) {
     }
 }
 
+enum { THREADS = 300, ROWS = 128, DEPTH = 32768 };
+
+static void square_into_share(void *context, int64_t share, int64_t end) {
+    (void)end;
+    static atomic_int arrived;
+    for (arrived++; arrived < THREADS;)
+        sched_yield();
+    const bm_view factor = ((bm_view *)context)[0], out = ((bm_view *)context)[1];
+    bm_multiply(NULL, 1, factor, bm_view_transpose(factor), 0, bm_view_rows(out, share * factor.rows, factor.rows));
+}
+
+/* OpenBLAS has buffers for only so many callers at once. Beyond them it prints, and may crash. */
+static void a_crowd_of_threads_multiplies_in_silence(void **state) {
+    (void)state;
+    bm_error err;
+    bm_pool *crowd = bm_pool_new(THREADS, &err);
+    FILE *printed = tmpfile();
+    assert_true(crowd && printed);
+    bm_view factor = random_view(ROWS, DEPTH, false), out = random_view((int64_t)THREADS * ROWS, ROWS, false);
+    int standard_error = dup(STDERR_FILENO);
+    dup2(fileno(printed), STDERR_FILENO);
+    bm_pool_share(crowd, THREADS, 1, square_into_share, (bm_view[]){factor, out});
+    dup2(standard_error, STDERR_FILENO);
+    close(standard_error);
+    assert_int_equal(lseek(fileno(printed), 0, SEEK_END), 0);
+    for (int64_t share = 1; share < THREADS; share++)
+        assert_memory_equal(out.data, bm_view_at(out, share * ROWS, 0), ROWS * sizeof(float));
+    fclose(printed);
+    free(factor.data);
+    free(out.data);
+    bm_pool_free(crowd);
+}
+
 static void loading_leaves_the_environment_alone(void **state) {
     (void)state;
     assert_string_equal(getenv("OPENBLAS_NUM_THREADS"), "7");
@@ -158,10 +195,12 @@ int main(void) {
     had_core_type = getenv("OPENBLAS_CORETYPE") != NULL;
     if (!bm_algebra_load(&err) || !(pool = bm_pool_new(3, &err)))
         fail_msg("%s", err.message);
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(products_in_every_layout), cmocka_unit_test(bf16_products_are_those_of_rounded_operands),
-        cmocka_unit_test(factors_and_solves), cmocka_unit_test(refuses_what_has_no_factor),
-        cmocka_unit_test(loading_leaves_the_environment_alone)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(products_in_every_layout),
+                                       cmocka_unit_test(bf16_products_are_those_of_rounded_operands),
+                                       cmocka_unit_test(factors_and_solves),
+                                       cmocka_unit_test(refuses_what_has_no_factor),
+                                       cmocka_unit_test(a_crowd_of_threads_multiplies_in_silence),
+                                       cmocka_unit_test(loading_leaves_the_environment_alone)};
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
     bm_pool_free(pool);
     return failures;
