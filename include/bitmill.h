@@ -15,8 +15,9 @@
  * The library never prints, never exits and handles no signal. Its results depend on neither the locale nor the
  * floating-point modes. Text is UTF-8, and paths are the system's bytes. One job serves one thread at a time, and
  * several jobs may run at once. They share what belongs to the process: "memory" counts all that it gains during a
- * call, the limit on open files is raised if need be, and the first forward pass sets OpenBLAS's variables in the
- * environment for a moment. */
+ * call, and the limit on open files is raised if need be. The first forward pass sets the process's OpenBLAS to one
+ * thread, and the first tuning may load OpenMP with its threads unbound. Both change the environment for a moment,
+ * during which no other thread may use it. */
 #ifndef BITMILL_H
 #define BITMILL_H
 
@@ -39,7 +40,8 @@ typedef enum bitmill_status {
     BITMILL_ERROR_IO = 4,          /* the system or the network refused a read or a write */
     BITMILL_ERROR_MEMORY = 5,      /* the job does not fit the memory cap, or the machine */
     BITMILL_CANCELLED = 6,
-    BITMILL_UNSOUND = 7 /* no failure: a check ran to its end and found an error, which its result describes */
+    BITMILL_UNSOUND = 7, /* no failure: a check ran to its end and found an error, which its result describes */
+    BITMILL_STATUS_LIMIT = 0x7FFFFFFF /* never returned: it gives the type room for later values */
 } bitmill_status;
 
 /* The version of the library that is running, which may be later than BITMILL_VERSION. */
@@ -56,8 +58,8 @@ BITMILL_API void bitmill_job_free(bitmill_job *job);
 /* Sets an option by its command-line name without the dashes, such as "group-size". The value is checked and copied.
  * A switch takes NULL, "true" or "false". A repeatable option gains a value; any other is replaced.
  *
- * No option is ever ignored. They stay set from one command to the next, and a command fails on one that it does not
- * read. Once a job has refused an option, all its commands fail with that error, so checking their status is enough. */
+ * Options stay set from one command to the next, and a command fails on one that is not for it. Once a job has refused
+ * an option, all its commands fail with that error, so checking their status is enough. */
 BITMILL_API bitmill_status bitmill_job_set(bitmill_job *job, const char *option, const char *value);
 
 /* The outcome of the job's last call. The job owns these strings until its next call; none is ever NULL. */
@@ -73,7 +75,7 @@ BITMILL_API bitmill_status bitmill_inspect(bitmill_job *job, const char *model);
 /* Works out what bitmill_quantize would write. Unless `plan_file` is NULL, saves that as an editable recipe. */
 BITMILL_API bitmill_status bitmill_plan(bitmill_job *job, const char *model, const char *plan_file);
 
-/* Writes a whole checkpoint into the folder `output`. */
+/* Writes a checkpoint into the folder `output`. With the "part" option, it is whole once a result says "complete". */
 BITMILL_API bitmill_status bitmill_quantize(bitmill_job *job, const char *model, const char *output);
 
 /* Repacks a checkpoint into the "format" option without rounding it again, and proves that the values stayed. */
@@ -97,7 +99,8 @@ BITMILL_API bitmill_status bitmill_calibrate(bitmill_job *job, const char *model
 typedef enum bitmill_event_kind {
     BITMILL_EVENT_PROGRESS = 0,
     BITMILL_EVENT_NOTE = 1,
-    BITMILL_EVENT_WARNING = 2
+    BITMILL_EVENT_WARNING = 2,
+    BITMILL_EVENT_LIMIT = 0x7FFFFFFF /* never sent: it gives the type room for later values */
 } bitmill_event_kind;
 
 typedef struct bitmill_event {
@@ -113,7 +116,8 @@ typedef void bitmill_listener(const bitmill_event *event, void *user);
 
 BITMILL_API void bitmill_job_listen(bitmill_job *job, bitmill_listener *listener, void *user);
 
-/* Makes the running call, or else the next, return BITMILL_CANCELLED soon. Safe from any thread or signal handler. */
+/* Makes the running call, or else the next, return BITMILL_CANCELLED soon, unless its work is already done. The request
+ * ends with that call. Safe from any thread or signal handler. */
 BITMILL_API void bitmill_job_cancel(bitmill_job *job);
 
 /* ---- The table of options, for help texts and bindings ---- */
