@@ -1,7 +1,6 @@
 #include "jobs/calibrate_parts.h"
 
 #include "engine/merging.h"
-#include "mill/digest.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -58,13 +57,10 @@ static bool begin_job(sharing *s, const bm_digest *job, bm_error *err) {
 }
 
 static bool join(sharing *s, bm_error *err) {
-    const bm_questions *questions = s->questions;
-    size_t bytes = (size_t)(questions->windows * questions->length) * sizeof *questions->ids;
     const char *path = bm_path_join(&s->arena, s->folder, "journal", err);
     bm_digest job;
-    if (!path || !bm_digest_pass(s->network->source->store, questions->ids, bytes, questions->length, &job, err) ||
-        !bm_make_folder(s->folder, err) || !bm_journal_open(&s->journal, path, err) ||
-        !bm_journal_read_header(&s->journal, &s->header, err))
+    if (!path || !bm_digest_calibration(s->network, s->questions, &job, err) || !bm_make_folder(s->folder, err) ||
+        !bm_journal_open(&s->journal, path, err) || !bm_journal_read_header(&s->journal, &s->header, err))
         return false;
     bool same = s->header.parts == s->part->parts && bm_equal(s->header.job.text, job.text);
     if (!(same || begin_job(s, &job, err)) || !claim(s, s->part->part, s->part->part, err))

@@ -5,6 +5,7 @@
 #include "base/system.h"
 #include "engine/generate.h"
 #include "engine/tape.h"
+#include "mill/digest.h"
 
 #include <errno.h>
 #include <math.h>
@@ -46,10 +47,18 @@ bool bm_note_unsimulated(const bm_source *source, bm_observer *observer) {
 #define EFFICIENCY 0.7    /* of the whole job, against one large product */
 #define SERIAL_SHARE 0.04 /* of the work, in effect: matrices go one at a time, and each has only so many parts */
 
+static int64_t timed_threads(const bm_pool *pool) {
+    return bm_min(bm_pool_size(pool), 7);
+}
+
+int64_t bm_timing_bytes(const bm_machine *machine) {
+    return (1 + timed_threads(machine->pool)) * BM_MIB;
+}
+
 /* Operations a second on one thread, while others work too. */
 static double product_rate(bm_pool *pool, bm_dtype operands) {
     enum { SIDE = 512, TRIES = 3 };
-    int64_t rows = SIDE * bm_min(bm_pool_size(pool), 7);
+    int64_t rows = SIDE * timed_threads(pool);
     bm_error ignored;
     float *zeros = bm_allocate_zeroed(2 * rows * SIDE, sizeof *zeros, &ignored);
     double least = 1;
@@ -148,6 +157,11 @@ bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_ques
     return ok;
 }
 
+bool bm_digest_calibration(const bm_network *network, const bm_questions *text, bm_digest *digest, bm_error *err) {
+    size_t bytes = (size_t)(text->windows * text->length) * sizeof *text->ids;
+    return bm_digest_pass(network->source->store, text->ids, bytes, text->length, digest, err);
+}
+
 /* ---- Statistics ---- */
 
 static bool announce_gathering(const bm_call *call, const bm_network *network, int64_t windows, bm_error *err) {
@@ -217,12 +231,13 @@ static bool calibrate(void *context, const char *path, bm_expert_use *use, bm_er
     return bm_calibrate(c->network, c->machine, &c->text, path, use, err);
 }
 
-bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, bm_error *err) {
+bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, bm_digest *pass, bm_error *err) {
     if (call->options->stats)
         return bm_statistics_open(call->options->stats, source, call->machine.observer, err);
     calibration c = {&call->machine, .network = bm_network_build(source, err)};
     bm_statistics *statistics = NULL;
-    if (c.network && bm_text_to_gather_on(call, c.network, &c.text, err))
+    if (c.network && bm_text_to_gather_on(call, c.network, &c.text, err) &&
+        bm_digest_calibration(c.network, &c.text, pass, err))
         statistics = bm_passing_statistics(call, source, calibrate, &c, err);
     bm_questions_free(&c.text);
     bm_network_free(c.network);

@@ -4,6 +4,7 @@
 #include "engine/calibrate.h"
 #include "engine/statistics.h"
 #include "jobs/job.h"
+#include "mill/journal.h"
 
 /* Zero-initialised means closed. */
 typedef struct bm_runnable {
@@ -20,6 +21,9 @@ bool bm_note_unsimulated(const bm_source *source, bm_observer *observer);
 
 /* About how long work of this many floating-point operations takes here. The BLAS must be loaded. */
 double bm_forward_seconds(const bm_machine *machine, bm_dtype operands, double operations);
+
+/* What that leaves resident, since it runs the libraries' products. */
+int64_t bm_timing_bytes(const bm_machine *machine);
 
 /* The operations of a pass and its head; and what writing the calibration text is worth, which with --text is 0. */
 double bm_pass_operations(const bm_network *network, int64_t tokens);
@@ -43,6 +47,9 @@ int64_t bm_calibration_count(const bm_call *call, const bm_network *network);
 bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_questions *questions, bm_questions *held,
                          bm_error *err);
 
+/* It goes by tokens, not by the file, so it also covers a pipe, the tokenizer, and text that the model wrote. */
+bool bm_digest_calibration(const bm_network *network, const bm_questions *text, bm_digest *digest, bm_error *err);
+
 /* Gets the calibration text, and says how long gathering statistics on it will take: after reading a file, which
  * settles the number of windows, but before the slow work of sampling. */
 bool bm_text_to_gather_on(const bm_call *call, const bm_network *network, bm_questions *questions, bm_error *err);
@@ -50,10 +57,10 @@ bool bm_text_to_gather_on(const bm_call *call, const bm_network *network, bm_que
 /* Warns of experts that saw few tokens or none. Unless `result` is NULL, puts the counts there under "experts". */
 void bm_report_expert_use(const bm_expert_use *use, bm_observer *observer, bm_json *result);
 
-/* Has `gather` write statistics to a temporary path, and opens them. No file is left behind. */
+/* Has `gather` write statistics to a temporary path, and opens them. Only a kill leaves the file behind. */
 typedef bool bm_gathering(void *context, const char *path, bm_expert_use *use, bm_error *err);
 bm_statistics *bm_passing_statistics(const bm_call *call, const bm_source *source, bm_gathering *gather, void *context,
                                      bm_error *err);
 
-/* The statistics of --stats; or else passing ones, of the calibration text. */
-bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, bm_error *err);
+/* The statistics of --stats; or else passing ones, of the calibration text, whose digest then goes to `pass`. */
+bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, bm_digest *pass, bm_error *err);

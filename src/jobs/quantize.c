@@ -1,4 +1,5 @@
 #include "base/quantity.h"
+#include "base/sizes.h"
 #include "jobs/coverage.h"
 #include "jobs/planning.h"
 #include "jobs/reporting.h"
@@ -36,6 +37,25 @@ static bool needs_statistics(const bm_plan *plan) {
     return needs && plan->wishes->calibrated;
 }
 
+/* Whoever gives one of these expects better than plain rounding, and must not believe that they got it. */
+static void warn_of_unused_options(const bm_plan *plan, const bm_call *call) {
+    const bm_options *options = call->options;
+    bool statistics = needs_statistics(plan);
+    bool pass = (statistics && !options->stats) || plan->wishes->allocator == BM_ALLOCATOR_MEASURED;
+    const struct {
+        const char *name;
+        bool unused;
+    } uses[] = {{"text", options->text && !pass},
+                {"windows", options->windows && !pass},
+                {"window", options->window && !pass},
+                {"stats", options->stats && !statistics},
+                {"products", options->products != NULL}};
+    for (size_t i = 0; i < BM_COUNT(uses); i++)
+        if (uses[i].unused)
+            bm_warn(call->machine.observer, "--%s has no effect on this job, whose rounding is %s; %s", uses[i].name,
+                    plan->wishes->rounding, options->rounding ? "see --rounding" : "--text would make it tuned");
+}
+
 /* Only the part that completes the folder has one to read back. */
 static bool report(const bm_writing *writing, const bm_call *call, bm_error *err) {
     bm_making making = bm_writing_making(writing, call);
@@ -46,7 +66,9 @@ static bool write_out(const bm_plan *plan, const bm_call *call, bm_error *err) {
     bm_writing writing = {0};
     bm_statistics *statistics = NULL;
     announce(plan, &call->machine);
-    bool ok = (!needs_statistics(plan) || (statistics = bm_call_statistics(call, plan->source, err))) &&
+    if (plan->wishes->method != BM_TUNED)
+        warn_of_unused_options(plan, call);
+    bool ok = (!needs_statistics(plan) || (statistics = bm_call_statistics(call, plan->source, &writing.pass, err))) &&
               bm_check_coverage(call, plan, statistics, err) && bm_writing_begin(&writing, call, plan, err);
     writing.milling.statistics = statistics;
     ok = ok && bm_writing_complete(&writing, call, err);
@@ -71,6 +93,7 @@ static bool write_tuned(const bm_plan *plan, const bm_call *call, bm_error *err)
     bm_writing writing = {0};
     bm_tuned tuned = {0};
     bool ok = bm_tuned_prepare(&tuned, call, plan, err) && bm_check_coverage(call, plan, tuned.statistics, err) &&
+              bm_digest_calibration(tuned.network, &tuned.text, &writing.pass, err) &&
               bm_writing_begin(&writing, call, plan, err) && bm_tuned_write(&tuned, call, &writing, err) &&
               bm_writing_complete(&writing, call, err);
     bm_writing_end(&writing, ok ? NULL : err);

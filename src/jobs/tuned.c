@@ -5,26 +5,42 @@
 #include "engine/compare.h"
 #include "jobs/tuning.h"
 
-static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
+typedef struct {
+    bm_questions sizes; /* of the text, or until that is there, of what was asked for */
+    bm_tuning_cost cost;
+    int64_t bytes;
+} needs;
+
+static bool require_memory(const bm_tuned *tuned, const bm_call *call, const bm_plan *plan, needs *need,
+                           bm_error *err) {
     const bm_machine *machine = &call->machine;
-    bm_questions sizes = {.windows = bm_calibration_count(call, tuned->network), .length = bm_window_length(call)};
-    if (tuned->text.windows)
-        sizes = tuned->text;
-    bm_tuning_job job = {tuned->network, machine, &sizes, tuned->products,
+    bm_questions asked = {.windows = bm_calibration_count(call, tuned->network), .length = bm_window_length(call)};
+    need->sizes = tuned->text.windows ? tuned->text : asked;
+    bm_tuning_job job = {tuned->network, machine, &need->sizes, tuned->products,
                          .placed = bm_placed_new(plan, machine, NULL, err)};
     if (!job.placed)
         return false;
-    bm_tuning_cost cost = bm_tuning_cost_of(&job);
-    int64_t tokens = sizes.windows * sizes.length, needed = bm_workspace_bytes(machine, cost.reserve);
-    needed += sizes.ids ? 0 : 8 * tokens * (int64_t)sizeof(int32_t); /* the text, and as much held out */
-    bool ok = bm_algebra_load(err) && bm_machine_require(machine, needed, "tuning this model", err);
+    need->cost = bm_tuning_cost_of(&job);
+    need->bytes = bm_workspace_bytes(machine, need->cost.reserve);
+    if (!need->sizes.ids) /* the text, and as much held out */
+        need->bytes += 8 * asked.windows * asked.length * (int64_t)sizeof(int32_t);
+    bool ok = bm_algebra_load(err) &&
+              bm_machine_require(machine, need->bytes + bm_timing_bytes(machine), "tuning this model", err);
     bm_placed_free(job.placed);
-    if (!ok)
+    return ok;
+}
+
+static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
+    const bm_machine *machine = &call->machine;
+    needs need;
+    if (!require_memory(tuned, call, plan, &need, err))
         return false;
-    double operations = cost.operations + bm_sampling_operations(call, tuned->network) +
-                        2 * bm_pass_operations(tuned->network, bm_min(BM_HELD_WINDOWS, sizes.windows) * sizes.length);
+    int64_t tokens = need.sizes.windows * need.sizes.length;
+    double operations =
+        need.cost.operations + bm_sampling_operations(call, tuned->network) +
+        2 * bm_pass_operations(tuned->network, bm_min(BM_HELD_WINDOWS, need.sizes.windows) * need.sizes.length);
     double seconds = bm_forward_seconds(machine, BM_F32, operations) +
-                     bm_forward_seconds(machine, tuned->products, cost.token_operations);
+                     bm_forward_seconds(machine, tuned->products, need.cost.token_operations);
     int threads = bm_pool_size(machine->pool);
     bm_note(machine->observer,
             "%s to %s of %s: tuned rounding on %s tokens%s; %d thread%s on %s%s, about %s. It needs %s of memory, and "
@@ -34,7 +50,7 @@ static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *
             plan->wishes->allocator ? bm_name_of(", %s allocator", BM_ALLOCATOR_NAMES[plan->wishes->allocator]).text
                                     : "",
             threads, threads == 1 ? "" : "s", bm_algebra_name(), tuned->products == BM_BF16 ? " and oneDNN (BF16)" : "",
-            bm_show_seconds(seconds).text, bm_show_memory(machine->memory - bm_machine_room(machine) + needed).text,
+            bm_show_seconds(seconds).text, bm_show_memory(machine->memory - bm_machine_room(machine) + need.bytes).text,
             bm_show_memory(machine->memory).text, bm_temporary_folder());
     return true;
 }
@@ -58,14 +74,23 @@ static bool choose_products(bm_tuned *tuned, const bm_call *call, const bm_plan 
     return true;
 }
 
+/* Where neither the text nor the tuning fits, the advice is for the tuning, which takes more. */
+static bool get_text(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
+    if (bm_calibration_text(call, tuned->network, &tuned->text, &tuned->held, err))
+        return true;
+    if (err->status == BITMILL_ERROR_MEMORY)
+        require_memory(tuned, call, plan, &(needs){0}, err);
+    return false;
+}
+
 bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
     if (!choose_products(tuned, call, plan, err) || !(tuned->network = bm_network_build(plan->source, err)) ||
-        (call->options->stats && !(tuned->statistics = bm_call_statistics(call, plan->source, err))))
+        (call->options->stats &&
+         !(tuned->statistics = bm_statistics_open(call->options->stats, plan->source, call->machine.observer, err))))
         return false;
     /* A file is read first, since it settles the number of windows. Sampling is slow, so the estimate precedes it. */
     bool from_file = call->options->text != NULL;
-    return (from_file || announce(tuned, call, plan, err)) &&
-           bm_calibration_text(call, tuned->network, &tuned->text, &tuned->held, err) &&
+    return (from_file || announce(tuned, call, plan, err)) && get_text(tuned, call, plan, err) &&
            (!from_file || announce(tuned, call, plan, err));
 }
 

@@ -269,9 +269,10 @@ static int64_t add_cost(const bm_tuning_job *job, const bm_operand *matrix, int6
     cost->operations += (double)count * cols * (cols * cols + rows * (8 * cols + ROUNDING_COST));
     int64_t squares = (matrix->expert < 0 ? 2 : 4) * matrix->cols * matrix->cols;
     int64_t work = bm_covariance_work_floats(job->text->windows * job->text->length, matrix->rows, matrix->cols);
+    int64_t tuner = bm_tuner_bytes(matrix->cols, bm_pool_size(job->machine->pool));
+    cost->outside = bm_max(cost->outside, tuner);
     return (squares + bm_operand_floats(matrix) + work) * (int64_t)sizeof(float) +
-           bm_tile_bytes(grid, matrix->rows, matrix->cols) +
-           bm_tuner_bytes(matrix->cols, bm_pool_size(job->machine->pool));
+           bm_tile_bytes(grid, matrix->rows, matrix->cols) + tuner;
 }
 
 bm_tuning_cost bm_tuning_cost_of(const bm_tuning_job *job) {
@@ -294,7 +295,9 @@ bm_tuning_cost bm_tuning_cost_of(const bm_tuning_job *job) {
         most = bm_max(most, add_cost(job, network->head[0], network->head_slices, 0, &cost));
     cost.reserve =
         bm_pass_bytes(network, job->machine, &pass) + bm_max(most, bm_gatherer_bytes(network, (int64_t)tokens));
-    cost.reserve += job->products == BM_BF16 ? bm_bf16_products_bytes(bm_pool_size(job->machine->pool)) : 0;
+    int64_t products = job->products == BM_BF16 ? bm_bf16_products_bytes(bm_pool_size(job->machine->pool)) : 0;
+    cost.reserve += products;
+    cost.outside += products;
     return cost;
 }
 
@@ -302,7 +305,9 @@ bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
     tuning t = {job, .pass = pass_of(job), .watcher = gatherer ? bm_gatherer_hook(gatherer) : (bm_hook){0}};
     t.pass.loader = &t.loader;
     t.pass.hook = (bm_hook){&t, at_product, after_step};
-    bool ok = bm_workspace_open(&t.space, job->machine, bm_tuning_cost_of(job).reserve, "tuning this model", err);
+    bm_tuning_cost cost = bm_tuning_cost_of(job);
+    bool ok = bm_workspace_open(&t.space, job->machine, cost.reserve, "tuning this model", err);
+    t.space.limit -= cost.outside;
     t.space.products = job->products;
     ok = ok && bm_loader_open(&t.loader, job->network, &t.space, false, err) && run(&t, gatherer, err);
     forget_inputs(&t);

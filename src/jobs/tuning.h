@@ -16,8 +16,9 @@ typedef struct bm_tuning_job {
 } bm_tuning_job;
 
 typedef struct bm_tuning_cost {
-    int64_t reserve;         /* bytes of a workspace */
-    double operations;       /* floating-point in F32, or what takes as long */
+    int64_t reserve;   /* bytes of a workspace */
+    int64_t outside;   /* those of them that are not taken from it, so that its idle buffers must leave them room */
+    double operations; /* floating-point in F32, or what takes as long */
     double token_operations; /* those of the products over all tokens, beside the rest */
 } bm_tuning_cost;
 

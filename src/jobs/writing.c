@@ -7,7 +7,6 @@
 #include "mill/papers.h"
 #include "report/plan.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -57,16 +56,10 @@ bool bm_call_part(const bm_call *call, int *part, int *parts, bm_error *err) {
     return true;
 }
 
-static bool digest_job(const bm_options *options, const bm_plan *plan, bm_digest *digest, bm_error *err) {
-    const char *paths[2];
-    bm_names inputs = {.items = paths};
-    if (options->text)
-        paths[inputs.count++] = options->text;
-    if (options->stats)
-        paths[inputs.count++] = options->stats;
-    bm_name settings = bm_name_of("%" PRId64 " %" PRId64 " %d%s", options->windows, options->window,
-                                  plan->wishes->method, options->products ? options->products : "");
-    return bm_digest_job(plan, &inputs, settings.text, digest, err);
+static bool digest_job(bm_writing *writing, const bm_options *options, const bm_plan *plan, bm_error *err) {
+    bm_name settings =
+        bm_name_of("%d %s %s", plan->wishes->method, writing->pass.text, options->products ? options->products : "");
+    return bm_digest_job(plan, options->stats, settings.text, &writing->destination.job, err);
 }
 
 bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *plan, bm_error *err) {
@@ -74,7 +67,7 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
     *to = (bm_destination){.folder = call->output, .force = call->options->force};
     if (!bm_call_part(call, &to->part, &to->parts, err) || !bm_mill_check(plan, &call->machine, err) ||
         !bm_store_note_left_behind(plan->source->store, call->machine.observer, err) ||
-        !digest_job(call->options, plan, &to->job, err) || !(writing->output = bm_output_begin(plan, to, err)))
+        !digest_job(writing, call->options, plan, err) || !(writing->output = bm_output_begin(plan, to, err)))
         return false;
     writing->milling = (bm_milling){.plan = plan, .machine = &call->machine, .part = to->part, .parts = to->parts};
     bm_progress_record progress = bm_output_progress(writing->output);

@@ -7,6 +7,7 @@
 
 /* Zero-initialise; bm_writing_end follows, whatever happens. */
 typedef struct bm_writing {
+    bm_digest pass; /* of the forward pass that the rounding goes by, if there is one; set before bm_writing_begin */
     bm_destination destination;
     bm_milling milling;
     bm_output *output;

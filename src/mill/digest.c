@@ -30,11 +30,10 @@ static bm_digest conclude(const XXH3_state_t *state) {
     return digest;
 }
 
-/* A pipe cannot be read twice, so it adds nothing. */
 static bool add_file(XXH3_state_t *state, const char *path, bm_error *err) {
     char block[BLOCK_BYTES];
     bm_file file = {0};
-    bool ok = bm_path_kind_of(path) != BM_PATH_FILE || bm_file_open(&file, path, err);
+    bool ok = bm_file_open(&file, path, err);
     for (int64_t done = 0; ok && done < file.size; done += BLOCK_BYTES) {
         int64_t bytes = bm_min(BLOCK_BYTES, file.size - done);
         ok = bm_file_read(&file, done, block, bytes, err);
@@ -78,7 +77,7 @@ static void add_items(XXH3_state_t *state, const bm_plan *plan) {
     }
 }
 
-bool bm_digest_job(const bm_plan *plan, const bm_names *inputs, const char *settings, bm_digest *digest,
+bool bm_digest_job(const bm_plan *plan, const char *statistics, const char *settings, bm_digest *digest,
                    bm_error *err) {
     XXH3_state_t state;
     XXH3_INITSTATE(&state);
@@ -88,9 +87,7 @@ bool bm_digest_job(const bm_plan *plan, const bm_names *inputs, const char *sett
     add_text(&state, settings);
     ADD_NUMBERS(&state, plan->wishes->converts); /* only a conversion records what it loses */
     add_items(&state, plan);
-    bool ok = add_source(&state, plan->source->store, err);
-    for (size_t i = 0; ok && i < inputs->count; i++)
-        ok = add_file(&state, inputs->items[i], err);
+    bool ok = add_source(&state, plan->source->store, err) && (!statistics || add_file(&state, statistics, err));
     *digest = conclude(&state);
     return ok;
 }
@@ -102,7 +99,10 @@ bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, int6
     XXH3_128bits_reset(&state);
     XXH3_128bits_update(&state, input, bytes);
     ADD_NUMBERS(&state, window);
-    bool ok = add_source(&state, store, err);
+    bm_text config = {0};
+    bool ok = bm_json_write(store->config, (bm_json_style){0}, &config, err) && add_source(&state, store, err);
+    XXH3_128bits_update(&state, config.data, ok ? config.length : 0);
+    bm_text_free(&config);
     *digest = conclude(&state);
     return ok;
 }

@@ -86,7 +86,7 @@ static const char *obstacle_to_resuming(bm_output *output, const bm_progress_rec
         return advice ? advice : "it was begun from another commit";
     }
     if (!bm_equal(header->job.text, output->to->job.text))
-        return "it was begun from another source, recipe or options";
+        return "it was begun from another source, recipe, text or options";
     if (header->parts != output->to->parts)
         return "it was begun in another number of parts";
     if (has_source_changed(output))

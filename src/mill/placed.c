@@ -10,7 +10,7 @@ enum { BAND_ROWS = 128, BAND_WEIGHTS = 1024 * 1024, WINDOW_BYTES = 1024 * 1024 }
 /* One slab of an item that is rounded anew. */
 typedef struct slot {
     const bm_item *item;
-    int64_t slab, rows_put;
+    int64_t slab, rows_recalled;
     struct slot *next; /* of those over the same stored module */
 } slot;
 
@@ -146,7 +146,7 @@ bool bm_placed_put(bm_placed *placed, const bm_weight *weight, int32_t expert, i
                    bm_error *err) {
     bm_buffer buffer = {0};
     bool ok = true;
-    for (slot *one = NULL; ok && (one = find(placed, weight, expert, one)); one->rows_put += tile->rows) {
+    for (slot *one = NULL; ok && (one = find(placed, weight, expert, one));) {
         for (int64_t row = 0; ok && row < tile->rows; row += band_rows(tile->cols)) {
             bm_tile band = bm_tile_rows(tile, row, bm_min(band_rows(tile->cols), tile->rows - row));
             ok = put_band(placed, one, first + row, &band, &buffer, err);
@@ -191,7 +191,7 @@ bool bm_placed_recall(bm_placed *placed, const bm_weight *weight, int32_t expert
         ok = recall_band(placed, one, first + row, bm_min(band_rows(cols), count - row), buffers, values + row * cols,
                          err);
     for (; one; one = find(placed, weight, expert, one))
-        one->rows_put += count;
+        one->rows_recalled += count;
     free(buffers[0].data);
     free(buffers[1].data);
     return ok;
@@ -199,5 +199,5 @@ bool bm_placed_recall(bm_placed *placed, const bm_weight *weight, int32_t expert
 
 bool bm_placed_has(const bm_placed *placed, const bm_item *item, int64_t slab) {
     const slot *slots = placed->by_item[item - placed->plan->items.items];
-    return slots && slots[slab].rows_put >= item->slabs->rows;
+    return slots && slots[slab].rows_recalled >= item->slabs->rows;
 }

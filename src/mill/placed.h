@@ -21,9 +21,9 @@ bool bm_placed_peak(bm_placed *placed, const bm_weight *weight, int32_t expert, 
 bool bm_placed_put(bm_placed *placed, const bm_weight *weight, int32_t expert, int64_t first, const bm_tile *tile,
                    bm_error *err);
 
-/* In place of putting them: gives the values, [count][cols], of rows that an interrupted run had put. */
+/* Gives the values, [count][cols], of rows that this run or an interrupted one has put. Once for each row. */
 bool bm_placed_recall(bm_placed *placed, const bm_weight *weight, int32_t expert, int64_t first, int64_t count,
                       float *values, bm_error *err);
 
-/* Whether every row of the slab was put or recalled. Any number of threads may ask. */
+/* Whether every row of the slab was recalled. Any number of threads may ask. */
 bool bm_placed_has(const bm_placed *placed, const bm_item *item, int64_t slab);

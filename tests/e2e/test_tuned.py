@@ -1,5 +1,6 @@
 """`--rounding tuned`: less damage than the other roundings in files of the same size, and the same bytes every time."""
 
+import json
 import re
 import signal
 import subprocess
@@ -106,9 +107,10 @@ def test_experts_with_no_tokens_get_sound_weights_and_scales(tmp_path: Path) -> 
 
 
 @pytest.mark.unsanitized
-def test_the_bytes_depend_on_neither_threads_nor_memory(tmp_path: Path) -> None:
+@pytest.mark.parametrize("threads", [2, 8])
+def test_the_bytes_depend_on_neither_threads_nor_memory(tmp_path: Path, threads: int) -> None:
     source = lively_model("mixtral").save(tmp_path / "source")
-    command = ["quantize", source, "--format", "mlx", *text_options(tmp_path, 24, 256, spare=1)]
+    command = ["quantize", source, "--format", "mlx", *text_options(tmp_path, 24, 256, spare=1), "--threads", threads]
     least = re.findall(r"pass --memory (\d+)MiB", refusal(*command, "-o", tmp_path / "none", "--memory", "16MiB"))[0]
     assert not (tmp_path / "none").exists()
     assert peak_memory(BITMILL, *command, "-o", tmp_path / "tight", "--memory", f"{least}MiB") <= int(least) << 20
@@ -121,17 +123,68 @@ def has_finished_a_layer(output: Path) -> bool:
     return journal.exists() and bool(re.search(rb"(?:[0-9a-f]{16} ){3}0 [1-9] ", journal.read_bytes()))
 
 
-@pytest.mark.unsanitized
-def test_a_killed_run_goes_on_from_its_last_layer(tmp_path: Path) -> None:
-    source, output = lively_model("mixtral").save(tmp_path / "source"), tmp_path / "out"
-    settings: list[Any] = ["--format", "mlx", *text_options(tmp_path, 64), "--threads", 1]
-    with subprocess.Popen([str(word) for word in (BITMILL, "quantize", source, "-o", output, "-q", *settings)]) as run:
+def kill_after_a_layer(source: Path, output: Path, *settings: object, piped: bytes = b"") -> None:
+    command = [str(word) for word in (BITMILL, "quantize", source, "-o", output, "-q", *settings)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as run:
+        assert run.stdin
+        run.stdin.write(piped)
+        run.stdin.close()
         while run.poll() is None and not has_finished_a_layer(output):
             time.sleep(0.005)
         run.kill()
     assert run.returncode == -signal.SIGKILL
+
+
+@pytest.mark.unsanitized
+def test_a_killed_run_goes_on_from_its_last_layer(tmp_path: Path) -> None:
+    source, output = lively_model("mixtral").save(tmp_path / "source"), tmp_path / "out"
+    settings: list[Any] = ["--format", "mlx", *text_options(tmp_path, 64), "--threads", 1]
+    kill_after_a_layer(source, output, *settings)
     assert bitmill_json("quantize", source, "-o", output, *settings)["resumed"]
     assert contents(output) == contents(quantize(source, tmp_path / "whole", *settings))
+
+
+@pytest.mark.unsanitized
+def test_it_goes_on_only_with_the_same_tokens_and_config(tmp_path: Path) -> None:
+    source, output = lively_model("mixtral").save(tmp_path / "source"), tmp_path / "out"
+    first, other, pipe = tmp_path / "first.jsonl", tmp_path / "other.jsonl", tmp_path / "pipe.jsonl"
+    save_ids(first, 64, WINDOW)
+    save_ids(other, 64, WINDOW, seed=1)
+    pipe.symlink_to("/dev/stdin")
+    settings = ["--format", "mlx", "--text", pipe, "--windows", 64, "--window", WINDOW, "--threads", 1]
+    kill_after_a_layer(source, output, *settings, piped=first.read_bytes())
+    line, config = ["quantize", source, "-o", output, *settings], (source / "config.json").read_text()
+    assert "it was begun from another" in refusal(*line, input=other.read_text())
+    (source / "config.json").write_text(json.dumps(json.loads(config) | {"rms_norm_eps": 0.01}))
+    assert "it was begun from another" in refusal(*line, input=first.read_text())
+    (source / "config.json").write_text(config)
+    assert bitmill_json(*line, input=first.read_text())["resumed"]
+
+
+def test_parts_that_gather_on_different_text_are_refused(tmp_path: Path) -> None:
+    source, pipe = lively_model().save(tmp_path / "source"), tmp_path / "pipe.jsonl"
+    pipe.symlink_to("/dev/stdin")
+    texts = [tmp_path / f"{seed}.jsonl" for seed in range(2)]
+    for seed, text in enumerate(texts):
+        save_ids(text, 4, WINDOW, seed=seed)
+    line = ["quantize", source, "-o", tmp_path / "out", "--format", "mlx", "--rounding", "weighted", "--text", pipe]
+    line += ["--windows", 4, "--window", WINDOW]
+    bitmill(*line, "--part", "1/2", input=texts[0].read_text())
+    assert "it was begun from another" in refusal(*line, "--part", "2/2", input=texts[1].read_text())
+    assert bitmill_json(*line, "--part", "2/2", input=texts[0].read_text())["complete"]
+
+
+def test_options_that_change_nothing_are_warned_of(tmp_path: Path) -> None:
+    source = lively_model().save(tmp_path / "source")
+
+    def unused(*settings: object) -> list[str]:
+        result = bitmill_json("quantize", source, "-o", tmp_path / "out", "--force", "--format", "mlx", *settings)
+        return [warning.split()[0] for warning in result["warnings"] if "has no effect" in warning]
+
+    text = text_options(tmp_path, 4)
+    assert unused("--products", "f32", "--windows", 3) == ["--windows", "--products"]
+    assert unused(*text, "--rounding", "nearest") == ["--text", "--windows", "--window"]
+    assert unused(*text, "--rounding", "weighted") == []
 
 
 def test_with_no_text_the_model_writes_its_own(tmp_path: Path) -> None:
