@@ -4,7 +4,8 @@
 
 AutoRound would take hours, so it is timed on a few steps of a few blocks and scaled up to 200 steps of all of them.
 That leaves out its loading, its passes between blocks and its packing, all in its favour. bitmill is timed whole,
-held-out scoring included. Exits with 1 if bitmill is not five times faster.
+held-out scoring included. Where the CPU multiplies BF16, AutoRound gets the faster of that and float32. Exits
+with 1 if bitmill is not five times faster.
 """
 
 import argparse
@@ -27,11 +28,11 @@ import timing
 WINDOWS, WINDOW, STEPS, BATCH, TARGET = 64, 512, 200, 8, 5
 
 
-def autoround_step(options: argparse.Namespace, clock: Callable[[], float]) -> float:
-    """The median time from one of its optimizer's steps to the next. In float32, since few CPUs multiply BF16 fast."""
+def autoround_step(options: argparse.Namespace, clock: Callable[[], float], dtype: torch.dtype) -> float:
+    """The median time from one of its optimizer's steps to the next."""
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     ids = torch.tensor(tokenizer(options.text.read_text(), add_special_tokens=False).input_ids[: BATCH * WINDOW])
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, num_hidden_layers=options.blocks)
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, num_hidden_layers=options.blocks)
     moments: list[float] = []
     step = SignSGD.step
 
@@ -41,8 +42,9 @@ def autoround_step(options: argparse.Namespace, clock: Callable[[], float]) -> f
 
     SignSGD.step = timed_step
     data = {"dataset": list(ids.reshape(BATCH, 1, WINDOW)), "nsamples": BATCH, "seqlen": WINDOW, "batch_size": BATCH}
-    plain = {"amp": False, "enable_torch_compile": False, "device_map": "cpu"}
+    plain = {"amp": dtype != torch.float32, "enable_torch_compile": False, "device_map": "cpu"}
     AutoRound(model, tokenizer, bits=4, group_size=64, iters=options.steps, **data, **plain).quantize()
+    SignSGD.step = step
     blocks = [moments[first : first + options.steps] for first in range(0, len(moments), options.steps)]
     return median(later - earlier for block in blocks for earlier, later in pairwise(block))
 
@@ -68,9 +70,12 @@ def main() -> int:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     clock = options.clock
-    step, layers = autoround_step(options, clock), AutoConfig.from_pretrained(options.model).num_hidden_layers
+    dtypes = [torch.float32, torch.bfloat16] if torch.cpu._is_avx512_bf16_supported() else [torch.float32]
+    steps = {dtype: autoround_step(options, clock, dtype) for dtype in dtypes}
+    print("AutoRound's step:", ", ".join(f"{seconds:.2f} s in {dtype}" for dtype, seconds in steps.items()))
+    step, layers = min(steps.values()), AutoConfig.from_pretrained(options.model).num_hidden_layers
     theirs = step * STEPS * layers
-    print(f"AutoRound: {step:.2f} s a step, so {theirs:.0f} s for {STEPS} steps of {layers} blocks", flush=True)
+    print(f"AutoRound: {theirs:.0f} s for {STEPS} steps of {layers} blocks", flush=True)
     ours = bitmill_run(options, clock)
     print(f"bitmill: {ours:.0f} s, {theirs / ours:.1f} times faster (target {TARGET})")
     return 0 if theirs / ours >= TARGET else 1
