@@ -10,7 +10,7 @@
 enum {
     GUESTS = 256, /* rows that every expert sees, so that one with no tokens still shows the sizes of its inputs */
     BAND_MULTIPLE = 128, /* at which the rows of a matrix can be put in parts */
-    HEAD_WINDOWS = 8,    /* of the pass that finds a tied head's inputs before anything is rounded */
+    HEAD_TOKENS = 8192,  /* the fewest for a tied head, if the text has them */
     ROUNDING_COST = 3000 /* operations that the search for scales is worth, for each weight */
 };
 #define BORROWED_TOKENS 0.5 /* for each of an expert's inputs */
@@ -153,13 +153,15 @@ static bool after_step(void *context, int32_t layer, const bm_step *step, const 
 
 /* ---- The embedding and the head, a slice at a time ---- */
 
-/* A tied embedding is also the head, so it is rounded against the head's inputs in the original model. */
+/* A tied embedding is also the head, so it is rounded against the head's inputs in the original model. Variety
+ * counts for more than length there, so it takes the start of every window. */
 static bool measure_tied_head(tuning *t, bm_error *err) {
     const bm_questions *text = t->job->text;
-    int64_t count = bm_min(HEAD_WINDOWS, text->windows), length = text->length;
+    int64_t count = text->windows;
+    int64_t length = bm_min(text->length, bm_max(text->length / 4, bm_ceil_div(HEAD_TOKENS, count)));
     int32_t *ids = bm_allocate(count * length, sizeof *ids, err);
     for (int64_t i = 0; ids && i < count; i++)
-        memcpy(ids + i * length, text->ids + i * text->windows / count * length, (size_t)length * sizeof *ids);
+        memcpy(ids + i * length, text->ids + i * text->length, (size_t)length * sizeof *ids);
     bm_pass pass = {&t->loader, ids, count, .length = length};
     bm_progress_start(t->job->machine->observer, "finding the head's inputs", "layers",
                       t->job->network->stage_count - 2);
