@@ -253,7 +253,7 @@ def test_a_part_of_quantize_is_no_part_of_a_conversion(sources: dict[str, Path],
     """Only `convert` records what it loses, so the whole would be called exact unseen."""
     job = (sources["compressed-tensors"], "-o", tmp_path / "out", "--format", "gptq", "--part")
     bitmill("quantize", *job, "1/2")
-    assert "another source, recipe or options" in refusal("convert", *job, "2/2")
+    assert "another source, recipe, text or options" in refusal("convert", *job, "2/2")
 
 
 @pytest.mark.parametrize("expert", [0, 2])

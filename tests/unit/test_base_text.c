@@ -25,6 +25,8 @@ static void text_grows_and_stays_terminated(void **state) {
     bm_text_append(&text, "later");
     assert_false(bm_text_check(&text, &err));
     assert_int_equal(err.status, BITMILL_ERROR_MEMORY);
+    assert_true(bm_shortage());
+    bm_shortage_set(false); /* it lasts for the thread, and so into the later tests */
     bm_text_free(&text);
 }
 
