@@ -124,6 +124,19 @@ static bool check_arguments(const bm_call *call, bm_error *err) {
     return bm_options_check_for(call->options, call->command->name, err);
 }
 
+/* Whatever a command's own summary lets through, nothing but a line's end reaches the terminal as a control. */
+static bool summarise(const bm_call *call, bm_text *summary, bm_error *err) {
+    bm_text draft = {0};
+    call->command->summarise(call->result, &draft);
+    bool ok = bm_text_check(&draft, err);
+    for (char *rest = ok ? draft.data : NULL; rest;) {
+        bm_text_append_printable(summary, strsep(&rest, "\n"));
+        bm_text_append(summary, rest ? "\n" : "");
+    }
+    bm_text_free(&draft);
+    return ok && bm_text_check(summary, err);
+}
+
 static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
     static const bm_json_style STYLE = {.indent = 2, .broken_levels = 2, .ascii = true, .finite = true};
     double started = bm_seconds();
@@ -138,8 +151,7 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
     bm_observer_collect(&job->observer, call->result);
     if (!ok || !bm_json_write(call->result, STYLE, &job->result, err))
         return false;
-    call->command->summarise(call->result, &job->summary);
-    return bm_text_check(&job->summary, err);
+    return summarise(call, &job->summary, err);
 }
 
 bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const char *const *models, size_t model_count,

@@ -76,10 +76,11 @@ static void show_repairs(const bm_json *result, bm_text *out) {
     bm_text_append(out, bm_json_count(repairs) ? "\n" : "\nNothing was mended, so the copy holds the same tensors.\n");
     for (size_t i = 0; i < bm_json_count(repairs); i++) {
         const bm_json *repair = bm_json_at(repairs, i);
-        bm_text_format(out, "mended %s (%s, %s): %s\n", bm_json_get_string(repair, "kind"),
+        bm_text_format(out, "mended %s (%s, %s): ", bm_json_get_string(repair, "kind"),
                        bm_show_count(bm_json_get_integer(repair, "count", 0)).text,
-                       bm_json_get_boolean(repair, "exact", false) ? "exact" : "not exact",
-                       bm_json_get_string(repair, "message"));
+                       bm_json_get_boolean(repair, "exact", false) ? "exact" : "not exact");
+        bm_text_append_printable(out, bm_json_get_string(repair, "message"));
+        bm_text_append(out, "\n");
     }
     bm_text_append(out, bm_json_count(bm_json_get(result, "remaining")) ? "\nStill found in the copy:\n\n" : "\n");
     show_findings(bm_json_get(result, "remaining"), out);

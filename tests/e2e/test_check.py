@@ -162,6 +162,14 @@ def test_a_models_text_stays_text(tmp_path: Path) -> None:
     assert "2J" in text and "\x1b" not in text
 
 
+def test_a_name_in_a_repair_stays_text(tmp_path: Path) -> None:
+    out = quantize(make_model().save(tmp_path / "source"), tmp_path / "out", "--format", "modelopt")
+    with edit_json(out / INDEX) as index:
+        index["weight_map"]["a\x1b[2J\nb"] = "model.safetensors"
+    lines = bitmill("check", out, "--fix", "-o", tmp_path / "mended").stdout.split("\n")
+    assert any(line.startswith("mended") and "a\\x1b[2J\\x0ab" in line for line in lines), lines
+
+
 def test_a_model_on_a_hub_is_streamed_and_never_downloaded(tmp_path: Path) -> None:
     source, sound, faulty = FAULTS["zeros"].make(tmp_path)
     with serving(tmp_path / "home") as hub:
