@@ -1,6 +1,7 @@
 """What the benchmarks share: their options, their stand-in models, and timing a command."""
 
 import argparse
+import json
 import os
 import platform
 import resource
@@ -21,6 +22,8 @@ SHARED = ROOT.parent / "shared"
 CACHE = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "bitmill")
 MEMORY = Path("/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir())
 
+# mlx-lm converts no model without one.
+LEAST_TOKENIZER = {"added_tokens": [], "model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}}
 SLICES = {
     "trinity-large": "--layers 0,6,7 --experts 10",  # BF16
     "deepseek-v4-flash": "--layers 0,2,3 --experts 16",  # FP8
@@ -82,6 +85,7 @@ def make_slice(name: str) -> Path:
         shutil.rmtree(partial, ignore_errors=True)
         synth = [python_of("tools"), f"{SHARED}/tools/synth.py", f"{SHARED}/models/{name}.json", str(partial)]
         subprocess.run([*synth, "--vocab", "16384", *SLICES[name].split()], stdout=sys.stderr, check=True)
+        (partial / "tokenizer.json").write_text(json.dumps(LEAST_TOKENIZER))
         partial.rename(folder)
     return folder
 
