@@ -94,7 +94,7 @@ bool bm_call_corpus(const bm_call *call, const bm_network *network, int64_t pass
                        bm_machine_room(&call->machine), err))
         return true;
     if (err->status == BITMILL_ERROR_MEMORY && bm_algebra_load(err))
-        bm_machine_require(&call->machine, pass_bytes, what, err);
+        bm_machine_require(&call->machine, pass_bytes + bm_timing_bytes(&call->machine), what, err);
     return false;
 }
 
