@@ -6,6 +6,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+enum { MESSAGE_BYTES = 2048 };
 static const double SECONDS_BETWEEN_REPORTS = 0.05;
 
 void bm_observer_init(bm_observer *observer) {
@@ -18,18 +19,21 @@ void bm_observer_free(bm_observer *observer) {
     pthread_mutex_destroy(&observer->lock);
 }
 
+static void keep(bm_json **said, const char *message) {
+    if (!*said)
+        *said = bm_json_new_array();
+    bm_json_append(*said, bm_json_new_string(message));
+}
+
 static void say(bm_observer *observer, bitmill_event_kind kind, const char *format, va_list arguments) {
     if (!observer)
         return;
-    char message[2048];
+    char message[MESSAGE_BYTES];
     vsnprintf(message, sizeof message, format, arguments);
     bm_text printable = {0};
     bm_text_append_printable(&printable, message);
     pthread_mutex_lock(&observer->lock);
-    bm_json **said = kind == BITMILL_EVENT_NOTE ? &observer->notes : &observer->warnings;
-    if (!*said)
-        *said = bm_json_new_array();
-    bm_json_append(*said, bm_json_new_string(message));
+    keep(kind == BITMILL_EVENT_NOTE ? &observer->notes : &observer->warnings, message);
     if (observer->listener)
         observer->listener(&(bitmill_event){.kind = kind, .text = bm_text_string(&printable), .unit = ""},
                            observer->user);
@@ -51,10 +55,29 @@ void bm_warn(bm_observer *observer, const char *format, ...) {
     va_end(arguments);
 }
 
+bool bm_unsound(bm_observer *observer, bm_error *err, bitmill_status status, const char *format, ...) {
+    if (!observer)
+        return true;
+    char message[MESSAGE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    if (observer->refuses_unsound)
+        return bm_fail(err, status, "%s (--allow-unsound writes it all the same)", message);
+    bm_warn(observer, "%s", message);
+    pthread_mutex_lock(&observer->lock);
+    keep(&observer->unsound, message);
+    pthread_mutex_unlock(&observer->lock);
+    return true;
+}
+
 void bm_observer_collect(bm_observer *observer, bm_json *result) {
+    if (observer->unsound)
+        bm_json_put(result, "unsound", observer->unsound);
     bm_json_put(result, "notes", observer->notes ? observer->notes : bm_json_new_array());
     bm_json_put(result, "warnings", observer->warnings ? observer->warnings : bm_json_new_array());
-    observer->notes = observer->warnings = NULL;
+    observer->notes = observer->warnings = observer->unsound = NULL;
 }
 
 /* With the lock held. */

@@ -10,8 +10,10 @@ typedef struct bm_observer {
     bitmill_listener *listener;
     void *user;
     atomic_bool cancelled;
+    bool refuses_unsound;      /* the job writes a model, and was not given --allow-unsound */
     pthread_mutex_t lock;      /* serialises the listener, and guards what follows */
     bm_json *notes, *warnings; /* arrays of what was said, for the result */
+    bm_json *unsound;          /* those of the warnings that bm_unsound let pass; NULL while there is none */
     const char *stage, *unit;
     int64_t total;
     double reported_at;
@@ -21,11 +23,15 @@ typedef struct bm_observer {
 void bm_observer_init(bm_observer *observer);
 void bm_observer_free(bm_observer *observer);
 
-/* A note says what was decided; a warning, that the result may not be what the user wants. */
+/* A note says what was decided; a warning, that a sound result may not be what the user wants. */
 void bm_note(bm_observer *observer, const char *format, ...) BM_PRINTF(2);
 void bm_warn(bm_observer *observer, const char *format, ...) BM_PRINTF(2);
 
-/* Moves what was said into `result`, under "notes" and "warnings". */
+/* Reports that the written model would be incomplete, unloadable or ruined. The message gives the cause and what would
+ * work. Fails with it if the job refuses such a model; otherwise it is a warning, and the job goes on. */
+bool bm_unsound(bm_observer *observer, bm_error *err, bitmill_status status, const char *format, ...) BM_PRINTF(4);
+
+/* Moves what was said into `result`, under "notes", "warnings" and, if there is any, "unsound". */
 void bm_observer_collect(bm_observer *observer, bm_json *result);
 
 /* Starts a stage of `total` units. Both strings are static. */

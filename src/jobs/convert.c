@@ -76,7 +76,10 @@ static bool run(bm_call *call, bm_error *err) {
 }
 
 bitmill_status bitmill_convert(bitmill_job *job, const char *model, const char *output) {
-    static const bm_command CONVERT = {
-        .name = "convert", .needs_output = true, .run = run, .summarise = bm_summarise_conversion};
+    static const bm_command CONVERT = {.name = "convert",
+                                       .needs_output = true,
+                                       .writes_model = true,
+                                       .run = run,
+                                       .summarise = bm_summarise_conversion};
     return bm_job_run(job, &CONVERT, &model, 1, output);
 }

@@ -169,6 +169,7 @@ bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const cha
     bm_error err;
     bm_text_clear(&job->result);
     bm_text_clear(&job->summary);
+    job->observer.refuses_unsound = (command->writes_model || job->options.fix) && !job->options.allow_unsound;
     bool ok = run_and_report(job, &call, &err);
     bm_json_free(call.result);
     atomic_store(&job->observer.cancelled, false);

@@ -11,7 +11,7 @@ typedef struct bm_options {
     const char *candidates, *measurements;
     bm_names sets, drops;
     const char *part, *report;
-    bool allow_loss, force, fix, headers;
+    bool allow_loss, allow_unsound, force, fix, headers;
 
     const char *source, *text, *stats, *prompt;
     int64_t windows, window, tokens;

@@ -127,6 +127,6 @@ static bool run(bm_call *call, bm_error *err) {
 
 bitmill_status bitmill_quantize(bitmill_job *job, const char *model, const char *output) {
     static const bm_command QUANTIZE = {
-        .name = "quantize", .needs_output = true, .run = run, .summarise = bm_summarise_output};
+        .name = "quantize", .needs_output = true, .writes_model = true, .run = run, .summarise = bm_summarise_output};
     return bm_job_run(job, &QUANTIZE, &model, 1, output);
 }
