@@ -62,18 +62,75 @@ static bool is_control(utf8proc_int32_t point) {
     return reorders || utf8proc_category(point) == UTF8PROC_CATEGORY_CC;
 }
 
-void bm_text_append_printable(bm_text *text, const char *string) {
-    const utf8proc_uint8_t *at = (const utf8proc_uint8_t *)string, *end = at + strlen(string);
-    while (at < end) {
+/* The length of the longest start of `string` that holds no control character and no broken UTF-8. */
+static size_t printable_span(const char *string) {
+    for (size_t span = 0;;) {
         utf8proc_int32_t point = 0;
-        utf8proc_ssize_t length = utf8proc_iterate(at, end - at, &point);
-        if (length < 1 || is_control(point)) {
-            bm_text_format(text, "\\x%02x", *at++);
-        } else {
-            bm_text_append_bytes(text, at, (size_t)length);
-            at += length;
-        }
+        utf8proc_ssize_t length = utf8proc_iterate((const utf8proc_uint8_t *)string + span, -1, &point);
+        if (length < 1 || is_control(point))
+            return span;
+        span += (size_t)length;
     }
+}
+
+void bm_text_append_printable(bm_text *text, const char *string) {
+    while (*string) {
+        size_t span = printable_span(string);
+        bm_text_append_bytes(text, string, span);
+        string += span;
+        if (*string)
+            bm_text_format(text, "\\x%02x", (unsigned char)*string++);
+    }
+}
+
+/* What no shell gives a meaning to, but for zsh's = at the start of a word. */
+static const char PLAIN_IN_SHELL[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_+=:,./@%-";
+
+/* printf makes the bytes, since dash lacks $'...'. That form is left for final newlines, which $(...) strips. */
+static void append_spelled_out(bm_text *text, const char *word) {
+    size_t length = strlen(word), end = length;
+    while (end && word[end - 1] == '\n')
+        end--;
+    bm_text_append(text, "\"$(printf '");
+    for (size_t i = 0; i < end; i++) {
+        bool plain = strchr(PLAIN_IN_SHELL, word[i]) && word[i] != '%' && (i || word[i] != '-');
+        bm_text_format(text, plain ? "%c" : "\\%03o", (unsigned char)word[i]);
+    }
+    bm_text_append(text, "')\"");
+    for (; end < length; end++)
+        bm_text_append(text, "$'\\n'");
+}
+
+void bm_text_append_quoted(bm_text *text, const char *word) {
+    if (word[printable_span(word)]) {
+        append_spelled_out(text, word);
+    } else if (*word && *word != '=' && !word[strspn(word, PLAIN_IN_SHELL)]) {
+        bm_text_append(text, word);
+    } else {
+        bm_text_append(text, "'");
+        for (; *word; word++)
+            bm_text_format(text, *word == '\'' ? "'\\''" : "%c", *word);
+        bm_text_append(text, "'");
+    }
+}
+
+void bm_text_append_quoted_path(bm_text *text, const char *path) {
+    bm_text_append(text, *path == '-' ? "./" : "");
+    bm_text_append_quoted(text, path);
+}
+
+bm_quoted bm_quote(const char *format, ...) {
+    bm_quoted quoted;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(quoted.text, sizeof quoted.text, format, arguments);
+    va_end(arguments);
+    bm_text text = {0};
+    bm_text_append_quoted(&text, quoted.text);
+    bool fits = !text.failed && text.length < sizeof quoted.text - 1;
+    snprintf(quoted.text, sizeof quoted.text, "%s", fits ? text.data : "...");
+    bm_text_free(&text);
+    return quoted;
 }
 
 void bm_text_clear(bm_text *text) {

@@ -20,6 +20,21 @@ void bm_text_format(bm_text *text, const char *format, ...) BM_PRINTF(2);
 /* Appends text from a model or a user, spelling out control characters and broken UTF-8 so that no terminal obeys. */
 void bm_text_append_printable(bm_text *text, const char *string);
 
+/* Appends one word of a command that a user may paste into a shell, quoted if it needs to be. The result is printable
+ * and on one line, whatever the word holds. Every printed command gets its words from here. */
+void bm_text_append_quoted(bm_text *text, const char *word);
+
+/* The same for a path, which must not pass for an option. */
+void bm_text_append_quoted_path(bm_text *text, const char *path);
+
+typedef struct bm_quoted {
+    char text[1024];
+} bm_quoted;
+
+/* The same for a message: bm_fail(..., "pass --set %s", bm_quote("%s=keep", name).text). A word that is too long
+ * becomes "...", since part of one could mean something else. */
+bm_quoted bm_quote(const char *format, ...) BM_PRINTF(1);
+
 void bm_text_clear(bm_text *text);
 bool bm_text_check(const bm_text *text, bm_error *err);
 const char *bm_text_string(const bm_text *text); /* never NULL */

@@ -1,6 +1,5 @@
 #include "jobs/reproduce.h"
 
-#include "report/plan.h"
 #include "source/label.h"
 
 /* They change no byte of the result. */
@@ -8,15 +7,15 @@ static const char LEFT_OUT[] = "threads memory cpu force part";
 
 static void append_word(const char *word, bm_text *out) {
     bm_text_append(out, " ");
-    bm_append_for_shell(word, out);
+    bm_text_append_quoted(out, word);
 }
 
 static void append_path(const char *path, bm_text *out) {
     bm_name whole = bm_name_of("%s", path);
     for (size_t end = strlen(whole.text); end > 1 && whole.text[end - 1] == '/';)
         whole.text[--end] = 0;
-    const char *name = bm_after_last(whole.text, '/');
-    append_word(bm_name_of("%s%s", *name == '-' ? "./" : "", name).text, out);
+    bm_text_append(out, " ");
+    bm_text_append_quoted_path(out, bm_after_last(whole.text, '/'));
 }
 
 /* A model that was opened, and is no path here, is a name on a hub. */

@@ -135,22 +135,12 @@ void bm_report_modules(const bm_plan *plan, bm_json *result) {
     bm_json_put_copy(result, "manifest", plan->documents.manifest);
 }
 
-void bm_append_for_shell(const char *word, bm_text *out) {
-    bool safe =
-        strspn(word, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_+=:,./@%-") == strlen(word);
-    bm_text_append(out, safe ? "" : "'");
-    for (; *word; word++)
-        bm_text_format(out, *word == '\'' ? "'\\''" : "%c", *word);
-    bm_text_append(out, safe ? "" : "'");
-}
-
 void bm_append_load_command(const bm_plan *plan, const char *folder, bm_text *out) {
     const char *command = plan->format->load_command, *gap = command ? strstr(command, "%s") : NULL;
     if (!gap)
         return;
     bm_text_append_bytes(out, command, (size_t)(gap - command));
-    bm_text_append(out, *folder == '-' ? "./" : "");
-    bm_append_for_shell(folder, out);
+    bm_text_append_quoted_path(out, folder);
     bm_text_append(out, gap + strlen("%s"));
     if (plan->wishes->ranks > 1 && bm_starts_with(command, "vllm"))
         bm_text_format(out, " --tensor-parallel-size %d", plan->wishes->ranks);

@@ -9,9 +9,6 @@ bool bm_report_plan(const bm_plan *plan, bm_json *result, bm_error *err);
 /* "modules" and "manifest". */
 void bm_report_modules(const bm_plan *plan, bm_json *result);
 
-/* Quoted if a shell would not take it as one plain word. */
-void bm_append_for_shell(const char *word, bm_text *out);
-
 /* Appends nothing if no stock runtime loads the format. */
 void bm_append_load_command(const bm_plan *plan, const char *folder, bm_text *out);
 

@@ -38,6 +38,16 @@ static void printable_text_cannot_steer_a_terminal(void **state) {
     bm_text_free(&text);
 }
 
+static void words_are_quoted_only_as_a_shell_needs(void **state) {
+    (void)state;
+    assert_string_equal(bm_quote("%s=keep", "mlp.gate").text, "mlp.gate=keep");
+    assert_string_equal(bm_quote("%s", "").text, "''");
+    assert_string_equal(bm_quote("=ls").text, "'=ls'");
+    assert_string_equal(bm_quote("é's $(x)").text, "'é'\\''s $(x)'");
+    assert_string_equal(bm_quote("-a\t%%'\n").text, "\"$(printf '\\055a\\011\\045\\047')\"$'\\n'");
+    assert_string_equal(bm_quote("%02000d", 0).text, "...");
+}
+
 static void natural_order_is_total(void **state) {
     (void)state;
     static const char *const ORDERED[] = {"",     "a",      "a.1",  "a.1.b", "a.2", "a.02",
@@ -205,6 +215,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(text_grows_and_stays_terminated),
         cmocka_unit_test(printable_text_cannot_steer_a_terminal),
+        cmocka_unit_test(words_are_quoted_only_as_a_shell_needs),
         cmocka_unit_test(natural_order_is_total),
         cmocka_unit_test(words_are_whole_and_mistakes_get_a_suggestion),
         cmocka_unit_test(errors_gain_context_and_causes),

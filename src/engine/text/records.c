@@ -86,13 +86,6 @@ bool bm_records_next(bm_records *records, int64_t memory, bm_error *err) {
     return records->json || explain_syntax(records, err);
 }
 
-static void append_shell_word(bm_text *command, const char *word, const char *suffix) {
-    bm_text_append(command, " '");
-    for (; *word; word++)
-        bm_text_append_bytes(command, *word == '\'' ? "'\\''" : word, *word == '\'' ? 4 : 1);
-    bm_text_format(command, "%s'", suffix);
-}
-
 bool bm_records_refuse_messages(const bm_records *records, const char *model, bm_error *err) {
     static const char SCRIPT[] =
         "import json,sys,transformers; t=transformers.AutoTokenizer.from_pretrained(sys.argv[1]); "
@@ -100,12 +93,12 @@ bool bm_records_refuse_messages(const bm_records *records, const char *model, bm
         "[print(json.dumps({\"text\":t.apply_chat_template(r[\"messages\"],tools=r.get(\"tools\"),tokenize=False)} "
         "if \"messages\" in r else r)) for r in ";
     bm_text command = {0};
-    bm_text_format(&command, "python3 -c '%s%s]'", SCRIPT,
+    bm_text_format(&command, "python3 -c '%s%s]' ", SCRIPT,
                    records->listed ? "json.loads(s)" : "map(json.loads,filter(str.strip,s.split(chr(10))))");
-    append_shell_word(&command, model, "");
-    append_shell_word(&command, records->path, "");
-    bm_text_append(&command, " >");
-    append_shell_word(&command, bm_after_last(records->path, '/'), ".rendered.jsonl");
+    bm_text_append_quoted_path(&command, model);
+    bm_text_append(&command, " ");
+    bm_text_append_quoted_path(&command, records->path);
+    bm_text_format(&command, " > %s", bm_quote("%s.rendered.jsonl", bm_after_last(records->path, '/')).text);
     if (bm_text_check(&command, err))
         bm_error_set(err, BITMILL_ERROR_UNSUPPORTED,
                      "`messages` need the model's chat template, which bitmill does not run; pass --text the file "
