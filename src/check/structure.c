@@ -16,6 +16,10 @@ static const bm_format *ruling_format(const bm_audit *audit) {
     return audit->format ? audit->format : declaration ? declaration->facts.format : NULL;
 }
 
+static bm_target target_of(const bm_audit *audit, int ranks) {
+    return (bm_target){audit->loader, ruling_format(audit), audit->model->family, audit->model->config, ranks};
+}
+
 static void check_expert_name(bm_audit *audit, const bm_entry *entry) {
     const bm_module *module = entry->module;
     const bm_family *family = audit->model->family;
@@ -74,8 +78,8 @@ static void check_kernel(bm_audit *audit, const bm_entry *entry, const bm_stored
     if (!audit->loader || (!audit->format && !audit->runtime) || entry->module->role == BM_ROLE_ROUTER)
         return;
     bool vllm_like = bm_runtime_fuses_units(audit->loader);
-    if (audit->format && !(bm_runtime_loads_model(audit->loader, audit->format, audit->model->config, &cause) &&
-                           bm_runtime_accepts(audit->loader, audit->format, entry, 1, &cause)))
+    bm_target target = target_of(audit, 1);
+    if (audit->format && !(bm_target_loads_model(&target, &cause) && bm_target_accepts(&target, entry, &cause)))
         bm_report(&audit->findings, BM_NO_KERNEL, error_if_asked(audit), entry->name, "%s", cause.message);
     else if (stored->reordered &&
              (bm_equal(bm_runtime_name(audit->loader), "vllm") || (!vllm_like && !bm_equal(stored->format, "gptq"))))
@@ -113,13 +117,14 @@ static bool check_units(bm_audit *audit, bm_error *err) {
 
 /* With `report`, every matrix that cannot be cut is a finding. */
 static bool cuts(bm_audit *audit, int ranks, bool report) {
+    bm_target target = target_of(audit, ranks);
     bool fits = bm_heads_divide(audit->model->config, ranks);
     if (!fits && report)
         bm_report(&audit->findings, BM_CANNOT_CUT, BM_ERROR, "config.json",
                   "its attention heads cannot be shared among %d ranks", ranks);
     for (size_t i = 0; (fits || report) && i < audit->entries.count; i++) {
         bm_error cause;
-        if (bm_runtime_cuts(audit->loader, ruling_format(audit), &audit->entries.items[i], ranks, &cause))
+        if (bm_target_cuts(&target, &audit->entries.items[i], &cause))
             continue;
         fits = false;
         if (report)

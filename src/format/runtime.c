@@ -1,97 +1,36 @@
 #include "format/runtime.h"
 
+#include "format/runtime_rules.h"
 #include "format/writing.h"
-#include "model/family.h"
 
 #include <stdio.h>
 
-/* Where in a model a matrix is. */
-enum { LINEAR = 1, EXPERT = 2, HEAD = 4, EMBEDDING = 8, ROUTER = 16, DENSE = LINEAR | HEAD, ANYWHERE = 31 };
-
-/* One line of what a runtime loads. */
-typedef struct {
-    const char *formats; /* separated by spaces */
-    const char *schemes; /* globs over schemes' names without ":f32", separated by spaces */
-    unsigned places;
-} ability;
-
-#define MARLIN(stem) stem "-g32 " stem "-g64 " stem "-g128 " stem "-channel "
-
-static const ability VLLM[] = {
-    {"autoround gptq", MARLIN("int[48]"), DENSE | EXPERT},
-    {"autoround awq", MARLIN("uint4") MARLIN("int4"), DENSE | EXPERT},
-    {"compressed-tensors", MARLIN("int[48]") MARLIN("uint4"), DENSE | EXPERT | EMBEDDING},
-    {"compressed-tensors", "int8-channel:dynamic int8-tensor:dynamic nvfp4* mxfp4* mxfp8*", DENSE | EXPERT},
-    {"compressed-tensors", "fp8 fp8:dynamic fp8-channel", DENSE | EXPERT},
-    {"compressed-tensors", "fp8:a16 fp8-channel:*", DENSE},
-    {"compressed-tensors", "fp8-block", LINEAR | EXPERT}, /* the head's loader wants a scale for each row */
-    {"compressed-tensors", "fp8-block:a16", LINEAR},
-    {"modelopt", "nvfp4 nvfp4-a4 fp8 mxfp8*", DENSE | EXPERT},
-    {"modelopt", "fp8-block*", LINEAR}, /* for experts, it wants the scales under another name */
-    {"modelopt", "fp8-channel*", DENSE},
+static const bm_ability TRANSFORMERS_ABILITIES[] = {
+    {"autoround", "*int*", BM_IN_LAYERS | BM_IN_ROUTER},
+    {"gptq awq", "*int*", BM_IN_LINEAR},
+    {"compressed-tensors", "*int* fp8*", BM_IN_LAYERS | BM_IN_ROUTER},
+    {"compressed-tensors", "nvfp4* mxfp*", BM_IN_DENSE},
     {0},
 };
 
-/* Read in its source, and never run. */
-static const ability SGLANG[] = {
-    {"autoround gptq", MARLIN("int[48]"), DENSE | EXPERT},
-    {"autoround awq", MARLIN("uint4") MARLIN("int4"), DENSE | EXPERT},
-    {"compressed-tensors", MARLIN("int[48]") MARLIN("uint4") "nvfp4* mxfp4 fp8 fp8:dynamic fp8-channel",
-     DENSE | EXPERT},
-    {"compressed-tensors", "fp8-block", LINEAR | EXPERT},
-    {"compressed-tensors", MARLIN("uint8") "int8-channel:dynamic mxfp8:dynamic fp8:a16 fp8-channel:*", DENSE},
-    {"modelopt", "nvfp4 nvfp4-a4 fp8 mxfp8* fp8-block*", DENSE | EXPERT},
+static const bm_ability MLX_ABILITIES[] = {
+    {"mlx", "*", BM_ANYWHERE},
+    {"awq", "*int4-g32 *int4-g64 *int4-g128", BM_IN_LINEAR},
     {0},
 };
 
-static const ability TRANSFORMERS[] = {
-    {"autoround", "*int*", DENSE | EXPERT | ROUTER},
-    {"gptq awq", "*int*", LINEAR},
-    {"compressed-tensors", "*int* fp8*", DENSE | EXPERT | ROUTER},
-    {"compressed-tensors", "nvfp4* mxfp*", DENSE},
-    {0},
-};
+static const bm_runtime TRANSFORMERS = {"transformers", "transformers 5.21", TRANSFORMERS_ABILITIES,
+                                        &BM_FORMAT_COMPRESSED_TENSORS, .joins_experts = true};
+static const bm_runtime MLX = {"mlx", "mlx-lm 0.32", MLX_ABILITIES, &BM_FORMAT_MLX, .fuses_units = false};
 
-static const ability MLX[] = {
-    {"mlx", "*", ANYWHERE},
-    {"awq", "*int4-g32 *int4-g64 *int4-g128", LINEAR},
-    {0},
-};
-
-/* Models that a runtime loads unquantized, and gets wrong in a format that it has for others. Each was seen by running
- * a small one. */
-static const struct {
-    const char *runtime, *formats, *model_types, *why;
-} MISREAD[] = {
-    {"transformers", "autoround", "gpt_oss", "it joins gate and up in the wrong order, and reports nothing"},
-    {"transformers", "autoround", "llama4", "its output is wrong, and it reports nothing"},
-    {"transformers", "autoround", "mixtral", "it looks for experts under other names than vLLM does"},
-    {"transformers", "autoround compressed-tensors", "glm5_next deepseek_v4", "it does not rename quantized tensors"},
-    {"transformers", "compressed-tensors", "gpt2", "it does not take Conv1D layers for linear ones"},
-};
-
-struct bm_runtime {
-    const char *name;
-    const char *release; /* that the data describes */
-    const ability *abilities;
-    const bm_format *format;
-    bool fuses_units;
-    bool joins_experts; /* in compressed-tensors, all of a model's take one scheme, and only if published one by one */
-};
-
-static const bm_runtime RUNTIMES[] = {
-    {"vllm", "vLLM 0.35", VLLM, &BM_FORMAT_COMPRESSED_TENSORS, .fuses_units = true},
-    {"sglang", "SGLang 1.0 (unverified)", SGLANG, &BM_FORMAT_COMPRESSED_TENSORS, .fuses_units = true},
-    {"transformers", "transformers 5.21", TRANSFORMERS, &BM_FORMAT_COMPRESSED_TENSORS, .joins_experts = true},
-    {"mlx", "mlx-lm 0.32", MLX, &BM_FORMAT_MLX, .fuses_units = false},
-};
+static const bm_runtime *const RUNTIMES[] = {&BM_RUNTIME_VLLM, &BM_RUNTIME_SGLANG, &TRANSFORMERS, &MLX};
 
 const bm_runtime *bm_runtime_find(const char *name, bm_error *err) {
     const char *names[BM_COUNT(RUNTIMES)];
     for (size_t i = 0; i < BM_COUNT(RUNTIMES); i++)
-        names[i] = RUNTIMES[i].name;
+        names[i] = RUNTIMES[i]->name;
     int index = bm_choose("runtime", name, names, BM_COUNT(RUNTIMES), err);
-    return index < 0 ? NULL : &RUNTIMES[index];
+    return index < 0 ? NULL : RUNTIMES[index];
 }
 
 const char *bm_runtime_name(const bm_runtime *runtime) {
@@ -115,37 +54,52 @@ const bm_format *bm_runtime_format(const bm_runtime *runtime) {
 }
 
 static bool reads(const bm_runtime *runtime, const bm_format *format) {
-    for (const ability *line = runtime->abilities; line->formats; line++)
+    for (const bm_ability *line = runtime->abilities; line->formats; line++)
         if (bm_has_word(line->formats, format->name))
             return true;
     return format == &BM_FORMAT_DENSE;
 }
 
-const bm_runtime *bm_format_runtime(const bm_format *format) {
+const bm_runtime *bm_format_runtime_at(const bm_format *format, size_t index) {
     for (size_t i = 0; format != &BM_FORMAT_DENSE && i < BM_COUNT(RUNTIMES); i++)
-        if (reads(&RUNTIMES[i], format))
-            return &RUNTIMES[i];
+        if (reads(RUNTIMES[i], format) && index-- == 0)
+            return RUNTIMES[i];
     return NULL;
+}
+
+bool bm_family_check_targets(const bm_family *family, bm_error *err) {
+    const bm_family_targets *targets = &family->targets;
+    bool ok = true;
+    for (size_t i = 0; ok && i < targets->sections.count; i++) {
+        const char *format = bm_json_get_string(targets->sections.items[i].json, "format");
+        ok = bm_runtime_find(targets->sections.items[i].runtime, err) && (!format || bm_format_find(format, err));
+    }
+    for (size_t i = 0; ok && i < targets->limits.count; i++)
+        for (size_t j = 0; ok && j < bm_json_count(targets->limits.items[i].formats); j++)
+            ok = bm_format_find(bm_json_string(bm_json_at(targets->limits.items[i].formats, j)), err) != NULL;
+    if (!ok && err->status == BITMILL_ERROR_USAGE)
+        err->status = BITMILL_ERROR_INPUT; /* the wrong word was in a file */
+    return ok || bm_fail_within(err, "\"targets\" of the family %.100s", family->name);
 }
 
 static unsigned place_of(const bm_module *module) {
     static const unsigned BY_ROLE[BM_ROLE_COUNT] = {
-        [BM_ROLE_HEAD] = HEAD, [BM_ROLE_EMBEDDING] = EMBEDDING, [BM_ROLE_ROUTER] = ROUTER};
-    return module->block ? EXPERT : BY_ROLE[module->role] ? BY_ROLE[module->role] : LINEAR;
+        [BM_ROLE_HEAD] = BM_IN_HEAD, [BM_ROLE_EMBEDDING] = BM_IN_EMBEDDING, [BM_ROLE_ROUTER] = BM_IN_ROUTER};
+    return module->block ? BM_IN_EXPERT : BY_ROLE[module->role] ? BY_ROLE[module->role] : BM_IN_LINEAR;
 }
 
 static const char *place_name(unsigned place) {
-    return place == EXPERT      ? "routed experts"
-           : place == HEAD      ? "the head"
-           : place == EMBEDDING ? "an embedding"
-           : place == ROUTER    ? "a router"
-                                : "linear layers";
+    return place == BM_IN_EXPERT      ? "routed experts"
+           : place == BM_IN_HEAD      ? "the head"
+           : place == BM_IN_EMBEDDING ? "an embedding"
+           : place == BM_IN_ROUTER    ? "a router"
+                                      : "linear layers";
 }
 
 static bool has_kernel(const bm_runtime *runtime, const bm_format *format, bm_scheme scheme, unsigned place) {
     scheme.f32_scales = false;
     bm_scheme_text name = bm_scheme_show(scheme);
-    for (const ability *line = runtime->abilities; line->formats; line++) {
+    for (const bm_ability *line = runtime->abilities; line->formats; line++) {
         if (!(line->places & place) || !bm_has_word(line->formats, format->name))
             continue;
         for (const char *at = line->schemes; *at; at += strcspn(at, " "), at += strspn(at, " ")) {
@@ -188,7 +142,7 @@ static bool can_cut(const bm_format *format, const bm_entry *entry, int ranks) {
 /* A fused matrix has one grid of blocks, so a block may not span two members. ModelOpt's loader pads only outputs. */
 static bool has_whole_blocks(const bm_runtime *runtime, const bm_format *format, const bm_entry *entry, bm_error *err) {
     bm_scheme scheme = entry->scheme;
-    if (!runtime->fuses_units || !bm_scheme_is_packed(scheme) || scheme.block_rows <= 1)
+    if (!runtime->fuses_units || scheme.block_rows <= 1)
         return true;
     bool outputs = entry->module->is_followed && entry->rows % scheme.block_rows;
     bool inputs = format == &BM_FORMAT_MODELOPT && !entry->module->block && entry->cols % bm_max(scheme.group, 1);
@@ -198,43 +152,59 @@ static bool has_whole_blocks(const bm_runtime *runtime, const bm_format *format,
                    outputs ? "outputs, which it fuses with others," : "inputs");
 }
 
-bool bm_runtime_accepts(const bm_runtime *runtime, const bm_format *format, const bm_entry *entry, int ranks,
-                        bm_error *err) {
-    bm_scheme scheme = entry->scheme;
+static bool fail_unread(const bm_target *target, bm_error *err) {
+    return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load the format %s", target->runtime->release,
+                   target->format->name);
+}
+
+const bm_limit *bm_target_limit(const bm_target *target, const bm_module *module, bm_scheme scheme) {
+    return bm_targets_limit(&target->family->targets, target->runtime->name, target->format->name, module, scheme);
+}
+
+static bool takes_packed(const bm_target *target, const bm_entry *entry, bm_error *err) {
+    const bm_runtime *runtime = target->runtime;
+    const bm_format *format = target->format;
+    const bm_limit *limit = bm_target_limit(target, entry->module, entry->scheme);
     unsigned place = place_of(entry->module);
-    if (!reads(runtime, format))
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load the format %s", runtime->release,
-                       format->name);
-    if (bm_scheme_is_packed(scheme) && !has_kernel(runtime, format, scheme, place))
+    if (limit)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load it as %s in %s: %s", runtime->release,
+                       bm_scheme_show(entry->scheme).text, format->name, limit->why);
+    if (!has_kernel(runtime, format, entry->scheme, place))
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load %s as %s in %s", runtime->release,
-                       place_name(place), bm_scheme_show(scheme).text, format->name);
-    if (bm_scheme_is_packed(scheme) && runtime->joins_experts && entry->module->stack && format == runtime->format)
+                       place_name(place), bm_scheme_show(entry->scheme).text, format->name);
+    if (runtime->joins_experts && entry->module->stack && format == runtime->format)
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load %s experts of a model whose own are stacked",
                        runtime->release, format->name);
-    return has_whole_blocks(runtime, format, entry, err) && bm_runtime_cuts(runtime, format, entry, ranks, err);
+    return has_whole_blocks(runtime, format, entry, err) &&
+           (!runtime->takes_matrix || runtime->takes_matrix(target, entry, err));
 }
 
-bool bm_runtime_cuts(const bm_runtime *runtime, const bm_format *format, const bm_entry *entry, int ranks,
-                     bm_error *err) {
-    bm_scheme scheme = entry->scheme;
+bool bm_target_accepts(const bm_target *target, const bm_entry *entry, bm_error *err) {
+    return (reads(target->runtime, target->format) || fail_unread(target, err)) &&
+           (!bm_scheme_is_packed(entry->scheme) || takes_packed(target, entry, err)) &&
+           bm_target_cuts(target, entry, err);
+}
+
+bool bm_target_cuts(const bm_target *target, const bm_entry *entry, bm_error *err) {
     bool inputs = entry->module->splits_inputs;
-    return can_cut(format, entry, ranks) ||
+    return can_cut(target->format, entry, target->ranks) ||
            bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
-                   "%s cannot cut its %lld %s over %d ranks: as %s, each share must be "
-                   "a multiple of %lld",
-                   runtime->release, (long long)(inputs ? entry->cols : entry->rows), inputs ? "inputs" : "outputs",
-                   ranks, bm_scheme_show(scheme).text, (long long)cut_unit(format, entry));
+                   "%s cannot cut its %lld %s over %d ranks: as %s, each share must be a multiple of %lld",
+                   target->runtime->release, (long long)(inputs ? entry->cols : entry->rows),
+                   inputs ? "inputs" : "outputs", target->ranks, bm_scheme_show(entry->scheme).text,
+                   (long long)cut_unit(target->format, entry));
 }
 
-bool bm_runtime_loads_model(const bm_runtime *runtime, const bm_format *format, const bm_json *config, bm_error *err) {
-    const char *type = bm_json_get_string(config, "model_type");
-    for (size_t i = 0; type && i < BM_COUNT(MISREAD); i++)
-        if (bm_equal(MISREAD[i].runtime, runtime->name) && bm_has_word(MISREAD[i].formats, format->name) &&
-            bm_has_word(MISREAD[i].model_types, type))
-            return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not run %s models in %s: %s", runtime->release,
-                           type, format->name, MISREAD[i].why);
-    return reads(runtime, format) ||
-           bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load the format %s", runtime->release, format->name);
+bool bm_target_reads_format(const bm_target *target) {
+    return reads(target->runtime, target->format);
+}
+
+bool bm_target_loads_model(const bm_target *target, bm_error *err) {
+    const bm_limit *limit = bm_target_limit(target, NULL, (bm_scheme){0});
+    if (!reads(target->runtime, target->format))
+        return fail_unread(target, err);
+    return !limit || bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not run %s models in %s: %s",
+                             target->runtime->release, target->family->name, target->format->name, limit->why);
 }
 
 bool bm_heads_divide(const bm_json *config, int ranks) {

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "format/format.h"
+#include "model/family.h"
 
 typedef struct bm_runtime bm_runtime;
 
 /* "vllm", "sglang", "transformers" or "mlx". A wrong name is a usage error. */
 const bm_runtime *bm_runtime_find(const char *name, bm_error *err);
 const char *bm_runtime_name(const bm_runtime *runtime);
-const char *bm_runtime_release(const bm_runtime *runtime); /* "vLLM 0.35" */
+const char *bm_runtime_release(const bm_runtime *runtime); /* "vLLM 0.36" */
 
 /* Whether it joins q, k and v, gate and up, and a layer's experts, so that each set needs one scheme. */
 bool bm_runtime_fuses_units(const bm_runtime *runtime);
@@ -19,22 +20,49 @@ bool bm_runtime_joins_experts(const bm_runtime *runtime);
 /* Whether the attention heads of the model with this config.json can be shared among `ranks` GPUs. */
 bool bm_heads_divide(const bm_json *config, int ranks);
 
-/* The format that --runtime alone implies, and the runtime that a format is first meant for (or NULL). */
+/* The format that --runtime alone implies, unless the model's family names another. */
 const bm_format *bm_runtime_format(const bm_runtime *runtime);
-const bm_runtime *bm_format_runtime(const bm_format *format);
 
-/* Whether the runtime has this format at all, and runs the model with this config.json rightly in it. */
-bool bm_runtime_loads_model(const bm_runtime *runtime, const bm_format *format, const bm_json *config, bm_error *err);
+/* The runtimes that load a format, starting with the one that it is first meant for; NULL past the last. */
+const bm_runtime *bm_format_runtime_at(const bm_format *format, size_t index);
 
-/* Whether the runtime loads this one matrix in this format, cut over `ranks` GPUs. If not, the error says why. */
-bool bm_runtime_accepts(const bm_runtime *runtime, const bm_format *format, const bm_entry *entry, int ranks,
-                        bm_error *err);
+static inline const bm_runtime *bm_format_runtime(const bm_format *format) {
+    return bm_format_runtime_at(format, 0);
+}
+
+/* Fails if the family's "targets" name a runtime or a format that does not exist. */
+bool bm_family_check_targets(const bm_family *family, bm_error *err);
+
+/* One model in one format, as one runtime is to load it. */
+typedef struct bm_target {
+    const bm_runtime *runtime;
+    const bm_format *format;
+    const bm_family *family;
+    const bm_json *config; /* the model's config.json, or NULL */
+    int ranks;             /* the GPUs that it is cut over: 1 or more */
+} bm_target;
+
+bool bm_target_reads_format(const bm_target *target);
+
+/* Whether the runtime has the format, and runs the family rightly in it. Here and below, the error says why not. */
+bool bm_target_loads_model(const bm_target *target, bm_error *err);
+
+/* What the family's file has against this matrix in this packed scheme, or NULL. */
+const bm_limit *bm_target_limit(const bm_target *target, const bm_module *module, bm_scheme scheme);
+
+/* Whether the runtime loads this one matrix. */
+bool bm_target_accepts(const bm_target *target, const bm_entry *entry, bm_error *err);
 
 /* Only the part of that which concerns `ranks`. */
-bool bm_runtime_cuts(const bm_runtime *runtime, const bm_format *format, const bm_entry *entry, int ranks,
-                     bm_error *err);
+bool bm_target_cuts(const bm_target *target, const bm_entry *entry, bm_error *err);
 
 /* The same for a whole output, with the rules that span modules. The error names the first module at fault, how many
  * share the fault, and the options for a plan that would load: a scheme, a --set, a --tp or a format. */
-bool bm_runtime_accepts_all(const bm_runtime *runtime, const bm_format *format, const bm_contents *contents,
-                            const bm_json *config, int ranks, bm_error *err);
+bool bm_target_accepts_all(const bm_target *target, const bm_contents *contents, bm_error *err);
+
+/* bm_target_accepts without any family's rules. */
+static inline bool bm_runtime_accepts(const bm_runtime *runtime, const bm_format *format, const bm_entry *entry,
+                                      int ranks, bm_error *err) {
+    static const bm_family NONE;
+    return bm_target_accepts(&(bm_target){runtime, format, &NONE, NULL, ranks}, entry, err);
+}

@@ -1,16 +1,12 @@
 /* Whether a runtime would load a whole output, and if not, the nearest plan that it would. */
-#include "format/runtime.h"
-
+#include "format/runtime_rules.h"
 #include "format/writing.h"
 
 #include <stdio.h>
 
 typedef struct {
-    const bm_runtime *runtime;
-    const bm_format *format;
+    bm_target target;
     const bm_contents *contents;
-    const bm_json *config;
-    int ranks;
 } trial;
 
 /* Whether every entry would load, with `to` in place of the scheme `from`. */
@@ -22,17 +18,18 @@ static bool would_load(const trial *t, bm_scheme from, bm_scheme to) {
         if (bm_scheme_equal(entry.scheme, from))
             entry.scheme = to;
         bm_request request = {entry.module, entry.rows, entry.cols, entry.scheme, to, BM_BF16, NULL};
-        if (!bm_runtime_accepts(t->runtime, t->format, &entry, t->ranks, &ignored) ||
+        if (!bm_target_accepts(&t->target, &entry, &ignored) ||
             (bm_scheme_is_packed(entry.scheme) && bm_scheme_is_packed(to) &&
-             !t->format->encode(&request, &encoding, &ignored)))
+             !t->target.format->encode(&request, &encoding, &ignored)))
             return false;
     }
-    return bm_heads_divide(t->config, t->ranks) && bm_runtime_loads_model(t->runtime, t->format, t->config, &ignored);
+    return bm_heads_divide(t->target.config, t->target.ranks) && bm_target_loads_model(&t->target, &ignored);
 }
 
 /* The nearest plans that load: the same scheme in another format, smaller groups, then other widths and kinds. */
 static bool advise_scheme(trial t, bm_scheme from, bm_text *advice) {
-    const bm_format *own = t.format, *formats[] = {own, bm_runtime_format(t.runtime), &BM_FORMAT_AUTOROUND};
+    const bm_format *own = t.target.format,
+                    *formats[] = {own, bm_runtime_format(t.target.runtime), &BM_FORMAT_AUTOROUND};
     int bits = from.bits <= 4 ? 4 : 8;
     for (int attempt = 0; attempt < 7; attempt++) {
         int group = from.group && bm_scheme_is_integer(from) ? from.group : 128;
@@ -40,11 +37,11 @@ static bool advise_scheme(trial t, bm_scheme from, bm_text *advice) {
         bm_kind kind = attempt > 3 || !bm_scheme_is_integer(from) ? BM_INT : from.kind;
         bm_scheme wish = attempt ? bm_scheme_integer(kind, bits, group) : from;
         for (size_t i = 0; i < BM_COUNT(formats); i++) {
-            t.format = formats[i];
-            bm_scheme to = t.format->adapt(wish, wish);
+            t.target.format = formats[i];
+            bm_scheme to = t.target.format->adapt(wish, wish);
             if (!bm_scheme_is_packed(to) || !would_load(&t, from, to))
                 continue;
-            bm_text_format(advice, " --format %s --scheme %s", t.format->name, bm_scheme_show(to).text);
+            bm_text_format(advice, " --format %s --scheme %s", t.target.format->name, bm_scheme_show(to).text);
             return true;
         }
     }
@@ -60,15 +57,15 @@ static void advise(trial t, const bm_entry *fault, bm_text *advice) {
     if (!advice->length && fault && bm_scheme_is_packed(fault->scheme)) {
         bm_entry other = *fault;
         other.scheme = t.contents->base;
-        bool fits = !is_main && bm_runtime_accepts(t.runtime, t.format, &other, t.ranks, &ignored);
+        bool fits = !is_main && bm_target_accepts(&t.target, &other, &ignored);
         bm_text_format(advice, " --set %s=%s", BM_ROLE_NAMES[fault->module->role],
                        fits ? bm_scheme_show(other.scheme).text : "bf16");
     }
-    if (!advice->length && !bm_runtime_loads_model(t.runtime, t.format, t.config, &ignored))
+    if (!advice->length && !bm_target_loads_model(&t.target, &ignored))
         bm_text_append(advice, " --format dense");
-    while (--t.ranks >= 1) {
+    while (--t.target.ranks >= 1) {
         if (would_load(&t, none, none)) {
-            bm_text_format(advice, "%s --tp %d", advice->length ? ", or" : "", t.ranks);
+            bm_text_format(advice, "%s --tp %d", advice->length ? ", or" : "", t.target.ranks);
             break;
         }
     }
@@ -87,17 +84,17 @@ static bool refuse(const trial *t, const bm_entry *fault, const bm_tally *tally,
 
 /* With GPTQ, transformers reads one scheme and one list of the modules that have it in every layer. */
 static bool reads_one_setting(const trial *t) {
-    return !bm_runtime_fuses_units(t->runtime) && t->format == &BM_FORMAT_GPTQ;
+    return !bm_runtime_fuses_units(t->target.runtime) && t->target.format == &BM_FORMAT_GPTQ;
 }
 
 static const char *unit_of(const trial *t, const bm_entry *entry) {
     if (reads_one_setting(t))
         return bm_name_in_layer(entry);
-    if (bm_runtime_joins_experts(t->runtime) && t->format == bm_runtime_format(t->runtime))
+    if (bm_runtime_joins_experts(t->target.runtime) && t->target.format == bm_runtime_format(t->target.runtime))
         return entry->module->block && bm_scheme_is_packed(entry->scheme) ? "the model's experts" : NULL;
-    return !bm_runtime_fuses_units(t->runtime) ? NULL
-           : entry->module->block              ? entry->module->block
-                                               : entry->module->fused;
+    return !bm_runtime_fuses_units(t->target.runtime) ? NULL
+           : entry->module->block                     ? entry->module->block
+                                                      : entry->module->fused;
 }
 
 static bool units_agree(const trial *t, bm_error *err) {
@@ -105,7 +102,7 @@ static bool units_agree(const trial *t, bm_error *err) {
     bool ok = !reads_one_setting(t) || bm_is_uniform(t->contents, bm_main_scheme(t->contents)) ||
               bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                       "%s reads one scheme for a whole model in gptq; this would load: --format autoround",
-                      bm_runtime_release(t->runtime));
+                      bm_runtime_release(t->target.runtime));
     for (size_t i = 0; ok && i < t->contents->entry_count; i++) {
         const bm_entry *entry = &t->contents->entries[i];
         const char *unit = unit_of(t, entry);
@@ -117,33 +114,33 @@ static bool units_agree(const trial *t, bm_error *err) {
             ok =
                 bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s is %s and %s is %s, but %s needs one scheme for %s; %s",
                         other->name, bm_scheme_show(other->scheme).text, entry->name,
-                        bm_scheme_show(entry->scheme).text, bm_runtime_release(t->runtime), unit,
+                        bm_scheme_show(entry->scheme).text, bm_runtime_release(t->target.runtime), unit,
                         reads_one_setting(t) ? "this would load: --format autoround" : "give them the same with --set");
     }
     bm_map_free(&units);
     return ok;
 }
 
-bool bm_runtime_accepts_all(const bm_runtime *runtime, const bm_format *format, const bm_contents *contents,
-                            const bm_json *config, int ranks, bm_error *err) {
-    trial t = {runtime, format, contents, config, (int)bm_max(ranks, 1)};
+bool bm_target_accepts_all(const bm_target *target, const bm_contents *contents, bm_error *err) {
+    const bm_runtime *runtime = target->runtime;
+    trial t = {*target, contents};
     bm_tally tally = {0};
-    if (!bm_heads_divide(config, t.ranks)) {
+    if (!bm_heads_divide(target->config, target->ranks)) {
         bm_error_set(err, BITMILL_ERROR_UNSUPPORTED, "%s cannot share this model's attention heads among %d ranks",
-                     bm_runtime_release(runtime), t.ranks);
+                     runtime->release, target->ranks);
         return refuse(&t, NULL, &tally, err);
     }
-    if (bm_main_scheme(contents).kind && !bm_runtime_loads_model(runtime, format, config, err))
+    if ((bm_main_scheme(contents).kind || !bm_target_reads_format(target)) && !bm_target_loads_model(target, err))
         return refuse(&t, NULL, &tally, err);
     const bm_entry *fault = NULL;
     for (size_t i = 0; i < contents->entry_count; i++) {
         bm_error later;
-        if (bm_runtime_accepts(runtime, format, &contents->entries[i], t.ranks, fault ? &later : err))
+        if (bm_target_accepts(target, &contents->entries[i], fault ? &later : err))
             continue;
         fault = fault ? fault : &contents->entries[i];
-        if (!bm_runtime_loads_model(runtime, format, NULL, &later))
-            return refuse(&t, NULL, &tally, err);
         bm_tally_add(&tally, contents->entries[i].name);
     }
-    return fault ? refuse(&t, fault, &tally, err) : units_agree(&t, err);
+    if (fault)
+        return refuse(&t, fault, &tally, err);
+    return units_agree(&t, err) && (!runtime->takes_output || runtime->takes_output(target, contents, err));
 }

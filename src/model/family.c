@@ -151,6 +151,7 @@ void bm_family_free(bm_family *family) {
         bm_regex_free(family->roles.items[i].pattern);
     for (int set = 0; set < BM_SET_COUNT; set++)
         bm_regex_free(family->sets[set]);
+    bm_targets_free(&family->targets);
     free(family->roles.items);
     free(family->units.items);
     free(family->stacks.items);

@@ -1,11 +1,11 @@
-/* A family of models as data: how its tensors are named, fused and stacked, and what mlx-lm makes of them. The files in
- * families/ are built in, and docs/families.md describes them. Matching serves one thread at a time. */
+/* A family of models as data: how its tensors are named, fused and stacked, and what runtimes make of them. The files
+ * in families/ are built in, and docs/families.md describes them. Matching serves one thread at a time. */
 #pragma once
 
 #include "base/file.h"
 #include "base/json.h"
 #include "base/pattern.h"
-#include "model/module.h"
+#include "model/targets.h"
 
 typedef struct bm_role_rule {
     bm_regex *pattern;
@@ -60,6 +60,7 @@ typedef struct bm_family {
     BM_LIST(bm_unit_rule) units;
     BM_LIST(bm_stack_rule) stacks;
     BM_LIST(bm_rename) mlx_renames;
+    bm_family_targets targets;
     bm_regex *sets[BM_SET_COUNT];
     const char *expert_leaves[BM_PROJECTION_COUNT]; /* as its runtimes name a separate expert's projections */
     const char *mlx_experts;                        /* what replaces "experts" in a stack's MLX name */

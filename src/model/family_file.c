@@ -21,6 +21,7 @@ static const bm_field FILE_FIELDS[] = {{"bitmill_family", BM_JSON_INTEGER, true}
                                        {"splits_inputs", BM_JSON_STRING, false},
                                        {"replicated", BM_JSON_STRING, false},
                                        {"mlx", BM_JSON_OBJECT, false},
+                                       {"targets", BM_JSON_OBJECT, false},
                                        {0}};
 
 static const bm_field MLX_FIELDS[] = {{"loader", BM_JSON_STRING, false},      {"renames", BM_JSON_ARRAY, false},
@@ -123,6 +124,13 @@ static bool check_each(const bm_json *array, bool (*check)(const bm_json *, bm_e
     return true;
 }
 
+static bool check_targets(const bm_json *section, bm_error *err) {
+    bool ok = bm_targets_check(section, err);
+    for (bm_json_member target = bm_json_first(section); ok && target.key; target = bm_json_next(target))
+        ok = check_each(bm_json_get(target.value, "units"), check_unit, err);
+    return ok;
+}
+
 static bool check_members(const bm_json *file, bm_error *err) {
     const bm_json *mlx = bm_json_get(file, "mlx"), *leaves = bm_json_get(file, "expert_names");
     const char *router = bm_json_get_string(mlx, "router");
@@ -140,7 +148,8 @@ static bool check_members(const bm_json *file, bm_error *err) {
            check_each(bm_json_get(file, "roles"), check_role, err) &&
            check_each(bm_json_get(file, "units"), check_unit, err) &&
            check_each(bm_json_get(file, "stacks"), check_stack, err) &&
-           check_each(bm_json_get(mlx, "renames"), check_rename, err);
+           check_each(bm_json_get(mlx, "renames"), check_rename, err) &&
+           check_targets(bm_json_get(file, "targets"), err);
 }
 
 bool bm_family_file_check(const bm_json *file, bm_error *err) {
@@ -173,6 +182,14 @@ static bool add_units(const bm_json *rules, bm_family *family, bm_error *err) {
                                bm_json_get_boolean(json, "alias", false)};
     }
     return true;
+}
+
+/* One checkpoint is to serve every runtime of its format, so it keeps to the units of them all. */
+static bool add_targets(const bm_json *section, bm_family *family, bm_error *err) {
+    bool ok = bm_targets_add(&family->targets, section, err);
+    for (bm_json_member target = bm_json_first(section); ok && target.key; target = bm_json_next(target))
+        ok = add_units(bm_json_get(target.value, "units"), family, err);
+    return ok;
 }
 
 static bool add_stacks(const bm_json *rules, bm_family *family, bm_error *err) {
@@ -223,6 +240,7 @@ bool bm_family_file_add(const bm_json *file, bm_family *family, bm_text sets[BM_
         if (set_pattern(file, set))
             bm_text_format(&sets[set], "%s(?:%s)", sets[set].length ? "|" : "", set_pattern(file, set));
     return add_roles(bm_json_get(file, "roles"), family, err) && add_units(bm_json_get(file, "units"), family, err) &&
+           add_targets(bm_json_get(file, "targets"), family, err) &&
            add_stacks(bm_json_get(file, "stacks"), family, err) &&
            add_renames(bm_json_get(mlx, "renames"), family, err);
 }

@@ -98,8 +98,8 @@ static bool consult_runtime(const bm_plan *plan, const bm_contents *contents, bm
     if (!runtime)
         return wishes->ranks <= 1 ||
                bm_fail(err, BITMILL_ERROR_USAGE, "--tp needs a runtime, and no stock one loads %s", plan->format->name);
-    if (bm_runtime_accepts_all(runtime, plan->format, contents, plan->documents.items[0].json,
-                               wishes->ranks ? wishes->ranks : 1, err))
+    bm_target target = bm_plan_target(plan, runtime);
+    if (bm_target_accepts_all(&target, contents, err))
         return true;
     size_t used = strlen(err->message);
     if (wishes->converts && (strstr(err->message, "--scheme") || strstr(err->message, "--set")))

@@ -77,11 +77,12 @@ bool bm_plan_can_keep(const bm_plan *plan, const bm_weight *weight, bm_scheme sc
 
 bool bm_plan_would_load(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, int ranks) {
     const bm_module *module = &weight->module;
-    const bm_runtime *runtime = bm_plan_runtime(plan);
+    bm_target target = bm_plan_target(plan, bm_plan_runtime(plan));
+    target.ranks = ranks;
     int64_t stack = plan->format->naming == BM_NAMES_PER_EXPERT ? 0 : module->stack;
     bm_entry entry = {module->name, module, scheme, stack, module->rows, module->cols};
     bm_error ignored;
-    return !runtime || bm_runtime_accepts(runtime, plan->format, &entry, ranks, &ignored);
+    return !target.runtime || bm_target_accepts(&target, &entry, &ignored);
 }
 
 size_t bm_kv_scale_owner(const bm_module *module, int *which) {
@@ -190,6 +191,40 @@ static bool fail_unstorable(const bm_plan *plan, const bm_weight *weight, const 
                           choice->rank == BM_RANK_DEFAULT ? "the main scheme" : choice->reason);
 }
 
+/* What the family's file has against the wish in a runtime that is to load the output, if floats are the remedy. */
+static const bm_limit *float_limit(const bm_plan *plan, const bm_module *module, bm_scheme wish, bm_target *target) {
+    const bm_runtime *asked = plan->wishes->runtime;
+    for (size_t i = 0; (target->runtime = asked ? (i ? NULL : asked) : bm_format_runtime_at(plan->format, i)); i++) {
+        const bm_limit *limit = bm_target_limit(target, module, wish);
+        if (limit && limit->keeps_floats)
+            return limit;
+    }
+    return NULL;
+}
+
+/* What the user or a recipe for this format asked for by name stands, and the runtime's verdict then refuses it. */
+static void keep_floats(bm_plan *plan, bm_observer *observer) {
+    bm_tally kept = {0};
+    bm_name cause = {{0}};
+    bm_target target = bm_plan_target(plan, NULL);
+    for (size_t i = 0; i < plan->source->weights.count; i++) {
+        const bm_module *module = &plan->source->weights.items[i].module;
+        bm_choice *choice = &plan->choices[i];
+        bool named = choice->demanded || (choice->entry && plan->wishes->recipe_format == plan->format);
+        const bm_limit *limit = choice->dropped || named || !bm_scheme_is_packed(choice->wish)
+                                    ? NULL
+                                    : float_limit(plan, module, choice->wish, &target);
+        if (!limit)
+            continue;
+        if (!kept.count)
+            cause = bm_name_of("%s: %s", bm_runtime_release(target.runtime), limit->why);
+        bm_tally_add(&kept, module->name);
+        *choice = (bm_choice){.reason = "the runtime does not load it so", .rank = BM_RANK_FORCED};
+    }
+    if (kept.count)
+        bm_note(observer, "%s: not quantized, for %s", bm_tally_show(&kept).text, cause.text);
+}
+
 /* A group size that someone chose is never changed or passed over; a default gives way. */
 static bool keep_unstorable(bm_plan *plan, bm_observer *observer, bm_error *err) {
     bm_tally kept = {0};
@@ -220,7 +255,7 @@ static bool keep_unstorable(bm_plan *plan, bm_observer *observer, bm_error *err)
         return fail_unstorable(plan, &plan->source->weights.items[first], &plan->choices[first], err);
     }
     for (size_t i = 0; i < plan->source->weights.count; i++)
-        if (plan->choices[i].rank == BM_RANK_FORCED && !plan->choices[i].dropped)
+        if (plan->choices[i].rank == BM_RANK_FORCED && bm_scheme_is_quantized(plan->choices[i].wish))
             plan->choices[i] = (bm_choice){.reason = "the format cannot quantize it", .rank = BM_RANK_FORCED};
     if (kept.count)
         bm_warn(observer, "not quantized: %s, because %s", bm_tally_show(&kept).text, first_cause.message);
@@ -291,6 +326,7 @@ bool bm_plan_settle(bm_plan *plan, bm_observer *observer, bm_error *err) {
     if (changed.count)
         bm_warn(observer, "%s: given the scheme of the modules that %s runtimes %s", bm_tally_show(&changed).text,
                 plan->format->name, plan->format->fuses_units ? "fuse them with" : "stack them with");
+    keep_floats(plan, observer);
     bool ok = keep_unstorable(plan, observer, err);
     changed = ok ? unite(plan, units) : (bm_tally){0};
     if (changed.count)

@@ -47,6 +47,11 @@ static inline const bm_runtime *bm_plan_runtime(const bm_plan *plan) {
     return plan->wishes->runtime ? plan->wishes->runtime : bm_format_runtime(plan->format);
 }
 
+static inline bm_target bm_plan_target(const bm_plan *plan, const bm_runtime *runtime) {
+    int ranks = plan->wishes->ranks;
+    return (bm_target){runtime, plan->format, plan->source->family, plan->source->config, ranks ? ranks : 1};
+}
+
 /* Undoes the listing of items and their layout. */
 void bm_plan_forget_layout(bm_plan *plan);
 

@@ -1,6 +1,7 @@
 #include "source/source.h"
 
 #include "base/sizes.h"
+#include "format/runtime.h"
 #include "source/survey.h"
 
 #include <stdlib.h>
@@ -115,7 +116,8 @@ static bool find_weights(bm_source *source, bm_error *err) {
 static bool load(bm_source *source, const bm_names *family_files, bool tolerant, bm_observer *observer, bm_error *err) {
     source->config = source->store->config;
     source->text_config = bm_text_config(source->config);
-    if (!(source->family = bm_family_for(source->config, family_files, err)))
+    if (!(source->family = bm_family_for(source->config, family_files, err)) ||
+        !bm_family_check_targets(source->family, err))
         return false;
     if (source->family->unused_file)
         bm_warn(observer, "%s was not used: its \"model_types\" do not include this model's type",

@@ -1,0 +1,127 @@
+#include "model/targets.h"
+
+#include "base/schema.h"
+
+#include <stdlib.h>
+
+static const bm_field TARGET_FIELDS[] = {{"tested", BM_JSON_ARRAY, false},  {"format", BM_JSON_STRING, false},
+                                         {"units", BM_JSON_ARRAY, false},   {"floats", BM_JSON_ARRAY, false},
+                                         {"refuses", BM_JSON_ARRAY, false}, {0}};
+
+static const bm_field LIMIT_FIELDS[] = {{"why", BM_JSON_STRING, true},     {"match", BM_JSON_STRING, false},
+                                        {"formats", BM_JSON_ARRAY, false}, {"schemes", BM_JSON_ARRAY, false},
+                                        {"except", BM_JSON_ARRAY, false},  {0}};
+
+static bool check_limits(const bm_json *rules, bool keeps_floats, bm_error *err) {
+    const char *what = keeps_floats ? "a rule of \"floats\"" : "a rule of \"refuses\"";
+    for (size_t i = 0; i < bm_json_count(rules); i++) {
+        const bm_json *rule = bm_json_at(rules, i);
+        if (!bm_json_conforms(rule, LIMIT_FIELDS, what, err) ||
+            !bm_json_all_strings(bm_json_get(rule, "formats"), "\"formats\"", err) ||
+            !bm_json_all_strings(bm_json_get(rule, "schemes"), "\"schemes\"", err) ||
+            !bm_json_all_strings(bm_json_get(rule, "except"), "\"except\"", err))
+            return false;
+        const char *match = bm_json_get_string(rule, "match");
+        if (!match && keeps_floats)
+            return bm_fail(err, BITMILL_ERROR_INPUT, "%s has no \"match\"; add it", what);
+        bm_regex *regex = match ? bm_regex_compile(match, err) : NULL;
+        if (match && !regex)
+            return false;
+        bm_regex_free(regex);
+    }
+    return true;
+}
+
+bool bm_targets_check(const bm_json *section, bm_error *err) {
+    for (bm_json_member target = bm_json_first(section); target.key; target = bm_json_next(target))
+        if (!bm_json_conforms(target.value, TARGET_FIELDS, "it", err) ||
+            !bm_json_all_strings(bm_json_get(target.value, "tested"), "\"tested\"", err) ||
+            !check_limits(bm_json_get(target.value, "floats"), true, err) ||
+            !check_limits(bm_json_get(target.value, "refuses"), false, err))
+            return bm_fail_within(err, "the target \"%.100s\"", target.key);
+    return true;
+}
+
+static bool add_limits(bm_family_targets *targets, bm_json_member target, bool keeps_floats, bm_error *err) {
+    const bm_json *rules = bm_json_get(target.value, keeps_floats ? "floats" : "refuses");
+    for (size_t i = 0; i < bm_json_count(rules); i++) {
+        const bm_json *rule = bm_json_at(rules, i);
+        const char *match = bm_json_get_string(rule, "match");
+        bm_limit *limit = BM_PUSH(&targets->limits, err);
+        if (!limit)
+            return false;
+        *limit = (bm_limit){.runtime = target.key,
+                            .why = bm_json_get_string(rule, "why"),
+                            .formats = bm_json_get(rule, "formats"),
+                            .schemes = bm_json_get(rule, "schemes"),
+                            .except = bm_json_get(rule, "except"),
+                            .keeps_floats = keeps_floats};
+        if (match && !(limit->tensors = bm_regex_compile(match, err)))
+            return false;
+    }
+    return true;
+}
+
+bool bm_targets_add(bm_family_targets *targets, const bm_json *section, bm_error *err) {
+    for (bm_json_member target = bm_json_first(section); target.key; target = bm_json_next(target)) {
+        bm_target_section *added = BM_PUSH(&targets->sections, err);
+        if (!added)
+            return false;
+        *added = (bm_target_section){target.key, target.value};
+        if (!add_limits(targets, target, true, err) || !add_limits(targets, target, false, err))
+            return false;
+    }
+    return true;
+}
+
+void bm_targets_free(bm_family_targets *targets) {
+    for (size_t i = 0; i < targets->limits.count; i++)
+        bm_regex_free(targets->limits.items[i].tensors);
+    free(targets->limits.items);
+    free(targets->sections.items);
+}
+
+static bool any_glob_fits(const bm_json *globs, const char *word) {
+    for (size_t i = 0; i < bm_json_count(globs); i++)
+        if (bm_glob_match(bm_json_string(bm_json_at(globs, i)), word))
+            return true;
+    return false;
+}
+
+const char *bm_targets_format(const bm_family_targets *targets, const char *runtime) {
+    for (size_t i = 0; i < targets->sections.count; i++) {
+        const bm_target_section *section = &targets->sections.items[i];
+        if (bm_equal(section->runtime, runtime) && bm_json_has(section->json, "format"))
+            return bm_json_get_string(section->json, "format");
+    }
+    return NULL;
+}
+
+bool bm_targets_tested(const bm_family_targets *targets, const char *runtime, const char *model_type) {
+    for (size_t i = 0; model_type && i < targets->sections.count; i++) {
+        const bm_target_section *section = &targets->sections.items[i];
+        if (bm_equal(section->runtime, runtime) && any_glob_fits(bm_json_get(section->json, "tested"), model_type))
+            return true;
+    }
+    return false;
+}
+
+static bool covers(const bm_limit *limit, const bm_module *module, bm_scheme scheme) {
+    if (!module)
+        return !limit->tensors && !limit->schemes && !limit->except;
+    scheme.f32_scales = false;
+    bm_scheme_text name = bm_scheme_show(scheme);
+    return (!limit->schemes || any_glob_fits(limit->schemes, name.text)) && !any_glob_fits(limit->except, name.text) &&
+           (!limit->tensors || bm_regex_search(limit->tensors, bm_module_tensor(module).text));
+}
+
+const bm_limit *bm_targets_limit(const bm_family_targets *targets, const char *runtime, const char *format,
+                                 const bm_module *module, bm_scheme scheme) {
+    for (size_t i = 0; i < targets->limits.count; i++) {
+        const bm_limit *limit = &targets->limits.items[i];
+        if (bm_equal(limit->runtime, runtime) && (!limit->formats || any_glob_fits(limit->formats, format)) &&
+            covers(limit, module, scheme))
+            return limit;
+    }
+    return NULL;
+}

@@ -1,0 +1,49 @@
+/* The "targets" section of family files: what each runtime makes of the family. docs/families.md describes it. */
+#pragma once
+
+#include "base/json.h"
+#include "base/memory.h"
+#include "base/pattern.h"
+#include "model/module.h"
+#include "scheme/scheme.h"
+
+/* Packed matrices that one runtime cannot load. A part that is NULL does not narrow it. The family's data owns the
+ * strings and arrays. */
+typedef struct bm_limit {
+    const char *runtime, *why;
+    const bm_json *formats;          /* an array of names */
+    const bm_json *schemes, *except; /* arrays of globs over schemes' names */
+    bm_regex *tensors;
+    bool keeps_floats; /* a plan leaves such matrices in floats by default; otherwise the plan is refused */
+} bm_limit;
+
+/* What one file says of one runtime. */
+typedef struct bm_target_section {
+    const char *runtime;
+    const bm_json *json;
+} bm_target_section;
+
+/* Of a family and those that it builds on, in order of precedence. Zero-initialise. */
+typedef struct bm_family_targets {
+    BM_LIST(bm_limit) limits;
+    BM_LIST(bm_target_section) sections;
+} bm_family_targets;
+
+/* Checks a file's section, which may be NULL. Its units, and the names of runtimes and formats, are left to those that
+ * know them. */
+bool bm_targets_check(const bm_json *section, bm_error *err);
+
+/* Adds a checked section behind what `targets` has already. */
+bool bm_targets_add(bm_family_targets *targets, const bm_json *section, bm_error *err);
+void bm_targets_free(bm_family_targets *targets);
+
+/* The format that the runtime alone implies for this family, or NULL for the runtime's usual one. */
+const char *bm_targets_format(const bm_family_targets *targets, const char *runtime);
+
+/* Whether a test has loaded models of this type in the runtime. */
+bool bm_targets_tested(const bm_family_targets *targets, const char *runtime, const char *model_type);
+
+/* The first limit that rules out this matrix in this packed scheme, or NULL. With no module, the first that rules out
+ * every quantized model of the family in this format. */
+const bm_limit *bm_targets_limit(const bm_family_targets *targets, const char *runtime, const char *format,
+                                 const bm_module *module, bm_scheme scheme);
