@@ -76,20 +76,25 @@ void bm_audit_free(bm_audit *audit) {
     free(audit->measured);
 }
 
-bool bm_warn_of_gaps(const bm_source *source, bm_observer *observer, bm_error *err) {
+bool bm_refuse_gaps(const bm_source *source, bm_observer *observer, bm_error *err) {
     static const bm_fault_id GAPS[] = {BM_PART_MISSING, BM_NO_EXPERT};
     bm_audit audit = {.model = source};
     bool ok = bm_check_complete(&audit, err);
     for (size_t i = 0; ok && i < BM_COUNT(GAPS); i++) {
-        for (int severity = BM_ERROR; severity <= BM_WARNING; severity++) {
-            const bm_finding *finding = &audit.findings.found[GAPS[i]][severity];
-            if (finding->count)
-                bm_warn(observer, "%s %s incomplete, and so will the output be: %s: %s%s", source->store->path,
-                        severity == BM_ERROR ? "is" : "may be", bm_text_string(&finding->tensors[0]),
-                        bm_text_string(&finding->message),
-                        finding->count > 1 ? "; `bitmill check --headers` lists more" : "");
-        }
+        const bm_finding *sure = &audit.findings.found[GAPS[i]][BM_ERROR];
+        const bm_finding *likely = &audit.findings.found[GAPS[i]][BM_WARNING];
+        if (sure->count)
+            ok = bm_unsound(observer, err, BITMILL_ERROR_INPUT,
+                            "%s is incomplete: %s: %s; start from a whole copy of the model, or correct config.json%s",
+                            source->store->path, bm_text_string(&sure->tensors[0]), bm_text_string(&sure->message),
+                            sure->count > 1 ? ". `bitmill check --headers` lists more" : "");
+        if (ok && likely->count)
+            bm_warn(observer, "%s may be incomplete: %s: %s", source->store->path, bm_text_string(&likely->tensors[0]),
+                    bm_text_string(&likely->message));
     }
+    const bm_finding *draft = &audit.findings.found[BM_NO_MTP][BM_ERROR];
+    if (ok && draft->count)
+        bm_warn(observer, "%s is incomplete: %s", source->store->path, bm_text_string(&draft->message));
     bm_audit_free(&audit);
     return ok;
 }

@@ -38,8 +38,8 @@ bool bm_audit_headers(bm_audit *audit, bm_error *err);
 bool bm_audit_values(bm_audit *audit, bm_error *err);
 void bm_audit_free(bm_audit *audit);
 
-/* Warns of the layers, modules, experts and towers that a source lacks, as its output then will. */
-bool bm_warn_of_gaps(const bm_source *source, bm_observer *observer, bm_error *err);
+/* Refuses, as unsound, a source that lacks a layer, a module, an expert or a tower, as its output then would. */
+bool bm_refuse_gaps(const bm_source *source, bm_observer *observer, bm_error *err);
 
 /* Runs the header checks on a folder that bitmill has just written, and fails if its config, index and tensors
  * disagree. What it inherits from its source, and what the plan chose, are not its concern. */

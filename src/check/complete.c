@@ -3,6 +3,7 @@
 
 #include "base/sizes.h"
 #include "format/loader.h"
+#include "source/purpose.h"
 
 static bool has_role(const bm_source *source, bm_role role) {
     for (size_t i = 0; i < source->weights.count; i++)
@@ -49,18 +50,35 @@ static void check_promises(bm_audit *audit) {
         bm_severity severity = is_left_out_of_mlx(model, role)      ? BM_NOTE
                                : inherited || !model->family->known ? BM_WARNING
                                                                     : BM_ERROR;
-        bm_report(&audit->findings, BM_PART_MISSING, severity, BM_PROMISES[i].key,
+        bm_report(&audit->findings, role == BM_ROLE_MTP ? BM_NO_MTP : BM_PART_MISSING, severity, BM_PROMISES[i].key,
                   "config.json has \"%s\", but there are no %s tensors%s", BM_PROMISES[i].key, BM_ROLE_NAMES[role],
                   inherited ? ", nor are there in the source" : "");
     }
-    bool sure = model->family->known && !bm_found(&audit->findings, BM_UNDECODABLE);
-    if (!aligned && sure && !model->embedding)
+}
+
+/* A classifier's head has no role of its own, and goes by many names: score, classifier, qa_outputs, v_head. */
+static bool has_other_head(const bm_source *model) {
+    for (size_t i = 0; i < model->weights.count; i++)
+        if (model->weights.items[i].module.layer < 0 && model->weights.items[i].module.role == BM_ROLE_OTHER)
+            return true;
+    return false;
+}
+
+static void check_embedding_and_head(bm_audit *audit) {
+    const bm_source *model = audit->model;
+    if (model->store->container == BM_ALIGNED)
+        return;
+    bm_purpose purpose = bm_source_purpose(model);
+    if (!model->embedding)
         bm_report(&audit->findings, BM_PART_MISSING, BM_ERROR, "embedding", "there is no token embedding");
     const bm_json *tied = bm_json_get(model->config, "tie_word_embeddings");
     tied = tied ? tied : bm_json_get(model->text_config, "tie_word_embeddings");
-    if (!aligned && sure && !model->head && !bm_json_boolean(tied, true))
+    if (purpose == BM_PREDICTS_TOKENS && !model->head && !bm_json_boolean(tied, true))
         bm_report(&audit->findings, BM_PART_MISSING, BM_ERROR, "lm_head",
                   "\"tie_word_embeddings\" is false, but there is no head");
+    if (purpose == BM_CLASSIFIES && !model->head && !has_other_head(model))
+        bm_report(&audit->findings, BM_PART_MISSING, BM_ERROR, "score",
+                  "\"architectures\" names a classifier, but there is no head");
 }
 
 static void check_layers(bm_audit *audit) {
@@ -229,8 +247,10 @@ bool bm_check_complete(bm_audit *audit, bm_error *err) {
                           "there is no config.json");
     check_promises(audit);
     check_layers(audit);
-    if (audit->model->family->known && !bm_found(&audit->findings, BM_UNDECODABLE))
+    if (audit->model->family->known && !bm_found(&audit->findings, BM_UNDECODABLE)) {
+        check_embedding_and_head(audit);
         check_ends(audit);
+    }
     check_experts(audit);
     return (audit->original || check_odd_layers(audit, err)) && check_lost(audit, err);
 }

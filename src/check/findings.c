@@ -57,6 +57,8 @@ static const struct {
                        "give it 6 or 8 bits with --set embedding=... or --set head=..."},
     [BM_PART_MISSING] = {"T1", "the loader stops, or the loss shows only when that part is first used",
                          "check --fix --source restores it; or remove it from config.json"},
+    [BM_NO_MTP] = {"T1", "the model loads, and speculative decoding with its MTP layer does not",
+                   "check --fix --source restores it; or set the count to 0 in config.json"},
     [BM_TENSOR_LOST] = {"T1", "the loader stops, or the loss shows only when that part is first used",
                         "check --fix --source restores it"},
     [BM_TENSOR_ALTERED] = {"T1", "unless it was smoothed or tuned on purpose, the model is not what it claims",
@@ -121,8 +123,8 @@ int bm_findings_count(const bm_findings *findings, bm_severity severity) {
 
 /* A lost shard shows as many faults, none of which a repair should paper over. */
 static const char *fix_for(const bm_findings *findings, int fault) {
-    bool follows =
-        fault == BM_PART_MISSING || fault == BM_TENSOR_LOST || fault == BM_NO_EXPERT || fault == BM_INDEX_WRONG;
+    bool follows = fault == BM_PART_MISSING || fault == BM_NO_MTP || fault == BM_TENSOR_LOST || fault == BM_NO_EXPERT ||
+                   fault == BM_INDEX_WRONG;
     return follows && findings->found[BM_FILE_MISSING][BM_ERROR].count
                ? "first fetch the file that is missing or short, since this may only follow from that"
                : FAULTS[fault].fix;

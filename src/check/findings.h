@@ -37,6 +37,7 @@ typedef enum bm_fault_id {
     BM_PACKED_ROUTER,
     BM_NARROW_END,
     BM_PART_MISSING,
+    BM_NO_MTP,
     BM_TENSOR_LOST,
     BM_TENSOR_ALTERED,
     BM_BAD_GROUP,

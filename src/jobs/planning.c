@@ -244,7 +244,7 @@ bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_
 }
 
 bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err) {
-    if (!bm_warn_of_gaps(planning->source, call->machine.observer, err))
+    if (!bm_refuse_gaps(planning->source, call->machine.observer, err))
         return false;
     if (planning->wishes.allocator == BM_ALLOCATOR_MEASURED) {
         /* A plan by rule costs a moment, and finds an impossible target before the long passes. */

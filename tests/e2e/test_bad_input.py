@@ -133,8 +133,8 @@ def test_a_weight_too_large_for_its_scale(tmp_path: Path) -> None:
 def test_a_missing_expert(tmp_path: Path) -> None:
     model = make_model("qwen3_moe")
     del model.tensors["model.layers.1.mlp.experts.2.up_proj.weight"]
-    run = bitmill("quantize", model.save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "mlx", status=1)
-    warning, error = run.stderr.splitlines()
+    job = ("quantize", model.save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "mlx", "--allow-unsound")
+    warning, error = bitmill(*job, status=1).stderr.splitlines()
     assert "is incomplete" in warning
     assert all(word in error for word in ("model.layers.1.mlp.experts", "up_proj"))
     assert not looks_whole(tmp_path / "out")

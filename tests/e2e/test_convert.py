@@ -277,13 +277,14 @@ def test_a_scheme_is_found_that_loads_and_holds_the_values(tmp_path: Path, bits:
 
 
 @pytest.mark.parametrize("job", ["convert", "quantize"])
-@pytest.mark.parametrize("name", ["no expert", "no projection", "no layer", "no head", "no final norm", "no MTP"])
-def test_a_source_that_lacks_a_module_is_said_to(tmp_path: Path, name: str, job: str) -> None:
+@pytest.mark.parametrize("name", ["no expert", "no projection", "no layer", "no head", "no final norm"])
+def test_a_source_that_lacks_a_module_is_refused(tmp_path: Path, name: str, job: str) -> None:
     _, sound, faulty = FAULTS[name].make(tmp_path)
-    for source, count in ((sound, 0), (faulty, 1)):
-        warnings = bitmill_json(job, source, "-o", tmp_path / f"from-{source.name}", "--format", "dense")["warnings"]
-        said = [warning for warning in warnings if "incomplete" in warning]
-        assert len(said) == count and all(FAULTS[name].tensor in warning for warning in said)
+    assert "incomplete" not in bitmill(job, sound, "-o", tmp_path / "whole", "--format", "dense").stderr
+    command = (job, faulty, "-o", tmp_path / "out", "--format", "dense")
+    said = refusal(*command)
+    assert "is incomplete" in said and FAULTS[name].tensor in said and not (tmp_path / "out").exists()
+    assert FAULTS[name].tensor in bitmill_json(*command, "--allow-unsound")["unsound"][0]
 
 
 LARGE = "model.layers.1.mlp.down_proj"
