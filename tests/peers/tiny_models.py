@@ -212,14 +212,15 @@ def _build(case: Case, folder: Path) -> None:
     np.savez(folder / "reference.npz", ids=ids, logits=_logits(model, case.config, ids))
 
 
-def tiny_model(name: str) -> tuple[Path, Array, Array]:
+def tiny_model(name: str, case: Case | None = None) -> tuple[Path, Array, Array]:
     """The checkpoint, token ids [sequences, length], and their logits. Cached until the case or this file changes."""
-    recipe = f"{CASES[name]}{version('transformers')}{Path(__file__).read_text()}"
+    case = case or CASES[name]
+    recipe = f"{case}{version('transformers')}{Path(__file__).read_text()}"
     folder = CACHE / "families" / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
-            _build(CASES[name], Path(draft, name))
+            _build(case, Path(draft, name))
             if not folder.exists():  # another run may have been quicker
                 Path(draft, name).rename(folder)
     reference = np.load(folder / "reference.npz")
