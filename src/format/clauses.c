@@ -2,64 +2,17 @@
 
 #include "base/sizes.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 
 enum { EXPRESSION = BM_MATCH_SEARCH | BM_MATCH_START };
 
-static void add_trigrams(bm_trigrams *set, const char *text, size_t length) {
-    uint32_t window = 0;
-    for (size_t i = 0; i < length; i++) {
-        window = (window << 8 | (unsigned char)text[i]) & 0xffffff;
-        uint32_t bit = window * 0x9e3779b1U >> 24;
-        set->bits[bit / 64] |= (uint64_t)(i >= 2) << bit % 64;
-    }
-}
-
-static bool covers(const bm_trigrams *has, const bm_trigrams *needs) {
-    return !((needs->bits[0] & ~has->bits[0]) | (needs->bits[1] & ~has->bits[1]) | (needs->bits[2] & ~has->bits[2]) |
-             (needs->bits[3] & ~has->bits[3]));
-}
-
-static bm_trigrams glob_needs(const char *glob) {
-    bm_trigrams needs = {{0}};
-    for (const char *at = glob;; at++) {
-        size_t length = strcspn(at, "*?[");
-        add_trigrams(&needs, at, length);
-        at += length;
-        if (!*at || *at == '[')
-            return needs;
-    }
-}
-
-/* From the literal text before the expression's first group, set or count. Any alternative could bypass that text. */
-static bm_trigrams expression_needs(const char *expression) {
-    bm_trigrams needs = {{0}};
-    char run[256];
-    size_t length = 0;
-    for (const char *at = strchr(expression, '|') ? "" : expression;; at++) {
-        bool escaped = *at == '\\' && ispunct((unsigned char)at[1]);
-        at += escaped;
-        if (length < sizeof run && (escaped || isalnum((unsigned char)*at) || *at == '_')) {
-            run[length++] = *at;
-            continue;
-        }
-        bool optional = *at && strchr("*?{(\\", *at); /* a comment or an empty quotation may precede a count */
-        add_trigrams(&needs, run, length - (optional && length));
-        length = 0;
-        if (!*at || strchr("([{\\", *at))
-            return needs;
-    }
-}
-
 static bool add_pattern(bm_clauses *clauses, bm_clause *clause, bm_error *err) {
-    if (clause->matching & EXPRESSION && !(clause->regex = bm_regex_compile(clause->text, err)))
-        return false;
-    bm_pattern *pattern = BM_PUSH(&clauses->patterns, err);
-    if (pattern)
-        *pattern = (bm_pattern){clause->regex ? expression_needs(clause->text) : glob_needs(clause->text),
-                                (size_t)(clause - clauses->list.items)};
-    return pattern;
+    size_t id = (size_t)(clause - clauses->list.items);
+    if (clause->matching & EXPRESSION)
+        return (clause->regex = bm_regex_compile(clause->text, err)) &&
+               bm_sieve_add_regex(&clauses->patterns, clause->text, id, err);
+    return (!(clause->matching & BM_MATCH_GLOB) || bm_sieve_add_glob(&clauses->patterns, clause->text, id, err)) &&
+           (!(clause->matching & BM_MATCH_SUBSTRING) || bm_sieve_add_text(&clauses->patterns, clause->text, id, err));
 }
 
 bm_clause *bm_clauses_add(bm_clauses *clauses, const char *key, size_t marker, unsigned matching, bm_scheme scheme,
@@ -84,7 +37,7 @@ void bm_clauses_free(bm_clauses *clauses) {
     for (size_t i = 0; i < clauses->list.count; i++)
         bm_regex_free(clauses->list.items[i].regex);
     free(clauses->list.items);
-    free(clauses->patterns.items);
+    bm_sieve_free(&clauses->patterns);
     bm_map_free(&clauses->by_text);
 }
 
@@ -100,10 +53,14 @@ bm_clause *bm_clauses_named(bm_clauses *clauses, const char *name) {
     return clause;
 }
 
+static bool outranks(const bm_clauses *clauses, const bm_clause *clause, const bm_clause *best) {
+    bool by_key = clauses->alphabetical && !(clauses->habits & BM_IN_FILE_ORDER);
+    return !best || (by_key ? strcmp(clause->key, best->key) < 0 : clause < best);
+}
+
 static bm_clause *prefer(const bm_clauses *clauses, bm_clause *best, bm_clause *clause) {
     clause->matched = true;
-    bool by_key = clauses->alphabetical && !(clauses->habits & BM_IN_FILE_ORDER);
-    return !best || (by_key ? strcmp(clause->key, best->key) < 0 : clause < best) ? clause : best;
+    return outranks(clauses, clause, best) ? clause : best;
 }
 
 static bm_clause *find_segments(bm_clauses *clauses, const char *name) {
@@ -139,18 +96,26 @@ static bool pattern_matches(const bm_clause *clause, unsigned habits, const char
     return clause->matching & BM_MATCH_GLOB && bm_glob_match(clause->text, name);
 }
 
+typedef struct {
+    bm_clauses *clauses;
+    const char *name;
+    bm_clause *best;
+} contest;
+
+static void try_pattern(size_t id, void *context) {
+    contest *state = context;
+    bm_clause *clause = &state->clauses->list.items[id];
+    bool idle = clause->retired || (clause->matched && !outranks(state->clauses, clause, state->best));
+    if (!idle && pattern_matches(clause, state->clauses->habits, state->name))
+        state->best = prefer(state->clauses, state->best, clause);
+}
+
 bm_clause *bm_clauses_find(bm_clauses *clauses, const char *name) {
     if (!name || !clauses->list.count)
         return NULL;
-    bm_clause *best = clauses->has_segments ? find_segments(clauses, name) : NULL;
-    bm_trigrams has = {{0}};
-    add_trigrams(&has, name, clauses->patterns.count ? strlen(name) : 0);
-    for (size_t i = 0; i < clauses->patterns.count; i++) {
-        const bm_pattern *pattern = &clauses->patterns.items[i];
-        bm_clause *clause = &clauses->list.items[pattern->clause];
-        if (covers(&has, &pattern->needs) && !clause->retired && pattern_matches(clause, clauses->habits, name))
-            best = prefer(clauses, best, clause);
-    }
+    contest state = {clauses, name, clauses->has_segments ? find_segments(clauses, name) : NULL};
+    bm_sieve_sift(&clauses->patterns, name, try_pattern, &state);
+    bm_clause *best = state.best;
     bm_clause *named = bm_clauses_named(clauses, name);
     return !named ? best : clauses->habits & BM_IN_FILE_ORDER ? prefer(clauses, best, named) : named;
 }

@@ -4,6 +4,7 @@
 #include "base/map.h"
 #include "base/memory.h"
 #include "base/pattern.h"
+#include "base/sieve.h"
 #include "model/module.h"
 #include "scheme/scheme.h"
 
@@ -18,12 +19,6 @@ typedef enum bm_matching {
     BM_MATCH_SEARCH = 8, /* a regular expression, anywhere */
     BM_MATCH_START = 16  /* the same, at the start */
 } bm_matching;
-
-/* The three-letter runs of a text, hashed to bits. A name that lacks a bit of a pattern's literal text cannot match
- * it, which settles nearly every pair of name and pattern in four instructions. */
-typedef struct bm_trigrams {
-    uint64_t bits[4];
-} bm_trigrams;
 
 typedef struct bm_clause {
     const char *key;  /* as the manifest spells it; borrowed */
@@ -49,16 +44,11 @@ typedef enum bm_habit {
     BM_IN_FILE_ORDER = 256     /* the first clause listed wins, even over an equal name */
 } bm_habit;
 
-typedef struct bm_pattern {
-    bm_trigrams needs;
-    size_t clause;
-} bm_pattern;
-
 /* Zero-initialise. An equal name wins; after that the first clause listed, or with `alphabetical` the first in order.
  */
 typedef struct bm_clauses {
     BM_LIST(bm_clause) list;
-    BM_LIST(bm_pattern) patterns;
+    bm_sieve patterns; /* all but plain names and segments, by position in `list` */
     bm_map by_text;
     bool has_segments, alphabetical;
     unsigned habits;
