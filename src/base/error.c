@@ -1,5 +1,7 @@
 #include "base/error.h"
 
+#include "base/cap.h"
+
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -32,7 +34,8 @@ bool bm_shortage_check(bm_error *err) {
 
 void bm_error_set_memory(bm_error *err) {
     shortage = true;
-    bm_error_set(err, BITMILL_ERROR_MEMORY, "out of memory; close other programs or lower --memory");
+    if (!bm_cap_explain(err))
+        bm_error_set(err, BITMILL_ERROR_MEMORY, "out of memory; close other programs or lower --memory");
 }
 
 static void append(bm_error *err, const char *separator, const char *text) {

@@ -1,6 +1,9 @@
 /* Looking into trees and building them. */
 #include "base/json.h"
 
+#include "base/cap.h"
+#include "base/json_size.h"
+
 #include <json-c/json.h>
 #include <math.h>
 
@@ -100,35 +103,32 @@ static bm_json *made(bm_json *json) {
     return json;
 }
 
+static bool take_values(size_t values, size_t text_bytes) {
+    return bm_cap_take(values * BM_JSON_VALUE_BYTES + text_bytes);
+}
+
 bm_json *bm_json_new_object(void) {
-    return made(json_object_new_object());
+    return take_values(BM_JSON_OBJECT_VALUES, 0) ? made(json_object_new_object()) : NULL;
 }
 
 bm_json *bm_json_new_array(void) {
-    return made(json_object_new_array_ext(4));
+    return take_values(2, 0) ? made(json_object_new_array_ext(4)) : NULL;
 }
 
 bm_json *bm_json_new_string(const char *text) {
-    return text ? made(json_object_new_string(text)) : NULL;
+    return text && take_values(1, strlen(text)) ? made(json_object_new_string(text)) : NULL;
 }
 
 bm_json *bm_json_new_integer(int64_t value) {
-    return made(json_object_new_int64(value));
+    return take_values(1, 0) ? made(json_object_new_int64(value)) : NULL;
 }
 
 bm_json *bm_json_new_real(double value) {
-    return made(json_object_new_double(value));
+    return take_values(1, 0) ? made(json_object_new_double(value)) : NULL;
 }
 
 bm_json *bm_json_new_boolean(bool value) {
-    return made(json_object_new_boolean(value));
-}
-
-bm_json *bm_json_copy(const bm_json *json) {
-    bm_json *copy = NULL;
-    bm_error ignored;
-    bool ok = json && bm_json_check(json, &ignored) && json_object_deep_copy((bm_json *)json, &copy, NULL) == 0;
-    return json ? made(ok ? copy : NULL) : NULL;
+    return take_values(1, 0) ? made(json_object_new_boolean(value)) : NULL;
 }
 
 bm_json *bm_json_share(const bm_json *json) {
@@ -141,6 +141,20 @@ static bool added(int status) {
     return status == 0;
 }
 
+/* json-c doubles an object's table when it is two thirds full. */
+static bool add_member(bm_json *object, const char *key, bm_json *value) {
+    const struct lh_table *table = json_object_get_object(object);
+    size_t doubled = table->count >= table->size * LH_LOAD_FACTOR ? 2 * (size_t)table->size : 0;
+    return take_values(1, strlen(key) + doubled * sizeof(struct lh_entry)) &&
+           added(json_object_object_add(object, key, value));
+}
+
+static bool add_item(bm_json *array, bm_json *value) {
+    const struct array_list *list = json_object_get_array(array);
+    size_t moved = list->length + 1 >= list->size ? list->length : 0;
+    return bm_cap_take((moved + 1) * sizeof(void *)) && added(json_object_array_add(array, value));
+}
+
 /* A container's user data is free for our use: when set, a member was lost. */
 static bm_json *mark_incomplete(bm_json *container, bm_json *orphan) {
     if (container)
@@ -150,16 +164,16 @@ static bm_json *mark_incomplete(bm_json *container, bm_json *orphan) {
 }
 
 bm_json *bm_json_put(bm_json *object, const char *key, bm_json *value) {
-    bool ok = object && key && value && added(json_object_object_add(object, key, value));
+    bool ok = object && key && value && add_member(object, key, value);
     return ok ? value : mark_incomplete(object, value);
 }
 
 bm_json *bm_json_append(bm_json *array, bm_json *value) {
-    return array && value && added(json_object_array_add(array, value)) ? value : mark_incomplete(array, value);
+    return array && value && add_item(array, value) ? value : mark_incomplete(array, value);
 }
 
 void bm_json_put_null(bm_json *object, const char *key) {
-    if (object && (!key || !added(json_object_object_add(object, key, NULL))))
+    if (object && (!key || !add_member(object, key, NULL)))
         mark_incomplete(object, NULL);
 }
 
@@ -208,4 +222,27 @@ static bool is_complete(const bm_json *json) {
 
 bool bm_json_check(const bm_json *json, bm_error *err) {
     return (json && is_complete(json)) || bm_fail_memory(err);
+}
+
+/* Node by node, so that each is taken from the cap. */
+bm_json *bm_json_copy(const bm_json *json) {
+    bm_json_type type = bm_json_type_of(json);
+    bm_json *copy = NULL;
+    if (type != BM_JSON_OBJECT && type != BM_JSON_ARRAY) {
+        if (!json || !take_values(1, bm_json_string_length(json)))
+            return NULL;
+        return made(json_object_deep_copy((bm_json *)json, &copy, NULL) == 0 ? copy : NULL);
+    }
+    copy = type == BM_JSON_OBJECT ? bm_json_new_object() : bm_json_new_array();
+    bool ok = copy && !json_object_get_userdata((bm_json *)json);
+    for (bm_json_member m = bm_json_first(json); ok && m.key; m = bm_json_next(m))
+        ok = m.value ? bm_json_put(copy, m.key, bm_json_copy(m.value)) != NULL : add_member(copy, m.key, NULL);
+    for (size_t i = 0; ok && type == BM_JSON_ARRAY && i < bm_json_count(json); i++) {
+        const bm_json *item = bm_json_at(json, i);
+        ok = item ? bm_json_append(copy, bm_json_copy(item)) != NULL : add_item(copy, NULL);
+    }
+    if (ok)
+        return copy;
+    bm_json_free(copy);
+    return made(NULL);
 }

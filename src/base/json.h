@@ -103,6 +103,10 @@ typedef struct bm_json_style {
 
 bool bm_json_write(const bm_json *json, bm_json_style style, bm_text *out, bm_error *err);
 
+/* Turns a finished record into its one line of ASCII, which takes a fifth of the memory, for long lists that are only
+ * written. The result counts as a string, and must not be copied. Frees `record`. */
+bm_json *bm_json_seal(bm_json *record);
+
 /* Replaces the file at `path`, in a style for people to read and edit. */
 bool bm_json_save(const bm_json *json, const char *path, bm_error *err);
 

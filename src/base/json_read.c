@@ -1,4 +1,5 @@
 /* Parsing, and the checks that json-c leaves out. */
+#include "base/cap.h"
 #include "base/json_size.h"
 #include "base/memory.h"
 #include "base/quantity.h"
@@ -8,6 +9,8 @@
 #include <json-c/json.h>
 #include <json-c/printbuf.h>
 #include <stdlib.h>
+
+enum { MOST_COPIES = 4 }; /* of a config: as read, as planned, as written, and as read back */
 
 static bm_json *syntax_error(const char *text, size_t offset, const char *name, const char *cause, bm_error *err) {
     size_t line = 1, column = 1;
@@ -243,7 +246,9 @@ static bm_json *parse_value(const char *text, size_t start, size_t length, size_
                      bm_show_count(BM_JSON_MAX_VALUES).text, BM_JSON_OBJECT_VALUES);
         return NULL;
     }
-    struct json_tokener *tokener = new_tokener(extent.longest);
+    int64_t bytes = bm_json_tree_bytes(extent, length - start);
+    bm_cap_foresee(MOST_COPIES * bytes);
+    struct json_tokener *tokener = bm_cap_take((size_t)bytes) ? new_tokener(extent.longest) : NULL;
     if (!tokener) {
         bm_fail_memory(err);
         return NULL;

@@ -10,10 +10,16 @@ bm_json_extent bm_json_measure(const char *text, size_t length) {
             quoted ^= c == '"';
             start = at;
         }
+        extent.members += !quoted && c == ':';
         at += quoted && c == '\\';
         extent.longest = at - start > extent.longest ? at - start : extent.longest;
     }
     return extent;
+}
+
+int64_t bm_json_tree_bytes(bm_json_extent extent, size_t length) {
+    enum { MEMBER_BYTES = 160 }; /* its key, and its places in a hash table that is just doubling */
+    return extent.values * BM_JSON_VALUE_BYTES + extent.members * MEMBER_BYTES + (int64_t)(length + 2 * extent.longest);
 }
 
 int64_t bm_json_values(const bm_json *json) {

@@ -65,7 +65,9 @@ static void write_real(double value, bm_text *out) {
 
 static void write_scalar(const bm_json *json, bool ascii, bm_text *out) {
     bm_json_type type = bm_json_type_of(json);
-    if (type == BM_JSON_STRING) {
+    if (type == BM_JSON_STRING && json_object_get_userdata((bm_json *)json)) {
+        bm_text_append(out, bm_json_string(json)); /* a sealed record */
+    } else if (type == BM_JSON_STRING) {
         write_string(bm_json_string(json), bm_json_string_length(json), ascii, out);
     } else if (type == BM_JSON_REAL && json_object_get_userdata((bm_json *)json)) {
         bm_text_append(out, json_object_get_userdata((bm_json *)json)); /* as it was spelled when read */
@@ -151,6 +153,20 @@ bool bm_json_write(const bm_json *json, bm_json_style style, bm_text *out, bm_er
     if (style.final_newline)
         bm_text_append(out, "\n");
     return bm_text_check(out, err);
+}
+
+bm_json *bm_json_seal(bm_json *record) {
+    static const bm_json_style STYLE = {.indent = 1, .broken_levels = 1, .ascii = true, .finite = true};
+    bm_text line = {0};
+    bm_error ignored;
+    if (bm_json_check(record, &ignored))
+        write_value(record, &STYLE, STYLE.broken_levels, &line);
+    bm_json *sealed = line.failed ? NULL : bm_json_new_string(line.data);
+    if (sealed)
+        json_object_set_userdata(sealed, sealed, NULL);
+    bm_text_free(&line);
+    bm_json_free(record);
+    return sealed;
 }
 
 bool bm_json_save(const bm_json *json, const char *path, bm_error *err) {

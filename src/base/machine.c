@@ -1,6 +1,6 @@
 #include "base/machine.h"
 
-#include "base/quantity.h"
+#include "base/cap.h"
 #include "base/sizes.h"
 #include "base/system.h"
 
@@ -15,6 +15,6 @@ bool bm_machine_require(const bm_machine *machine, int64_t bytes, const char *wh
     if (bytes <= room)
         return true;
     int64_t needed = machine->memory + (bytes - room) + 2 * BM_MIB; /* the next run will not be resident to the page */
-    return bm_fail(err, BITMILL_ERROR_MEMORY, "%s needs more memory than the cap of %s; pass --memory %s or more", what,
-                   bm_show_memory(machine->memory).text, bm_show_memory(needed).text);
+    bm_cap_set_error(machine->memory, needed, what, err);
+    return false;
 }

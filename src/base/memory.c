@@ -1,5 +1,6 @@
 #include "base/memory.h"
 
+#include "base/cap.h"
 #include "base/sizes.h"
 
 #include <stdalign.h>
@@ -13,7 +14,7 @@
 #define BM_ARENA_BLOCK_BYTES (64 * 1024)
 #endif
 
-enum { CACHE_LINE = 64, BLOCK_BYTES = BM_ARENA_BLOCK_BYTES };
+enum { CACHE_LINE = 64, SMALLEST_PAGE = 4096, BLOCK_BYTES = BM_ARENA_BLOCK_BYTES };
 
 struct bm_arena_block {
     struct bm_arena_block *next;
@@ -26,13 +27,21 @@ static void *out_of_memory(bm_error *err) {
     return NULL;
 }
 
+/* Makes fresh pages resident, so that the cap's next look sees them. */
+static void *touch(void *memory, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += SMALLEST_PAGE)
+        ((volatile char *)memory)[at] = 0;
+    return memory;
+}
+
 void *bm_allocate(int64_t count, size_t item_size, bm_error *err) {
     int64_t bytes = 0;
     void *memory = NULL;
     if (count < 0 || !bm_checked_multiply(count, (int64_t)item_size, &bytes) ||
-        !bm_checked_add(bytes, CACHE_LINE, &bytes) || posix_memalign(&memory, CACHE_LINE, (size_t)bytes) != 0)
+        !bm_checked_add(bytes, CACHE_LINE, &bytes) || !bm_cap_take((size_t)bytes) ||
+        posix_memalign(&memory, CACHE_LINE, (size_t)bytes) != 0)
         return out_of_memory(err);
-    return memory;
+    return touch(memory, (size_t)bytes);
 }
 
 void *bm_allocate_zeroed(int64_t count, size_t item_size, bm_error *err) {
@@ -45,9 +54,10 @@ static struct bm_arena_block *block_with_room(bm_arena *arena, size_t bytes) {
     if (current && current->size - current->used >= bytes)
         return current;
     size_t size = bytes > BLOCK_BYTES ? bytes : BLOCK_BYTES;
-    struct bm_arena_block *block = calloc(1, sizeof *block + size);
+    struct bm_arena_block *block = bm_cap_take(sizeof *block + size) ? calloc(1, sizeof *block + size) : NULL;
     if (!block)
         return NULL;
+    touch(block->data, size);
     block->size = size;
     /* A block made for one large item goes behind the current one, which still has room for small ones. */
     struct bm_arena_block **link = current && bytes >= BLOCK_BYTES ? &current->next : &arena->blocks;
@@ -108,17 +118,24 @@ void bm_arena_free(bm_arena *arena) {
     }
 }
 
+void *bm_reallocate(void *memory, size_t used, size_t bytes) {
+    enum { LARGEST_COPIED = 32 << 20 }; /* the system moves larger blocks by their pages */
+    return bm_cap_take(used < LARGEST_COPIED ? used : LARGEST_COPIED) ? realloc(memory, bytes) : NULL;
+}
+
 bool bm_list_grow(void *items_address, size_t count, size_t *capacity, size_t item_size, bm_error *err) {
     char *items = NULL;
     memcpy(&items, items_address, sizeof items);
     if (count == *capacity) {
         size_t larger = count + count / 2 + 16;
-        items = larger <= SIZE_MAX / item_size ? realloc(items, larger * item_size) : NULL;
+        items = larger <= SIZE_MAX / item_size ? bm_reallocate(items, count * item_size, larger * item_size) : NULL;
         if (!items)
             return bm_fail_memory(err);
         memcpy(items_address, &items, sizeof items);
         *capacity = larger;
     }
+    if (!bm_cap_take(item_size))
+        return bm_fail_memory(err);
     memset(items + count * item_size, 0, item_size);
     return true;
 }

@@ -1,4 +1,5 @@
-/* Allocation. Bulk buffers come from bm_allocate; the many small things that share a lifetime, from an arena. */
+/* Allocation. Bulk buffers come from bm_allocate; the many small things that share a lifetime, from an arena.
+ * All of it counts against the job's cap: see cap.h. */
 #pragma once
 
 #include "base/error.h"
@@ -8,6 +9,9 @@
 /* `count` items, not initialised, aligned to 64 bytes, with 64 readable bytes after them. Release with free(). */
 void *bm_allocate(int64_t count, size_t item_size, bm_error *err);
 void *bm_allocate_zeroed(int64_t count, size_t item_size, bm_error *err);
+
+/* realloc, for a block of which `used` bytes are filled. The caller takes the rest from the cap as it fills them. */
+void *bm_reallocate(void *memory, size_t used, size_t bytes);
 
 /* Scratch memory that only grows. Zero-initialise, release with free(buffer.data). */
 typedef struct bm_buffer {

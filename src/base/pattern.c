@@ -1,5 +1,6 @@
 #include "base/pattern.h"
 
+#include "base/cap.h"
 #include "base/memory.h"
 
 #include <fnmatch.h>
@@ -11,6 +12,9 @@
 
 enum { MATCH_LIMIT = 200000, MOST_STARS = 4 };
 
+/* What PCRE2 takes for a pattern, its machine code included. */
+enum { PATTERN_BYTES = 4096, BYTES_PER_CHARACTER = 64 };
+
 struct bm_regex {
     pcre2_code *code;
     pcre2_match_data *match;
@@ -19,6 +23,10 @@ struct bm_regex {
 };
 
 bm_regex *bm_regex_compile(const char *pattern, bm_error *err) {
+    if (!bm_cap_take(PATTERN_BYTES + BYTES_PER_CHARACTER * strlen(pattern))) {
+        bm_fail_memory(err);
+        return NULL;
+    }
     bm_regex *regex = bm_allocate_zeroed(1, sizeof *regex, err);
     if (!regex)
         return NULL;

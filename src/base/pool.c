@@ -1,5 +1,6 @@
 #include "base/pool.h"
 
+#include "base/cap.h"
 #include "base/memory.h"
 #include "base/sizes.h"
 #include "base/thread.h"
@@ -13,6 +14,7 @@ enum { STACK_BYTES = 2 << 20 }; /* macOS would give 512 KiB */
 typedef struct {
     bm_task *task;
     void *context;
+    bm_cap *cap; /* the caller's */
     int64_t count;
     int workers;
     atomic_int_fast64_t next;
@@ -67,7 +69,9 @@ static void *serve(void *argument) {
         seen = pool->generation;
         pool->busy++;
         pthread_mutex_unlock(&pool->lock);
+        bm_cap_set_current(work->cap);
         drain(pool, work, self->number);
+        bm_cap_set_current(NULL);
         pthread_mutex_lock(&pool->lock);
         work->shortage |= bm_shortage();
         bm_shortage_set(false);
@@ -122,8 +126,13 @@ int bm_pool_size(const bm_pool *pool) {
 }
 
 bool bm_pool_run_on(bm_pool *pool, int workers, int64_t count, bm_task *task, void *context, bm_error *err) {
-    batch work = {
-        .task = task, .context = context, .count = count, .workers = workers, .failed_index = count, .err = err};
+    batch work = {.task = task,
+                  .context = context,
+                  .cap = bm_cap_current(),
+                  .count = count,
+                  .workers = workers,
+                  .failed_index = count,
+                  .err = err};
     pthread_mutex_lock(&pool->lock);
     pool->current = &work;
     pool->generation++;

@@ -1,5 +1,7 @@
 #include "base/text.h"
 
+#include "base/cap.h"
+#include "base/memory.h"
 #include "base/sizes.h"
 
 #include <stdarg.h>
@@ -9,9 +11,11 @@
 
 /* Makes room for `length` more bytes and gives their address. */
 static char *extend(bm_text *text, size_t length) {
+    enum { LONGEST_MESSAGE = 8192 }; /* a job that was refused memory must still be able to say so */
+    bool counts = text->length + length > LONGEST_MESSAGE;
     if (!text->failed && text->capacity - text->length <= length) {
         size_t capacity = text->length + length + text->length / 2 + 64;
-        char *data = length < SIZE_MAX / 4 ? realloc(text->data, capacity) : NULL;
+        char *data = length < SIZE_MAX / 4 ? bm_reallocate(text->data, counts ? text->length : 0, capacity) : NULL;
         text->failed = !data;
         if (data) {
             text->data = data;
@@ -20,6 +24,7 @@ static char *extend(bm_text *text, size_t length) {
             bm_shortage_set(true);
         }
     }
+    text->failed = text->failed || (counts && !bm_cap_take(length));
     if (text->failed)
         return NULL;
     text->length += length;

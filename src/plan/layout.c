@@ -113,7 +113,8 @@ static int compare_aligned(const void *left, const void *right) {
 }
 
 static bool adopt(bm_plan *plan, pending_list *list, int (*compare)(const void *, const void *), bm_error *err) {
-    bm_sort(list->items, list->count, sizeof *list->items, compare);
+    if (!bm_sort_under_cap(list->items, list->count, sizeof *list->items, compare, err))
+        return false;
     for (size_t i = 0; i < list->count; i++) {
         bm_tensor *tensor = BM_PUSH(&plan->tensors, err);
         if (!tensor)

@@ -95,7 +95,8 @@ static void find_ends(bm_source *source) {
 }
 
 bool bm_survey_order(bm_source *source, bm_error *err) {
-    bm_sort(source->weights.items, source->weights.count, sizeof(bm_weight), compare_weights);
+    if (!bm_sort_under_cap(source->weights.items, source->weights.count, sizeof(bm_weight), compare_weights, err))
+        return false;
     for (size_t i = source->weights.count; i-- > 0;) {
         const bm_module *module = &source->weights.items[i].module;
         const char *tensor = bm_arena_format(&source->arena, err, "%s%s", module->name, module->suffix);

@@ -1,9 +1,13 @@
 #include "store/index.h"
 
+#include "base/cap.h"
 #include "base/quantity.h"
 #include "base/sort.h"
 
 #include <stdlib.h>
+
+/* A byte of an index costs a job at most this many, through the headers, the plan, its manifest and the result. */
+enum { COST_PER_BYTE = 48 };
 
 typedef bool entry_visitor(void *context, const char *tensor, const char *file, bm_error *err);
 
@@ -48,8 +52,10 @@ static bool collect_file(void *context, const char *tensor, const char *file, bm
 
 bool bm_index_load(bm_index *index, const bm_place *place, const char *name, bm_error *err) {
     index->total_size = -1;
-    if (!bm_input_open(&index->input, place, name, err) ||
-        !bm_input_read_text(&index->input, BM_JSON_MAX_BYTES, &index->text, err) ||
+    if (!bm_input_open(&index->input, place, name, err))
+        return false;
+    bm_cap_foresee(index->input.size * COST_PER_BYTE);
+    if (!bm_input_read_text(&index->input, BM_JSON_MAX_BYTES, &index->text, err) ||
         !walk(index, collect_file, index, err))
         return false;
     bm_sort(index->files.items, index->files.count, sizeof *index->files.items, bm_compare_strings);

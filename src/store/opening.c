@@ -177,8 +177,9 @@ bool bm_opening_check_spans(const bm_opening *opening, const bm_input *file, siz
                             bm_error *err) {
     bm_store *store = opening->store;
     bool packed = store->container == BM_SAFETENSORS;
-    if (store->tensors.count > first)
-        bm_sort(store->tensors.items + first, store->tensors.count - first, sizeof(bm_tensor), compare_spans);
+    if (store->tensors.count > first && !bm_sort_under_cap(store->tensors.items + first, store->tensors.count - first,
+                                                           sizeof(bm_tensor), compare_spans, err))
+        return false;
     int64_t end = start;
     for (size_t i = first; i < store->tensors.count; i++) {
         bm_tensor *tensor = &store->tensors.items[i];
@@ -217,7 +218,8 @@ static bool report_duplicate(const bm_opening *opening, const bm_tensor *kept, c
 bool bm_opening_sort(const bm_opening *opening, bm_error *err) {
     bm_store *store = opening->store;
     bm_tensor *tensors = store->tensors.items;
-    bm_sort(tensors, store->tensors.count, sizeof *tensors, compare_names);
+    if (!bm_sort_under_cap(tensors, store->tensors.count, sizeof *tensors, compare_names, err))
+        return false;
     size_t kept = 0;
     for (size_t i = 0; i < store->tensors.count; i++) {
         if (kept && bm_equal(tensors[kept - 1].name, tensors[i].name)) {

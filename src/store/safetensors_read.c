@@ -1,6 +1,7 @@
 /* One safetensors file: eight bytes of length, that much JSON, then the tensors with no gaps. */
 #include "store/opening.h"
 
+#include "base/cap.h"
 #include "base/pool.h"
 #include "base/quantity.h"
 #include "base/sizes.h"
@@ -9,6 +10,9 @@
 #include <stdlib.h>
 
 enum { PREFIX_BYTES = 8, HEADERS_AT_ONCE = 8 };
+
+/* A byte of a header costs a job at most this many, through the source, the plan, its manifest and the result. */
+enum { COST_PER_BYTE = 40 };
 
 /* What else people find under this name, by its first bytes. */
 static const struct {
@@ -72,6 +76,7 @@ typedef struct {
     const bm_input *file;
     char *text; /* NULL if the file ends before the header does */
     int64_t length;
+    int64_t siblings; /* how many files the model has */
 } header;
 
 static bool fetch_header(void *headers, int64_t index, int worker, bm_error *err) {
@@ -87,6 +92,7 @@ static bool fetch_header(void *headers, int64_t index, int worker, bm_error *err
         return refuse_prefix(h->file, prefix, (uint64_t)h->length, err);
     if (h->length > h->file->size - PREFIX_BYTES)
         return true;
+    bm_cap_foresee(h->length * h->siblings * COST_PER_BYTE);
     h->text = bm_allocate(h->length + 1, 1, err);
     if (h->text)
         h->text[h->length] = '\0';
@@ -105,7 +111,7 @@ static bool take_header(const bm_opening *opening, const header *h, bm_error *er
 static bool read_batch(const bm_opening *opening, bm_pool *pool, const bm_input *files, int64_t count, bm_error *err) {
     header headers[HEADERS_AT_ONCE] = {0};
     for (int64_t i = 0; i < count; i++)
-        headers[i].file = &files[i];
+        headers[i] = (header){.file = &files[i], .siblings = (int64_t)opening->store->files.count};
     bool ok = bm_pool_run(pool, count, fetch_header, headers, err);
     for (int64_t i = 0; i < count; i++) {
         ok = ok && take_header(opening, &headers[i], err);
