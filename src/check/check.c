@@ -41,7 +41,8 @@ static bool list_entries(bm_audit *audit, bm_error *err) {
 static bool prepare(bm_audit *audit, bm_error *err) {
     const bm_source *model = audit->model;
     bm_error ignored;
-    audit->format = bm_format_find(model->format, &ignored);
+    const bm_format *format = bm_format_find(model->format, &ignored);
+    audit->format = format && bm_format_suits(format, model->family) ? format : NULL;
     audit->loader = audit->runtime  ? audit->runtime
                     : audit->format ? bm_format_runtime(audit->format)
                                     : bm_runtime_find("vllm", &ignored);

@@ -20,7 +20,7 @@ static bm_target target_of(const bm_audit *audit, int ranks) {
     return (bm_target){audit->loader, ruling_format(audit), audit->model->family, audit->model->config, ranks};
 }
 
-static void check_expert_name(bm_audit *audit, const bm_entry *entry) {
+static void check_expert_name(bm_audit *audit, const bm_entry *entry, const bm_stored *stored) {
     const bm_module *module = entry->module;
     const bm_family *family = audit->model->family;
     if (!module->block || !audit->format || !bm_format_runtime(audit->format))
@@ -31,6 +31,13 @@ static void check_expert_name(bm_audit *audit, const bm_entry *entry) {
                       "it is one expert, but mlx-lm stacks quantized experts on loading only for some models, and "
                       "otherwise expects %s",
                       module->mlx_paths[0]);
+        return;
+    }
+    if (audit->format->naming == BM_NAMES_INTERLEAVED) {
+        if (!entry->stack || !bm_ends_with(stored->parts[0]->name, "_blocks"))
+            bm_report(
+                &audit->findings, BM_EXPERT_NAMES, BM_ERROR, stored->parts[0]->name,
+                "runtimes read this model's MXFP4 experts only as the stacks gate_up_proj_blocks and down_proj_blocks");
         return;
     }
     const char *leaf = module->projection == BM_NO_PROJECTION ? NULL : family->expert_leaves[module->projection];
@@ -153,7 +160,7 @@ bool bm_check_structure(bm_audit *audit, bm_error *err) {
         if (!bm_scheme_is_packed(entry->scheme))
             continue;
         if (!i || bm_entry_stored(audit, i) != bm_entry_stored(audit, i - 1))
-            check_expert_name(audit, entry);
+            check_expert_name(audit, entry, bm_entry_stored(audit, i));
         check_sensitive(audit, entry);
         check_group(audit, entry);
         check_kernel(audit, entry, bm_entry_stored(audit, i));

@@ -1,5 +1,4 @@
 #include "format/writing.h"
-#include "model/family.h"
 
 #define FORMAT(id, name) &BM_FORMAT_##id,
 static const bm_format *const FORMATS[] = {BM_EACH_FORMAT(FORMAT)};
@@ -16,6 +15,13 @@ const bm_format *bm_format_find(const char *name, bm_error *err) {
         names[i] = FORMATS[i]->name;
     int index = bm_choose("format", name, names, BM_COUNT(FORMATS), err);
     return index < 0 ? NULL : FORMATS[index];
+}
+
+bool bm_format_suits(const bm_format *format, const bm_family *family) {
+    for (size_t i = 0; i < family->stacks.count; i++)
+        if (family->stacks.items[i].published && family->stacks.items[i].interleaved)
+            return true;
+    return format->naming != BM_NAMES_INTERLEAVED;
 }
 
 void bm_strip_quantization(bm_json *config) {

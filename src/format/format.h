@@ -4,7 +4,7 @@
 #include "base/json.h"
 #include "base/observer.h"
 #include "format/encoding.h"
-#include "model/module.h"
+#include "model/family.h"
 #include "store/store.h"
 
 typedef struct bm_format bm_format;
@@ -14,9 +14,10 @@ typedef struct bm_declaration bm_declaration;
 #define BM_ASIDE_FILE "unloaded.safetensors"
 
 typedef enum bm_naming {
-    BM_NAMES_PER_EXPERT, /* the source's; quantized experts as 2-D modules "<block>.<expert>.<leaf>" */
-    BM_NAMES_STACKED,    /* the source's; experts as "<block>.<leaf>", [experts, rows, cols] */
-    BM_NAMES_MLX         /* mlx-lm's, with its changes of layout */
+    BM_NAMES_PER_EXPERT,  /* the source's; quantized experts as 2-D modules "<block>.<expert>.<leaf>" */
+    BM_NAMES_STACKED,     /* the source's; experts as "<block>.<leaf>", [experts, rows, cols] */
+    BM_NAMES_INTERLEAVED, /* the source's; experts in the family's published stacks, gate and up row by row */
+    BM_NAMES_MLX          /* mlx-lm's, with its changes of layout */
 } bm_naming;
 
 /* One matrix, or stack of them, to be stored. */
@@ -84,6 +85,7 @@ struct bm_format {
     bm_naming naming;
     bool fuses_units;         /* its runtimes need a unit's members to share one scheme and one tensor scale */
     bool quantizes_ends;      /* embedding and head get the chosen scheme by default */
+    bool experts_only;        /* it quantizes routed experts, all of a model's or none, and nothing else */
     const char *metadata;     /* the "format" in a safetensors header: "pt" or "mlx" */
     const char *kv_scales[2]; /* what follows "<attention>." in the names of K and V scales; NULL if it has none */
     int kv_scale_rank;        /* 0 or 1: the shape of one */
@@ -107,6 +109,14 @@ const bm_format *bm_format_at(size_t index);
 
 /* A wrong name is a usage error that lists the choices. */
 const bm_format *bm_format_find(const char *name, bm_error *err);
+
+/* Whether the format has names for this family's tensors. */
+bool bm_format_suits(const bm_format *format, const bm_family *family);
+
+/* Whether modules of this kind are ever quantized in the format. */
+static inline bool bm_format_reaches(const bm_format *format, const bm_module *module) {
+    return module->block || !format->experts_only;
+}
 
 /* Removes every format's quantization settings from a config.json, at the top and in its text section. */
 void bm_strip_quantization(bm_json *config);

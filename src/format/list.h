@@ -9,6 +9,7 @@
     X(AWQ, "awq")                               \
     X(COMPRESSED_TENSORS, "compressed-tensors") \
     X(MODELOPT, "modelopt")                     \
+    X(MXFP4, "mxfp4")                           \
     X(INT4_MAP, "int4-map")                     \
     X(ALIGNED, "aligned")                       \
     X(DENSE, "dense")

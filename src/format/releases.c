@@ -1,5 +1,5 @@
 /* The FP8 and MXFP4 configs with which models' makers release them. bitmill reads these and writes their schemes in
- * compressed-tensors, which the same runtimes load. */
+ * compressed-tensors, which the same runtimes load, or for gpt-oss as mxfp4.c does. */
 #include "format/writing.h"
 
 static bool read_exclusions(bm_declaration *declaration, bm_error *err) {

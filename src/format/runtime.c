@@ -10,6 +10,7 @@ static const bm_ability TRANSFORMERS_ABILITIES[] = {
     {"gptq awq", "*int*", BM_IN_LINEAR},
     {"compressed-tensors", "*int* fp8*", BM_IN_LAYERS | BM_IN_ROUTER},
     {"compressed-tensors", "nvfp4* mxfp*", BM_IN_DENSE},
+    {"mxfp4", "mxfp4", BM_IN_EXPERT},
     {0},
 };
 
@@ -130,6 +131,8 @@ static bool can_cut(const bm_format *format, const bm_entry *entry, int ranks) {
     int64_t unit = cut_unit(format, entry), size = module->splits_inputs ? entry->cols : entry->rows;
     if (ranks <= 1 || module->is_replicated || module->role == BM_ROLE_EMBEDDING || bm_role_is_tower(module->role) ||
         module->role == BM_ROLE_ROUTER)
+        return true;
+    if (module->block && format == &BM_FORMAT_MXFP4) /* its loaders deal out whole groups, and pad the last share */
         return true;
     if (module->role == BM_ROLE_HEAD) /* the vocabulary is padded */
         return unit == 1;

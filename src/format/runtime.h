@@ -59,10 +59,3 @@ bool bm_target_cuts(const bm_target *target, const bm_entry *entry, bm_error *er
 /* The same for a whole output, with the rules that span modules. The error names the first module at fault, how many
  * share the fault, and the options for a plan that would load: a scheme, a --set, a --tp or a format. */
 bool bm_target_accepts_all(const bm_target *target, const bm_contents *contents, bm_error *err);
-
-/* bm_target_accepts without any family's rules. */
-static inline bool bm_runtime_accepts(const bm_runtime *runtime, const bm_format *format, const bm_entry *entry,
-                                      int ranks, bm_error *err) {
-    static const bm_family NONE;
-    return bm_target_accepts(&(bm_target){runtime, format, &NONE, NULL, ranks}, entry, err);
-}

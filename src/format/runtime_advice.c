@@ -52,7 +52,11 @@ static void advise(trial t, const bm_entry *fault, bm_text *advice) {
     bm_error ignored;
     bm_scheme none = {0};
     bool is_main = !fault || bm_scheme_equal(fault->scheme, t.contents->base);
-    if (is_main && bm_scheme_is_packed(t.contents->base))
+    const char *name = bm_targets_format(&t.target.family->targets, t.target.runtime->name);
+    const bm_format *own = name ? bm_format_find(name, &ignored) : NULL;
+    if (own && own != t.target.format && (!fault || fault->module->block))
+        bm_text_format(advice, " --format %s --scheme %s", own->name, own->default_scheme);
+    else if (is_main && bm_scheme_is_packed(t.contents->base))
         advise_scheme(t, t.contents->base, advice);
     if (!advice->length && fault && bm_scheme_is_packed(fault->scheme)) {
         bm_entry other = *fault;

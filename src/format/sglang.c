@@ -10,6 +10,7 @@ static const bm_ability ABILITIES[] = {
     {"compressed-tensors", "fp8-block", BM_IN_LINEAR | BM_IN_EXPERT},
     {"compressed-tensors", BM_MARLIN("uint8") "int8-channel:dynamic mxfp8:dynamic fp8:a16 fp8-channel:*", BM_IN_DENSE},
     {"modelopt", "nvfp4 nvfp4-a4 fp8 mxfp8* fp8-block*", BM_IN_LAYERS},
+    {"mxfp4", "mxfp4", BM_IN_EXPERT},
     {0},
 };
 

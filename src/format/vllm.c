@@ -14,6 +14,7 @@ static const bm_ability ABILITIES[] = {
     {"modelopt", "nvfp4 nvfp4-a4 fp8 mxfp8*", BM_IN_LAYERS},
     {"modelopt", "fp8-block*", BM_IN_LINEAR}, /* for experts, it wants the scales under another name */
     {"modelopt", "fp8-channel*", BM_IN_DENSE},
+    {"mxfp4", "mxfp4", BM_IN_EXPERT},
     {0},
 };
 

@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "base/sort.h"
 #include "check/check.h"
+#include "jobs/family_format.h"
 #include "jobs/measuring.h"
 #include "plan/knapsack.h"
 
@@ -68,6 +69,7 @@ static bool check_scheme(const bm_wishes *wishes, bm_scheme scheme, bm_error *er
                               .role = BM_ROLE_MLP,
                               .is_matrix = true,
                               .is_linear = true,
+                              .block = wishes->format->experts_only ? "experts" : NULL,
                               .projection = BM_NO_PROJECTION,
                               .expert = -1};
     int64_t side = 1024 * bm_max(1, scheme.group) * bm_max(1, scheme.block_rows);
@@ -224,7 +226,8 @@ bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err)
     return (!options->recipe || read_recipe(wishes, options, err)) && choose_format(wishes, options, err) &&
            choose_base(wishes, options, err) && (base_from_recipe || check_scheme(wishes, wishes->base, err)) &&
            choose_allocator(wishes, options, err) && add_rules(wishes, options, err) &&
-           take_settings(wishes, options, err) && (planning->source = bm_call_open(call, call->models[0], err));
+           take_settings(wishes, options, err) && (planning->source = bm_call_open(call, call->models[0], err)) &&
+           bm_follow_family_format(wishes, options, planning->source, err);
 }
 
 bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_error *err) {
@@ -240,7 +243,8 @@ bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_
         return fail_without_format(" or --runtime", err);
     *wishes = (bm_wishes){.converts = true, .allows_loss = given->allow_loss, .group_given = true};
     return choose_format(wishes, &options, err) && add_rules(wishes, &options, err) &&
-           take_settings(wishes, &options, err) && (planning->source = bm_call_open(call, call->models[0], err));
+           take_settings(wishes, &options, err) && (planning->source = bm_call_open(call, call->models[0], err)) &&
+           bm_follow_family_format(wishes, &options, planning->source, err);
 }
 
 bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err) {

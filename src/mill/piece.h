@@ -79,7 +79,7 @@ bool bm_item_needs_measure(const bm_item *item);
 
 /* Whether its measure is one stored number, which comes with any row. */
 static inline bool bm_item_has_measure(const bm_item *item) {
-    return item->action == BM_REPACK && item->slabs->stored->encoding.grid.tensor_scale != BM_NO_TENSOR_SCALE;
+    return item->action == BM_REPACK && bm_matrix_origin(item->slabs)->encoding.grid.tensor_scale != BM_NO_TENSOR_SCALE;
 }
 
 /* Raises `measure` to the piece's: its largest magnitude, or where codes pass through, its tensor scale as a factor. */

@@ -7,10 +7,11 @@
 
 enum { BAND_ROWS = 128, BAND_WEIGHTS = 1024 * 1024, WINDOW_BYTES = 1024 * 1024 };
 
-/* One slab of an item that is rounded anew. */
+/* One matrix that is rounded anew: a slab of an item, or every `turns`th row of one from its row `turn`. */
 typedef struct slot {
     const bm_item *item;
-    int64_t slab, rows_recalled;
+    bm_matrix matrix;
+    int64_t slab, turn, turns, rows_recalled;
     struct slot *next; /* of those over the same stored module */
 } slot;
 
@@ -18,10 +19,14 @@ struct bm_placed {
     const bm_plan *plan;
     const bm_machine *machine;
     bm_output *output;
-    slot **by_stored, **by_item; /* the latter gives an array, one for each slab, or NULL */
+    slot **by_stored, **by_item; /* the latter gives an array, [slab][turn], or NULL */
     float *peaks;                /* by leader; negative until known */
     bm_arena arena;
 };
+
+static int64_t turns_of(const bm_item *item) {
+    return item->interleaved ? 2 : 1;
+}
 
 static bool index_slabs(bm_placed *placed, bm_error *err) {
     const bm_plan *plan = placed->plan;
@@ -30,12 +35,13 @@ static bool index_slabs(bm_placed *placed, bm_error *err) {
         placed->peaks[i] = -1;
         if (item->action != BM_ROUND)
             continue;
-        slot *slots = placed->by_item[i] =
-            bm_arena_allocate(&placed->arena, (size_t)item->slab_count, sizeof *slots, err);
-        for (int64_t slab = 0; slots && slab < item->slab_count; slab++) {
-            slot **first = &placed->by_stored[bm_matrix_origin(&item->slabs[slab]) - plan->source->stored.items];
-            slots[slab] = (slot){item, slab, 0, *first};
-            *first = &slots[slab];
+        int64_t turns = turns_of(item), count = item->slab_count * turns;
+        slot *slots = placed->by_item[i] = bm_arena_allocate(&placed->arena, (size_t)count, sizeof *slots, err);
+        for (int64_t at = 0; slots && at < count; at++) {
+            bm_matrix matrix = bm_matrix_rows(item->slabs[at / turns], at % turns, item->slabs->rows / turns, turns);
+            slot **first = &placed->by_stored[bm_matrix_origin(&matrix) - plan->source->stored.items];
+            slots[at] = (slot){item, matrix, at / turns, at % turns, turns, 0, *first};
+            *first = &slots[at];
         }
         if (!slots)
             return false;
@@ -67,7 +73,7 @@ void bm_placed_free(bm_placed *placed) {
 static slot *find(const bm_placed *placed, const bm_weight *weight, int32_t expert, const slot *after) {
     bm_matrix matrix = bm_weight_matrix(weight, weight->module.stack && expert > 0 ? expert : 0);
     slot *one = after ? after->next : placed->by_stored[bm_matrix_origin(&matrix) - placed->plan->source->stored.items];
-    while (one && !bm_matrix_equal(&one->item->slabs[one->slab], &matrix))
+    while (one && !bm_matrix_equal(&one->matrix, &matrix))
         one = one->next;
     return one;
 }
@@ -106,12 +112,14 @@ static int64_t band_rows(int64_t cols) {
     return bm_round_up(bm_max(1, BAND_WEIGHTS / cols), BAND_ROWS);
 }
 
-/* Rows of a slot in their stored form, laid out in `buffer`. A ":decoded" item's are BF16 values. */
+/* Rows of a slot in their stored form, with those between them, laid out in `buffer`. A ":decoded" item's are BF16
+ * values. */
 static bool lay_out(const slot *one, int64_t first, int64_t count, bm_buffer *buffer, bm_packed *packed,
                     bm_error *err) {
     const bm_item *item = one->item;
-    *packed = (bm_packed){
-        &item->encoding, bm_item_rows(item), item->slabs->cols, one->slab * item->slabs->rows + first, count, {0}};
+    *packed = (bm_packed){&item->encoding,    bm_item_rows(item),
+                          item->slabs->cols,  one->slab * item->slabs->rows + first * one->turns,
+                          count * one->turns, {0}};
     bool decoded = item->encoding.grid.scheme.decoded;
     if (!bm_buffer_reserve(buffer,
                            decoded ? count * packed->cols * (int64_t)(sizeof(float) + sizeof(uint16_t))
@@ -125,6 +133,11 @@ static bool lay_out(const slot *one, int64_t first, int64_t count, bm_buffer *bu
     return true;
 }
 
+/* How many of the tile's rows lie together in the slot. */
+static int64_t run_rows(const slot *one, const bm_tile *tile) {
+    return one->turns > 1 ? 1 : tile->rows;
+}
+
 static bool put_band(const bm_placed *placed, const slot *one, int64_t first, bm_tile *band, bm_buffer *buffer,
                      bm_error *err) {
     const bm_kernels *kernels = placed->machine->kernels;
@@ -133,7 +146,12 @@ static bool put_band(const bm_placed *placed, const slot *one, int64_t first, bm
         return false;
     band->input_scale = 1; /* the mill writes the real one, once the whole pass has been seen */
     if (!one->item->encoding.grid.scheme.decoded) {
-        bm_pack(kernels, band, packed.first_row, &packed);
+        if (one->turns > 1 && !bm_output_read_packed(placed->output, one->item, &packed, err))
+            return false;
+        for (int64_t row = 0; row < band->rows; row += run_rows(one, band)) {
+            bm_tile run = bm_tile_rows(band, row, run_rows(one, band));
+            bm_pack(kernels, &run, packed.first_row + row * one->turns + one->turn, &packed);
+        }
         return bm_output_write_packed(placed->output, one->item, &packed, err);
     }
     bm_tile_decode(kernels, band, buffer->data);
@@ -174,10 +192,14 @@ static bool recall_band(const bm_placed *placed, const slot *one, int64_t first,
         !bm_buffer_reserve(&buffers[1], bm_tile_bytes(grid, count, packed.cols), err))
         return false;
     bm_tile tile = bm_tile_at(buffers[1].data, grid, count, packed.cols);
-    if (!bm_unpack(kernels, &packed, packed.first_row, &tile))
-        return bm_fail(err, BITMILL_ERROR_INPUT,
-                       "%s was damaged in the unfinished output; remove the folder and start again", one->item->name);
-    bm_tile_decode(kernels, &tile, values);
+    for (int64_t row = 0; row < count; row += run_rows(one, &tile)) {
+        bm_tile run = bm_tile_rows(&tile, row, run_rows(one, &tile));
+        if (!bm_unpack(kernels, &packed, packed.first_row + row * one->turns + one->turn, &run))
+            return bm_fail(err, BITMILL_ERROR_INPUT,
+                           "%s was damaged in the unfinished output; remove the folder and start again",
+                           one->item->name);
+        bm_tile_decode(kernels, &run, values + row * run.cols);
+    }
     return true;
 }
 
@@ -199,5 +221,8 @@ bool bm_placed_recall(bm_placed *placed, const bm_weight *weight, int32_t expert
 
 bool bm_placed_has(const bm_placed *placed, const bm_item *item, int64_t slab) {
     const slot *slots = placed->by_item[item - placed->plan->items.items];
-    return slots && slots[slab].rows_recalled >= item->slabs->rows;
+    for (int64_t at = slab * turns_of(item); slots && at < (slab + 1) * turns_of(item); at++)
+        if (slots[at].rows_recalled < slots[at].matrix.rows)
+            return false;
+    return slots != NULL;
 }

@@ -78,13 +78,13 @@ static bool spare_tile(bm_worker *worker, const bm_grid *grid, int64_t rows, int
 
 static bool source_tile(bm_worker *worker, const bm_piece *piece, int64_t rows, bm_tile *tile, bm_error *err) {
     const bm_matrix *slab = &piece->item->slabs[piece->slab];
-    return spare_tile(worker, &slab->stored->encoding.grid, rows, slab->cols, tile, err);
+    return spare_tile(worker, &bm_matrix_origin(slab)->encoding.grid, rows, slab->cols, tile, err);
 }
 
 static bool read_codes(bm_worker *worker, const bm_piece *piece, int64_t first, bm_tile *tile, bm_error *err) {
     const bm_matrix *slab = &piece->item->slabs[piece->slab];
     return bm_read_codes(worker->reader, slab, first, tile, err) &&
-           check_passable(worker, piece->item, slab->stored, tile, err) &&
+           check_passable(worker, piece->item, bm_matrix_origin(slab), tile, err) &&
            (is_finite(worker, tile) || /* reading the values names the place */
             bm_read_values(worker->reader, slab, first, tile->rows, worker->buffers[BM_VALUES_BUFFER].data, NULL, err));
 }
@@ -118,7 +118,7 @@ static bm_fidelity compare(const bm_worker *worker, const bm_tile *source, const
 
 static bool accept_loss(const bm_worker *worker, const bm_piece *piece, const char *cause, bm_error *err) {
     const bm_plan *plan = worker->plan;
-    const bm_tensor *tensor = piece->item->slabs[piece->slab].stored->parts[0];
+    const bm_tensor *tensor = bm_matrix_origin(&piece->item->slabs[piece->slab])->parts[0];
     bm_note_loss(worker, piece->item, BM_REQUANTIZED);
     return !plan->wishes->converts || plan->wishes->allows_loss ||
            bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
@@ -207,10 +207,10 @@ bool bm_repack_prove(bm_worker *worker, const bm_piece *piece, const bm_tile *ti
 /* 0 if the piece cannot go in bands, or one would be larger than the tiles for which there is room. */
 static int64_t band_cols(const bm_piece *piece) {
     const bm_matrix *slab = &piece->item->slabs[piece->slab];
-    const bm_encoding *from = &slab->stored->encoding;
+    const bm_encoding *from = &bm_matrix_origin(slab)->encoding;
     int64_t alignment = bm_band_alignment(&piece->item->encoding) ? bm_band_alignment(from) : 0;
     int64_t cols = alignment ? bm_round_up(BAND_COLS, alignment) : 0;
-    bool whole = slab->rows == bm_stored_rows(slab->stored) && piece->item->slab_count == 1;
+    bool whole = slab->rows == bm_stored_rows(bm_matrix_origin(slab)) && piece->item->slab_count == 1;
     bool aligned = alignment && slab->cols % alignment == 0 && piece->first % bm_read_alignment(from) == 0;
     return whole && aligned && 2 * cols * BAND_ROWS <= bm_min(piece->cuts.pack, slab->rows) * slab->cols ? cols : 0;
 }
@@ -219,7 +219,7 @@ static bool repack_band(bm_worker *worker, const bm_piece *piece, int64_t row, b
                         bool *done, bm_error *err) {
     const bm_matrix *slab = &piece->item->slabs[piece->slab];
     bm_tile source;
-    if (!spare_tile(worker, &slab->stored->encoding.grid, band->rows, band->cols, &source, err))
+    if (!spare_tile(worker, &bm_matrix_origin(slab)->encoding.grid, band->rows, band->cols, &source, err))
         return false;
     source.first_col = band->first_col;
     source.codes = band->codes;

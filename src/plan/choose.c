@@ -14,7 +14,8 @@ static bool takes_base(const bm_plan *plan, const bm_weight *weight) {
         return false;
     if (plan->base.kind == BM_PLAIN)
         return !bm_plan_is_precise(plan, weight);
-    return bm_role_is_body(role) || (end && plan->format->quantizes_ends);
+    return bm_format_reaches(plan->format, &weight->module) &&
+           (bm_role_is_body(role) || (end && plan->format->quantizes_ends));
 }
 
 static void choose_by_role(bm_plan *plan, const bm_weight *weight, bm_choice *choice) {
@@ -48,7 +49,7 @@ static bm_scheme carry_over(const bm_plan *plan, const bm_module *module, bm_sch
         return scheme;
     bool foreign = wishes->recipe_format != plan->format;
     bool unusual = !module->is_linear || module->role == BM_ROLE_ROUTER;
-    if ((foreign || !named) && unusual && !plan->format->quantizes_ends)
+    if (((foreign || !named) && unusual && !plan->format->quantizes_ends) || !bm_format_reaches(plan->format, module))
         to = (bm_scheme){0}; /* its runtimes build these as floats */
     else if (bm_scheme_equal(scheme, wishes->recipe_base))
         to = plan->base;

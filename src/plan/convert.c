@@ -10,7 +10,8 @@ static const char AS_IN_SOURCE[] = "the source's scheme";
 
 /* Runtimes of the other formats build these as floats. */
 static bool must_be_float(const bm_plan *plan, const bm_module *module) {
-    return !plan->format->quantizes_ends && (!module->is_linear || module->role == BM_ROLE_ROUTER);
+    return !bm_format_reaches(plan->format, module) ||
+           (!plan->format->quantizes_ends && (!module->is_linear || module->role == BM_ROLE_ROUTER));
 }
 
 typedef struct search {
@@ -24,14 +25,14 @@ static bool stores(const search *s, bm_scheme *scheme) {
     const bm_activations choices[] = {scheme->activations, BM_ACTIVATIONS_FLOAT, BM_ACTIVATIONS_DYNAMIC};
     const bm_module *module = &s->weight->module;
     bm_plan *plan = s->plan;
-    int ranks = (int)bm_max(plan->wishes->ranks, 1);
+    bm_target target = bm_plan_target(plan, s->runtime);
     bm_error ignored;
     for (size_t i = 0; i < BM_COUNT(choices); i++) {
         scheme->activations = choices[i];
         plan->base = s->as_base ? *scheme : plan->base;
         bm_entry entry = {module->name, module, *scheme, 0, module->rows, module->cols};
         if (bm_plan_can_keep(plan, s->weight, *scheme, &ignored))
-            return !s->runtime || bm_runtime_accepts(s->runtime, plan->format, &entry, ranks, &ignored);
+            return !s->runtime || bm_target_accepts(&target, &entry, &ignored);
     }
     return false;
 }
@@ -77,13 +78,14 @@ static bool find_holder(bm_plan *plan, const bm_weight *weight, bool as_base, bm
 }
 
 /* A weight of the scheme that holds the most parameters, by a majority vote; NULL if none is quantized. */
-static const bm_weight *typical_weight(const bm_source *source) {
+static const bm_weight *typical_weight(const bm_plan *plan) {
+    const bm_source *source = plan->source;
     const bm_weight *typical = NULL;
     int64_t lead = 0;
     for (const bm_weight *weight = source->weights.items; weight < source->weights.items + source->weights.count;
          weight++) {
         if (!bm_scheme_is_quantized(bm_weight_scheme(weight)) || !weight->module.is_matrix ||
-            !bm_role_is_body(weight->module.role))
+            !bm_role_is_body(weight->module.role) || !bm_format_reaches(plan->format, &weight->module))
             continue;
         bool agrees = typical && bm_scheme_equal(bm_weight_scheme(typical), bm_weight_scheme(weight));
         lead += (agrees ? 1 : -1) * bm_module_parameters(&weight->module);
@@ -157,12 +159,13 @@ static bool reconcile_units(bm_plan *plan, bm_error *err) {
 
 bool bm_plan_choose_conversion(bm_plan *plan, bm_error *err) {
     const bm_source *source = plan->source;
-    const bm_weight *typical = typical_weight(source);
+    const bm_weight *typical = typical_weight(plan);
     bool dense = bm_scheme_named(plan->format->default_scheme).kind == BM_PLAIN;
     if (!typical && !dense && !plan->format->quantizes_ends)
         return bm_fail(err, BITMILL_ERROR_INPUT,
-                       "%s is not quantized, so there is nothing to convert to %s; use `bitmill quantize`",
-                       source->store->path, plan->format->name);
+                       "%s%s not quantized, so there is nothing to convert to %s; use `bitmill quantize`",
+                       source->store->path, plan->format->experts_only ? ": its experts are" : " is",
+                       plan->format->name);
     bm_scheme base = bm_scheme_plain(plan->dtype);
     if (typical && !dense && !find_holder(plan, typical, true, &base))
         base = plan->format->adapt(bm_weight_scheme(typical), bm_weight_scheme(typical));
@@ -177,8 +180,8 @@ bm_name bm_plan_exact_formats(const bm_plan *plan, const bm_weight *weight) {
     bm_plan other = *plan;
     for (size_t i = 0; (other.format = bm_format_at(i)); i++) {
         bm_scheme scheme;
-        if (other.format != plan->format && find_holder(&other, weight, true, &scheme) &&
-            bm_scheme_holds(scheme, bm_weight_scheme(weight)) == BM_HOLDS)
+        if (other.format != plan->format && bm_format_suits(other.format, plan->source->family) &&
+            find_holder(&other, weight, true, &scheme) && bm_scheme_holds(scheme, bm_weight_scheme(weight)) == BM_HOLDS)
             names = bm_name_of("%s%s, ", names.text, other.format->name);
     }
     return bm_name_of("%s%sdense with --dtype f32", names.text, *names.text ? "or " : "");

@@ -105,7 +105,11 @@ static bool add_as_stored(const block *all, bm_error *err) {
         if (weight->stack_rule && weight->stack_rule->fused && weight->module.projection == BM_UP)
             continue;
         bm_matrix slab = bm_matrix_column(weight->stored);
-        bm_draft draft = {bm_module_tensor(&weight->module), weight, &slab, 1, weight->rank, {0}, 0};
+        bm_draft draft = {.tensor = bm_module_tensor(&weight->module),
+                          .weight = weight,
+                          .slabs = &slab,
+                          .slab_count = 1,
+                          .rank = weight->rank};
         memcpy(draft.shape, weight->shape, sizeof draft.shape);
         if (!bm_plan_add_item(all->plan, &draft, err))
             return false;
@@ -148,16 +152,20 @@ static bool add_by_rule(const block *all, const bm_stack_rule *rule, bm_error *e
     if (!gather(all, lead, all->slabs, err) || (rule->fused && !(pairs && gather(all, up, ups, err))) ||
         !name_published(rule, lead->module.block, &tensor, err))
         return false;
+    bool packed = bm_scheme_is_packed(bm_plan_choice(all->plan, lead)->scheme);
     for (int64_t expert = 0; expert < all->experts; expert++) {
         if (rule->fused) {
             pairs[2 * expert] = all->slabs[expert];
             pairs[2 * expert + 1] = ups[expert];
             all->slabs[expert] = bm_matrix_join(&pairs[2 * expert], 2, rule->interleaved);
+            if (packed) /* one view is read once, and two joined ones twice */
+                bm_matrix_reunite(&pairs[2 * expert], &all->slabs[expert]);
         }
-        if (rule->transposed)
+        if (rule->transposed && !packed)
             all->slabs[expert] = bm_matrix_transpose(all->slabs[expert]);
     }
     bm_draft draft = bm_draft_of(tensor, lead, all->slabs, all->experts, true);
+    draft.interleaved = packed && rule->fused;
     return bm_plan_add_item(all->plan, &draft, err);
 }
 
@@ -180,8 +188,8 @@ static bool add_as_published(const block *all, bm_error *err) {
     return true;
 }
 
-/* Runtimes take quantized experts only one by one, and float ones only as the model was published. */
-static bool add_for_per_expert_format(const block *all, bm_error *err) {
+/* Runtimes take float experts only as the model was published, and quantized ones as the format's naming says. */
+static bool add_as_loaders_expect(const block *all, bm_error *err) {
     const bm_source *source = all->plan->source;
     bool whole = true, untouched = !source->from_mlx && source->store->container == BM_SAFETENSORS, publishable = true;
     for (const bm_weight *weight = all->first; weight < all->end; weight++) {
@@ -191,6 +199,11 @@ static bool add_for_per_expert_format(const block *all, bm_error *err) {
     }
     if (whole && untouched && all->end[-1].module.stack)
         return add_as_stored(all, err);
+    if (all->plan->format->naming == BM_NAMES_INTERLEAVED)
+        return publishable ? add_as_published(all, err)
+                           : bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                                     "%s has tensors for which the family has no stack, and so %s no name",
+                                     all->first->module.block, all->plan->format->name);
     return whole && !untouched && publishable ? add_as_published(all, err) : add_one_by_one(all, err);
 }
 
@@ -201,7 +214,7 @@ bool bm_plan_add_experts(bm_plan *plan, const bm_weight *first, const bm_weight 
     if (!(all.slabs = bm_allocate(2 * all.experts, sizeof *all.slabs, err)))
         return false;
     bool stacks = plan->format->naming == BM_NAMES_STACKED || bm_plan_as_mlx(plan, first);
-    bool ok = stacks ? add_stacked(&all, err) : add_for_per_expert_format(&all, err);
+    bool ok = stacks ? add_stacked(&all, err) : add_as_loaders_expect(&all, err);
     free(all.slabs);
     return ok;
 }

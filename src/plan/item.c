@@ -52,14 +52,14 @@ static bool encode(bm_plan *plan, const bm_draft *draft, bm_item *item, bm_error
         item->action = passes ? BM_COPY : BM_CAST;
         return true;
     }
-    bool recasts = passes && bm_scheme_recasts(scheme, item->slabs->stored->encoding.grid.scheme);
+    bool recasts = passes && bm_scheme_recasts(scheme, bm_matrix_origin(item->slabs)->encoding.grid.scheme);
     bm_request request = {&draft->weight->module,
                           item->slabs->rows,
                           item->slabs->cols,
                           scheme,
                           plan->base,
                           plan->dtype,
-                          passes && !recasts ? &item->slabs->stored->encoding : NULL};
+                          passes && !recasts ? &bm_matrix_origin(item->slabs)->encoding : NULL};
     passes = passes && plan->format->encode(&request, &item->encoding, err) &&
              (!recasts || item->encoding.grid.tensor_scale);
     item->action = passes ? BM_REPACK : BM_ROUND;
@@ -80,6 +80,7 @@ bool bm_plan_add_item(bm_plan *plan, const bm_draft *draft, bm_error *err) {
                       .slabs = memcpy(slabs, draft->slabs, (size_t)draft->slab_count * sizeof *slabs),
                       .slab_count = draft->slab_count,
                       .expert = draft->expert,
+                      .interleaved = draft->interleaved,
                       .rank = draft->rank,
                       .leader = (int32_t)plan->items.count - 1,
                       .aside = plan->format->naming == BM_NAMES_MLX && !bm_plan_as_mlx(plan, draft->weight)};

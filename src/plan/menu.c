@@ -168,7 +168,7 @@ static void finish_unit(bm_unit *unit) {
 static const char *kin_of(const bm_plan *plan, const bm_module *module) {
     const bm_runtime *runtime = bm_plan_runtime(plan);
     bool joined = runtime && bm_runtime_joins_experts(runtime) && plan->format == bm_runtime_format(runtime);
-    return joined && module->block ? "experts" : module->stacked;
+    return (joined || plan->format->experts_only) && module->block ? "experts" : module->stacked;
 }
 
 /* Gives the weight, which is the first of what the format binds together, the unit of its kin or a new one. */

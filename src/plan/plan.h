@@ -30,8 +30,9 @@ typedef struct bm_item {
     const bm_weight *weight; /* what it is made of; the first, if of several */
     const bm_matrix *slabs;  /* [slab_count], of one shape: stored one after another as a tall matrix */
     int64_t slab_count;
-    int32_t expert; /* whose the first slab is, if the weight is routed; the others follow */
-    int32_t rank;   /* the shape of a plain tensor, or [stack,] rows, cols */
+    int32_t expert;   /* whose the first slab is, if the weight is routed; the others follow */
+    bool interleaved; /* it is quantized, and each slab has the rows of an expert's gate and up in turn */
+    int32_t rank;     /* the shape of a plain tensor, or [stack,] rows, cols */
     int64_t shape[BM_MAX_RANK];
     bm_encoding encoding;
     bm_action action;

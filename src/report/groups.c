@@ -60,8 +60,9 @@ static bool gather(bm_groups *groups, const bm_source *source, const bm_choice *
 }
 
 /* Their gate and up may share an item, which names only the first. */
-static bool is_plain_experts(const bm_group *group) {
-    return group->module->block && group->scheme.kind == BM_PLAIN && !group->dropped;
+static bool may_share_item(const bm_plan *plan, const bm_group *group) {
+    return group->module->block && !group->dropped &&
+           (group->scheme.kind == BM_PLAIN || plan->format->naming == BM_NAMES_INTERLEAVED);
 }
 
 bool bm_groups_of_plan(bm_groups *groups, const bm_plan *plan, bm_error *err) {
@@ -72,8 +73,8 @@ bool bm_groups_of_plan(bm_groups *groups, const bm_plan *plan, bm_error *err) {
         group->bytes += bm_item_is_cache_scale(item) ? 0 : bm_item_bytes(plan, item);
     }
     for (bm_group *group = groups->list.items; group < bm_groups_end(groups); group++)
-        if (is_plain_experts(group))
-            group->bytes = group->parameters * bm_dtype_bits(group->scheme.dtype) / 8;
+        if (may_share_item(plan, group))
+            group->bytes = (int64_t)((double)group->parameters * bm_scheme_width(group->scheme) / 8);
     return true;
 }
 

@@ -223,18 +223,19 @@ static void copy_rows(const bm_tile *from, int64_t from_row, bm_tile *to, int64_
 }
 
 bool bm_decode_codes(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t step, bm_tile *tile,
-                     bm_error *err) {
-    int64_t alignment = bm_read_alignment(&stored->encoding);
-    bool aligned = step == 1 && first % alignment == 0 && tile->rows % alignment == 0;
+                     int64_t spread, bm_error *err) {
+    int64_t alignment = bm_read_alignment(&stored->encoding), count = bm_ceil_div(tile->rows, spread);
+    bool consecutive = step == 1 && spread == 1;
+    bool aligned = consecutive && first % alignment == 0 && tile->rows % alignment == 0;
     if (tile->cols < stored->cols || (aligned && tile->rows <= chunk_rows(stored)))
         return unpack_into(decoder, stored, first, tile, err);
-    for (int64_t done = 0; done < tile->rows;) {
+    for (int64_t done = 0; done < count;) {
         bm_tile some;
-        if (!unpack_from(decoder, stored, first + done * step, (tile->rows - done - 1) * step + 1, &some, err))
+        if (!unpack_from(decoder, stored, first + done * step, (count - done - 1) * step + 1, &some, err))
             return false;
-        int64_t run = step == 1 ? some.rows : 1;
+        int64_t run = consecutive ? some.rows : 1;
         for (int64_t row = 0; row < some.rows; row += run * step, done += run)
-            copy_rows(&some, row, tile, done, run);
+            copy_rows(&some, row, tile, done * spread, run);
         tile->tensor_scale = some.tensor_scale;
         tile->input_scale = some.input_scale;
         tile->group_of = some.group_of;

@@ -31,9 +31,9 @@ bool bm_decode_elements(bm_decoder *decoder, const bm_stored *stored, int64_t fi
 bool bm_decode_rows(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t count, float *values,
                     float *peak, bm_error *err);
 
-/* Fills a tile on the stored grid with rows first, first + step, … */
+/* Fills rows 0, spread, 2 * spread, … of a tile on the stored grid with rows first, first + step, … */
 bool bm_decode_codes(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t step, bm_tile *tile,
-                     bm_error *err);
+                     int64_t spread, bm_error *err);
 
 /* Reads ahead from an aligned row, and says how many rows from there are at hand. Bands may be taken of those. */
 bool bm_decoder_load(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t *count, bm_error *err);

@@ -61,6 +61,19 @@ bm_matrix bm_matrix_join(const bm_matrix *pieces, int count, bool interleaved) {
     return matrix;
 }
 
+bool bm_matrix_reunite(const bm_matrix halves[2], bm_matrix *whole) {
+    bm_matrix both = halves[0];
+    both.rows *= 2;
+    *(both.transposed ? &both.col_step : &both.row_step) /= 2;
+    for (int half = 0; half < 2; half++) {
+        bm_matrix rows = bm_matrix_rows(both, half, halves[0].rows, 2);
+        if (!bm_matrix_equal(&rows, &halves[half]))
+            return false;
+    }
+    *whole = both;
+    return true;
+}
+
 bool bm_matrix_equal(const bm_matrix *a, const bm_matrix *b) {
     return a->stored == b->stored && a->pieces == b->pieces && a->interleaved == b->interleaved && a->rows == b->rows &&
            a->cols == b->cols && a->width == b->width && a->transposed == b->transposed &&

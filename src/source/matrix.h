@@ -38,6 +38,9 @@ bm_matrix bm_matrix_transpose(bm_matrix matrix);
  * as they are for as long as any reader that has read it. */
 bm_matrix bm_matrix_join(const bm_matrix *pieces, int count, bool interleaved);
 
+/* The view of which two are the even and the odd rows. False, leaving `whole` as it is, if there is none. */
+bool bm_matrix_reunite(const bm_matrix halves[2], bm_matrix *whole);
+
 /* Whether its rows are rows of one stored module, so that codes can be read as well as values. */
 static inline bool bm_matrix_is_direct(const bm_matrix *matrix) {
     return matrix->stored && !matrix->transposed && matrix->addend == 0;

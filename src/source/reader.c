@@ -222,8 +222,19 @@ bool bm_read_values(bm_reader *reader, const bm_matrix *matrix, int64_t first, i
 }
 
 bool bm_read_codes(bm_reader *reader, const bm_matrix *matrix, int64_t first, bm_tile *tile, bm_error *err) {
-    return bm_decode_codes(&reader->decoder, matrix->stored, matrix->first_row + first * matrix->row_step,
-                           matrix->row_step, tile, err);
+    if (matrix->stored)
+        return bm_decode_codes(&reader->decoder, matrix->stored, matrix->first_row + first * matrix->row_step,
+                               matrix->row_step, tile, 1, err);
+    int64_t turns = matrix->piece_count;
+    for (int64_t row = 0; row < bm_min(turns, tile->rows); row++) {
+        const bm_matrix *piece = &matrix->pieces[(first + row) % turns];
+        bm_tile rest = bm_tile_rows(tile, row, tile->rows - row);
+        if (!bm_decode_codes(&reader->decoder, piece->stored,
+                             piece->first_row + (first + row) / turns * piece->row_step, piece->row_step, &rest, turns,
+                             err))
+            return false;
+    }
+    return true;
 }
 
 bool bm_read_ahead_rows(bm_reader *reader, const bm_matrix *matrix, int64_t first, int64_t *count, bm_error *err) {

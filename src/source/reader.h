@@ -22,7 +22,8 @@ int64_t bm_reader_window_rows(const bm_matrix *matrix, int64_t window_bytes);
 bool bm_read_values(bm_reader *reader, const bm_matrix *matrix, int64_t first, int64_t count, float *values,
                     float *peak, bm_error *err);
 
-/* Fills a tile, which is on the stored grid, with the rows from `first` of a direct, quantized matrix. */
+/* Fills a tile, which is on the stored grid, with the rows from `first` of a direct, quantized matrix, or of
+ * such matrices of one scheme that are interleaved whole. */
 bool bm_read_codes(bm_reader *reader, const bm_matrix *matrix, int64_t first, bm_tile *tile, bm_error *err);
 
 /* Reads ahead in a matrix that is all of a quantized module, and says how many rows from `first` are at hand. Until

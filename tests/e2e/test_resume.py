@@ -18,11 +18,12 @@ from support.models import make_model
 
 JOURNAL = "bitmill.unfinished"
 NEVER = 10**9
-# Between them: stacked and split experts, strided and plain layouts, shared tensor scales, and both containers.
+# Between them: every layout of experts, strided and plain layouts, shared tensor scales, and both containers.
 JOBS = {
     "mlx": ("granitemoe", "format=mlx shard-size=500kB"),
     "awq": ("llama4", "format=awq"),
     "modelopt": ("mixtral", "format=modelopt shard-size=1MB"),
+    "mxfp4": ("gpt_oss", "format=mxfp4"),
     "aligned": ("qwen3_moe", "format=aligned"),
 }
 

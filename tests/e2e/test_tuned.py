@@ -136,9 +136,10 @@ def kill_after_a_layer(source: Path, output: Path, *settings: object, piped: byt
 
 
 @pytest.mark.unsanitized
-def test_a_killed_run_goes_on_from_its_last_layer(tmp_path: Path) -> None:
-    source, output = lively_model("mixtral").save(tmp_path / "source"), tmp_path / "out"
-    settings: list[Any] = ["--format", "mlx", *text_options(tmp_path, 64), "--threads", 1]
+@pytest.mark.parametrize(("family", "layout"), [("mixtral", "mlx"), ("gpt_oss", "mxfp4")])
+def test_a_killed_run_goes_on_from_its_last_layer(family: str, layout: str, tmp_path: Path) -> None:
+    source, output = lively_model(family).save(tmp_path / "source"), tmp_path / "out"
+    settings: list[Any] = ["--format", layout, *text_options(tmp_path, 64), "--threads", 1]
     kill_after_a_layer(source, output, *settings)
     assert bitmill_json("quantize", source, "-o", output, *settings)["resumed"]
     assert contents(output) == contents(quantize(source, tmp_path / "whole", *settings))
