@@ -122,7 +122,7 @@ def test_eval_sees_the_same_model_as_in_single_experts(source: Path, tmp_path: P
     scores = bitmill_json(
         "eval", source, stacked, singles, "--text", tmp_path / "text.jsonl", "--window", 32, "--windows", 2
     )["models"]
-    assert scores[-1]["kl"] == scores[-2]["kl"] > 0
+    assert scores[0]["perplexity"] != scores[1]["perplexity"] == scores[2]["perplexity"]
 
 
 @pytest.mark.parametrize("runtime", ["vllm", "sglang"])
