@@ -140,7 +140,9 @@ static bool fill_block(writer *w, int32_t *ids, int64_t known, int64_t *cached, 
 static bool extend(writer *w, int32_t *ids, bm_tokens *tokens, int64_t end, const bm_tokens *stops, bm_error *err) {
     bm_observer *observer = w->space.machine->observer;
     int64_t size = w->network->block, cached = 0, filled = (int64_t)tokens->count;
-    int32_t mask = size ? bm_mask_token(w->network, observer) : 0;
+    int32_t mask = 0;
+    if (size && !bm_mask_token(w->network, &mask, err))
+        return false;
     bm_progress_start(observer, "writing", "tokens", end - filled);
     for (int64_t at = filled; at < end; at++) {
         if (at == filled && size) {
@@ -229,23 +231,36 @@ static bool write_samples(writer *w, const bm_tokenizer *tokenizer, int32_t *ids
     return true;
 }
 
-bool bm_sample_windows(const bm_network *network, const bm_machine *machine, const bm_tokenizer *tokenizer,
-                       int64_t count, int64_t length, bm_windows *windows, bm_error *err) {
+static writer sample_writer(const bm_network *network, int64_t count, int64_t length) {
+    int64_t sample = bm_ceil_div(length, bm_ceil_div(length, SAMPLE_TOKENS));
+    return (writer){network, bm_ceil_div(count * length, sample), 1, 1, .cache.capacity = sample};
+}
+
+bool bm_check_sampling(const bm_network *network, const bm_machine *machine, int64_t count, int64_t length,
+                       int64_t afterwards, bm_error *err) {
     const char *path = network->source->store->path;
     if (network->block)
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                        "%s: a diffusion model is too slow at writing its own calibration text; pass --text FILE", path);
-    int64_t sample = bm_ceil_div(length, bm_ceil_div(length, SAMPLE_TOKENS));
-    writer w = {network, bm_ceil_div(count * length, sample), 1, 1, .cache.capacity = sample};
+    writer w = sample_writer(network, count, length);
     int64_t weights = network->floats * (int64_t)sizeof(float);
-    int64_t needed = bm_workspace_bytes(machine, reserve_of(&w, machine) + weights + activation_bytes(&w));
+    int64_t needed =
+        bm_max(bm_workspace_bytes(machine, reserve_of(&w, machine) + weights + activation_bytes(&w)), afterwards);
     if (needed > bm_machine_room(machine))
         return bm_fail(err, BITMILL_ERROR_MEMORY,
                        "%s: to write its own calibration text at a useful speed it must be whole in memory, which "
                        "takes about %s; pass --text FILE with about %s tokens of varied text, or raise --memory",
                        path, bm_show_memory(needed + machine->memory - bm_machine_room(machine) + 16 * BM_MIB).text,
                        bm_show_count(count * length).text);
-    *windows = (bm_windows){bm_allocate(w.sequences * (sample + 1), sizeof(int32_t), err), count, length};
+    return true;
+}
+
+bool bm_sample_windows(const bm_network *network, const bm_machine *machine, const bm_tokenizer *tokenizer,
+                       int64_t count, int64_t length, bm_windows *windows, bm_error *err) {
+    if (!bm_check_sampling(network, machine, count, length, 0, err))
+        return false;
+    writer w = sample_writer(network, count, length);
+    *windows = (bm_windows){bm_allocate(w.sequences * (w.cache.capacity + 1), sizeof(int32_t), err), count, length};
     bool ok = windows->ids && open_writer(&w, machine, err) && write_samples(&w, tokenizer, windows->ids, err);
     close_writer(&w);
     if (!ok) {

@@ -10,7 +10,12 @@
 bool bm_continue(const bm_network *network, const bm_machine *machine, bm_tokens *tokens, int64_t most,
                  const bm_tokens *stops, bm_error *err);
 
+/* Fails, asking for --text, unless the model can write `count` windows at a useful speed: all weights must fit in
+ * memory, and a diffusion model cannot. The memory that it advises also covers later work of `afterwards` bytes. */
+bool bm_check_sampling(const bm_network *network, const bm_machine *machine, int64_t count, int64_t length,
+                       int64_t afterwards, bm_error *err);
+
 /* Has the model write calibration text: windows made of short samples at temperature 1, each from one random token that
- * `tokenizer` (which may be NULL) does not call special. Fails, asking for --text, unless all weights fit in memory. */
+ * `tokenizer` (which may be NULL) does not call special. Fails where bm_check_sampling does. */
 bool bm_sample_windows(const bm_network *network, const bm_machine *machine, const bm_tokenizer *tokenizer,
                        int64_t count, int64_t length, bm_windows *windows, bm_error *err);

@@ -8,15 +8,14 @@
 enum { LLADA2_MASK = 156895 }; /* its code has this constant, and its config.json does not */
 enum { MASKED_ONE_IN = 4 };
 
-int32_t bm_mask_token(const bm_network *network, bm_observer *observer) {
+bool bm_mask_token(const bm_network *network, int32_t *token, bm_error *err) {
     int64_t mask = bm_json_get_integer(network->source->text_config, "mask_token_id", LLADA2_MASK);
-    if (mask >= 0 && mask < network->vocabulary)
-        return (int32_t)mask;
-    bm_warn(observer,
-            "%s: the mask, token %lld, is not in its vocabulary, so the last token stands in; set mask_token_id "
-            "in config.json",
-            network->source->store->path, (long long)mask);
-    return (int32_t)network->vocabulary - 1;
+    if (mask < 0 || mask >= network->vocabulary)
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s: the mask, token %lld, is not among its %lld tokens; set mask_token_id in config.json",
+                       network->source->store->path, (long long)mask, (long long)network->vocabulary);
+    *token = (int32_t)mask;
+    return true;
 }
 
 static void ask(bm_questions *q, int64_t position, int32_t target) {
@@ -36,20 +35,21 @@ static void ask_behind_masks(bm_questions *q, int32_t mask) {
         }
 }
 
-bool bm_questions_make(bm_questions *questions, const bm_network *network, const bm_windows *windows,
-                       bm_observer *observer, bm_error *err) {
+bool bm_questions_make(bm_questions *questions, const bm_network *network, const bm_windows *windows, bm_error *err) {
+    int32_t mask = 0;
     int64_t tokens = windows->count * windows->length;
     *questions = (bm_questions){.windows = windows->count, .length = windows->length};
     if (tokens > INT32_MAX)
         return bm_fail(err, BITMILL_ERROR_USAGE, "more than 2^31 tokens cannot be run at once; lower --windows");
     if (!bm_pass_check_length(network, windows->length, err) ||
+        (network->block && !bm_mask_token(network, &mask, err)) ||
         !(questions->ids = bm_allocate(3 * tokens, sizeof(int32_t), err)))
         return false;
     memcpy(questions->ids, windows->ids, (size_t)tokens * sizeof(int32_t));
     questions->positions = questions->ids + tokens;
     questions->targets = questions->positions + tokens;
     if (network->block)
-        ask_behind_masks(questions, bm_mask_token(network, observer));
+        ask_behind_masks(questions, mask);
     for (int64_t i = 0; !network->block && i < tokens; i++)
         if ((i + 1) % windows->length)
             ask(questions, i, windows->ids[i + 1]);

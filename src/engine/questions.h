@@ -13,9 +13,8 @@ typedef struct bm_questions {
 } bm_questions;
 
 /* A diffusion model has a quarter of its tokens masked, the same ones in every run. */
-bool bm_questions_make(bm_questions *questions, const bm_network *network, const bm_windows *windows,
-                       bm_observer *observer, bm_error *err);
+bool bm_questions_make(bm_questions *questions, const bm_network *network, const bm_windows *windows, bm_error *err);
 void bm_questions_free(bm_questions *questions);
 
-/* A diffusion model's mask. */
-int32_t bm_mask_token(const bm_network *network, bm_observer *observer);
+/* A diffusion model's mask. Fails if it is not in the vocabulary. */
+bool bm_mask_token(const bm_network *network, int32_t *token, bm_error *err);

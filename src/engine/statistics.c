@@ -198,7 +198,7 @@ static bool admit_all(bm_statistics *statistics, bm_error *err) {
         ok = admit(statistics, bm_statistic_of_module(module, "mean_square").text, rows, module->cols,
                    is_routed(module) ? module : NULL, err) &&
              admit(statistics, bm_statistic_of_module(module, "peak").text, 1, rows, NULL, err);
-        any |= bm_statistics_cover(statistics, module);
+        any |= bm_statistics_cover(statistics, module) || bm_statistics_input_peak(statistics, module) > 0;
     }
     for (int32_t layer = 0; ok && layer < source->layer_count; layer++)
         ok = admit(statistics, bm_statistic_of_layer(layer, "key_peak").text, 1, 1, NULL, err) &&

@@ -1,5 +1,6 @@
 #include "report/convert.h"
 #include "jobs/planning.h"
+#include "jobs/scales.h"
 #include "jobs/writing.h"
 #include "mill/folder.h"
 #include "report/plan.h"
@@ -69,7 +70,9 @@ static bool run(bm_call *call, bm_error *err) {
     bool ok = bm_planning_open_conversion(&planning, call, err) &&
               bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
               bm_planning_plan(&planning, call, err) && refuse_loss(planning.plan, err) &&
-              bm_report_plan(planning.plan, call->result, err) && write_out(planning.plan, call, err);
+              bm_scales_foresee(call, planning.plan, &(bool){0}, err) &&
+              bm_scales_settle(call, planning.plan, NULL, err) && bm_report_plan(planning.plan, call->result, err) &&
+              write_out(planning.plan, call, err);
     size_t tensors = ok ? planning.plan->tensors.count : 0;
     bm_planning_free(&planning);
     return ok && bm_writing_check(call, tensors, err);

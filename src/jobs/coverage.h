@@ -1,10 +1,11 @@
-/* Whether a statistics file holds what a plan will ask of it. Another program's may leave any tensor out. */
+/* Whether statistics hold what a plan will ask of them. Another program's file may leave any tensor out. */
 #pragma once
 
 #include "engine/statistics.h"
 #include "jobs/job.h"
 #include "plan/plan.h"
 
-/* Fails if a scale has no peak to come from, and warns of matrices that `weighted` has no mean squares for. With no
- * --stats it does nothing. */
+/* Settles the static scales, as bm_scales_settle does, and warns of matrices that `weighted` finds no mean squares for
+ * in
+ * --stats. */
 bool bm_check_coverage(const bm_call *call, const bm_plan *plan, const bm_statistics *statistics, bm_error *err);

@@ -33,7 +33,7 @@ static bool read_questions(contest *c, const bm_call *call, bm_error *err) {
         return false;
     bm_windows windows = {0};
     bool ok = bm_corpus_first(&corpus, count, bm_window_length(call), &windows, err) &&
-              bm_questions_make(&c->questions, network, &windows, call->machine.observer, err);
+              bm_questions_make(&c->questions, network, &windows, err);
     free(windows.ids);
     bm_corpus_free(&corpus);
     return ok;

@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { WINDOW = 512, WINDOWS = 64, EXPERT_TOKENS = 1024, SAMPLING_SLOWDOWN = 2 };
+enum { WINDOW = 512, WINDOWS = 64, SCALE_WINDOWS = 16, EXPERT_TOKENS = 1024, SAMPLING_SLOWDOWN = 2 };
 
 bool bm_runnable_open(bm_runnable *model, const bm_call *call, const char *path, bm_error *err) {
     *model = (bm_runnable){bm_call_open(call, path, err), NULL};
@@ -109,14 +109,30 @@ int64_t bm_calibration_count(const bm_call *call, const bm_network *network) {
                                   : bm_max(WINDOWS, bm_ceil_div(tokens, bm_window_length(call)));
 }
 
+static int64_t gathering_bytes(const bm_network *network, const bm_machine *machine, int64_t count, int64_t length) {
+    int64_t pass = bm_pass_bytes(network, machine, &(bm_pass){.sequences = count, .length = length});
+    return bm_workspace_bytes(machine, pass + bm_gatherer_bytes(network, count * length));
+}
+
+/* The windows that a model writes where only static scales need them. */
+static int64_t scale_windows(const bm_call *call) {
+    return call->options->windows ? call->options->windows : SCALE_WINDOWS;
+}
+
+bool bm_check_own_peaks(const bm_call *call, const bm_network *network, bm_error *err) {
+    bm_machine machine = call->machine;
+    machine.memory = bm_call_forward_memory(call);
+    int64_t count = scale_windows(call), length = bm_window_length(call);
+    return bm_check_sampling(network, &machine, count, length,
+                             gathering_bytes(network, &machine, count, length) + bm_timing_bytes(&machine), err);
+}
+
 static bool cut_text(const bm_call *call, const bm_network *network, int64_t count, int64_t held_count,
                      bm_windows *windows, bm_windows *held, bm_error *err) {
     bm_corpus corpus;
     int64_t length = bm_window_length(call);
-    int64_t reserve = bm_pass_bytes(network, &call->machine, &(bm_pass){.sequences = count, .length = length}) +
-                      bm_gatherer_bytes(network, count * length);
-    if (!bm_call_corpus(call, network, bm_workspace_bytes(&call->machine, reserve), "calibrating this model", &corpus,
-                        err))
+    if (!bm_call_corpus(call, network, gathering_bytes(network, &call->machine, count, length),
+                        "calibrating this model", &corpus, err))
         return false;
     int64_t capacity = bm_corpus_capacity(&corpus, length);
     if (!call->options->windows) /* what the experts ask for beyond the usual number is only a wish */
@@ -150,8 +166,8 @@ bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_ques
     int64_t count = bm_calibration_count(call, network), held_count = held ? bm_min(BM_HELD_WINDOWS, count) : 0;
     bm_windows windows = {0}, spare = {0};
     bool ok = (call->options->text ? cut_text : sample_text)(call, network, count, held_count, &windows, &spare, err) &&
-              bm_questions_make(questions, network, &windows, call->machine.observer, err) &&
-              (!held || !spare.count || bm_questions_make(held, network, &spare, NULL, err));
+              bm_questions_make(questions, network, &windows, err) &&
+              (!held || !spare.count || bm_questions_make(held, network, &spare, err));
     free(windows.ids);
     free(spare.ids);
     return ok;
@@ -224,19 +240,28 @@ typedef struct {
     const bm_machine *machine;
     bm_network *network;
     bm_questions text;
+    bool peaks_only;
 } calibration;
 
 static bool calibrate(void *context, const char *path, bm_expert_use *use, bm_error *err) {
     const calibration *c = context;
-    return bm_calibrate(c->network, c->machine, &c->text, path, use, err);
+    bool ok = bm_calibrate(c->network, c->machine, &c->text, path, use, err);
+    if (c->peaks_only) /* a layer's experts share their peaks, so an idle one lacks nothing */
+        *use = (bm_expert_use){0};
+    return ok;
 }
 
-bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, bm_digest *pass, bm_error *err) {
+bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, bool peaks_only, bm_digest *pass,
+                                  bm_error *err) {
     if (call->options->stats)
         return bm_statistics_open(call->options->stats, source, call->machine.observer, err);
-    calibration c = {&call->machine, .network = bm_network_build(source, err)};
+    bm_options options = *call->options;
+    bm_call gathering = *call;
+    options.windows = peaks_only && !options.text ? scale_windows(call) : options.windows;
+    gathering.options = &options;
+    calibration c = {&call->machine, .network = bm_network_build(source, err), .peaks_only = peaks_only};
     bm_statistics *statistics = NULL;
-    if (c.network && bm_text_to_gather_on(call, c.network, &c.text, err) &&
+    if (c.network && bm_text_to_gather_on(&gathering, c.network, &c.text, err) &&
         bm_digest_calibration(c.network, &c.text, pass, err))
         statistics = bm_passing_statistics(call, source, calibrate, &c, err);
     bm_questions_free(&c.text);

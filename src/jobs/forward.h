@@ -42,6 +42,10 @@ int64_t bm_window_length(const bm_call *call);
 /* --windows; by default 64, or more where the average expert would see few tokens. */
 int64_t bm_calibration_count(const bm_call *call, const bm_network *network);
 
+/* Fails, saying why, unless the model can write text for static scales and be run on it, under the cap of a job with a
+ * forward pass. It reads no weight. */
+bool bm_check_own_peaks(const bm_call *call, const bm_network *network, bm_error *err);
+
 /* Windows spread over --text, or without it the model's own samples. Unless `held` is NULL it gets a few more that
  * share no token with them, or none if the text has none to spare. The caller frees both, whatever happens. */
 bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_questions *questions, bm_questions *held,
@@ -62,5 +66,7 @@ typedef bool bm_gathering(void *context, const char *path, bm_expert_use *use, b
 bm_statistics *bm_passing_statistics(const bm_call *call, const bm_source *source, bm_gathering *gather, void *context,
                                      bm_error *err);
 
-/* The statistics of --stats; or else passing ones, of the calibration text, whose digest then goes to `pass`. */
-bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, bm_digest *pass, bm_error *err);
+/* The statistics of --stats; or else passing ones, of the calibration text, whose digest then goes to `pass`. With
+ * `peaks_only`, they will serve static scales and no rounding. */
+bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, bool peaks_only, bm_digest *pass,
+                                  bm_error *err);

@@ -94,6 +94,17 @@ static bool has_forward_pass(const bm_call *call) {
            (call->command->needs_output && calibrates);
 }
 
+int64_t bm_call_forward_memory(const bm_call *call) {
+    return call->options->memory ? call->options->memory : bm_available_memory() / 2;
+}
+
+bool bm_call_take_up_forward_pass(bm_call *call, bm_store *source, bm_error *err) {
+    if (has_forward_pass(call))
+        return true;
+    call->machine.memory = bm_max(call->machine.memory, bm_call_forward_memory(call));
+    return bm_store_download(source, call->machine.memory, err);
+}
+
 static bool set_up_machine(bm_call *call, bm_kernels *kernels, bm_error *err) {
     const bm_options *options = call->options;
     bm_machine *machine = &call->machine;
@@ -102,9 +113,8 @@ static bool set_up_machine(bm_call *call, bm_kernels *kernels, bm_error *err) {
                        "this CPU has no %s; leave --cpu out to use the best that it has", options->cpu);
     int64_t available = bm_available_memory(), resident = bm_resident_memory();
     machine->kernels = kernels;
-    machine->memory = options->memory          ? options->memory
-                      : has_forward_pass(call) ? available / 2
-                                               : bm_min(STREAMING_MEMORY, available);
+    machine->memory =
+        options->memory || has_forward_pass(call) ? bm_call_forward_memory(call) : bm_min(STREAMING_MEMORY, available);
     machine->memory_borrowed = resident > OWN_BASELINE ? resident : 0;
     machine->pool = bm_pool_new(options->threads ? (int)options->threads : bm_usable_cores(), err);
     return machine->pool != NULL;

@@ -29,6 +29,13 @@ typedef struct bm_command {
 bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const char *const *models, size_t model_count,
                           const char *output);
 
+/* The cap of a job with a forward pass: --memory, or half of what is available. */
+int64_t bm_call_forward_memory(const bm_call *call);
+
+/* For a job whose plan turns out to need a forward pass that its options did not foretell: gives it that cap, and
+ * downloads a hub's model. */
+bool bm_call_take_up_forward_pass(bm_call *call, bm_store *source, bm_error *err);
+
 /* Opens a model with the call's --family files. */
 bm_source *bm_call_open(const bm_call *call, const char *model, bm_error *err);
 

@@ -3,6 +3,7 @@
 #include "jobs/coverage.h"
 #include "jobs/planning.h"
 #include "jobs/reporting.h"
+#include "jobs/scales.h"
 #include "jobs/tuned.h"
 #include "mill/folder.h"
 #include "report/plan.h"
@@ -28,19 +29,9 @@ static void announce(const bm_plan *plan, const bm_machine *machine) {
             bm_show_seconds(seconds < 1 ? 1 : seconds).text, bm_store_is_remote(store) ? "network" : "disk");
 }
 
-/* Statistics are gathered only if the rounding or a scale needs them. */
-static bool needs_statistics(const bm_plan *plan) {
-    bool needs = plan->wishes->method == BM_WEIGHTED;
-    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
-        needs |= bm_item_is_cache_scale(item) || (item->encoding.grid.scheme.activations == BM_ACTIVATIONS_STATIC &&
-                                                  !bm_item_inherits_input_scale(item));
-    return needs && plan->wishes->calibrated;
-}
-
 /* Whoever gives one of these expects better than plain rounding, and must not believe that they got it. */
-static void warn_of_unused_options(const bm_plan *plan, const bm_call *call) {
+static void warn_of_unused_options(const bm_plan *plan, const bm_call *call, bool statistics) {
     const bm_options *options = call->options;
-    bool statistics = needs_statistics(plan);
     bool pass = (statistics && !options->stats) || plan->wishes->allocator == BM_ALLOCATOR_MEASURED;
     const struct {
         const char *name;
@@ -62,13 +53,16 @@ static bool report(const bm_writing *writing, const bm_call *call, bm_error *err
     return !writing->complete || bm_reporting_plan(call, &making, true, err);
 }
 
-static bool write_out(const bm_plan *plan, const bm_call *call, bm_error *err) {
+/* Statistics are read or gathered only if the rounding or a scale needs them. */
+static bool write_out(const bm_plan *plan, const bm_call *call, bool for_scales, bm_error *err) {
+    bool for_rounding = plan->wishes->method == BM_WEIGHTED;
     bm_writing writing = {0};
     bm_statistics *statistics = NULL;
     announce(plan, &call->machine);
     if (plan->wishes->method != BM_TUNED)
-        warn_of_unused_options(plan, call);
-    bool ok = (!needs_statistics(plan) || (statistics = bm_call_statistics(call, plan->source, &writing.pass, err))) &&
+        warn_of_unused_options(plan, call, for_rounding || for_scales);
+    bool ok = (!(for_rounding || for_scales) ||
+               (statistics = bm_call_statistics(call, plan->source, !for_rounding, &writing.pass, err))) &&
               bm_check_coverage(call, plan, statistics, err) && bm_writing_begin(&writing, call, plan, err);
     writing.milling.statistics = statistics;
     ok = ok && bm_writing_complete(&writing, call, err);
@@ -85,23 +79,34 @@ static bool has_anything_to_tune(const bm_plan *plan) {
     return false;
 }
 
+/* The peaks of --stats are checked before the long work, and those that tuning gathers after it. */
 static bool write_tuned(const bm_plan *plan, const bm_call *call, bm_error *err) {
-    if (!has_anything_to_tune(plan)) {
-        bm_note(call->machine.observer, "nothing here is rounded anew to integers or FP4, so there is nothing to tune");
-        return write_out(plan, call, err);
-    }
+    bool given = call->options->stats != NULL;
     bm_writing writing = {0};
     bm_tuned tuned = {0};
-    bool ok = bm_tuned_prepare(&tuned, call, plan, err) && bm_check_coverage(call, plan, tuned.statistics, err) &&
-              bm_digest_calibration(tuned.network, &tuned.text, &writing.pass, err) &&
-              bm_writing_begin(&writing, call, plan, err) && bm_tuned_write(&tuned, call, &writing, err) &&
-              bm_writing_complete(&writing, call, err);
+    bool ok =
+        bm_tuned_prepare(&tuned, call, plan, err) && (!given || bm_check_coverage(call, plan, tuned.statistics, err)) &&
+        bm_digest_calibration(tuned.network, &tuned.text, &writing.pass, err) &&
+        bm_writing_begin(&writing, call, plan, err) && bm_tuned_write(&tuned, call, &writing, err) &&
+        (given || bm_check_coverage(call, plan, tuned.statistics, err)) && bm_writing_complete(&writing, call, err);
     bm_writing_end(&writing, ok ? NULL : err);
     if (ok)
         bm_tuned_score(&tuned, call);
     ok = ok && bm_writing_revise_card(&writing, call, err) && report(&writing, call, err);
     bm_tuned_free(&tuned);
     return ok;
+}
+
+static bool write_plan(const bm_plan *plan, bm_call *call, bm_error *err) {
+    bool for_scales = false;
+    if (!bm_scales_foresee(call, plan, &for_scales, err) ||
+        (for_scales && !call->options->stats && !bm_call_take_up_forward_pass(call, plan->source->store, err)))
+        return false;
+    if (plan->wishes->method == BM_TUNED && has_anything_to_tune(plan))
+        return write_tuned(plan, call, err);
+    if (plan->wishes->method == BM_TUNED)
+        bm_note(call->machine.observer, "nothing here is rounded anew to integers or FP4, so there is nothing to tune");
+    return write_out(plan, call, for_scales, err);
 }
 
 static bool check_part(const bm_call *call, const bm_wishes *wishes, bm_error *err) {
@@ -119,7 +124,7 @@ static bool run(bm_call *call, bm_error *err) {
               bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
               bm_reporting_check(call, planning.source->store, err) && bm_planning_plan(&planning, call, err) &&
               bm_reporting_check_memory(call, planning.plan, err) && bm_report_plan(planning.plan, call->result, err) &&
-              (planning.wishes.method == BM_TUNED ? write_tuned : write_out)(planning.plan, call, err);
+              write_plan(planning.plan, call, err);
     size_t tensors = ok ? planning.plan->tensors.count : 0;
     bm_planning_free(&planning);
     return ok && bm_writing_check(call, tensors, err);

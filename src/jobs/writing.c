@@ -93,7 +93,8 @@ static bool check_own_output(const bm_call *call, bm_error *err) {
 
 bm_making bm_writing_making(const bm_writing *writing, const bm_call *call) {
     const bm_milling *milling = &writing->milling;
-    return (bm_making){milling->plan, milling->statistics, milling->placed, bm_json_get(call->result, "quality")};
+    return (bm_making){milling->plan, milling->statistics, milling->placed, bm_json_get(call->result, "quality"),
+                       bm_json_get(call->result, "static_scales")};
 }
 
 bool bm_writing_revise_card(const bm_writing *writing, const bm_call *call, bm_error *err) {

@@ -22,7 +22,7 @@ enum {
 #define F16_OVERFLOW 65520.0F
 #define BF16_OVERFLOW 0x1.FFp127F
 
-/* What is stored for an activation or cache scale that no data informed. NVIDIA's own data-free recipes use it. */
+/* What is stored for an activation or cache scale that no data informed, which takes --allow-unsound. */
 #define DATA_FREE_SCALE 1.0F
 
 #define E4M3_LARGEST 448.0F
@@ -43,7 +43,8 @@ bm_cuts bm_cuts_for(const bm_plan *plan, const bm_item *item, bm_allowance allow
     int64_t unit = strided ? bm_max(1, encoding->grid.scheme.block_rows) : alignment;
     if (item->action == BM_ROUND && plan->wishes->method != BM_NEAREST && unit % BM_PANEL_ROWS)
         unit *= BM_PANEL_ROWS;
-    if (item->action == BM_REPACK && bm_encoding_is_strided(&item->slabs->stored->encoding) && unit % BM_TURNED_ROWS)
+    if (item->action == BM_REPACK && bm_encoding_is_strided(&bm_matrix_origin(item->slabs)->encoding) &&
+        unit % BM_TURNED_ROWS)
         unit = BM_TURNED_ROWS % unit ? unit * BM_TURNED_ROWS : BM_TURNED_ROWS;
     bm_cuts cuts = {.tile = bm_round_up(bm_max(1, (plain ? PLAIN_TILE_WEIGHTS : TILE_WEIGHTS) / cols), unit)};
     cuts.pack = strided ? bm_round_up(bm_max(STRIDED_PACK_ROWS, cuts.tile), alignment) : cuts.tile;
@@ -66,8 +67,9 @@ static void own_needs(const bm_item *item, bm_cuts cuts, int64_t bytes[BM_READER
     bytes[BM_TILE_BUFFER] = grid->scheme.kind == BM_PLAIN ? 0 : bm_tile_bytes(grid, bm_min(cuts.pack, rows), cols);
     bytes[BM_SPARE_TILE_BUFFER] = 0;
     if (item->action == BM_REPACK) {
-        bytes[BM_SPARE_TILE_BUFFER] = bm_max(
-            bytes[BM_TILE_BUFFER], bm_tile_bytes(&item->slabs->stored->encoding.grid, bm_min(cuts.tile, rows), cols));
+        bytes[BM_SPARE_TILE_BUFFER] =
+            bm_max(bytes[BM_TILE_BUFFER],
+                   bm_tile_bytes(&bm_matrix_origin(item->slabs)->encoding.grid, bm_min(cuts.tile, rows), cols));
         bytes[BM_VALUES_BUFFER] += cols * (int64_t)sizeof(float); /* two rows are compared */
     }
     if (item->action == BM_CAST)

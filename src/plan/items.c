@@ -91,7 +91,7 @@ static bool add_cache_scale(bm_plan *plan, const bm_weight *attention, int which
 static bool add_cache_scales(bm_plan *plan, bm_error *err) {
     const bm_source *source = plan->source;
     int which = 0;
-    if (!plan->fp8_kv_cache || !(plan->wishes->calibrated || plan->format->needs_kv_scales))
+    if (!plan->fp8_kv_cache)
         return true;
     for (size_t i = 0; i < source->weights.count; i++)
         if (bm_kv_scale_owner(&source->weights.items[i].module, &which) && !plan->choices[i].dropped)

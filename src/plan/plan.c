@@ -5,12 +5,27 @@
 
 #include <stdlib.h>
 
+static bool has_cache_scales(const bm_source *source) {
+    for (size_t i = 0; i < source->weights.count; i++)
+        if (bm_kv_scale_owner(&source->weights.items[i].module, &(int){0}))
+            return true;
+    return false;
+}
+
+/* The source's FP8 cache is passed on only with scales: its own, or those of a job that has data anyway. */
 static bool decide_kv_cache(bm_plan *plan, bm_observer *observer) {
+    const bm_wishes *wishes = plan->wishes;
     const bm_declaration *own = plan->source->declaration;
-    bool inherited = own && bm_declaration_facts(own)->fp8_kv_cache && !plan->wishes->recipe_format;
-    if (plan->wishes->fp8_kv_cache && !plan->format->kv_scales[0])
+    bool inherited = own && bm_declaration_facts(own)->fp8_kv_cache && !wishes->recipe_format;
+    if (wishes->fp8_kv_cache && !plan->format->kv_scales[0])
         bm_note(observer, "the recipe's FP8 KV cache is left out: %s cannot declare one", plan->format->name);
-    return (plan->wishes->fp8_kv_cache || inherited) && plan->format->kv_scales[0];
+    if (!plan->format->kv_scales[0] || !(wishes->fp8_kv_cache || inherited))
+        return false;
+    if (wishes->fp8_kv_cache || wishes->calibrated || has_cache_scales(plan->source))
+        return true;
+    bm_note(observer, "the source declares an FP8 KV cache without scales, so the output declares none; `bitmill "
+                      "quantize --kv-cache fp8` calibrates one");
+    return false;
 }
 
 /* What was not measured goes by rule. */

@@ -78,7 +78,7 @@ void bm_plan_remark_on_source(const bm_plan *plan, bm_observer *observer) {
 
 /* Remarks that the schemes alone do not make plain. */
 static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
-    bm_tally larger = {0}, widened = {0}, uncalibrated = {0}, aside = {0}, packed = {0};
+    bm_tally larger = {0}, widened = {0}, aside = {0}, packed = {0};
     int64_t growth = 0;
     for (size_t i = 0; i < plan->items.count; i++) {
         const bm_item *item = &plan->items.items[i];
@@ -95,9 +95,6 @@ static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
         }
         if (bm_scheme_is_quantized(from) && to.kind == BM_PLAIN && plan->base.kind != BM_PLAIN)
             bm_tally_add(&widened, item->name);
-        if (to.activations == BM_ACTIVATIONS_STATIC && !bm_item_inherits_input_scale(item) &&
-            (!plan->wishes->calibrated || bm_role_is_tower(item->weight->module.role)))
-            bm_tally_add(&uncalibrated, item->name);
         if (item->aside)
             bm_tally_add(&aside, item->name);
         if (bm_scheme_is_quantized(to))
@@ -111,11 +108,6 @@ static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
     if (widened.count)
         bm_note(observer, "quantized in the source, and widened to %s: %s", bm_dtype_name(plan->dtype),
                 bm_tally_show(&widened).text);
-    if (uncalibrated.count)
-        bm_warn(observer,
-                "activation scales get the data-free value 1.0, which costs accuracy: %s; a weight-only or dynamic "
-                "scheme, such as nvfp4 or fp8-channel, needs none",
-                bm_tally_show(&uncalibrated).text);
     if (aside.count)
         bm_note(observer, "kept in %s, which mlx-lm does not open: %s", plan->files.items[plan->files.count - 1].name,
                 bm_tally_show(&aside).text);

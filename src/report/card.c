@@ -5,6 +5,7 @@
 #include "report/card_frame.h"
 #include "report/groups.h"
 #include "report/plan.h"
+#include "report/scales.h"
 #include "rounding/search.h"
 #include "source/label.h"
 
@@ -150,7 +151,9 @@ static void append_facts(const bm_making *making, const char *base, bm_text *out
     bm_text_format(out, "\n- **Format:** `%s`, written by bitmill %s\n- **Rounding:** ", plan->format->name,
                    BITMILL_VERSION);
     bm_describe_rounding(making, "`", out);
-    bm_text_format(out, "\n- **Size:** %s (%s bytes) of weight files; %.3f bits per weight over %s parameters, ",
+    bm_text_append(out, "\n");
+    bm_describe_scales(making->scales, "- **Static scales:** ", out);
+    bm_text_format(out, "- **Size:** %s (%s bytes) of weight files; %.3f bits per weight over %s parameters, ",
                    bm_show_size(plan->file_bytes).text, bm_show_count(plan->file_bytes).text,
                    8.0 * (double)plan->bytes / (double)bm_max(plan->parameters, 1),
                    bm_show_count(plan->parameters).text);

@@ -10,6 +10,7 @@ typedef struct bm_making {
     const bm_statistics *statistics;
     const bm_placed *placed;
     const bm_json *quality; /* "kl" and "tokens", and perhaps more, on held-out calibration text */
+    const bm_json *scales;  /* as bm_report_scales puts them */
 } bm_making;
 
 /* Appends the card, which depends on nothing but `making` and the source's card. Appends nothing, and warns, if that

@@ -3,6 +3,7 @@
 #include "base/quantity.h"
 #include "plan/damage.h"
 #include "report/map.h"
+#include "report/scales.h"
 #include "report/shares.h"
 
 #include <stdlib.h>
@@ -182,6 +183,7 @@ static void show_totals(const bm_json *result, bm_text *out) {
          kind = bm_json_next(kind), separator = ", ")
         bm_text_format(out, "%s%s %s", separator, bm_show_count(bm_json_integer(kind.value, 0)).text, kind.key);
     bm_text_append(out, "\n");
+    bm_describe_scales(bm_json_get(result, "static_scales"), "Static scales: ", out);
     show_fit(result, out);
 }
 

@@ -84,6 +84,10 @@ static bool download(bm_store *store, int64_t cap, bm_error *err) {
     return ok;
 }
 
+bool bm_store_download(bm_store *store, int64_t memory, bm_error *err) {
+    return !bm_store_is_remote(store) || download(store, memory, err);
+}
+
 bool bm_settle_hub_store(bm_store *store, const bm_store_options *options, bm_error *err) {
     bm_client *client = store->place.repository->client;
     if (!client) {

@@ -264,7 +264,10 @@ def test_an_expert_without_its_input_scale_is_sent_to_be_mended(tmp_path: Path, 
         del tensors[f"{module}.input_scale"]
     job = ("convert", source, "-o", tmp_path / "out", "--format", "compressed-tensors")
     assert f"{module} has no input scale" in refusal(*job)
-    assert bitmill_json(*job, "--allow-loss")["warnings"]
+    if expert:  # the unit follows its first member, which has a scale
+        assert "1.0 in their place" in refusal(*job, "--allow-loss")
+    else:
+        assert "static_scales" in bitmill_json(*job, "--allow-loss")
 
 
 @pytest.mark.parametrize(("bits", "demand"), [(3, "--runtime vllm"), (4, "--tp 4")])

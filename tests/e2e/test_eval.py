@@ -204,6 +204,15 @@ def test_a_diffusion_model_is_scored_behind_its_masks(tmp_path: Path) -> None:
     assert np.abs(scores[range(4), range(4), ids[0]] + np.log(result["perplexity"])).min() < 1e-4
 
 
+def test_no_other_token_stands_in_for_a_mask_outside_the_vocabulary(tmp_path: Path) -> None:
+    folder = as_diffusion_model(lively_model(), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    del config["mask_token_id"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "set mask_token_id" in refusal("eval", folder, *text_options(tmp_path, 1, 4)[1])
+    assert "set mask_token_id" in refusal("run", folder, "--prompt", "Once")
+
+
 def test_a_diffusion_model_fills_blocks_surest_first(tmp_path: Path) -> None:
     model, prompt = lively_model(), "Once upon a"
     folder, ids = as_diffusion_model(model, tmp_path / "model"), list(prompt.encode())

@@ -151,7 +151,7 @@ JOBS = [
     "--format gptq --bits 3",
     "--format awq",
     "--format compressed-tensors --scheme fp8-block --set expert=uint4-g32",
-    "--format modelopt --set attention=fp8",
+    "--format modelopt --set attention=fp8:dynamic",
     "--format int4-map",
     "--format aligned",
 ]

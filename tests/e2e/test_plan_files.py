@@ -8,6 +8,7 @@ import pytest
 
 from support.command import bitmill_json, quantize, refusal
 from support.models import FAMILIES, make_model
+from support.peaks import made_up_peaks
 from support.tensors import differences, read_folder
 
 CHOICES: dict[str, list[object]] = {
@@ -40,7 +41,9 @@ def test_a_saved_plan_writes_the_same_checkpoint(tmp_path: Path, family: str, fo
         ),
     ]
     bitmill_json("plan", source, *options, "-o", saved)
-    direct, followed = quantize(source, tmp_path / "a", *options), quantize(source, tmp_path / "b", "--recipe", saved)
+    peaks = made_up_peaks(source) if "--kv-cache" in options else []
+    direct = quantize(source, tmp_path / "a", *options, *peaks)
+    followed = quantize(source, tmp_path / "b", "--recipe", saved, *peaks)
     assert differences(read_folder(followed), read_folder(direct)) == []
     assert (followed / "config.json").read_text() == (direct / "config.json").read_text()
     assert len(saved.read_text().splitlines()) < 50

@@ -1,6 +1,7 @@
 """What must hold for any model and options, tried on seeded random ones. Packing is in tests/unit/test_packing.c."""
 
 import json
+import re
 from pathlib import Path
 from random import Random
 
@@ -10,6 +11,7 @@ from support.command import bitmill, bitmill_json, quantize
 from support.folders import contents_but_card
 from support.miniature import miniature
 from support.models import FAMILIES
+from support.peaks import made_up_peaks
 from support.tensors import Tensor, read_folder
 
 AFFINE = [f"affine{bits}-g{group}" for bits in (2, 3, 4, 5, 6, 8) for group in (32, 64)]
@@ -53,7 +55,7 @@ def random_source(dice: Random, folder: Path) -> Path:
     return model.save(folder, shards=dice.randrange(1, 4))
 
 
-def check_case(source: Path, options: list[object], plan: dict[str, int], folder: Path) -> None:
+def check_case(source: Path, options: list[object], peaks: list[object], plan: dict[str, int], folder: Path) -> None:
     direct = quantize(source, folder / "direct", *options)
     files, tensors = [*direct.glob("*.safetensors"), *direct.glob("weights.bin")], read_folder(direct)
     assert (plan["files"], plan["file_bytes"]) == (len(files), sum(path.stat().st_size for path in files))
@@ -61,7 +63,7 @@ def check_case(source: Path, options: list[object], plan: dict[str, int], folder
 
     bitmill_json("plan", source, "--recipe", folder / "plan.json", "-o", folder / "again.json")
     assert (folder / "again.json").read_text() == (folder / "plan.json").read_text()
-    followed = quantize(source, folder / "followed", "--recipe", folder / "plan.json")
+    followed = quantize(source, folder / "followed", "--recipe", folder / "plan.json", *peaks)
     assert contents_but_card(followed) == contents_but_card(direct)
 
 
@@ -72,11 +74,13 @@ def test_sizes_are_as_planned_and_a_saved_plan_gives_the_same(tmp_path: Path, fo
     for attempt in range(10 * cases):
         folder = tmp_path / str(attempt)
         source, options = random_source(dice, folder / "source"), random_options(dice, format_name)
+        peaks = made_up_peaks(source) if any(re.search(r"\b(fp8|a4)$", str(word)) for word in options) else []
+        options += peaks
         run = bitmill("plan", source, *options, "-o", folder / "plan.json", "--json", status=None)
         assert run.returncode in (0, 1, 2), run.stderr
         if run.returncode == 0:
             print(source, *options)
-            check_case(source, options, json.loads(run.stdout), folder)
+            check_case(source, options, peaks, json.loads(run.stdout), folder)
             if (done := done + 1) == cases:
                 return
     pytest.fail(f"only {done} of the random jobs were possible")

@@ -11,6 +11,7 @@ import pytest
 
 from support.command import bitmill, bitmill_json, execute, quantize
 from support.models import make_model
+from support.peaks import made_up_peaks
 from support.places import ROOT, shared
 
 # A sample's model, and the fields that name its tool, that tool's settings or a path.
@@ -117,6 +118,6 @@ def test_a_wild_config_is_understood_or_refused_by_name(tmp_path: Path, name: st
     if name in REFUSED:
         assert REFUSED[name] in bitmill("plan", source, "--recipe", recipe, status=1).stderr
         return
-    out = quantize(source, tmp_path / "out", "--recipe", recipe)
+    out = quantize(source, tmp_path / "out", "--recipe", recipe, *made_up_peaks(source))
     assert facts["scheme"] in {module["scheme"] for module in bitmill_json("plan", source, "--recipe", out)["modules"]}
     assert bitmill_json("check", out, "--source", source)["errors"] == 0

@@ -31,9 +31,9 @@ JOBS = {
     "ct-nvfp4": "--format compressed-tensors --scheme nvfp4",
     "ct-mixed": "--format compressed-tensors --group-size 64 --set attention=int8-g64 --set *.1.*.o_proj=nvfp4",
     "modelopt": "--format modelopt",
-    "modelopt-a4": "--format modelopt --scheme nvfp4-a4",
-    "modelopt-fp8": "--format modelopt --scheme fp8",
-    "modelopt-mixed": "--format modelopt --set attention=fp8 --set *.1.*.o_proj=keep",
+    "modelopt-a4": "--format modelopt --scheme nvfp4-a4 --windows 2 --window 64",
+    "modelopt-fp8": "--format modelopt --scheme fp8 --windows 2 --window 64",
+    "modelopt-mixed": "--format modelopt --set attention=fp8 --set *.1.*.o_proj=keep --windows 2 --window 64",
 }
 VENDORS = {
     ("smol", "mlx"): ("mlx-lm", "4"),

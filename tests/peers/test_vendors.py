@@ -45,7 +45,7 @@ def quantized(folder: Path) -> dict[str, Tensor]:
         case("llmcompressor", "MXFP4A16", "--format compressed-tensors --scheme mxfp4", LONG),
         case("llmcompressor", "FP8_BLOCK", "--format compressed-tensors --scheme fp8-block", LONG),
         case("nvidia-modelopt", "W4A16_NVFP4", "--format modelopt --scheme nvfp4"),
-        case("nvidia-modelopt", "FP8_DEFAULT", "--format modelopt --scheme fp8"),
+        case("nvidia-modelopt", "FP8_DEFAULT", "--format modelopt --scheme fp8 --windows 1 --window 16"),
         case("nvidia-modelopt", "FP8_PER_CHANNEL_PER_TOKEN", "--format modelopt --scheme fp8-channel", LONG),
     ],
 )

@@ -160,6 +160,7 @@ LLADA2 = config(
     "llada2_moe",
     GROUPED,
     architectures=["LLaDA2MoeModelLM"],
+    mask_token_id=7,
     head_dim=32,
     partial_rotary_factor=0.5,
     use_qk_norm=True,

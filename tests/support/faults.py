@@ -12,6 +12,7 @@ from support.command import quantize
 from support.editing import edit_json, edit_tensors, settings_files
 from support.folders import INDEX
 from support.models import make_model
+from support.peaks import made_up_peaks
 from support.tensors import E4M3, Tensor, read_folder
 
 LAYER = "model.layers.1"
@@ -35,7 +36,8 @@ class Fault:
         source = make_model(family).save(folder / "source")
         (source / "tokenizer.json").write_text('{"version": "1.0", "truncation": null, "padding": null}')
         (source / "tokenizer_config.json").write_text('{"chat_template": "{{ messages }}"}')
-        sound = quantize(source, folder / "sound", "--format", *options)
+        peaks = made_up_peaks(source) if family == "llama4" else []  # it has no forward pass
+        sound = quantize(source, folder / "sound", "--format", *options, *peaks)
         faulty = Path(shutil.copytree(sound, folder / "faulty"))
         self.plant(faulty)
         return source, sound, faulty
@@ -153,7 +155,7 @@ def misplace(index: dict[str, Any]) -> None:
     index["weight_map"]["lm_head.weight"] = index["weight_map"]["model.embed_tokens.weight"]
 
 
-CT, MOE_A4 = "llama compressed-tensors", "qwen3_moe modelopt --scheme nvfp4-a4"
+CT, MOE_A4 = "llama compressed-tensors", "qwen3_moe modelopt --scheme nvfp4-a4 --windows 2 --window 32"
 SHARDED = "llama autoround --shard-size 400kB"
 BLOCK = f"{LAYER}.mlp.experts"
 FAULTS = {
