@@ -37,7 +37,7 @@ static bool is_cached(const download *d, const bm_hub_file *file) {
     return cached;
 }
 
-/* Where the bytes belong: among the blobs, or for a file that the hub gave no hash, in the snapshot itself. */
+/* Where the bytes go: among the blobs, or for a file that the hub gave no hash, in the snapshot itself. */
 static const char *home_of(download *d, const bm_hub_file *file, const char *suffix, bm_error *err) {
     const bm_repository *repository = d->repository;
     return file->blob ? bm_arena_format(&d->arena, err, "%s/blobs/%s%s", repository->entry, file->blob, suffix)
@@ -132,8 +132,26 @@ static bool fetch(download *d, const bm_hub_file *file, bm_error *err) {
     return ok;
 }
 
-/* A snapshot is a folder of relative links to blobs. On a file system with no links, the blob moves there. */
-static bool link_into_snapshot(download *d, const bm_hub_file *file, bm_error *err) {
+static bool copy_blob(download *d, const char *blob, const char *path, bm_error *err) {
+    const char *draft = bm_arena_format(&d->arena, err, "%s.%ld%s", blob, (long)getpid(), DRAFT);
+    bm_file from = {0}, to = {0};
+    bool ok = draft && bm_file_open(&from, blob, err) && bm_file_create(&to, draft, 0, err);
+    for (int64_t at = 0; ok && at < from.size; at += STEP_BYTES) {
+        int64_t step = bm_min(STEP_BYTES, from.size - at);
+        ok = bm_file_read(&from, at, d->buffer, step, err) && bm_file_write(&to, at, d->buffer, step, err);
+    }
+    ok = ok && bm_file_sync(&to, err) &&
+         (rename(draft, path) == 0 || bm_fail_system(err, errno, "%s: cannot create", path));
+    if (!ok && draft)
+        unlink(draft);
+    bm_file_close(&from);
+    bm_file_close(&to);
+    return ok;
+}
+
+/* A snapshot is a folder of relative links to blobs. Without links, a `fresh` blob moves there, and one that other
+ * snapshots may lead to is copied. */
+static bool link_into_snapshot(download *d, const bm_hub_file *file, bool fresh, bm_error *err) {
     const char *path = bm_path_join(&d->arena, d->repository->snapshot, file->name, err);
     const char *blob = path ? home_of(d, file, "", err) : NULL;
     if (!blob || !file->blob || bm_path_kind_of(blob) != BM_PATH_FILE)
@@ -147,20 +165,19 @@ static bool link_into_snapshot(download *d, const bm_hub_file *file, bm_error *e
     bm_text_format(&target, "../../blobs/%s", file->blob);
     unlink(path);
     bool ok = bm_text_check(&target, err) && make_parent(d, path, err) &&
-              (symlink(target.data, path) == 0 || errno == EEXIST || rename(blob, path) == 0 ||
-               bm_fail_system(err, errno, "%s: cannot create", path));
+              ((!d->repository->settings.no_links && (symlink(target.data, path) == 0 || errno == EEXIST)) ||
+               (fresh && rename(blob, path) == 0) || copy_blob(d, blob, path, err));
     bm_text_free(&target);
     return ok;
 }
 
 static bool bring(download *d, const bm_hub_file *file, bm_error *err) {
     if (is_cached(d, file))
-        return link_into_snapshot(d, file, err);
+        return link_into_snapshot(d, file, false, err);
     int lock = -1;
-    bool ok =
-        lock_file(d, file, &lock, err) &&
-        (is_cached(d, file) ? bm_progress_add(d->repository->observer, file->remote.size, err) : fetch(d, file, err)) &&
-        link_into_snapshot(d, file, err);
+    bool ok = lock_file(d, file, &lock, err), fresh = !is_cached(d, file);
+    ok = ok && (fresh ? fetch(d, file, err) : bm_progress_add(d->repository->observer, file->remote.size, err)) &&
+         link_into_snapshot(d, file, fresh, err);
     if (lock >= 0)
         close(lock);
     return ok;

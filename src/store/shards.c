@@ -101,7 +101,7 @@ static bool is_stale(const bm_index *index, const bm_place *place) {
     return has_any(place, is_model_shard);
 }
 
-/* A checker also reads a shard of the same series that the index forgets, so that its tensors do not pass for lost. */
+/* A shard of the same series that the index forgets is read too, so that its tensors are not lost. */
 static bool add_forgotten(const bm_place *place, bm_names *names, bm_error *err) {
     numbering series, n;
     if (!names->count || !parse_numbering(names->items[0], &series))
@@ -114,6 +114,17 @@ static bool add_forgotten(const bm_place *place, bm_names *names, bm_error *err)
             return false;
     }
     return true;
+}
+
+/* transformers takes the single file and vLLM the shards, so nothing says which of the two is the model. */
+static bool check_one_copy(const bm_opening *opening, const bm_index *index, bm_error *err) {
+    static const char SINGLE[] = "model.safetensors";
+    const bm_place *place = &opening->store->place;
+    return !bm_place_has(place, SINGLE) || bm_names_has(&index->files, SINGLE) ||
+           bm_opening_flaw(opening, BM_FLAW_DUPLICATE_TENSOR, SINGLE, err,
+                           "%s: it holds both %s and the shards that %s names, and loaders differ on which they take; "
+                           "remove whichever is left from an older save, the index with the shards",
+                           place->label, SINGLE, index->input.name);
 }
 
 static bool read_indexed(const bm_opening *opening, bm_index *index, bm_error *err) {
@@ -134,7 +145,7 @@ static bool read_indexed(const bm_opening *opening, bm_index *index, bm_error *e
                                  "%s: the shard %.300s is missing, which should hold tensor %.512s; download it again",
                                  index->input.path, name, bm_index_example(index, name));
     }
-    ok = ok && (!opening->tolerant || add_forgotten(place, &names, err));
+    ok = ok && check_one_copy(opening, index, err) && add_forgotten(place, &names, err);
     return read_chosen(opening, ok, &names, err) && bm_index_compare(index, opening, err);
 }
 
@@ -163,10 +174,9 @@ static bool read_lone_file(const bm_opening *opening, const char *name, bm_error
     numbering n;
     if (!bm_read_safetensors(opening, &name, 1, err) || !bm_opening_sort(opening, err))
         return false;
-    if (parse_numbering(name, &n) && n.total > 1)
-        bm_warn(opening->observer, "%s is one shard of %ld; give its folder to take the whole model",
-                opening->store->path, n.total);
-    return true;
+    return !parse_numbering(name, &n) || n.total == 1 ||
+           bm_unsound(opening->observer, err, BITMILL_ERROR_INPUT,
+                      "%s is one shard of %ld; give its folder to take the whole model", opening->store->path, n.total);
 }
 
 bool bm_read_shards(const bm_opening *opening, bm_error *err) {

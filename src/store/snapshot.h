@@ -13,3 +13,6 @@ void bm_snapshot_warn(const bm_store *store);
 /* For a job that needs every side file. A lost connection must not change its result, so it fails if some may be
  * missing, unless the user asked to stay offline. Passes any store that is not read from the cache alone. */
 bool bm_snapshot_require_side_files(const bm_store *store, bm_error *err);
+
+/* For a job that writes a model: it is unsound if the snapshot lacks what loaders need. Passes any other store. */
+bool bm_snapshot_refuse_gaps(const bm_store *store, bm_observer *observer, bm_error *err);

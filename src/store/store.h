@@ -105,15 +105,15 @@ bool bm_store_load_text(const bm_store *store, const char *name, int64_t limit, 
 /* A JSON object such as "tokenizer.json". If there is none, succeeds and gives NULL. */
 bool bm_store_load_json(const bm_store *store, const char *name, bm_json **json, bm_error *err);
 
-/* Appends the side files' names: the top-level files that are neither weights in any format, their index, config.json
- * nor a quantization manifest, and the code that `auto_map` names, which may lie in a subfolder. A lone .safetensors
- * file has none unless a config.json lies beside it. */
+/* Appends the side files' names: the top-level files that are named as a tokenizer, a template, a processor, code, a
+ * licence or a card is, and the files and folders that the config or these name in turn. Nothing private is among them:
+ * see file_kinds.h and links.h. A lone .safetensors file has none unless a config.json lies beside it. */
 bool bm_store_side_files(const bm_store *store, bm_arena *arena, bm_names *names, bm_error *err);
 
-/* Notes what is not among them, and might be missed: subfolders, and large files that may or may not be weights. */
+/* For a job that copies them: notes what is not among them. It is unsound if that includes a file that loaders need. */
 bool bm_store_note_left_behind(const bm_store *store, bm_observer *observer, bm_error *err);
 
-/* Whether a top-level file of this name and size would be among them. */
+/* Whether a top-level file is among them by its name and size alone. */
 bool bm_is_side_file(const char *name, int64_t size);
 
 /* Whether a top-level file is, by its name, weights in any format, an index, config.json or a quantization manifest. */

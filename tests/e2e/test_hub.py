@@ -30,7 +30,7 @@ def publish(hub: Hub, family: str = "qwen3_moe", shards: int = 10) -> Path:
     (folder / "code").mkdir()
     (folder / "code/network.py").write_text("class Network: ...\n")
     (folder / "tokenizer.model").write_bytes(bytes(range(256)) * 400)
-    (folder / "empty.txt").touch()
+    (folder / "merges.txt").touch()
     hub.publish(folder)
     return folder
 
@@ -136,7 +136,9 @@ def test_waiting_for_the_hub_can_be_interrupted(hub: Hub, tmp_path: Path, answer
 def cache(hub: Hub, listed: dict[str, int] | None) -> str:
     """The name of a model that is in the cache, beside huggingface_hub's list of its files and their sizes."""
     entry, commit = hub.home / "hub/models--owner--model", "a" * 40
-    make_model("llama").save(entry / "snapshots" / commit)
+    model = make_model("llama")
+    model.config["auto_map"] = {}
+    model.save(entry / "snapshots" / commit)
     if listed is not None:
         (entry / "trees").mkdir()
         files = {name: {"size": size} for name, size in ({"config.json": 1} | listed).items()}
@@ -164,9 +166,24 @@ def test_side_files_that_the_cache_may_lack(hub: Hub, tmp_path: Path, listed: di
     assert said in message and "HF_HUB_OFFLINE=1" in message
     assert not (tmp_path / "out").exists()
     hub.requests.clear()
-    (warning,) = bitmill_json(*line, env=hub.environment(HF_HUB_OFFLINE=1))["warnings"]
-    assert said in warning and not any(other in warning for other in NO_SIDE_FILES)
+    offline = hub.environment(HF_HUB_OFFLINE=1)
+    message = refusal(*line, env=offline).splitlines()[-1]
+    assert said in message and not any(other in message for other in NO_SIDE_FILES)
+    assert bitmill_json(*line, "--allow-unsound", env=offline)["unsound"]
     assert not hub.requests
+
+
+@pytest.mark.parametrize("sign", ["{snapshot}/chat_template.jinja", ".no_exist/{commit}/chat_template.jinja"])
+def test_a_cache_with_no_list_serves_if_a_loader_filled_it(hub: Hub, tmp_path: Path, sign: str) -> None:
+    name, entry = cache(hub, None), hub.home / "hub/models--owner--model"
+    (snapshot,) = entry.glob("snapshots/*")
+    line = ("quantize", name, "--format", "mlx", "-o", tmp_path / "out")
+    (snapshot / "tokenizer.json").write_text("{}")
+    assert "lacks a chat template" in refusal(*line, env=hub.environment(HF_HUB_OFFLINE=1))
+    path = entry / sign.format(snapshot=snapshot, commit=snapshot.name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    bitmill(*line, env=hub.environment(HF_HUB_OFFLINE=1))
 
 
 @pytest.mark.parametrize("downloader", ["huggingface_hub", "bitmill"])

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import random
+import shutil
 import ssl
 import subprocess
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 from support.command import execute, tool
+from support.folders import contents
 from support.hub import NAME, Answer, Fault, Hub, Request, refuse, serving
 from support.models import Model
 from support.tensors import Tensor
@@ -32,7 +34,7 @@ def model() -> Model:
 @pytest.fixture(scope="module")
 def folder(model: Model, tmp_path_factory: pytest.TempPathFactory) -> Path:
     path = model.save(tmp_path_factory.mktemp("model"), shards=3)
-    (path / "read me#1%.md").write_text("a name that needs escaping")
+    (path / "LICENSE a#1%.md").write_text("a name that needs escaping")
     return path
 
 
@@ -212,9 +214,38 @@ def test_tls_is_verified_and_never_left(hub: Hub, folder: Path, data: bytes, tmp
         assert "certificate" in failure(secure)
         assert not secure.requests
         assert read(secure, SSL_CERT_FILE=certificate) == data
+        subject = execute("openssl", "x509", "-hash", "-noout", "-in", certificate).stdout.strip()
+        shutil.copy(certificate, tmp_path / f"{subject}.0")
+        assert read(secure, SSL_CERT_DIR=tmp_path) == data
         secure.addresses["storage"] = hub.addresses["storage"]
         assert "not HTTPS" in failure(secure, SSL_CERT_FILE=certificate)
         assert not hub.requests
+
+
+def test_a_token_that_has_expired_is_dropped_for_a_public_model(hub: Hub, data: bytes) -> None:
+    expired = refuse(401, message="OAuth token has expired")
+    hub.fault = lambda request, sound: expired if request.authorization else sound
+    assert read(hub, HF_TOKEN=TOKEN) == data
+    assert "OAuth token has expired; renew it" in failure(hub, name="owner/private")
+
+
+@pytest.mark.parametrize("spelling", ["$PLACE/home", "${PLACE}/home"])
+def test_variables_in_the_caches_path_are_expanded(hub: Hub, spelling: str) -> None:
+    read(hub, "download", HF_HOME=spelling, PLACE=hub.home.parent)
+    assert list(hub.home.glob("hub/*/snapshots/*/config.json"))
+
+
+def test_a_cache_without_links(hub: Hub, folder: Path, data: bytes) -> None:
+    """The second commit's blobs are those that the first one's links lead to, and the third's are fetched anew."""
+    read(hub, "download")
+    (first,) = hub.home.glob("hub/*/snapshots/*")
+    for fresh in (False, True):
+        if fresh:
+            shutil.rmtree(hub.home)
+        snapshot = first.with_name(hub.publish(folder))
+        assert read(hub, "download", HF_HUB_DISABLE_SYMLINKS=1) == data
+        assert not any(path.is_symlink() for path in snapshot.iterdir())
+        assert fresh or contents(snapshot) == contents(first)
 
 
 def test_a_token_cannot_add_a_header(hub: Hub) -> None:
@@ -327,7 +358,7 @@ def test_two_downloads_at_once_fetch_each_file_once(hub: Hub, data: bytes, tmp_p
 
 
 def test_a_download_that_cannot_fit_does_not_start(hub: Hub) -> None:
-    entry = {"type": "file", "path": "huge.txt", "size": 10**15, "oid": "0" * 40}
+    entry = {"type": "file", "path": "vocab.txt", "size": 10**15, "oid": "0" * 40}
     hub.listings[hub.branches["main"]].append(entry)
     assert "set HF_HOME" in failure(hub, "download")
     assert hub.sent < len(json.dumps(hub.listings)) + 10_000

@@ -72,7 +72,7 @@ def test_side_files_arrive_byte_for_byte_and_other_weights_stay_behind(tmp_path:
         "generation_config.json": b'{"eos_token_id":[1,2]}',
         "chat_template.jinja": b"{{ messages }}",
         "LICENSE": b"terms\n",
-        "notes on it é.txt": b"",
+        "LICENSE of é.txt": b"",
         "modeling_own.py": b"class Model: ...\n",
         "code/settings.py": b"class Config: ...\n",
     }

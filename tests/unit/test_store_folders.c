@@ -131,7 +131,7 @@ static void folders_without_a_whole_model_say_what_they_are(void **state) {
     assert_refused(FIRST, "an unfinished output");
 }
 
-static void side_files_are_all_but_weights_and_manifests(void **state) {
+static void side_files_are_what_a_model_needs(void **state) {
     (void)state;
     static const char *const FILES[] = {".gitattributes",  "consolidated.00.pth", "hf_quant_config.json",
                                         "m.gguf",          "pytorch_model.bin",   "pytorch_model.bin.index.json",
@@ -147,7 +147,7 @@ static void side_files_are_all_but_weights_and_manifests(void **state) {
     bm_store_close(store);
     put_json("config.json", "{'auto_map':{'A':'code.net.Net','B':[null,'net.T'],'C':'a/b--far.C','D':'../up.D'}}");
     store = opened(".");
-    assert_side_files(store, ".gitattributes net.py tokenizer.model voices.pt code/net.py ");
+    assert_side_files(store, "tokenizer.model voices.pt code/net.py net.py ");
     put_file("tokenizer.model", "version https://git-lfs.github.com/spec/v1\n");
     bm_arena arena = {0};
     bm_names names = {0};
@@ -167,7 +167,7 @@ int main(void) {
         sandboxed_test(no_index_leads_out_of_its_folder),
         sandboxed_test(a_caches_links_are_followed),
         sandboxed_test(folders_without_a_whole_model_say_what_they_are),
-        sandboxed_test(side_files_are_all_but_weights_and_manifests),
+        sandboxed_test(side_files_are_what_a_model_needs),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -20,7 +20,7 @@ struct bm_client {
     const bm_curl *curl;
     const bm_hub_settings *settings;
     bm_observer *observer;
-    atomic_bool stopped;
+    atomic_bool stopped, token_refused;
     pthread_mutex_t lock; /* guards what follows */
     pthread_cond_t released;
     CURL *idle[BM_MOST_CONNECTIONS];
@@ -130,20 +130,25 @@ static bool may_pass(const bm_client *client, const bm_exchange *exchange) {
             !bm_is_on_hub(client->settings, exchange->url));
 }
 
-static bool explain_refusal(const bm_client *client, const bm_exchange *exchange, bm_error *err) {
+/* The hub answers a token that is wrong or has expired with 401, even for a public model. "Invalid username or
+ * password" is its answer for a model that it does not show. */
+static bool explain_refusal(bm_client *client, const bm_exchange *exchange, bm_error *err) {
+    const char *token = client->settings->token;
+    bool quotable = *exchange->message && !(token && strstr(exchange->message, token));
     for (size_t i = 0; i < BM_COUNT(REFUSALS); i++)
         if (bm_equal(exchange->code, REFUSALS[i].code))
             return bm_fail(err, BITMILL_ERROR_INPUT, "%s", REFUSALS[i].advice);
-    const char *token = client->settings->token;
-    if (exchange->status == 401 && strstr(exchange->message, "Invalid credentials"))
-        return bm_fail(err, BITMILL_ERROR_INPUT, "the hub does not accept the token; renew it with `hf auth login`");
+    if (exchange->status == 401 && token && !bm_starts_with(exchange->message, "Invalid username")) {
+        atomic_store(&client->token_refused, true);
+        return bm_fail(err, BITMILL_ERROR_INPUT, "the hub does not accept the token%s%s; renew it with `hf auth login`",
+                       quotable ? ": " : "", quotable ? exchange->message : "");
+    }
     /* The hub gives one answer for a model that is private and one that does not exist. */
     if (exchange->wanted.document && (exchange->status == 401 || exchange->status == 404))
         return bm_fail(err, BITMILL_ERROR_INPUT,
                        "no such folder or file, and no such model on the hub; if it is "
                        "private, %s",
                        token ? "use a token that may read it" : "set HF_TOKEN or run `hf auth login`");
-    bool quotable = *exchange->message && !(token && strstr(exchange->message, token));
     return bm_fail(err, BITMILL_ERROR_INPUT, "%sthe hub refuses it with status %ld%s%s",
                    exchange->wanted.document ? "no such folder or file, and " : "", exchange->status,
                    quotable ? ": " : "", quotable ? exchange->message : "");
@@ -270,6 +275,10 @@ bool bm_client_get(bm_client *client, const char *url, int64_t retries, bm_text 
     bm_text_free(&r.exchange.next);
     bm_text_free(&location);
     return ok && (!next_page || bm_text_check(next_page, err));
+}
+
+bool bm_client_token_was_refused(const bm_client *client) {
+    return atomic_load(&client->token_refused);
 }
 
 bool bm_remote_read(bm_remote *remote, int64_t offset, void *data, int64_t bytes, bm_error *err) {

@@ -23,6 +23,8 @@ void bm_client_limit(bm_client *client, int count);
 bool bm_client_get(bm_client *client, const char *url, int64_t retries, bm_text *document, bm_text *next_page,
                    bm_error *err);
 
+bool bm_client_token_was_refused(const bm_client *client);
+
 /* A file on the hub. */
 typedef struct bm_remote {
     bm_client *client;

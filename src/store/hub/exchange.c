@@ -198,10 +198,11 @@ static void configure(transfer *t, CURL *handle) {
     curl->set(handle, CURLOPT_XFERINFOFUNCTION, on_tick);
     curl->set(handle, CURLOPT_XFERINFODATA, t);
     curl->set(handle, CURLOPT_NOPROGRESS, 0L);
-    if (settings->certificate_file)
+    if (settings->certificate_file ||
+        settings->certificate_folder) { /* libcurl has a default for each; NULL clears it */
         curl->set(handle, CURLOPT_CAINFO, settings->certificate_file);
-    if (settings->certificate_folder)
         curl->set(handle, CURLOPT_CAPATH, settings->certificate_folder);
+    }
     if (settings->plain_proxy && bm_starts_with(exchange->url, "http://"))
         curl->set(handle, CURLOPT_PROXY, settings->plain_proxy);
     if (t->ranged) {

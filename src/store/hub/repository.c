@@ -181,6 +181,18 @@ static bool read_name(bm_repository *repository, const char *path, bm_error *err
                                                            repository->name + owner + 1)));
 }
 
+/* A public model needs no token, so one that has expired is dropped. Otherwise `err` keeps the hub's word on it. */
+static bool pin_without_token(bm_repository *repository, int64_t retries, bm_error *err) {
+    if (!bm_client_token_was_refused(repository->client))
+        return false;
+    bm_error second;
+    repository->settings.token = NULL;
+    if (!pin_from_hub(repository, retries, &second))
+        return false;
+    bm_note(repository->observer, "%s: %s. Going on without it", repository->name, err->message);
+    return true;
+}
+
 static bool reach(bm_repository *repository, bm_error *err) {
     bool cached = pin_cached(repository);
     if (repository->settings.offline)
@@ -190,7 +202,8 @@ static bool reach(bm_repository *repository, bm_error *err) {
     if (!repository->client)
         return false;
     /* The name may be a mistyped path on a machine with no network, so the first request gives up early. */
-    if (pin_from_hub(repository, bm_min(repository->settings.retries, FIRST_CONTACT_RETRIES), err))
+    int64_t retries = bm_min(repository->settings.retries, FIRST_CONTACT_RETRIES);
+    if (pin_from_hub(repository, retries, err) || pin_without_token(repository, retries, err))
         return list_files(repository, err);
     if (err->status != BITMILL_ERROR_IO)
         return false;

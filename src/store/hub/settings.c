@@ -9,6 +9,8 @@
 
 enum { DEFAULT_RETRIES = 7, DEFAULT_TIMEOUT = 30, LONGEST_TOKEN = 16384 };
 
+static const char NAME_LETTERS[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
+
 /* The first of these variables that is set and not empty. */
 #define FIRST_SET(...) first_set((const char *const[]){__VA_ARGS__, NULL})
 
@@ -33,15 +35,32 @@ static bool copy(const char **to, const char *value, bm_arena *arena, bm_error *
     return !value || (*to = bm_arena_copy(arena, value, err));
 }
 
-/* `given` with a leading ~ expanded, or else `name` within `folder`, or else NULL. */
+/* $NAME and ${NAME} become their values, as in Python's os.path.expandvars. One that is not set stays as it is. */
+static const char *expand_variables(const char *text, bm_arena *arena, bm_error *err) {
+    bm_text expanded = {0};
+    const char *name = "";
+    while (name && *text) {
+        size_t braces = bm_starts_with(text, "${"), length = *text == '$' ? strspn(text + 1 + braces, NAME_LETTERS) : 0;
+        bool whole = length && (!braces || text[2 + length] == '}');
+        name = whole ? bm_arena_copy_prefix(arena, text + 1 + braces, length, err) : "";
+        const char *value = whole && name ? getenv(name) : NULL;
+        bm_text_append_bytes(&expanded, value ? value : text, value ? strlen(value) : 1);
+        text += value ? 1 + length + 2 * braces : 1;
+    }
+    const char *path =
+        name && bm_text_check(&expanded, err) ? bm_arena_copy(arena, bm_text_string(&expanded), err) : NULL;
+    bm_text_free(&expanded);
+    return path;
+}
+
+/* `given` with variables and a leading ~ expanded, or else `name` within `folder`, or else NULL. */
 static bool choose_path(const char **path, const char *given, const char *folder, const char *name, bm_arena *arena,
                         bm_error *err) {
-    const char *home = FIRST_SET("HOME");
-    if (given && home && (bm_equal(given, "~") || bm_starts_with(given, "~/")))
-        return (*path = bm_arena_format(arena, err, "%s%s", home, given + 1));
-    if (given)
-        return copy(path, given, arena, err);
-    return !folder || (*path = bm_path_join(arena, folder, name, err));
+    if (!given)
+        return !folder || (*path = bm_path_join(arena, folder, name, err));
+    if (FIRST_SET("HOME") && (bm_equal(given, "~") || bm_starts_with(given, "~/")))
+        given = bm_arena_format(arena, err, "${HOME}%s", given + 1);
+    return given && (*path = expand_variables(given, arena, err));
 }
 
 static bool take_token(bm_hub_settings *settings, const char *text, const char *origin, bm_arena *arena,
@@ -94,6 +113,7 @@ static bool read_limits(bm_hub_settings *settings, bm_error *err) {
 
 bool bm_hub_settings_read(bm_hub_settings *settings, bm_arena *arena, bm_error *err) {
     *settings = (bm_hub_settings){.offline = is_on(FIRST_SET("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")),
+                                  .no_links = is_on(getenv("HF_HUB_DISABLE_SYMLINKS")),
                                   .timeout = DEFAULT_TIMEOUT,
                                   .retries = DEFAULT_RETRIES};
     const char *caches = NULL, *home = NULL, *token_path = NULL;
