@@ -27,6 +27,8 @@ bool bm_plan_rename(const bm_plan *plan, const bm_weight *weight, bm_name *tenso
 
 /* Whether the slab's stored bytes, or codes and scales, are what the scheme asks for. */
 static bool passes_through(const bm_plan *plan, const bm_matrix *slab, bm_scheme scheme) {
+    if (slab->interleaved && bm_scheme_is_packed(scheme))
+        return passes_through(plan, &slab->pieces[0], scheme) && passes_through(plan, &slab->pieces[1], scheme);
     if (!bm_matrix_is_direct(slab))
         return false;
     bm_scheme stored = slab->stored->encoding.grid.scheme;

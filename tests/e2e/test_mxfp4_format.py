@@ -97,6 +97,13 @@ def test_a_release_passes_through_unchanged(release: Path, tmp_path: Path) -> No
     assert not differences(read_folder(quantize(release, tmp_path / "out", "--runtime", "vllm")), read_folder(release))
 
 
+@pytest.mark.parametrize("way", [("--format", "mlx"), ONE_BY_ONE], ids=["mlx", "compressed-tensors"])
+def test_conversion_there_and_back_is_exact(way: tuple[str, ...], release: Path, tmp_path: Path) -> None:
+    bitmill("convert", release, "-o", tmp_path / "there", *way)
+    bitmill("convert", tmp_path / "there", "-o", tmp_path / "back", "--runtime", "vllm")
+    assert not differences(read_folder(tmp_path / "back"), read_folder(release))
+
+
 def test_the_release_as_a_recipe_gives_its_layout_where_the_family_has_it(
     source: Path, release: Path, tmp_path: Path
 ) -> None:
