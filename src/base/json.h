@@ -13,6 +13,10 @@ enum { BM_JSON_MAX_BYTES = 100000000, BM_JSON_MAX_DEPTH = 64 };
 /* One object or array, in UTF-8. Duplicate keys are refused. NaN and Infinity are taken, as Python takes them. */
 bm_json *bm_json_parse(const char *text, size_t length, const char *name, bm_error *err);
 
+/* The same, but a repeated key keeps its last value, as in Python. The first such key is appended to `repeated`. */
+bm_json *bm_json_parse_keeping_last(const char *text, size_t length, const char *name, bm_text *repeated,
+                                    bm_error *err);
+
 /* An object from a file, in any encoding that bm_read_text takes. */
 bm_json *bm_json_load(const char *path, bm_error *err);
 

@@ -3,79 +3,64 @@
 #include "base/file.h"
 #include "base/sizes.h"
 
+#include <errno.h>
+#include <iconv.h>
 #include <utf8proc.h>
 
-typedef struct {
-    const char *mark;
-    size_t mark_length, unit_bytes;
-    bool big_endian;
-} encoding;
-
 /* UTF-32 first: its little-endian mark starts with UTF-16's. */
-static const encoding MARKED[] = {
-    {"\xFF\xFE\0\0", 4, 4, false}, {"\0\0\xFE\xFF", 4, 4, true},  {"\xFF\xFE", 2, 2, false},
-    {"\xFE\xFF", 2, 2, true},      {"\xEF\xBB\xBF", 3, 1, false},
-};
+static const struct {
+    const char *mark, *encoding;
+    size_t length;
+} MARKS[] = {{"\xFF\xFE\0\0", "UTF-32LE", 4},
+             {"\0\0\xFE\xFF", "UTF-32BE", 4},
+             {"\xFF\xFE", "UTF-16LE", 2},
+             {"\xFE\xFF", "UTF-16BE", 2},
+             {"\xEF\xBB\xBF", "UTF-8", 3}};
 
-static encoding detect(const bm_text *text) {
-    const char *data = bm_text_string(text);
-    for (size_t i = 0; i < BM_COUNT(MARKED); i++)
-        if (text->length >= MARKED[i].mark_length && memcmp(data, MARKED[i].mark, MARKED[i].mark_length) == 0)
-            return MARKED[i];
-    /* Unmarked UTF-32 that starts with an ASCII character has three bytes of four zero. */
-    if (text->length >= 4 && !data[1] && !data[2] && !data[0] != !data[3])
-        return (encoding){"", 0, 4, !data[0]};
-    /* Unmarked UTF-16 that starts with two ASCII characters has every second byte zero. */
-    if (text->length >= 4 && !data[0] != !data[1] && !data[0] == !data[2] && !data[1] == !data[3])
-        return (encoding){"", 0, 2, !data[0]};
-    return (encoding){"", 0, 1, false};
+/* `valid` is the UTF-8 that comes before the fault. */
+static bool refuse(bm_span valid, const char *encoding, const char *name, bm_error *err) {
+    return bm_fail(err, BITMILL_ERROR_INPUT, "%s: line %lld is not valid %s text; save the file as UTF-8", name,
+                   (long long)bm_line_of(valid, valid.data + valid.length), encoding);
 }
 
-static uint32_t unit_at(const unsigned char *bytes, const encoding *from) {
-    uint32_t unit = 0;
-    for (size_t i = 0; i < from->unit_bytes; i++)
-        unit |= (uint32_t)bytes[i] << 8 * (from->big_endian ? from->unit_bytes - 1 - i : i);
-    return unit;
-}
-
-/* The bytes that one character takes, or 0 where there is none. */
-static size_t next_point(const unsigned char *at, size_t left, const encoding *from, utf8proc_int32_t *point) {
-    if (from->unit_bytes == 1)
-        return (size_t)bm_max(utf8proc_iterate(at, (utf8proc_ssize_t)left, point), 0);
-    if (left < from->unit_bytes)
-        return 0;
-    uint32_t unit = unit_at(at, from);
-    if (from->unit_bytes == 2 && left >= 4 && unit >> 10 == 0x36 && unit_at(at + 2, from) >> 10 == 0x37) {
-        *point = (utf8proc_int32_t)(0x10000 + ((unit & 0x3FF) << 10) + (unit_at(at + 2, from) & 0x3FF));
-        return 4;
-    }
-    *point = (utf8proc_int32_t)unit;
-    return utf8proc_codepoint_valid(*point) ? from->unit_bytes : 0;
+static bool convert(bm_text *text, size_t start, const char *encoding, const char *name, bm_error *err) {
+    iconv_t converter = iconv_open("UTF-8", encoding);
+    if ((intptr_t)converter == -1)
+        return bm_fail_system(err, errno, "%s: cannot read %s (save the file as UTF-8)", name, encoding);
+    bm_text decoded = {0};
+    bm_text_repeat(&decoded, 0, text->length + text->length / 2);
+    char *from = text->data + start, *to = decoded.data;
+    size_t left = text->length - start, room = decoded.length;
+    bool ok =
+        bm_text_check(&decoded, err) && (iconv(converter, &from, &left, &to, &room) != (size_t)-1 ||
+                                         refuse((bm_span){decoded.data, decoded.length - room}, encoding, name, err));
+    iconv_close(converter);
+    decoded.length -= room;
+    bm_text_free(text);
+    *text = decoded;
+    return ok;
 }
 
 bool bm_decode_text(bm_text *text, const char *name, bm_error *err) {
-    encoding from = detect(text);
-    bool in_place = from.unit_bytes == 1 && !from.mark_length;
-    bm_text decoded = {0};
-    int64_t line = 1;
-    for (size_t at = from.mark_length, length = 0; at < text->length; at += length) {
-        utf8proc_int32_t point = 0;
-        length = next_point((const unsigned char *)text->data + at, text->length - at, &from, &point);
-        if (!length) {
-            bm_text_free(&decoded);
-            return bm_fail(err, BITMILL_ERROR_INPUT, "%s: line %lld is not valid UTF-%zu text; save the file as UTF-8",
-                           name, (long long)line, from.unit_bytes * 8);
-        }
-        line += point == '\n';
-        utf8proc_uint8_t bytes[4];
-        if (!in_place)
-            bm_text_append_bytes(&decoded, bytes, (size_t)utf8proc_encode_char(point, bytes));
-    }
-    if (!in_place) {
-        bm_text_free(text);
-        *text = decoded;
-    }
-    return bm_text_check(text, err);
+    bm_span whole = bm_span_of(text);
+    for (size_t i = 0; i < BM_COUNT(MARKS); i++)
+        if (bm_span_starts_with(whole, (bm_span){MARKS[i].mark, MARKS[i].length}))
+            return convert(text, MARKS[i].length, MARKS[i].encoding, name, err);
+    if (memchr(whole.data, 0, (size_t)bm_min((int64_t)whole.length, 4))) /* it could pass for UTF-8 */
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s: starts with a zero byte, as UTF-16 without a byte-order mark does; save the file as UTF-8",
+                       name);
+    size_t valid = bm_valid_utf8_length(whole);
+    return valid == whole.length || refuse((bm_span){whole.data, valid}, "UTF-8", name, err);
+}
+
+size_t bm_valid_utf8_length(bm_span text) {
+    size_t at = 0;
+    utf8proc_int32_t point = 0;
+    for (utf8proc_ssize_t taken = 1; at < text.length && taken > 0; at += (size_t)bm_max(taken, 0))
+        taken =
+            utf8proc_iterate((const utf8proc_uint8_t *)text.data + at, (utf8proc_ssize_t)(text.length - at), &point);
+    return at;
 }
 
 bool bm_refuse_lfs_pointer(const char *start, size_t length, const char *path, bm_error *err) {

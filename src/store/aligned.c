@@ -54,7 +54,7 @@ bool bm_read_aligned(const bm_opening *opening, bm_error *err) {
     bool ok = bm_input_open(&input, &store->place, "manifest.json", err) &&
               bm_input_read_text(&input, BM_JSON_MAX_BYTES, &text, err);
     if (ok) {
-        bm_scan scan = {.text = bm_text_string(&text), .length = text.length, .path = input.path, .err = err};
+        bm_scan scan = bm_scan_start(bm_span_of(&text), input.path, err);
         scan_manifest(opening, &scan, &found);
         if (!scan.failed && found.file)
             check_manifest(store, &scan, &found);

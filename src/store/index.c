@@ -12,8 +12,7 @@ enum { COST_PER_BYTE = 48 };
 typedef bool entry_visitor(void *context, const char *tensor, const char *file, bm_error *err);
 
 static bool walk(bm_index *index, entry_visitor *visit, void *context, bm_error *err) {
-    bm_scan scan = {
-        .text = bm_text_string(&index->text), .length = index->text.length, .path = index->input.path, .err = err};
+    bm_scan scan = bm_scan_start(bm_span_of(&index->text), index->input.path, err);
     size_t entries = 0;
     for (bm_scan_open(&scan, '{'); bm_scan_member(&scan);) {
         if (bm_scan_key_is(&scan, "weight_map")) {

@@ -53,7 +53,7 @@ static bool scan_header(const bm_opening *opening, const bm_input *file, const c
                         bm_error *err) {
     char path[1024];
     snprintf(path, sizeof path, "%s: bad header", file->path);
-    bm_scan scan = {.text = text, .length = length, .path = path, .err = err};
+    bm_scan scan = bm_scan_start((bm_span){text, length}, path, err);
     int metadata_count = 0;
     for (bm_scan_open(&scan, '{'); bm_scan_member(&scan);) {
         if (!bm_scan_key_is(&scan, "__metadata__"))

@@ -1,9 +1,15 @@
 #include "store/scan.h"
 
-#include "base/sizes.h"
-
 #include <stdarg.h>
 #include <stdio.h>
+
+bm_scan bm_scan_start(bm_span text, const char *path, bm_error *err) {
+    return (bm_scan){.text = text, .rest = text, .path = path, .err = err};
+}
+
+static size_t position(const bm_scan *scan) {
+    return scan->text.length - scan->rest.length;
+}
 
 void bm_scan_fail(bm_scan *scan, const char *format, ...) {
     if (scan->failed)
@@ -18,27 +24,17 @@ void bm_scan_fail(bm_scan *scan, const char *format, ...) {
 }
 
 static void expected(bm_scan *scan, const char *what) {
-    if (scan->at >= scan->length)
+    if (!scan->rest.length)
         bm_scan_fail(scan, "not valid JSON: it ends too early");
     else if (scan->key.length)
-        bm_scan_fail(scan, "not valid JSON: expected %s at byte %zu, after the key \"%.200s\"", what, scan->at,
+        bm_scan_fail(scan, "not valid JSON: expected %s at byte %zu, after the key \"%.200s\"", what, position(scan),
                      scan->key.data);
     else
-        bm_scan_fail(scan, "not valid JSON: expected %s at byte %zu", what, scan->at);
-}
-
-/* The next character that is not white space; 0 at the end and after a fault. */
-static char peek(bm_scan *scan) {
-    char c = scan->text[scan->at];
-    while (c == ' ' || c == '\n' || c == '\r' || c == '\t')
-        c = scan->text[++scan->at];
-    return scan->failed ? '\0' : c;
+        bm_scan_fail(scan, "not valid JSON: expected %s at byte %zu", what, position(scan));
 }
 
 static bool take(bm_scan *scan, char wanted) {
-    bool found = peek(scan) == wanted;
-    scan->at += found;
-    return found;
+    return !scan->failed && bm_cursor_take(&scan->rest, wanted);
 }
 
 void bm_scan_open(bm_scan *scan, char bracket) {
@@ -57,78 +53,45 @@ static bool more(bm_scan *scan, char closer) {
     return !scan->failed;
 }
 
-/* Where the value at the cursor ends, if it is well formed. */
-static size_t value_end(const bm_scan *scan) {
-    size_t at = scan->at, depth = 0;
-    for (bool quoted = false; at < scan->length; at++) {
-        char c = scan->text[at];
-        if (quoted && c == '\\' && at + 1 < scan->length)
-            at++;
-        else if (c == '"')
-            quoted = !quoted;
-        else if (!quoted && (c == '{' || c == '['))
-            depth++;
-        else if (!quoted && !depth && (c == '}' || c == ']' || c == ',' || c == ':'))
-            break;
-        else if (!quoted && (c == '}' || c == ']'))
-            depth--;
-    }
-    return at;
-}
-
-/* The value at the cursor, as the one item of a list. */
-static bm_json *wrapped_value(bm_scan *scan) {
-    peek(scan);
+bm_json *bm_scan_value(bm_scan *scan) {
     if (scan->failed)
         return NULL;
-    size_t end = value_end(scan);
-    bm_text wrapped = {0};
-    bm_text_append(&wrapped, "[");
-    bm_text_append_bytes(&wrapped, scan->text + scan->at, end - scan->at);
-    bm_text_append(&wrapped, "]");
+    bm_cursor_peek(&scan->rest);
     char name[1024];
-    snprintf(name, sizeof name, "%s: the value at byte %zu", scan->path, scan->at);
-    bm_json *list =
-        bm_text_check(&wrapped, scan->err) ? bm_json_parse(wrapped.data, wrapped.length, name, scan->err) : NULL;
-    bm_text_free(&wrapped);
+    snprintf(name, sizeof name, "%s: the value at byte %zu", scan->path, position(scan));
+    bm_json *list = bm_json_parse_item(bm_cursor_value(&scan->rest), name, scan->err);
+    bm_json *value = bm_json_share(bm_json_at(list, 0));
     scan->failed = !list;
-    if (list && bm_json_count(list) != 1)
+    if (list && !bm_json_count(list))
         expected(scan, "a value");
-    scan->at = end;
-    return list;
-}
-
-bm_json *bm_scan_value(bm_scan *scan) {
-    bm_json *list = wrapped_value(scan), *value = bm_json_copy(bm_json_at(list, 0));
-    if (bm_json_at(list, 0) && !value)
-        scan->failed = !bm_fail_memory(scan->err);
     bm_json_free(list);
     return value;
 }
 
 void bm_scan_skip(bm_scan *scan) {
-    bm_json_free(wrapped_value(scan));
+    bm_json_free(bm_scan_value(scan));
 }
 
 static void read_string(bm_scan *scan, bm_text *out) {
-    if (peek(scan) != '"') {
+    if (scan->failed || bm_cursor_peek(&scan->rest) != '"') {
         expected(scan, "a string");
         return;
     }
-    const char *start = scan->text + scan->at + 1, *end = start;
-    while (*end >= ' ' && *end <= '~' && *end != '"' && *end != '\\')
+    const char *text = scan->rest.data;
+    size_t end = 1;
+    while (end < scan->rest.length && text[end] >= ' ' && text[end] <= '~' && text[end] != '"' && text[end] != '\\')
         end++;
     bm_text_clear(out);
-    if (*end == '"') {
-        bm_text_append_bytes(out, start, (size_t)(end - start));
-        scan->at = (size_t)(end + 1 - scan->text);
+    if (end < scan->rest.length && text[end] == '"') {
+        bm_text_append_bytes(out, text + 1, end - 1);
+        scan->rest = bm_span_from(scan->rest, end + 1);
     } else {
-        bm_json *list = wrapped_value(scan);
-        const char *string = bm_json_string(bm_json_at(list, 0));
-        if (string && strlen(string) != bm_json_string_length(bm_json_at(list, 0)))
-            bm_scan_fail(scan, "the name that starts \"%.200s\" holds a zero byte", string);
-        bm_text_append(out, string ? string : "");
-        bm_json_free(list);
+        bm_json *json = bm_scan_value(scan);
+        bm_span string = bm_span_of_json(json);
+        if (strlen(string.data) != string.length)
+            bm_scan_fail(scan, "the name that starts \"%.200s\" holds a zero byte", string.data);
+        bm_text_append(out, string.data);
+        bm_json_free(json);
     }
     scan->failed = scan->failed || !bm_text_check(out, scan->err);
 }
@@ -156,21 +119,15 @@ const char *bm_scan_string(bm_scan *scan) {
 }
 
 int64_t bm_scan_count(bm_scan *scan) {
-    char first = peek(scan);
-    const char *start = scan->text + scan->at, *end = start;
     int64_t count = 0;
-    bool fits = true;
-    for (; *end >= '0' && *end <= '9'; end++)
-        fits = fits && bm_checked_multiply(count, 10, &count) && bm_checked_add(count, *end - '0', &count);
-    if (end == start || !fits || (first == '0' && end > start + 1) || *end == '.' || *end == 'e' || *end == 'E')
+    if (!scan->failed && !bm_cursor_natural(&scan->rest, INT64_MAX, &count))
         expected(scan, "a whole number from 0 to 2^63 - 1");
-    scan->at = (size_t)(end - scan->text);
-    return scan->failed ? 0 : count;
+    return count;
 }
 
 bool bm_scan_finish(bm_scan *scan) {
-    peek(scan);
-    if (scan->at < scan->length)
+    bm_cursor_peek(&scan->rest);
+    if (scan->rest.length)
         expected(scan, "nothing more");
     bm_text_free(&scan->key);
     bm_text_free(&scan->string);

@@ -1,19 +1,19 @@
-/* Walks a table of tensors in JSON without building its tree, which would take ten times the text. Anything but plain
- * strings and counts goes to the JSON library. After the first fault every call does nothing, so callers check `failed`
- * once. */
+/* Reads a table of tensors with a JSON cursor, and words its faults. Anything but plain strings and counts goes to the
+ * JSON library. After the first fault every call does nothing, so callers check `failed` once. */
 #pragma once
 
-#include "base/json.h"
+#include "base/json_cursor.h"
 
 typedef struct bm_scan {
-    const char *text; /* terminated */
-    size_t at, length;
+    bm_span text, rest;
     const char *path; /* for messages */
     bm_error *err;
     bool failed;
     bool first;          /* nothing has been read from the container that was just opened */
     bm_text key, string; /* the last of each */
 } bm_scan;
+
+bm_scan bm_scan_start(bm_span text, const char *path, bm_error *err);
 
 /* for (bm_scan_open(scan, '{'); bm_scan_member(scan);) { read one value } */
 void bm_scan_open(bm_scan *scan, char bracket);

@@ -39,10 +39,16 @@ def refused(model: Path, name: str, content: str | bytes, *windows: int, limits:
 # ---- Plain text ----
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_text_reads_the_same_however_it_was_saved(model: Path, encoding: str, line_end: str) -> None:
     assert read(model, "a.txt", TEXT.replace("\n", line_end).encode(encoding))["ids"] == list(TEXT.encode())
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_wide_encodings_need_their_mark(model: Path, encoding: str) -> None:
+    assert read(model, "a.txt", f"\ufeff{TEXT}".encode(encoding))["ids"] == list(TEXT.encode())
+    assert "without a byte-order mark" in refused(model, "a.txt", "plain words".encode(encoding))
 
 
 def test_special_tokens_are_recognised_and_nothing_is_added(model: Path) -> None:

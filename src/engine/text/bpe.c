@@ -14,11 +14,11 @@ typedef struct {
 
 static bool read_token(reader *r, bm_error *err) {
     bm_span token = {0};
-    int32_t id = 0;
+    int64_t id = 0;
     if (!bm_cursor_string(&r->rest, &r->scratch, &token) || !bm_cursor_take(&r->rest, ':') ||
         !bm_cursor_natural(&r->rest, BM_MOST_TOKENS - 1, &id))
         return bm_fail(err, BITMILL_ERROR_INPUT, "expected a token and its id, from 0 to %d", BM_MOST_TOKENS - 1);
-    return bm_vocabulary_add(&r->bpe->vocabulary, token, id, err);
+    return bm_vocabulary_add(&r->bpe->vocabulary, token, (int32_t)id, err);
 }
 
 static bool append_string(reader *r) {

@@ -1,5 +1,7 @@
 #include "engine/text/characters.h"
 
+#include "base/unicode.h"
+
 #include "base/sizes.h"
 
 #include <utf8proc.h>
@@ -32,10 +34,7 @@ void bm_append_character(bm_text *text, int32_t character) {
 }
 
 bool bm_is_utf8(bm_span text) {
-    for (size_t at = 0; at < text.length;)
-        if (bm_next_character(text, &at) < 0)
-            return false;
-    return true;
+    return bm_valid_utf8_length(text) == text.length;
 }
 
 /* Whether two or three bytes are the start of a longer character. */

@@ -1,7 +1,7 @@
 /* UTF-8 a character at a time, and the alphabet in which byte-level vocabularies spell bytes. */
 #pragma once
 
-#include "engine/text/cursor.h"
+#include "base/json_cursor.h"
 
 /* The character at `*at`, which moves past it. A byte that starts no character gives -1. */
 int32_t bm_next_character(bm_span text, size_t *at);

@@ -2,8 +2,8 @@
  * and end up joined. */
 #pragma once
 
+#include "base/json_cursor.h"
 #include "base/memory.h"
-#include "engine/text/cursor.h"
 
 /* Zero-initialise. */
 typedef BM_LIST(struct bm_detokenizer_step) bm_detokenizer;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "engine/text/cursor.h"
+#include "base/json_cursor.h"
 
 typedef struct bm_matcher bm_matcher;
 

@@ -1,7 +1,7 @@
 /* Finding the records of a JSON corpus: one a line, several lines each, or all in one list. */
 #pragma once
 
-#include "engine/text/cursor.h"
+#include "base/json_cursor.h"
 
 typedef struct bm_records {
     bm_span file, rest;

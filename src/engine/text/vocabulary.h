@@ -1,8 +1,8 @@
 /* Tokens by id and ids by token, in about 20 bytes a token beyond its text. A token may hold U+0000. */
 #pragma once
 
+#include "base/json_cursor.h"
 #include "base/memory.h"
-#include "engine/text/cursor.h"
 
 enum { BM_MOST_TOKENS = 1 << 22 }; /* sixteen times the largest published vocabulary */
 

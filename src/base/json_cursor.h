@@ -1,5 +1,5 @@
-/* Walks JSON text without building a tree, which for a vocabulary or a corpus would take ten times the text. It only
- * finds where values lie: whoever reads a value checks it. */
+/* Walks JSON text without building a tree, which for a header, a vocabulary or a corpus would take ten times the text.
+ * It only finds where values lie: whoever reads a value checks it. */
 #pragma once
 
 #include "base/json.h"
@@ -45,14 +45,20 @@ bool bm_cursor_take(bm_span *rest, char punctuation);
 /* The text of a whole value. One that never closes takes all that is left. */
 bm_span bm_cursor_value(bm_span *rest);
 
+/* One bracket, comma or colon, or else a whole string, number or word. Empty at the end. */
+bm_span bm_cursor_token(bm_span *rest);
+
 /* A string's contents, which may hold U+0000. They lie in the text, or in `scratch` if they had escapes. */
 bool bm_cursor_string(bm_span *rest, bm_text *scratch, bm_span *string);
 
-/* A whole number from 0 to `most`. */
-bool bm_cursor_natural(bm_span *rest, int32_t most, int32_t *number);
+/* A whole number from 0 to `most`. Anything else is not moved past. */
+bool bm_cursor_natural(bm_span *rest, int64_t most, int64_t *number);
 
 /* The text of the value under `key`, spelled without escapes. Its data is NULL if there is none. */
 bm_span bm_cursor_member(bm_span object, const char *key);
+
+/* The tree of any one value's text, as the only item of a list, since NULL would stand for null. */
+bm_json *bm_json_parse_item(bm_span value, const char *name, bm_error *err);
 
 /* The line of `text`, from 1, on which `at` lies. */
 int64_t bm_line_of(bm_span text, const char *at);

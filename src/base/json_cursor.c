@@ -1,4 +1,6 @@
-#include "engine/text/cursor.h"
+#include "base/json_cursor.h"
+
+#include "base/sizes.h"
 
 static bool is_blank(char c) {
     return c == ' ' || c == '\n' || c == '\r' || c == '\t';
@@ -49,13 +51,25 @@ bm_span bm_cursor_value(bm_span *rest) {
     return value;
 }
 
+bm_span bm_cursor_token(bm_span *rest) {
+    char first = bm_cursor_peek(rest);
+    bm_span mark = {rest->data, 1};
+    return rest->length && strchr("{}[],:", first) && bm_cursor_take(rest, first) ? mark : bm_cursor_value(rest);
+}
+
+bm_json *bm_json_parse_item(bm_span value, const char *name, bm_error *err) {
+    bm_text listed = {0};
+    bm_text_append(&listed, "[");
+    bm_text_append_bytes(&listed, value.data, value.length);
+    bm_text_append(&listed, "]");
+    bm_json *list = bm_text_check(&listed, err) ? bm_json_parse(listed.data, listed.length, name, err) : NULL;
+    bm_text_free(&listed);
+    return list;
+}
+
 static bool unescape(bm_span quoted, bm_text *out) {
-    bm_text_clear(out);
-    bm_text_append(out, "[");
-    bm_text_append_bytes(out, quoted.data, quoted.length);
-    bm_text_append(out, "]");
     bm_error ignored;
-    bm_json *list = bm_json_parse(bm_text_string(out), out->length, "", &ignored);
+    bm_json *list = bm_json_parse_item(quoted, "", &ignored);
     const bm_json *string = bm_json_at(list, 0);
     bool ok = string != NULL;
     bm_text_clear(out);
@@ -79,16 +93,19 @@ bool bm_cursor_string(bm_span *rest, bm_text *scratch, bm_span *string) {
     return true;
 }
 
-bool bm_cursor_natural(bm_span *rest, int32_t most, int32_t *number) {
-    bm_span digits = bm_cursor_value(rest);
+bool bm_cursor_natural(bm_span *rest, int64_t most, int64_t *number) {
+    bm_cursor_peek(rest);
+    bm_span digits = {rest->data, value_length(*rest)};
     int64_t value = 0;
-    for (size_t i = 0; i < digits.length; i++) {
-        value = value * 10 + digits.data[i] - '0';
-        if (digits.data[i] < '0' || digits.data[i] > '9' || value > most)
-            return false;
+    bool ok = digits.length == 1 || (digits.length && *digits.data != '0');
+    for (size_t i = 0; ok && i < digits.length; i++)
+        ok = digits.data[i] >= '0' && digits.data[i] <= '9' && bm_checked_multiply(value, 10, &value) &&
+             bm_checked_add(value, digits.data[i] - '0', &value) && value <= most;
+    if (ok) {
+        *number = value;
+        *rest = bm_span_from(*rest, digits.length);
     }
-    *number = (int32_t)value;
-    return digits.length > 0;
+    return ok;
 }
 
 bm_span bm_cursor_member(bm_span object, const char *key) {
