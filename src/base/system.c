@@ -4,6 +4,7 @@
 
 #include "base/system.h"
 
+#include "base/control_group.h"
 #include "base/sizes.h"
 
 #include <stdio.h>
@@ -56,71 +57,30 @@ void bm_trim_memory(void) {
 
 enum { LINE_BYTES = 1024 };
 
-/* Leaves in `line` what follows `label` on the first line of `path` that starts with it. */
-static bool read_labelled(const char *path, const char *label, char line[LINE_BYTES]) {
+/* The number after `label` on the first line of `path` that starts with it, or 0. */
+static int64_t read_number(const char *path, const char *label) {
     FILE *file = fopen(path, "re");
-    size_t length = strlen(label);
+    char line[LINE_BYTES];
     bool found = false;
     while (file && !found && fgets(line, LINE_BYTES, file))
-        found = strncmp(line, label, length) == 0;
+        found = strncmp(line, label, strlen(label)) == 0;
     if (file)
         fclose(file);
-    if (found) {
-        line[strcspn(line, "\n")] = '\0';
-        memmove(line, line + length, strlen(line + length) + 1);
-    }
-    return found;
-}
-
-/* 0 when the file, the label or the number is missing, as where a limit reads "max". */
-static int64_t read_number(const char *path, const char *label) {
-    char line[LINE_BYTES];
-    return read_labelled(path, label, line) ? bm_max(strtoll(line, NULL, 10), 0) : 0;
-}
-
-static int64_t memory_limit_in(const char *path) {
-    return read_number(path, "");
-}
-
-/* "150000 100000" is a quota and its period. */
-static int64_t core_limit_in(const char *path) {
-    char line[LINE_BYTES], *rest = NULL;
-    int64_t quota = read_labelled(path, "", line) ? strtoll(line, &rest, 10) : 0;
-    int64_t period = quota > 0 ? strtoll(rest, NULL, 10) : 0;
-    return period > 0 ? bm_ceil_div(quota, period) : 0;
-}
-
-/* The least limit in `file` of our version 2 control group and the groups above it. */
-static int64_t tightest_limit(const char *file, int64_t (*limit_in)(const char *), int64_t least) {
-    char group[LINE_BYTES], path[2 * LINE_BYTES];
-    if (!read_labelled("/proc/self/cgroup", "0::", group))
-        group[0] = '\0';
-    for (char *cut = group + strlen(group); cut; cut = strrchr(group, '/')) {
-        *cut = '\0';
-        snprintf(path, sizeof path, "/sys/fs/cgroup%s/%s", group, file);
-        int64_t limit = limit_in(path);
-        least = limit ? bm_min(least, limit) : least;
-    }
-    return least;
+    return found ? strtoll(line + strlen(label), NULL, 10) : 0;
 }
 
 int bm_usable_cores(void) {
     cpu_set_t allowed;
     int64_t cores =
         sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
-    int64_t old_quota = read_number("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "");
-    int64_t old_period = read_number("/sys/fs/cgroup/cpu/cpu.cfs_period_us", "");
-    if (old_quota && old_period)
-        cores = bm_min(cores, bm_ceil_div(old_quota, old_period));
-    return (int)bm_max(tightest_limit("cpu.max", core_limit_in, cores), 1);
+    return (int)bm_max(bm_min(cores, bm_group_cores("")), 1);
 }
 
 int64_t bm_available_memory(void) {
     int64_t available = read_number("/proc/meminfo", "MemAvailable:") * BM_KIB;
     if (!available)
         available = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    int64_t old_limit = memory_limit_in("/sys/fs/cgroup/memory/memory.limit_in_bytes");
-    return tightest_limit("memory.max", memory_limit_in, old_limit ? bm_min(available, old_limit) : available);
+    return bm_min(available, bm_group_memory(""));
 }
 
 int64_t bm_resident_memory(void) {
