@@ -67,12 +67,10 @@ static bool gives_a_known_product(void) {
            out[0] == -3 && out[1] == 69 && out[2] == -3 && out[3] == 153;
 }
 
-/* Under OMP_PROC_BIND, loading OpenMP would tie the calling thread, and all that it later starts, to one core. A oneDNN
- * built without OpenMP is passed over, because its threads could not be kept to one. */
+/* A oneDNN built without OpenMP is passed over, because its threads could not be kept to one. */
 static void load(void) {
     static const char *const FILES[] = {"libdnnl.so.3", "libdnnl.so.2", NULL};
-    static const bm_library_setting SETTINGS[] = {{"OMP_PROC_BIND", "false"}, {"OMP_DISPLAY_ENV", "false"}};
-    void *library = cpu_multiplies_bf16() ? bm_library_open(FILES, SETTINGS) : NULL;
+    void *library = cpu_multiplies_bf16() ? bm_library_open(FILES, NULL, 0) : NULL;
     loaded.usable = library && bm_library_find(library, "dnnl_gemm_bf16bf16f32", &loaded.gemm) &&
                     bm_library_find(library, "omp_get_max_threads", &loaded.threads) &&
                     bm_library_find(library, "omp_set_num_threads", &loaded.set_threads) &&

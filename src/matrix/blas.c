@@ -8,13 +8,11 @@
 #include <dlfcn.h>
 #include <limits.h>
 #include <pthread.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
-enum { LEAST_PLACES = 25, WAIT_NANOSECONDS = 500000 };
+enum { LEAST_PLACES = 25 };
 
 static const char *const LIBRARIES[] = {
 #ifdef __APPLE__
@@ -40,10 +38,40 @@ static const struct {
 static struct {
     pthread_once_t once;
     bm_blas routines;
-    atomic_int free_places; /* for callers */
-    char name[64];
+    pthread_mutex_t lock;
+    pthread_cond_t vacancy;
+    int free_places;             /* for callers; guarded by `lock` */
+    int (*openmp_threads)(void); /* for the calling thread; NULL unless the library was built on OpenMP */
+    void (*set_openmp_threads)(int count);
+    bool serial;
+    char name[128];
     char failure[512]; /* empty after success */
-} loaded = {.once = PTHREAD_ONCE_INIT};
+} loaded = {.once = PTHREAD_ONCE_INIT, .lock = PTHREAD_MUTEX_INITIALIZER, .vacancy = PTHREAD_COND_INITIALIZER};
+
+static _Thread_local int callers_openmp_threads;
+
+/* An OpenBLAS built on OpenMP goes by each caller's own setting, and would start a team for each of our threads. */
+static void suspend_openmp(void) {
+    if (!loaded.set_openmp_threads)
+        return;
+    callers_openmp_threads = loaded.openmp_threads();
+    loaded.set_openmp_threads(1);
+}
+
+static void resume_openmp(void) {
+    if (loaded.set_openmp_threads)
+        loaded.set_openmp_threads(callers_openmp_threads);
+}
+
+/* A build without threads may have no locks either, as Debian's has none. Two callers then get wrong products. */
+static void find_threading(void *library) {
+    enum { SERIAL, PTHREADS, OPENMP };
+    int (*get_parallel)(void) = NULL;
+    int threading = bm_library_find(library, "openblas_get_parallel", &get_parallel) ? get_parallel() : PTHREADS;
+    loaded.serial = threading == SERIAL;
+    if (threading == OPENMP && bm_library_find(library, "omp_get_max_threads", &loaded.openmp_threads))
+        bm_library_find(library, "omp_set_num_threads", &loaded.set_openmp_threads);
+}
 
 /* OpenBLAS goes by model numbers, and gives a CPU newer than itself kernels from 2004. We go by what the CPU can do. */
 static const char *core_type(void) {
@@ -71,7 +99,7 @@ static int places_in(void *library) {
 
 static void load(void) {
     const bm_library_setting settings[] = {{"OPENBLAS_NUM_THREADS", "1"}, {"OPENBLAS_CORETYPE", core_type()}};
-    void *library = bm_library_open(LIBRARIES, settings);
+    void *library = bm_library_open(LIBRARIES, settings, BM_COUNT(settings));
     if (!library) {
         snprintf(loaded.failure, sizeof loaded.failure, "%s", dlerror());
         return;
@@ -80,15 +108,20 @@ static void load(void) {
         if (!bm_library_find(library, ROUTINES[i].symbol, (char *)&loaded.routines + ROUTINES[i].offset))
             snprintf(loaded.failure, sizeof loaded.failure, "the library lacks %s", ROUTINES[i].symbol);
 
-    loaded.free_places = places_in(library);
+    find_threading(library);
+    loaded.free_places = loaded.serial ? 1 : places_in(library);
 
     /* The program that embeds us may have loaded it already, with threads. */
     void (*set_threads)(int) = NULL;
+    suspend_openmp();
     if (bm_library_find(library, "openblas_set_num_threads", &set_threads))
         set_threads(1);
+    resume_openmp();
     const char *(*core_name)(void) = NULL;
     if (bm_library_find(library, "openblas_get_corename", &core_name))
-        snprintf(loaded.name, sizeof loaded.name, "OpenBLAS (%s)", core_name());
+        snprintf(loaded.name, sizeof loaded.name, "OpenBLAS (%s%s)", core_name(),
+                 loaded.serial ? "; a serial build, which takes one thread at a time: libopenblas0-pthread is faster"
+                               : "");
     else
         snprintf(loaded.name, sizeof loaded.name, "Accelerate");
 }
@@ -112,13 +145,19 @@ int64_t bm_algebra_bytes(int threads) {
 }
 
 const bm_blas *bm_blas_enter(void) {
-    while (atomic_fetch_sub(&loaded.free_places, 1) <= 0) {
-        loaded.free_places++;
-        nanosleep(&(struct timespec){.tv_nsec = WAIT_NANOSECONDS}, NULL);
-    }
+    pthread_mutex_lock(&loaded.lock);
+    while (!loaded.free_places)
+        pthread_cond_wait(&loaded.vacancy, &loaded.lock);
+    loaded.free_places--;
+    pthread_mutex_unlock(&loaded.lock);
+    suspend_openmp();
     return &loaded.routines;
 }
 
 void bm_blas_leave(void) {
+    resume_openmp();
+    pthread_mutex_lock(&loaded.lock);
     loaded.free_places++;
+    pthread_cond_signal(&loaded.vacancy);
+    pthread_mutex_unlock(&loaded.lock);
 }

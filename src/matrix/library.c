@@ -1,36 +1,43 @@
 #include "matrix/library.h"
 
+#include "base/sizes.h"
+
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
-static void *open_under(const char *const *files, const bm_library_setting settings[BM_LIBRARY_SETTINGS]) {
-    char *before[BM_LIBRARY_SETTINGS] = {0};
-    bool changed[BM_LIBRARY_SETTINGS];
-    for (int i = 0; i < BM_LIBRARY_SETTINGS; i++) {
-        const char *value = getenv(settings[i].name);
-        changed[i] = settings[i].value && (!value || (before[i] = strdup(value)));
-        if (changed[i])
-            setenv(settings[i].name, settings[i].value, 1);
-    }
+/* Under OMP_PROC_BIND, loading OpenMP would tie the calling thread, and all that it later starts, to one core. */
+static const bm_library_setting OPENMP[] = {{"OMP_PROC_BIND", "false"}, {"OMP_DISPLAY_ENV", "false"}};
+
+/* Sets one variable around the rest of the work: each of `settings`, and then `openmp` entries of OPENMP. */
+static void *open_under(const char *const *files, const bm_library_setting *settings, size_t count, size_t openmp) {
     void *library = NULL;
-    for (; *files && !library; files++)
-        library = dlopen(*files, RTLD_NOW | RTLD_LOCAL);
-    for (int i = 0; i < BM_LIBRARY_SETTINGS; i++) {
-        if (before[i])
-            setenv(settings[i].name, before[i], 1);
-        else if (changed[i])
-            unsetenv(settings[i].name);
-        free(before[i]);
+    if (!count && openmp)
+        return open_under(files, OPENMP, openmp, 0);
+    if (!count) {
+        for (; *files && !library; files++)
+            library = dlopen(*files, RTLD_NOW | RTLD_LOCAL);
+        return library;
     }
+    const char *value = getenv(settings->name);
+    char *before = NULL;
+    bool changed = settings->value && (!value || (before = strdup(value)));
+    if (changed)
+        setenv(settings->name, settings->value, 1);
+    library = open_under(files, settings + 1, count - 1, openmp);
+    if (before)
+        setenv(settings->name, before, 1);
+    else if (changed)
+        unsetenv(settings->name);
+    free(before);
     return library;
 }
 
-void *bm_library_open(const char *const *files, const bm_library_setting settings[BM_LIBRARY_SETTINGS]) {
+void *bm_library_open(const char *const *files, const bm_library_setting *settings, size_t count) {
     static pthread_mutex_t environment = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&environment);
-    void *library = open_under(files, settings);
+    void *library = open_under(files, settings, count, BM_COUNT(OPENMP));
     pthread_mutex_unlock(&environment);
     return library;
 }
