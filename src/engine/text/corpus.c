@@ -72,7 +72,14 @@ static bool read_file(const char *path, int64_t memory, bm_text *file, bm_error 
 
 /* ---- Its tokens ---- */
 
-static bool need_tokenizer(reading *r, bm_error *err) {
+static bool has_other_tokenizer(const bm_store *model) {
+    return !bm_store_has_file(model, "tokenizer.json") && bm_store_has_file(model, "tokenizer_config.json");
+}
+
+/* `records` is NULL for plain text. */
+static bool need_tokenizer(reading *r, const bm_records *records, bm_error *err) {
+    if (!r->tokenizer && has_other_tokenizer(r->model))
+        return bm_refuse_other_tokenizer(r->corpus->path, records, r->model->path, err);
     if (!r->tokenizer)
         r->tokenizer = bm_tokenizer_load(r->model, err);
     return r->tokenizer != NULL;
@@ -130,14 +137,14 @@ static bool refuse_keys(const bm_json *record, bm_error *err) {
 
 static bool add_record(reading *r, const bm_records *records, bm_error *err) {
     const bm_json *record = records->json, *ids = bm_json_get(record, "input_ids"), *text = bm_json_get(record, "text");
-    bool ok = false;
+    bool chat = bm_json_get(record, "messages") != NULL, ok = false;
     if (ids)
         ok = add_ids(r, ids, bm_json_get(record, "attention_mask"), err);
-    else if (bm_json_string(text) && !need_tokenizer(r, err))
+    else if ((bm_json_string(text) || (chat && has_other_tokenizer(r->model))) && !need_tokenizer(r, records, err))
         return false;
     else if (bm_json_string(text))
         ok = add_text(r, bm_span_of_json(text), err);
-    else if (bm_json_get(record, "messages"))
+    else if (chat)
         ok = bm_records_refuse_messages(records, r->model->path, err);
     else
         ok = refuse_keys(record, err);
@@ -162,7 +169,7 @@ bool bm_corpus_read(bm_corpus *corpus, const char *path, const bm_store *model, 
     if (ok && bm_holds_records(path, bm_span_of(&file)))
         ok = add_records(&r, bm_span_of(&file), memory - 3 * (int64_t)file.length, err); /* the file and its ids */
     else if (ok)
-        ok = need_tokenizer(&r, err) && (add_text(&r, bm_span_of(&file), err) || bm_fail_within(err, "%s", path));
+        ok = need_tokenizer(&r, NULL, err) && (add_text(&r, bm_span_of(&file), err) || bm_fail_within(err, "%s", path));
     bm_text_free(&file);
     bm_tokenizer_free(r.tokenizer);
     if (!ok)

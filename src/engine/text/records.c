@@ -86,24 +86,54 @@ bool bm_records_next(bm_records *records, int64_t memory, bm_error *err) {
     return records->json || explain_syntax(records, err);
 }
 
-bool bm_records_refuse_messages(const bm_records *records, const char *model, bm_error *err) {
-    static const char SCRIPT[] =
-        "import json,sys,transformers; t=transformers.AutoTokenizer.from_pretrained(sys.argv[1]); "
+/* A shell command that loads the model's tokenizer as `t` and prints `record` for each `r` of `inputs`. Python has the
+ * file's text as `s`. */
+static void append_command(bm_text *command, const char *loading, const char *record, const char *inputs,
+                           const char *model, const char *path, const char *ending) {
+    bm_text_format(
+        command,
+        "python3 -c 'import json,sys,transformers; t=transformers.AutoTokenizer.from_pretrained(sys.argv[1]%s); "
         "b=open(sys.argv[2],\"rb\").read(); s=b.decode(json.detect_encoding(b)); "
-        "[print(json.dumps({\"text\":t.apply_chat_template(r[\"messages\"],tools=r.get(\"tools\"),tokenize=False)} "
-        "if \"messages\" in r else r)) for r in ";
+        "[print(json.dumps(%s)) for r in %s]' ",
+        loading, record, inputs);
+    bm_text_append_quoted_path(command, model);
+    bm_text_append(command, " ");
+    bm_text_append_quoted_path(command, path);
+    bm_text_format(command, " > %s", bm_quote("%s.%s.jsonl", bm_after_last(path, '/'), ending).text);
+}
+
+static const char *records_in_python(const bm_records *records) {
+    return records->listed ? "json.loads(s)" : "map(json.loads,filter(str.strip,s.split(chr(10))))";
+}
+
+bool bm_records_refuse_messages(const bm_records *records, const char *model, bm_error *err) {
+    static const char RECORD[] =
+        "{\"text\":t.apply_chat_template(r[\"messages\"],tools=r.get(\"tools\"),tokenize=False)} "
+        "if \"messages\" in r else r";
     bm_text command = {0};
-    bm_text_format(&command, "python3 -c '%s%s]' ", SCRIPT,
-                   records->listed ? "json.loads(s)" : "map(json.loads,filter(str.strip,s.split(chr(10))))");
-    bm_text_append_quoted_path(&command, model);
-    bm_text_append(&command, " ");
-    bm_text_append_quoted_path(&command, records->path);
-    bm_text_format(&command, " > %s", bm_quote("%s.rendered.jsonl", bm_after_last(records->path, '/')).text);
+    append_command(&command, "", RECORD, records_in_python(records), model, records->path, "rendered");
     if (bm_text_check(&command, err))
         bm_error_set(err, BITMILL_ERROR_UNSUPPORTED,
                      "`messages` need the model's chat template, which bitmill does not run; pass --text the file "
                      "that this command writes: %s",
                      command.data);
+    bm_text_free(&command);
+    return false;
+}
+
+bool bm_refuse_other_tokenizer(const char *path, const bm_records *records, const char *model, bm_error *err) {
+    static const char RECORD[] =
+        "r if \"input_ids\" in r else {\"input_ids\":t.encode(r[\"text\"] if \"text\" in r else "
+        "t.apply_chat_template(r[\"messages\"],tools=r.get(\"tools\"),tokenize=False),add_special_tokens=False)}";
+    static const char PLAIN[] = "[{\"text\":s.replace(chr(13)+chr(10),chr(10)).replace(chr(13),chr(10))}]";
+    bm_text command = {0};
+    append_command(&command, ",trust_remote_code=True", RECORD, records ? records_in_python(records) : PLAIN, model,
+                   path, "ids");
+    if (bm_text_check(&command, err))
+        bm_error_set(err, BITMILL_ERROR_UNSUPPORTED,
+                     "%s has no tokenizer.json, the one form of tokenizer that bitmill reads. If you trust the model's "
+                     "own code, which this runs, pass --text the file that this command writes: %s",
+                     model, command.data);
     bm_text_free(&command);
     return false;
 }

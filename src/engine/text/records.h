@@ -25,3 +25,7 @@ bool bm_records_locate(const bm_records *records, bm_error *err);
 
 /* Fails with a shell command that renders a file of `messages` through the chat template of `model`. */
 bool bm_records_refuse_messages(const bm_records *records, const char *model, bm_error *err);
+
+/* Fails with a shell command that turns the file at `path` into `input_ids`, through a tokenizer that only transformers
+ * can run. `records` is NULL for plain text. */
+bool bm_refuse_other_tokenizer(const char *path, const bm_records *records, const char *model, bm_error *err);

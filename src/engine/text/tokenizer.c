@@ -216,7 +216,7 @@ bm_tokenizer *bm_tokenizer_load(const bm_store *store, bm_error *err) {
     if (!bm_store_has_file(store, FILE_NAME)) {
         bm_error_set(err, BITMILL_ERROR_INPUT,
                      "%s has no %s; copy it from the original model, have transformers write one (AutoTokenizer's "
-                     "save_pretrained), or %s",
+                     "save_pretrained does, unless the tokenizer is the model's own Python code), or %s",
                      store->path, FILE_NAME, WITHOUT_TOKENIZER);
         return NULL;
     }
