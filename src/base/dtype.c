@@ -28,6 +28,8 @@ static const struct {
     [BM_I32] = {"I32", "int32", 32},
     [BM_U64] = {"U64", "uint64", 64},
     [BM_I64] = {"I64", "int64", 64},
+    [BM_F8_E4M3FNUZ] = {"F8_E4M3FNUZ", "float8_e4m3fnuz", 8},
+    [BM_F8_E5M2FNUZ] = {"F8_E5M2FNUZ", "float8_e5m2fnuz", 8},
 };
 
 const char *bm_dtype_name(bm_dtype dtype) {

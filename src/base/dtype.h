@@ -25,6 +25,8 @@ typedef enum bm_dtype {
     BM_I32,
     BM_U64,
     BM_I64,
+    BM_F8_E4M3FNUZ,
+    BM_F8_E5M2FNUZ,
     BM_DTYPE_COUNT
 } bm_dtype;
 
@@ -40,6 +42,11 @@ bool bm_dtype_from_name(const char *name, bm_dtype *dtype);
 /* The types in which a tensor is its own values, with no scales. */
 static inline bool bm_dtype_is_plain_float(bm_dtype dtype) {
     return dtype == BM_BF16 || dtype == BM_F16 || dtype == BM_F32;
+}
+
+/* The floats of a byte or less, which mean nothing without their scales. */
+static inline bool bm_dtype_is_narrow_float(bm_dtype dtype) {
+    return bm_dtype_bits(dtype) <= 8 && *bm_dtype_name(dtype) == 'F';
 }
 
 /* For types of whole bytes. */

@@ -49,10 +49,6 @@ bool bm_fault(bm_recognition *state, const char *format, ...) {
     return false;
 }
 
-static bool is_narrow_float(bm_dtype dtype) {
-    return !bm_dtype_is_plain_float(dtype) && dtype < BM_C64 && dtype != BM_F64;
-}
-
 /* Of a scale or zero point: its place in COMPANIONS, or -1. */
 static int companion_in(const char *name) {
     for (size_t i = 0; i < BM_COUNT(COMPANIONS); i++)
@@ -68,11 +64,12 @@ static const char *codes_suffix(const bm_tensor *tensor) {
     if (bm_equal(leaf, ".qweight") || bm_equal(leaf, ".weight_packed"))
         return leaf;
     if (bm_equal(leaf, ".weight"))
-        return is_narrow_float(tensor->dtype) || (integer && tensor->rank >= 2) ? leaf : NULL;
+        return bm_dtype_is_narrow_float(tensor->dtype) || (integer && tensor->rank >= 2) ? leaf : NULL;
     if (tensor->dtype == BM_U8 && (bm_equal(leaf, ".blocks") || bm_ends_with(name, "_blocks")))
         return name + strlen(name) - strlen("_blocks");
     bool stacked_bytes = tensor->dtype == BM_U8 && tensor->rank == 3 && bm_ends_with(name, "_proj");
-    return (is_narrow_float(tensor->dtype) || stacked_bytes) && companion_in(name) < 0 ? name + strlen(name) : NULL;
+    return (bm_dtype_is_narrow_float(tensor->dtype) || stacked_bytes) && companion_in(name) < 0 ? name + strlen(name)
+                                                                                                : NULL;
 }
 
 static const bm_tensor *find_beside(const bm_store *store, const char *module, size_t length, const char *suffix) {
@@ -189,7 +186,7 @@ static bool bind_module(bm_recognition *state, const size_t *next, size_t member
 /* Scales beside a matrix of floats were either applied already or should be: nothing tells which. */
 static bool is_stray_scale(const bm_store *store, const bm_tensor *tensor) {
     int companion = companion_in(tensor->name);
-    if (companion < 0 || COMPANIONS[companion].telling || is_narrow_float(tensor->dtype))
+    if (companion < 0 || COMPANIONS[companion].telling || bm_dtype_is_narrow_float(tensor->dtype))
         return companion >= 0;
     size_t length = strlen(tensor->name) - strlen(COMPANIONS[companion].suffix);
     if (companion == BM_HAS_BLOCK_SCALES)
