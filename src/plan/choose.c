@@ -1,6 +1,9 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "plan/rule_matching.h"
 #include "plan/steps.h"
+
+#include <stdlib.h>
 
 enum { SMALLEST_DEFAULT_GROUP = 32, MOST_CHANGES_SHOWN = 8 };
 
@@ -120,61 +123,25 @@ static void report_recipe(const bm_plan *plan, bm_observer *observer) {
 
 /* ---- Rules ---- */
 
-/* A role stands for its matrices, so that a scheme for `attention` leaves its sinks and biases alone. */
-static bool applies(bm_rule *rule, const bm_weight *weight) {
-    const bm_module *module = &weight->module;
-    if (rule->drop)
-        return bm_selector_matches(&rule->selector, module) || bm_selector_matches_owner(&rule->selector, module);
-    if (!module->is_matrix &&
-        (bm_scheme_is_quantized(rule->scheme) || (!rule->selector.regex && module->role != BM_ROLE_NORM)))
+static bool apply_rules(bm_plan *plan, carried *log, bm_observer *observer, bm_error *err) {
+    int32_t *deciding = bm_plan_match_rules(plan, observer, err);
+    if (!deciding)
         return false;
-    return (rule->scheme.kind == BM_KEEP || bm_dtype_is_plain_float(weight->dtype)) &&
-           bm_selector_matches(&rule->selector, module);
-}
-
-static bool fail_unmatched(const bm_plan *plan, const bm_rule *rule, bm_error *err) {
-    const bm_source *source = plan->source;
-    bm_suggestion role = {.typed = rule->text};
-    for (int i = 0; rule->selector.regex && i < BM_ROLE_COUNT; i++)
-        bm_suggestion_offer(&role, BM_ROLE_NAMES[i]);
-    for (size_t i = 0; rule->selector.regex && i < source->weights.count; i++)
-        if (strstr(source->weights.items[i].module.name, rule->text) && source->weights.items[i].module.is_matrix)
-            return bm_fail(err, BITMILL_ERROR_INPUT,
-                           "%s matches nothing in %s: a glob covers a whole name, such as %s. Did you mean '*%s*'?",
-                           rule->label, source->store->path, source->weights.items[i].module.name, rule->text);
-    if (role.best)
-        return bm_fail(err, BITMILL_ERROR_INPUT, "%s matches nothing in %s; did you mean the role '%s'?", rule->label,
-                       source->store->path, role.best);
-    bool tied = source->tied && (bm_ends_with(rule->text, "head"));
-    return bm_fail(err, BITMILL_ERROR_INPUT, "%s matches %s in %s; %s", rule->label,
-                   bm_scheme_is_quantized(rule->scheme) ? "no matrix" : "nothing", source->store->path,
-                   tied ? "its head is tied to the embedding, so select `embedding`"
-                        : "`bitmill plan --json` lists the modules and their roles");
-}
-
-static bool apply_rule(bm_plan *plan, size_t index, carried *log, bm_observer *observer, bm_error *err) {
-    bm_rule *rule = &plan->wishes->rules.items[index];
-    bool matched = false;
     for (size_t i = 0; i < plan->source->weights.count; i++) {
-        const bm_weight *weight = &plan->source->weights.items[i];
-        if (!applies(rule, weight))
+        if (deciding[i] < 0)
             continue;
-        matched = true;
+        const bm_rule *rule = &plan->wishes->rules.items[deciding[i]];
+        const bm_module *module = &plan->source->weights.items[i].module;
         plan->choices[i] =
-            (bm_choice){.wish = rule->saved ? carry_over(plan, &weight->module, rule->scheme, true, log) : rule->scheme,
+            (bm_choice){.wish = rule->saved ? carry_over(plan, module, rule->scheme, true, log) : rule->scheme,
                         .reason = rule->label,
-                        .rank = BM_RANK_RULES + (int32_t)index,
+                        .rank = BM_RANK_RULES + deciding[i],
                         .dropped = rule->drop,
                         .demanded = !rule->saved || plan->wishes->recipe_format == plan->format,
                         .literal = rule->saved};
     }
-    if (matched || (rule->saved && !rule->selector.regex))
-        return true;
-    fail_unmatched(plan, rule, err);
-    /* One script may serve many models, of which only some have a given role. */
-    if (rule->saved || !rule->selector.regex)
-        bm_warn(observer, "%s", err->message);
-    return rule->saved || !rule->selector.regex;
+    free(deciding);
+    return true;
 }
 
 /* ---- The default group ---- */
@@ -218,9 +185,8 @@ bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err) {
         return false;
     if (wishes->allocator == BM_ALLOCATOR_OPTIQ && !bm_plan_allocate_optiq(plan, observer, err))
         return false;
-    for (size_t i = 0; i < wishes->rules.count; i++)
-        if (!apply_rule(plan, i, &log, observer, err))
-            return false;
+    if (!apply_rules(plan, &log, observer, err))
+        return false;
     if (wishes->recipe_decides)
         report_recipe(plan, observer);
     for (size_t i = 0; i < log.count; i++)
