@@ -8,6 +8,7 @@ import pytest
 
 from support.command import bitmill, bitmill_json, quantize, refusal
 from support.models import EXPERTS, make_model
+from support.peaks import made_up_peaks
 
 L0, L1 = "model.layers.0", "model.layers.1"
 # One module of each sort, in the order of the schemes that the recipes below expect.
@@ -175,7 +176,8 @@ def test_another_format_takes_the_widths_over(
 @pytest.mark.parametrize("family", ["granitemoe", "mixtral", "llama4", "gpt_oss"])
 def test_any_recipe_gives_a_sound_checkpoint_of_any_layout(tmp_path: Path, family: str, kind: str) -> None:
     source = make_model(family).save(tmp_path / "source")
-    out = quantize(source, tmp_path / "out", "--recipe", saved(tmp_path, RECIPES[kind][0]))
+    peaks = made_up_peaks(source) if kind == "modelopt" else []
+    out = quantize(source, tmp_path / "out", "--recipe", saved(tmp_path, RECIPES[kind][0]), *peaks)
     assert [
         finding for finding in bitmill_json("check", out, status=None)["findings"] if finding["severity"] == "error"
     ] == []
