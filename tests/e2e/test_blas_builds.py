@@ -55,7 +55,7 @@ def test_each_build_is_called_as_it_can_be(tmp_path: Path, parallel: int) -> Non
     library = ("-shared", "-fPIC", f"-DPARALLEL={parallel}", "-o", tmp_path / "libopenblas.so.0")
     execute("cc", *library, "-x", "c", "-", input=STAND_IN)
     model, ids = make_model().save(tmp_path / "model"), tmp_path / "ids.jsonl"
-    save_ids(ids, 8, 512)
+    save_ids(ids, 16, 512)
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "OMP_PROC_BIND": "true"}
     result = bitmill("eval", model, "--text", ids, "--window", 512, "--threads", 4, "--json", env=environment)
     assert "OpenBLAS (Generic" in result.stdout
