@@ -82,6 +82,28 @@ static void warn_of_flaws(const bm_store *store, bm_observer *observer) {
     }
 }
 
+static bool load_json(const bm_store *store, const char *name, bm_json **json, bm_observer *observer, bm_error *err) {
+    *json = NULL;
+    if (!bm_store_has_file(store, name))
+        return true;
+    bm_input input = {0};
+    bm_text text = {0}, repeated = {0};
+    if (bm_input_open(&input, &store->place, name, err) && bm_input_read_text(&input, BM_JSON_MAX_BYTES, &text, err))
+        *json = bm_json_parse_keeping_last(bm_text_string(&text), text.length, input.path, &repeated, err);
+    if (*json && repeated.length)
+        bm_warn(observer, "%s: the key %.200s appears twice; its last value counts, as in every runtime", input.path,
+                repeated.data);
+    if (*json && bm_json_type_of(*json) != BM_JSON_OBJECT) {
+        bm_error_set(err, BITMILL_ERROR_INPUT, "%s: expected a JSON object in { }, found a list", input.path);
+        bm_json_free(*json);
+        *json = NULL;
+    }
+    bm_text_free(&text);
+    bm_text_free(&repeated);
+    bm_input_close(&input);
+    return *json != NULL;
+}
+
 bm_store *bm_store_open_with(const char *path, bm_store_options options, bm_observer *observer, bm_error *err) {
     bm_store *store = bm_allocate_zeroed(1, sizeof *store, err);
     if (!store)
@@ -92,7 +114,7 @@ bm_store *bm_store_open_with(const char *path, bm_store_options options, bm_obse
     bool ok =
         store->path && bm_place_open(&store->place, path, observer, err) && read_tensors(&opening, err) &&
         (store->tensors.count || options.tolerant || bm_fail(err, BITMILL_ERROR_INPUT, "%s: holds no tensors", path)) &&
-        bm_store_load_json(store, "config.json", &store->config, err) &&
+        load_json(store, "config.json", &store->config, observer, err) &&
         (!store->place.repository || bm_settle_hub_store(store, &options, err));
     if (!ok) {
         bm_store_close(store);
@@ -157,21 +179,7 @@ bool bm_store_load_text(const bm_store *store, const char *name, int64_t limit, 
 }
 
 bool bm_store_load_json(const bm_store *store, const char *name, bm_json **json, bm_error *err) {
-    *json = NULL;
-    if (!bm_store_has_file(store, name))
-        return true;
-    bm_input input = {0};
-    bm_text text = {0};
-    if (bm_input_open(&input, &store->place, name, err) && bm_input_read_text(&input, BM_JSON_MAX_BYTES, &text, err))
-        *json = bm_json_parse(bm_text_string(&text), text.length, input.path, err);
-    if (*json && bm_json_type_of(*json) != BM_JSON_OBJECT) {
-        bm_error_set(err, BITMILL_ERROR_INPUT, "%s: expected a JSON object in { }, found a list", input.path);
-        bm_json_free(*json);
-        *json = NULL;
-    }
-    bm_text_free(&text);
-    bm_input_close(&input);
-    return *json != NULL;
+    return load_json(store, name, json, NULL, err);
 }
 
 int64_t bm_store_bytes(const bm_store *store) {
