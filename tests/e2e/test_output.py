@@ -10,6 +10,7 @@ from support.command import bitmill, bitmill_json, quantize, tight_cap
 from support.decoding import split_modules
 from support.folders import INDEX, contents, read_json
 from support.models import HIDDEN, LAYERS, make_model
+from support.peaks import made_up_peaks
 from support.tensors import Tensor, differences, read_file, read_folder
 
 FORMATS = {
@@ -151,7 +152,7 @@ JOBS = [
     "--format gptq --bits 3",
     "--format awq",
     "--format compressed-tensors --scheme fp8-block --set expert=uint4-g32",
-    "--format modelopt --set attention=fp8:dynamic",
+    "--format modelopt --set attention=fp8",
     "--format int4-map",
     "--format aligned",
 ]
@@ -167,17 +168,27 @@ def many_tiles(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return model.save(tmp_path_factory.mktemp("source"), shards=2)
 
 
+def options_of(job: str, source: Path) -> list[object]:
+    return [*job.split(), *(made_up_peaks(source) if job.endswith("=fp8") else [])]
+
+
 @pytest.mark.parametrize("level", VECTOR_LEVELS)
 @pytest.mark.parametrize("job", JOBS)
 def test_bytes_do_not_depend_on_the_cpu(tmp_path: Path, many_tiles: Path, job: str, level: str) -> None:
-    run = bitmill("quantize", many_tiles, "-o", tmp_path / "a", *job.split(), "--cpu", level, status=None)
+    run = bitmill(
+        "quantize", many_tiles, "-o", tmp_path / "a", *options_of(job, many_tiles), "--cpu", level, status=None
+    )
     if run.returncode and level in run.stderr and "CPU" in run.stderr:
         pytest.skip(f"this CPU lacks {level}")
-    assert contents(tmp_path / "a") == contents(quantize(many_tiles, tmp_path / "b", *job.split(), "--cpu", "scalar"))
+    assert contents(tmp_path / "a") == contents(
+        quantize(many_tiles, tmp_path / "b", *options_of(job, many_tiles), "--cpu", "scalar")
+    )
 
 
 @pytest.mark.parametrize("job", JOBS)
 def test_bytes_do_not_depend_on_threads_or_memory(tmp_path: Path, many_tiles: Path, job: str) -> None:
-    alone = quantize(many_tiles, tmp_path / "a", *job.split(), "--threads", "1", "--memory", "4GiB")
-    crowded = quantize(many_tiles, tmp_path / "b", *job.split(), "--threads", "7", "--memory", tight_cap(32))
+    alone = quantize(many_tiles, tmp_path / "a", *options_of(job, many_tiles), "--threads", "1", "--memory", "4GiB")
+    crowded = quantize(
+        many_tiles, tmp_path / "b", *options_of(job, many_tiles), "--threads", "7", "--memory", tight_cap(32)
+    )
     assert contents(alone) == contents(crowded)
