@@ -1,0 +1,114 @@
+"""The models and plans that test_vllm_table.py gives to vLLM."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from peers.tiny_configs import CASES, FAMILIES, UNRUN, Config
+from peers.tiny_models import tiny_model
+
+# The hidden size, and the width of experts. Marlin's expert kernels need a hidden size that is a multiple of 128, and a
+# width that is one of the group.
+WIDTHS = {"even": (256, 256), "odd-hidden": (192, 128), "odd-experts": (256, 96)}
+
+
+# What vLLM needs of a config besides: keys that the real models have, and heads of the widths that its kernels take.
+LATENT_HEADS = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+SETTINGS: dict[str, Config] = {
+    "afmoe": {"n_group": 1, "topk_group": 1},
+    "bailing_hybrid": LATENT_HEADS | {"use_bias": False},
+    "bailing_moe": {"use_bias": False, "embedding_dropout": 0.0, "use_rmsnorm": True},
+    "deepseek_v3": LATENT_HEADS,
+    "deepseek_v32": LATENT_HEADS | {"index_head_dim": 128},
+    "deepseek_v4": {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "topk_method": "noaux_tc"},
+    "glm4_moe_lite": LATENT_HEADS,
+    "glm5_next_text": {"mhc": True, "index_head_dim": 128, "indexer_rope_interleave": True, "topk_method": "noaux_tc"},
+}
+SETTINGS["deepseek_v4"]["num_attention_heads"] = 2
+ARCHITECTURES = {"bailing_moe": "BailingMoeV2ForCausalLM", "lingv3_tts": "LingV3TTSForConditionalGeneration"}
+MODELS = FAMILIES | UNRUN
+
+
+def resized(config: Config, hidden: int, experts: int) -> Config:
+    config = config | SETTINGS.get(config["model_type"], {})
+    if config["model_type"] in ARCHITECTURES:
+        config["architectures"] = [ARCHITECTURES[config["model_type"]]]
+    narrow = config.get("intermediate_size") == 64  # where it is the experts' width
+    sizes = {
+        "hidden_size": hidden,
+        "n_embd": hidden,
+        "intermediate_size": experts if narrow else 512,
+        "intermediate_size_mlp": 512,
+        "moe_intermediate_size": experts,
+        "moe_shared_expert_intermediate_size": experts,
+        "shared_expert_intermediate_size": 256,
+        "kv_lora_rank": 128,
+        "v_head_dim": 128,
+    }
+    result = {key: sizes.get(key, value) for key, value in config.items()}
+    for key in config.keys() & {"text_config", "llm_config"}:
+        result[key] = resized(config[key], hidden, experts)
+    if "out_hidden_size" in config.get("vision_config", {}):
+        result["vision_config"] = config["vision_config"] | {"out_hidden_size": hidden}
+    if config.get("num_attention_heads") == 6:
+        result |= {"num_attention_heads": 4, "head_dim": hidden // 4}
+    if "n_head" in config:
+        result["n_head"] = 4
+    return result
+
+
+def source(model: str, width: str) -> Path:
+    case = CASES[model]
+    return tiny_model(f"{model}-{width}", replace(case, config=resized(case.config, *WIDTHS[width])))[0]
+
+
+def in_format(name: str, *plans: str) -> list[str]:
+    return [f"--format {name} {plan}".strip() for plan in plans]
+
+
+def schemes(name: str, names: str, option: str = "--scheme ") -> list[str]:
+    return in_format(name, *(option + scheme for scheme in names.split()))
+
+
+CT = "compressed-tensors"
+FORMATS = (CT, "autoround", "gptq", "awq", "modelopt")
+MIXED = "--scheme int8-g64 --set mlp=int4-g32 --set shared-expert=int4-g32 --set expert=int4-g32"
+ONE_KEPT = "--set *.0.*=keep"
+
+# For every model, at every width.
+USUAL = ["", *(f"--format {name}" for name in FORMATS), *(f"--format {name} {MIXED}" for name in FORMATS[:3])]
+
+# For every model, at the even width.
+WIDE = [
+    "--format dense",
+    *(f"--format {name} {plan}" for name in FORMATS for plan in (ONE_KEPT, "--set attention=keep", "--tp 2")),
+    *(f"--format {name} --set expert=keep --set mlp=keep" for name in FORMATS),
+    *(f"--format {name} --target-bpw 9" for name in (CT, "autoround", "gptq", "modelopt")),
+    *schemes(CT, "uint4-g64 int3-g64 fp8-channel fp8-block nvfp4 mxfp4 int8-channel:dynamic"),
+    *schemes("autoround", "uint4-g64 int3-g64"),
+    *schemes("modelopt", "fp8 mxfp8"),
+    *in_format(CT, "--set attention=fp8-block", "--kv-cache fp8", "--set embedding=int8-g64"),
+    *in_format("modelopt", "--set attention=fp8", "--kv-cache fp8"),
+    *(f"--format {name} --set head=int4-g64" for name in FORMATS[:3]),
+    *in_format("modelopt", "--set head=nvfp4"),
+    *(f"--set {role}=int8-g32" for role in ("router", "gate", "indexer", "vision")),
+]
+
+# For a dense model and one with experts, at every width.
+INTEGERS = " ".join(f"{kind}{bits}-g32" for kind in ("int", "uint") for bits in range(2, 9))
+INTEGERS += " int4-g16 int4-g64 int4-g256 int3-g16 int8-g64 int4-channel int8-channel uint4-channel int3-channel"
+FP8 = " ".join(kind + mode for kind in ("fp8", "fp8-channel", "fp8-block") for mode in (":a16", ":dynamic", ":static"))
+FP4 = "nvfp4 nvfp4-a4 mxfp4 mxfp4:dynamic mxfp8 mxfp8:dynamic"
+EVERY_SCHEME = [
+    *(plan for name in FORMATS[:4] for plan in schemes(name, INTEGERS)),
+    *schemes(CT, f"{FP8} {FP4} int8-channel:dynamic int8-tensor:dynamic int8-tensor int4-g32:f32 fp8-block32x32"),
+    *schemes("modelopt", f"{FP8} {FP4}"),
+]
+
+# For those two, at the even width.
+ENDS = [
+    *schemes(CT, f"int3-g64 uint4-g64 int4-channel {FP8} {FP4} int8-channel:dynamic", "--set head="),
+    *schemes(CT, "int3-g64 uint4-g64 int4-g64 int4-channel fp8-channel:a16 nvfp4", "--set embedding="),
+    *schemes("modelopt", f"{FP8} nvfp4-a4 mxfp8", "--set head="),
+    *schemes("autoround", "int3-g64", "--set head="),
+    *(f"--format {name} --scheme bf16 --kv-cache fp8" for name in (CT, "modelopt")),
+]
