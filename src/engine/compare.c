@@ -12,6 +12,7 @@ _Static_assert((int)BM_MAX_COMPARED <= (int)BM_MAX_READOUTS, "all heads are read
 
 typedef struct {
     bm_loader loader;
+    bm_simulation simulation;
     bm_pass pass;
     bm_tape scored; /* the final states of the questions' positions */
     bm_token_score *scores;
@@ -23,10 +24,9 @@ int64_t bm_stream_width(const bm_network *network) {
     return entry->steps.count ? entry->steps.items[entry->steps.count - 1].out.width : network->hidden;
 }
 
-static int64_t reserve_for(const bm_network *network, const bm_machine *machine, int64_t windows, int64_t length,
-                           int count) {
-    int64_t tokens = windows * length, readers = bm_loader_bytes(network, machine);
-    int64_t pass = bm_pass_bytes(network, machine, &(bm_pass){.sequences = windows, .length = length}) - readers;
+static int64_t reserve_for(const bm_network *network, const bm_machine *machine, const bm_pass *sizes, int count) {
+    int64_t tokens = sizes->sequences * sizes->length;
+    int64_t pass = bm_pass_bytes(network, machine, sizes) - bm_loader_bytes(network, machine);
     int64_t errors = bm_sweep_floats(tokens, 2 * bm_stream_width(network), 0) * (int64_t)sizeof(float);
     return bm_max(bm_max(pass, errors), bm_head_bytes(network, machine, tokens, count));
 }
@@ -34,7 +34,8 @@ static int64_t reserve_for(const bm_network *network, const bm_machine *machine,
 int64_t bm_compare_bytes(const bm_network *network, const bm_machine *machine, int64_t windows, int64_t length,
                          int count) {
     int64_t each = bm_loader_bytes(network, machine) + windows * length * (int64_t)sizeof(bm_token_score);
-    return bm_workspace_bytes(machine, reserve_for(network, machine, windows, length, count) + count * each);
+    bm_pass sizes = {.sequences = windows, .length = length};
+    return bm_workspace_bytes(machine, reserve_for(network, machine, &sizes, count) + count * each);
 }
 
 static bool check_alike(const bm_network *source, const bm_network *model, bm_error *err) {
@@ -194,11 +195,16 @@ bool bm_compare(const bm_machine *machine, bm_network *const *networks, int coun
         runners[i].expert_tokens = qualities[i].expert_tokens;
         ok = qualities[i].expert_tokens && check_alike(networks[0], networks[i], err) &&
              bm_pass_check_length(networks[i], questions->length, err) &&
+             bm_simulation_open(&runners[i].simulation, networks[i]->source, machine->kernels, err) &&
              (qualities[i].layer_errors = bm_arena_allocate(arena, networks[i]->stage_count, sizeof(double), err)) &&
              (runners[i].scores = bm_allocate_zeroed(questions->count, sizeof(bm_token_score), err));
-        runners[i].pass = (bm_pass){&runners[i].loader, questions->ids, questions->windows, .length = questions->length,
-                                    .hook = {&runners[i], .output = count_choices}};
-        work = bm_max(work, reserve_for(networks[i], machine, questions->windows, questions->length, count));
+        runners[i].pass = (bm_pass){&runners[i].loader,
+                                    questions->ids,
+                                    questions->windows,
+                                    .length = questions->length,
+                                    .hook = {&runners[i], .output = count_choices},
+                                    .simulation = &runners[i].simulation};
+        work = bm_max(work, reserve_for(networks[i], machine, &runners[i].pass, count));
         readers += bm_loader_bytes(networks[i], machine);
     }
     bm_workspace space = {0};
@@ -212,6 +218,7 @@ bool bm_compare(const bm_machine *machine, bm_network *const *networks, int coun
         bm_pass_end(&runners[i].pass);
         bm_tape_close(&runners[i].scored);
         bm_loader_close(&runners[i].loader);
+        bm_simulation_close(&runners[i].simulation);
         free(runners[i].scores);
     }
     if (spilled)

@@ -1,4 +1,5 @@
-/* Scores models on one text, side by side: the first is the source that the others are held against. */
+/* Scores models on one text, side by side: the first is the source that the others are held against. Each runs as
+ * runtimes would serve it (simulation.h). */
 #pragma once
 
 #include "base/machine.h"

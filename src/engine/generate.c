@@ -18,6 +18,7 @@ typedef struct {
     int64_t sequences;
     int64_t longest_feed, logit_rows; /* the most tokens of a sequence in one pass, and the most logits wanted of it */
     bm_cache cache;
+    bm_simulation simulation; /* empty for calibration text, which the unquantized activations serve best */
     bm_workspace space;
     bm_loader loader;
     float *logits; /* [sequences * logit_rows][vocabulary] */
@@ -41,7 +42,8 @@ static int64_t activation_bytes(const writer *w) {
 }
 
 static int64_t reserve_of(writer *w, const bm_machine *machine) {
-    bm_pass sizes = {.sequences = w->sequences, .length = w->longest_feed, .cache = &w->cache};
+    bm_pass sizes = {
+        .sequences = w->sequences, .length = w->longest_feed, .cache = &w->cache, .simulation = &w->simulation};
     return bm_pass_bytes(w->network, machine, &sizes) + own_floats(w) * (int64_t)sizeof(float);
 }
 
@@ -60,6 +62,7 @@ static void close_writer(writer *w) {
     bm_give(&w->space, w->logits);
     bm_loader_close(&w->loader);
     bm_workspace_close(&w->space);
+    bm_simulation_close(&w->simulation);
 }
 
 static bool check_finite(const writer *w, int64_t rows, bm_error *err) {
@@ -74,7 +77,7 @@ static bool check_finite(const writer *w, int64_t rows, bm_error *err) {
 /* Runs `length` more tokens of each sequence from `position`, and takes the logits of the last `wanted` rows. */
 static bool feed(writer *w, const int32_t *ids, int64_t position, int64_t length, int64_t wanted, bm_error *err) {
     w->cache.position = position;
-    bm_pass pass = {&w->loader, ids, w->sequences, length, .cache = &w->cache};
+    bm_pass pass = {&w->loader, ids, w->sequences, length, .cache = &w->cache, .simulation = &w->simulation};
     bm_tape last = {0};
     bool ok = bm_pass_run(&pass, err) && bm_tape_tail(&last, pass.state, wanted, err) &&
               (!wanted || bm_head_logits(&w->loader, &last, w->logits, err)) && check_finite(w, wanted, err);
@@ -170,7 +173,8 @@ bool bm_continue(const bm_network *network, const bm_machine *machine, bm_tokens
     int32_t *ids = bm_allocate(w.cache.capacity, sizeof *ids, err);
     if (ids)
         memcpy(ids, tokens->items, (size_t)prompt * sizeof *ids);
-    bool ok = ids && open_writer(&w, machine, err) && extend(&w, ids, tokens, prompt + most, stops, err);
+    bool ok = ids && bm_simulation_open(&w.simulation, network->source, machine->kernels, err) &&
+              open_writer(&w, machine, err) && extend(&w, ids, tokens, prompt + most, stops, err);
     close_writer(&w);
     free(ids);
     return ok;

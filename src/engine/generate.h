@@ -6,7 +6,7 @@
 #include "engine/text/corpus.h"
 
 /* Appends to `tokens`, which is not empty, the likeliest continuation: `most` tokens, or fewer and then one of `stops`.
- * A diffusion model fills a block at a time, its surest mask first. */
+ * A diffusion model fills a block at a time, its surest mask first. It runs as runtimes would serve it. */
 bool bm_continue(const bm_network *network, const bm_machine *machine, bm_tokens *tokens, int64_t most,
                  const bm_tokens *stops, bm_error *err);
 

@@ -13,14 +13,30 @@ static const struct {
     [BM_STEP_EXPERTS] = {bm_run_experts, bm_experts_floats},
 };
 
+static int64_t simulation_floats(const bm_pass *pass, int32_t layer, const bm_step *step, int threads) {
+    int64_t tokens = pass->sequences * pass->length;
+    int64_t floats =
+        bm_coarsen_floats(bm_simulated_cache(pass->simulation, layer, step), tokens, step->out.width, threads);
+    for (int i = 0; i < bm_step_projections(step); i++) {
+        const bm_operand *matrix = step->linears[i].matrix;
+        floats = bm_max(
+            floats, bm_coarsen_floats(bm_simulated_inputs(pass->simulation, matrix), tokens, matrix->cols, threads));
+    }
+    return floats;
+}
+
 int64_t bm_pass_bytes(const bm_network *network, const bm_machine *machine, const bm_pass *pass) {
-    int64_t floats = 0;
-    for (int32_t s = 0; s < network->stage_count; s++)
-        for (size_t i = 0; i < network->stages[s].steps.count; i++) {
-            const bm_step *step = &network->stages[s].steps.items[i];
-            floats = bm_max(floats, KINDS[step->kind].floats(pass, step, bm_pool_size(machine->pool)));
+    int threads = bm_pool_size(machine->pool);
+    int64_t tokens = pass->sequences * pass->length;
+    int64_t floats =
+        bm_coarsen_floats(bm_simulated_inputs(pass->simulation, network->head[0]), tokens, network->hidden, threads);
+    for (const bm_stage *stage = network->stages; stage < network->stages + network->stage_count; stage++)
+        for (size_t i = 0; i < stage->steps.count; i++) {
+            const bm_step *step = &stage->steps.items[i];
+            floats = bm_max(floats, KINDS[step->kind].floats(pass, step, threads) +
+                                        simulation_floats(pass, stage->layer, step, threads));
         }
-    int64_t head = bm_head_bytes(network, machine, pass->sequences * pass->length, 1);
+    int64_t head = bm_head_bytes(network, machine, tokens, 1);
     return bm_max(floats * (int64_t)sizeof(float), head) + bm_loader_bytes(network, machine);
 }
 
@@ -64,6 +80,32 @@ bool bm_pass_begin(bm_pass *pass, bm_error *err) {
     return ok;
 }
 
+/* ---- The simulation ---- */
+
+static bool coarsen_last(const bm_pass *pass, const bm_coarsening *how, const bm_tape *tapes, bm_error *err) {
+    const bm_tape *last = &tapes[pass->streams - 1];
+    return !how || bm_coarsen(how, last, last, err);
+}
+
+bool bm_pass_coarsen_inputs(const bm_pass *pass, const bm_operand *matrix, const bm_tape *in, bm_error *err) {
+    return coarsen_last(pass, bm_simulated_inputs(pass->simulation, matrix), in, err);
+}
+
+/* Other steps may want `x` as it is, so a matrix gets a quantized copy. All of a layer's experts read the same one. */
+static bool run_step(bm_pass *pass, const bm_step *step, bm_step_tapes tapes, bm_error *err) {
+    const bm_coarsening *how = step->linears ? bm_simulated_inputs(pass->simulation, step->linears->matrix) : NULL;
+    if (!how)
+        return KINDS[step->kind].run(pass, step, &tapes, err);
+    bm_tape x[BM_MAX_STREAMS], *copy = &x[pass->streams - 1]; /* the others are borrowed */
+    const bm_tape *exact = &tapes.in[BM_IN_X][pass->streams - 1];
+    memcpy(x, tapes.in[BM_IN_X], (size_t)pass->streams * sizeof *x);
+    tapes.in[BM_IN_X] = x;
+    bool ok = bm_tape_open(copy, exact->space, exact->rows, exact->width, err) && bm_coarsen(how, exact, copy, err) &&
+              KINDS[step->kind].run(pass, step, &tapes, err);
+    bm_tape_close(copy);
+    return ok;
+}
+
 /* ---- Stages ---- */
 
 static void close_all(bm_tape *tapes, int64_t count) {
@@ -82,7 +124,8 @@ static bool run_steps(bm_pass *pass, const bm_stage *stage, bm_tape *values, bm_
         tapes.same_inputs = step->in[BM_IN_X].id == last_x;
         if (step->kind != BM_STEP_COMPUTE)
             last_x = step->kind == BM_STEP_LINEAR ? step->in[BM_IN_X].id : 0;
-        if (!KINDS[step->kind].run(pass, step, &tapes, err))
+        if (!run_step(pass, step, tapes, err) ||
+            !coarsen_last(pass, bm_simulated_cache(pass->simulation, stage->layer, step), tapes.out, err))
             return false;
         for (unsigned i = 0; i < BM_STEP_INPUTS; i++)
             if (step->last_reader >> i & 1)
@@ -106,7 +149,8 @@ bool bm_pass_run_stage(bm_pass *pass, bm_error *err) {
         pass->state[s] = bm_tape_move(&values[last * pass->streams + s]);
     close_all(values, count);
     free(values);
-    return ok;
+    return ok &&
+           (!bm_pass_done(pass) || bm_pass_coarsen_inputs(pass, pass->loader->network->head[0], pass->state, err));
 }
 
 bool bm_pass_run(bm_pass *pass, bm_error *err) {

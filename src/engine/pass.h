@@ -6,6 +6,7 @@
 #pragma once
 
 #include "engine/loader.h"
+#include "engine/simulation.h"
 #include "engine/tape.h"
 
 enum { BM_MAX_STREAMS = 16 };
@@ -58,15 +59,16 @@ typedef struct bm_pass {
     bool one_routing; /* all streams take the experts that stream 0 chooses, so that their rows pair up */
     int64_t guests;   /* an expert with fewer tokens than this is also shown others, which it does not affect */
     bm_hook hook;
-    bm_cache *cache; /* or NULL */
+    bm_cache *cache;                 /* or NULL */
+    const bm_simulation *simulation; /* or NULL. The last stream follows it, and hooks see what it has quantized */
 
     int32_t stage;                 /* the next to run */
     bm_tape state[BM_MAX_STREAMS]; /* its input; in the end, the head's. The caller may change them between stages */
     int64_t cache_used;
 } bm_pass;
 
-/* The reserve that a pass and a reading of its head take, the loader's included. Only `pass`'s sizes, and its cache's
- * capacity, are read. */
+/* The reserve that a pass and a reading of its head take, the loader's included. Only `pass`'s sizes, its simulation
+ * and its cache's capacity are read. */
 int64_t bm_pass_bytes(const bm_network *network, const bm_machine *machine, const bm_pass *pass);
 
 /* Fails, saying why, if the network cannot run sequences of this length. */
@@ -79,6 +81,9 @@ bool bm_pass_run_stage(bm_pass *pass, bm_error *err);
 static inline bool bm_pass_done(const bm_pass *pass) {
     return pass->stage == pass->loader->network->stage_count;
 }
+
+/* Quantizes in place, if the simulation does so, the last of `in`: a matrix's inputs, a tape for each stream. */
+bool bm_pass_coarsen_inputs(const bm_pass *pass, const bm_operand *matrix, const bm_tape *in, bm_error *err);
 
 /* Begins, and runs all stages. Each layer counts as one unit of progress unless there is a cache. */
 bool bm_pass_run(bm_pass *pass, bm_error *err);

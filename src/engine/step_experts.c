@@ -157,7 +157,8 @@ static bool run_expert(mixture *m, const bm_step_tapes *tapes, int32_t expert, b
     product.in = m->gate;
     product.same_inputs = false;
     product.sums = tapes->out;
-    ok = ok && bm_each_stream(pass, &linears[BM_DOWN], &product, project_down, m, err);
+    ok = ok && bm_pass_coarsen_inputs(pass, linears[BM_DOWN].matrix, m->gate, err) &&
+         bm_each_stream(pass, &linears[BM_DOWN], &product, project_down, m, err);
     close_streams(m->gate);
     return ok;
 }

@@ -6,6 +6,5 @@
 #include "plan/plan.h"
 
 /* Settles the static scales, as bm_scales_settle does, and warns of matrices that `weighted` finds no mean squares for
- * in
- * --stats. */
+ * in --stats. */
 bool bm_check_coverage(const bm_call *call, const bm_plan *plan, const bm_statistics *statistics, bm_error *err);

@@ -1,4 +1,5 @@
 #include "engine/compare.h"
+#include "engine/simulation.h"
 #include "jobs/forward.h"
 #include "jobs/reporting.h"
 #include "report/forward.h"
@@ -48,7 +49,7 @@ static void describe(const contest *c, int index, const bm_call *call, bm_json *
     bm_json_put_string(entry, "scored", c->networks[index]->block ? "masked tokens" : "next tokens");
     bm_json_put_integer(entry, "tokens", c->questions.count);
     bm_json_put_real(entry, "perplexity", quality->perplexity);
-    bm_json_put_boolean(entry, "weights_only", bm_note_unsimulated(source, call->machine.observer));
+    bm_json_put_boolean(entry, "weights_only", bm_tell_of_simulation(source, call->machine.observer));
     if (!call->options->source)
         return;
     bm_json_put_real(entry, "source_perplexity", c->qualities[0].perplexity);
@@ -68,6 +69,8 @@ static bool hold_contest(const bm_call *call, const char *const *paths, size_t c
     contest c = {0};
     bool ok = !call->options->source || enter(&c, call, call->options->source, err);
     int first = c.count;
+    if (ok && first && paths == call->models)
+        bm_tell_of_simulation(c.models[0].source, call->machine.observer);
     for (size_t i = 0; ok && i < count; i++)
         ok = enter(&c, call, paths[i], err);
     ok = ok && read_questions(&c, call, err) &&

@@ -1,4 +1,5 @@
 #include "engine/generate.h"
+#include "engine/simulation.h"
 #include "jobs/forward.h"
 #include "report/forward.h"
 
@@ -74,7 +75,7 @@ static bool run(bm_call *call, bm_error *err) {
               encode_prompt(options->prompt, model.network, tokenizer, &tokens, err);
     size_t prompt = tokens.count;
     if (ok)
-        bm_note_unsimulated(model.source, call->machine.observer);
+        bm_tell_of_simulation(model.source, call->machine.observer);
     ok = ok &&
          bm_continue(model.network, &call->machine, &tokens, options->tokens ? options->tokens : TOKENS, &stops, err) &&
          describe(call, tokenizer, &tokens, prompt, err);

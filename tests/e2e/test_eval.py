@@ -73,7 +73,7 @@ def test_several_models_share_a_pass_and_a_table(tmp_path: Path) -> None:
     assert re.search(rf"by-0\.2 .* {together[2]['perplexity']:.3f} ", table)
 
 
-@pytest.mark.parametrize("how", ["mlx --bits 3", "gptq", "awq", "modelopt --scheme nvfp4-a4"])
+@pytest.mark.parametrize("how", ["mlx --bits 3", "gptq", "awq", "modelopt --scheme nvfp4"])
 def test_quantized_weights_run_as_they_decode(tmp_path: Path, how: str) -> None:
     ids, text = text_options(tmp_path)
     model = lively_model()
@@ -81,7 +81,7 @@ def test_quantized_weights_run_as_they_decode(tmp_path: Path, how: str) -> None:
     result = bitmill_json("eval", output, *text)
     scores = Forward(model.config, decode_folder(output)).run(ids)
     assert result["perplexity"] == pytest.approx(perplexity(scores, ids), rel=1e-4)
-    assert result["weights_only"] == ("a4" in how) == any("not simulated" in note for note in result["notes"])
+    assert (result["weights_only"], result["notes"]) == (False, [])
 
 
 @pytest.mark.unsanitized

@@ -1,7 +1,7 @@
 """Llama and Mixtral in numpy and float64, written apart from the engine, and files of token ids to run them on."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,10 @@ class Forward:
         self.inputs[module] = x.reshape(-1, x.shape[-1])
         return x @ self.weights[f"{module}.weight"].T
 
+    def _cache(self, block: str, keys: Array, values: Array) -> tuple[Array, Array]:
+        self.cached.append((keys, values))
+        return keys, values
+
     def _norm(self, module: str, x: Array) -> Array:
         size = np.sqrt((x**2).mean(-1, keepdims=True) + self.config["rms_norm_eps"])
         return x / size * self.weights[f"{module}.weight"]
@@ -69,7 +73,7 @@ class Forward:
             self._linear(f"{block}.{p}_proj", x).reshape(windows, length, -1, width).swapaxes(1, 2) for p in "qkv"
         )
         q, k = self._rotate(q), self._rotate(k)
-        self.cached.append((k, v))
+        k, v = self._cache(block, k, v)
         k, v = (part.repeat(q.shape[1] // part.shape[1], 1) for part in (k, v))
         blocks = np.arange(length) // self.config.get("block_size", 1)
         logits = np.where(blocks[:, None] >= blocks, q @ k.swapaxes(2, 3) / np.sqrt(width), -np.inf)
@@ -104,3 +108,21 @@ class Forward:
             self.residuals.append(x)
         head = "model.embed_tokens" if self.config["tie_word_embeddings"] else "lm_head"
         return log_softmax(self._linear(head, self._norm("model.norm", x)))
+
+
+@dataclass
+class Served(Forward):
+    """With quantized activations. `coarsen` takes a module's name, or "<attention>.k" or ".v" for the cache."""
+
+    coarsen: Callable[[str, Array], Array] = lambda _name, x: x
+
+    def _linear(self, module: str, x: Array) -> Array:
+        return super()._linear(module, self.coarsen(module, x))
+
+    def _cache(self, block: str, keys: Array, values: Array) -> tuple[Array, Array]:
+        return self.coarsen(f"{block}.k", keys), self.coarsen(f"{block}.v", values)
+
+
+def mean_kl(source: Array, model: Array) -> float:
+    """Of log-probabilities as `run` gives them, over the tokens that `eval` scores."""
+    return float((np.exp(source) * (source - model)).sum(-1)[:, :-1].mean())

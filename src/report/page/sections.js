@@ -44,7 +44,7 @@ function drawHeading(model) {
     report.source && `against ${report.source}`,
     quality.tokens &&
       `scored on ${count(quality.tokens)} tokens${report.command === "eval" ? "" : " held out of the calibration text"}`,
-    quality.weights_only && "runtimes also quantize its activations or KV cache, which is not simulated",
+    quality.weights_only && "runtimes also quantize its activations or KV cache, which these figures leave out",
   ];
   document.title = `${model.name}: bitmill ${report.command}`;
   const heading = document.getElementById("heading");
