@@ -50,6 +50,13 @@ bool bm_json_all_strings(const bm_json *array, const char *what, bm_error *err) 
     return true;
 }
 
+bool bm_json_lists(const bm_json *array, const char *word) {
+    for (size_t i = 0; i < bm_json_count(array); i++)
+        if (bm_equal(bm_json_string(bm_json_at(array, i)), word))
+            return true;
+    return false;
+}
+
 bool bm_json_check_version(const bm_json *object, const char *key, int64_t newest, bm_error *err) {
     int64_t version = bm_json_get_integer(object, key, 0);
     if (version > newest)

@@ -1,170 +1,178 @@
 #include "engine/architecture.h"
 
+#include "engine/description.h"
+#include "engine/inventory.h"
+
 #include <math.h>
+#include <stdlib.h>
 
-/* Keys that a type of model heeds only if its defaults have them. A model that was converted from another type often
- * keeps the old one's, and its own code passes over them. */
-static const char OWN_KEYS[] = "use_sliding_window max_window_layers global_attn_every_n_layers mup_enabled "
-                               "attention_multiplier embedding_multiplier residual_multiplier logits_scaling "
-                               "swiglu_limit swiglu_alpha";
+enum { HEAD_SLICE_BYTES = 8 << 20, HEAD_SLICE_ROWS = 512 };
 
-#define QWEN_WINDOW "'use_sliding_window': false, 'sliding_window': 4096"
-#define GROUPED_ROUTER "'scoring_func': 'sigmoid', 'routed_scaling_factor': 2.5, 'n_group': 8, 'topk_group': 4"
+/* ---- The embedding and the head ---- */
 
-/* In `defaults`, ' stands for ". Three keys are ours, for constants of the models' code: latent_norm_eps,
- * router_logit_bias and swiglu_shift. */
-static const bm_architecture ARCHITECTURES[] = {
-    {"llama", {bm_grouped_attention, "self_attn"}, "mlp", .defaults = ""},
-    {"mistral", {bm_grouped_attention, "self_attn"}, "mlp", BM_WINDOWED, .defaults = "'sliding_window': 4096"},
-    {"mixtral",
-     {bm_grouped_attention, "self_attn"},
-     "block_sparse_moe",
-     BM_WINDOWED,
-     .defaults = "'rope_theta': 1e6, 'rms_norm_eps': 1e-5"},
-    {"qwen2", {bm_grouped_attention, "self_attn"}, "mlp", .defaults = QWEN_WINDOW ", 'max_window_layers': 28"},
-    {"qwen3",
-     {bm_grouped_attention, "self_attn"},
-     "mlp",
-     BM_HEAD_NORMS,
-     .defaults = QWEN_WINDOW ", 'max_window_layers': 28, 'head_dim': 128"},
-    {"qwen3_moe",
-     {bm_grouped_attention, "self_attn"},
-     "mlp",
-     BM_HEAD_NORMS,
-     .defaults = QWEN_WINDOW ", 'norm_topk_prob': false"},
-    {"qwen3_5_moe qwen3_5_moe_text",
-     {bm_grouped_attention, "self_attn"},
-     "mlp",
-     BM_HEAD_NORMS | BM_NORMS_FROM_ONE | BM_GATE_IN_QUERY | BM_SHARED_EXPERT_GATE,
-     .linear_attention = {bm_gated_delta_net, "linear_attn"},
-     .defaults = "'partial_rotary_factor': 0.25"},
-    {"granitemoe",
-     {bm_grouped_attention, "self_attn"},
-     "block_sparse_moe",
-     .defaults = "'attention_multiplier': 1, 'embedding_multiplier': 1, 'residual_multiplier': 1, 'logits_scaling': 1"},
-    {"gpt_oss",
-     {bm_grouped_attention, "self_attn"},
-     "mlp",
-     BM_SINKS | BM_WINDOWED,
-     .defaults = "'sliding_window': 128, 'global_attn_every_n_layers': 2, 'rope_theta': 150000, "
-                 "'rms_norm_eps': 1e-5, 'router_logit_bias': true, 'swiglu_limit': 7, 'swiglu_alpha': 1.702, "
-                 "'swiglu_shift': 1, 'rope_parameters': {'rope_type': 'yarn', 'factor': 32, 'truncate': false, "
-                 "'original_max_position_embeddings': 4096}"},
-    {"afmoe",
-     {bm_grouped_attention, "self_attn"},
-     "mlp",
-     BM_HEAD_NORMS | BM_OUTPUT_GATE | BM_WINDOWED | BM_ROPE_ONLY_IN_WINDOW | BM_CHOICE_BIAS,
-     BM_SANDWICH,
-     .defaults = "'sliding_window': 1024, 'global_attn_every_n_layers': 4, 'scoring_func': 'sigmoid', "
-                 "'rms_norm_eps': 1e-5, 'mup_enabled': false, 'num_shared_experts': 2"},
-    {"llada2_moe",
-     {bm_grouped_attention, "attention"},
-     "mlp",
-     BM_FUSED_QKV | BM_HEAD_NORMS | BM_CHOICE_BIAS | BM_DIFFUSION,
-     .defaults = "'scoring_func': 'sigmoid', 'block_size': 32, 'partial_rotary_factor': 0.5"},
-    {"deepseek_v3",
-     {bm_latent_attention, "self_attn"},
-     "mlp",
-     BM_CHOICE_BIAS,
-     .defaults = GROUPED_ROUTER ", 'latent_norm_eps': 1e-6, 'n_shared_experts': 1"},
-    {"bailing_hybrid",
-     {bm_latent_attention, "attention"},
-     "mlp",
-     BM_OUTPUT_GATE | BM_CHOICE_BIAS,
-     .linear_attention = {bm_kimi_delta_attention, "attention"},
-     .defaults = GROUPED_ROUTER ", 'latent_norm_eps': 1e-6, 'n_shared_experts': 1, 'rope_theta': 6e6"},
-    {"glm5_next glm5_next_text",
-     {bm_latent_attention, "self_attn"},
-     "mlp",
-     BM_INDEXER | BM_CHOICE_BIAS,
-     BM_HYPER_MEAN,
-     .linear_attention = {bm_kimi_delta_attention, "self_attn"},
-     .defaults = "'scoring_func': 'sigmoid', 'rms_norm_eps': 1e-5, 'swiglu_limit': 10, "
-                 "'routed_scaling_factor': 2.5, 'n_shared_experts': 1"},
-    {"deepseek_v4",
-     {bm_compressed_attention, "attn"},
-     "ffn",
-     BM_CHOICE_BIAS,
-     BM_HYPER_LEARNED,
-     .defaults = "'scoring_func': 'sqrtsoftplus', 'swiglu_limit': 10, 'n_shared_experts': 1, "
-                 "'routed_scaling_factor': 1.5"},
-};
+static void slice_head(bm_builder *b, const bm_weight *head) {
+    bm_network *network = b->network;
+    int64_t rows = network->vocabulary;
+    int64_t slice = bm_round_up(HEAD_SLICE_BYTES / (int64_t)sizeof(float) / network->hidden, HEAD_SLICE_ROWS);
+    network->head_slices = bm_ceil_div(rows, slice);
+    network->head = bm_builder_allocate(b, network->head_slices, sizeof(bm_operand *));
+    for (int64_t i = 0; !b->failed && i < network->head_slices; i++) {
+        int64_t count = bm_min(slice, rows - i * slice);
+        bm_operand *part =
+            bm_operand_of(b, head, bm_matrix_rows(head->matrix, i * slice, count, 1), count, network->hidden);
+        if (part)
+            part->first_row = i * slice;
+        network->head[i] = part;
+    }
+}
 
-const bm_architecture *bm_architecture_for(const char *type) {
-    for (size_t i = 0; type && i < BM_COUNT(ARCHITECTURES); i++)
-        if (bm_has_word(ARCHITECTURES[i].types, type))
-            return &ARCHITECTURES[i];
+/* Only a network that will run must have both: a classifier has no head, and is sound. */
+static void add_ends(bm_builder *b, const bm_model_settings *model) {
+    bm_network *network = b->network;
+    const bm_weight *embedding = bm_source_embedding(network->source), *head = bm_source_head(network->source);
+    bm_insist(b, b->listener || (embedding && head), "it has no %s",
+              embedding ? "head, and does not tie one to its embedding" : "embedding");
+    int64_t rows = network->vocabulary = model->vocabulary || !embedding ? model->vocabulary : embedding->matrix.rows;
+    if (!embedding || !bm_insist(b, rows <= INT32_MAX, "its embedding has %lld rows", (long long)rows))
+        return;
+    network->embedding = bm_operand_of(b, embedding, embedding->matrix, rows, network->hidden);
+    network->floats = 0;
+    if (head &&
+        (head == embedding ? network->embedding != NULL : bm_fits(b, head, head->matrix, rows, network->hidden)))
+        slice_head(b, head);
+}
+
+/* ---- Stages ---- */
+
+static bm_value build_entry(bm_builder *b, const bm_model_settings *model, bm_value embedded) {
+    float factor = (float)model->embedding_scale * (model->embedding_by_root ? sqrtf((float)embedded.width) : 1);
+    return bm_scaled(b, embedded, factor, bm_max(model->streams.count, 1));
+}
+
+/* norm_after(block(norm_before(x))), added to `onto` unless that is absent. */
+static bm_value apply(bm_builder *b, const bm_sublayer *sublayer, bm_value x, bm_value onto) {
+    x = bm_normed(b, x, sublayer->norm_before);
+    size_t outer = bm_enter(b, sublayer->scope);
+    x = sublayer->block->build(b, sublayer->settings, x, sublayer->norm_after ? (bm_value){0} : onto);
+    bm_leave(b, outer);
+    if (!sublayer->norm_after)
+        return x;
+    x = bm_normed(b, x, sublayer->norm_after);
+    return onto.id ? bm_sum(b, onto, bm_scaled(b, x, b->residual_scale, 1)) : x;
+}
+
+static bm_value connect(bm_builder *b, const bm_model_settings *model, const bm_sublayer *sublayer, bm_value residual) {
+    if (!model->streams.count)
+        return apply(b, sublayer, residual, residual);
+    bm_value weights = bm_hyper_weights(b, &model->streams, residual, sublayer->streams, false);
+    return bm_hyper_write(b, residual, weights, apply(b, sublayer, bm_hyper_read(b, residual, weights), (bm_value){0}));
+}
+
+static bm_value build_layer(bm_builder *b, const bm_forward *forward, const bm_model_settings *model,
+                            bm_value residual) {
+    for (size_t place = 0; !b->failed && place < bm_places_in_layer(forward); place++) {
+        bm_sublayer sublayer;
+        if (bm_describe_sublayer(b, forward, place, &sublayer) && sublayer.block)
+            residual = connect(b, model, &sublayer, residual);
+        free(sublayer.settings);
+    }
+    return residual;
+}
+
+static bm_value build_exit(bm_builder *b, const bm_model_settings *model, bm_value residual) {
+    const bm_stream_settings *streams = &model->streams;
+    if (streams->count)
+        residual = bm_hyper_read(
+            b, residual, streams->head ? bm_hyper_weights(b, streams, residual, streams->head, true) : (bm_value){0});
+    return bm_normed(b, residual, model->final_norm);
+}
+
+static void add_stages(bm_builder *b, const bm_forward *forward, const bm_model_settings *model) {
+    bm_network *network = b->network;
+    int32_t layers = (int32_t)model->layers;
+    if (!bm_insist(b, layers == network->source->layer_count, "it holds %d layers, where %d were expected",
+                   network->source->layer_count, layers))
+        return;
+    network->stages = bm_builder_allocate(b, layers + 2, sizeof(bm_stage));
+    bm_value x = {.width = network->hidden};
+    for (int32_t i = -1; !b->failed && i <= layers; i++) {
+        b->stage = &network->stages[network->stage_count++];
+        b->layer = b->stage->layer = i < layers ? i : -1;
+        x.id = BM_STAGE_INPUT;
+        x = i < 0 ? build_entry(b, model, x) : i < layers ? build_layer(b, forward, model, x) : build_exit(b, model, x);
+        bm_stage_mark_last_readers(b->stage);
+    }
+}
+
+/* ---- The whole ---- */
+
+/* The builder comes with its listener and its error. */
+static bm_network *assemble(bm_builder *b, const bm_source *source, const bm_forward *forward) {
+    bm_network *network = b->network = bm_allocate_zeroed(1, sizeof *network, b->err);
+    if (!network)
+        return NULL;
+    network->source = source;
+    network->longest = BM_LONGEST_SEQUENCE;
+    b->layer = -1;
+    b->used = bm_allocate_zeroed((int64_t)source->weights.count, sizeof(bool), b->err);
+    b->failed = !b->used;
+    bm_model_settings model;
+    if (bm_describe_model(b, forward, &model)) {
+        network->hidden = model.hidden;
+        network->block = model.diffusion_block;
+        network->logit_scale = 1 / (float)model.logit_divisor;
+        b->norm = model.norm;
+        b->residual_scale = (float)model.residual_scale;
+        add_ends(b, &model);
+        add_stages(b, forward, &model);
+        bm_report_strays(b, forward);
+    }
+    free(b->used);
+    if (!b->failed)
+        return network;
+    bm_network_free(network);
     return NULL;
 }
 
-bool bm_is_own_key(const char *key) {
-    return bm_has_word(OWN_KEYS, key);
+static void refuse_type(const bm_source *source, bm_error *err) {
+    bm_text known = {0};
+    bm_forward_list_types(source->family, &known);
+    const char *type = bm_json_get_string(source->text_config, "model_type");
+    bm_error_set(
+        err, BITMILL_ERROR_UNSUPPORTED,
+        "%s: bitmill has no forward pass for %s%.100s%s. Without one, inspect, plan, convert and check still work, "
+        "and so does quantize with --rounding nearest or search, or with --stats from another program "
+        "(docs/statistics.md). A --family file can describe one (docs/forward.md). It runs %s",
+        source->store->path, type ? "models of type '" : "a model with no model_type in a config.json",
+        type ? type : "", type ? "'" : "", bm_text_string(&known));
+    bm_text_free(&known);
 }
 
-void bm_architecture_list(bm_text *out) {
-    for (size_t i = 0; i < BM_COUNT(ARCHITECTURES); i++)
-        bm_text_format(out, "%s%.*s", i ? ", " : "", (int)strcspn(ARCHITECTURES[i].types, " "), ARCHITECTURES[i].types);
+bm_network *bm_network_build(const bm_source *source, bm_error *err) {
+    bm_forward forward;
+    bool found = bm_description_open(source, &forward, err);
+    if (found && !forward.section)
+        refuse_type(source, err);
+    bm_network *network = found && forward.section ? assemble(&(bm_builder){.err = err}, source, &forward) : NULL;
+    bm_forward_free(&forward);
+    return network;
 }
 
-static bool is_hyper(const bm_architecture *architecture) {
-    return architecture->residual == BM_HYPER_MEAN || architecture->residual == BM_HYPER_LEARNED;
-}
-
-bm_value bm_build_entry(bm_builder *b, const bm_architecture *architecture, bm_value embedded) {
-    if (!bm_flag_or(b, "is_causal", true) && !b->network->block)
-        bm_refuse(b, "is_causal", "false");
-    float factor = bm_flag_or(b, "mup_enabled", false) ? sqrtf((float)embedded.width) : 1;
-    factor = bm_real_or(b, "embedding_multiplier", factor);
-    return bm_scaled(b, embedded, factor, is_hyper(architecture) ? bm_size(b, "hc_mult") : 1);
-}
-
-/* The names of what surrounds a sublayer. */
-typedef struct {
-    const char *norm, *sandwich_before, *sandwich_after, *hyper;
-} surroundings;
-
-static const surroundings OF_ATTENTION = {"input_layernorm|attn_norm", "input_layernorm", "post_attention_layernorm",
-                                          "hc_attn"};
-static const surroundings OF_FEED_FORWARD = {"post_attention_layernorm|ffn_norm", "pre_mlp_layernorm",
-                                             "post_mlp_layernorm", "hc_ffn"};
-
-static bm_value sublayer(bm_builder *b, bm_named_block block, bm_value x, const char *norm, bm_value onto) {
-    x = bm_rms_norm(b, x, norm);
-    size_t outer = bm_enter(b, block.scope);
-    x = block.build(b, x, onto);
-    bm_leave(b, outer);
-    return x;
-}
-
-static bm_value connect(bm_builder *b, bm_residual kind, bm_named_block block, const surroundings *names, bm_value x) {
-    const bm_value none = {0};
-    if (kind == BM_PRE_NORM)
-        return sublayer(b, block, x, names->norm, x);
-    if (kind == BM_SANDWICH)
-        return bm_sum(b, x, bm_rms_norm(b, sublayer(b, block, x, names->sandwich_before, none), names->sandwich_after));
-    bm_value weights = bm_hyper_weights(b, x, names->hyper, false);
-    return bm_hyper_write(b, x, weights, sublayer(b, block, bm_hyper_read(b, x, weights), names->norm, none));
-}
-
-bm_value bm_build_layer(bm_builder *b, const bm_architecture *architecture, bm_value residual) {
-    bm_named_block mixer = architecture->attention;
-    if (architecture->linear_attention.build) {
-        size_t outer = bm_enter(b, architecture->linear_attention.scope);
-        mixer = bm_has(b, "A_log") ? architecture->linear_attention : mixer;
-        bm_leave(b, outer);
+bool bm_compare_with_config(const bm_source *source, bm_mismatch_listener *listener, void *context, bm_name *skipped,
+                            bm_error *err) {
+    bm_forward forward;
+    bool ok = bm_description_open(source, &forward, err);
+    const char *doubt = ok ? bm_doubt_of_description(source, &forward) : NULL;
+    *skipped = bm_name_of("%s", doubt ? doubt : "");
+    if (ok && !doubt) {
+        bm_builder b = {.listener = listener, .context = context, .err = err};
+        bm_report_prefix(source, &forward, listener, context);
+        bm_network *network = assemble(&b, source, &forward);
+        ok = network || err->status != BITMILL_ERROR_MEMORY;
+        if (!network)
+            *skipped = bm_name_of("%.1000s", err->message);
+        bm_network_free(network);
     }
-    residual = connect(b, architecture->residual, mixer, &OF_ATTENTION, residual);
-    bm_named_block feed_forward = {bm_feed_forward, architecture->feed_forward};
-    return connect(b, architecture->residual, feed_forward, &OF_FEED_FORWARD, residual);
-}
-
-bm_value bm_build_exit(bm_builder *b, const bm_architecture *architecture, bm_value residual) {
-    if (bm_flag_or(b, "norm_head", false))
-        bm_refuse(b, "norm_head", "true");
-    if (is_hyper(architecture)) {
-        bool learned = architecture->residual == BM_HYPER_LEARNED;
-        residual = bm_hyper_read(b, residual, learned ? bm_hyper_weights(b, residual, "hc_head", true) : (bm_value){0});
-    }
-    b->network->logit_scale = 1 / bm_real_or(b, "logits_scaling", 1);
-    return bm_rms_norm(b, residual, "norm");
+    bm_forward_free(&forward);
+    return ok;
 }

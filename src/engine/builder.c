@@ -2,12 +2,10 @@
 
 #include "base/quantity.h"
 
-#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 
-/* Small enough that a product of three sizes fits 64 bits, and that floats count places exactly. */
-enum { LARGEST_SIZE = 1 << 20, LARGEST_WIDTH = 1 << 24, NAME_BYTES = 256 };
+enum { LARGEST_WIDTH = 1 << 24 }; /* small enough that floats count places exactly */
 
 bool bm_insist(bm_builder *b, bool holds, const char *format, ...) {
     if (holds || b->failed)
@@ -22,79 +20,37 @@ bool bm_insist(bm_builder *b, bool holds, const char *format, ...) {
                    b->network->source->store->path, message);
 }
 
-void bm_refuse(bm_builder *b, const char *key, const char *value) {
-    if (!b->failed)
-        bm_error_set(b->err, BITMILL_ERROR_UNSUPPORTED,
-                     "%s: config.json sets %s to %s, which bitmill's forward pass lacks; the commands that need no "
-                     "text still work",
-                     b->network->source->store->path, key, value ? value : "something else");
-    b->failed = true;
+bool bm_proceed(bm_builder *b, bool holds) {
+    if (!holds && !b->failed)
+        bm_error_prefix(b->err, "%s", b->network->source->store->path);
+    b->failed |= !holds;
+    return !b->failed;
 }
 
-/* Copies the first spelling in `*rest` and moves past it. False when none is left. */
-static bool next_spelling(const char **rest, char spelling[NAME_BYTES]) {
-    if (!**rest)
-        return false;
-    size_t length = strcspn(*rest, "|");
-    snprintf(spelling, NAME_BYTES, "%.*s", (int)length, *rest);
-    *rest += length + ((*rest)[length] == '|');
-    return true;
+void bm_report_mismatch(bm_builder *b, bm_mismatch kind, const char *tensor, const char *format, ...) {
+    bm_name predicate;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(predicate.text, sizeof predicate.text, format, arguments);
+    va_end(arguments);
+    if (!b->listener)
+        bm_insist(b, false, "%s %s", tensor, predicate.text);
+    else if (!b->failed)
+        b->listener(b->context, kind, tensor, predicate.text);
 }
 
-/* ---- config.json ---- */
-
-const bm_json *bm_setting(const bm_builder *b, const char *key) {
-    const bm_json *value = NULL;
-    for (char spelling[NAME_BYTES]; !value && next_spelling(&key, spelling);)
-        value = bm_json_get(b->config, spelling);
-    return value;
-}
-
-static int64_t size_from(bm_builder *b, const char *key, int64_t least) {
-    int64_t size = bm_json_integer(bm_setting(b, key), -1);
-    bool sound = bm_insist(b, size >= least && size <= LARGEST_SIZE, "config.json needs %.*s, a number from %d to %d",
-                           (int)strcspn(key, "|"), key, (int)least, LARGEST_SIZE);
-    return sound ? size : 1;
-}
-
-int64_t bm_size(bm_builder *b, const char *key) {
-    return size_from(b, key, 1);
-}
-
-int64_t bm_size_or(bm_builder *b, const char *key, int64_t otherwise) {
-    return bm_setting(b, key) ? size_from(b, key, 0) : otherwise;
-}
-
-float bm_real_or(bm_builder *b, const char *key, double otherwise) {
-    const bm_json *value = bm_setting(b, key);
-    float real = (float)(value ? bm_json_real(value, NAN) : otherwise);
-    return bm_insist(b, !value || isfinite(real), "%s in config.json is not a finite number", key) ? real : 1;
-}
-
-bool bm_flag_or(bm_builder *b, const char *key, bool otherwise) {
-    const bm_json *value = bm_setting(b, key);
-    bm_insist(b, !value || bm_json_type_of(value) == BM_JSON_BOOLEAN, "%s in config.json is not true or false", key);
-    return bm_json_boolean(value, otherwise);
-}
-
-const char *bm_word(bm_builder *b, const char *key) {
-    const bm_json *value = bm_setting(b, key);
-    bm_insist(b, !value || bm_json_string(value), "%s in config.json is not a string", key);
-    return bm_json_string(value);
-}
-
-const char *bm_layer_word(bm_builder *b, const char *key) {
-    const bm_json *list = bm_setting(b, key);
-    const char *word = bm_json_string(bm_json_at(list, (size_t)b->layer));
-    bm_insist(b, !list || word, "%s in config.json has no string for layer %d", key, b->layer);
-    return word;
+void *bm_builder_allocate(bm_builder *b, int64_t count, size_t item_size) {
+    void *memory = b->failed ? NULL : bm_arena_allocate(&b->network->arena, (size_t)count, item_size, b->err);
+    b->failed = !memory;
+    return memory;
 }
 
 /* ---- Tensors ---- */
 
 size_t bm_enter(bm_builder *b, const char *name) {
     size_t outer = strlen(b->scope);
-    snprintf(b->scope + outer, sizeof b->scope - outer, "%s.", name);
+    if (name)
+        snprintf(b->scope + outer, sizeof b->scope - outer, "%s.", name);
     return outer;
 }
 
@@ -102,65 +58,76 @@ void bm_leave(bm_builder *b, size_t outer) {
     b->scope[outer] = '\0';
 }
 
-static const bm_weight *find_with(const bm_builder *b, const char *name, const char *suffix) {
+/* Gives the first spelling in `*rest` and moves past it. */
+static bm_name next_spelling(const char **rest) {
+    size_t length = strcspn(*rest, "|");
+    bm_name spelling = bm_name_of("%.*s", (int)length, *rest);
+    *rest += length + ((*rest)[length] == '|');
+    return spelling;
+}
+
+bm_name bm_suffixed(const char *name, const char *suffix) {
+    bm_name all = {""};
+    while (name && *name)
+        all = bm_name_of("%s%s%s%s", all.text, *all.text ? "|" : "", next_spelling(&name).text, suffix);
+    return all;
+}
+
+bm_name bm_full_name(const bm_builder *b, const char *name) {
     const bm_source *source = b->network->source;
+    bm_name within = bm_name_of("%s%s", b->scope, next_spelling(&name).text);
+    return b->layer < 0 ? bm_name_of("%s%s", bm_source_trunk(source).text, within.text)
+                        : bm_name_of("%s%d.%s", source->layer_prefix, b->layer, within.text);
+}
+
+const bm_weight *bm_find_weight(const bm_builder *b, const char *name) {
     const bm_weight *weight = NULL;
-    for (char spelling[NAME_BYTES], full[2 * NAME_BYTES]; !weight && next_spelling(&name, spelling);) {
-        snprintf(full, sizeof full, "%s%s%s", b->scope, spelling, suffix);
-        weight = b->layer < 0 ? bm_source_beside_layers(source, full) : bm_source_in_layer(source, b->layer, full);
+    while (!weight && name && *name) {
+        bm_name full = bm_full_name(b, next_spelling(&name).text);
+        weight = bm_source_find(b->network->source, bm_name_of("%s.weight", full.text).text);
+        weight = weight ? weight : bm_source_find(b->network->source, full.text);
     }
     return weight;
 }
 
-static const bm_weight *find(const bm_builder *b, const char *name) {
-    const bm_weight *weight = find_with(b, name, ".weight");
-    return weight ? weight : find_with(b, name, "");
-}
-
-bool bm_has(const bm_builder *b, const char *name) {
-    return find(b, name) != NULL;
-}
-
 static const bm_weight *require(bm_builder *b, const char *name) {
-    const bm_weight *weight = find(b, name);
-    if (b->layer < 0)
-        bm_insist(b, weight, "there is no tensor %s%s beside the layers", b->scope, name);
-    else
-        bm_insist(b, weight, "layer %d has no tensor %s%s", b->layer, b->scope, name);
-    return b->failed ? NULL : weight;
+    const bm_weight *weight = bm_find_weight(b, name);
+    if (!weight && bm_insist(b, name, "its family names no tensor for a part of %s", bm_full_name(b, "*").text))
+        bm_report_mismatch(b, BM_TENSOR_MISSING, bm_full_name(b, name).text, "is missing");
+    return weight;
 }
 
-int64_t bm_rows_of(bm_builder *b, const char *name) {
-    const bm_weight *weight = require(b, name);
-    return weight ? weight->matrix.rows : 1;
-}
-
-static void *allocate(bm_builder *b, size_t bytes) {
-    void *memory = b->failed ? NULL : bm_arena_allocate(&b->network->arena, 1, bytes, b->err);
-    b->failed = !memory;
-    return memory;
+bool bm_fits(bm_builder *b, const bm_weight *weight, bm_matrix matrix, int64_t rows, int64_t cols) {
+    b->used[weight - b->network->source->weights.items] = true;
+    int64_t floats = 0, found = matrix.rows * matrix.cols;
+    bool exact = cols && weight->module.is_matrix;
+    if (bm_checked_multiply(rows, cols ? cols : 1, &floats) && found == floats && floats > 0 &&
+        (!exact || matrix.rows == rows))
+        return true;
+    bm_report_mismatch(b, BM_TENSOR_MISSHAPEN, weight->module.name, "is %s, where %s was expected",
+                       exact ? bm_show_shape((int64_t[]){matrix.rows, matrix.cols}, 2).text
+                             : bm_show_shape(&found, 1).text,
+                       bm_show_shape((int64_t[]){rows, cols}, cols ? 2 : 1).text);
+    return false;
 }
 
 bm_operand *bm_operand_of(bm_builder *b, const bm_weight *weight, bm_matrix matrix, int64_t rows, int64_t cols) {
-    bool exact = cols && weight->module.is_matrix;
-    cols = cols ? cols : 1;
-    int64_t floats = 0;
-    bool fits = bm_checked_multiply(rows, cols, &floats) && matrix.rows * matrix.cols == floats && floats > 0;
-    bm_insist(b, fits && (!exact || matrix.rows == rows), "%s is %s, where %s was expected", weight->module.name,
-              bm_show_shape((int64_t[]){matrix.rows, matrix.cols}, 2).text,
-              bm_show_shape((int64_t[]){rows, cols}, 2).text);
-    bm_operand *operand = allocate(b, sizeof *operand);
+    bm_operand *operand = bm_fits(b, weight, matrix, rows, cols) ? bm_builder_allocate(b, 1, sizeof *operand) : NULL;
     if (!operand)
         return NULL;
-    b->used[weight - b->network->source->weights.items] = true;
-    b->network->floats += floats;
-    *operand = (bm_operand){weight, matrix, rows, cols, .expert = -1, .id = b->network->operand_count++};
+    *operand = (bm_operand){weight, matrix, rows, cols ? cols : 1, .expert = -1, .id = b->network->operand_count++};
+    b->network->floats += bm_operand_floats(operand);
     return operand;
 }
 
 bm_operand *bm_constant(bm_builder *b, const char *name, int64_t floats) {
-    const bm_weight *weight = require(b, name);
+    const bm_weight *weight = name ? require(b, name) : NULL;
     return weight ? bm_operand_of(b, weight, weight->matrix, floats, 0) : NULL;
+}
+
+const bm_weight *bm_expect_matrix(bm_builder *b, const char *name, int64_t rows, int64_t cols) {
+    const bm_weight *weight = require(b, name);
+    return weight && bm_fits(b, weight, weight->matrix, rows, cols) ? weight : NULL;
 }
 
 /* ---- Steps ---- */
@@ -169,7 +136,7 @@ bm_value bm_emit(bm_builder *b, bm_step step, int64_t width, const void *setting
     const bm_value nothing = {BM_STAGE_INPUT, 1};
     bm_insist(b, width > 0 && width <= LARGEST_WIDTH, "config.json implies activations of width %lld",
               (long long)width);
-    void *copy = settings ? allocate(b, settings_size) : NULL;
+    void *copy = settings ? bm_builder_allocate(b, 1, settings_size) : NULL;
     if (b->failed)
         return nothing;
     bm_step *slot = BM_PUSH(&b->stage->steps, b->err);
@@ -182,12 +149,8 @@ bm_value bm_emit(bm_builder *b, bm_step step, int64_t width, const void *setting
     return slot->out;
 }
 
-float bm_residual_gain(bm_builder *b, bm_value onto) {
-    return onto.id ? bm_real_or(b, "residual_multiplier", 1) : 1;
-}
-
 static bm_value emit_linear(bm_builder *b, bm_value onto, bm_value x, bm_linear linear, int64_t rows) {
-    bm_linear *kept = allocate(b, sizeof *kept);
+    bm_linear *kept = bm_builder_allocate(b, 1, sizeof *kept);
     if (kept)
         *kept = linear;
     b->network->active_floats += bm_operand_floats(linear.matrix);
@@ -195,29 +158,29 @@ static bm_value emit_linear(bm_builder *b, bm_value onto, bm_value x, bm_linear 
     return bm_emit(b, step, rows, NULL, 0);
 }
 
-static bm_value project(bm_builder *b, bm_value onto, bm_value x, const char *name, int64_t rows) {
-    const bm_weight *weight = require(b, name), *bias = find_with(b, name, ".bias");
-    if (bias && weight && weight->module.role == BM_ROLE_ROUTER && !bm_flag_or(b, "router_logit_bias", false))
-        bias = NULL; /* such a bias only steers the choice */
-    bm_linear linear = {weight ? bm_operand_of(b, weight, weight->matrix, rows, x.width) : NULL,
-                        bias ? bm_operand_of(b, bias, bias->matrix, rows, 0) : NULL};
+static bm_value project(bm_builder *b, bm_value onto, bm_value x, const char *name, int64_t rows, bool bias) {
+    const bm_weight *weight = require(b, name);
+    bm_linear linear = {.matrix = weight ? bm_operand_of(b, weight, weight->matrix, rows, x.width) : NULL};
+    linear.bias = bias ? bm_constant(b, bm_suffixed(name, ".bias").text, rows) : NULL;
     return emit_linear(b, onto, x, linear, rows);
 }
 
 bm_value bm_project(bm_builder *b, bm_value x, const char *name, int64_t rows) {
-    return project(b, (bm_value){0}, x, name, rows);
+    return project(b, (bm_value){0}, x, name, rows, false);
 }
 
-bm_value bm_project_onto(bm_builder *b, bm_value onto, bm_value x, const char *name) {
-    return project(b, onto, x, name, b->network->hidden);
+bm_value bm_project_biased(bm_builder *b, bm_value x, const char *name, int64_t rows, bool bias) {
+    return project(b, (bm_value){0}, x, name, rows, bias);
 }
 
-bm_value bm_project_group(bm_builder *b, bm_value x, const char *name, int64_t rows, int64_t group, int64_t groups) {
-    const bm_weight *weight = require(b, name);
-    bm_operand *operand = NULL;
-    if (weight && bm_insist(b, weight->matrix.rows == rows * groups, "%s has %lld rows, where %lld were expected",
-                            weight->module.name, (long long)weight->matrix.rows, (long long)rows * groups))
-        operand = bm_operand_of(b, weight, bm_matrix_rows(weight->matrix, group * rows, rows, 1), rows, x.width);
+bm_value bm_project_onto(bm_builder *b, bm_value onto, bm_value x, const char *name, bool bias) {
+    return project(b, onto, x, name, b->network->hidden, bias);
+}
+
+bm_value bm_project_group(bm_builder *b, bm_value x, const bm_weight *weight, int64_t group, int64_t groups) {
+    int64_t rows = weight->matrix.rows / groups;
+    bm_operand *operand =
+        bm_operand_of(b, weight, bm_matrix_rows(weight->matrix, group * rows, rows, 1), rows, x.width);
     if (operand)
         operand->first_row = group * rows;
     return emit_linear(b, (bm_value){0}, x, (bm_linear){operand, NULL}, rows);

@@ -5,47 +5,70 @@
 #include "base/sizes.h"
 #include "engine/network.h"
 
+/* How a checkpoint's tensors can differ from those that its config implies. */
+typedef enum bm_mismatch { BM_TENSOR_MISSING, BM_EXPERT_MISSING, BM_TENSOR_MISSHAPEN, BM_TENSOR_STRAY } bm_mismatch;
+
+/* `predicate` completes a sentence about the tensor: "is missing". */
+typedef void bm_mismatch_listener(void *context, bm_mismatch kind, const char *tensor, const char *predicate);
+
+/* The model's usual norm. */
+typedef struct bm_norm_style {
+    double epsilon;
+    bool from_one; /* weights are stored as offsets from 1 */
+    bool centred;  /* a LayerNorm, with a bias, where the default is an RMSNorm */
+} bm_norm_style;
+
 typedef struct bm_builder {
     bm_network *network;
     bm_stage *stage;
-    const bm_json *config; /* the language model's, with its architecture's defaults filled in */
-    unsigned traits;       /* of its architecture */
-    int32_t layer;         /* -1 beside the layers */
-    char scope[128];       /* what precedes the names of tensors: "self_attn." */
-    bool *used;            /* for each of the source's weights */
+    bm_norm_style norm;
+    float residual_scale; /* of each sublayer's output */
+    int32_t layer;        /* -1 beside the layers */
+    char scope[512];      /* what precedes the names of tensors: "self_attn." */
+    bool *used;           /* for each of the source's weights */
+
+    /* With a listener, a mismatch is no failure: building goes on, to find them all, and the network cannot be run. */
+    bm_mismatch_listener *listener;
+    void *context;
+
     bool failed;
     bm_error *err;
 } bm_builder;
 
-/* Fails unless `holds`, and gives whether the builder is still sound. */
+/* Each fails unless `holds`, and gives whether the builder is still sound. This one blames the config. */
 bool bm_insist(bm_builder *b, bool holds, const char *format, ...) BM_PRINTF(3);
 
-/* Fails for a sound model that asks for something that bitmill lacks. */
-void bm_refuse(bm_builder *b, const char *key, const char *value);
+/* This one is for the result of a call that fills `b->err` itself, without naming the model. */
+bool bm_proceed(bm_builder *b, bool holds);
 
-/* ---- config.json. A key or a tensor's name may list spellings: "o_proj|dense". ---- */
+void bm_report_mismatch(bm_builder *b, bm_mismatch kind, const char *tensor, const char *format, ...) BM_PRINTF(4);
 
-const bm_json *bm_setting(const bm_builder *b, const char *key);
-int64_t bm_size(bm_builder *b, const char *key);                       /* must be there, and at least 1 */
-int64_t bm_size_or(bm_builder *b, const char *key, int64_t otherwise); /* may be 0 */
-float bm_real_or(bm_builder *b, const char *key, double otherwise);
-bool bm_flag_or(bm_builder *b, const char *key, bool otherwise);
-const char *bm_word(bm_builder *b, const char *key);       /* NULL if the key is absent */
-const char *bm_layer_word(bm_builder *b, const char *key); /* likewise, from a list with one for each layer */
+/* Zeroed, and owned by the network. NULL after a failure. */
+void *bm_builder_allocate(bm_builder *b, int64_t count, size_t item_size);
 
-/* ---- Tensors, named within the scope and without ".weight" ---- */
+/* ---- Tensors, named within the scope and without ".weight". A name may list spellings: "o_proj|dense". ---- */
 
-/* Narrows the scope, and gives what bm_leave needs to restore it. */
+/* Narrows the scope, unless `name` is NULL, and gives what bm_leave needs to restore it. */
 size_t bm_enter(bm_builder *b, const char *name);
 void bm_leave(bm_builder *b, size_t outer);
 
-bool bm_has(const bm_builder *b, const char *name);
-int64_t bm_rows_of(bm_builder *b, const char *name);
+/* Each spelling of `name`, with `suffix` after it. */
+bm_name bm_suffixed(const char *name, const char *suffix);
 
-/* A small tensor of any shape. NULL after a failure. */
+/* The whole name that a tensor of the current scope would have, under its first spelling. */
+bm_name bm_full_name(const bm_builder *b, const char *name);
+
+/* NULL if there is none. */
+const bm_weight *bm_find_weight(const bm_builder *b, const char *name);
+
+/* Whether `matrix`, a view of `weight`, is [rows, cols]; if not, that is a mismatch. Either way, the weight counts as
+ * used. `cols` is 0 where only the number of elements matters. */
+bool bm_fits(bm_builder *b, const bm_weight *weight, bm_matrix matrix, int64_t rows, int64_t cols);
+
+/* A small tensor of any shape. NULL after a failure or a mismatch, and for a NULL name. */
 bm_operand *bm_constant(bm_builder *b, const char *name, int64_t floats);
 
-/* The same for a tensor that was found by other means. `cols` is 0 where only the number of elements matters. */
+/* The same for a tensor that was found by other means. */
 bm_operand *bm_operand_of(bm_builder *b, const bm_weight *weight, bm_matrix matrix, int64_t rows, int64_t cols);
 
 /* ---- Steps ---- */
@@ -53,17 +76,23 @@ bm_operand *bm_operand_of(bm_builder *b, const bm_weight *weight, bm_matrix matr
 /* Appends a step with an output of this width. `settings` are copied. */
 bm_value bm_emit(bm_builder *b, bm_step step, int64_t width, const void *settings, size_t settings_size);
 
-/* W x, and the bias if the module has one. */
+/* W x; and W x + "<name>.bias" if `bias`. */
 bm_value bm_project(bm_builder *b, bm_value x, const char *name, int64_t rows);
+bm_value bm_project_biased(bm_builder *b, bm_value x, const char *name, int64_t rows, bool bias);
 
-/* The same, added to the residual stream `onto` under the model's multiplier, unless that is absent. */
-bm_value bm_project_onto(bm_builder *b, bm_value onto, bm_value x, const char *name);
+/* The same, added to the residual stream `onto` under the model's scale, unless that is absent. */
+bm_value bm_project_onto(bm_builder *b, bm_value onto, bm_value x, const char *name, bool bias);
 
-/* The product with one of `groups` equal blocks of a matrix's rows. */
-bm_value bm_project_group(bm_builder *b, bm_value x, const char *name, int64_t rows, int64_t group, int64_t groups);
+/* The product with one of `groups` equal blocks of a matrix's rows. The whole matrix has been found to fit. */
+bm_value bm_project_group(bm_builder *b, bm_value x, const bm_weight *weight, int64_t group, int64_t groups);
+
+/* The matrix `name` if it is [rows, cols], and otherwise NULL and a mismatch. */
+const bm_weight *bm_expect_matrix(bm_builder *b, const char *name, int64_t rows, int64_t cols);
 
 /* What a sublayer's output is multiplied by on joining `onto`. */
-float bm_residual_gain(bm_builder *b, bm_value onto);
+static inline float bm_residual_gain(const bm_builder *b, bm_value onto) {
+    return onto.id ? b->residual_scale : 1;
+}
 
 /* Says that a runtime caches this value, as BM_CACHED_KEYS or BM_CACHED_VALUES. */
 void bm_mark_cached(bm_builder *b, bm_value value, unsigned as);

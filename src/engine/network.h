@@ -103,9 +103,13 @@ typedef struct bm_network {
     bm_arena arena;
 } bm_network;
 
-/* Borrows the source. Fails if a tensor is missing or misshapen, or if a layer holds one that the pass would ignore. */
+/* Borrows the source. Fails if a tensor is missing or misshapen, or if the model holds one that the pass would ignore.
+ */
 bm_network *bm_network_build(const bm_source *source, bm_error *err);
 void bm_network_free(bm_network *network);
+
+/* Fills each step's `last_reader`, once the stage is whole. */
+void bm_stage_mark_last_readers(bm_stage *stage);
 
 static inline int64_t bm_operand_floats(const bm_operand *operand) {
     return operand ? operand->rows * operand->cols : 0;

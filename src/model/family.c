@@ -1,5 +1,6 @@
 #include "model/family.h"
 
+#include "base/schema.h"
 #include "base/sizes.h"
 #include "model/family_file.h"
 
@@ -37,13 +38,6 @@ static bool load_files(bm_json *all, const bm_names *paths, bm_error *err) {
         if (!keep_file(all, bm_json_parse(*text, strlen(*text), "a built-in family", err), "a built-in family", err))
             return false;
     return true;
-}
-
-static bool lists(const bm_json *array, const char *word) {
-    for (size_t i = 0; i < bm_json_count(array); i++)
-        if (bm_equal(bm_json_string(bm_json_at(array, i)), word))
-            return true;
-    return false;
 }
 
 static bool is_named(const bm_json *file, const char *name) {
@@ -88,7 +82,7 @@ static bool add_named(assembly *work, const char *name, bm_error *err) {
 static bool add_for_type(assembly *work, const char *type, size_t user_files, bm_error *err) {
     for (size_t i = 0; i < bm_json_count(work->family->data); i++) {
         const bm_json *types = bm_json_get(bm_json_at(work->family->data, i), "model_types");
-        if ((lists(types, type) || (i < user_files && !types)) && !add_file(work, i, err))
+        if ((bm_json_lists(types, type) || (i < user_files && !types)) && !add_file(work, i, err))
             return false;
     }
     return true;
@@ -96,7 +90,7 @@ static bool add_for_type(assembly *work, const char *type, size_t user_files, bm
 
 static bool is_listed(const bm_json *all, const char *type) {
     for (size_t i = 0; i < bm_json_count(all); i++)
-        if (lists(bm_json_get(bm_json_at(all, i), "model_types"), type))
+        if (bm_json_lists(bm_json_get(bm_json_at(all, i), "model_types"), type))
             return true;
     return false;
 }
@@ -131,6 +125,7 @@ bm_family *bm_family_for(const bm_json *config, const bm_names *files, bm_error 
     if (!family)
         return NULL;
     family->data = bm_json_new_array();
+    family->user_files = files ? *files : (bm_names){0};
     assembly work = {.family = family};
     bool ok = bm_json_check(family->data, err) && load_files(family->data, files, err) &&
               (work.added = bm_allocate_zeroed((int64_t)bm_json_count(family->data), sizeof(bool), err)) &&
@@ -165,7 +160,7 @@ bool bm_family_has(const bm_family *family, bm_family_set set, const char *tenso
 }
 
 bool bm_unit_has(const bm_unit_rule *unit, const char *leaf) {
-    return lists(unit->members, leaf);
+    return bm_json_lists(unit->members, leaf);
 }
 
 bm_projection bm_family_projection(const bm_family *family, const char *leaf) {

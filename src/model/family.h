@@ -68,7 +68,8 @@ typedef struct bm_family {
     const char *mlx_loader;                         /* "mlx-lm", another package, or NULL if none is known */
     bool mlx_needs_head;                            /* mlx-lm wants a head even where it is tied */
     const char *unused_file;                        /* borrowed: a --family file that is for other models, or NULL */
-    bm_json *data;                                  /* every family's file: owns the strings */
+    bm_names user_files;                            /* borrowed: the paths of the --family files */
+    bm_json *data; /* every family's file, the user's first and the last given before all: owns the strings */
 } bm_family;
 
 /* The family of the model with this config.json (which may be NULL). Files take precedence over what is built in. */

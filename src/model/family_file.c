@@ -2,6 +2,7 @@
 
 #include "base/schema.h"
 #include "base/sizes.h"
+#include "model/forward.h"
 #include "scheme/scheme.h"
 
 enum { NEWEST_VERSION = 1, MOST_STARS = 3 };
@@ -22,6 +23,7 @@ static const bm_field FILE_FIELDS[] = {{"bitmill_family", BM_JSON_INTEGER, true}
                                        {"replicated", BM_JSON_STRING, false},
                                        {"mlx", BM_JSON_OBJECT, false},
                                        {"targets", BM_JSON_OBJECT, false},
+                                       {"forward", BM_JSON_OBJECT, false},
                                        {0}};
 
 static const bm_field MLX_FIELDS[] = {{"loader", BM_JSON_STRING, false},      {"renames", BM_JSON_ARRAY, false},
@@ -149,7 +151,7 @@ static bool check_members(const bm_json *file, bm_error *err) {
            check_each(bm_json_get(file, "units"), check_unit, err) &&
            check_each(bm_json_get(file, "stacks"), check_stack, err) &&
            check_each(bm_json_get(mlx, "renames"), check_rename, err) &&
-           check_targets(bm_json_get(file, "targets"), err);
+           bm_forward_check(bm_json_get(file, "forward"), err) && check_targets(bm_json_get(file, "targets"), err);
 }
 
 bool bm_family_file_check(const bm_json *file, bm_error *err) {

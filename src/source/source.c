@@ -179,10 +179,10 @@ const bm_weight *bm_source_in_layer(const bm_source *source, int32_t layer, cons
                                 : NULL;
 }
 
-const bm_weight *bm_source_beside_layers(const bm_source *source, const char *name) {
+bm_name bm_source_trunk(const bm_source *source) {
     const char *prefix = source->layer_prefix ? source->layer_prefix : "";
     int parent = *prefix ? bm_parent_length(bm_name_of("%.*s", (int)strlen(prefix) - 1, prefix).text) : 0;
-    return bm_source_find(source, bm_name_of("%.*s%s", parent ? parent + 1 : 0, prefix, name).text);
+    return bm_name_of("%.*s", parent ? parent + 1 : 0, prefix);
 }
 
 const bm_weight *bm_source_embedding(const bm_source *source) {

@@ -84,8 +84,8 @@ const bm_weight *bm_source_find(const bm_source *source, const char *name);
 /* `name` follows "<layer_prefix><layer>.": "self_attn.q_proj.weight". */
 const bm_weight *bm_source_in_layer(const bm_source *source, int32_t layer, const char *name);
 
-/* `name` stands beside the layers: "norm.weight" for "model.norm.weight". */
-const bm_weight *bm_source_beside_layers(const bm_source *source, const char *name);
+/* What precedes the layers and the tensors beside them: "model." for "model.layers.", or nothing. */
+bm_name bm_source_trunk(const bm_source *source);
 
 /* The token embedding, and the head: the embedding itself where the two are tied. */
 const bm_weight *bm_source_embedding(const bm_source *source);

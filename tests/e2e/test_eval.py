@@ -113,20 +113,20 @@ def test_an_unknown_family_is_told_what_still_works(tmp_path: Path) -> None:
     ("config", "complaint"),
     [
         ({"num_attention_heads": 8}, "q_proj is [256, 256], where [512, 256] was expected"),
-        ({"num_key_value_heads": 0}, "needs num_key_value_heads"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads in config.json is not a whole number"),
         ({"hidden_size": None}, "needs hidden_size"),
-        ({"head_dim": 0}, "q_proj"),
+        ({"head_dim": 0}, "head_dim in config.json is not a whole number"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
         ({"hidden_act": "gelu"}, "hidden_act to gelu"),
         ({"rope_scaling": {"rope_type": "newest"}}, "rope_type to newest"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}, "max_position_embeddings": 64}, "at most 64 tokens"),
         ({"is_causal": False}, "is_causal to false"),
-        ({"expert_swiglu_limit_list": [0, 4]}, "expert_swiglu_limit_list to a clamp"),
+        ({"model_type": "bailing_hybrid", "expert_swiglu_limit_list": [0, 4]}, "expert_swiglu_limit_list to 4"),
         ({"hidden_act": ["gelu"]}, "hidden_act in config.json is not a string"),
-        ({"layer_types": ["full_attention"]}, "no string for layer 1"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "no entry for layer 1"),
         ({"rope_scaling": "yarn"}, "not an object"),
-        ({"rope_parameters": {"rope_theta": "1e6"}}, "rope_theta is not a finite number"),
-        ({"model_type": "qwen3"}, "layer 0 has no tensor self_attn.q_norm"),
+        ({"rope_parameters": {"rope_theta": "1e6"}}, "rope_theta in config.json is not a finite number"),
+        ({"model_type": "qwen3"}, "model.layers.0.self_attn.q_norm is missing"),
     ],
 )
 def test_a_config_that_does_not_fit(tmp_path: Path, config: dict[str, Any], complaint: str) -> None:
@@ -180,7 +180,13 @@ BLOCK, MASK = 8, 300
 def as_diffusion_model(model: Model, folder: Path) -> Path:
     """Saves a Llama under LLaDA2's names, and lets `model`'s own tokens see their whole block."""
     model.config["block_size"] = BLOCK
-    settings = {"model_type": "llada2_moe", "mask_token_id": MASK, "use_qk_norm": False, "partial_rotary_factor": 1}
+    settings = {
+        "model_type": "llada2_moe",
+        "first_k_dense_replace": 2,
+        "mask_token_id": MASK,
+        "use_qk_norm": False,
+        "partial_rotary_factor": 1,
+    }
     renamed = Model(model.config | settings)
     for name, tensor in model.tensors.items():
         if name.endswith("q_proj.weight"):

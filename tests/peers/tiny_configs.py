@@ -240,6 +240,11 @@ FAMILIES = {
             mlp_only_layers=[0],
         )
     ),
+    "qwen3_5": Case(
+        wrapped(
+            "qwen3_5", "text_config", QWEN3_5_TEXT | dict(model_type="qwen3_5_text", num_experts=0), vision_config=TOWER
+        )
+    ),
     "qwen3_5_moe": Case(wrapped("qwen3_5_moe", "text_config", QWEN3_5_TEXT, vision_config=TOWER)),
     "mixtral": Case(config("mixtral", LOCAL_EXPERTS)),
     "granitemoe": Case(GRANITE_MOE),
@@ -288,6 +293,11 @@ SETTINGS = {
     "gpt_oss-clamped": Case(GPT_OSS | scaled("yarn", truncate=False, **YARN) | dict(swiglu_limit=1.25)),
     "llada2_moe-groups": Case(LLADA2, length=48),
     "llama-foreign-keys": Case(config("llama", LATER_WINDOWS, GRANITE_KEYS, swiglu_limit=0.5, mup_enabled=True)),
+    "llama-foreign-layers": Case(
+        config("llama", layer_types=["sliding_attention"] * 2, sliding_window=11, partial_rotary_factor=0.5)
+    ),
+    "mixtral-foreign-keys": Case(config("mixtral", LOCAL_EXPERTS, norm_topk_prob=False, routed_scaling_factor=2.5)),
+    "llada2_moe-nine-tenths": Case(LLADA2 | dict(head_dim=80, partial_rotary_factor=0.9), length=48),
     "mistral-foreign-keys": Case(config("mistral", LATER_WINDOWS, use_sliding_window=False)),
     "qwen3_moe-window": Case(config("qwen3_moe", EXPERTS, WIDE_HEADS, LATER_WINDOWS, num_experts=5)),
     "llama-empty-scaling": Case(config("llama", rope_scaling={}, rope_parameters=dict(rope_type="linear", factor=3.0))),
@@ -322,11 +332,6 @@ UNRUN = {
     "olmoe": Case(config("olmoe", intermediate_size=64, num_experts=5, num_experts_per_tok=2)),
     "qwen3_next": Case(
         QWEN3_5_TEXT | QWEN3_MOE_LAYERS | dict(model_type="qwen3_next", partial_rotary_factor=0.25, norm_topk_prob=True)
-    ),
-    "qwen3_5": Case(
-        wrapped(
-            "qwen3_5", "text_config", QWEN3_5_TEXT | dict(model_type="qwen3_5_text", num_experts=0), vision_config=TOWER
-        )
     ),
     "qwen3_vl_moe": Case(
         wrapped(

@@ -89,6 +89,10 @@ static void attend(const bm_passage *span) {
         attend_band(span, first, bm_min(BAND, span->out.rows - first));
 }
 
+float bm_usual_scale(int64_t head_width) {
+    return 1 / sqrtf((float)head_width);
+}
+
 bm_value bm_attend(bm_builder *b, bm_attention attention) {
     const bm_attention *a = &attention;
     bm_insist(b, a->heads % a->key_heads == 0, "%lld query heads cannot share %lld key heads", (long long)a->heads,

@@ -1,34 +1,23 @@
-/* The blocks that architectures combine. Each function appends steps to the builder's stage and gives their result. */
+/* The blocks that family files name, and the parts that they share. Each function appends steps to the builder's stage
+ * and gives their result. */
 #pragma once
 
 #include "engine/builder.h"
+#include "model/settings.h"
 
-/* What config.json leaves to the model's code. */
-enum {
-    BM_HEAD_NORMS = 1 << 0,          /* an RMSNorm on each head's query and key */
-    BM_NORMS_FROM_ONE = 1 << 1,      /* norm weights are offsets from 1 */
-    BM_FUSED_QKV = 1 << 2,           /* one matrix: all queries, all keys, all values */
-    BM_GATE_IN_QUERY = 1 << 3,       /* each head's query is followed by the gate of its output */
-    BM_OUTPUT_GATE = 1 << 4,         /* a matrix of its own gates the heads' output */
-    BM_SINKS = 1 << 5,               /* each head has a logit that attends to nothing */
-    BM_ROPE_ONLY_IN_WINDOW = 1 << 6, /* layers that see everything have no positions */
-    BM_INDEXER = 1 << 7,             /* latent attention sees only the pools of tokens that an indexer picks */
-    BM_CHOICE_BIAS = 1 << 8,         /* a bias steers the choice of experts, but not their shares */
-    BM_SHARED_EXPERT_GATE = 1 << 9,
-    BM_WINDOWED = 1 << 10, /* sliding_window counts without use_sliding_window */
-    BM_DIFFUSION = 1 << 11 /* tokens see their whole block, and logits are for their own position */
-};
+/* The arithmetic of one kind of sublayer. */
+typedef struct bm_block {
+    const char *name;
+    const bm_setting *settings; /* the members of a struct of `settings_size` bytes */
+    size_t settings_size;
 
-/* ---- Sublayers: the block's function of `x`, added to `onto` unless that is absent ---- */
+    /* The block's function of `x`, added to `onto` unless that is absent. */
+    bm_value (*build)(bm_builder *b, const void *settings, bm_value x, bm_value onto);
+} bm_block;
 
-typedef bm_value bm_sublayer(bm_builder *b, bm_value x, bm_value onto);
-
-bm_sublayer bm_grouped_attention;    /* Llama's */
-bm_sublayer bm_latent_attention;     /* DeepSeek-V2's MLA */
-bm_sublayer bm_compressed_attention; /* DeepSeek-V4's */
-bm_sublayer bm_kimi_delta_attention;
-bm_sublayer bm_gated_delta_net;
-bm_sublayer bm_feed_forward; /* dense, or a mixture of experts, as the layer's tensors show */
+extern const bm_block BM_GROUPED_ATTENTION, BM_LATENT_ATTENTION, BM_COMPRESSED_ATTENTION;
+extern const bm_block BM_GATED_DELTA_NET, BM_KIMI_DELTA_ATTENTION;
+extern const bm_block BM_MLP, BM_EXPERTS;
 
 /* ---- Token by token ---- */
 
@@ -43,9 +32,11 @@ typedef struct bm_norm {
 
 bm_value bm_normalise(bm_builder *b, bm_value x, bm_norm norm);
 
-/* The model's usual norm, with its epsilon. */
-bm_norm bm_usual_norm(bm_builder *b, const char *name, int64_t width);
-bm_value bm_rms_norm(bm_builder *b, bm_value x, const char *name);
+/* A norm in the model's usual style. */
+bm_norm bm_usual_norm(const bm_builder *b, const char *name, int64_t width);
+
+/* The same, applied to all of `x`. With no `name`, it gives `x`. */
+bm_value bm_normed(bm_builder *b, bm_value x, const char *name);
 
 /* `count` runs of `width` floats, `stride` apart, from `first`. */
 bm_value bm_slices(bm_builder *b, bm_value x, int64_t first, int64_t width, int64_t stride, int64_t count);
@@ -62,23 +53,40 @@ bm_value bm_glu_of(bm_builder *b, bm_value gates, bm_value up, bm_glu glu);
 
 /* ---- Rotary positions ---- */
 
+/* The members of config.json's "rope_scaling", whose names are the same for every family. An absent number is 0. */
+typedef struct bm_rope_scaling {
+    const char *rope_type, *type; /* one thing, under its name and its older name */
+    double factor, original_max_position_embeddings;
+    double attention_factor;                             /* NAN if absent */
+    double low_freq_factor, high_freq_factor;            /* llama3 */
+    double beta_fast, beta_slow, mscale, mscale_all_dim; /* yarn */
+    bool truncate;
+    const bm_json *short_factor; /* longrope */
+} bm_rope_scaling;
+
+typedef struct bm_rope_settings {
+    double theta;  /* NAN where the group is absent, and nothing is turned */
+    double share;  /* of a head that is turned, for blocks that have no width of their own for that */
+    bool adjacent; /* pairs are neighbours, not half the width apart */
+    bm_rope_scaling scaling;
+    double length, original_length; /* of texts after scaling and before; the latter overrules the scaling's own */
+} bm_rope_settings;
+
+extern const bm_setting BM_ROPE_SETTINGS[];
+
 typedef struct bm_rope {
     const float *frequencies; /* [width / 2], in radians a position */
     float magnitude;
     float softmax_factor; /* what YaRN asks of latent attention's logits */
     int64_t width;        /* 0 for none */
-    bool adjacent;        /* pairs are neighbours, not half the width apart */
-    bool last;            /* it turns the end of each head, not the start */
+    bool adjacent;
+    bool last; /* it turns the end of each head, not the start */
     bool backwards;
     int64_t delay; /* subtracted from the position */
 } bm_rope;
 
-/* Under config.json's scaling, and its base unless `theta` is given. */
-bm_rope bm_rope_scaled(bm_builder *b, int64_t width, double theta);
-bm_rope bm_rope_plain(bm_builder *b, int64_t width);
-
-/* The share of a head that config.json wants turned. */
-int64_t bm_rope_width(bm_builder *b, int64_t head_width);
+/* Turns `width` floats of each head. */
+bm_rope bm_rope_of(bm_builder *b, const bm_rope_settings *settings, int64_t width);
 
 bm_value bm_rotate(bm_builder *b, bm_value x, int64_t head_width, bm_rope rope);
 
@@ -97,6 +105,9 @@ typedef struct bm_attention {
     int64_t pool;   /* tokens in an entry or a picked pool */
     float scale;
 } bm_attention;
+
+/* One over the root of a head's width. */
+float bm_usual_scale(int64_t head_width);
 
 bm_value bm_attend(bm_builder *b, bm_attention attention);
 
@@ -124,12 +135,38 @@ typedef struct bm_routing {
     bm_value choices, shares; /* a float for each chosen expert */
 } bm_routing;
 
-bm_routing bm_route(bm_builder *b, bm_value x, int64_t experts);
+typedef struct bm_router_settings {
+    const char *matrix;
+    bool bias; /* on the logits */
+    int scoring;
+    int64_t chosen;              /* experts for each token */
+    const char *choice_bias;     /* added to the scores to choose experts, but not to their shares */
+    const char *table;           /* [vocabulary][chosen]: each token's experts, in place of the best scores */
+    int64_t groups, kept_groups; /* DeepSeek-V3: only the best groups of experts stand */
+    int64_t capacity;            /* LLaDA2.2: only a shortlist of this many stands, for each block of tokens */
+    bool normalised;             /* the chosen scores are made to sum to 1 */
+    double scale;
+} bm_router_settings;
+
+extern const bm_setting BM_ROUTER_SETTINGS[];
+
+bm_routing bm_route(bm_builder *b, const bm_router_settings *settings, bm_value x, int64_t experts);
 
 /* ---- Hyper-connections: the residual is several streams side by side ---- */
 
-/* The weights with which a sublayer reads the streams, writes to them and mixes them. `name` is "hc_attn" or such. */
-bm_value bm_hyper_weights(bm_builder *b, bm_value streams, const char *name, bool read_only);
+typedef struct bm_stream_settings {
+    int64_t count; /* 0 for a plain residual */
+    int64_t iterations;
+    double epsilon;
+    const char *head; /* the stem of the tensors that merge them after the last layer; NULL for their mean */
+} bm_stream_settings;
+
+extern const bm_setting BM_STREAM_SETTINGS[];
+
+/* The weights with which a sublayer reads the streams, writes to them and mixes them. Its tensors are named `stem` and
+ * then "fn", "base" and "scale". */
+bm_value bm_hyper_weights(bm_builder *b, const bm_stream_settings *settings, bm_value streams, const char *stem,
+                          bool read_only);
 
 /* Without weights, the mean. */
 bm_value bm_hyper_read(bm_builder *b, bm_value streams, bm_value weights);

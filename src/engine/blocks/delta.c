@@ -88,8 +88,9 @@ static void recur(const bm_passage *span) {
     }
 }
 
-/* The heads' outputs, normalised. */
-static bm_value delta_heads(bm_builder *b, const recurrence *r, const char *norm_name) {
+/* The heads' outputs, normalised. The three names are of A_log, dt_bias and the norm. */
+static bm_value delta_heads(bm_builder *b, const recurrence *r, const char *log_rate, const char *forget_bias,
+                            const char *norm_name) {
     bm_insist(b, r->heads % r->key_heads == 0, "%lld value heads cannot share %lld key heads", (long long)r->heads,
               (long long)r->key_heads);
     bm_step step = {.compute = recur,
@@ -97,55 +98,106 @@ static bm_value delta_heads(bm_builder *b, const recurrence *r, const char *norm
                     .state = r->key_width * r->value_width,
                     .scratch = 3 * r->key_width + r->value_width};
     memcpy(step.in, r->in, sizeof r->in);
-    step.constants[0] = bm_constant(b, "A_log", r->heads);
-    step.constants[1] = bm_constant(b, "dt_bias", r->in[FORGET].width);
+    step.constants[0] = bm_constant(b, log_rate, r->heads);
+    step.constants[1] = bm_constant(b, forget_bias, r->in[FORGET].width);
     bm_norm norm = bm_usual_norm(b, norm_name, r->value_width);
     norm.from_one = false;
     return bm_normalise(b, bm_emit(b, step, r->in[V].width, r, sizeof *r), norm);
 }
 
-bm_value bm_gated_delta_net(bm_builder *b, bm_value x, bm_value onto) {
-    recurrence r = {.heads = bm_size(b, "linear_num_value_heads")};
-    r.key_heads = bm_size(b, "linear_num_key_heads");
-    r.key_width = bm_size(b, "linear_key_head_dim");
-    r.value_width = bm_size(b, "linear_value_head_dim");
+/* ---- Gated DeltaNet ---- */
+
+typedef struct {
+    int64_t heads, key_heads, key_width, value_width, taps;
+    const char *fused; /* all queries, all keys, all values */
+    const char *gate, *beta, *forget, *convolution, *log_rate, *forget_bias, *head_norm, *output;
+} delta_net;
+
+static const bm_setting DELTA_NET_SETTINGS[] = {BM_SETTING(delta_net, heads, SIZE, .required = true),
+                                                BM_SETTING(delta_net, key_heads, SIZE, .required = true),
+                                                BM_SETTING(delta_net, key_width, SIZE, .required = true),
+                                                BM_SETTING(delta_net, value_width, SIZE, .required = true),
+                                                BM_SETTING(delta_net, taps, SIZE, .required = true),
+                                                BM_SETTING(delta_net, fused, TEXT, .required = true),
+                                                BM_SETTING(delta_net, gate, TEXT, .required = true),
+                                                BM_SETTING(delta_net, beta, TEXT, .required = true),
+                                                BM_SETTING(delta_net, forget, TEXT, .required = true),
+                                                BM_SETTING(delta_net, convolution, TEXT, .required = true),
+                                                BM_SETTING(delta_net, log_rate, TEXT, .required = true),
+                                                BM_SETTING(delta_net, forget_bias, TEXT, .required = true),
+                                                BM_SETTING(delta_net, head_norm, TEXT, .required = true),
+                                                BM_SETTING(delta_net, output, TEXT, .required = true),
+                                                {0}};
+
+static bm_value build_delta_net(bm_builder *b, const void *settings, bm_value x, bm_value onto) {
+    const delta_net *s = settings;
+    recurrence r = {
+        .heads = s->heads, .key_heads = s->key_heads, .key_width = s->key_width, .value_width = s->value_width};
     int64_t keys = r.key_heads * r.key_width, values = r.heads * r.value_width;
 
-    bm_value all = bm_project(b, x, "in_proj_qkv", 2 * keys + values);
-    bm_value gates = bm_project(b, x, "in_proj_z", values);
-    r.in[BETA] = bm_project(b, x, "in_proj_b", r.heads);
-    r.in[FORGET] = bm_project(b, x, "in_proj_a", r.heads);
-    all = convolved(b, all, "conv1d", bm_size(b, "linear_conv_kernel_dim"));
+    bm_value all = bm_project(b, x, s->fused, 2 * keys + values);
+    bm_value gates = bm_project(b, x, s->gate, values);
+    r.in[BETA] = bm_project(b, x, s->beta, r.heads);
+    r.in[FORGET] = bm_project(b, x, s->forget, r.heads);
+    all = convolved(b, all, s->convolution, s->taps);
     r.in[Q] = bm_slice(b, all, 0, keys);
     r.in[K] = bm_slice(b, all, keys, keys);
     r.in[V] = bm_slice(b, all, 2 * keys, values);
-    bm_value heads = bm_glu_of(b, gates, delta_heads(b, &r, "norm"), (bm_glu){INFINITY, 1, 0});
-    return bm_project_onto(b, onto, heads, "out_proj");
+    bm_value heads = delta_heads(b, &r, s->log_rate, s->forget_bias, s->head_norm);
+    return bm_project_onto(b, onto, bm_glu_of(b, gates, heads, (bm_glu){INFINITY, 1, 0}), s->output, false);
 }
 
-bm_value bm_kimi_delta_attention(bm_builder *b, bm_value x, bm_value onto) {
-    const bm_json *whole = b->config, *section = bm_setting(b, "linear_attn_config");
-    b->config = section ? section : whole;
-    recurrence r = {.heads = bm_size(b, "num_heads|linear_num_heads|num_attention_heads")};
-    r.key_heads = r.heads;
-    r.key_width = r.value_width = bm_size(b, "linear_head_dim|head_dim");
-    /* In GLM's config, a bound of null means none, unless safe_gate restores it. */
-    bool unbounded = section ? bm_json_has(section, "gate_lower_bound") && !bm_flag_or(b, "safe_gate", true)
-                             : bm_json_has(whole, "linear_lower_bound");
-    if (bm_flag_or(b, "kda_safe_gate", true))
-        r.least_log_decay = bm_real_or(b, "gate_lower_bound|kda_lower_bound|linear_lower_bound", unbounded ? 0 : -5);
-    int64_t taps = bm_size(b, "short_conv_kernel_size|linear_conv_kernel_dim"), width = r.heads * r.key_width;
-    b->config = whole;
+const bm_block BM_GATED_DELTA_NET = {"gated_delta_net", DELTA_NET_SETTINGS, sizeof(delta_net), build_delta_net};
 
-    r.in[Q] = convolved(b, bm_project(b, x, "q_proj", width), "q_conv1d", taps);
-    r.in[K] = convolved(b, bm_project(b, x, "k_proj", width), "k_conv1d", taps);
-    r.in[V] = convolved(b, bm_project(b, x, "v_proj", width), "v_conv1d", taps);
-    r.in[BETA] = bm_project(b, x, "b_proj", r.heads);
-    bool low_rank = !bm_has(b, "f_proj");
-    bm_value forget = bm_project(b, x, "f_proj|f_a_proj", low_rank ? r.key_width : width);
-    bm_value gates = bm_project(b, x, "g_proj|g_a_proj", forget.width);
-    r.in[FORGET] = low_rank ? bm_project(b, forget, "f_b_proj", width) : forget;
-    bm_value heads = delta_heads(b, &r, "o_norm");
-    heads = bm_gated(b, heads, low_rank ? bm_project(b, gates, "g_b_proj", width) : gates);
-    return bm_project_onto(b, onto, heads, "o_proj");
+/* ---- Kimi Delta Attention ---- */
+
+typedef struct {
+    int64_t heads, head_width, taps;
+    double least_log_decay;
+    const char *q, *k, *v, *q_convolution, *k_convolution, *v_convolution, *beta;
+    const char *forget, *gate;
+    const char *forget_up, *gate_up; /* with these, `forget` and `gate` lead to a rank of one head's width */
+    const char *log_rate, *forget_bias, *head_norm, *output;
+} kimi_delta;
+
+static const bm_setting KIMI_DELTA_SETTINGS[] = {BM_SETTING(kimi_delta, heads, SIZE, .required = true),
+                                                 BM_SETTING(kimi_delta, head_width, SIZE, .required = true),
+                                                 BM_SETTING(kimi_delta, taps, SIZE, .required = true),
+                                                 BM_SETTING(kimi_delta, least_log_decay, REAL),
+                                                 BM_SETTING(kimi_delta, q, TEXT, .required = true),
+                                                 BM_SETTING(kimi_delta, k, TEXT, .required = true),
+                                                 BM_SETTING(kimi_delta, v, TEXT, .required = true),
+                                                 BM_SETTING(kimi_delta, q_convolution, TEXT, .required = true),
+                                                 BM_SETTING(kimi_delta, k_convolution, TEXT, .required = true),
+                                                 BM_SETTING(kimi_delta, v_convolution, TEXT, .required = true),
+                                                 BM_SETTING(kimi_delta, beta, TEXT, .required = true),
+                                                 BM_SETTING(kimi_delta, forget, TEXT, .required = true),
+                                                 BM_SETTING(kimi_delta, gate, TEXT, .required = true),
+                                                 BM_SETTING(kimi_delta, forget_up, TEXT),
+                                                 BM_SETTING(kimi_delta, gate_up, TEXT),
+                                                 BM_SETTING(kimi_delta, log_rate, TEXT, .required = true),
+                                                 BM_SETTING(kimi_delta, forget_bias, TEXT, .required = true),
+                                                 BM_SETTING(kimi_delta, head_norm, TEXT, .required = true),
+                                                 BM_SETTING(kimi_delta, output, TEXT, .required = true),
+                                                 {0}};
+
+static bm_value build_kimi_delta(bm_builder *b, const void *settings, bm_value x, bm_value onto) {
+    const kimi_delta *s = settings;
+    recurrence r = {.heads = s->heads, .key_heads = s->heads, .key_width = s->head_width, .value_width = s->head_width};
+    r.least_log_decay = (float)s->least_log_decay;
+    int64_t width = s->heads * s->head_width;
+
+    r.in[Q] = convolved(b, bm_project(b, x, s->q, width), s->q_convolution, s->taps);
+    r.in[K] = convolved(b, bm_project(b, x, s->k, width), s->k_convolution, s->taps);
+    r.in[V] = convolved(b, bm_project(b, x, s->v, width), s->v_convolution, s->taps);
+    r.in[BETA] = bm_project(b, x, s->beta, r.heads);
+    bm_value forget = bm_project(b, x, s->forget, s->forget_up ? s->head_width : width);
+    bm_value gates = bm_project(b, x, s->gate, s->gate_up ? s->head_width : width);
+    r.in[FORGET] = s->forget_up ? bm_project(b, forget, s->forget_up, width) : forget;
+    bm_value heads = delta_heads(b, &r, s->log_rate, s->forget_bias, s->head_norm);
+    heads = bm_gated(b, heads, s->gate_up ? bm_project(b, gates, s->gate_up, width) : gates);
+    return bm_project_onto(b, onto, heads, s->output, false);
 }
+
+const bm_block BM_KIMI_DELTA_ATTENTION = {"kimi_delta_attention", KIMI_DELTA_SETTINGS, sizeof(kimi_delta),
+                                          build_kimi_delta};

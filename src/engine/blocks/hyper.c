@@ -3,7 +3,12 @@
 #include "engine/blocks/blocks.h"
 
 #include <math.h>
-#include <stdio.h>
+
+const bm_setting BM_STREAM_SETTINGS[] = {BM_SETTING(bm_stream_settings, count, SIZE, .required = true),
+                                         BM_SETTING(bm_stream_settings, iterations, SIZE, .required = true),
+                                         BM_SETTING(bm_stream_settings, epsilon, REAL, .required = true),
+                                         BM_SETTING(bm_stream_settings, head, TEXT),
+                                         {0}};
 
 typedef struct {
     int64_t streams, iterations;
@@ -52,18 +57,13 @@ static void weigh(const bm_passage *span) {
     }
 }
 
-bm_value bm_hyper_weights(bm_builder *b, bm_value streams, const char *name, bool read_only) {
-    hyper h = {.streams = bm_size(b, "hc_mult"), .norm_epsilon = bm_usual_norm(b, NULL, 0).epsilon};
-    h.iterations = bm_size(b, "hc_sinkhorn_iters");
-    h.epsilon = bm_real_or(b, "hc_eps", 1e-6);
+bm_value bm_hyper_weights(bm_builder *b, const bm_stream_settings *settings, bm_value streams, const char *stem,
+                          bool read_only) {
+    hyper h = {settings->count, settings->iterations, (float)settings->epsilon, (float)b->norm.epsilon};
     int64_t count = read_only ? h.streams : (2 + h.streams) * h.streams;
-    char tensor[64];
-    snprintf(tensor, sizeof tensor, "%s_fn", name);
-    bm_step step = {.in = {bm_project(b, streams, tensor, count), streams}, .compute = weigh};
-    snprintf(tensor, sizeof tensor, "%s_base", name);
-    step.constants[0] = bm_constant(b, tensor, count);
-    snprintf(tensor, sizeof tensor, "%s_scale", name);
-    step.constants[1] = bm_constant(b, tensor, read_only ? 1 : 3);
+    bm_step step = {.in = {bm_project(b, streams, bm_suffixed(stem, "fn").text, count), streams}, .compute = weigh};
+    step.constants[0] = bm_constant(b, bm_suffixed(stem, "base").text, count);
+    step.constants[1] = bm_constant(b, bm_suffixed(stem, "scale").text, read_only ? 1 : 3);
     return bm_emit(b, step, count, &h, sizeof h);
 }
 

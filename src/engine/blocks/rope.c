@@ -3,45 +3,61 @@
 
 #include <math.h>
 
+static const bm_setting SCALING_SETTINGS[] = {BM_SETTING(bm_rope_scaling, rope_type, TEXT),
+                                              BM_SETTING(bm_rope_scaling, type, TEXT),
+                                              BM_SETTING(bm_rope_scaling, factor, REAL),
+                                              BM_SETTING(bm_rope_scaling, original_max_position_embeddings, REAL),
+                                              BM_SETTING(bm_rope_scaling, attention_factor, REAL, .otherwise = NAN),
+                                              BM_SETTING(bm_rope_scaling, low_freq_factor, REAL),
+                                              BM_SETTING(bm_rope_scaling, high_freq_factor, REAL),
+                                              BM_SETTING(bm_rope_scaling, beta_fast, REAL, .otherwise = 32),
+                                              BM_SETTING(bm_rope_scaling, beta_slow, REAL, .otherwise = 1),
+                                              BM_SETTING(bm_rope_scaling, mscale, REAL),
+                                              BM_SETTING(bm_rope_scaling, mscale_all_dim, REAL),
+                                              BM_SETTING(bm_rope_scaling, truncate, FLAG, .otherwise = true),
+                                              BM_SETTING(bm_rope_scaling, short_factor, NUMBERS),
+                                              {0}};
+
+const bm_setting BM_ROPE_SETTINGS[] = {BM_SETTING(bm_rope_settings, theta, REAL, .required = true, .otherwise = NAN),
+                                       BM_SETTING(bm_rope_settings, share, REAL, .otherwise = 1),
+                                       BM_SETTING(bm_rope_settings, adjacent, FLAG),
+                                       BM_SETTING(bm_rope_settings, scaling, RECORD, .members = SCALING_SETTINGS),
+                                       BM_SETTING(bm_rope_settings, length, REAL),
+                                       BM_SETTING(bm_rope_settings, original_length, REAL),
+                                       {0}};
+
 /* Frequencies under construction. */
 typedef struct {
     bm_builder *b;
-    const bm_json *parameters;
-    double theta;
-    float *frequencies;
+    const bm_rope_settings *settings;
+    const bm_rope_scaling *scaling;
+    float *frequencies; /* [pairs] */
     int64_t pairs;
     bm_rope *rope;
 } stretching;
 
-static const bm_json *parameters_of(const bm_builder *b) {
-    const bm_json *all =
-        bm_setting(b, bm_json_count(bm_setting(b, "rope_scaling")) ? "rope_scaling" : "rope_parameters");
-    const bm_json *compress = bm_json_get(all, "compress"); /* DeepSeek-V4's scaled RoPE, as transformers saves it */
-    return compress ? compress : all;
-}
-
-/* Newer configs keep among the rope's parameters what older ones have at the top. */
-static double parameter(bm_builder *b, const char *key, double otherwise) {
-    const bm_json *value = bm_json_get(parameters_of(b), key);
-    if (!value && !(value = bm_json_get(bm_setting(b, "rope_parameters"), key)))
-        return bm_real_or(b, key, otherwise);
-    double real = bm_json_real(value, NAN);
-    return bm_insist(b, isfinite(real), "its RoPE's %s is not a finite number", key) ? real : 1;
-}
-
-static double positive(bm_builder *b, const char *key, double otherwise) {
-    double value = parameter(b, key, otherwise);
+static double positive(bm_builder *b, const char *key, double value) {
     return bm_insist(b, value > 0 && value < 1e15, "config.json needs a positive %s for its RoPE", key) ? value : 1;
 }
 
 static double original_length(const stretching *s) {
-    const char *key = "original_max_position_embeddings"; /* the one parameter for which the top level wins */
-    return bm_setting(s->b, key) ? (double)bm_size(s->b, key)
-                                 : positive(s->b, key, parameter(s->b, "max_position_embeddings", 0));
+    double length = s->settings->original_length;
+    length = length != 0 ? length : s->scaling->original_max_position_embeddings;
+    return positive(s->b, "original_max_position_embeddings", length != 0 ? length : s->settings->length);
+}
+
+/* For the scalings in which it defaults to the ratio of the two lengths. */
+static double implied_factor(const stretching *s) {
+    double factor = s->scaling->factor;
+    return positive(s->b, "factor", factor != 0 ? factor : s->settings->length / original_length(s));
+}
+
+static float magnitude_or(const stretching *s, double otherwise) {
+    return (float)(isnan(s->scaling->attention_factor) ? otherwise : s->scaling->attention_factor);
 }
 
 static void stretch_linearly(const stretching *s) {
-    bm_scale(s->frequencies, s->frequencies, (float)(1 / positive(s->b, "factor", 0)), s->pairs);
+    bm_scale(s->frequencies, s->frequencies, (float)(1 / positive(s->b, "factor", s->scaling->factor)), s->pairs);
 }
 
 /* Moves a frequency `share` of the way to its stretched value. */
@@ -52,8 +68,9 @@ static void blend(float *frequency, double factor, double share) {
 
 /* Llama 3: waves that turn often within the original length stay, and those that turn seldom are stretched. */
 static void stretch_llama3(const stretching *s) {
-    double factor = positive(s->b, "factor", 0), length = original_length(s);
-    double low = positive(s->b, "low_freq_factor", 0), high = positive(s->b, "high_freq_factor", 0);
+    double factor = positive(s->b, "factor", s->scaling->factor), length = original_length(s);
+    double low = positive(s->b, "low_freq_factor", s->scaling->low_freq_factor);
+    double high = positive(s->b, "high_freq_factor", s->scaling->high_freq_factor);
     for (int64_t i = 0; i < s->pairs; i++)
         blend(&s->frequencies[i], factor, (high - length * s->frequencies[i] / (2 * M_PI)) / (high - low));
 }
@@ -64,39 +81,37 @@ static double yarn_magnitude(double factor, double strength) {
 
 /* YaRN (Peng et al., 2023): the same idea with a ramp over the pairs' numbers, and warmer logits. */
 static void stretch_yarn(const stretching *s) {
-    bm_builder *b = s->b;
-    double length = original_length(s);
-    double factor = positive(b, "factor", parameter(b, "max_position_embeddings", 0) / length);
-    double low = (double)s->pairs * log(length / (positive(b, "beta_fast", 32) * 2 * M_PI)) / log(s->theta);
-    double high = (double)s->pairs * log(length / (positive(b, "beta_slow", 1) * 2 * M_PI)) / log(s->theta);
-    bool whole = bm_json_get_boolean(s->parameters, "truncate", true);
+    double length = original_length(s), factor = implied_factor(s), log_theta = log(s->settings->theta);
+    double fast = positive(s->b, "beta_fast", s->scaling->beta_fast);
+    double slow = positive(s->b, "beta_slow", s->scaling->beta_slow);
+    double low = (double)s->pairs * log(length / (fast * 2 * M_PI)) / log_theta;
+    double high = (double)s->pairs * log(length / (slow * 2 * M_PI)) / log_theta;
+    bool whole = s->scaling->truncate;
     low = fmax(whole ? floor(low) : low, 0);
     high = fmin(whole ? ceil(high) : high, 2 * (double)s->pairs - 1);
     for (int64_t i = 0; i < s->pairs; i++)
         blend(&s->frequencies[i], factor, ((double)i - low) / (high == low ? 0.001 : high - low));
 
-    double own = parameter(b, "mscale", 0), all = parameter(b, "mscale_all_dim", 0);
+    double own = s->scaling->mscale, all = s->scaling->mscale_all_dim;
     double magnitude =
         own && all ? yarn_magnitude(factor, own) / yarn_magnitude(factor, all) : yarn_magnitude(factor, 1);
-    s->rope->magnitude = (float)parameter(b, "attention_factor", magnitude);
+    s->rope->magnitude = magnitude_or(s, magnitude);
     s->rope->softmax_factor = (float)pow(yarn_magnitude(factor, all), 2);
 }
 
 /* The last two change their frequencies once a text passes the original length, so texts must stay within it. */
 static void stretch_dynamically(const stretching *s) {
-    s->b->network->longest = (int64_t)positive(s->b, "max_position_embeddings", 0);
+    s->b->network->longest = (int64_t)positive(s->b, "max_position_embeddings", s->settings->length);
 }
 
 static void stretch_longrope(const stretching *s) {
-    double length = original_length(s);
-    double factor = positive(s->b, "factor", parameter(s->b, "max_position_embeddings", 0) / length);
-    const bm_json *factors = bm_json_get(s->parameters, "short_factor");
+    double length = original_length(s), factor = implied_factor(s);
     for (int64_t i = 0; i < s->pairs; i++) {
-        double own = bm_json_real(bm_json_at(factors, (size_t)i), 0);
+        double own = bm_json_real(bm_json_at(s->scaling->short_factor, (size_t)i), 0);
         if (bm_insist(s->b, own > 0, "config.json needs %lld positive numbers in short_factor", (long long)s->pairs))
             blend(&s->frequencies[i], own, 1);
     }
-    s->rope->magnitude = (float)parameter(s->b, "attention_factor", sqrt(1 + log(fmax(factor, 1)) / log(length)));
+    s->rope->magnitude = magnitude_or(s, sqrt(1 + log(fmax(factor, 1)) / log(length)));
     s->b->network->longest = (int64_t)length;
 }
 
@@ -109,18 +124,21 @@ static const struct {
                 {"dynamic", stretch_dynamically},
                 {"longrope", stretch_longrope}};
 
-static bm_rope make_rope(bm_builder *b, int64_t width, double theta, const char *type) {
-    bm_rope rope = {.magnitude = 1, .softmax_factor = 1, .width = width};
-    if (!bm_insist(b, width % 2 == 0, "RoPE cannot turn an odd width of %lld", (long long)width) || !width)
+bm_rope bm_rope_of(bm_builder *b, const bm_rope_settings *settings, int64_t width) {
+    bm_rope rope = {.magnitude = 1, .softmax_factor = 1, .adjacent = settings->adjacent};
+    if (isnan(settings->theta) || !width ||
+        !bm_insist(b, width > 0 && width % 2 == 0, "RoPE cannot turn a width of %lld", (long long)width))
         return rope;
-    stretching s = {b, parameters_of(b), theta > 0 ? theta : positive(b, "rope_theta", 10000), NULL, width / 2, &rope};
-    rope.frequencies = s.frequencies = bm_arena_allocate(&b->network->arena, (size_t)s.pairs, sizeof(float), b->err);
-    if (!s.frequencies) {
-        b->failed = true;
+    double theta = positive(b, "rope_theta", settings->theta);
+    stretching s = {b,         settings, &settings->scaling, bm_builder_allocate(b, width / 2, sizeof(float)),
+                    width / 2, &rope};
+    if (!s.frequencies)
         return rope;
-    }
+    rope.width = width;
+    rope.frequencies = s.frequencies;
     for (int64_t i = 0; i < s.pairs; i++)
-        s.frequencies[i] = (float)pow(s.theta, -(double)i / (double)s.pairs);
+        s.frequencies[i] = (float)pow(theta, -(double)i / (double)s.pairs);
+    const char *type = s.scaling->rope_type ? s.scaling->rope_type : s.scaling->type;
     if (!type || bm_equal(type, "default"))
         return rope;
     for (size_t i = 0; i < BM_COUNT(SCALINGS); i++)
@@ -128,27 +146,8 @@ static bm_rope make_rope(bm_builder *b, int64_t width, double theta, const char 
             SCALINGS[i].stretch(&s);
             return rope;
         }
-    bm_refuse(b, "rope_type", type);
+    bm_proceed(b, bm_settings_refuse("rope_type", type, b->err));
     return rope;
-}
-
-bm_rope bm_rope_scaled(bm_builder *b, int64_t width, double theta) {
-    const bm_json *given = bm_setting(b, "rope_scaling|rope_parameters");
-    bm_insist(b, !given || bm_json_type_of(given) == BM_JSON_OBJECT, "its RoPE's settings are not an object");
-    const char *type = bm_json_get_string(parameters_of(b), "rope_type");
-    for (bm_json_member m = bm_json_first(parameters_of(b)); m.key; m = bm_json_next(m))
-        if (bm_json_type_of(m.value) == BM_JSON_OBJECT)
-            bm_refuse(b, "rope_parameters", "different values for each kind of layer");
-    return make_rope(b, width, theta, type ? type : bm_json_get_string(parameters_of(b), "type"));
-}
-
-bm_rope bm_rope_plain(bm_builder *b, int64_t width) {
-    const bm_json *own = bm_json_get(bm_setting(b, "rope_parameters"), "main");
-    return make_rope(b, width, bm_json_get_real(own, "rope_theta", 0), NULL);
-}
-
-int64_t bm_rope_width(bm_builder *b, int64_t head_width) {
-    return (int64_t)((double)head_width * fmin(positive(b, "partial_rotary_factor", 1), 1));
 }
 
 /* ---- The rotation ---- */

@@ -4,13 +4,27 @@
 
 #include <math.h>
 
-typedef enum { SOFTMAX, SIGMOID, ROOT_SOFTPLUS } scoring;
-static const char *const SCORINGS[] = {"softmax", "sigmoid", "sqrtsoftplus"};
+enum { SOFTMAX, SIGMOID, ROOT_SOFTPLUS };
+static const char *const SCORINGS[] = {"softmax", "sigmoid", "sqrtsoftplus", NULL};
 
+const bm_setting BM_ROUTER_SETTINGS[] = {BM_SETTING(bm_router_settings, matrix, TEXT, .required = true),
+                                         BM_SETTING(bm_router_settings, bias, FLAG),
+                                         BM_SETTING(bm_router_settings, scoring, CHOICE, .choices = SCORINGS),
+                                         BM_SETTING(bm_router_settings, chosen, SIZE, .required = true),
+                                         BM_SETTING(bm_router_settings, choice_bias, TEXT),
+                                         BM_SETTING(bm_router_settings, table, TEXT),
+                                         BM_SETTING(bm_router_settings, groups, COUNT),
+                                         BM_SETTING(bm_router_settings, kept_groups, COUNT),
+                                         BM_SETTING(bm_router_settings, capacity, COUNT),
+                                         BM_SETTING(bm_router_settings, normalised, FLAG, .otherwise = true),
+                                         BM_SETTING(bm_router_settings, scale, REAL, .otherwise = 1),
+                                         {0}};
+
+/* What the steps need of those. */
 typedef struct {
-    scoring scoring;
-    int64_t groups, kept_groups; /* DeepSeek-V3: only the best groups of experts stand */
-    int64_t block, capacity;     /* LLaDA2.2: only a shortlist for each block of tokens stands */
+    int scoring;
+    int64_t groups, kept_groups;
+    int64_t block, capacity;
     bool normalised;
     float factor;
 } router;
@@ -94,34 +108,32 @@ static void look_up(const bm_passage *span) {
                (size_t)span->out.cols * sizeof(float));
 }
 
-static bm_value chosen(bm_builder *b, bm_value scores, router *r, int64_t count) {
+static bm_value chosen(bm_builder *b, const bm_router_settings *s, bm_value scores, router *r) {
     int64_t experts = scores.width;
     bm_step step = {.in = {scores}, .compute = choose, .scratch = 3 * experts, .chooses_experts = true};
-    if (bm_has(b, "gate.tid2eid")) {
-        bm_operand *table = bm_constant(b, "gate.tid2eid", b->network->vocabulary * count);
+    if (s->table) {
+        bm_operand *table = bm_constant(b, s->table, b->network->vocabulary * s->chosen);
         if (table)
             table->bound = (int32_t)experts;
         step.constants[0] = table;
         step.compute = look_up;
-        return bm_emit(b, step, count, NULL, 0);
+        return bm_emit(b, step, s->chosen, NULL, 0);
     }
-    if (b->traits & BM_CHOICE_BIAS && bm_flag_or(b, "moe_router_enable_expert_bias", true))
-        step.constants[0] =
-            bm_constant(b, "gate.e_score_correction_bias|gate.expert_bias|expert_bias|gate.bias", experts);
+    step.constants[0] = bm_constant(b, s->choice_bias, experts);
     r->block = b->network->block;
-    r->capacity = r->block ? bm_min(bm_size_or(b, "expert_capacity", 0), experts) : 0;
+    r->capacity = r->block ? bm_min(s->capacity, experts) : 0;
     if (r->capacity) {
-        bm_insist(b, r->capacity >= count, "expert_capacity is below num_experts_per_tok");
+        bm_insist(b, r->capacity >= s->chosen, "a block's shortlist has fewer experts than one token chooses");
         step.compute = choose_by_block;
         step.parts = 1;
-    } else if ((r->groups = bm_size_or(b, "num_expert_group|n_group", 0)) > 1) {
-        r->kept_groups = bm_size(b, "topk_group");
-        bm_insist(b, experts % r->groups == 0 && experts >= 2 * r->groups, "%lld experts do not make %lld groups",
-                  (long long)experts, (long long)r->groups);
-    } else {
-        r->groups = 0;
+    } else if (s->groups > 1) {
+        r->groups = s->groups;
+        r->kept_groups = s->kept_groups;
+        bm_insist(b, experts % r->groups == 0 && experts >= 2 * r->groups && r->kept_groups > 0,
+                  "%lld experts do not make %lld groups, of which to keep %lld", (long long)experts,
+                  (long long)r->groups, (long long)r->kept_groups);
     }
-    return bm_emit(b, step, count, r, sizeof *r);
+    return bm_emit(b, step, s->chosen, r, sizeof *r);
 }
 
 /* ---- Shares ---- */
@@ -136,19 +148,13 @@ static void share(const bm_passage *span) {
     }
 }
 
-bm_routing bm_route(bm_builder *b, bm_value x, int64_t experts) {
-    router r = {.normalised = bm_flag_or(b, "route_norm|moe_renormalize|norm_topk_prob", true)};
-    r.factor = bm_real_or(b, "route_scale|routed_scaling_factor", 1);
-    const char *name = bm_word(b, "score_func|score_function|scoring_func");
-    while (name && r.scoring < ROOT_SOFTPLUS && !bm_equal(name, SCORINGS[r.scoring]))
-        r.scoring++;
-    if (name && !bm_equal(name, SCORINGS[r.scoring]))
-        bm_refuse(b, "scoring_func", name);
-    int64_t count = bm_size(b, "num_experts_per_tok|num_experts_per_token");
+bm_routing bm_route(bm_builder *b, const bm_router_settings *settings, bm_value x, int64_t experts) {
+    router r = {.scoring = settings->scoring, .normalised = settings->normalised, .factor = (float)settings->scale};
+    int64_t count = settings->chosen;
     bm_insist(b, count <= experts, "a token cannot choose %lld of %lld experts", (long long)count, (long long)experts);
 
-    bm_value logits = bm_project(b, x, "gate|router|router.gate|router.layer", experts);
+    bm_value logits = bm_project_biased(b, x, settings->matrix, experts, settings->bias);
     bm_value scores = bm_emit(b, (bm_step){.in = {logits}, .compute = score}, experts, &r, sizeof r);
-    bm_value choices = chosen(b, scores, &r, count);
+    bm_value choices = chosen(b, settings, scores, &r);
     return (bm_routing){choices, bm_emit(b, (bm_step){.in = {scores, choices}, .compute = share}, count, &r, sizeof r)};
 }

@@ -2,7 +2,6 @@
 #include "engine/blocks/blocks.h"
 
 #include <math.h>
-#include <stdio.h>
 
 static void normalise_run(const bm_norm *norm, const float *x, const float *weight, const float *bias, float *out) {
     int64_t n = norm->width;
@@ -31,22 +30,18 @@ static void normalise(const bm_passage *span) {
 
 bm_value bm_normalise(bm_builder *b, bm_value x, bm_norm norm) {
     bm_step step = {.in = {x}, .compute = normalise};
-    if (norm.name)
-        step.constants[0] = bm_constant(b, norm.name, norm.width);
-    if (norm.centred) {
-        char bias[128];
-        snprintf(bias, sizeof bias, "%s.bias", norm.name);
-        step.constants[1] = bm_constant(b, bias, norm.width);
-    }
+    step.constants[0] = bm_constant(b, norm.name, norm.width);
+    if (norm.centred && norm.name)
+        step.constants[1] = bm_constant(b, bm_suffixed(norm.name, ".bias").text, norm.width);
     return bm_emit(b, step, x.width, &norm, sizeof norm);
 }
 
-bm_norm bm_usual_norm(bm_builder *b, const char *name, int64_t width) {
-    return (bm_norm){name, width, bm_real_or(b, "rms_norm_eps", 1e-6), .from_one = b->traits & BM_NORMS_FROM_ONE};
+bm_norm bm_usual_norm(const bm_builder *b, const char *name, int64_t width) {
+    return (bm_norm){name, width, (float)b->norm.epsilon, b->norm.from_one, b->norm.centred};
 }
 
-bm_value bm_rms_norm(bm_builder *b, bm_value x, const char *name) {
-    return bm_normalise(b, x, bm_usual_norm(b, name, x.width));
+bm_value bm_normed(bm_builder *b, bm_value x, const char *name) {
+    return name ? bm_normalise(b, x, bm_usual_norm(b, name, x.width)) : x;
 }
 
 /* ---- Rearrangements ---- */
