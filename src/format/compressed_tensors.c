@@ -210,6 +210,7 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
     const bm_json *recipe = bm_recipe_manifest(contents, &BM_DIALECT_COMPRESSED_TENSORS);
     bm_json *settings =
         bm_json_put(config, "quantization_config", recipe ? bm_json_copy(recipe) : start_settings(contents));
+    bm_compressed_remove_stray_fields(settings);
     adopt_groups(bm_member(settings, GROUPS, bm_json_new_object));
     if (!bm_amend(&AMENDER, contents, settings, NULL, err))
         return false;

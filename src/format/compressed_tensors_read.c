@@ -151,6 +151,7 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
     const bm_json *manifest = declaration->facts.manifest, *groups = bm_json_get(manifest, "config_groups");
     bm_declared *facts = &declaration->facts;
     declaration->settings.alphabetical = true;
+    facts->stray = bm_compressed_stray_fields(manifest);
     if (!refuse_storage(manifest, err) || !bm_expect(manifest, "config_groups", BM_JSON_OBJECT, err))
         return false;
     bm_scheme of_experts = {0};

@@ -73,13 +73,51 @@ bool bm_declaration_read(const bm_json *json, const char *name, bm_declaration *
     return *declaration || bm_fail_within(err, "%s", name);
 }
 
+/* Reads the manifest as the dialect's whatever its label. Gives NULL in `declaration` if even so it is not. */
+static bool read_unlabelled(const bm_dialect *dialect, const bm_json *manifest, const char *name,
+                            bm_declaration **declaration, bm_error *err) {
+    bm_json *copy = bm_json_copy(manifest);
+    bm_json_remove(copy, "quant_method");
+    *declaration = NULL;
+    if (copy && !dialect->detect(copy)) {
+        bm_json_free(copy);
+        return true;
+    }
+    return (*declaration = bm_declaration_new(dialect, copy, err)) || bm_fail_within(err, "%s", name);
+}
+
+bool bm_declaration_read_copy(const bm_declaration *own, const bm_json *json, const char *name, bm_declaration **copy,
+                              bm_error *err) {
+    *copy = NULL;
+    if (own->dialect->own_key && bm_json_has(json, "quant_method") &&
+        !read_unlabelled(own->dialect, json, name, copy, err))
+        return false;
+    return *copy || bm_declaration_read(json, name, copy, err);
+}
+
+/* The dialect whose tensors these are, if the config has labelled them with a method that its loaders do not know. */
+static const bm_dialect *find_mislabelled(const bm_store *store) {
+    const bm_json *section = section_of(store->config);
+    for (size_t i = 0; bm_json_has(section, "quant_method") && i < BM_COUNT(DIALECTS); i++)
+        if (DIALECTS[i]->own_key && (!detect(section) || section == bm_json_get(store->config, DIALECTS[i]->own_key)) &&
+            DIALECTS[i]->owns(store))
+            return DIALECTS[i];
+    return NULL;
+}
+
+static bool read_config(const bm_store *store, const char *path, bm_declaration **declaration, bm_error *err) {
+    const bm_dialect *mislabelled = find_mislabelled(store);
+    return mislabelled ? read_unlabelled(mislabelled, section_of(store->config), path, declaration, err)
+                       : bm_declaration_read(store->config, path, declaration, err);
+}
+
 static bool read_beside(const bm_store *store, const char *file, bm_declaration **declaration, bm_error *err) {
     bm_json *json = NULL;
     bm_arena arena = {0};
     const char *path = bm_path_join(&arena, store->path, file, err);
-    bool is_config = bm_equal(file, "config.json");
-    bool ok = path && (is_config || bm_store_load_json(store, file, &json, err)) &&
-              bm_declaration_read(is_config ? store->config : json, path, declaration, err);
+    bool ok = path && (bm_equal(file, "config.json") ? read_config(store, path, declaration, err)
+                                                     : bm_store_load_json(store, file, &json, err) &&
+                                                           bm_declaration_read(json, path, declaration, err));
     bm_json_free(json);
     bm_arena_free(&arena);
     return ok;

@@ -9,9 +9,19 @@
  * but not changed; `name` is for errors. */
 bool bm_declaration_read(const bm_json *json, const char *name, bm_declaration **declaration, bm_error *err);
 
-/* The same from the most telling of the files in a checkpoint's folder. */
+/* Reads another copy of `own`'s manifest. Where its loaders never look at "quant_method", any label is passed over. */
+bool bm_declaration_read_copy(const bm_declaration *own, const bm_json *json, const char *name, bm_declaration **copy,
+                              bm_error *err);
+
+/* Reads the most telling of the files in a checkpoint's folder. */
 bool bm_declaration_of_store(const bm_store *store, bm_declaration **declaration, bm_error *err);
 void bm_declaration_free(bm_declaration *declaration);
+
+/* Fields of a manifest that its format's parser does not know, and refuses: the first of each sort, or NULL. */
+typedef struct bm_stray_fields {
+    const char *stops_all;     /* in every runtime */
+    const char *stops_library; /* only where the vendor's library reads the whole manifest, as in transformers */
+} bm_stray_fields;
 
 typedef struct bm_declared {
     const char *kind;        /* a format's name, or "fp8" or "mxfp4" for the releases that are only ever sources */
@@ -24,6 +34,7 @@ typedef struct bm_declared {
     double optiq_target;    /* above 0 for OptiQ's metadata */
     const char *method;     /* how the original was rounded, if the manifest shows that it was not plainly; or NULL */
     const char *unwritable; /* a declared feature that bitmill can read in a source but does not write; or NULL */
+    bm_stray_fields stray;
 } bm_declared;
 
 const bm_declared *bm_declaration_facts(const bm_declaration *declaration);

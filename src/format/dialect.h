@@ -20,6 +20,11 @@ typedef struct bm_dialect {
     bool (*read)(bm_declaration *declaration, bm_error *err); /* from facts.manifest */
     bm_ruling (*resolve)(bm_declaration *declaration, const bm_module *module);
     bm_scheme (*as_declared)(bm_scheme scheme); /* if not NULL: the one name that it has for several schemes */
+
+    /* If not NULL: the key of config.json that its loaders read before any other, whatever "quant_method" says there,
+     * and whether a checkpoint's tensors can only be its own. */
+    const char *own_key;
+    bool (*owns)(const bm_store *store);
 } bm_dialect;
 
 struct bm_declaration {

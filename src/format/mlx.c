@@ -76,6 +76,14 @@ bm_ruling bm_mlx_resolve(bm_declaration *declaration, const bm_module *module) {
     return bm_ruling_of(quantizable ? declaration->facts.base : bm_unquantized());
 }
 
+/* No other format keeps words of codes under the name of the weight. */
+static bool owns(const bm_store *store) {
+    for (size_t i = 0; i < store->tensors.count; i++)
+        if (store->tensors.items[i].dtype == BM_U32 && bm_ends_with(store->tensors.items[i].name, ".weight"))
+            return true;
+    return false;
+}
+
 const bm_dialect BM_DIALECT_MLX = {
     .kind = "mlx",
     .format = &BM_FORMAT_MLX,
@@ -83,6 +91,8 @@ const bm_dialect BM_DIALECT_MLX = {
     .detect = detect,
     .read = read_manifest,
     .resolve = bm_mlx_resolve,
+    .own_key = "quantization",
+    .owns = owns,
 };
 
 /* ---- Writing ---- */
