@@ -40,6 +40,7 @@ typedef enum bm_family_set {
     BM_SET_BARE,          /* matrices that runtimes hold as parameters, not as linear layers */
     BM_SET_TRANSPOSED,    /* matrices stored [inputs, outputs] */
     BM_SET_PRECISE,       /* never cast by --dtype */
+    BM_SET_BIASED,        /* biases that the model has whatever its config says */
     BM_SET_SPLITS_INPUTS, /* see bm_module */
     BM_SET_REPLICATED,
     BM_SET_MLX_DROP,    /* mlx-lm has no place for them */

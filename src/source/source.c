@@ -101,12 +101,12 @@ static bool find_layers(bm_survey *survey, bm_error *err) {
     return !best || (source->layer_prefix = bm_arena_copy_prefix(&source->arena, best, best_length, err));
 }
 
-static bool find_weights(bm_source *source, bm_error *err) {
+static bool find_weights(bm_source *source, bm_observer *observer, bm_error *err) {
     bm_survey survey = {.source = source};
     bool ok = publish_names(&survey, err) && find_layers(&survey, err);
     for (size_t i = 0; ok && i < source->stored.count; i++)
         ok = source->stored.items[i].fault || bm_survey_arrange(&survey, i, err);
-    ok = ok && bm_survey_guess(&survey, err);
+    ok = ok && bm_survey_guess(&survey, err) && bm_survey_drop_idle_biases(&survey, observer, err);
     free(survey.tensors);
     bm_map_free(&survey.by_tensor);
     bm_text_free(&survey.scratch);
@@ -124,7 +124,7 @@ static bool load(bm_source *source, const bm_names *family_files, bool tolerant,
                 source->family->unused_file);
     return bm_declaration_of_store(source->store, &source->declaration, err) &&
            bm_recognise(source->store, source->declaration, &source->arena, &source->stored, err) &&
-           take_stock(source, tolerant, err) && find_weights(source, err);
+           take_stock(source, tolerant, err) && find_weights(source, observer, err);
 }
 
 bm_source *bm_source_open_with(const char *path, const bm_names *family_files, bm_store_options options,

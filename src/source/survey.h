@@ -33,5 +33,8 @@ bool bm_survey_guess(bm_survey *survey, bm_error *err);
 /* arrange.c: appends the weights that stored module `index` holds. */
 bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err);
 
+/* idle_biases.c: takes biases out of the weights that a quantizer added. */
+bool bm_survey_drop_idle_biases(bm_survey *survey, bm_observer *observer, bm_error *err);
+
 /* order.c: sorts the weights and builds the source's indexes. */
 bool bm_survey_order(bm_source *source, bm_error *err);
