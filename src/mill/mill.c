@@ -25,6 +25,7 @@ typedef struct budget {
 typedef struct mill {
     const bm_milling *milling;
     bm_output *output;
+    bm_watch watch;
     budget budget;
     bm_schedule schedule;
     bm_worker *workers;
@@ -105,7 +106,10 @@ static bool prepare(mill *work, bm_error *err) {
         if (!(work->workers[i].reader =
                   bm_reader_new(plan->source->store, milling->machine->kernels, work->budget.allowance.window, err)))
             return false;
+        bm_reader_watch(work->workers[i].reader, &work->watch);
     }
+    work->watch.store = plan->source->store;
+    work->watch.observer = milling->machine->observer;
     return bm_lookahead_start(&work->budget.lookahead, plan, &work->schedule, err);
 }
 

@@ -246,13 +246,13 @@ static bool copy_rows(bm_worker *worker, const bm_piece *piece, int64_t first, i
     float *values = values_of(worker);
     if (!bm_store_read(store, tensor, start * bits / 8, bytes, count * bits / 8, err))
         return false;
-    if (!bm_dtype_is_plain_float(tensor->dtype) ||
-        isfinite(worker->kernels->widen[tensor->dtype](bytes, values, (size_t)count)))
+    if (!bm_dtype_is_plain_float(tensor->dtype))
         return true;
-    for (int64_t i = 0; i < count; i++)
+    float peak = worker->kernels->widen[tensor->dtype](bytes, values, (size_t)count);
+    for (int64_t i = 0; !isfinite(peak) && i < count; i++)
         if (isnan(values[i]) || (isinf(values[i]) && piece->item->weight->module.is_matrix))
             return bm_fail_not_finite(store, slab->stored, start + i, values[i], err);
-    return true;
+    return bm_reader_watch_floats(worker->reader, slab->stored, peak, values, err);
 }
 
 static bool narrow(const bm_worker *worker, const bm_piece *piece, float peak, int64_t count, void *bytes,

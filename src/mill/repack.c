@@ -1,6 +1,7 @@
 #include "mill/repack.h"
 
 #include "base/sizes.h"
+#include "scheme/plausible.h"
 #include "scheme/recast.h"
 #include "scheme/translate.h"
 
@@ -48,9 +49,10 @@ static bool is_finite(const bm_worker *worker, const bm_tile *tile) {
 static bool check_scalar(const bm_store *store, const bm_stored *stored, bm_content content, float scale,
                          bm_error *err) {
     int part = bm_encoding_find(&stored->encoding, content);
-    return part < 0 || (isfinite(scale) && scale > 0) ||
+    return part < 0 || bm_scale_is_invertible(scale) ||
            bm_fail(err, BITMILL_ERROR_INPUT,
-                   "%s: %s is %g; expected a finite number above zero. `bitmill check` says what can be mended",
+                   "%s: %s is %g; expected a number above zero, with a reciprocal that F32 holds. `bitmill check` says "
+                   "what can be mended",
                    bm_store_file_of(store, stored->parts[part]), stored->parts[part]->name, scale);
 }
 

@@ -183,7 +183,8 @@ static bool unpack_into(bm_decoder *decoder, const bm_stored *stored, int64_t fi
             err, BITMILL_ERROR_INPUT,
             "%s: the group index of %s points outside its groups. The checkpoint is damaged: download it again",
             bm_store_file_of(decoder->store, stored->parts[0]), stored->name);
-    return check_symmetry(decoder, stored, tile, err);
+    return check_symmetry(decoder, stored, tile, err) &&
+           (!decoder->watch || bm_watch_tile(decoder->watch, decoder->kernels, stored, tile, err));
 }
 
 /* Gives in `tile` some rows from `first`: at least one, and at most `count`. It lasts until the next call. */

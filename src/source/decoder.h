@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/packing.h"
-#include "format/stored.h"
+#include "source/watch.h"
 
 /* Layouts that run down the rows are transposed quickly only in multiples of this many. */
 enum { BM_TURNED_ROWS = 64 };
@@ -13,6 +13,7 @@ typedef struct bm_decoder {
     const bm_kernels *kernels;
     int64_t window_bytes;
 
+    bm_watch *watch; /* or NULL */
     bm_buffer bytes, tile;
     const bm_stored *loaded; /* whose rows `packed` describes and `bytes` holds; NULL for none */
     bm_packed packed;

@@ -33,10 +33,21 @@ void bm_reader_free(bm_reader *reader) {
     free(reader);
 }
 
+void bm_reader_watch(bm_reader *reader, bm_watch *watch) {
+    reader->decoder.watch = watch;
+}
+
+bool bm_reader_watch_floats(const bm_reader *reader, const bm_stored *stored, float peak, const float *values,
+                            bm_error *err) {
+    return !reader->decoder.watch || bm_watch_floats(reader->decoder.watch, stored, peak, values, err);
+}
+
 static bm_reader *inner_of(bm_reader *reader, bm_error *err) {
     if (!reader->inner)
         reader->inner =
             bm_reader_new(reader->decoder.store, reader->decoder.kernels, reader->decoder.window_bytes, err);
+    if (reader->inner)
+        bm_reader_watch(reader->inner, reader->decoder.watch);
     return reader->inner;
 }
 

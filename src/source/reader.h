@@ -3,12 +3,20 @@
 
 #include "scheme/tile.h"
 #include "source/matrix.h"
+#include "source/watch.h"
 
 typedef struct bm_reader bm_reader;
 
 /* Layouts whose rows are scattered on disk are read ahead by about `window_bytes`; a few MiB serve well. */
 bm_reader *bm_reader_new(const bm_store *store, const bm_kernels *kernels, int64_t window_bytes, bm_error *err);
 void bm_reader_free(bm_reader *reader);
+
+/* Before its first read: has the scales of all that it reads judged. The watch outlives the reader. */
+void bm_reader_watch(bm_reader *reader, bm_watch *watch);
+
+/* Shows its watch, if it has one, some values of a plain tensor that were read without it. */
+bool bm_reader_watch_floats(const bm_reader *reader, const bm_stored *stored, float peak, const float *values,
+                            bm_error *err);
 
 /* The most that a reader holds while reading this matrix. */
 int64_t bm_reader_bytes(const bm_matrix *matrix, int64_t window_bytes);
