@@ -3,12 +3,14 @@
 #include "plan/steps.h"
 #include "source/label.h"
 #include "store/hub/repository.h"
+#include "store/named_files.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-static bool is_dropped_whole(const bm_plan *plan, bm_role role) {
-    bool any = false;
+/* Many models are published without the MTP layer that their config counts, and are whole without it. */
+static bool is_left_out(const bm_plan *plan, bm_role role) {
+    bool any = role == BM_ROLE_MTP && plan->source->family->known;
     for (size_t i = 0; i < plan->source->weights.count; i++) {
         if (plan->source->weights.items[i].module.role != role)
             continue;
@@ -19,12 +21,12 @@ static bool is_dropped_whole(const bm_plan *plan, bm_role role) {
     return any;
 }
 
-/* Of a tower that is dropped, a count becomes 0 and a section goes. */
+/* Of a tower that is left out, a count becomes 0 and a section goes. */
 static void edit_section(const bm_plan *plan, bm_json *section) {
     const bm_source *source = plan->source;
     for (size_t i = 0; i < BM_PROMISE_COUNT; i++) {
         const bm_json *promise = bm_json_get(section, BM_PROMISES[i].key);
-        if (!promise || !is_dropped_whole(plan, BM_PROMISES[i].role))
+        if (!promise || !is_left_out(plan, BM_PROMISES[i].role))
             continue;
         if (bm_json_type_of(promise) == BM_JSON_OBJECT)
             bm_json_remove(section, BM_PROMISES[i].key);
@@ -65,6 +67,7 @@ static bool start_config(bm_plan *plan, bm_error *err) {
         return false;
     bm_strip_quantization(config);
     remove_local_paths(config);
+    bm_forget_named_files(config, true);
     if (plan->wishes->casts)
         name_dtype(config, plan->dtype);
     edit_section(plan, config);

@@ -14,7 +14,7 @@ typedef struct bm_opening {
 bool bm_read_shards(const bm_opening *opening, bm_error *err);
 bool bm_read_aligned(const bm_opening *opening, bm_error *err);
 
-/* Makes these safetensors files the store's, and adds their tensors. */
+/* Adds these safetensors files to the store, and their tensors. */
 bool bm_read_safetensors(const bm_opening *opening, const char *const *names, size_t count, bm_error *err);
 
 /* The last step for a model that was named on a hub. */

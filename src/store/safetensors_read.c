@@ -122,6 +122,7 @@ static bool read_batch(const bm_opening *opening, bm_pool *pool, const bm_input 
 
 bool bm_read_safetensors(const bm_opening *opening, const char *const *names, size_t count, bm_error *err) {
     const bm_store *store = opening->store;
+    size_t first = store->files.count;
     int64_t remote = 0;
     for (size_t i = 0; i < count; i++) {
         const bm_input *file = bm_opening_add_file(opening, names[i], err);
@@ -135,7 +136,8 @@ bool bm_read_safetensors(const bm_opening *opening, const char *const *names, si
     bool ok = pool != NULL;
     for (int64_t done = 0, step = 0; ok && done < (int64_t)count; done += step) {
         step = bm_min(bm_pool_size(pool), (int64_t)count - done);
-        ok = read_batch(opening, pool, store->files.items + done, step, err) && bm_progress_add(observer, step, err);
+        ok = read_batch(opening, pool, store->files.items + first + done, step, err) &&
+             bm_progress_add(observer, step, err);
     }
     bm_pool_free(pool);
     return ok;

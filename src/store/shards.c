@@ -1,5 +1,7 @@
-/* Which safetensors files make up a checkpoint: the one given, those of the index, or those that loaders would take. */
+/* Which safetensors files make up a checkpoint: the one given, those that the config or the index names, or those that
+ * loaders would take. */
 #include "store/index.h"
+#include "store/named_files.h"
 #include "store/safetensors.h"
 
 #include <stdio.h>
@@ -129,7 +131,8 @@ static bool check_one_copy(const bm_opening *opening, const bm_index *index, bm_
 
 static bool read_indexed(const bm_opening *opening, bm_index *index, bm_error *err) {
     const bm_place *place = &opening->store->place;
-    if (is_stale(index, place))
+    bool named = bm_equal(index->input.name, bm_named_main_file(opening->store->config));
+    if (!named && is_stale(index, place))
         return bm_opening_flaw(opening, BM_FLAW_STALE_INDEX, index->input.name, err,
                                "%s: names %.300s and no file that is there, so the shards are read without it",
                                index->input.path, index->files.items[0]) &&
@@ -145,7 +148,7 @@ static bool read_indexed(const bm_opening *opening, bm_index *index, bm_error *e
                                  "%s: the shard %.300s is missing, which should hold tensor %.512s; download it again",
                                  index->input.path, name, bm_index_example(index, name));
     }
-    ok = ok && check_one_copy(opening, index, err) && add_forgotten(place, &names, err);
+    ok = ok && (named || check_one_copy(opening, index, err)) && add_forgotten(place, &names, err);
     return read_chosen(opening, ok, &names, err) && bm_index_compare(index, opening, err);
 }
 
@@ -179,14 +182,43 @@ static bool read_lone_file(const bm_opening *opening, const char *name, bm_error
                       "%s is one shard of %ld; give its folder to take the whole model", opening->store->path, n.total);
 }
 
-bool bm_read_shards(const bm_opening *opening, bm_error *err) {
+/* `named` is the file or index that the config names, or NULL. */
+static bool read_main_files(const bm_opening *opening, const char *named, bm_error *err) {
     const bm_place *place = &opening->store->place;
-    if (place->only)
-        return read_lone_file(opening, place->only, err);
-    const char *index_name = find_index(place);
+    if (named && bm_ends_with(named, ".safetensors"))
+        return read_lone_file(opening, named, err);
+    const char *index_name = named ? named : find_index(place);
     bm_index index = {0};
     bool ok = index_name ? bm_index_load(&index, place, index_name, err) && read_indexed(opening, &index, err)
                          : read_without_index(opening, err);
     bm_index_free(&index);
-    return ok && report_unused(opening, err);
+    return ok;
+}
+
+/* A file that is named and absent shows as a tower that is promised and absent. */
+static bool read_tower_files(const bm_opening *opening, bm_error *err) {
+    const bm_store *store = opening->store;
+    bm_names names = {0};
+    bool ok = bm_named_tower_files(store->config, &names, err);
+    for (size_t i = 0; ok && i < names.count; i++)
+        if (bm_place_has(&store->place, names.items[i]) && !is_open(store, names.items[i]))
+            ok = bm_read_safetensors(opening, &names.items[i], 1, err) && bm_opening_sort(opening, err);
+    free(names.items);
+    return ok;
+}
+
+bool bm_read_shards(const bm_opening *opening, bm_error *err) {
+    const bm_place *place = &opening->store->place;
+    if (place->only)
+        return read_lone_file(opening, place->only, err);
+    const char *named = bm_named_main_file(opening->store->config);
+    bool absent = named && !bm_place_has(place, named);
+    if (absent && !opening->tolerant &&
+        !bm_unsound(opening->observer, err, BITMILL_ERROR_INPUT,
+                    "%s: config.json names %.300s as the weights, but it is not there; fetch it, or remove "
+                    "\"transformers_weights\" if the other files are the model",
+                    place->label, named))
+        return false;
+    return read_main_files(opening, absent ? NULL : named, err) && read_tower_files(opening, err) &&
+           report_unused(opening, err);
 }

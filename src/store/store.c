@@ -3,6 +3,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "base/system.h"
+#include "store/named_files.h"
 #include "store/opening.h"
 
 #include <stdlib.h>
@@ -65,7 +66,9 @@ static bool read_tensors(const bm_opening *opening, bm_error *err) {
         bool ok = bm_read_shards(opening, err);
         return (ok || refuse_foreign(store, place->only, err)) && ok;
     }
-    if (first_ending(place, ".safetensors") || first_ending(place, ".safetensors.index.json"))
+    const char *named = bm_named_main_file(store->config);
+    if ((named && bm_place_has(place, named)) || first_ending(place, ".safetensors") ||
+        first_ending(place, ".safetensors.index.json"))
         return bm_read_shards(opening, err);
     return has_manifest ? bm_read_aligned(opening, err) : refuse_folder(store, err);
 }
@@ -112,9 +115,9 @@ bm_store *bm_store_open_with(const char *path, bm_store_options options, bm_obse
     store->tolerant = options.tolerant;
     store->path = bm_arena_copy(&store->arena, path, err);
     bool ok =
-        store->path && bm_place_open(&store->place, path, observer, err) && read_tensors(&opening, err) &&
+        store->path && bm_place_open(&store->place, path, observer, err) &&
+        load_json(store, "config.json", &store->config, observer, err) && read_tensors(&opening, err) &&
         (store->tensors.count || options.tolerant || bm_fail(err, BITMILL_ERROR_INPUT, "%s: holds no tensors", path)) &&
-        load_json(store, "config.json", &store->config, observer, err) &&
         (!store->place.repository || bm_settle_hub_store(store, &options, err));
     if (!ok) {
         bm_store_close(store);
