@@ -28,7 +28,7 @@ static bool list_entries(bm_audit *audit, bm_error *err) {
         ok = model->stored.items[i].fault || bm_map_put(&by_name, model->stored.items[i].name, (int64_t)i, err);
     for (size_t i = 0; ok && i < model->weights.count; i++) {
         const bm_weight *weight = &model->weights.items[i];
-        if (!weight->module.is_matrix)
+        if (!weight->module.is_matrix || (weight->stored->format && bm_is_set_aside(model, weight)))
             continue;
         int64_t second = weight->module.mlx_paths[1] ? bm_map_get(&by_name, weight->module.mlx_paths[1]) : -1;
         ok = add_entry(audit, weight, weight->stored, err) &&
@@ -55,15 +55,16 @@ bool bm_audit_headers(bm_audit *audit, bm_error *err) {
         return false;
     bm_check_files(audit);
     bm_check_mlx_layout(audit);
+    bm_check_drift(audit);
     if (!audit->original)
-        bm_report_skipped(&audit->findings, "what was lost or altered since the source: T1 X1 X2 X3 P2",
+        bm_report_skipped(&audit->findings, "what was lost or altered since the source: T1 T2 X1 X2 X3 P2",
                           "no --source was given");
     return bm_check_declared(audit, err) && bm_check_copies(audit, err) && bm_check_structure(audit, err) &&
-           bm_check_complete(audit, err) && bm_check_side_files(audit, err);
+           bm_check_complete(audit, err) && bm_check_named_files(audit, err) && bm_check_side_files(audit, err);
 }
 
 bool bm_audit_values(bm_audit *audit, bm_error *err) {
-    return bm_check_scan(audit, err) && bm_check_scalars(audit, err) &&
+    return bm_check_holes(audit, err) && bm_check_scan(audit, err) && bm_check_scalars(audit, err) &&
            (audit->original ? bm_check_against(audit, err) : bm_check_norms(audit, err));
 }
 
@@ -77,25 +78,56 @@ void bm_audit_free(bm_audit *audit) {
     free(audit->measured);
 }
 
-bool bm_refuse_gaps(const bm_source *source, bm_observer *observer, bm_error *err) {
-    static const bm_fault_id GAPS[] = {BM_PART_MISSING, BM_NO_EXPERT};
-    bm_audit audit = {.model = source};
-    bool ok = bm_check_complete(&audit, err);
-    for (size_t i = 0; ok && i < BM_COUNT(GAPS); i++) {
-        const bm_finding *sure = &audit.findings.found[GAPS[i]][BM_ERROR];
-        const bm_finding *likely = &audit.findings.found[GAPS[i]][BM_WARNING];
-        if (sure->count)
-            ok = bm_unsound(observer, err, BITMILL_ERROR_INPUT,
-                            "%s is incomplete: %s: %s; start from a whole copy of the model, or correct config.json%s",
-                            source->store->path, bm_text_string(&sure->tensors[0]), bm_text_string(&sure->message),
-                            sure->count > 1 ? ". `bitmill check --headers` lists more" : "");
-        if (ok && likely->count)
-            bm_warn(observer, "%s may be incomplete: %s: %s", source->store->path, bm_text_string(&likely->tensors[0]),
-                    bm_text_string(&likely->message));
+/* The errors of a source that its output would inherit, or hide. Any other lies in what a job writes anew. */
+static const struct {
+    bm_fault_id fault;
+    const char *state, *advice;
+} INHERITED[] = {
+    {BM_FILE_UNFINISHED, "is incomplete", "let the download finish, or fetch the file again"},
+    {BM_PART_MISSING, "is incomplete", "start from a whole copy of the model, or correct config.json"},
+    {BM_NO_EXPERT, "is incomplete", "start from a whole copy of the model, or correct config.json"},
+    {BM_SIDE_FILE_LOST, "is incomplete", "fetch the file again"},
+    {BM_WRONG_WIDTH, "is misdeclared", "correct bits and group_size in config.json"},
+    {BM_COPIES_DIFFER, "is declared in two ways", "correct the copy that is wrong"},
+    {BM_NORMS_SHIFTED, "was converted by halves", "start from the original model"},
+};
+
+static bool audit_source(bm_audit *audit, bool samples, bm_error *err) {
+    const bm_source *source = audit->model;
+    bm_check_markers(audit);
+    bm_check_mlx_layout(audit);
+    if (!bm_check_complete(audit, err) || !bm_check_side_files(audit, err) || (samples && !bm_check_holes(audit, err)))
+        return false;
+    return !source->declaration ||
+           (prepare(audit, err) && bm_check_declared(audit, err) && bm_check_copies(audit, err));
+}
+
+static void remark_on_source(const bm_audit *audit, bm_observer *observer) {
+    const char *path = audit->model->store->path;
+    const bm_finding *odd = &audit->findings.found[BM_PART_MISSING][BM_WARNING];
+    const bm_finding *blank = &audit->findings.found[BM_BLANK_MATRIX][BM_WARNING];
+    if (odd->count)
+        bm_warn(observer, "%s may be incomplete: %s: %s", path, bm_text_string(&odd->tensors[0]),
+                bm_text_string(&odd->message));
+    if (blank->count)
+        bm_note(observer, "blank in the source, as after pruning: %s",
+                bm_tally_show(&(bm_tally){bm_text_string(&blank->tensors[0]), blank->count}).text);
+    if (audit->findings.found[BM_NO_MTP][BM_ERROR].count)
+        bm_note(observer, "%s lacks the MTP layer that its config counts, so the output's config counts none", path);
+}
+
+bool bm_refuse_gaps(const bm_source *source, const bm_machine *machine, bool samples, bm_error *err) {
+    bm_audit audit = {.model = source, .machine = machine};
+    bool ok = audit_source(&audit, samples, err);
+    for (size_t i = 0; ok && i < BM_COUNT(INHERITED); i++) {
+        const bm_finding *finding = &audit.findings.found[INHERITED[i].fault][BM_ERROR];
+        if (finding->count)
+            ok = bm_unsound(machine->observer, err, BITMILL_ERROR_INPUT, "%s %s: %s: %s; %s%s", source->store->path,
+                            INHERITED[i].state, bm_text_string(&finding->tensors[0]), bm_text_string(&finding->message),
+                            INHERITED[i].advice, finding->count > 1 ? ". `bitmill check` lists more" : "");
     }
-    const bm_finding *draft = &audit.findings.found[BM_NO_MTP][BM_ERROR];
-    if (ok && draft->count)
-        bm_warn(observer, "%s is incomplete: %s", source->store->path, bm_text_string(&draft->message));
+    if (ok)
+        remark_on_source(&audit, machine->observer);
     bm_audit_free(&audit);
     return ok;
 }

@@ -9,6 +9,8 @@
 /* What was learnt of one stored module, which a repair goes by. */
 typedef struct bm_measured {
     float tensor_scale, input_scale; /* as stored; 0 if there is none */
+    float peaks[2];                  /* the largest magnitude among its scales, and among its biases */
+    int64_t flushed_scales;          /* its subnormal E4M3 scales */
     int8_t zero_shift;               /* by how much its zero points, read as labelled, are too high: -1, 0 or 1 */
     bool uneven_zeros;               /* it is declared symmetric, and its zero points are not all the same */
     bool damaged;                    /* it holds a value that is not finite, or is not what the source has */
@@ -38,8 +40,9 @@ bool bm_audit_headers(bm_audit *audit, bm_error *err);
 bool bm_audit_values(bm_audit *audit, bm_error *err);
 void bm_audit_free(bm_audit *audit);
 
-/* Refuses, as unsound, a source that lacks a layer, a module, an expert or a tower, as its output then would. */
-bool bm_refuse_gaps(const bm_source *source, bm_observer *observer, bm_error *err);
+/* Refuses, as unsound, a source with an error that its output would inherit or hide, such as a missing layer. With
+ * `samples` it reads a few bytes of each matrix too, to find an unfinished download. */
+bool bm_refuse_gaps(const bm_source *source, const bm_machine *machine, bool samples, bm_error *err);
 
 /* Runs the header checks on a folder that bitmill has just written, and fails if its config, index and tensors
  * disagree. What it inherits from its source, and what the plan chose, are not its concern. */

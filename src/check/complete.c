@@ -110,6 +110,8 @@ static void check_ends(bm_audit *audit) {
             reader[role] = reader[role] ? reader[role] : module;
             writes[role] |= module->splits_inputs;
         }
+        if (module->splits_inputs && !bm_role_is_body(role)) /* a family file may give it any role */
+            writes[module->projection == BM_NO_PROJECTION ? BM_ROLE_ATTENTION : BM_ROLE_MLP] = true;
         if (i + 1 < model->weights.count && model->weights.items[i + 1].module.layer == module->layer)
             continue;
         for (int r = 0; r < BM_ROLE_COUNT; r++)

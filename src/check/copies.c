@@ -31,15 +31,19 @@ static void compare(bm_audit *audit, const char *where, const bm_json *json) {
     bm_error cause;
     if (!bm_json_count(json) || bm_json_equal(json, own->facts.manifest))
         return;
-    if (!bm_declaration_read(json, where, &copy, &cause)) {
-        bm_report(&audit->findings, BM_COPIES_DIFFER, BM_ERROR, where, "%s", cause.message);
+    /* Loaders that have a key of their own read no other copy, so only other tools can be misled. */
+    bool unread = own->dialect->own_key && bm_json_get(audit->model->config, own->dialect->own_key);
+    bm_fault_id fault = unread ? BM_UNREAD_COPY_DIFFERS : BM_COPIES_DIFFER;
+    if (!bm_declaration_read_copy(own, json, where, &copy, &cause)) {
+        bm_report(&audit->findings, fault, unread ? BM_WARNING : BM_ERROR, where, "%s", cause.message);
         return;
     }
     bool release = copy && copy->dialect == &BM_DIALECT_FP8 && bm_has_word("fp8 modelopt int4-map", own->facts.kind);
     bm_name found = copy && !release ? difference(audit, copy) : bm_name_of("%s", "");
     if (*found.text)
-        bm_report(&audit->findings, own->dialect == &BM_DIALECT_MLX ? BM_MLX_COPIES_DIFFER : BM_COPIES_DIFFER, BM_ERROR,
-                  where, "%s", found.text);
+        bm_report(&audit->findings, fault,
+                  unread && (audit->runtime || copy->dialect != own->dialect) ? BM_WARNING : BM_ERROR, where, "%s",
+                  found.text);
     bm_declaration_free(copy);
 }
 
@@ -47,7 +51,7 @@ static void compare(bm_audit *audit, const char *where, const bm_json *json) {
 static void check_presence(bm_audit *audit) {
     const bm_source *model = audit->model;
     const char *kind = model->declaration->facts.kind;
-    const char *key = bm_equal(kind, "mlx") ? "quantization" : "quantization_config";
+    const char *own_key = model->declaration->dialect->own_key, *key = own_key ? own_key : "quantization_config";
     if (bm_has_word("int4-map aligned", kind) || bm_json_get(model->config, key) ||
         bm_json_get(model->text_config, key) || bm_json_get(model->config, "compression_config"))
         return;
@@ -58,11 +62,21 @@ static void check_presence(bm_audit *audit) {
               kind);
 }
 
+/* Without a runtime to go by, a later release of the parser may know the field. */
+static void check_stray_fields(bm_audit *audit, const bm_declared *facts) {
+    const char *field = facts->stray.stops_all ? facts->stray.stops_all : facts->stray.stops_library;
+    bool stops = audit->runtime && (facts->stray.stops_all || !bm_runtime_fuses_units(audit->runtime));
+    if (field)
+        bm_report(&audit->findings, BM_STRAY_FIELD, stops ? BM_ERROR : BM_WARNING, "config.json",
+                  "it has the field \"%.200s\", which the parser of %s does not know", field, facts->kind);
+}
+
 bool bm_check_copies(bm_audit *audit, bm_error *err) {
     const bm_source *model = audit->model;
     if (!model->declaration)
         return true;
     check_presence(audit);
+    check_stray_fields(audit, &model->declaration->facts);
     for (const char *const *key = BM_QUANTIZATION_KEYS; *key; key++) {
         compare(audit, bm_name_of("config.json: %s", *key).text, bm_json_get(model->config, *key));
         if (model->text_config != model->config)

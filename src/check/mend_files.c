@@ -3,13 +3,17 @@
 
 #include "base/sizes.h"
 #include "format/dialect.h"
+#include "store/file_kinds.h"
+#include "store/links.h"
 #include "store/manifests.h"
+#include "store/named_files.h"
 
 #include <stdlib.h>
 
-static const bm_fault_id CONFIG_FAULTS[] = {
-    BM_UNDECLARED,      BM_OTHER_SCHEME, BM_COPIES_DIFFER,     BM_FLOAT_NOT_EXCLUDED, BM_PACKED_EXCLUDED,
-    BM_TARGETS_MISLEAD, BM_MLX_OVERRIDE, BM_MLX_COPIES_DIFFER, BM_STALE_CONFIG,       BM_FOREIGN_LAYOUT};
+static const bm_fault_id CONFIG_FAULTS[] = {BM_UNDECLARED,         BM_OTHER_SCHEME,        BM_COPIES_DIFFER,
+                                            BM_FLOAT_NOT_EXCLUDED, BM_PACKED_EXCLUDED,     BM_TARGETS_MISLEAD,
+                                            BM_MLX_OVERRIDE,       BM_UNREAD_COPY_DIFFERS, BM_STALE_CONFIG,
+                                            BM_FOREIGN_LAYOUT,     BM_STRAY_FIELD};
 
 /* Composing labels the layouts that bitmill writes. These tensors are another tool's, and keep theirs. */
 static void label_layout(const bm_mending *mending, const bm_stored *sample, bm_json *settings) {
@@ -119,6 +123,10 @@ static bool mend_documents(bm_mending *mending, bm_error *err) {
     bm_json *config = model->config ? bm_json_copy(model->config) : bm_json_new_object();
     documents->items[documents->count++] =
         (bm_document){"config.json", config, {.indent = 2, .ascii = true, .final_newline = true}};
+    bm_forget_named_files(config, false);
+    int64_t restored = bm_found(&audit->findings, BM_CONFIG_DRIFT) ? bm_restore_config(audit, config) : 0;
+    if (restored)
+        bm_note_repair(mending, BM_CONFIG_DRIFT, restored, true, "settings in config.json were taken from the source");
     const bm_stored *sample = NULL;
     for (size_t i = 0; i < audit->entries.count; i++)
         if (bm_entry_stored(audit, i)->format && (!sample || bm_entry_stored(audit, i)->reordered))
@@ -129,7 +137,7 @@ static bool mend_documents(bm_mending *mending, bm_error *err) {
     bm_error why;
     const bm_format *format = wanted ? format_for(mending, sample, &why) : NULL;
     if (wanted && !format)
-        bm_warn(audit->machine->observer, "the config stays as it is: %s", why.message);
+        bm_note(audit->machine->observer, "the config stays as it is: %s", why.message);
     bool relabelled = model->declaration && model->declaration->zeros_less_one != mending->zeros_less_one;
     if ((format && !compose(mending, format, err)) || !keep_manifests(mending, format, relabelled, err))
         return false;
@@ -166,12 +174,17 @@ static bool keep_weights_aside(bm_mending *mending, bm_error *err) {
     const bm_store *store = mending->audit->model->store;
     for (size_t i = 0; !store->place.only && i < store->place.names.count; i++) {
         const char *name = store->place.names.items[i];
-        bool aside = bm_ends_with(name, ".safetensors") && !bm_starts_with(name, "model") && *name != '.';
+        bool aside = bm_ends_with(name, ".safetensors") && !bm_starts_with(name, "model") &&
+                     bm_file_kind_of(name) != BM_FILE_PRIVATE && !bm_store_link_strays(store, name);
         for (size_t j = 0; aside && j < store->files.count; j++)
             aside = !bm_equal(store->files.items[j].name, name);
         if (aside && !add_side_file(&mending->plan, store, name, err))
             return false;
     }
+    for (size_t i = 0; i < store->files.count; i++)
+        if (bm_is_in_subfolder(mending->audit, (int32_t)i) &&
+            !add_side_file(&mending->plan, store, store->files.items[i].name, err))
+            return false;
     return true;
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "format/dialect.h"
+#include "scheme/plausible.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -24,7 +25,7 @@ static bm_patch *put_patch(bm_mending *mending, const char *name, int32_t file, 
 
 /* A tensor or input scale as the factor that it stands for, so that the largest is the widest; 0 if it is unusable. */
 static double as_factor(const bm_stored *stored, float scale) {
-    if (!isfinite(scale) || scale <= 0)
+    if (!bm_scale_is_invertible(scale))
         return 0;
     return stored->encoding.grid.tensor_scale == BM_TENSOR_SCALE_DIVIDES ? 1 / (double)scale : scale;
 }

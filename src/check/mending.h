@@ -29,12 +29,18 @@ typedef struct bm_mending {
     BM_LIST(bm_entry) entries; /* the matrices as they will be */
     bool zeros_less_one;       /* the label of GPTQ's layout, as it will be */
     bool restored_matrices;
-    bm_plan plan; /* only what an output needs */
+    size_t left_out; /* patches that were removed, since their file is copied whole */
+    bm_plan plan;    /* only what an output needs */
     bm_json *repairs;
 } bm_mending;
 
 void bm_note_repair(bm_mending *mending, bm_fault_id fault, int64_t count, bool exact, const char *format, ...)
     BM_PRINTF(5);
+
+/* Whether the model's file `file` is a tower's that lies in a subfolder, as OptiQ's MTP layer does. */
+static inline bool bm_is_in_subfolder(const bm_audit *audit, int32_t file) {
+    return audit->model->from_mlx && strchr(audit->model->store->files.items[file].name, '/');
+}
 
 /* mend_tensors.c: F2, V1, V3 and T1. */
 bool bm_mend_tensors(bm_mending *mending, bm_error *err);

@@ -34,7 +34,7 @@ void bm_check_mlx_layout(bm_audit *audit) {
                   "it is in PyTorch's layout and %s is in MLX's; for this one, mlx-lm adds 1 to every norm",
                   converted->stored->name);
     for (size_t i = 0; converted && i < model->weights.count; i++)
-        if (model->weights.items[i].module.role == BM_ROLE_MTP)
+        if (model->weights.items[i].module.role == BM_ROLE_MTP && !bm_is_set_aside(model, &model->weights.items[i]))
             bm_report(&audit->findings, BM_MTP_SHIFTS_NORMS, BM_WARNING, model->weights.items[i].stored->parts[0]->name,
                       "this MTP tensor is among the model's own, whose norms already have the 1 added");
 }

@@ -3,12 +3,16 @@
 
 #include "base/sizes.h"
 #include "mill/papers.h"
+#include "source/purpose.h"
+#include "store/named_files.h"
 
 #include <stdlib.h>
 
-enum { PIECE = 64 * 1024, LARGEST_TEMPLATE = 16 << 20 };
+enum { PIECE = 64 * 1024 };
 
 static const char TOKENIZER[] = "tokenizer.json";
+static const char *const SETTINGS_FILES[] = {"tokenizer_config.json", "chat_template.json", "processor_config.json",
+                                             "preprocessor_config.json"};
 
 void bm_check_files(bm_audit *audit) {
     for (int kind = 0; kind < BM_FLAW_KINDS; kind++) {
@@ -23,6 +27,20 @@ void bm_check_files(bm_audit *audit) {
         bm_report(&audit->findings, fault, severity, flaw->subject, "%s", flaw->message);
         audit->findings.found[fault][severity].count += flaw->count - 1;
     }
+    bm_check_markers(audit);
+}
+
+bool bm_check_named_files(bm_audit *audit, bm_error *err) {
+    const bm_store *store = audit->model->store;
+    const char *main = bm_named_main_file(store->config);
+    bm_names names = {0};
+    bool ok = (!main || bm_names_add(&names, main, err)) && bm_named_tower_files(store->config, &names, err);
+    for (size_t i = 0; ok && i < names.count; i++)
+        if (!bm_store_has_file(store, names.items[i]))
+            bm_report(&audit->findings, BM_NAMED_FILE_MISSING, BM_ERROR, names.items[i],
+                      "config.json names it, but it is not there");
+    free(names.items);
+    return ok;
 }
 
 static bool same_file(const bm_store *a, const bm_store *b, const char *name, bool *same, bm_error *err) {
@@ -66,15 +84,17 @@ static bool tokenizer_sets(const bm_store *store, const char *key, bool *set, bm
     return ok;
 }
 
+/* Embedders and classifiers take texts of a bounded length, and are published with both settings. */
 static bool check_cutting(bm_audit *audit, bm_error *err) {
     static const char *const KEYS[] = {"\"truncation\"", "\"padding\""};
-    for (size_t i = 0; i < BM_COUNT(KEYS); i++) {
+    bool judged = audit->original || bm_source_purpose(audit->model) == BM_PREDICTS_TOKENS;
+    for (size_t i = 0; judged && i < BM_COUNT(KEYS); i++) {
         bool here = false, there = false;
         if (!tokenizer_sets(audit->model->store, KEYS[i], &here, err) ||
             (audit->original && !tokenizer_sets(audit->original->store, KEYS[i], &there, err)))
             return false;
         if (here && !there)
-            bm_report(&audit->findings, BM_TOKENIZER_CUTS, audit->original || !i ? BM_ERROR : BM_WARNING, TOKENIZER,
+            bm_report(&audit->findings, BM_TOKENIZER_CUTS, audit->original ? BM_ERROR : BM_WARNING, TOKENIZER,
                       "it sets %s, which %s", KEYS[i], audit->original ? "the source's does not" : "should be null");
     }
     return true;
@@ -89,48 +109,12 @@ static bool has_tokenizer(const bm_store *store) {
     return false;
 }
 
-/* A damaged tokenizer_config.json is a finding, and then counts as absent. */
-static bool load_settings(bm_audit *audit, const bm_store *store, bm_json **settings, bm_error *err) {
-    if (bm_store_load_json(store, "tokenizer_config.json", settings, err))
+bool bm_load_side_json(const bm_store *store, const char *name, bm_findings *findings, bm_json **json, bm_error *err) {
+    if (bm_store_load_json(store, name, json, err))
         return true;
-    if (err->status == BITMILL_ERROR_INPUT && store == audit->model->store)
-        bm_report(&audit->findings, BM_SIDE_FILE_LOST, BM_ERROR, "tokenizer_config.json", "%s", err->message);
+    if (err->status == BITMILL_ERROR_INPUT && findings)
+        bm_report(findings, BM_SIDE_FILE_LOST, BM_ERROR, name, "%s", err->message);
     return err->status == BITMILL_ERROR_INPUT;
-}
-
-static bool has_template(const bm_store *store, const bm_json *settings) {
-    return bm_json_get(settings, "chat_template") || bm_store_has_file(store, "chat_template.jinja") ||
-           bm_store_has_file(store, "chat_template.json");
-}
-
-static size_t without_final_newlines(const char *text) {
-    size_t length = strlen(text);
-    while (length && text[length - 1] == '\n')
-        length--;
-    return length;
-}
-
-static bool check_templates(bm_audit *audit, const bm_json *settings, bm_error *err) {
-    const bm_store *store = audit->model->store;
-    const char *inner = bm_json_get_string(settings, "chat_template");
-    bm_json *source_settings = NULL;
-    bm_text outer = {0};
-    bool ok = !audit->original || load_settings(audit, audit->original->store, &source_settings, err);
-    if (ok && audit->original && has_template(audit->original->store, source_settings) &&
-        !has_template(store, settings))
-        bm_report(&audit->findings, BM_SIDE_FILE_LOST, BM_ERROR, "chat_template",
-                  "the source has a chat template, and this checkpoint has none");
-    if (ok && inner && bm_store_has_file(store, "chat_template.jinja")) {
-        ok = bm_store_load_text(store, "chat_template.jinja", LARGEST_TEMPLATE, &outer, err);
-        size_t length = without_final_newlines(inner);
-        if (ok && (length != without_final_newlines(bm_text_string(&outer)) ||
-                   strncmp(inner, bm_text_string(&outer), length) != 0))
-            bm_report(&audit->findings, BM_TEMPLATES_DIFFER, BM_WARNING, "chat_template.jinja",
-                      "it differs from the template in tokenizer_config.json");
-    }
-    bm_text_free(&outer);
-    bm_json_free(source_settings);
-    return ok;
 }
 
 /* A value of "auto_map" is "module.Class", or a list of such; "owner/model--module.Class" is code from elsewhere. */
@@ -175,11 +159,14 @@ bool bm_check_side_files(bm_audit *audit, bm_error *err) {
     if (!has_tokenizer(model->store) && (!original || has_tokenizer(original->store)))
         bm_report(&audit->findings, BM_SIDE_FILE_LOST, original ? BM_ERROR : BM_WARNING, TOKENIZER,
                   "there is no tokenizer%s", original ? ", and the source has one" : "");
-    bm_json *settings = NULL;
-    bool ok = load_settings(audit, model->store, &settings, err) && check_cutting(audit, err) &&
-              check_templates(audit, settings, err);
     check_code(audit, bm_json_get(model->config, "auto_map"));
-    check_code(audit, bm_json_get(settings, "auto_map"));
-    bm_json_free(settings);
-    return ok && (!original || compare_with_source(audit, err));
+    for (size_t i = 0; i < BM_COUNT(SETTINGS_FILES); i++) {
+        bm_json *settings = NULL;
+        if (!bm_load_side_json(model->store, SETTINGS_FILES[i], &audit->findings, &settings, err))
+            return false;
+        check_code(audit, bm_json_get(settings, "auto_map"));
+        bm_json_free(settings);
+    }
+    return check_cutting(audit, err) && bm_check_templates(audit, err) &&
+           (!original || compare_with_source(audit, err));
 }

@@ -4,6 +4,7 @@
 #include "base/sort.h"
 #include "check/mending.h"
 #include "source/reader.h"
+#include "store/file_kinds.h"
 #include "store/safetensors.h"
 
 #include <math.h>
@@ -29,24 +30,6 @@ void bm_note_repair(bm_mending *mending, bm_fault_id fault, int64_t count, bool 
 static bool start(bm_mending *mending, bm_error *err) {
     const bm_audit *audit = mending->audit;
     const bm_store *store = audit->model->store;
-    const bm_flaw *missing = &store->flaws[BM_FLAW_MISSING_FILE], *cut = &store->flaws[BM_FLAW_SHORT_FILE];
-    if (store->container != BM_SAFETENSORS)
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
-                       "%s: --fix mends safetensors checkpoints, not the aligned container", store->path);
-    /* A fresh index would hide the loss. */
-    bool lacks_shard = missing->count && store->flaws[BM_FLAW_MISPLACED_TENSOR].count == 0 &&
-                       bm_glob_match("*-of-*", missing->subject);
-    if (cut->count || (lacks_shard && (!audit->original || audit->lost.count)))
-        return bm_fail(err, BITMILL_ERROR_INPUT, "%s; --fix cannot make up for it",
-                       cut->count ? cut->message : missing->message);
-    if (!store->tensors.count)
-        return bm_fail(err, BITMILL_ERROR_INPUT, "%s holds no tensors; --fix cannot make up for it", store->path);
-    const bm_flaw *unused = &store->flaws[BM_FLAW_UNUSED_FILE], *absent = &store->flaws[BM_FLAW_MISSING_TENSOR];
-    if (absent->count && unused->count)
-        return bm_fail(err, BITMILL_ERROR_INPUT,
-                       "%s: no indexed shard holds %s, and %s is not indexed; move the index away if that file belongs "
-                       "to the model, and the file if it does not",
-                       store->path, absent->subject, unused->subject);
     for (size_t i = 0; i < store->tensors.count; i++) {
         bm_patch *patch = BM_PUSH(&mending->patches, err);
         if (!patch)
@@ -75,13 +58,11 @@ static int compare_places(const void *left, const void *right) {
     return wider ? wider : bm_compare_naturally(a->name, b->name);
 }
 
-static bool add_file(bm_plan *plan, size_t first, int shards, const bm_json *metadata, bm_error *err) {
+static bool add_file(bm_plan *plan, size_t first, const char *name, const bm_json *metadata, bm_error *err) {
     bm_planned_file *file = BM_PUSH(&plan->files, err);
     if (!file)
         return false;
-    file->name = shards == 1
-                     ? "model.safetensors"
-                     : bm_arena_format(&plan->arena, err, "model-%05zu-of-%05d.safetensors", plan->files.count, shards);
+    file->name = name;
     bm_safetensors_header(plan->tensors.items + first, plan->tensors.count - first, metadata, &file->header);
     file->bytes = (int64_t)file->header.length;
     for (size_t i = first; i < plan->tensors.count; i++) {
@@ -93,14 +74,37 @@ static bool add_file(bm_plan *plan, size_t first, int shards, const bm_json *met
     return file->name && bm_text_check(&file->header, err);
 }
 
+/* The name of the model's file `file` if it must keep it, since it holds a tower apart from the shards; or NULL. */
+static const char *name_apart(const bm_mending *mending, int32_t file) {
+    const bm_source *model = mending->audit->model;
+    const char *name = model->store->files.items[file].name;
+    bool apart = !bm_starts_with(name, "model");
+    for (size_t i = 0; apart && i < model->weights.count; i++)
+        apart =
+            model->weights.items[i].stored->parts[0]->file != file || bm_is_set_aside(model, &model->weights.items[i]);
+    return apart ? name : NULL;
+}
+
+/* A weight file in a subfolder travels whole, as a side file. */
+static void leave_out_subfolders(bm_mending *mending) {
+    size_t kept = 0;
+    for (size_t i = 0; i < mending->patches.count; i++)
+        if (!bm_is_in_subfolder(mending->audit, mending->patches.items[i].tensor.file))
+            mending->patches.items[kept++] = mending->patches.items[i];
+    mending->left_out = mending->patches.count - kept;
+    mending->patches.count = kept;
+}
+
 static bool lay_out(bm_mending *mending, bm_error *err) {
     bm_plan *plan = &mending->plan;
+    leave_out_subfolders(mending);
     const bm_patch *patches = mending->patches.items;
     size_t count = mending->patches.count;
     bm_sort(mending->patches.items, count, sizeof *patches, compare_places);
-    int shards = 0;
+    int shards = 0, number = 0;
     for (size_t i = 0; i < count; i++)
-        shards += !i || patches[i].tensor.file != patches[i - 1].tensor.file;
+        shards += (!i || patches[i].tensor.file != patches[i - 1].tensor.file) &&
+                  !name_apart(mending, patches[i].tensor.file);
     bm_json *metadata = bm_json_new_object();
     bm_json_put_string(metadata, "format", plan->source->from_mlx ? "mlx" : "pt");
     bool ok = bm_json_check(metadata, err);
@@ -109,7 +113,12 @@ static bool lay_out(bm_mending *mending, bm_error *err) {
         if ((ok = tensor))
             *tensor = patches[i].tensor;
         if (ok && (i + 1 == count || patches[i + 1].tensor.file != patches[i].tensor.file)) {
-            ok = add_file(plan, first, shards, metadata, err);
+            const char *name = name_apart(mending, patches[i].tensor.file);
+            if (!name)
+                name = shards == 1
+                           ? "model.safetensors"
+                           : bm_arena_format(&plan->arena, err, "model-%05d-of-%05d.safetensors", ++number, shards);
+            ok = add_file(plan, first, name, metadata, err);
             first = i + 1;
         }
     }
@@ -227,7 +236,7 @@ static void note_index(bm_mending *mending) {
     const bm_audit *audit = mending->audit;
     const bm_store *store = audit->model->store;
     const bm_flaw *absent = &store->flaws[BM_FLAW_MISSING_TENSOR];
-    int64_t restored = (int64_t)(mending->patches.count - store->tensors.count);
+    int64_t restored = (int64_t)(mending->patches.count + mending->left_out - store->tensors.count);
     if (absent->count > restored || (absent->count && bm_found(&audit->findings, BM_UNDECODABLE)))
         bm_note_repair(mending, BM_INDEX_WRONG, absent->count, false,
                        "the index was written anew from the shards, which lack tensors that it named, such as %.300s; "
@@ -251,12 +260,28 @@ static void note_rescaled(bm_mending *mending) {
                        100.0 * error);
 }
 
-bool bm_repair(const bm_audit *audit, const char *folder, bool force, bm_json *repairs, bm_error *err) {
+static bool list_written(const bm_plan *plan, bm_written *written, bm_error *err) {
+    bm_arena *arena = &written->arena;
+    bool ok = bm_names_add(&written->model, BM_SAFETENSORS_INDEX, err);
+    for (int i = 0; ok && i < plan->documents.count; i++)
+        ok = bm_names_add(&written->model, bm_arena_copy(arena, plan->documents.items[i].path, err), err);
+    for (size_t i = 0; ok && i < plan->files.count; i++)
+        ok = bm_names_add(&written->model, bm_arena_copy(arena, plan->files.items[i].name, err), err);
+    for (size_t i = 0; ok && i < plan->side_files.count; i++) {
+        const char *name = plan->side_files.items[i].name;
+        ok = bm_names_add(bm_is_manifest_file(name) ? &written->model : &written->side_files,
+                          bm_arena_copy(arena, name, err), err);
+    }
+    return ok;
+}
+
+bool bm_repair(const bm_audit *audit, const char *folder, bool force, bm_json *repairs, bm_written *written,
+               bm_error *err) {
     bm_mending mending = {
         .audit = audit, .repairs = repairs, .plan = {.source = audit->model, .format = bm_format_find("dense", err)}};
     bm_plan *plan = &mending.plan;
     bool ok = start(&mending, err) && bm_mend_tensors(&mending, err) && bm_mend_files(&mending, err) &&
-              lay_out(&mending, err) && write_all(&mending, folder, force, err);
+              lay_out(&mending, err) && list_written(plan, written, err) && write_all(&mending, folder, force, err);
     if (ok) {
         note_rescaled(&mending);
         note_index(&mending);

@@ -3,6 +3,8 @@
 
 #include "base/sizes.h"
 #include "kernels/kernels.h"
+#include "scheme/plausible.h"
+#include "source/watch.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -18,6 +20,8 @@ typedef struct task {
     bool nonzero;                               /* of scales: some byte is */
     bool infinite;                              /* of a tensor that may be a mask or a bound */
     bool out_of_order;                          /* of a group index */
+    float peak;                                 /* of scales and biases: the largest magnitude */
+    int64_t flushed;                            /* of E4M3 scales: those that are subnormal */
     float value;                                /* of that element, or of a part that is one number */
     int64_t fields, sum, middles, below, above; /* of zero points as labelled: those at and next to the midpoint */
 } task;
@@ -33,10 +37,8 @@ static bm_dtype number_type(const bm_stored *stored, const bm_part *part) {
 }
 
 static bool is_scalar(const bm_stored *stored, const bm_part *part) {
-    const char *name = stored->parts[0]->name;
     if (!stored->format)
-        return bm_tensor_elements(stored->parts[0]) == 1 &&
-               (bm_ends_with(name, ".k_scale") || bm_ends_with(name, ".v_scale"));
+        return bm_stored_is_attention_scale(stored);
     return part->content == BM_TENSOR_SCALE || part->content == BM_INPUT_SCALE ||
            (part->content == BM_SCALES && part->arrangement == BM_WHOLE);
 }
@@ -77,19 +79,26 @@ static void scan_floats(const bm_kernels *kernels, task *t, const uint8_t *bytes
     bool suspect = type == BM_F8_E8M0
                        ? memchr(bytes, 0xff, count) != NULL
                        : any_lane(bytes, count, EXPONENTS[type], unsigned_scales ? 0x8080808080808080 : 0);
-    const bm_tensor *tensor = t->stored->parts[0];
-    bool may_be_mask = !t->stored->format && !scalar && tensor->rank != 3 && !bm_ends_with(tensor->name, ".weight");
+    bool may_be_mask = bm_stored_may_be_mask(t->stored);
     t->nonzero |= bytes[0] || memcmp(bytes, bytes + 1, count - 1) != 0;
     size_t size = (size_t)bm_dtype_bytes(type);
     for (size_t i = 0; (suspect || scalar) && t->bad < 0 && i < count; i += size) {
         kernels->widen[type](bytes + i, &t->value, 1);
         /* An FP8 matrix of zeros may have a scale of 0. */
-        bool too_low = scalar && (t->value < 0 || (t->value == 0 && part->content != BM_SCALES));
+        bool too_low = scalar && (part->content == BM_SCALES ? t->value < 0 : !bm_scale_is_invertible(t->value));
         if (may_be_mask && isinf(t->value))
             t->infinite = true;
         else if (!isfinite(t->value) || (unsigned_scales && signbit(t->value)) || too_low)
             t->bad = (at + (int64_t)i) / (int64_t)size;
     }
+}
+
+/* `values` has room for a float a byte. */
+static void measure_scales(const bm_kernels *kernels, task *t, const uint8_t *bytes, size_t count, float *values) {
+    bm_dtype type = number_type(t->stored, &t->stored->encoding.parts[t->part]);
+    t->peak = fmaxf(t->peak, kernels->widen[type](bytes, values, count / (size_t)bm_dtype_bytes(type)));
+    for (size_t i = 0; type == BM_F8_E4M3 && i < count; i++)
+        t->flushed += bytes[i] > 0 && bytes[i] < 8;
 }
 
 static void scan_zeros(const bm_kernels *kernels, task *t, const uint8_t *bytes, size_t count, uint8_t *fields) {
@@ -148,6 +157,8 @@ static bool run_task(void *context, int64_t index, int worker, bm_error *err) {
             scan_zeros(machine->kernels, t, bytes, count, bytes + PIECE);
         else
             scan_floats(machine->kernels, t, bytes, count, at);
+        if (part->content == BM_SCALES || (part->content == BM_OFFSETS && bm_dtype_is_plain_float(part->dtype)))
+            measure_scales(machine->kernels, t, bytes, count, (float *)(void *)(bytes + PIECE));
     }
     return true;
 }
@@ -158,7 +169,7 @@ static void report_bad(bm_audit *audit, const task *t) {
     const bm_part *part = &t->stored->encoding.parts[t->part];
     const char *name = t->stored->parts[t->part]->name;
     long long at = t->bad;
-    if (part->content == BM_INPUT_SCALE && t->value == 0)
+    if (part->content == BM_INPUT_SCALE)
         return; /* scalars.c knows whether it is an expert's */
     bm_measured_of(audit, t->stored)->damaged |= part->content != BM_INPUT_SCALE && part->content != BM_SHAPE;
     if (part->content == BM_SHAPE)
@@ -174,7 +185,7 @@ static void report_bad(bm_audit *audit, const task *t) {
                   name, "element %lld is %s, and must be %s", at,
                   isnan(t->value) ? "NaN" : bm_name_of("%g", t->value).text,
                   !isfinite(t->value)          ? "finite"
-                  : is_scalar(t->stored, part) ? "above zero"
+                  : is_scalar(t->stored, part) ? "above zero, with a reciprocal that F32 holds"
                                                : "without a sign");
 }
 
@@ -226,6 +237,9 @@ static void report_all(const scan *state) {
             bm_measured_of(audit, t->stored)->tensor_scale = t->value;
         if (content == BM_INPUT_SCALE)
             bm_measured_of(audit, t->stored)->input_scale = t->value;
+        float *peak = &bm_measured_of(audit, t->stored)->peaks[content == BM_OFFSETS];
+        *peak = fmaxf(*peak, t->peak);
+        bm_measured_of(audit, t->stored)->flushed_scales += t->flushed;
         if (t->bad >= 0 && !(reported && reported->stored == t->stored && reported->part == t->part))
             report_bad(audit, reported = t);
         report_doubtful(audit, t);

@@ -8,15 +8,20 @@
 enum { BM_WHOLE_FIELDS_BYTES = 3 * 5 * 7 * 2048 };
 
 /* Of headers and configs. */
-bool bm_check_declared(bm_audit *audit, bm_error *err);   /* declared.c: C1 to C3, and X1's stale config */
-bool bm_check_copies(bm_audit *audit, bm_error *err);     /* copies.c: C1 and C3 between a config's copies */
-bool bm_check_structure(bm_audit *audit, bm_error *err);  /* structure.c: C4, F1, S1, G1, G2 */
-bool bm_check_complete(bm_audit *audit, bm_error *err);   /* complete.c: T1 and V1 */
-void bm_check_mlx_layout(bm_audit *audit);                /* norms.c: X3 */
-void bm_check_files(bm_audit *audit);                     /* packaging.c: P1 */
-bool bm_check_side_files(bm_audit *audit, bm_error *err); /* packaging.c: P2 */
+bool bm_check_declared(bm_audit *audit, bm_error *err);    /* declared.c: C1 to C3, and X1's stale config */
+bool bm_check_copies(bm_audit *audit, bm_error *err);      /* copies.c: C1 and C3 between a config's copies */
+bool bm_check_structure(bm_audit *audit, bm_error *err);   /* structure.c: C4, F1, S1, G1, G2 */
+bool bm_check_complete(bm_audit *audit, bm_error *err);    /* complete.c: T1 and V1 */
+void bm_check_mlx_layout(bm_audit *audit);                 /* norms.c: X3 */
+void bm_check_files(bm_audit *audit);                      /* packaging.c: P1 */
+bool bm_check_named_files(bm_audit *audit, bm_error *err); /* packaging.c: P1 */
+bool bm_check_side_files(bm_audit *audit, bm_error *err);  /* packaging.c: P2 */
+bool bm_check_templates(bm_audit *audit, bm_error *err);   /* templates.c: P2 */
+void bm_check_drift(bm_audit *audit);                      /* drift.c: T2, with the original */
+void bm_check_markers(bm_audit *audit);                    /* holes.c: P1 */
 
 /* Of values. */
+bool bm_check_holes(bm_audit *audit, bm_error *err);   /* holes.c: P1, and V2's blank matrices */
 bool bm_check_scan(bm_audit *audit, bm_error *err);    /* scan.c: V2 and V3; fills `measured` */
 bool bm_check_scalars(bm_audit *audit, bm_error *err); /* scalars.c: F2 and V1, from `measured` */
 bool bm_check_norms(bm_audit *audit, bm_error *err);   /* norms.c: X3's hint */
@@ -45,6 +50,18 @@ bool bm_mlx_will_shift(const bm_source *model);
 
 /* Whether an expert is declared to have static activations, and has no scale for them. */
 bool bm_lacks_input_scale(const bm_audit *audit, const bm_entry *entry);
+
+/* Gives a copy of the config the keys that it has lost, and the source's settings of the arithmetic. Counts them. */
+int64_t bm_restore_config(const bm_audit *audit, bm_json *config);
+
+/* A damaged file counts as absent, and is a finding unless `findings` is NULL. */
+bool bm_load_side_json(const bm_store *store, const char *name, bm_findings *findings, bm_json **json, bm_error *err);
+
+/* Whether a weight is a tower's, in a file that the model's loader does not open: mlx-lm takes model*.safetensors. */
+static inline bool bm_is_set_aside(const bm_source *model, const bm_weight *weight) {
+    return model->from_mlx && bm_role_is_tower(weight->module.role) &&
+           !bm_starts_with(model->store->files.items[weight->stored->parts[0]->file].name, "model");
+}
 
 /* Whether a side file is for people or for git, and is rightly different in a quantized model. */
 static inline bool bm_is_about_model(const char *name) {

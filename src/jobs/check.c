@@ -3,6 +3,8 @@
 #include "jobs/job.h"
 #include "mill/folder.h"
 
+#include <unistd.h>
+
 static bool audit_model(const bm_call *call, const char *path, const bm_source *original, bm_audit *audit,
                         bm_error *err) {
     const bm_options *options = call->options;
@@ -42,19 +44,54 @@ static bool report(const bm_audit *audit, bm_call *call, bm_error *err) {
     return ok;
 }
 
-/* The copy is checked like any other checkpoint, so what could not be mended is named and decides the status. */
+/* Whether the copy may have this error. If not, the job still gives its result, whose findings explain the refusal. */
+static bool allows(bm_call *call, const bm_finding *error) {
+    bm_error refusal;
+    call->unsound = !bm_unsound(call->machine.observer, &refusal, BITMILL_UNSOUND,
+                                "a copy in %s would still have an error that --fix cannot mend: %s: %s", call->output,
+                                bm_text_string(&error->tensors[0]), bm_text_string(&error->message));
+    if (call->unsound) {
+        bm_warn(call->machine.observer, "%s", refusal.message);
+        bm_json_put_string(call->result, "output", NULL);
+    }
+    return !call->unsound;
+}
+
+static const bm_finding *first_error(const bm_findings *findings) {
+    for (int fault = 0; fault < BM_FAULT_COUNT; fault++)
+        if (findings->found[fault][BM_ERROR].count)
+            return &findings->found[fault][BM_ERROR];
+    return NULL;
+}
+
+static bool report_remaining(bm_call *call, const bm_audit *audit, bm_error *err) {
+    bm_json *again = bm_json_new_object();
+    bool ok = bm_findings_write(&audit->findings, again, err);
+    bm_json_put_copy(call->result, "remaining", bm_json_get(again, "findings"));
+    bm_json_free(again);
+    return ok;
+}
+
+/* The copy is checked like any other checkpoint, and is kept only if it passes. */
 static bool mend(bm_call *call, bm_audit *audit, bm_error *err) {
     const bm_source *original = audit->original;
+    const bm_finding *foreseen = bm_unmendable_error(audit);
+    bool force = call->options->force, is_new = bm_path_kind_of(call->output) == BM_PATH_ABSENT;
     bm_json_put_string(call->result, "output", call->output);
-    if (!bm_repair(audit, call->output, call->options->force, bm_json_put(call->result, "repairs", bm_json_new_array()),
-                   err))
+    bm_json *repairs = bm_json_put(call->result, "repairs", bm_json_new_array());
+    call->unsound = false;
+    if (!bm_repair_may_start(audit, err) || !bm_folder_check(call->output, audit->model->store, force, err))
         return false;
+    if (foreseen && !allows(call, foreseen))
+        return report_remaining(call, audit, err);
+    bm_written written = {0};
+    bool ok = bm_repair(audit, call->output, force, repairs, &written, err);
     close_audit(audit);
-    bm_json *again = bm_json_new_object();
-    bool ok = audit_model(call, call->output, original, audit, err) && bm_findings_write(&audit->findings, again, err);
-    bm_json_put_copy(call->result, "remaining", bm_json_get(again, "findings"));
-    call->unsound = bm_json_get_integer(again, "errors", 0);
-    bm_json_free(again);
+    ok = ok && audit_model(call, call->output, original, audit, err) && report_remaining(call, audit, err);
+    const bm_finding *left = ok && !foreseen ? first_error(&audit->findings) : NULL;
+    if (left && !allows(call, left) && (ok = bm_withdraw(&written, call->output, force && !is_new, err)) && is_new)
+        rmdir(call->output);
+    bm_written_free(&written);
     return ok;
 }
 

@@ -248,7 +248,8 @@ bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_
 }
 
 bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err) {
-    if (!bm_refuse_gaps(planning->source, call->machine.observer, err))
+    bool writes = call->machine.observer->refuses_unsound || call->options->allow_unsound;
+    if (!bm_refuse_gaps(planning->source, &call->machine, writes, err))
         return false;
     if (planning->wishes.allocator == BM_ALLOCATOR_MEASURED) {
         /* A plan by rule costs a moment, and finds an impossible target before the long passes. */

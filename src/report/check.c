@@ -6,6 +6,9 @@
 
 enum { WORST_SHOWN = 5 };
 
+static const char REFUSED[] =
+    "\nThere is no copy, since it would have an error; --allow-unsound writes it all the same.\n";
+
 static void add_line(const char *label, const char *text, bm_text *out) {
     bm_text_format(out, "    %s", label);
     bm_text_append_printable(out, text ? text : "");
@@ -73,6 +76,11 @@ static void show_scope(const bm_json *result, bm_text *out) {
 
 static void show_repairs(const bm_json *result, bm_text *out) {
     const bm_json *repairs = bm_json_get(result, "repairs");
+    const char *output = bm_json_get_string(result, "output");
+    if (!output && !bm_json_count(repairs)) {
+        bm_text_append(out, REFUSED);
+        return;
+    }
     bm_text_append(out, bm_json_count(repairs) ? "\n" : "\nNothing was mended, so the copy holds the same tensors.\n");
     for (size_t i = 0; i < bm_json_count(repairs); i++) {
         const bm_json *repair = bm_json_at(repairs, i);
@@ -84,9 +92,10 @@ static void show_repairs(const bm_json *result, bm_text *out) {
     }
     bm_text_append(out, bm_json_count(bm_json_get(result, "remaining")) ? "\nStill found in the copy:\n\n" : "\n");
     show_findings(bm_json_get(result, "remaining"), out);
-    bm_text_append_printable(out, bm_json_get_string(result, "output"));
+    bm_text_append_printable(out, output ? output : "the copy");
     bm_text_append(out, ": ");
     show_totals(bm_json_get(result, "remaining"), out);
+    bm_text_append(out, output ? "" : REFUSED);
 }
 
 void bm_summarise_check(const bm_json *result, bm_text *out) {

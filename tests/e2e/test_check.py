@@ -136,6 +136,7 @@ def test_what_cannot_be_mended_is_said_and_never_hidden(tmp_path: Path) -> None:
     faulty = FAULTS["NaN E4M3"].make(tmp_path / "scale")[2]
     result = bitmill_json("check", faulty, "--fix", "-o", tmp_path / "copy", status=1)
     assert not result["repairs"] and having("error", result, "remaining") == having("error", result)
+    assert result["output"] is None and not (tmp_path / "copy").exists()
     for name in ("missing shard", "short shard"):
         assert "model-00002" in refusal(
             "check", FAULTS[name].make(tmp_path / name)[2], "--fix", "-o", tmp_path / "none"
@@ -189,7 +190,8 @@ def test_norms_that_were_smoothed_are_not_put_back(tmp_path: Path) -> None:
         if name.endswith(("input_layernorm.weight", "q_proj.weight", "k_proj.weight", "v_proj.weight")):
             model.put(name, tensor.values * (1.05 if "proj" in name else 1 / 1.05))
     out = quantize(model.save(tmp_path / "smoothed"), tmp_path / "out", "--format", "compressed-tensors")
-    result = bitmill_json("check", out, "--source", source, "--fix", "-o", tmp_path / "copy", status=1)
+    result = bitmill_json("check", out, "--source", source, "--fix", "-o", tmp_path / "copy", "--allow-unsound")
+    assert result["unsound"]
     assert any("smoothing" in warning for warning in result["warnings"])
     assert read_folder(tmp_path / "copy") == read_folder(out)
 
@@ -198,7 +200,7 @@ def test_a_new_label_overwrites_no_zero_points_that_vary(tmp_path: Path) -> None
     faulty = FAULTS["label"].make(tmp_path)[2]
     with edit_tensors(faulty) as tensors:
         tensors[f"{DOWN}.qzeros"].raw[0, 0] = 0x12345678
-    result = bitmill_json("check", faulty, "--fix", "-o", tmp_path / "copy", status=1)
+    result = bitmill_json("check", faulty, "--fix", "-o", tmp_path / "copy", "--allow-unsound")
     assert [error["tensor"] for error in having("error", result, "remaining")] == [f"{DOWN}.qzeros"]
     assert read_folder(tmp_path / "copy") == read_folder(faulty)
 
@@ -236,7 +238,8 @@ def test_an_index_that_names_a_lost_tensor_is_mended_exactly_only_from_the_sourc
     out = quantize(source, tmp_path / "out", "--format", "autoround", "--shard-size", "400kB")
     shard = out / read_json(out / INDEX)["weight_map"][NORM]
     write_file(shard, {name: Tensor(t.dtype, t.raw.copy()) for name, t in read_file(shard).items() if name != NORM})
-    (repair,) = bitmill_json("check", out, "--fix", "-o", tmp_path / "alone")["repairs"]
+    assert NORM in refusal("check", out, "--fix", "-o", tmp_path / "alone")
+    (repair,) = bitmill_json("check", out, "--fix", "-o", tmp_path / "alone", "--allow-unsound")["repairs"]
     assert not repair["exact"] and NORM in repair["message"]
     repairs = bitmill_json("check", out, "--source", source, "--fix", "-o", tmp_path / "whole")["repairs"]
     assert {(repair["kind"], repair["exact"]) for repair in repairs} == {("T1", True), ("P1", True)}
