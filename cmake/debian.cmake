@@ -9,7 +9,7 @@ set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")
 # These are loaded at run time, so dpkg-shlibdeps cannot see them.
-set(CPACK_DEBIAN_PACKAGE_DEPENDS "ca-certificates, libcurl4, libopenblas0, libssl3 | libssl1.1")
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "ca-certificates, libcurl4, libopenblas0")
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libdnnl3 | libdnnl2")
 set(CPACK_STRIP_FILES ON)
 set(CPACK_PRE_BUILD_SCRIPTS "${CMAKE_CURRENT_LIST_DIR}/debian_layout.cmake")

@@ -2,8 +2,8 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
-#include "store/hub/libraries.h"
 #include "store/hub/repository.h"
+#include "store/hub/sha256.h"
 #include "store/read_ahead.h"
 
 #include <errno.h>

@@ -1,5 +1,5 @@
 /* `tokenizers` splits text by Unicode 16, and the PCRE2 of long-term releases knows Unicode 14. This is the difference,
- * so that a new emoji or ideograph gets the same tokens on every machine. */
+ * 10,302 characters, so that a new emoji or ideograph gets the same tokens on every machine. */
 #pragma once
 
 #include "base/text.h"

@@ -81,6 +81,7 @@ static void read_header(transfer *t, const char *name, const char *value) {
         exchange->wait = (double)strtol(strstr(value, "t=") + 2, NULL, 10);
 }
 
+/* curl_easy_header would do this from libcurl 7.84 on, but Ubuntu 22.04 has 7.81. */
 static size_t on_header(char *bytes, size_t one, size_t length, void *user) {
     (void)one;
     transfer *t = user;

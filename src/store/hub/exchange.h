@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/observer.h"
-#include "store/hub/libraries.h"
+#include "store/hub/libcurl.h"
 #include "store/hub/settings.h"
 
 /* What is wanted: either a document of unknown length, or a part of a file of known size. */

@@ -1,7 +1,7 @@
 #include "store/hub/repository.h"
 
 #include "base/sizes.h"
-#include "store/hub/libraries.h"
+#include "store/hub/sha256.h"
 
 #include <stdlib.h>
 #include <sys/stat.h>

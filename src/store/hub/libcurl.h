@@ -1,4 +1,5 @@
-/* libcurl and libcrypto bring some thirty libraries with them, so they are loaded when a job first needs them. */
+/* libcurl is loaded when a job first needs it. Linked, with the thirty libraries that it brings, it would add 5 ms and
+ * 5 MiB to every command, which otherwise starts in 3 ms and 4 MiB (Debian 12). */
 #pragma once
 
 #include "base/error.h"
@@ -20,13 +21,3 @@ typedef struct bm_curl {
 } bm_curl;
 
 const bm_curl *bm_curl_load(bm_error *err);
-
-typedef struct bm_sha256 bm_sha256;
-
-enum { BM_SHA256_DIGITS = 64 };
-
-bm_sha256 *bm_sha256_new(bm_error *err);
-void bm_sha256_add(bm_sha256 *hash, const void *data, int64_t bytes);
-
-/* Frees the hash, and leaves its value in lower-case hexadecimal. */
-void bm_sha256_finish(bm_sha256 *hash, char digits[BM_SHA256_DIGITS + 1]);
