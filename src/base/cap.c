@@ -55,6 +55,13 @@ bm_cap *bm_cap_set_current(bm_cap *cap) {
     return before;
 }
 
+void bm_cap_raise(int64_t bytes) {
+    pthread_mutex_lock(&current->lock);
+    current->bytes = bm_max(current->bytes, bytes);
+    current->limit = bm_max(current->limit, bytes);
+    pthread_mutex_unlock(&current->lock);
+}
+
 /* Gives the room that is left. The system counts by process, so where the process is shared, a job answers for its
  * growth only as far as the job's own takings can explain it. */
 static int64_t look(bm_cap *cap) {

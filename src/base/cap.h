@@ -37,6 +37,9 @@ void bm_cap_close(bm_cap *cap);
 bm_cap *bm_cap_current(void);
 bm_cap *bm_cap_set_current(bm_cap *cap);
 
+/* Raises this thread's cap, for a job that turns out to be of a kind with a larger default. */
+void bm_cap_raise(int64_t bytes);
+
 /* False, with a shortage, if `bytes` more would pass the cap. The caller makes them resident before it takes again. */
 bool bm_cap_take(size_t bytes);
 

@@ -1,5 +1,6 @@
 #include "jobs/job.h"
 
+#include "base/cap.h"
 #include "base/sizes.h"
 #include "base/system.h"
 #include "base/thread.h"
@@ -8,9 +9,6 @@
 #include <stdlib.h>
 
 #define STREAMING_MEMORY (512 * BM_MIB)
-
-/* A bitmill command starts with less than this resident. More belongs to a program that embeds the library. */
-#define OWN_BASELINE (16 * BM_MIB)
 
 struct bitmill_job {
     bm_options options;
@@ -102,6 +100,7 @@ bool bm_call_take_up_forward_pass(bm_call *call, bm_store *source, bm_error *err
     if (has_forward_pass(call))
         return true;
     call->machine.memory = bm_max(call->machine.memory, bm_call_forward_memory(call));
+    bm_cap_raise(call->machine.memory);
     return bm_store_download(source, call->machine.memory, err);
 }
 
@@ -111,11 +110,7 @@ static bool set_up_machine(bm_call *call, bm_kernels *kernels, bm_error *err) {
     if (!bm_kernels_select(options->cpu, kernels))
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                        "this CPU has no %s; leave --cpu out to use the best that it has", options->cpu);
-    int64_t available = bm_available_memory(), resident = bm_resident_memory();
     machine->kernels = kernels;
-    machine->memory =
-        options->memory || has_forward_pass(call) ? bm_call_forward_memory(call) : bm_min(STREAMING_MEMORY, available);
-    machine->memory_borrowed = resident > OWN_BASELINE ? resident : 0;
     machine->pool = bm_pool_new(options->threads ? (int)options->threads : bm_usable_cores(), err);
     return machine->pool != NULL;
 }
@@ -164,6 +159,23 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
     return summarise(call, &job->summary, err);
 }
 
+/* Everything from the first header to the result's text is held under the job's memory cap. */
+static bool run_under_cap(bitmill_job *job, bm_call *call, bm_error *err) {
+    int64_t available = bm_available_memory();
+    int64_t usual = has_forward_pass(call) ? available / 2 : bm_min(STREAMING_MEMORY, available);
+    bm_cap cap;
+    bm_cap_open(&cap, call->options->memory ? call->options->memory : usual, bm_min(STREAMING_MEMORY, available));
+    call->machine.memory = cap.bytes;
+    call->machine.memory_borrowed = cap.borrowed;
+    bm_cap *callers = bm_cap_set_current(&cap);
+    bool ok = run_and_report(job, call, err) && bm_cap_check(&cap, err);
+    ok = bm_shortage_check(err) && !bm_cap_explain(err) && ok; /* while the cap can still say why */
+    bm_shortage_set(false);
+    bm_cap_set_current(callers);
+    bm_cap_close(&cap);
+    return ok;
+}
+
 bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const char *const *models, size_t model_count,
                           const char *output) {
     if (job->refusal.status != BITMILL_OK)
@@ -180,7 +192,7 @@ bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const cha
     bm_text_clear(&job->result);
     bm_text_clear(&job->summary);
     job->observer.refuses_unsound = (command->writes_model || job->options.fix) && !job->options.allow_unsound;
-    bool ok = run_and_report(job, &call, &err);
+    bool ok = run_under_cap(job, &call, &err);
     bm_json_free(call.result);
     atomic_store(&job->observer.cancelled, false);
     bm_thread_restore(&callers);

@@ -102,7 +102,7 @@ bool bm_report_plan(const bm_plan *plan, bm_json *result, bm_error *err) {
 static void add_module(const bm_plan *plan, size_t index, bool half, bm_json *modules) {
     const bm_weight *weight = &plan->source->weights.items[index];
     const bm_choice *choice = &plan->choices[index];
-    bm_json *module = bm_json_append(modules, bm_json_new_object());
+    bm_json *module = bm_json_new_object();
     bm_json_put_string(module, "name",
                        plan->source->from_mlx && weight->matrix.stored ? weight->stored->name : weight->module.name);
     if (half)
@@ -111,6 +111,7 @@ static void add_module(const bm_plan *plan, size_t index, bool half, bm_json *mo
     bm_json_put_string(module, "scheme", label_of(choice, weight).text);
     bm_json_put_string(module, "reason",
                        choice->entry ? bm_name_of("%s: %s", choice->reason, choice->entry).text : choice->reason);
+    bm_json_append(modules, bm_json_seal(module));
 }
 
 static bool holds_same(const bm_plan *plan, size_t a, size_t b) {

@@ -21,7 +21,8 @@ TRANSPOSED = {
 
 
 def measure(source: Path, output: Path, *options: object) -> int:
-    peak = peak_memory(BITMILL, "quantize", source, "-o", output, *options)
+    """The sources are one or two matrices, and so no whole model."""
+    peak = peak_memory(BITMILL, "quantize", source, "-o", output, "--allow-unsound", *options)
     shutil.rmtree(output)
     return peak
 
@@ -43,7 +44,7 @@ def test_copied_tensors_and_side_files_stream_too(tmp_path: Path) -> None:
 
 def test_too_little_memory_gets_the_amount_needed_and_that_suffices(tmp_path: Path) -> None:
     source, output = save_hollow(tmp_path / "source", WIDE), tmp_path / "out"
-    message = refusal("quantize", source, "-o", output, "--format", "gptq", "--memory", "2MiB")
+    message = refusal("quantize", source, "-o", output, "--format", "gptq", "--allow-unsound", "--memory", "2MiB")
     assert not output.exists()
     needed = int(re.findall(r"--memory (\d+)MiB", message)[-1]) * 2**20
     assert measure(source, output, "--format", "gptq", "--memory", needed) < needed

@@ -218,8 +218,8 @@ def test_the_page_may_go_in_the_output_and_the_last_part_writes_it(tmp_path: Pat
 @pytest.mark.unsanitized
 def test_the_memory_that_a_large_report_asks_for_is_enough(tmp_path: Path) -> None:
     words = ("quantize", many_experts(tmp_path / "source"), "-o", tmp_path / "out", "--format", "gptq")
-    options = ("--group-size", 32, "--report", tmp_path / "page.html", "--memory")
-    needed = 64
+    options = ("--allow-unsound", "--group-size", 32, "--report", tmp_path / "page.html", "--memory")
+    needed = 160  # enough to plan
     for _ in range(3):
         message = refusal(*words, *options, f"{needed}MiB")
         needed = int(re.findall(r"--memory (\d+)MiB", message)[0])

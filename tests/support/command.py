@@ -62,14 +62,18 @@ def tight_cap(mebibytes: int) -> str:
     return f"{mebibytes + 16 * (b'__asan_init' in BITMILL.read_bytes())}MiB"
 
 
-def peak_memory(*words: object) -> int:
-    """Runs a program and returns its peak resident bytes. A child of Python would be charged Python's own peak."""
+def run_measured(*words: object, status: int | None = 0) -> tuple[Result, int]:
+    """Runs a program and gives its peak resident bytes too. A child of Python would be charged Python's own peak."""
     with tempfile.NamedTemporaryFile("r") as report:
         if sys.platform == "darwin":
-            execute("/usr/bin/time", "-l", "-o", report.name, *words)
-            return int(re.findall(r"(\d+) +maximum resident", report.read())[0])
-        execute("time", "-f", "%M", "-o", report.name, *words)
-        return int(report.read()) * 1024
+            result = execute("/usr/bin/time", "-l", "-o", report.name, *words, status=status)
+            return result, int(re.findall(r"(\d+) +maximum resident", report.read())[0])
+        result = execute("time", "-f", "%M", "-o", report.name, *words, status=status)
+        return result, int(report.read().split()[-1]) * 1024
+
+
+def peak_memory(*words: object) -> int:
+    return run_measured(*words)[1]
 
 
 def tool(name: str) -> Path:
