@@ -103,6 +103,19 @@ static void check_packing(bm_audit *audit, const bm_stored *stored) {
                   packing ? packing : "absent");
 }
 
+/* A draft (MTP) model is built apart from the main one, and may be asked about under its fused names only. */
+static void note_draft(bm_audit *audit, const bm_entry *entry) {
+    bm_declaration *declaration = audit->model->declaration;
+    const bm_module *module = entry->module;
+    if (audit->runtime && bm_equal(bm_runtime_name(audit->runtime), "sglang") && module->role == BM_ROLE_MTP &&
+        module->fused && !module->block && is_kind(declaration, "compressed-tensors") &&
+        bm_clauses_find_own(&declaration->exclusions, module) &&
+        !bm_clauses_find(&declaration->exclusions, module->fused))
+        bm_report(&audit->findings, BM_DRAFT_BY_PARTS, BM_NOTE, entry->name,
+                  "the config ignores this module of the draft model, but not %s, into which it is fused",
+                  module->fused);
+}
+
 static void note_idle_entries(bm_audit *audit) {
     const bm_source *model = audit->model;
     for (size_t i = 0; i < model->weights.count; i++)
@@ -165,6 +178,7 @@ bool bm_check_declared(bm_audit *audit, bm_error *err) {
         else
             bm_declaration_resolve(model->declaration, audit->entries.items[i].module);
         check_width(audit, &audit->entries.items[i], hidden);
+        note_draft(audit, &audit->entries.items[i]);
     }
     note_idle_entries(audit);
     return bm_progress_add(audit->machine ? audit->machine->observer : NULL, 0, err);

@@ -153,8 +153,10 @@ static bool declare(bm_amendment *amendment, const bm_entry *entry) {
     if (ok && bm_map_get(&amendment->added, target.data) < 0) {
         bm_json *list = packed ? targets_for(bm_json_get(amendment->manifest, GROUPS), entry->scheme)
                                : bm_member(amendment->manifest, "ignore", bm_json_new_array);
+        /* A runtime's draft model may not know which modules it fuses. */
+        bool names_unit = !module->block && (packed || module->role == BM_ROLE_MTP);
         ok = bm_append_once(amendment, list, target.data) &&
-             (!packed || module->block || bm_append_once(amendment, list, module->fused));
+             (!names_unit || bm_append_once(amendment, list, module->fused));
     }
     bm_text_free(&target);
     return ok;

@@ -168,6 +168,7 @@ void bm_declaration_free(bm_declaration *declaration) {
                             &declaration->leaves, &declaration->floats};
     for (size_t i = 0; i < BM_COUNT(tables); i++)
         bm_clauses_free(tables[i]);
+    bm_declaration_free(declaration->beneath);
     bm_json_free(declaration->json);
     bm_arena_free(&declaration->arena);
     free(declaration);
@@ -180,6 +181,10 @@ const bm_declared *bm_declaration_facts(const bm_declaration *declaration) {
 bm_verdict bm_declaration_resolve(bm_declaration *declaration, const bm_module *module) {
     bm_ruling ruling = declaration->dialect->resolve(declaration, module);
     bm_verdict verdict = ruling.verdict;
+    if (declaration->beneath && !bm_scheme_is_quantized(verdict.scheme)) {
+        verdict = bm_declaration_resolve(declaration->beneath, module);
+        verdict.inherited = true;
+    }
     if (!module->is_matrix && !verdict.casts)
         verdict.scheme = (bm_scheme){0};
     else if (!ruling.clause && (bm_clauses_named(&declaration->floats, module->name) ||

@@ -43,7 +43,8 @@ typedef struct bm_verdict {
     bm_scheme scheme;  /* `keep` if the manifest leaves it as the source has it; BM_PLAIN if it excludes or casts it */
     bool casts;        /* the manifest states this plain type; any other BM_PLAIN only means "not quantized" */
     const char *entry; /* the key or pattern that decided, which the declaration owns; NULL for its general setting */
-    bool dropped;      /* the manifest lists every tensor, and not this one */
+    bool inherited; /* the manifest lies over a release, such as FP8 under NVFP4 experts, and this is the release's */
+    bool dropped;   /* the manifest lists every tensor, and not this one */
 } bm_verdict;
 
 /* Takes any module, matrix or not, and matches it under all its names. */

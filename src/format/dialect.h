@@ -32,9 +32,11 @@ struct bm_declaration {
     const bm_dialect *dialect;
     bm_json *json; /* owns the manifest, and with it the clauses' keys */
     bm_clauses exclusions, settings;
-    bm_clauses blocks;   /* if any, the general setting holds only below these */
-    bm_clauses leaves;   /* if any, only for modules that these match */
-    bm_clauses floats;   /* modules that the checkpoint stores unquantized, where the dialect's tensors decide */
+    bm_clauses blocks; /* if any, the general setting holds only below these */
+    bm_clauses leaves; /* if any, only for modules that these match */
+    bm_clauses floats; /* modules that the checkpoint stores unquantized, where the dialect's tensors decide */
+    /* Owned, or NULL: the release that this was laid over, which decides whatever this leaves alone. */
+    bm_declaration *beneath;
     bool general;        /* facts.base holds for modules that no clause names */
     bool head;           /* the general setting covers the head */
     bool zeros_less_one; /* of GPTQ's layout */

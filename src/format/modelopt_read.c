@@ -109,6 +109,16 @@ static bool read_layers(bm_declaration *declaration, const bm_json *body, bm_err
     return true;
 }
 
+/* Where ModelOpt quantizes the experts of an FP8 release again, it adds its keys to the release's own settings. Its
+ * exclusions then name what stays FP8. */
+static bool read_release(bm_declaration *declaration, bm_error *err) {
+    const bm_json *manifest = declaration->facts.manifest;
+    if (!BM_DIALECT_FP8.detect(manifest) || declaration->facts.base.bits != 4)
+        return true;
+    declaration->beneath = bm_declaration_new(&BM_DIALECT_FP8, bm_json_share(manifest), err);
+    return declaration->beneath != NULL;
+}
+
 static bool read_manifest(bm_declaration *declaration, bm_error *err) {
     const bm_json *body = body_of(declaration->facts.manifest);
     const char *algorithm = bm_json_get_string(body, "quant_algo");
@@ -125,7 +135,7 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
     ok = ok && bm_read_list(body, bm_json_has(body, "exclude_modules") ? "exclude_modules" : "ignore",
                             BM_MATCH_SUBSTRING | BM_MATCH_GLOB, bm_unquantized(), &declaration->exclusions, err);
     declaration->facts.entries = (int64_t)(declaration->settings.list.count + declaration->exclusions.list.count);
-    return ok && imply_blocks(declaration, &declaration->settings, err) &&
+    return ok && read_release(declaration, err) && imply_blocks(declaration, &declaration->settings, err) &&
            imply_blocks(declaration, &declaration->exclusions, err);
 }
 

@@ -2,6 +2,8 @@
  * compressed-tensors, which the same runtimes load, or for gpt-oss as mxfp4.c does. */
 #include "format/writing.h"
 
+#include <strings.h>
+
 static bool read_exclusions(bm_declaration *declaration, bm_error *err) {
     static const char *const KEYS[] = {"modules_to_not_convert", "ignored_layers"};
     for (size_t i = 0; i < BM_COUNT(KEYS); i++)
@@ -36,11 +38,17 @@ static bool read_block(const bm_json *block, bm_scheme *scheme, bm_error *err) {
     return true;
 }
 
+/* Makers write "e4m3", "float8_e4m3fn", "torch.float8_e4m3fn", "F8_E4M3" and so on. "e4m3fnuz" is another type. */
+static bool is_e4m3(const char *type) {
+    const char *last = bm_after_last(type, '_');
+    return !strcasecmp(last, "e4m3") || !strcasecmp(last, "e4m3fn");
+}
+
 static bool read_fp8(bm_declaration *declaration, bm_error *err) {
     const bm_json *manifest = declaration->facts.manifest, *block = bm_json_get(manifest, "weight_block_size");
     const char *type = bm_json_get_string(manifest, "fmt");
     bm_scheme *base = &declaration->facts.base;
-    if (type && !bm_equal(type, "e4m3"))
+    if (type && !is_e4m3(type))
         return bm_refuse_feature(err, "FP8 of fmt \"%.100s\"; only e4m3 is read", type);
     *base = bm_scheme_named(bm_method_is(manifest, "fp8")     ? "fp8"
                             : bm_method_is(manifest, "mxfp8") ? "mxfp8"

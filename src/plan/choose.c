@@ -88,6 +88,8 @@ static void follow_example(const bm_source *example, const bm_module *module, bm
 static void choose_by_recipe(bm_plan *plan, const bm_weight *weight, bm_choice *choice, carried *log) {
     const bm_module *module = &weight->module;
     bm_verdict verdict = bm_declaration_resolve(plan->wishes->recipe, module);
+    if (verdict.inherited && plan->source->declaration) /* the source is that release, and knows its own exceptions */
+        verdict.scheme = bm_weight_scheme(weight);
     follow_example(plan->wishes->example, module, &verdict);
     bm_scheme stored = bm_weight_scheme(weight),
               wish = carry_over(plan, module, verdict.scheme, verdict.entry != NULL, log);
