@@ -134,8 +134,8 @@ const bm_weight *bm_expect_matrix(bm_builder *b, const char *name, int64_t rows,
 
 bm_value bm_emit(bm_builder *b, bm_step step, int64_t width, const void *settings, size_t settings_size) {
     const bm_value nothing = {BM_STAGE_INPUT, 1};
-    bm_insist(b, width > 0 && width <= LARGEST_WIDTH, "config.json implies activations of width %lld",
-              (long long)width);
+    bm_insist(b, width > 0 && width <= LARGEST_WIDTH, "config.json implies that a step (%s) has a width of %lld",
+              step.op ? step.op->name : "a product", (long long)width);
     void *copy = settings ? bm_builder_allocate(b, 1, settings_size) : NULL;
     if (b->failed)
         return nothing;
@@ -146,6 +146,8 @@ bm_value bm_emit(bm_builder *b, bm_step step, int64_t width, const void *setting
     *slot = step;
     slot->settings = copy ? memcpy(copy, settings, settings_size) : NULL;
     slot->out = (bm_value){BM_STAGE_INPUT + (int32_t)b->stage->steps.count, width};
+    if (step.op && step.op->needs)
+        slot->needs = step.op->needs(slot);
     return slot->out;
 }
 

@@ -94,7 +94,7 @@ static bool add_choices(void *context, int64_t first, const bm_view *views, bm_e
 
 static bool count_choices(void *context, int32_t layer, const bm_step *step, const bm_tape *out, bm_error *err) {
     const runner *r = context;
-    return !step->chooses_experts ||
+    return !bm_step_chooses_experts(step) ||
            bm_sweep_run(&(bm_sweep){.tapes = {out}}, add_choices,
                         r->expert_tokens + (int64_t)layer * r->loader.network->source->expert_count, err);
 }

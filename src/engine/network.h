@@ -2,7 +2,7 @@
  * headers alone, so every shape is checked, and the memory known, before a weight is read. pass.h runs it. */
 #pragma once
 
-#include "matrix/algebra.h"
+#include "engine/operation.h"
 #include "matrix/vector.h"
 #include "source/source.h"
 
@@ -23,27 +23,14 @@ typedef struct bm_value {
     int64_t width;
 } bm_value;
 
-enum { BM_STAGE_INPUT = 1, BM_STEP_INPUTS = 6, BM_STEP_CONSTANTS = 2, BM_LONGEST_SEQUENCE = 1 << 24 };
-
-/* What a computation is given: consecutive tokens of one sequence. */
-typedef struct bm_passage {
-    bm_view in[BM_STEP_INPUTS]; /* an input with history starts at position 0, and the others at `start` */
-    bm_view out;
-    int64_t start;
-    const int32_t *ids;
-    int64_t part;
-    const void *settings;
-    const float *constants[BM_STEP_CONSTANTS];
-    float *state; /* this part's: zero at position 0, and kept from one span to the next */
-    float *scratch;
-} bm_passage;
+enum { BM_STAGE_INPUT = 1, BM_LONGEST_SEQUENCE = 1 << 24 };
 
 typedef struct bm_linear {
     const bm_operand *matrix, *bias; /* the bias may be NULL */
 } bm_linear;
 
 typedef enum bm_step_kind {
-    BM_STEP_COMPUTE, /* anything without a matrix */
+    BM_STEP_COMPUTE, /* an operation */
     BM_STEP_LINEAR,  /* out = onto + gain (W x + bias) */
     BM_STEP_EXPERTS  /* out = onto + gain Σ share · expert(x), over each token's chosen experts */
 } bm_step_kind;
@@ -60,20 +47,20 @@ typedef struct bm_step {
     unsigned last_reader; /* bit i: no later step reads input i */
     unsigned cached;
 
-    void (*compute)(const bm_passage *span);
+    const bm_op *op; /* NULL for the two kinds with matrices */
+    bm_op_needs needs;
     const void *settings;
     const bm_operand *constants[BM_STEP_CONSTANTS]; /* each may be NULL */
-    int64_t parts;    /* independent tasks in a whole sequence, such as heads; 0 if each token is independent */
-    unsigned history; /* bit i: it looks back at earlier tokens of input i */
-    int64_t state;    /* floats that each part carries along a sequence */
-    int64_t scratch, scratch_per_position; /* floats */
-    bool chooses_experts;
 
     const bm_linear *linears; /* one, or [experts][BM_PROJECTION_COUNT] */
     int32_t experts;
     float gain;
     bm_glu glu;
 } bm_step;
+
+static inline bool bm_step_chooses_experts(const bm_step *step) {
+    return step->op && step->op->output == BM_CHOSEN_EXPERTS;
+}
 
 /* How many of `linears` differ in more than their expert. */
 static inline int bm_step_projections(const bm_step *step) {

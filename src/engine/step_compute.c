@@ -4,16 +4,20 @@
 
 enum { PIECE = 64, OUT = BM_STEP_INPUTS }; /* tokens in a task, where they are independent; the output's view */
 
+static bool looks_back(const bm_step *step, unsigned input) {
+    return step->op && step->op->history >> input & 1;
+}
+
 /* A step's cache is, for each sequence, [capacity][width] for each input with history and then its parts' states. */
 static int64_t history_floats(const bm_step *step, unsigned before_input, int64_t capacity) {
     int64_t floats = 0;
     for (unsigned i = 0; i < before_input; i++)
-        floats += step->history >> i & 1 ? capacity * step->in[i].width : 0;
+        floats += looks_back(step, i) ? capacity * step->in[i].width : 0;
     return floats;
 }
 
 static int64_t remembered_floats(const bm_step *step, int64_t capacity) {
-    return history_floats(step, BM_STEP_INPUTS, capacity) + step->parts * step->state;
+    return history_floats(step, BM_STEP_INPUTS, capacity) + step->needs.parts * step->needs.state;
 }
 
 int64_t bm_cache_floats(const bm_network *network, int64_t sequences, int64_t capacity) {
@@ -27,7 +31,7 @@ int64_t bm_cache_floats(const bm_network *network, int64_t sequences, int64_t ca
 /* A thread's scratch, then a state for when there is no cache. */
 static int64_t worker_floats(const bm_pass *pass, const bm_step *step) {
     int64_t positions = pass->cache ? pass->cache->capacity : pass->length;
-    return bm_round_up(step->scratch + step->scratch_per_position * positions + step->state, 16);
+    return bm_round_up(step->needs.scratch + step->needs.scratch_per_position * positions + step->needs.state, 16);
 }
 
 int64_t bm_compute_floats(const bm_pass *pass, const bm_step *step, int threads) {
@@ -62,8 +66,8 @@ static bool compute_span(void *context, int64_t index, int worker, bm_error *err
     const bm_pass *pass = work->pass;
     const bm_step *step = work->step;
     int64_t sequence = index / work->tasks, task = index % work->tasks, origin = sequence * pass->length;
-    int64_t first = step->parts ? 0 : task * PIECE;
-    int64_t count = step->parts ? pass->length : bm_min(PIECE, pass->length - first);
+    int64_t first = step->needs.parts ? 0 : task * PIECE;
+    int64_t count = step->needs.parts ? pass->length : bm_min(PIECE, pass->length - first);
     int64_t known = pass->cache ? pass->cache->position : 0, own = worker_floats(pass, step);
     bm_passage span = {.out = bm_view_rows(work->views[OUT], origin + first, count),
                        .start = known + first,
@@ -75,18 +79,18 @@ static bool compute_span(void *context, int64_t index, int worker, bm_error *err
     for (unsigned i = 0; i < BM_STEP_INPUTS; i++) {
         if (!step->in[i].id)
             continue;
-        if (!(step->history >> i & 1))
+        if (!looks_back(step, i))
             span.in[i] = bm_view_rows(work->views[i], origin + first, count);
         else if (pass->cache)
             span.in[i] = bm_view_of(remembered(work, sequence, i), known + pass->length, step->in[i].width);
         else
             span.in[i] = bm_view_rows(work->views[i], origin, pass->length);
     }
-    span.state = pass->cache ? remembered(work, sequence, BM_STEP_INPUTS) + task * step->state
-                             : span.scratch + own - step->state;
+    span.state = pass->cache ? remembered(work, sequence, BM_STEP_INPUTS) + task * step->needs.state
+                             : span.scratch + own - step->needs.state;
     if (!known)
-        memset(span.state, 0, (size_t)step->state * sizeof(float));
-    step->compute(&span);
+        memset(span.state, 0, (size_t)step->needs.state * sizeof(float));
+    step->op->forward(&span);
     return true;
 }
 
@@ -97,7 +101,7 @@ static bool compute_stretch(void *context, int64_t first, const bm_view *views, 
     work->views = views;
     work->first_sequence = first / pass->length;
     for (unsigned i = 0; pass->cache && i < BM_STEP_INPUTS; i++)
-        for (int64_t s = 0; work->step->history >> i & 1 && views[i].data && s < sequences; s++)
+        for (int64_t s = 0; looks_back(work->step, i) && views[i].data && s < sequences; s++)
             memcpy(remembered(work, s, i) + pass->cache->position * views[i].cols,
                    bm_view_at(views[i], s * pass->length, 0), (size_t)(pass->length * views[i].cols) * sizeof(float));
     return bm_pool_run(pass->loader->space->machine->pool, sequences * work->tasks, compute_span, work, err);
@@ -106,7 +110,7 @@ static bool compute_stretch(void *context, int64_t first, const bm_view *views, 
 static bool compute_stream(computation *work, const bm_step_tapes *tapes, int stream, bm_error *err) {
     const bm_pass *pass = work->pass;
     bm_tape *out = &tapes->out[stream];
-    if (stream && pass->one_routing && work->step->chooses_experts)
+    if (stream && pass->one_routing && bm_step_chooses_experts(work->step))
         return bm_tape_copy(out, &tapes->out[0], err);
     bm_sweep sweep = {.tapes[OUT] = out, .writes = 1 << OUT, .multiple = pass->length};
     for (int i = 0; i < BM_STEP_INPUTS; i++)
@@ -117,7 +121,7 @@ static bool compute_stream(computation *work, const bm_step_tapes *tapes, int st
 
 bool bm_run_compute(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bm_error *err) {
     bm_workspace *space = pass->loader->space;
-    computation work = {pass, step, .tasks = step->parts ? step->parts : bm_ceil_div(pass->length, PIECE)};
+    computation work = {pass, step, .tasks = step->needs.parts ? step->needs.parts : bm_ceil_div(pass->length, PIECE)};
     work.scratch = bm_take(space, bm_pool_size(space->machine->pool) * worker_floats(pass, step), err);
     bool ok = work.scratch != NULL;
     for (int i = 0; ok && i < BM_STEP_CONSTANTS; i++)

@@ -216,7 +216,7 @@ TARGETS: dict[str, tuple[Callable[[Workshop], Iterator[bytes]], str]] = {
     "safetensors": (_safetensors, "store/*.c base/dtype.c"),
     "manifest": (_manifest, "format/*.c base/dtype.c scheme/scheme.c"),
     "recipe": (_recipe, "format/*.c plan/*.c model/module.c scheme/scheme.c"),
-    "config": (_config, "model/*.c source/*.c engine/*.c engine/blocks/*.c base/dtype.c ../families/*.json"),
+    "config": (_config, "model/*.c source/*.c engine/*.c engine/[bo]*/*.c base/dtype.c ../families/*.json"),
     "tokenizer": (_tokenizer, "engine/text/*.c"),
     "statistics": (_statistics, "engine/statistics.c base/dtype.c"),
     "journal": (_journal, "mill/journal.c"),

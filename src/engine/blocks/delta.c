@@ -4,105 +4,12 @@
 
 #include <math.h>
 
-/* ---- A short causal convolution on each channel, then SiLU ---- */
-
-enum { CHANNELS = 256 }; /* in one part */
-
-static void convolve(const bm_passage *span) {
-    int64_t taps = *(const int64_t *)span->settings;
-    int64_t first = span->part * CHANNELS, count = bm_min(CHANNELS, span->out.cols - first);
-    float *recent = span->state, *weights = span->scratch; /* both [taps][CHANNELS]; `recent` is a ring */
-    for (int64_t c = 0; c < count; c++)
-        for (int64_t tap = 0; tap < taps; tap++)
-            weights[tap * CHANNELS + c] = span->constants[0][(first + c) * taps + tap];
-    for (int64_t t = 0; t < span->out.rows; t++) {
-        int64_t position = span->start + t;
-        float *out = bm_view_at(span->out, t, first);
-        memcpy(recent + position % taps * CHANNELS, bm_view_at(span->in[0], t, first), (size_t)count * sizeof(float));
-        memset(out, 0, (size_t)count * sizeof(float));
-        for (int64_t tap = 0; tap < taps; tap++) {
-            const float *x = recent + (position + 1 + tap) % taps * CHANNELS;
-            for (int64_t c = 0; c < count; c++)
-                out[c] += weights[tap * CHANNELS + c] * x[c];
-        }
-        bm_gate(out, out, out, count);
-    }
-}
-
-static bm_value convolved(bm_builder *b, bm_value x, const char *name, int64_t taps) {
-    bm_step step = {.in = {x},
-                    .compute = convolve,
-                    .constants = {bm_constant(b, name, x.width * taps)},
-                    .parts = bm_ceil_div(x.width, CHANNELS),
-                    .state = taps * CHANNELS,
-                    .scratch = taps * CHANNELS};
-    return bm_emit(b, step, x.width, &taps, sizeof taps);
-}
-
-/* ---- The recurrence ---- */
-
-enum { Q, K, V, FORGET, BETA };
-
-typedef struct {
-    bm_value in[5];
-    int64_t heads, key_heads, key_width, value_width;
-    float least_log_decay; /* 0 for no bound */
-} recurrence;
-
-static float sigmoid(float x) {
-    return 1 / (1 + expf(-x));
-}
-
-static void fill_decay(const bm_passage *span, int64_t t, float *decay) {
-    const recurrence *r = span->settings;
-    int64_t count = span->in[FORGET].cols / r->heads; /* one for the head, or one a channel */
-    const float *forget = bm_view_at(span->in[FORGET], t, span->part * count);
-    const float *bias = span->constants[1] + span->part * count;
-    float rate = expf(span->constants[0][span->part]);
-    for (int64_t i = 0; i < count; i++) {
-        float x = forget[i] + bias[i];
-        decay[i] =
-            r->least_log_decay != 0 ? r->least_log_decay * sigmoid(rate * x) : -rate * (x > 20 ? x : log1pf(expf(x)));
-    }
-    bm_exponentiate(decay, decay, 0, count);
-    for (int64_t i = count; i < r->key_width; i++)
-        decay[i] = decay[0];
-}
-
-static void to_length(float *to, const float *x, float length, int64_t count) {
-    bm_scale(to, x, length / sqrtf(bm_dot(x, x, count) + 1e-6F), count);
-}
-
-static void recur(const bm_passage *span) {
-    const recurrence *r = span->settings;
-    int64_t keys = r->key_width, key_at = span->part / (r->heads / r->key_heads) * keys;
-    int64_t value_at = span->part * r->value_width;
-    float *q = span->scratch, *k = q + keys, *decay = k + keys, *spare = decay + keys;
-    for (int64_t t = 0; t < span->out.rows; t++) {
-        to_length(q, bm_view_at(span->in[Q], t, key_at), 1 / sqrtf((float)keys), keys);
-        to_length(k, bm_view_at(span->in[K], t, key_at), 1, keys);
-        fill_decay(span, t, decay);
-        bm_delta_token token = {q, k, bm_view_at(span->in[V], t, value_at), decay,
-                                sigmoid(*bm_view_at(span->in[BETA], t, span->part))};
-        bm_delta_rule(span->state, keys, r->value_width, token, spare, bm_view_at(span->out, t, value_at));
-    }
-}
-
 /* The heads' outputs, normalised. The three names are of A_log, dt_bias and the norm. */
-static bm_value delta_heads(bm_builder *b, const recurrence *r, const char *log_rate, const char *forget_bias,
+static bm_value delta_heads(bm_builder *b, const bm_recurrence *r, const char *log_rate, const char *forget_bias,
                             const char *norm_name) {
-    bm_insist(b, r->heads % r->key_heads == 0, "%lld value heads cannot share %lld key heads", (long long)r->heads,
-              (long long)r->key_heads);
-    bm_step step = {.compute = recur,
-                    .parts = r->heads,
-                    .state = r->key_width * r->value_width,
-                    .scratch = 3 * r->key_width + r->value_width};
-    memcpy(step.in, r->in, sizeof r->in);
-    step.constants[0] = bm_constant(b, log_rate, r->heads);
-    step.constants[1] = bm_constant(b, forget_bias, r->in[FORGET].width);
     bm_norm norm = bm_usual_norm(b, norm_name, r->value_width);
     norm.from_one = false;
-    return bm_normalise(b, bm_emit(b, step, r->in[V].width, r, sizeof *r), norm);
+    return bm_normalise(b, bm_recur(b, r, log_rate, forget_bias), norm);
 }
 
 /* ---- Gated DeltaNet ---- */
@@ -131,20 +38,20 @@ static const bm_setting DELTA_NET_SETTINGS[] = {BM_SETTING(delta_net, heads, SIZ
 
 static bm_value build_delta_net(bm_builder *b, const void *settings, bm_value x, bm_value onto) {
     const delta_net *s = settings;
-    recurrence r = {
+    bm_recurrence r = {
         .heads = s->heads, .key_heads = s->key_heads, .key_width = s->key_width, .value_width = s->value_width};
     int64_t keys = r.key_heads * r.key_width, values = r.heads * r.value_width;
 
     bm_value all = bm_project(b, x, s->fused, 2 * keys + values);
     bm_value gates = bm_project(b, x, s->gate, values);
-    r.in[BETA] = bm_project(b, x, s->beta, r.heads);
-    r.in[FORGET] = bm_project(b, x, s->forget, r.heads);
-    all = convolved(b, all, s->convolution, s->taps);
-    r.in[Q] = bm_slice(b, all, 0, keys);
-    r.in[K] = bm_slice(b, all, keys, keys);
-    r.in[V] = bm_slice(b, all, 2 * keys, values);
+    r.beta = bm_project(b, x, s->beta, r.heads);
+    r.forget = bm_project(b, x, s->forget, r.heads);
+    all = bm_convolve(b, all, s->convolution, s->taps);
+    r.queries = bm_slice(b, all, 0, keys);
+    r.keys = bm_slice(b, all, keys, keys);
+    r.values = bm_slice(b, all, 2 * keys, values);
     bm_value heads = delta_heads(b, &r, s->log_rate, s->forget_bias, s->head_norm);
-    return bm_project_onto(b, onto, bm_glu_of(b, gates, heads, (bm_glu){INFINITY, 1, 0}), s->output, false);
+    return bm_project_onto(b, onto, bm_activated(b, gates, heads, (bm_glu){INFINITY, 1, 0}), s->output, false);
 }
 
 const bm_block BM_GATED_DELTA_NET = {"gated_delta_net", DELTA_NET_SETTINGS, sizeof(delta_net), build_delta_net};
@@ -183,17 +90,18 @@ static const bm_setting KIMI_DELTA_SETTINGS[] = {BM_SETTING(kimi_delta, heads, S
 
 static bm_value build_kimi_delta(bm_builder *b, const void *settings, bm_value x, bm_value onto) {
     const kimi_delta *s = settings;
-    recurrence r = {.heads = s->heads, .key_heads = s->heads, .key_width = s->head_width, .value_width = s->head_width};
+    bm_recurrence r = {
+        .heads = s->heads, .key_heads = s->heads, .key_width = s->head_width, .value_width = s->head_width};
     r.least_log_decay = (float)s->least_log_decay;
     int64_t width = s->heads * s->head_width;
 
-    r.in[Q] = convolved(b, bm_project(b, x, s->q, width), s->q_convolution, s->taps);
-    r.in[K] = convolved(b, bm_project(b, x, s->k, width), s->k_convolution, s->taps);
-    r.in[V] = convolved(b, bm_project(b, x, s->v, width), s->v_convolution, s->taps);
-    r.in[BETA] = bm_project(b, x, s->beta, r.heads);
+    r.queries = bm_convolve(b, bm_project(b, x, s->q, width), s->q_convolution, s->taps);
+    r.keys = bm_convolve(b, bm_project(b, x, s->k, width), s->k_convolution, s->taps);
+    r.values = bm_convolve(b, bm_project(b, x, s->v, width), s->v_convolution, s->taps);
+    r.beta = bm_project(b, x, s->beta, r.heads);
     bm_value forget = bm_project(b, x, s->forget, s->forget_up ? s->head_width : width);
     bm_value gates = bm_project(b, x, s->gate, s->gate_up ? s->head_width : width);
-    r.in[FORGET] = s->forget_up ? bm_project(b, forget, s->forget_up, width) : forget;
+    r.forget = s->forget_up ? bm_project(b, forget, s->forget_up, width) : forget;
     bm_value heads = delta_heads(b, &r, s->log_rate, s->forget_bias, s->head_norm);
     heads = bm_gated(b, heads, s->gate_up ? bm_project(b, gates, s->gate_up, width) : gates);
     return bm_project_onto(b, onto, heads, s->output, false);

@@ -46,7 +46,7 @@ static bm_value build_mlp(bm_builder *b, const void *settings, bm_value x, bm_va
     int64_t width = s->width ? s->width : first ? first->matrix.rows : 1;
     bm_value gate = bm_project_biased(b, x, s->gate, width, s->bias);
     bm_value up = bm_project_biased(b, x, s->up, width, s->bias);
-    return bm_project_onto(b, onto, bm_glu_of(b, gate, up, glu_of(&s->glu)), s->down, s->bias);
+    return bm_project_onto(b, onto, bm_activated(b, gate, up, glu_of(&s->glu)), s->down, s->bias);
 }
 
 const bm_block BM_MLP = {"mlp", MLP_SETTINGS, sizeof(mlp), build_mlp};

@@ -1,6 +1,6 @@
 /* Manifold-constrained hyper-connections (Xie et al., 2025). With n streams, a token's weights are n to read them, n to
  * write to them, and an n x n matrix that mixes them, which Sinkhorn's iteration makes doubly stochastic. */
-#include "engine/blocks/blocks.h"
+#include "engine/ops/ops.h"
 
 #include <math.h>
 
@@ -57,11 +57,14 @@ static void weigh(const bm_passage *span) {
     }
 }
 
+const bm_op BM_OP_WEIGH_STREAMS = {"weigh streams", .forward = weigh};
+
 bm_value bm_hyper_weights(bm_builder *b, const bm_stream_settings *settings, bm_value streams, const char *stem,
                           bool read_only) {
     hyper h = {settings->count, settings->iterations, (float)settings->epsilon, (float)b->norm.epsilon};
     int64_t count = read_only ? h.streams : (2 + h.streams) * h.streams;
-    bm_step step = {.in = {bm_project(b, streams, bm_suffixed(stem, "fn").text, count), streams}, .compute = weigh};
+    bm_step step = {.op = &BM_OP_WEIGH_STREAMS,
+                    .in = {bm_project(b, streams, bm_suffixed(stem, "fn").text, count), streams}};
     step.constants[0] = bm_constant(b, bm_suffixed(stem, "base").text, count);
     step.constants[1] = bm_constant(b, bm_suffixed(stem, "scale").text, read_only ? 1 : 3);
     return bm_emit(b, step, count, &h, sizeof h);
@@ -76,8 +79,10 @@ static void read_streams(const bm_passage *span) {
                           span->in[1].data ? *bm_view_at(span->in[1], t, i) : 1 / (float)n, width);
 }
 
+const bm_op BM_OP_READ_STREAMS = {"read streams", .forward = read_streams};
+
 bm_value bm_hyper_read(bm_builder *b, bm_value streams, bm_value weights) {
-    return bm_emit(b, (bm_step){.in = {streams, weights}, .compute = read_streams}, b->network->hidden, NULL, 0);
+    return bm_emit(b, (bm_step){.op = &BM_OP_READ_STREAMS, .in = {streams, weights}}, b->network->hidden, NULL, 0);
 }
 
 static void write_streams(const bm_passage *span) {
@@ -93,6 +98,8 @@ static void write_streams(const bm_passage *span) {
     }
 }
 
+const bm_op BM_OP_WRITE_STREAMS = {"write streams", .forward = write_streams};
+
 bm_value bm_hyper_write(bm_builder *b, bm_value streams, bm_value weights, bm_value output) {
-    return bm_emit(b, (bm_step){.in = {streams, weights, output}, .compute = write_streams}, streams.width, NULL, 0);
+    return bm_emit(b, (bm_step){.op = &BM_OP_WRITE_STREAMS, .in = {streams, weights, output}}, streams.width, NULL, 0);
 }

@@ -1,5 +1,5 @@
 /* Rotary position embeddings (Su et al., 2021) and the ways of stretching them to longer texts. */
-#include "engine/blocks/blocks.h"
+#include "engine/ops/ops.h"
 
 #include <math.h>
 
@@ -191,12 +191,19 @@ static void rotate(const bm_passage *span) {
     }
 }
 
+static bm_op_needs rotation_needs(const bm_step *step) {
+    const rotation *settings = step->settings;
+    return (bm_op_needs){.scratch = settings->rope.width};
+}
+
+const bm_op BM_OP_ROTATE = {"rotate", .forward = rotate, .needs = rotation_needs};
+
 bm_value bm_rotate(bm_builder *b, bm_value x, int64_t head_width, bm_rope rope) {
     if (!rope.width)
         return x;
     bm_insist(b, rope.width <= head_width, "RoPE cannot turn %lld of a head's %lld floats", (long long)rope.width,
               (long long)head_width);
     rotation settings = {rope, head_width};
-    bm_step step = {.in = {x}, .compute = rotate, .scratch = rope.width};
+    bm_step step = {.op = &BM_OP_ROTATE, .in = {x}};
     return bm_emit(b, step, x.width, &settings, sizeof settings);
 }

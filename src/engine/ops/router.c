@@ -1,6 +1,6 @@
 /* Routers: score every expert, choose some for each token, and give each a share. Choosing is a step of its own so
  * that several streams can follow one choice. */
-#include "engine/blocks/blocks.h"
+#include "engine/ops/ops.h"
 
 #include <math.h>
 
@@ -41,6 +41,8 @@ static void score(const bm_passage *span) {
     for (int64_t at = 0; r->scoring == SOFTMAX && at < count; at += span->out.cols)
         bm_softmax(span->out.data + at, span->out.cols, -INFINITY);
 }
+
+const bm_op BM_OP_SCORE_EXPERTS = {"score experts", .forward = score};
 
 /* ---- Choosing ---- */
 
@@ -108,15 +110,30 @@ static void look_up(const bm_passage *span) {
                (size_t)span->out.cols * sizeof(float));
 }
 
+static bm_op_needs choice_needs(const bm_step *step) {
+    return (bm_op_needs){.scratch = 3 * step->in[0].width};
+}
+
+/* Tokens of a block depend on each other, so a sequence is one task. */
+static bm_op_needs block_choice_needs(const bm_step *step) {
+    return (bm_op_needs){.parts = 1, .scratch = 3 * step->in[0].width};
+}
+
+const bm_op BM_OP_CHOOSE_EXPERTS = {"choose experts", .forward = choose, .needs = choice_needs,
+                                    .output = BM_CHOSEN_EXPERTS};
+const bm_op BM_OP_CHOOSE_BY_BLOCK = {"choose by block", .forward = choose_by_block, .needs = block_choice_needs,
+                                     .output = BM_CHOSEN_EXPERTS};
+const bm_op BM_OP_LOOK_UP_EXPERTS = {"look up experts", .forward = look_up, .output = BM_CHOSEN_EXPERTS};
+
 static bm_value chosen(bm_builder *b, const bm_router_settings *s, bm_value scores, router *r) {
     int64_t experts = scores.width;
-    bm_step step = {.in = {scores}, .compute = choose, .scratch = 3 * experts, .chooses_experts = true};
+    bm_step step = {.op = &BM_OP_CHOOSE_EXPERTS, .in = {scores}};
     if (s->table) {
         bm_operand *table = bm_constant(b, s->table, b->network->vocabulary * s->chosen);
         if (table)
             table->bound = (int32_t)experts;
         step.constants[0] = table;
-        step.compute = look_up;
+        step.op = &BM_OP_LOOK_UP_EXPERTS;
         return bm_emit(b, step, s->chosen, NULL, 0);
     }
     step.constants[0] = bm_constant(b, s->choice_bias, experts);
@@ -124,8 +141,7 @@ static bm_value chosen(bm_builder *b, const bm_router_settings *s, bm_value scor
     r->capacity = r->block ? bm_min(s->capacity, experts) : 0;
     if (r->capacity) {
         bm_insist(b, r->capacity >= s->chosen, "a block's shortlist has fewer experts than one token chooses");
-        step.compute = choose_by_block;
-        step.parts = 1;
+        step.op = &BM_OP_CHOOSE_BY_BLOCK;
     } else if (s->groups > 1) {
         r->groups = s->groups;
         r->kept_groups = s->kept_groups;
@@ -148,13 +164,16 @@ static void share(const bm_passage *span) {
     }
 }
 
+const bm_op BM_OP_SHARE_EXPERTS = {"share experts", .forward = share, .discrete_inputs = 1 << 1};
+
 bm_routing bm_route(bm_builder *b, const bm_router_settings *settings, bm_value x, int64_t experts) {
     router r = {.scoring = settings->scoring, .normalised = settings->normalised, .factor = (float)settings->scale};
     int64_t count = settings->chosen;
     bm_insist(b, count <= experts, "a token cannot choose %lld of %lld experts", (long long)count, (long long)experts);
 
     bm_value logits = bm_project_biased(b, x, settings->matrix, experts, settings->bias);
-    bm_value scores = bm_emit(b, (bm_step){.in = {logits}, .compute = score}, experts, &r, sizeof r);
+    bm_value scores = bm_emit(b, (bm_step){.op = &BM_OP_SCORE_EXPERTS, .in = {logits}}, experts, &r, sizeof r);
     bm_value choices = chosen(b, settings, scores, &r);
-    return (bm_routing){choices, bm_emit(b, (bm_step){.in = {scores, choices}, .compute = share}, count, &r, sizeof r)};
+    return (bm_routing){
+        choices, bm_emit(b, (bm_step){.op = &BM_OP_SHARE_EXPERTS, .in = {scores, choices}}, count, &r, sizeof r)};
 }

@@ -1,5 +1,5 @@
 /* Steps that treat each token by itself: norms, gates and rearrangements. */
-#include "engine/blocks/blocks.h"
+#include "engine/ops/ops.h"
 
 #include <math.h>
 
@@ -28,8 +28,10 @@ static void normalise(const bm_passage *span) {
         normalise_run(norm, span->in[0].data + at, span->constants[0], span->constants[1], span->out.data + at);
 }
 
+const bm_op BM_OP_NORM = {"norm", .forward = normalise};
+
 bm_value bm_normalise(bm_builder *b, bm_value x, bm_norm norm) {
-    bm_step step = {.in = {x}, .compute = normalise};
+    bm_step step = {.op = &BM_OP_NORM, .in = {x}};
     step.constants[0] = bm_constant(b, norm.name, norm.width);
     if (norm.centred && norm.name)
         step.constants[1] = bm_constant(b, bm_suffixed(norm.name, ".bias").text, norm.width);
@@ -59,9 +61,11 @@ static void copy_runs(const bm_passage *span) {
                      bm_view_at(span->in[0], t, from->first + i * from->stride), from->factor, from->width);
 }
 
+const bm_op BM_OP_COPY_RUNS = {"copy runs", .forward = copy_runs};
+
 bm_value bm_slices(bm_builder *b, bm_value x, int64_t first, int64_t width, int64_t stride, int64_t count) {
     runs from = {first, width, stride, 1};
-    return bm_emit(b, (bm_step){.in = {x}, .compute = copy_runs}, width * count, &from, sizeof from);
+    return bm_emit(b, (bm_step){.op = &BM_OP_COPY_RUNS, .in = {x}}, width * count, &from, sizeof from);
 }
 
 bm_value bm_slice(bm_builder *b, bm_value x, int64_t first, int64_t width) {
@@ -72,7 +76,7 @@ bm_value bm_scaled(bm_builder *b, bm_value x, float factor, int64_t copies) {
     if (factor == 1 && copies == 1)
         return x;
     runs from = {0, x.width, 0, factor};
-    return bm_emit(b, (bm_step){.in = {x}, .compute = copy_runs}, x.width * copies, &from, sizeof from);
+    return bm_emit(b, (bm_step){.op = &BM_OP_COPY_RUNS, .in = {x}}, x.width * copies, &from, sizeof from);
 }
 
 static void join(const bm_passage *span) {
@@ -83,10 +87,12 @@ static void join(const bm_passage *span) {
     }
 }
 
+const bm_op BM_OP_JOIN = {"join", .forward = join};
+
 bm_value bm_join(bm_builder *b, bm_value left, bm_value right) {
     if (!left.id)
         return right;
-    return bm_emit(b, (bm_step){.in = {left, right}, .compute = join}, left.width + right.width, NULL, 0);
+    return bm_emit(b, (bm_step){.op = &BM_OP_JOIN, .in = {left, right}}, left.width + right.width, NULL, 0);
 }
 
 /* ---- Sums and gates ---- */
@@ -96,8 +102,10 @@ static void sum(const bm_passage *span) {
         span->out.data[i] = span->in[0].data[i] + span->in[1].data[i];
 }
 
+const bm_op BM_OP_SUM = {"sum", .forward = sum};
+
 bm_value bm_sum(bm_builder *b, bm_value x, bm_value y) {
-    return bm_emit(b, (bm_step){.in = {x, y}, .compute = sum}, x.width, NULL, 0);
+    return bm_emit(b, (bm_step){.op = &BM_OP_SUM, .in = {x, y}}, x.width, NULL, 0);
 }
 
 static void gate(const bm_passage *span) {
@@ -110,8 +118,10 @@ static void gate(const bm_passage *span) {
             bm_scale(span->out.data + i * run, x + i * run, 1 / (1 + expf(-gates[i])), run);
 }
 
+const bm_op BM_OP_GATE = {"gate", .forward = gate};
+
 bm_value bm_gated(bm_builder *b, bm_value x, bm_value gates) {
-    return bm_emit(b, (bm_step){.in = {x, gates}, .compute = gate}, x.width, NULL, 0);
+    return bm_emit(b, (bm_step){.op = &BM_OP_GATE, .in = {x, gates}}, x.width, NULL, 0);
 }
 
 static void apply_glu(const bm_passage *span) {
@@ -119,6 +129,8 @@ static void apply_glu(const bm_passage *span) {
     bm_apply_glu(span->out.data, span->in[0].data, span->in[1].data, *glu, span->out.rows * span->out.cols);
 }
 
-bm_value bm_glu_of(bm_builder *b, bm_value gates, bm_value up, bm_glu glu) {
-    return bm_emit(b, (bm_step){.in = {gates, up}, .compute = apply_glu}, up.width, &glu, sizeof glu);
+const bm_op BM_OP_GLU = {"glu", .forward = apply_glu};
+
+bm_value bm_activated(bm_builder *b, bm_value gates, bm_value up, bm_glu glu) {
+    return bm_emit(b, (bm_step){.op = &BM_OP_GLU, .in = {gates, up}}, up.width, &glu, sizeof glu);
 }

@@ -1,5 +1,5 @@
 /* softmax(q kᵀ · scale) v for one head of one sequence, a band of queries at a time. */
-#include "engine/blocks/blocks.h"
+#include "engine/ops/ops.h"
 
 #include <math.h>
 
@@ -89,6 +89,16 @@ static void attend(const bm_passage *span) {
         attend_band(span, first, bm_min(BAND, span->out.rows - first));
 }
 
+/* A band's logits, for tokens and for entries, and the marks of one token's picks. */
+static bm_op_needs attention_needs(const bm_step *step) {
+    const bm_attention *a = step->settings;
+    return (bm_op_needs){.parts = a->heads, .scratch_per_position = (a->entries.id ? 2 * BAND : BAND) + 1};
+}
+
+const bm_op BM_OP_ATTEND = {"attend", .forward = attend, .needs = attention_needs,
+                            .history = 1 << KEYS | 1 << VALUES | 1 << SHARED_KEYS | 1 << ENTRIES,
+                            .discrete_inputs = 1 << PICKS};
+
 float bm_usual_scale(int64_t head_width) {
     return 1 / sqrtf((float)head_width);
 }
@@ -97,11 +107,8 @@ bm_value bm_attend(bm_builder *b, bm_attention attention) {
     const bm_attention *a = &attention;
     bm_insist(b, a->heads % a->key_heads == 0, "%lld query heads cannot share %lld key heads", (long long)a->heads,
               (long long)a->key_heads);
-    bm_step step = {.in = {a->queries, a->keys, a->values, a->shared_keys, a->entries, a->picks},
-                    .compute = attend,
-                    .constants = {a->sinks},
-                    .parts = a->heads,
-                    .history = 1 << KEYS | 1 << VALUES | 1 << SHARED_KEYS | 1 << ENTRIES,
-                    .scratch_per_position = (a->entries.id ? 2 * BAND : BAND) + 1};
+    bm_step step = {.op = &BM_OP_ATTEND,
+                    .in = {a->queries, a->keys, a->values, a->shared_keys, a->entries, a->picks},
+                    .constants = {a->sinks}};
     return bm_emit(b, step, a->heads * a->value_width, a, sizeof *a);
 }

@@ -1,5 +1,5 @@
 /* Pooling tokens into entries, and the lightning indexer that picks among them (DeepSeek-V3.2 and V4). */
-#include "engine/blocks/blocks.h"
+#include "engine/ops/ops.h"
 
 #include <math.h>
 
@@ -33,13 +33,19 @@ static void pool_tokens(const bm_passage *span) {
             pool_entry(span, span->start + t + 1, bm_view_at(span->out, t, 0));
 }
 
+static bm_op_needs pooling_needs(const bm_step *step) {
+    const pooling *p = step->settings;
+    return (bm_op_needs){.scratch = 4 * p->pool};
+}
+
+const bm_op BM_OP_POOL_TOKENS = {"pool tokens", .forward = pool_tokens, .needs = pooling_needs,
+                                 .history = 1 << 0 | 1 << 1};
+
 bm_value bm_pool_tokens(bm_builder *b, bm_value values, bm_value gates, const char *position_bias, int64_t pool,
                         bool overlap) {
-    bm_step step = {.in = {values, gates},
-                    .compute = pool_tokens,
-                    .constants = {bm_constant(b, position_bias, pool * gates.width)},
-                    .history = 1 << 0 | 1 << 1,
-                    .scratch = 4 * pool};
+    bm_step step = {.op = &BM_OP_POOL_TOKENS,
+                    .in = {values, gates},
+                    .constants = {bm_constant(b, position_bias, pool * gates.width)}};
     return bm_emit(b, step, overlap ? values.width / 2 : values.width, &(pooling){pool, overlap}, sizeof(pooling));
 }
 
@@ -66,11 +72,17 @@ static void pick_pools(const bm_passage *span) {
     }
 }
 
+/* For each pool, a match for each head and a score. */
+static bm_op_needs picking_needs(const bm_step *step) {
+    const pooling *p = step->settings;
+    return (bm_op_needs){.scratch_per_position = bm_ceil_div(step->in[1].width + 1, p->pool)};
+}
+
+const bm_op BM_OP_PICK_POOLS = {"pick pools", .forward = pick_pools, .needs = picking_needs, .history = 1 << 2,
+                                .output = BM_PICKS};
+
 bm_value bm_pick_pools(bm_builder *b, bm_value queries, bm_value weights, bm_value entries, int64_t pool,
                        int64_t count) {
-    bm_step step = {.in = {queries, weights, entries},
-                    .compute = pick_pools,
-                    .history = 1 << 2,
-                    .scratch_per_position = bm_ceil_div(weights.width + 1, pool)};
+    bm_step step = {.op = &BM_OP_PICK_POOLS, .in = {queries, weights, entries}};
     return bm_emit(b, step, count, &(pooling){.pool = pool}, sizeof(pooling));
 }

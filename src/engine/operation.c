@@ -1,0 +1,25 @@
+#include "engine/operation.h"
+
+#include <stddef.h>
+
+const bm_op *const BM_OPS[] = {&BM_OP_NORM,
+                               &BM_OP_COPY_RUNS,
+                               &BM_OP_JOIN,
+                               &BM_OP_SUM,
+                               &BM_OP_GATE,
+                               &BM_OP_GLU,
+                               &BM_OP_ROTATE,
+                               &BM_OP_ATTEND,
+                               &BM_OP_POOL_TOKENS,
+                               &BM_OP_PICK_POOLS,
+                               &BM_OP_CONVOLVE,
+                               &BM_OP_DELTA_RULE,
+                               &BM_OP_SCORE_EXPERTS,
+                               &BM_OP_CHOOSE_EXPERTS,
+                               &BM_OP_CHOOSE_BY_BLOCK,
+                               &BM_OP_LOOK_UP_EXPERTS,
+                               &BM_OP_SHARE_EXPERTS,
+                               &BM_OP_WEIGH_STREAMS,
+                               &BM_OP_READ_STREAMS,
+                               &BM_OP_WRITE_STREAMS,
+                               NULL};

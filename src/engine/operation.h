@@ -1,0 +1,53 @@
+/* An operation: arithmetic without a matrix of weights, which makes one activation from earlier ones. Each is one row,
+ * defined in ops/ beside its loops. */
+#pragma once
+
+#include "matrix/algebra.h"
+
+enum { BM_STEP_INPUTS = 6, BM_STEP_CONSTANTS = 2 };
+
+struct bm_step;
+
+/* What an operation is given: consecutive tokens of one sequence. */
+typedef struct bm_passage {
+    bm_view in[BM_STEP_INPUTS]; /* an input with history starts at position 0, and the others at `start` */
+    bm_view out;
+    int64_t start;
+    const int32_t *ids;
+    int64_t part;
+    const void *settings;
+    const float *constants[BM_STEP_CONSTANTS];
+    float *state; /* this part's: zero at position 0, and kept from one span to the next */
+    float *scratch;
+} bm_passage;
+
+/* How one step's work is cut up, and the floats that each task needs. */
+typedef struct bm_op_needs {
+    int64_t parts; /* independent tasks in a whole sequence, such as heads; 0 if each token is independent */
+    int64_t state; /* what each part carries along a sequence */
+    int64_t scratch, scratch_per_position;
+} bm_op_needs;
+
+/* What an output holds. The last two are places, written as floats, and have no derivative. */
+typedef enum bm_op_output { BM_NUMBERS, BM_PICKS, BM_CHOSEN_EXPERTS } bm_op_output;
+
+typedef struct bm_op {
+    const char *name;
+    void (*forward)(const bm_passage *span);
+    bm_op_needs (*needs)(const struct bm_step *step); /* NULL if it needs nothing */
+    unsigned history;                                 /* bit i: it looks back at earlier tokens of input i */
+    unsigned discrete_inputs;                         /* bit i: input i holds places */
+    bm_op_output output;
+
+    /* Adds to each of `of_inputs` its share of the gradient `of_output`. NULL for an operation that only runs forward.
+     */
+    void (*backward)(const bm_passage *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]);
+} bm_op;
+
+extern const bm_op BM_OP_NORM, BM_OP_COPY_RUNS, BM_OP_JOIN, BM_OP_SUM, BM_OP_GATE, BM_OP_GLU, BM_OP_ROTATE,
+    BM_OP_ATTEND, BM_OP_POOL_TOKENS, BM_OP_PICK_POOLS, BM_OP_CONVOLVE, BM_OP_DELTA_RULE, BM_OP_SCORE_EXPERTS,
+    BM_OP_CHOOSE_EXPERTS, BM_OP_CHOOSE_BY_BLOCK, BM_OP_LOOK_UP_EXPERTS, BM_OP_SHARE_EXPERTS, BM_OP_WEIGH_STREAMS,
+    BM_OP_READ_STREAMS, BM_OP_WRITE_STREAMS;
+
+/* All of those, ended by NULL. */
+extern const bm_op *const BM_OPS[];
