@@ -77,7 +77,7 @@ def check(
 ) -> Result:
     """Audits a checkpoint. Faults raise nothing: the result lists them under "findings" and counts the "errors".
 
-    With `fix=True`, writes a mended copy into `output`.
+    With `fix=True`, writes a mended copy into `output`, unless it would still have an error: "output" is then None.
     """
     return perform("check", [encode(model), None if output is None else encode(output)], progress, options)
 

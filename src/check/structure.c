@@ -55,12 +55,13 @@ static void check_sensitive(bm_audit *audit, const bm_entry *entry) {
     const bm_module *module = entry->module;
     bm_scheme_text shown = bm_scheme_show(entry->scheme);
     const char *scheme = shown.text;
+    bool mlx = audit->model->from_mlx;
+    bool usual = mlx && entry->scheme.bits == 4; /* as mlx-lm's own converter leaves both */
     if ((module->role == BM_ROLE_EMBEDDING || module->role == BM_ROLE_HEAD) && entry->scheme.bits <= 4)
-        bm_report(&audit->findings, BM_NARROW_END, BM_WARNING, entry->name,
+        bm_report(&audit->findings, BM_NARROW_END, usual ? BM_NOTE : BM_WARNING, entry->name,
                   "the %s is stored as %s, where more than 4 bits are advisable", BM_ROLE_NAMES[module->role], scheme);
     if (module->role != BM_ROLE_ROUTER && !(module->role == BM_ROLE_GATE && entry->rows == 1))
         return;
-    bool mlx = audit->model->from_mlx;
     bool unloadable =
         mlx ? bm_family_has(audit->model->family, BM_SET_MLX_FLOAT, bm_module_tensor(module).text)
             : audit->loader && (!module->is_linear || (audit->runtime && bm_runtime_fuses_units(audit->runtime)));
@@ -177,5 +178,8 @@ bool bm_check_structure(bm_audit *audit, bm_error *err) {
     if (!audit->model->family->known)
         bm_report_skipped(&audit->findings, "its experts' names and its norms: C4 X3",
                           "the model's family is not known; --family describes one");
+    if (!audit->model->family->known && audit->model->from_mlx)
+        bm_report_skipped(&audit->findings, "whether its loader looks up overrides under the tensors' names: C3",
+                          "some rename modules first, and the model's family is not known");
     return true;
 }

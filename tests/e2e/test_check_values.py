@@ -188,6 +188,12 @@ def test_scales_that_marlin_drops_are_counted(tmp_path: Path) -> None:
     assert note["severity"] == "note" and note["message"].startswith("5 of")
 
 
+@pytest.mark.parametrize(("bits", "severity"), [(4, "note"), (3, "warning")])
+def test_mlxs_usual_embedding_earns_no_warning(tmp_path: Path, bits: int, severity: str) -> None:
+    model = made(tmp_path, f"llama mlx --bits {bits}")
+    assert [row["severity"] for row in bitmill_json("check", model)["findings"] if row["kind"] == "S1"] == [severity]
+
+
 def test_an_absent_mtp_layer_is_no_longer_promised(tmp_path: Path) -> None:
     _, _, faulty = FAULTS["no MTP"].make(tmp_path)
     assert "MTP" in bitmill("convert", faulty, "-o", tmp_path / "out", "--format", "gptq").stderr
