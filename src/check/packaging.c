@@ -127,6 +127,8 @@ static void check_code(bm_audit *audit, const bm_json *value) {
     if (!class || strstr(class, "--") || !bm_parent_length(class))
         return;
     bm_name file = bm_name_of("%.*s.py", bm_parent_length(class), class);
+    for (char *dot = file.text; (dot = strchr(dot, '.')) != strrchr(file.text, '.');)
+        *dot = '/'; /* a module in a package */
     bool inherited = audit->original && !bm_store_has_file(audit->original->store, file.text);
     if (bm_path_is_contained(file.text) && !bm_store_has_file(audit->model->store, file.text))
         bm_report(&audit->findings, BM_SIDE_FILE_LOST, inherited || audit->model->from_mlx ? BM_WARNING : BM_ERROR,

@@ -152,6 +152,17 @@ def test_mlx_under_a_home_made_label(tmp_path: Path, label: dict[str, Any]) -> N
         assert read_json(tmp_path / "mended/config.json")["quantization"]["bits"] == 8
 
 
+@pytest.mark.parametrize("file", ["network.py", "code/network.py"])
+def test_code_that_the_config_names_must_be_there(tmp_path: Path, file: str) -> None:
+    model = miniature().save(tmp_path / "model")
+    edited(model, lambda c: c.update(auto_map={"AutoModel": file.replace("/", ".").replace(".py", ".Network")}))
+    assert [(row["severity"], row["tensor"]) for row in findings(model)] == [("error", file)]
+    assert file in refusal("quantize", model, "-o", tmp_path / "out", *CT)
+    (model / file).parent.mkdir(exist_ok=True)
+    (model / file).write_text("class Network: ...")
+    assert findings(quantize(model, tmp_path / "out", *CT)) == []
+
+
 def with_mtp() -> Model:
     """Qwen3.5's traits: norms that MLX shifts, a convolution that shows it, an MTP layer and a vision tower."""
     model = miniature()
