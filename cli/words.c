@@ -8,8 +8,8 @@ static size_t least(size_t a, size_t b) {
     return a < b ? a : b;
 }
 
-/* Insertions, deletions, substitutions and swaps of neighbours. The library has its own, which is no part of bitmill.h.
- */
+/* Insertions, deletions, substitutions and swaps of neighbours. The library has these 14 lines too, but the command
+ * sees only bitmill.h, where spelling has no place. */
 static size_t edit_distance(const char *a, size_t a_length, const char *b, size_t b_length) {
     size_t cost[CLI_LONGEST_WORD + 1][CLI_LONGEST_WORD + 1];
     for (size_t i = 0; i <= a_length; i++) {

@@ -189,7 +189,8 @@ static const char *name_slip(const char *text, size_t at, size_t length, const c
 
 static struct json_tokener *new_tokener(size_t longest_token) {
     struct json_tokener *tokener = json_tokener_new_ex(BM_JSON_MAX_DEPTH);
-    /* Before 0.17, json-c cuts a string short if its buffer cannot grow. Grown now, it never has to. */
+    /* Before 0.17, json-c cuts a string short if its buffer cannot grow: Debian 12's 0.16 then gives "" for 5,000
+     * bytes, and claims success. Grown now, it never has to. */
     if (tokener && json_c_version_num() < 17 << 8 && printbuf_memset(tokener->pb, 0, 0, (int)longest_token + 8) != 0) {
         json_tokener_free(tokener);
         return NULL;
@@ -303,7 +304,8 @@ bm_json *bm_json_parse(const char *text, size_t length, const char *name, bm_err
     return bm_json_parse_keeping_last(text, length, name, NULL, err);
 }
 
-/* Where the first line that opens an object or array starts. Lines that hold a quoted key are no title. */
+/* Where the first line that opens an object or array starts: the docs let a title or a code fence stand around JSON
+ * that was saved by hand. Lines that hold a quoted key are no title. */
 static size_t skip_titles(const char *text) {
     for (const char *line = text; *line;) {
         const char *first = line + strspn(line, " \t"), *end = line + strcspn(line, "\r\n");

@@ -1,4 +1,5 @@
-/* Our own writer, because manifests must be spelled as the vendors' Python spells them. */
+/* Our own writer, because manifests must be spelled as the vendors' Python spells them. json-c 0.16 writes 0.1 as
+ * 0.10000000000000001, has no ASCII escapes, and leaves U+009B, which a terminal obeys, as it is. */
 #include "base/file.h"
 #include "base/json.h"
 #include "base/memory.h"

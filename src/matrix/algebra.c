@@ -55,8 +55,8 @@ static void run(bm_pool *pool, operation *work, int64_t parts) {
     bm_pool_share(pool, parts, 1, run_parts, work);
 }
 
-static int turn(bool transposed) {
-    return transposed ? BM_TRANSPOSED : BM_AS_IS;
+static enum CBLAS_TRANSPOSE turn(bool transposed) {
+    return transposed ? CblasTrans : CblasNoTrans;
 }
 
 /* The BLAS refuses a stride of 0 even where there is nothing to read. */
@@ -68,7 +68,7 @@ static int stride(bm_view view) {
 
 static void multiply_in_f32(float alpha, bm_view a, bm_view b, float beta, bm_view out) {
     if (out.rows > 1 || a.transposed || !a.cols) {
-        BM_BLAS(sgemm, BM_ROW_MAJOR, turn(a.transposed), turn(b.transposed), (int)out.rows, (int)out.cols, (int)a.cols,
+        BM_BLAS(sgemm, CblasRowMajor, turn(a.transposed), turn(b.transposed), (int)out.rows, (int)out.cols, (int)a.cols,
                 alpha, a.data, stride(a), b.data, stride(b), beta, out.data, stride(out));
         return;
     }
@@ -76,7 +76,7 @@ static void multiply_in_f32(float alpha, bm_view a, bm_view b, float beta, bm_vi
     if (beta == 0)
         memset(out.data, 0, (size_t)out.cols * sizeof(float));
     bm_view stored = b.transposed ? bm_view_transpose(b) : b;
-    BM_BLAS(sgemv, BM_ROW_MAJOR, turn(!b.transposed), (int)stored.rows, (int)stored.cols, alpha, b.data, stride(b),
+    BM_BLAS(sgemv, CblasRowMajor, turn(!b.transposed), (int)stored.rows, (int)stored.cols, alpha, b.data, stride(b),
             a.data, 1, beta, out.data, 1);
 }
 
@@ -131,7 +131,7 @@ static void gram_part(operation *work, int64_t index) {
     if (j < i || work->in_bf16)
         multiply_tile(work, left, cols_of(work->a, work->down, j), out);
     else
-        BM_BLAS(ssyrk, BM_ROW_MAJOR, BM_LOWER, turn(left.transposed), (int)out.rows, (int)left.cols, work->alpha,
+        BM_BLAS(ssyrk, CblasRowMajor, CblasLower, turn(left.transposed), (int)out.rows, (int)left.cols, work->alpha,
                 left.data, stride(left), work->beta, out.data, stride(out));
 }
 
@@ -165,8 +165,8 @@ static void solve_columns(bm_view triangle, bm_view out) {
     int64_t n = triangle.rows;
     if (n <= PANEL) {
         bm_view stored = out.transposed ? bm_view_transpose(out) : out;
-        BM_BLAS(strsm, BM_ROW_MAJOR, out.transposed ? BM_FROM_RIGHT : BM_FROM_LEFT, BM_LOWER,
-                turn(triangle.transposed != out.transposed), BM_NOT_UNIT, (int)stored.rows, (int)stored.cols, 1,
+        BM_BLAS(strsm, CblasRowMajor, out.transposed ? CblasRight : CblasLeft, CblasLower,
+                turn(triangle.transposed != out.transposed), CblasNonUnit, (int)stored.rows, (int)stored.cols, 1,
                 triangle.data, stride(triangle), out.data, stride(out));
         return;
     }

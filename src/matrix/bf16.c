@@ -59,7 +59,9 @@ static bool cpu_multiplies_bf16(void) {
 #endif
 }
 
-/* oneDNN exports its product but does not declare it in a header, so a release might change what it does. */
+/* oneDNN exports its product but does not declare it in a header, so a release might change what it does. The declared
+ * way, the matmul primitive, is the less stable one: 2.6 and 3.13 both export this product, but they share neither the
+ * call that describes a matrix nor the one that describes a matmul. */
 static bool gives_a_known_product(void) {
     const float a[2 * 3] = {1, 2, 3, 4, 5, 6}, b[2 * 3] = {1, 0, -1, 2, 4, 8};
     float out[2 * 2] = {1, 1, 1, 1};

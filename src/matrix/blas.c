@@ -19,8 +19,6 @@ static const char *const LIBRARIES[] = {
     "/System/Library/Frameworks/Accelerate.framework/Accelerate",
 #else
     "libopenblas.so.0",
-#endif
-#ifdef BM_OPENBLAS
     BM_OPENBLAS,
 #endif
     NULL,
@@ -73,7 +71,8 @@ static void find_threading(void *library) {
         bm_library_find(library, "omp_set_num_threads", &loaded.set_openmp_threads);
 }
 
-/* OpenBLAS goes by model numbers, and gives a CPU newer than itself kernels from 2004. We go by what the CPU can do. */
+/* OpenBLAS goes by model numbers, and gives a CPU newer than itself kernels from 2004. We go by what the CPU can do.
+ * This matters for as long as distributions ship an OpenBLAS older than their machines: Debian 12's is of 2022. */
 static const char *core_type(void) {
     if (getenv("OPENBLAS_CORETYPE"))
         return NULL;

@@ -3,26 +3,19 @@
 
 #include <stddef.h>
 
-/* CBLAS's numbers. */
-enum {
-    BM_ROW_MAJOR = 101,
-    BM_AS_IS = 111,
-    BM_TRANSPOSED = 112,
-    BM_LOWER = 122,
-    BM_NOT_UNIT = 131,
-    BM_FROM_LEFT = 141,
-    BM_FROM_RIGHT = 142
-};
+#ifdef __APPLE__
+#define ACCELERATE_NEW_LAPACK /* the older declarations, of the same types, are deprecated */
+#include <Accelerate/Accelerate.h>
+#else
+#include <cblas.h>
+#endif
 
+/* LAPACK's routine is Fortran's, and cblas.h does not declare it. */
 typedef struct bm_blas {
-    void (*sgemm)(int order, int turn_a, int turn_b, int m, int n, int k, float alpha, const float *a, int a_stride,
-                  const float *b, int b_stride, float beta, float *c, int c_stride);
-    void (*sgemv)(int order, int turn, int m, int n, float alpha, const float *a, int a_stride, const float *x,
-                  int x_step, float beta, float *y, int y_step);
-    void (*ssyrk)(int order, int half, int turn, int n, int k, float alpha, const float *a, int a_stride, float beta,
-                  float *c, int c_stride);
-    void (*strsm)(int order, int side, int half, int turn, int unit, int m, int n, float alpha, const float *a,
-                  int a_stride, float *b, int b_stride);
+    __typeof__(cblas_sgemm) *sgemm;
+    __typeof__(cblas_sgemv) *sgemv;
+    __typeof__(cblas_ssyrk) *ssyrk;
+    __typeof__(cblas_strsm) *strsm;
     void (*spotrf)(const char *half, const int *n, float *a, const int *stride, int *info, size_t half_length);
 } bm_blas;
 

@@ -7,7 +7,9 @@ import random
 import shutil
 import ssl
 import subprocess
+import time
 from collections.abc import Callable, Iterator
+from email.utils import formatdate
 from pathlib import Path
 
 import numpy as np
@@ -175,6 +177,16 @@ def test_expired_addresses_are_renewed(hub: Hub, data: bytes) -> None:
 @pytest.mark.parametrize("headers", [{"Retry-After": "1"}, {"RateLimit": '"api";r=0;t=1'}])
 def test_a_request_to_wait_is_honoured(hub: Hub, data: bytes, headers: dict[str, str]) -> None:
     hub.fault = lambda _request, answer: Answer(429, headers) if len(hub.requests) == 1 else answer
+    assert read(hub) == data
+    assert hub.requests[1].at - hub.requests[0].at >= 1
+
+
+def test_a_request_to_wait_until_a_date_is_honoured(hub: Hub, data: bytes) -> None:
+    def pause(_request: Request, answer: Answer) -> Answer:
+        until = formatdate(time.time() + 3, usegmt=True)  # in whole seconds
+        return Answer(429, {"Retry-After": until}) if len(hub.requests) == 1 else answer
+
+    hub.fault = pause
     assert read(hub) == data
     assert hub.requests[1].at - hub.requests[0].at >= 1
 

@@ -7,7 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
-#include <time.h>
 
 enum { LONGEST_DOCUMENT = 32 << 20, LONGEST_IGNORED_BODY = 64 << 10, SIGN_OF_LIFE_BYTES = 1024 };
 
@@ -47,14 +46,6 @@ static void read_link(bm_exchange *exchange, const char *value) {
     }
 }
 
-/* Seconds or a date. */
-static double read_retry_after(const bm_exchange *exchange, const char *value) {
-    if (*value >= '0' && *value <= '9')
-        return strtod(value, NULL);
-    time_t date = exchange->curl->parse_date(value, NULL);
-    return date < 0 ? -1 : (double)bm_max(date - time(NULL), 0);
-}
-
 static void read_header(transfer *t, const char *name, const char *value) {
     bm_exchange *exchange = t->exchange;
     const struct {
@@ -74,14 +65,12 @@ static void read_header(transfer *t, const char *name, const char *value) {
             snprintf(kept[i].to, kept[i].size, "%s", value);
     if (strcasecmp(name, "link") == 0 && exchange->wanted.document)
         read_link(exchange, value);
-    if (strcasecmp(name, "retry-after") == 0)
-        exchange->wait = read_retry_after(exchange, value);
     /* RateLimit: "api";r=0;t=55 says that no request remains for 55 seconds. */
-    if (strcasecmp(name, "ratelimit") == 0 && exchange->wait < 0 && strstr(value, "r=0") && strstr(value, "t="))
+    if (strcasecmp(name, "ratelimit") == 0 && strstr(value, "r=0") && strstr(value, "t="))
         exchange->wait = (double)strtol(strstr(value, "t=") + 2, NULL, 10);
 }
 
-/* curl_easy_header would do this from libcurl 7.84 on, but Ubuntu 22.04 has 7.81. */
+/* curl_easy_header would do this from libcurl 7.84 on, and save these lines, but Ubuntu 22.04 has 7.81. */
 static size_t on_header(char *bytes, size_t one, size_t length, void *user) {
     (void)one;
     transfer *t = user;
@@ -167,6 +156,8 @@ static size_t on_body(char *bytes, size_t one, size_t length, void *user) {
     return length;
 }
 
+/* Cancelling needs this callback anyway. CURLOPT_LOW_SPEED_TIME averages over the last seconds: told 1 s, libcurl 7.88
+ * takes 6 s to notice a stall that follows a burst. */
 static int on_tick(void *user, curl_off_t total, curl_off_t received, curl_off_t to_send, curl_off_t sent) {
     (void)total, (void)to_send, (void)sent;
     transfer *t = user;
@@ -235,6 +226,10 @@ static void conclude(transfer *t, CURL *handle, CURLcode result) {
     bm_exchange *exchange = t->exchange;
     const bm_wanted *wanted = &exchange->wanted;
     const char *target = NULL;
+    curl_off_t retry_after = 0;
+    exchange->curl->info(handle, CURLINFO_RETRY_AFTER, &retry_after);
+    if (retry_after > 0)
+        exchange->wait = (double)retry_after;
     if (exchange->status / 100 == 3) {
         exchange->curl->info(handle, CURLINFO_REDIRECT_URL, &target);
         bm_text_clear(&exchange->next);

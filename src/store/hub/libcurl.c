@@ -22,7 +22,6 @@ static const struct {
     {"curl_easy_setopt", &curl.set},          {"curl_easy_perform", &curl.perform},
     {"curl_easy_getinfo", &curl.info},        {"curl_easy_strerror", &curl.describe},
     {"curl_slist_append", &curl.list_append}, {"curl_slist_free_all", &curl.list_free},
-    {"curl_getdate", &curl.parse_date},
 };
 
 /* Takes the first file that has every symbol. It stays loaded. */

@@ -1,5 +1,5 @@
-/* libcurl is loaded when a job first needs it. Linked, with the thirty libraries that it brings, it would add 5 ms and
- * 5 MiB to every command, which otherwise starts in 3 ms and 4 MiB (Debian 12). */
+/* libcurl is loaded when a job first needs it. Linked, with the thirty libraries that it brings, it would add 4 ms and
+ * 5 MiB to every command, which doubles what it takes to start (Debian 12). */
 #pragma once
 
 #include "base/error.h"
@@ -17,7 +17,6 @@ typedef struct bm_curl {
     const char *(*describe)(CURLcode code);
     struct curl_slist *(*list_append)(struct curl_slist *list, const char *line);
     void (*list_free)(struct curl_slist *list);
-    time_t (*parse_date)(const char *text, const time_t *unused);
 } bm_curl;
 
 const bm_curl *bm_curl_load(bm_error *err);

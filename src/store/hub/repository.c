@@ -31,6 +31,7 @@ bool bm_is_hub_name(const char *path) {
     return !*rest || (*rest == '@' && bm_path_is_contained(rest + 1));
 }
 
+/* curl_easy_escape cannot keep a path's slashes, and a loop around it is longer than this. */
 static void append_escaped(bm_text *url, const char *text, const char *kept) {
     for (; *text; text++)
         bm_text_format(url, strchr(kept, *text) ? "%c" : "%%%02X", (unsigned char)*text);

@@ -11,7 +11,8 @@ enum { DEFAULT_RETRIES = 7, DEFAULT_TIMEOUT = 30, LONGEST_TOKEN = 16384 };
 
 static const char NAME_LETTERS[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
 
-/* The first of these variables that is set and not empty. */
+/* The first of these variables that is set and not empty. huggingface_hub 2.8 still heeds the older names, and we must
+ * agree with it on the token, the cache and being offline. */
 #define FIRST_SET(...) first_set((const char *const[]){__VA_ARGS__, NULL})
 
 static const char *first_set(const char *const *names) {
