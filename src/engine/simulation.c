@@ -16,12 +16,6 @@ static const bm_declared *facts_of(const bm_source *source) {
     return source->declaration ? bm_declaration_facts(source->declaration) : &NOTHING;
 }
 
-/* What bitmill cannot write, no grid describes. */
-static bool declares_other(const bm_source *source, const char *thing) {
-    const char *feature = facts_of(source)->unwritable;
-    return feature && strstr(feature, thing);
-}
-
 /* Tensors alone can mislead: integers stored one a byte may have float inputs, and packed ones quantized inputs. */
 static treatment treatment_of(const bm_source *source, const bm_weight *weight) {
     bm_scheme stored = bm_weight_scheme(weight), declared = stored;
@@ -33,7 +27,7 @@ static treatment treatment_of(const bm_source *source, const bm_weight *weight) 
         return FLOATS;
     if (!stored.activations)
         return declared.kind == stored.kind && declared.activations ? UNSIMULATED : FLOATS;
-    return declares_other(source, "activations") ? UNSIMULATED : SIMULATED;
+    return facts_of(source)->other_activations ? UNSIMULATED : SIMULATED;
 }
 
 /* Which of a layer's caches the weight is the scale of; 0 if it is no such scale. */
@@ -53,7 +47,7 @@ typedef struct {
 
 static serving_sets serving_of(const bm_source *source) {
     const bm_declared *facts = facts_of(source);
-    serving_sets serving = {.unsimulated = declares_other(source, "activations") ? SERVED_ACTIVATIONS : 0};
+    serving_sets serving = {.unsimulated = facts->other_activations ? SERVED_ACTIVATIONS : 0};
     bool by_head = false;
     for (const bm_weight *weight = source->weights.items; weight < source->weights.items + source->weights.count;
          weight++) {
@@ -62,7 +56,7 @@ static serving_sets serving_of(const bm_source *source) {
         serving.unsimulated |= inputs == UNSIMULATED ? SERVED_ACTIVATIONS : 0;
         by_head |= cache_scaled_by(source, weight) && bm_tensor_elements(weight->stored->parts[0]) != 1;
     }
-    if (declares_other(source, "KV cache") || (facts->fp8_kv_cache && by_head))
+    if (facts->other_kv_cache || (facts->fp8_kv_cache && by_head))
         serving.unsimulated |= SERVED_CACHE;
     else if (facts->fp8_kv_cache)
         serving.simulated |= SERVED_CACHE;

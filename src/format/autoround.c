@@ -20,8 +20,10 @@ static bool read_setting(bm_declaration *declaration, const bm_json *setting, bm
     }
     if (type && !bm_has_word("int int_sym int_asym rtn_int rtn_int_sym", type))
         return bm_refuse_feature(err, "AutoRound's data_type \"%.100s\"", type);
-    if (bm_json_get_integer(setting, "act_bits", FLOAT_BITS) < FLOAT_BITS)
+    if (bm_json_get_integer(setting, "act_bits", FLOAT_BITS) < FLOAT_BITS) {
         declaration->facts.unwritable = "quantized activations (act_bits)";
+        declaration->facts.other_activations = true;
+    }
     bool symmetric = scheme->kind == BM_INT;
     bool ok = bm_read_number(setting, "bits", 2, 8, &scheme->bits, err) &&
               bm_read_group(setting, "group_size", &scheme->group, err) &&

@@ -240,7 +240,6 @@ const bm_format BM_FORMAT_COMPRESSED_TENSORS = {
     .metadata = "pt",
     .kv_scales = {"k_scale", "v_scale"},
     .kv_scale_rank = 1,
-    .needs_kv_scales = true,
     .load_command = "vllm serve %s",
     .encode = encode,
     .adapt = adapt,

@@ -175,7 +175,9 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
                                     : bm_commonest_scheme(&declaration->settings);
     const bm_json *cache = bm_json_get(manifest, "kv_cache_scheme");
     facts->fp8_kv_cache = is_float(cache) && bm_json_get_integer(cache, "num_bits", 8) == 8;
-    if (cache && !facts->fp8_kv_cache)
+    facts->other_activations = facts->unwritable != NULL; /* all that a group can have of it */
+    facts->other_kv_cache = cache && !facts->fp8_kv_cache;
+    if (facts->other_kv_cache)
         facts->unwritable = "a KV cache of another type than FP8 (kv_cache_scheme)";
     return bm_read_list(manifest, "ignore", BM_MATCH_START, bm_unquantized(), &declaration->exclusions, err);
 }

@@ -30,6 +30,8 @@ typedef struct bm_declared {
     bm_scheme base;          /* the scheme of most modules, as far as the manifest alone tells */
     int64_t entries;         /* how many modules, patterns and exclusions it lists */
     bool fp8_kv_cache;
+    bool other_kv_cache;    /* quantized, but not to FP8 */
+    bool other_activations; /* some are quantized in a way that no scheme describes */
     int64_t alignment;      /* of an aligned container; otherwise 0 */
     double optiq_target;    /* above 0 for OptiQ's metadata */
     const char *method;     /* how the original was rounded, if the manifest shows that it was not plainly; or NULL */

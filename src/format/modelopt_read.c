@@ -70,7 +70,8 @@ static void read_kv_cache(const bm_json *body, bm_declared *facts) {
     facts->fp8_kv_cache = name ? !strcasecmp(name, "FP8")
                                : bm_json_get_integer(setting, "num_bits", 0) == 8 &&
                                      bm_equal(bm_json_get_string(setting, "type"), "float");
-    if (setting && !facts->fp8_kv_cache && !(name && !strcasecmp(name, "none")))
+    facts->other_kv_cache = setting && !facts->fp8_kv_cache && !(name && !strcasecmp(name, "none"));
+    if (facts->other_kv_cache)
         facts->unwritable = "a KV cache of another type than FP8 (kv_cache_quant_algo)";
 }
 

@@ -136,6 +136,19 @@ def test_other_activations_are_owned_up_to(tmp_path: Path, change: dict[str, obj
     assert result["weights_only"] == bool(change) == any("not simulated" in line for line in result["warnings"])
 
 
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_another_cache_is_owned_up_to_beside_the_activations(tmp_path: Path, symmetric: bool) -> None:
+    out = made(tmp_path, "llama", *CT, "--scheme", "fp8")
+    with edit_json(out / "config.json") as config:
+        config["quantization_config"]["kv_cache_scheme"] = {"type": "int", "num_bits": 8, "strategy": "tensor"}
+        (group,) = config["quantization_config"]["config_groups"].values()
+        group["input_activations"]["symmetric"] = symmetric
+    result = assert_scored_as(tmp_path, "llama", out, static_fp8(out) if symmetric else lambda _name, x: x)
+    (warning,) = result["warnings"]
+    assert ("its KV cache in a way" in warning, "activations" in warning.split(": ")[-1]) == (True, not symmetric)
+    assert result["weights_only"] is True
+
+
 @pytest.mark.parametrize("scale", [0, -1, np.inf, np.nan, 1e-40])
 def test_an_unusable_scale_is_named(tmp_path: Path, scale: float) -> None:
     out, name = (
