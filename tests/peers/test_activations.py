@@ -13,6 +13,7 @@ from peers.runtimes import tokenize
 from support.command import bitmill_json, quantize
 from support.decoding import decode_folder
 from support.forward import Forward, Served, lively_model, log_softmax, mean_kl, save_ids
+from support.places import ROOT
 from support.tensors import Array, read_folder
 
 FORMAT = ["--format", "compressed-tensors"]
@@ -75,12 +76,12 @@ def in_torch(source: Path, ids: Array, checkpoint: Path | None = None) -> Array:
 @pytest.mark.long
 @pytest.mark.parametrize("how", ["int8-channel:dynamic", "fp8", "nvfp4-a4", "fp8-channel --kv-cache fp8"])
 def test_kl_of_a_real_model(smol: Path, tmp_path: Path, how: str) -> None:
-    ids = np.reshape(tokenize(smol, 2 * 256), (2, 256))
+    ids = np.reshape(tokenize(smol, 8 * 256, ROOT / "docs/evaluation.md"), (8, 256))
     (tmp_path / "ids.jsonl").write_text(json.dumps({"input_ids": ids.ravel().tolist()}))
     calibration = [] if "int8" in how else ["--windows", 2, "--window", 128]
     out = quantize(smol, tmp_path / "out", *FORMAT, "--scheme", *how.split(), *calibration)
     result = bitmill_json(
-        "eval", out, "--source", smol, "--text", tmp_path / "ids.jsonl", "--windows", 2, "--window", 256
+        "eval", out, "--source", smol, "--text", tmp_path / "ids.jsonl", "--windows", 8, "--window", 256
     )
     expected = mean_kl(in_torch(smol, ids), in_torch(smol, ids, out))
     print(f"{how}: KL {result['kl']:.5f}, and in PyTorch {expected:.5f}")
