@@ -71,6 +71,17 @@ static bool names_an_option(const char *word) {
     return false;
 }
 
+/* Of two values for an option that takes one, either may be the one that was meant. */
+static void complain_of_repeat(cli_arguments *arguments, size_t index, const char *value) {
+    const bitmill_option *option = cli_option_at(index);
+    for (size_t i = 0; !option->repeatable && i < arguments->setting_count; i++) {
+        const char *earlier = arguments->settings[i].value;
+        if (arguments->settings[i].option == index && earlier && strcmp(earlier, value) != 0)
+            complain(arguments, "--%s takes one value, but was given both '%s' and '%s'", option->name,
+                     cli_printable(earlier).text, cli_printable(value).text);
+    }
+}
+
 static void take_option(cli_arguments *arguments, int found, const char *word) {
     bool refused = found == '?' || found == ':';
     int index = option_of(refused ? optopt : found, word);
@@ -87,6 +98,8 @@ static void take_option(cli_arguments *arguments, int found, const char *word) {
         complain(arguments, "--%s takes no value", option->name);
     else if (index == CLI_OUTPUT && !*optarg)
         complain(arguments, "--output needs a path, and was given an empty one");
+    else if (option->value)
+        complain_of_repeat(arguments, (size_t)index, optarg);
 
     bool *switches[CLI_OWN_OPTIONS] = {[CLI_JSON] = &arguments->json,
                                        [CLI_QUIET] = &arguments->quiet,

@@ -131,22 +131,3 @@ bool bm_refuse_gaps(const bm_source *source, const bm_machine *machine, bool sam
     bm_audit_free(&audit);
     return ok;
 }
-
-bool bm_check_output(const char *folder, const bm_names *family_files, bm_error *err) {
-    bm_source *model = bm_source_open_with(folder, family_files, (bm_store_options){.tolerant = true}, NULL, err);
-    bm_audit audit = {.model = model};
-    bool ok = model && prepare(&audit, err) && bm_check_declared(&audit, err) && bm_check_copies(&audit, err);
-    if (ok)
-        bm_check_files(&audit);
-    for (int fault = 0; ok && fault < BM_FAULT_COUNT; fault++) {
-        const bm_finding *finding = &audit.findings.found[fault][BM_ERROR];
-        if (finding->count)
-            ok = bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
-                         "%s was written, but fails its own check: %s: %s: %s; do not use it", folder,
-                         bm_fault_kind((bm_fault_id)fault), bm_text_string(&finding->tensors[0]),
-                         bm_text_string(&finding->message));
-    }
-    bm_audit_free(&audit);
-    bm_source_close(model);
-    return ok;
-}

@@ -43,7 +43,3 @@ void bm_audit_free(bm_audit *audit);
 /* Refuses, as unsound, a source with an error that its output would inherit or hide, such as a missing layer. With
  * `samples` it reads a few bytes of each matrix too, to find an unfinished download. */
 bool bm_refuse_gaps(const bm_source *source, const bm_machine *machine, bool samples, bm_error *err);
-
-/* Runs the header checks on a folder that bitmill has just written, and fails if its config, index and tensors
- * disagree. What it inherits from its source, and what the plan chose, are not its concern. */
-bool bm_check_output(const char *folder, const bm_names *family_files, bm_error *err);

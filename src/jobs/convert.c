@@ -1,4 +1,5 @@
 #include "report/convert.h"
+#include "jobs/closing.h"
 #include "jobs/planning.h"
 #include "jobs/scales.h"
 #include "jobs/writing.h"
@@ -73,9 +74,8 @@ static bool run(bm_call *call, bm_error *err) {
               bm_scales_foresee(call, planning.plan, &(bool){0}, err) &&
               bm_scales_settle(call, planning.plan, NULL, err) && bm_report_plan(planning.plan, call->result, err) &&
               write_out(planning.plan, call, err);
-    size_t tensors = ok ? planning.plan->tensors.count : 0;
     bm_planning_free(&planning);
-    return ok && bm_writing_check(call, tensors, err);
+    return ok && bm_closing_run(call, err);
 }
 
 bitmill_status bitmill_convert(bitmill_job *job, const char *model, const char *output) {

@@ -6,6 +6,7 @@
 #include "engine/generate.h"
 #include "engine/tape.h"
 #include "mill/digest.h"
+#include "source/tie.h"
 
 #include <errno.h>
 #include <math.h>
@@ -17,7 +18,8 @@ enum { WINDOW = 512, WINDOWS = 64, SCALE_WINDOWS = 16, EXPERT_TOKENS = 1024, SAM
 
 bool bm_runnable_open(bm_runnable *model, const bm_call *call, const char *path, bm_error *err) {
     *model = (bm_runnable){bm_call_open(call, path, err), NULL};
-    return model->source && (model->network = bm_network_build(model->source, err));
+    return model->source && bm_source_untie(model->source, &call->machine, err) &&
+           (model->network = bm_network_build(model->source, err));
 }
 
 void bm_runnable_close(bm_runnable *model) {

@@ -119,7 +119,7 @@ static const option_row OPTIONS[] = {
      WORD,
      AT(dtype)},
     {{"shard-size", "SIZE", "The most tensor data in one file (5GB).", SHAPING, 0}, SIZE, AT(shard_size), 1, INT64_MAX},
-    {{"rounding", "nearest|search|weighted|tuned",
+    {{"rounding", "nearest|search|weighted|tuned|optiq",
       "How each weight gets its value (nearest; tuned with --text; weighted with --stats).", PLANNING, 0},
      WORD,
      AT(rounding)},

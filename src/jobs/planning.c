@@ -6,7 +6,9 @@
 #include "check/check.h"
 #include "jobs/family_format.h"
 #include "jobs/measuring.h"
+#include "jobs/soundness.h"
 #include "plan/knapsack.h"
+#include "source/tie.h"
 
 #include <stdlib.h>
 
@@ -175,7 +177,7 @@ static bool add_rules(bm_wishes *wishes, const bm_options *options, bm_error *er
 
 static void choose_rounding(bm_wishes *wishes, const bm_options *options) {
     static const char *const NAMES[] = {[BM_NEAREST] = "nearest",
-                                        [BM_OPTIQ_SEARCH] = "search",
+                                        [BM_OPTIQ_SEARCH] = "optiq",
                                         [BM_SEARCH] = "search",
                                         [BM_WEIGHTED] = "weighted",
                                         [BM_TUNED] = "tuned"};
@@ -247,19 +249,29 @@ bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_
            bm_follow_family_format(wishes, &options, planning->source, err);
 }
 
+/* A plan by rule costs a moment, and finds an impossible target or a refusal before the long passes. */
+static bool rehearse(bm_planning *planning, const bm_call *call, bm_error *err) {
+    bm_observer unheard;
+    bm_observer_init(&unheard);
+    unheard.refuses_unsound = call->machine.observer->refuses_unsound;
+    bm_plan *plan = bm_plan_make(planning->source, &planning->wishes, &unheard, err);
+    bool possible = plan != NULL;
+    bm_plan_free(plan);
+    bm_observer_free(&unheard);
+    return possible;
+}
+
 bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err) {
-    bool writes = call->machine.observer->refuses_unsound || call->options->allow_unsound;
-    if (!bm_refuse_gaps(planning->source, &call->machine, writes, err))
+    bm_observer *observer = call->machine.observer;
+    bool writes = observer->refuses_unsound || call->options->allow_unsound;
+    if (!bm_vet_source(planning->source, observer, err) ||
+        !bm_refuse_gaps(planning->source, &call->machine, writes, err) ||
+        !bm_source_untie(planning->source, &call->machine, err))
         return false;
-    if (planning->wishes.allocator == BM_ALLOCATOR_MEASURED) {
-        /* A plan by rule costs a moment, and finds an impossible target before the long passes. */
-        bm_plan *rehearsal = bm_plan_make(planning->source, &planning->wishes, NULL, err);
-        bool possible = rehearsal != NULL;
-        bm_plan_free(rehearsal);
-        if (!possible || !bm_call_measure(call, planning->source, &planning->wishes, err))
-            return false;
-    }
-    planning->plan = bm_plan_make(planning->source, &planning->wishes, call->machine.observer, err);
+    if (planning->wishes.allocator == BM_ALLOCATOR_MEASURED &&
+        !(rehearse(planning, call, err) && bm_call_measure(call, planning->source, &planning->wishes, err)))
+        return false;
+    planning->plan = bm_plan_make(planning->source, &planning->wishes, observer, err);
     return planning->plan != NULL;
 }
 

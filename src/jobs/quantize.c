@@ -1,11 +1,13 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "jobs/closing.h"
 #include "jobs/coverage.h"
 #include "jobs/planning.h"
 #include "jobs/reporting.h"
 #include "jobs/scales.h"
 #include "jobs/tuned.h"
 #include "mill/folder.h"
+#include "mill/rehearsal.h"
 #include "report/plan.h"
 #include "rounding/search.h"
 
@@ -86,6 +88,7 @@ static bool write_tuned(const bm_plan *plan, const bm_call *call, bm_error *err)
     bm_tuned tuned = {0};
     bool ok =
         bm_tuned_prepare(&tuned, call, plan, err) && (!given || bm_check_coverage(call, plan, tuned.statistics, err)) &&
+        bm_rehearse_rounding(plan, &call->machine, err) &&
         bm_digest_calibration(tuned.network, &tuned.text, &writing.pass, err) &&
         bm_writing_begin(&writing, call, plan, err) && bm_tuned_write(&tuned, call, &writing, err) &&
         (given || bm_check_coverage(call, plan, tuned.statistics, err)) && bm_writing_complete(&writing, call, err);
@@ -125,9 +128,8 @@ static bool run(bm_call *call, bm_error *err) {
               bm_reporting_check(call, planning.source->store, err) && bm_planning_plan(&planning, call, err) &&
               bm_reporting_check_memory(call, planning.plan, err) && bm_report_plan(planning.plan, call->result, err) &&
               write_plan(planning.plan, call, err);
-    size_t tensors = ok ? planning.plan->tensors.count : 0;
     bm_planning_free(&planning);
-    return ok && bm_writing_check(call, tensors, err);
+    return ok && bm_closing_run(call, err);
 }
 
 bitmill_status bitmill_quantize(bitmill_job *job, const char *model, const char *output) {

@@ -2,9 +2,10 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
-#include "check/check.h"
+#include "jobs/closing.h"
 #include "mill/digest.h"
 #include "mill/papers.h"
+#include "mill/piece.h"
 #include "report/plan.h"
 
 #include <stdio.h>
@@ -62,10 +63,18 @@ static bool digest_job(bm_writing *writing, const bm_options *options, const bm_
     return bm_digest_job(plan, options->stats, settings.text, &writing->destination.job, err);
 }
 
+static bool refuse_earlier_ruin(const bm_call *call, bm_error *err) {
+    return bm_unsound(call->machine.observer, err, BITMILL_ERROR_INPUT,
+                      "%s: an earlier run or another part found a matrix that rounding erases or clips; spare the one "
+                      "that it named, and start again with --force",
+                      call->output);
+}
+
 bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *plan, bm_error *err) {
     bm_destination *to = &writing->destination;
     *to = (bm_destination){.folder = call->output, .force = call->options->force};
     if (!bm_call_part(call, &to->part, &to->parts, err) || !bm_mill_check(plan, &call->machine, err) ||
+        !bm_closing_foresee(call, plan->tensors.count, err) ||
         !bm_store_note_left_behind(plan->source->store, call->machine.observer, err) ||
         !digest_job(writing, call->options, plan, err) || !(writing->output = bm_output_begin(plan, to, err)))
         return false;
@@ -75,20 +84,7 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
     if (resumed)
         bm_note(call->machine.observer, "going on from where an earlier run stopped");
     bm_json_put_boolean(call->result, "resumed", resumed);
-    return true;
-}
-
-/* An output that fails its own checks loses its config, so that nothing loads it. */
-static bool check_own_output(const bm_call *call, bm_error *err) {
-    if (bm_check_output(call->output, &call->options->families, err))
-        return true;
-    bm_arena arena = {0};
-    bm_error ignored;
-    const char *config = bm_path_join(&arena, call->output, "config.json", &ignored);
-    if (config && !bm_shortage() && err->status != BITMILL_ERROR_MEMORY)
-        remove(config);
-    bm_arena_free(&arena);
-    return false;
+    return progress.fidelity != BM_RUINED || refuse_earlier_ruin(call, err);
 }
 
 bm_making bm_writing_making(const bm_writing *writing, const bm_call *call) {
@@ -114,6 +110,9 @@ bool bm_writing_complete(bm_writing *writing, const bm_call *call, bm_error *err
     bm_text_free(&card);
     if (!ok)
         return false;
+    if (writing->complete && bm_output_fidelity(writing->output) == BM_RUINED && !call->machine.observer->unsound &&
+        !refuse_earlier_ruin(call, err))
+        return bm_closing_withdraw(call);
     bm_json_put_string(call->result, "kernels", call->machine.kernels->name);
     bm_json_put_integer(call->result, "part", writing->destination.part + 1);
     bm_json_put_integer(call->result, "parts", writing->destination.parts);
@@ -133,14 +132,4 @@ void bm_writing_end(bm_writing *writing, bm_error *failure) {
     }
     bm_output_close(writing->output, hopeless);
     writing->output = NULL;
-}
-
-bool bm_writing_check(const bm_call *call, size_t tensors, bm_error *err) {
-    enum { BYTES_PER_TENSOR = 1536 };
-    bool fits = (int64_t)tensors * BYTES_PER_TENSOR <= bm_machine_room(&call->machine);
-    bool complete = bm_json_get_boolean(call->result, "complete", false);
-    if (complete && !fits)
-        bm_note(call->machine.observer, "the output was not checked, for want of memory; `bitmill check` does it");
-    bm_json_put_boolean(call->result, "checked", complete && fits);
-    return !complete || !fits || check_own_output(call, err);
 }

@@ -31,6 +31,3 @@ bool bm_writing_revise_card(const bm_writing *writing, const bm_call *call, bm_e
 
 /* `failure` is NULL after a success. If the work can be taken up again, its message gains that advice. */
 void bm_writing_end(bm_writing *writing, bm_error *failure);
-
-/* Runs the header checks on the output, if this run completed it. It holds this many tensors. Free the plan first. */
-bool bm_writing_check(const bm_call *call, size_t tensors, bm_error *err);

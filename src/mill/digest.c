@@ -83,7 +83,8 @@ bool bm_digest_job(const bm_plan *plan, const char *statistics, const char *sett
     XXH3_INITSTATE(&state);
     XXH3_128bits_reset(&state);
     add_text(&state, plan->format->name);
-    add_text(&state, plan->wishes->rounding);
+    /* Journals know OptiQ's rounding as a search, and tell it from the other by `settings`. */
+    add_text(&state, plan->wishes->method == BM_OPTIQ_SEARCH ? "search" : plan->wishes->rounding);
     add_text(&state, settings);
     ADD_NUMBERS(&state, plan->wishes->converts); /* only a conversion records what it loses */
     add_items(&state, plan);

@@ -18,7 +18,7 @@
 #endif
 
 /* A line fits in one sector. Slots lie a largest page apart, so that no machine ever writes back another's. */
-enum { VERSION = 1, LINE_BYTES = 512, SLOT_BYTES = 65536, CHECK_DIGITS = 16, WORST_FIDELITY = 2, NUMBER_BYTES = 22 };
+enum { VERSION = 1, LINE_BYTES = 512, SLOT_BYTES = 65536, CHECK_DIGITS = 16, WORST_FIDELITY = 3, NUMBER_BYTES = 22 };
 
 static const char MAGIC[] = "bitmill-journal ";
 

@@ -5,6 +5,7 @@
 #include "base/system.h"
 #include "mill/dealer.h"
 #include "mill/lookahead.h"
+#include "mill/ruin.h"
 
 #include <stdlib.h>
 
@@ -30,6 +31,7 @@ typedef struct mill {
     bm_schedule schedule;
     bm_worker *workers;
     bm_dealer *dealer;
+    bm_ruin *ruin;
 
     pthread_mutex_t recording; /* guards `recorded_at`; no thread waits for it */
     double recorded_at, record_seconds;
@@ -55,7 +57,8 @@ static bm_allowance allowance_of(int64_t staging, int threads) {
 /* Buffers shrink to a fair size, then the threads grow fewer, and then the last one's buffers shrink on. */
 static bool fit_memory(const bm_plan *plan, const bm_machine *machine, budget *fit, bm_error *err) {
     /* The schedule, and at the end the index. */
-    int64_t fixed = (int64_t)(plan->items.count * 5 * sizeof(bm_step) + plan->tensors.count * 256);
+    int64_t fixed =
+        (int64_t)(plan->items.count * 5 * sizeof(bm_step) + plan->tensors.count * 256) + bm_ruin_bytes(plan);
     int64_t room = bm_machine_room(machine) - fixed, each = 0, workers = 0;
     int threads = bm_pool_size(machine->pool);
     fit->lookahead = bm_lookahead_for(plan, room, worker_bytes(plan, allowance_of(LEAST_STAGING, threads)), threads);
@@ -94,6 +97,7 @@ static bool prepare(mill *work, bm_error *err) {
     if (!read_record_seconds(&work->record_seconds, err) || !fit_memory(plan, milling->machine, &work->budget, err) ||
         !bm_schedule_make(&work->schedule, plan, assignment, work->budget.allowance, err) ||
         !(work->dealer = bm_dealer_new(&work->schedule, work->budget.workers, spread, err)) ||
+        !(work->ruin = bm_ruin_new(plan, milling->machine->observer, err)) ||
         !(work->workers = bm_allocate_zeroed(work->budget.workers, sizeof *work->workers, err)))
         return false;
     for (int i = 0; i < work->budget.workers; i++) {
@@ -118,6 +122,7 @@ static bool record(mill *work, bm_error *err) {
     bm_dealer_progress(work->dealer, progress.rows);
     for (size_t i = 0; work->milling->losses && i < work->milling->plan->items.count; i++)
         progress.fidelity = (int)bm_max(progress.fidelity, atomic_load(&work->milling->losses[i]));
+    progress.fidelity = bm_ruin_is_found(work->ruin) ? BM_RUINED : progress.fidelity;
     return bm_output_record(work->output, progress, err);
 }
 
@@ -154,8 +159,10 @@ static bool run_task(mill *work, bm_worker *worker, int64_t task) {
     bool placed = work->milling->placed && bm_placed_has(work->milling->placed, piece.item, piece.slab);
     if (!placed && bm_item_needs_measure(piece.item) && !bm_dealer_await(work->dealer, step, &measure))
         return false;
+    worker->seen = (bm_erasure){0};
     return ((placed ? bm_piece_write_input_scale(worker, &piece, &err)
                     : bm_piece_write(worker, &piece, measure, &err)) &&
+            bm_ruin_add(work->ruin, piece.item, piece.slab, &worker->seen, &err) &&
             bm_progress_add(observer, piece.count * bm_row_cost(piece.item), &err) && record_if_due(work, &err)) ||
            fail_task(work, task, &err);
 }
@@ -183,7 +190,7 @@ static bool run(mill *work, bm_error *err) {
     bm_progress_start(machine->observer, "writing", "bytes", work->schedule.bytes);
     work->recorded_at = bm_seconds();
     bm_pool_run_on(machine->pool, work->budget.workers, work->budget.workers, run_thread, work, &ignored);
-    if (!bm_dealer_succeeded(work->dealer, err)) {
+    if (!bm_dealer_succeeded(work->dealer, err) || !bm_ruin_conclude(work->ruin, err)) {
         record(work, &ignored);
         return false;
     }
@@ -200,7 +207,7 @@ static bool run(mill *work, bm_error *err) {
     if (rounded_again)
         bm_warn(machine->observer, "%s rows were rounded again, because %s cannot hold their scales or zero points",
                 bm_show_count(rounded_again).text, work->milling->plan->format->name);
-    return !work->milling->losses || record(work, err);
+    return !(work->milling->losses || bm_ruin_is_found(work->ruin)) || record(work, err);
 }
 
 bool bm_mill_run(const bm_milling *milling, bm_output *output, bm_error *err) {
@@ -209,6 +216,7 @@ bool bm_mill_run(const bm_milling *milling, bm_output *output, bm_error *err) {
     for (int i = 0; work.workers && i < work.budget.workers; i++)
         bm_worker_free(&work.workers[i]);
     bm_dealer_free(work.dealer);
+    bm_ruin_free(work.ruin);
     pthread_mutex_destroy(&work.recording);
     free(work.workers);
     free(work.schedule.steps.items);

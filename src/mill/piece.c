@@ -154,9 +154,15 @@ bool bm_round_rows(bm_worker *worker, const bm_piece *piece, int64_t first, doub
     const bm_matrix *slab = slab_of(piece);
     bm_scheme stored = bm_matrix_origin(slab)->encoding.grid.scheme;
     bm_dtype exact_in = stored.kind == BM_PLAIN && slab->stored && slab->addend == 0 ? stored.dtype : BM_F32;
-    return bm_read_values(worker->reader, slab, first, tile->rows, values_of(worker), NULL, err) &&
-           (round_values(worker, exact_in, (float)measure, tile) ||
-            fail_too_large(worker, piece, "scales in ", tile->grid->scale_type, err));
+    bm_sample sample;
+    if (!bm_read_values(worker->reader, slab, first, tile->rows, values_of(worker), &worker->seen.peak, err))
+        return false;
+    bm_sample_take(&sample, values_of(worker), slab->rows, first, tile);
+    if (!round_values(worker, exact_in, (float)measure, tile))
+        return fail_too_large(worker, piece, "scales in ", tile->grid->scale_type, err);
+    bm_sample_compare(&sample, worker->kernels, tile, values_of(worker), &worker->seen);
+    worker->seen.rows += tile->rows;
+    return true;
 }
 
 static bool fill_tile(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, double measure,

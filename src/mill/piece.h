@@ -3,6 +3,7 @@
 
 #include "base/machine.h"
 #include "engine/statistics.h"
+#include "mill/erasure.h"
 #include "mill/output.h"
 #include "source/reader.h"
 
@@ -38,9 +39,9 @@ enum {
 /* Raises each of `bytes` to what this item needs. */
 void bm_piece_needs(const bm_plan *plan, const bm_item *item, bm_allowance allowance, int64_t bytes[BM_BUFFER_KINDS]);
 
-/* How a tensor's values compare with the source's: the same, off by the last bit of a scale or a float, or rounded
- * anew. */
-typedef enum bm_fidelity { BM_EXACT, BM_ROUNDED, BM_REQUANTIZED, BM_FIDELITIES } bm_fidelity;
+/* How a tensor's values compare with the source's: the same, off by the last bit of a scale or a float, rounded
+ * anew, or erased or clipped by that. */
+typedef enum bm_fidelity { BM_EXACT, BM_ROUNDED, BM_REQUANTIZED, BM_RUINED, BM_FIDELITIES } bm_fidelity;
 
 typedef struct bm_piece {
     const bm_item *item;
@@ -69,6 +70,7 @@ typedef struct bm_worker {
     const float *importance;    /* of the columns of the piece in hand; NULL to count all alike */
     bool parks;                 /* as its allowance says */
     bm_parked parked;
+    bm_erasure seen; /* what became of the rows that it rounded, since its owner last cleared this */
 } bm_worker;
 
 /* Frees its reader and buffers. */

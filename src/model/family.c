@@ -104,6 +104,7 @@ static bool assemble(assembly *work, const bm_json *config, const bm_names *file
     if (!add_for_type(work, type, user_files, err))
         return false;
     family->known = family->name != NULL;
+    family->wrapped = family->known && !bm_equal(type, outer);
     if (!family->known)
         family->name = outer ? outer : "unknown";
     if (!add_named(work, ROOT_FAMILY, err))

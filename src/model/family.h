@@ -68,6 +68,7 @@ typedef struct bm_family {
     const char *mlx_router;                         /* the scheme that mlx-lm gives routers, or NULL */
     const char *mlx_loader;                         /* "mlx-lm", another package, or NULL if none is known */
     bool mlx_needs_head;                            /* mlx-lm wants a head even where it is tied */
+    bool wrapped;                                   /* only the type of its language model is in a list */
     const char *unused_file;                        /* borrowed: a --family file that is for other models, or NULL */
     bm_names user_files;                            /* borrowed: the paths of the --family files */
     bm_json *data; /* every family's file, the user's first and the last given before all: owns the strings */

@@ -2,40 +2,36 @@
 #include "base/sizes.h"
 #include "plan/steps.h"
 #include "source/label.h"
+#include "source/tie.h"
 #include "store/hub/repository.h"
 #include "store/named_files.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-/* Many models are published without the MTP layer that their config counts, and are whole without it. */
-static bool is_left_out(const bm_plan *plan, bm_role role) {
-    bool any = role == BM_ROLE_MTP && plan->source->family->known;
-    for (size_t i = 0; i < plan->source->weights.count; i++) {
-        if (plan->source->weights.items[i].module.role != role)
-            continue;
-        if (!plan->choices[i].dropped)
-            return false;
-        any = true;
-    }
-    return any;
+/* Whether the config ties a head that is no longer the embedding's copy, so that loaders would overwrite it. */
+static bool unties_head(const bm_plan *plan) {
+    const bm_source *source = plan->source;
+    const bm_choice *head = source->head && source->embedding ? bm_plan_choice(plan, source->head) : NULL;
+    if (!head || head->dropped)
+        return false;
+    if (source->tied)
+        return bm_scheme_is_packed(head->scheme) && plan->format->naming != BM_NAMES_MLX;
+    return bm_source_loaders_tie(source);
 }
 
 /* Of a tower that is left out, a count becomes 0 and a section goes. */
 static void edit_section(const bm_plan *plan, bm_json *section) {
-    const bm_source *source = plan->source;
     for (size_t i = 0; i < BM_PROMISE_COUNT; i++) {
         const bm_json *promise = bm_json_get(section, BM_PROMISES[i].key);
-        if (!promise || !is_left_out(plan, BM_PROMISES[i].role))
+        if (!promise || !bm_plan_leaves_out(plan, BM_PROMISES[i].role))
             continue;
         if (bm_json_type_of(promise) == BM_JSON_OBJECT)
             bm_json_remove(section, BM_PROMISES[i].key);
         else
             bm_json_put_integer(section, BM_PROMISES[i].key, 0);
     }
-    /* Loaders would overwrite a tied head with the embedding. */
-    const bm_choice *head = source->head && source->tied ? bm_plan_choice(plan, source->head) : NULL;
-    if (head && !head->dropped && bm_scheme_is_packed(head->scheme) && plan->format->naming != BM_NAMES_MLX)
+    if (unties_head(plan))
         bm_json_put_boolean(section, "tie_word_embeddings", false);
 }
 
@@ -109,8 +105,10 @@ static bool consult_runtime(const bm_plan *plan, const bm_contents *contents, bm
         snprintf(err->message + used, sizeof err->message - used, " (with `bitmill quantize`%s)",
                  wishes->runtime ? ""
                                  : "; given --runtime, convert looks for a scheme that loads and holds the values");
-    if (wishes->runtime || wishes->ranks || err->status == BITMILL_ERROR_MEMORY)
+    if (err->status == BITMILL_ERROR_MEMORY)
         return false;
+    if (wishes->runtime || wishes->ranks)
+        return bm_unsound(observer, err, err->status, "%s", err->message);
     bm_warn(observer, "%s", err->message);
     return true;
 }

@@ -55,7 +55,7 @@ bm_plan *bm_plan_make(const bm_source *source, bm_wishes *wishes, bm_observer *o
         find_sensitivity(plan, err) && bm_plan_choose(plan, observer, err) &&
         (wishes->allocator < BM_ALLOCATOR_RULES || bm_plan_fit(plan, observer, err)) &&
         bm_plan_settle(plan, observer, err) && bm_plan_list_items(plan, err) && bm_plan_lay_out(plan, err) &&
-        bm_plan_compose(plan, observer, err)) {
+        bm_plan_vet(plan, observer, err) && bm_plan_compose(plan, observer, err)) {
         bm_plan_remark_on_output(plan, observer);
         return plan;
     }

@@ -2,60 +2,6 @@
 #include "base/quantity.h"
 #include "plan/steps.h"
 
-/* MLX's converters rename, transpose and shift tensors. Only what a family describes is undone. */
-static void remark_on_mlx_layouts(const bm_source *source, bm_observer *observer) {
-    bm_tally foreign = {0};
-    for (const bm_weight *weight = source->weights.items; weight < source->weights.items + source->weights.count;
-         weight++) {
-        bool aside = bm_ends_with(bm_store_file_of(source->store, weight->stored->parts[0]), BM_ASIDE_FILE);
-        if (!aside && (!source->family->known || bm_role_is_tower(weight->module.role)))
-            bm_tally_add(&foreign, weight->module.name);
-    }
-    if (foreign.count)
-        bm_warn(observer,
-                "any names, layouts or values that MLX's converter changed stay changed, and other runtimes may "
-                "misread them: %s; start from the original model if you can",
-                bm_tally_show(&foreign).text);
-}
-
-/* The first expert of the layer that lacks a projection which a later one has, or -1. */
-static int32_t find_gap(const bm_source *source, int32_t layer, bm_projection projection) {
-    int32_t gap = -1;
-    bm_matrix matrix;
-    for (int32_t expert = 0; expert < source->expert_count; expert++) {
-        bool present = bm_source_expert(source, layer, expert, projection, false, &matrix);
-        if (present && gap >= 0)
-            return gap;
-        gap = present || gap >= 0 ? gap : expert;
-    }
-    return -1;
-}
-
-static void remark_on_gaps(const bm_source *source, bm_observer *observer) {
-    for (int32_t layer = 0; layer < source->layer_count; layer++) {
-        for (int projection = 0; projection < BM_PROJECTION_COUNT; projection++) {
-            int32_t gap = find_gap(source, layer, (bm_projection)projection);
-            if (gap < 0)
-                continue;
-            bm_warn(observer, "%s: expert %d of layer %d has no %s; check that the download is whole",
-                    source->store->path, gap, layer, source->family->expert_leaves[projection]);
-            return;
-        }
-    }
-}
-
-/* Loaders fill what is missing with random weights, and go on. */
-static void remark_on_promises(const bm_source *source, bm_observer *observer) {
-    int64_t layers = bm_source_setting(source, BM_LAYER_KEYS, 0),
-            experts = bm_source_setting(source, BM_EXPERT_KEYS, 0);
-    bool few_layers = source->layer_count < layers,
-         few_experts = source->expert_count && source->expert_count < experts;
-    if (few_layers || few_experts)
-        bm_warn(observer, "%s holds %s of the %s %s that its config.json promises; check that the download is whole",
-                source->store->path, bm_show_count(few_layers ? source->layer_count : source->expert_count).text,
-                bm_show_count(few_layers ? layers : experts).text, few_layers ? "layers" : "experts a layer");
-}
-
 void bm_plan_remark_on_source(const bm_plan *plan, bm_observer *observer) {
     const bm_source *source = plan->source;
     bool for_mlx = plan->format->naming == BM_NAMES_MLX;
@@ -72,13 +18,14 @@ void bm_plan_remark_on_source(const bm_plan *plan, bm_observer *observer) {
                 "no MLX loader is known for this model, so one may expect other names and layouts than those written");
     else if (for_mlx && !bm_equal(source->family->mlx_loader, "mlx-lm"))
         bm_note(observer, "mlx-lm alone does not load this family; %s does", source->family->mlx_loader);
-    if (source->from_mlx && !for_mlx)
-        remark_on_mlx_layouts(source, observer);
+    if (source->from_mlx && !for_mlx && !source->family->known)
+        bm_warn(observer, "any names, layouts or values that MLX's converter changed stay changed, and other runtimes "
+                          "may misread them; start from the original model if you can");
 }
 
 /* Remarks that the schemes alone do not make plain. */
 static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
-    bm_tally larger = {0}, widened = {0}, aside = {0}, packed = {0};
+    bm_tally larger = {0}, widened = {0}, aside = {0};
     int64_t growth = 0;
     for (size_t i = 0; i < plan->items.count; i++) {
         const bm_item *item = &plan->items.items[i];
@@ -97,8 +44,6 @@ static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
             bm_tally_add(&widened, item->name);
         if (item->aside)
             bm_tally_add(&aside, item->name);
-        if (bm_scheme_is_quantized(to))
-            bm_tally_add(&packed, item->name);
     }
     if (larger.count)
         bm_warn(observer,
@@ -111,8 +56,6 @@ static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
     if (aside.count)
         bm_note(observer, "kept in %s, which mlx-lm does not open: %s", plan->files.items[plan->files.count - 1].name,
                 bm_tally_show(&aside).text);
-    if (!packed.count && bm_scheme_is_quantized(plan->base))
-        bm_warn(observer, "nothing is quantized; `bitmill plan` shows why, and --set selects matrices by name");
 }
 
 static void remark_on_scales(const bm_plan *plan, bm_observer *observer) {
@@ -129,28 +72,7 @@ static void remark_on_scales(const bm_plan *plan, bm_observer *observer) {
     }
 }
 
-/* The config follows when a tower goes, but not when a part of the language model does. */
-static void remark_on_drops(const bm_plan *plan, bm_observer *observer) {
-    const bm_source *source = plan->source;
-    bm_tally missed = {0};
-    for (const bm_weight *weight = source->weights.items; weight < source->weights.items + source->weights.count;
-         weight++) {
-        const bm_choice *choice = bm_plan_choice(plan, weight);
-        bool spare = bm_role_is_tower(weight->module.role) || weight->module.role == BM_ROLE_OTHER ||
-                     (weight == source->head && source->tied);
-        if (choice->dropped && choice->rank >= BM_RANK_RULES && weight->module.is_matrix && !spare)
-            bm_tally_add(&missed, weight->module.name);
-    }
-    if (missed.count)
-        bm_warn(observer,
-                "dropped, though config.json still describes them, so a runtime will fail or use random weights: %s",
-                bm_tally_show(&missed).text);
-}
-
 void bm_plan_remark_on_output(const bm_plan *plan, bm_observer *observer) {
     remark_on_items(plan, observer);
     remark_on_scales(plan, observer);
-    remark_on_drops(plan, observer);
-    remark_on_promises(plan->source, observer);
-    remark_on_gaps(plan->source, observer);
 }

@@ -35,20 +35,26 @@ static void record(size_t index, void *context) {
     state->last = (int32_t)index > state->last ? (int32_t)index : state->last;
 }
 
+/* The role that a rule's selector misspells, or NULL. */
+static const char *misspelt_role(const bm_rule *rule) {
+    bm_suggestion role = {.typed = rule->text};
+    for (int i = 0; !bm_selector_is_role(&rule->selector) && i < BM_ROLE_COUNT; i++)
+        bm_suggestion_offer(&role, BM_ROLE_NAMES[i]);
+    return role.best;
+}
+
 static bool fail_unmatched(const bm_plan *plan, const bm_rule *rule, bm_error *err) {
     const bm_source *source = plan->source;
+    const char *role = misspelt_role(rule);
     bool by_name = !bm_selector_is_role(&rule->selector);
-    bm_suggestion role = {.typed = rule->text};
-    for (int i = 0; by_name && i < BM_ROLE_COUNT; i++)
-        bm_suggestion_offer(&role, BM_ROLE_NAMES[i]);
     for (size_t i = 0; by_name && i < source->weights.count; i++)
         if (strstr(source->weights.items[i].module.name, rule->text) && source->weights.items[i].module.is_matrix)
             return bm_fail(err, BITMILL_ERROR_INPUT,
                            "%s matches nothing in %s: a glob covers a whole name, such as %s. Did you mean '*%s*'?",
                            rule->label, source->store->path, source->weights.items[i].module.name, rule->text);
-    if (role.best)
+    if (role)
         return bm_fail(err, BITMILL_ERROR_INPUT, "%s matches nothing in %s; did you mean the role '%s'?", rule->label,
-                       source->store->path, role.best);
+                       source->store->path, role);
     bool tied = source->tied && (bm_ends_with(rule->text, "head"));
     return bm_fail(err, BITMILL_ERROR_INPUT, "%s matches %s in %s; %s", rule->label,
                    bm_scheme_is_quantized(rule->scheme) ? "no matrix" : "nothing", source->store->path,
@@ -56,17 +62,21 @@ static bool fail_unmatched(const bm_plan *plan, const bm_rule *rule, bm_error *e
                         : "`bitmill plan --json` lists the modules and their roles");
 }
 
-/* Explaining a rule takes a pass over all weights, so of a saved plan's many, only the first is explained. */
+/* Explaining a rule takes a pass over all weights, so of a saved plan's many, only the first is explained. Those
+ * may name modules of a larger model, but a misspelt role is a slip of whoever edited the plan. */
 static bool report_unmatched(const bm_plan *plan, const bool *matched, bm_observer *observer, bm_error *err) {
     const bm_rule *first_saved = NULL;
     int64_t saved = 0;
+    bool misspelt = false;
     for (size_t i = 0; i < plan->wishes->rules.count; i++) {
         const bm_rule *rule = &plan->wishes->rules.items[i];
         bool is_role = bm_selector_is_role(&rule->selector);
         if (matched[i] || (rule->saved && is_role))
             continue;
         if (rule->saved) {
-            first_saved = saved++ ? first_saved : rule;
+            bool slip = !misspelt && misspelt_role(rule);
+            first_saved = saved++ && !slip ? first_saved : rule;
+            misspelt |= slip;
             continue;
         }
         fail_unmatched(plan, rule, err);
@@ -79,6 +89,8 @@ static bool report_unmatched(const bm_plan *plan, const bool *matched, bm_observ
     fail_unmatched(plan, first_saved, err);
     bm_name others =
         saved > 1 ? bm_name_of(" (and so do %s more of its rules)", bm_show_count(saved - 1).text) : (bm_name){""};
+    if (misspelt)
+        return bm_unsound(observer, err, err->status, "%s%s", err->message, others.text);
     bm_warn(observer, "%s%s", err->message, others.text);
     return true;
 }

@@ -36,6 +36,9 @@ bool bm_plan_lay_out(bm_plan *plan, bm_error *err);
 /* documents.c: the config and manifests, and whether the runtime would load it all. */
 bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err);
 
+/* refusals.c: refuses as unsound a plan that drops what loaders need, or that quantizes nothing. */
+bool bm_plan_vet(const bm_plan *plan, bm_observer *observer, bm_error *err);
+
 /* remarks.c: what the user should know, before planning and after it. */
 void bm_plan_remark_on_source(const bm_plan *plan, bm_observer *observer);
 void bm_plan_remark_on_output(const bm_plan *plan, bm_observer *observer);
@@ -54,6 +57,9 @@ static inline bm_target bm_plan_target(const bm_plan *plan, const bm_runtime *ru
 
 /* Undoes the listing of items and their layout. */
 void bm_plan_forget_layout(bm_plan *plan);
+
+/* Whether the output goes without this whole part of the model, so that its config must not promise it. */
+bool bm_plan_leaves_out(const bm_plan *plan, bm_role role);
 
 /* Drops the weights for which the output has no place. */
 void bm_plan_drop_homeless(bm_plan *plan, bm_observer *observer);

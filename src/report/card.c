@@ -4,7 +4,7 @@
 #include "base/sizes.h"
 #include "report/card_frame.h"
 #include "report/groups.h"
-#include "report/plan.h"
+#include "report/loading.h"
 #include "report/scales.h"
 #include "rounding/search.h"
 #include "source/label.h"
@@ -13,7 +13,7 @@
 
 /* ---- The rounding ---- */
 
-typedef enum treatment { NEAREST, SEARCH, WEIGHTED, TUNED, CARRIED, TREATMENTS } treatment;
+typedef enum treatment { NEAREST, OPTIQ, SEARCH, WEIGHTED, TUNED, CARRIED, TREATMENTS } treatment;
 
 /* A rounding that lacks its data for a matrix falls back on the next simpler one. */
 static treatment treatment_of(const bm_making *making, const bm_item *item, int64_t slab) {
@@ -24,13 +24,15 @@ static treatment treatment_of(const bm_making *making, const bm_item *item, int6
         return TUNED;
     if (method == BM_NEAREST || !bm_search_covers(&item->encoding.grid))
         return NEAREST;
+    if (method == BM_OPTIQ_SEARCH)
+        return bm_optiq_covers(&item->encoding.grid) ? OPTIQ : NEAREST;
     bool weighted = method >= BM_WEIGHTED && making->statistics && !bm_item_has_other_inputs(item) &&
                     bm_statistics_cover(making->statistics, &item->weight->module);
     return weighted ? WEIGHTED : SEARCH;
 }
 
 void bm_describe_rounding(const bm_making *making, const char *quote, bm_text *out) {
-    static const char *const NAMES[] = {"nearest", "search", "weighted", "tuned"};
+    static const char *const NAMES[] = {"nearest", "optiq", "search", "weighted", "tuned"};
     const bm_plan *plan = making->plan;
     int64_t counts[TREATMENTS] = {0};
     for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
@@ -162,27 +164,49 @@ static void append_facts(const bm_making *making, const char *base, bm_text *out
     bm_text_append(out, "\n");
 }
 
+/* The section's last part. */
+static const char LOADING[] = "### Loading\n";
+
 static void append_loading(const bm_plan *plan, bm_text *out) {
-    bm_text_append(out, "\n### Loading\n\n");
-    if (!plan->format->load_command) {
-        bm_text_append(out, "No stock runtime loads this format. `bitmill convert` turns it into one that they do.\n");
-        return;
+    bm_text text = {0};
+    bm_text_format(out, "\n%s\n", LOADING);
+    if (bm_describe_loading(plan, "MODEL", &text)) {
+        bm_text_format(out, "With this folder's path, or its name on a hub, for `MODEL`:\n\n```sh\n%s\n```\n",
+                       bm_text_string(&text));
+    } else {
+        bm_text_append_printable(out, bm_text_string(&text));
+        bm_text_append(out, ".\n");
     }
-    bm_text_append(out, "With this folder's path, or its name on a hub, for `MODEL`:\n\n```sh\n");
-    bm_append_load_command(plan, "MODEL", out);
-    bm_text_append(out, "\n```\n");
+    out->failed |= text.failed;
+    bm_text_free(&text);
+}
+
+bool bm_card_mark_unsound(const bm_text *old, const bm_json *reasons, bm_text *card, bm_error *err) {
+    bm_text ending = {0};
+    bm_text_format(&ending,
+                   "%s\n**This checkpoint is unsound.** bitmill wrote it only because of `--allow-unsound`:\n\n",
+                   LOADING);
+    for (size_t i = 0; i < bm_json_count(reasons); i++) {
+        bm_text_append(&ending, "- ");
+        append_code(bm_json_string(bm_json_at(reasons, i)), &ending);
+        bm_text_append(&ending, "\n");
+    }
+    bm_card_replace_ending(old, LOADING, bm_text_string(&ending), card);
+    bool ok = bm_text_check(&ending, err) && bm_text_check(card, err);
+    bm_text_free(&ending);
+    return ok;
 }
 
 bool bm_card_compose(const bm_making *making, bm_observer *observer, bm_text *card, bm_error *err) {
     const bm_plan *plan = making->plan;
     bm_name base = bm_source_label(plan->source);
+    bm_card_facts facts = {base.text, bm_scheme_is_quantized(plan->base), plan->format->naming == BM_NAMES_MLX};
     bm_text section = {0};
     append_facts(making, base.text, &section);
     bool ok = append_recipe(plan, &section, err);
     append_loading(plan, &section);
     ok = ok && bm_text_check(&section, err) &&
-         bm_card_frame(plan->source->store, base.text, bm_scheme_is_quantized(plan->base), section.data, observer, card,
-                       err);
+         bm_card_frame(plan->source->store, &facts, section.data, observer, card, err);
     bm_text_free(&section);
     return ok;
 }

@@ -13,9 +13,11 @@ typedef struct bm_making {
     const bm_json *scales;  /* as bm_report_scales puts them */
 } bm_making;
 
-/* Appends the card, which depends on nothing but `making` and the source's card. Appends nothing, and warns, if that
- * one is too large to hold. */
+/* Appends the card, which depends on nothing but `making` and the source's card. */
 bool bm_card_compose(const bm_making *making, bm_observer *observer, bm_text *card, bm_error *err);
+
+/* Appends `old`, a card that was composed so, with these reasons in place of how to load the checkpoint. */
+bool bm_card_mark_unsound(const bm_text *old, const bm_json *reasons, bm_text *card, bm_error *err);
 
 /* Appends what was really done to the matrices: "`weighted` for 210 matrices; `search` for 1". `quote` stands on both
  * sides of each rounding's name. */

@@ -2,12 +2,12 @@
 
 #include "report/plan.h"
 
-static const char *const LABELS[BM_FIDELITIES] = {"exact", "rounded", "requantized"};
+static const char *const LABELS[BM_FIDELITIES] = {"exact", "rounded", "requantized", "ruined"};
 
 static const char *const VERDICTS[BM_FIDELITIES] = {
     "Exact: every value decodes as it does in the source",
     "Rounded: some values differ from the source's by the last bit of a scale or a float",
-    "Requantized: some values were rounded again"};
+    "Requantized: some values were rounded again", "Ruined: rounding again erased or clipped a matrix"};
 
 void bm_report_fidelity(const bm_plan *plan, const atomic_char *losses, bm_fidelity worst, bm_json *result) {
     bm_json_put_boolean(result, "exact", worst == BM_EXACT);

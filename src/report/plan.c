@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "plan/damage.h"
+#include "report/loading.h"
 #include "report/map.h"
 #include "report/scales.h"
 #include "report/shares.h"
@@ -137,22 +138,12 @@ void bm_report_modules(const bm_plan *plan, bm_json *result) {
     bm_json_put_copy(result, "manifest", plan->documents.manifest);
 }
 
-void bm_append_load_command(const bm_plan *plan, const char *folder, bm_text *out) {
-    const char *command = plan->format->load_command, *gap = command ? strstr(command, "%s") : NULL;
-    if (!gap)
-        return;
-    bm_text_append_bytes(out, command, (size_t)(gap - command));
-    bm_text_append_quoted_path(out, folder);
-    bm_text_append(out, gap + strlen("%s"));
-    if (plan->wishes->ranks > 1 && bm_starts_with(command, "vllm"))
-        bm_text_format(out, " --tensor-parallel-size %d", plan->wishes->ranks);
-}
-
 void bm_report_output(const bm_plan *plan, const char *folder, bm_json *result) {
     bm_text text = {0};
-    bm_append_load_command(plan, folder, &text);
+    bool loads = bm_describe_loading(plan, folder, &text);
     bm_json_put_string(result, "output", folder);
-    bm_json_put_string(result, "load_command", text.failed ? NULL : text.data);
+    bm_json_put_string(result, "load_command", loads && !text.failed ? text.data : NULL);
+    bm_json_put_string(result, "loading", !loads && !text.failed ? text.data : NULL);
     bm_text_free(&text);
 }
 
@@ -196,10 +187,18 @@ static void show_line(const char *label, const char *text, bm_text *out) {
     bm_text_append(out, "\n");
 }
 
+static void show_unsound(const char *heading, const bm_json *result, bm_text *out) {
+    const bm_json *reasons = bm_json_get(result, "unsound");
+    bm_text_append(out, reasons ? heading : "");
+    for (size_t i = 0; i < bm_json_count(reasons); i++)
+        show_line("  - ", bm_json_string(bm_json_at(reasons, i)), out);
+}
+
 void bm_summarise_plan(const bm_json *result, bm_text *out) {
     show_totals(result, out);
     show_line("Saved, for editing and for --recipe, as ", bm_json_get_string(result, "output"), out);
     show_line("Report: ", bm_json_get_string(result, "report"), out);
+    show_unsound("`quantize` would refuse this plan, unless given --allow-unsound:\n", result, out);
 }
 
 void bm_summarise_output(const bm_json *result, bm_text *out) {
@@ -222,4 +221,6 @@ void bm_summarise_output(const bm_json *result, bm_text *out) {
     show_line("Written to ", bm_json_get_string(result, "output"), out);
     show_line("Report: ", bm_json_get_string(result, "report"), out);
     show_line("Load it with: ", bm_json_get_string(result, "load_command"), out);
+    show_line("", bm_json_get_string(result, "loading"), out);
+    show_unsound("It is unsound, and was written only because of --allow-unsound:\n", result, out);
 }

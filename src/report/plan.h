@@ -9,10 +9,7 @@ bool bm_report_plan(const bm_plan *plan, bm_json *result, bm_error *err);
 /* "modules" and "manifest". */
 void bm_report_modules(const bm_plan *plan, bm_json *result);
 
-/* Appends nothing if no stock runtime loads the format. */
-void bm_append_load_command(const bm_plan *plan, const char *folder, bm_text *out);
-
-/* "output" and "load_command". */
+/* "output", and "load_command" or else "loading", which says why there is none. */
 void bm_report_output(const bm_plan *plan, const char *folder, bm_json *result);
 
 void bm_summarise_plan(const bm_json *result, bm_text *out);

@@ -12,6 +12,10 @@ bool bm_search_covers(const bm_grid *grid) {
     return bm_scheme_is_quantized(grid->scheme) && grid->scheme.block_rows == 1 && bm_grid_element(grid) != BM_E4M3;
 }
 
+bool bm_optiq_covers(const bm_grid *grid) {
+    return grid->scheme.kind == BM_AFFINE && grid->scheme.bits <= 3 && bm_search_covers(grid);
+}
+
 /* Only ratios within a group matter. */
 static void normalise_weights(const float *weights, const bm_tile *tile, float *normal) {
     const int64_t size = bm_grid_group_size(tile->grid, tile->cols);
@@ -61,8 +65,7 @@ bool bm_round_search(const bm_kernels *kernels, float *values, bm_dtype exact_in
 }
 
 bool bm_round_optiq(const bm_kernels *kernels, float *values, bm_dtype exact_in, float peak, bm_tile *tile) {
-    const bm_grid *grid = tile->grid;
-    if (grid->scheme.kind != BM_AFFINE || grid->scheme.bits > 3 || !bm_search_covers(grid))
+    if (!bm_optiq_covers(tile->grid))
         return bm_round_nearest(kernels, values, exact_in, peak, tile);
     return bm_snap_inputs(kernels, values, exact_in, tile) &&
            search(kernels, values, peak, NULL, bm_candidates_propose_optiq, tile) && bm_snap_affine(kernels, tile);

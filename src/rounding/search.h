@@ -7,6 +7,7 @@
 
 /* Whether there is anything to search: integers and FP4, with scales for each row. Other grids are rounded plainly. */
 bool bm_search_covers(const bm_grid *grid);
+bool bm_optiq_covers(const bm_grid *grid);
 
 /* Least squared error, each column's counted `weights` times: [cols], finite and not negative, usually the mean
  * squares of the inputs. NULL counts all alike. */

@@ -140,7 +140,10 @@ static bm_role guess_within_layer(const bm_module *module, const dimensions *mod
     bool reads_stream = !model->hidden || module->cols == model->hidden;
     if (model->turned)
         return BM_ROLE_OTHER;
-    if (module->rows == model->experts && reads_stream && !attends && module->projection == BM_NO_PROJECTION)
+    /* Some families call every block a mixer, whether it attends or holds experts. */
+    bool routes = !attends || bm_has_word("gate router", bm_after_last(module->name, '.')) ||
+                  strstr(module->name, ".router.") || strstr(module->name, ".gate.");
+    if (module->rows == model->experts && reads_stream && routes && module->projection == BM_NO_PROJECTION)
         return BM_ROLE_ROUTER;
     if (module->rows < SMALLEST_GUESSED_SIDE || module->cols < SMALLEST_GUESSED_SIDE)
         return BM_ROLE_GATE;

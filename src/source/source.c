@@ -119,9 +119,12 @@ static bool load(bm_source *source, const bm_names *family_files, bool tolerant,
     if (!(source->family = bm_family_for(source->config, family_files, err)) ||
         !bm_family_check_targets(source->family, err))
         return false;
-    if (source->family->unused_file)
-        bm_warn(observer, "%s was not used: its \"model_types\" do not include this model's type",
-                source->family->unused_file);
+    if (source->family->unused_file &&
+        !bm_unsound(observer, err, BITMILL_ERROR_INPUT,
+                    "%s does not apply, so it was not used: its \"model_types\" do not include this model's type; add "
+                    "the type there, or leave the file out",
+                    source->family->unused_file))
+        return false;
     return bm_declaration_of_store(source->store, &source->declaration, err) &&
            bm_recognise(source->store, source->declaration, &source->arena, &source->stored, err) &&
            take_stock(source, tolerant, err) && find_weights(source, observer, err);

@@ -183,12 +183,12 @@ def test_hostile_names_stay_text(tmp_path: Path) -> None:
 
 @pytest.mark.parametrize(
     ("lost", "words"),
-    [("layers.1.", "1 of the 2 layers"), ("experts.3.", "3 of the 4 experts"), ("experts.1.up", "has no up_proj")],
+    [("layers.1.", "should have 2 layers"), ("experts.3.", "should have 4 experts"), ("experts.1.up", "1.up_proj")],
 )
-def test_a_source_with_less_than_its_config_promises_is_warned_of(tmp_path: Path, lost: str, words: str) -> None:
+def test_a_source_with_less_than_its_config_promises_is_refused(tmp_path: Path, lost: str, words: str) -> None:
     model = make_model("qwen3_moe")
     model.tensors = {name: tensor for name, tensor in model.tensors.items() if lost not in name}
-    assert words in bitmill("plan", model.save(tmp_path / "source"), "--format", "gptq").stderr
+    assert words in refusal("quantize", model.save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "gptq")
 
 
 def test_a_selector_that_cannot_be_decided_is_no_miss(tmp_path: Path) -> None:

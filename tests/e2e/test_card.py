@@ -19,7 +19,7 @@ def card_of(tmp_path: Path, old: bytes | None, *options: object, folder: str = "
     source = make_model().save(tmp_path / folder)
     if old is not None:
         (source / "README.md").write_bytes(old)
-    output = quantize(source, tmp_path / "out", *(options or ("--format", "mlx")))
+    output = quantize(source, tmp_path / "out", *(options or ("--format", "gptq")))
     return (output / "README.md").read_bytes().decode(errors="surrogateescape")
 
 
@@ -74,9 +74,32 @@ def test_only_a_snapshot_has_a_hub_name(tmp_path: Path, folder: str) -> None:
     assert "**Base model:** `part`" in card and "base_model:" not in card
 
 
-def test_a_huge_card_is_copied(tmp_path: Path) -> None:
-    old = "words " * 200_000
-    assert card_of(tmp_path, old.encode()) == old
+def test_a_huge_card_gives_only_its_front_matter(tmp_path: Path) -> None:
+    old = "---\nlicense: mit\n---\n" + "words " * 200_000
+    assert SECTION.sub("", card_of(tmp_path, old.encode())) == "---\nlicense: mit\n---\n\n"
+
+
+SCORES = "model-index:\n- name: base\n  results:\n  - task: x\nnew_version: a/b\n"
+
+
+@pytest.mark.parametrize(
+    ("format_", "old", "new"),
+    [
+        ("mlx", "", "tags:\n- mlx\nlibrary_name: mlx\n"),
+        (
+            "mlx",
+            f"library_name: transformers\ntags:\n  - chat # why\n  - ONNX\n  - 'fp8'\n{SCORES}license: mit\n",
+            "tags:\n- chat\n- mlx\nlicense: mit\nlibrary_name: mlx\n",
+        ),
+        ("mlx", 'tags: ["a, b", fp8,\n  mlx\n]\n', 'tags:\n- "a, b"\n- mlx\nlibrary_name: mlx\n'),
+        ("mlx", "tags: [mlx, c#]\n", "tags: [mlx, c#]\nlibrary_name: mlx\n"),
+        ("gptq", f"{SCORES}library_name: mlx\ntags:\r\n- mlx\r\n- 4-bit\r\n", "library_name: transformers\n"),
+        ("gptq", "library_name: transformers\ntags: chat\n", "library_name: transformers\ntags: chat\n"),
+    ],
+)
+def test_the_front_matter_is_true_of_the_output(tmp_path: Path, format_: str, old: str, new: str) -> None:
+    card = card_of(tmp_path, f"---\n{old}---\ntext".encode(), "--format", format_)
+    assert SECTION.sub("", card) == f"---\n{new}---\n\ntext"
 
 
 def test_a_name_stays_text(tmp_path: Path) -> None:

@@ -176,8 +176,10 @@ def test_dropping_what_the_config_still_describes_is_warned_of(tmp_path: Path, s
 
 def test_an_embedding_is_packed_only_where_it_would_load(tmp_path: Path) -> None:
     model, options = make_model(), ["--format", "compressed-tensors", "--set", "embedding=int8-g128"]
-    assert "embedding" in refusal("plan", model.save(tmp_path / "untied"), *options, "--runtime", "transformers")
+    untied = (model.save(tmp_path / "untied"), *options, "--runtime", "transformers")
+    assert "embedding" in refusal("quantize", *untied, "-o", tmp_path / "out")
     model.config["tie_word_embeddings"] = True
+    model.tensors["lm_head.weight"] = model.tensors["model.embed_tokens.weight"]
     assert "tied" in refusal("plan", model.save(tmp_path / "tied"), *options).replace(str(tmp_path / "tied"), "")
 
 

@@ -97,7 +97,7 @@ def test_fp8_blocks_go_only_where_vllm_loads_them(smol: Path, format_name: str, 
     found = schemes(bitmill_json(*options, "--target-size", "165MB"))
     blocked = {name.split(".")[-1].removesuffix("_proj") for name, scheme in found.items() if scheme == "fp8-block"}
     assert "down" in blocked and not blocked & set(misfits.split())
-    assert "whole blocks" in refusal(*options)
+    assert "whole blocks" in bitmill_json(*options)["unsound"][0]
 
 
 def test_mlx_has_a_step_between_fp4_and_floats(moe: Path) -> None:

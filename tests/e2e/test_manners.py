@@ -38,6 +38,7 @@ def test_a_log_gets_few_plain_lines_and_quiet_gets_none(tmp_path: Path) -> None:
 def test_a_terminal_gets_rate_and_time_left(tmp_path: Path) -> None:
     source = save_hollow(tmp_path / "source", {"model.layers.0.mlp.up_proj.weight": (2**15, 2**13)})
     command = [BITMILL, "quantize", source, "-o", tmp_path / "out", "--format=mlx", "--cpu=scalar", "--threads=1"]
+    command.append("--allow-unsound")
     screen, terminal = pty.openpty()
     shown = b""
     with subprocess.Popen(list(map(str, command)), stderr=terminal, env=os.environ | {"TERM": "xterm"}) as process:

@@ -123,8 +123,9 @@ def test_experts_with_an_uncut_gate_and_up_stay_whole(tmp_path: Path, format_nam
 def test_matrices_that_a_bias_shows_to_be_transposed_are_kept(tmp_path: Path) -> None:
     model = make_model("gpt2")
     model.config["model_type"] = "stranger"
-    run = bitmill("quantize", model.save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "gptq")
-    assert "in doubt" in run.stderr
+    job = ("quantize", model.save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "gptq")
+    assert "nothing is quantized" in bitmill(*job, status=1).stderr
+    assert "in doubt" in bitmill(*job, "--allow-unsound").stderr
     assert read_folder(tmp_path / "out") == model.tensors
 
 

@@ -196,6 +196,6 @@ def test_calibration_in_parts_equals_one_run(tmp_path: Path) -> None:
     later = tmp_path / "later.safetensors"
     assert "Part 2 of 2 is done" in bitmill(*line, later, "--part", "2/2").stdout
     assert not later.exists()
-    assert "--force" in refusal(*line, later, "--part", "1/2", "--window", 20)
+    assert "--force" in refusal(*line[:-2], 20, "-o", later, "--part", "1/2")
     assert bitmill_json(*line, later, "--part", "1/2")["experts"] == experts
     assert "cannot share 7 windows" in refusal(*line, tmp_path / "other", "--part", "1/8", status=2)

@@ -41,9 +41,9 @@ def test_a_saved_plan_writes_the_same_checkpoint(tmp_path: Path, family: str, fo
         ),
     ]
     bitmill_json("plan", source, *options, "-o", saved)
-    peaks = made_up_peaks(source) if "--kv-cache" in options else []
-    direct = quantize(source, tmp_path / "a", *options, *peaks)
-    followed = quantize(source, tmp_path / "b", "--recipe", saved, *peaks)
+    extra = ["--allow-unsound", *(made_up_peaks(source) if "--kv-cache" in options else [])]
+    direct = quantize(source, tmp_path / "a", *options, *extra)
+    followed = quantize(source, tmp_path / "b", "--recipe", saved, *extra)
     assert differences(read_folder(followed), read_folder(direct)) == []
     assert (followed / "config.json").read_text() == (direct / "config.json").read_text()
     assert len(saved.read_text().splitlines()) < 50

@@ -56,14 +56,15 @@ def random_source(dice: Random, folder: Path) -> Path:
 
 
 def check_case(source: Path, options: list[object], peaks: list[object], plan: dict[str, int], folder: Path) -> None:
-    direct = quantize(source, folder / "direct", *options)
+    allowed = ["--allow-unsound"] if "unsound" in plan else []
+    direct = quantize(source, folder / "direct", *options, *allowed)
     files, tensors = [*direct.glob("*.safetensors"), *direct.glob("weights.bin")], read_folder(direct)
     assert (plan["files"], plan["file_bytes"]) == (len(files), sum(path.stat().st_size for path in files))
     assert (plan["tensors"], plan["bytes"]) == (len(tensors), sum(tensor.raw.nbytes for tensor in tensors.values()))
 
     bitmill_json("plan", source, "--recipe", folder / "plan.json", "-o", folder / "again.json")
     assert (folder / "again.json").read_text() == (folder / "plan.json").read_text()
-    followed = quantize(source, folder / "followed", "--recipe", folder / "plan.json", *peaks)
+    followed = quantize(source, folder / "followed", "--recipe", folder / "plan.json", *peaks, *allowed)
     assert contents_but_card(followed) == contents_but_card(direct)
 
 

@@ -177,7 +177,11 @@ def test_another_format_takes_the_widths_over(
 def test_any_recipe_gives_a_sound_checkpoint_of_any_layout(tmp_path: Path, family: str, kind: str) -> None:
     source = make_model(family).save(tmp_path / "source")
     peaks = made_up_peaks(source) if kind == "modelopt" else []
-    out = quantize(source, tmp_path / "out", "--recipe", saved(tmp_path, RECIPES[kind][0]), *peaks)
+    options = ("--recipe", saved(tmp_path, RECIPES[kind][0]), *peaks)
+    if (family, kind) == ("llama4", "modelopt"):  # it lists its modules, and this family names them all otherwise
+        assert "nothing is quantized" in refusal("quantize", source, "-o", tmp_path / "out", *options)
+        return
+    out = quantize(source, tmp_path / "out", *options)
     assert [
         finding for finding in bitmill_json("check", out, status=None)["findings"] if finding["severity"] == "error"
     ] == []

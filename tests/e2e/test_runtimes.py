@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support.command import bitmill, bitmill_json, refusal
+from support.command import bitmill_json, refusal
 from support.models import make_model
 
 
@@ -40,11 +40,13 @@ def test_a_refusal_names_the_cause_and_a_plan_that_loads(tmp_path: Path, family:
     message = refusal("quantize", source, "-o", tmp_path / "out", *options.split())
     assert cause in message, message
     assert not (tmp_path / "out").exists()
-    advice = re.search(r"this would load: (.*)", message)
+    advice = re.search(r"this would load: (.*) \(--allow-unsound", message)
     assert advice, message
     for choice in advice[1].split(", or "):
         replaced = "--bits|--group-size|--scheme" if re.search("--scheme|--format dense", choice) else "--nothing"
-        bitmill("plan", source, *re.sub(rf"({replaced}) \S+", "", options).split(), *choice.split())
+        replaced += "|--format" * ("--format" in choice) + "|--tp" * ("--tp" in choice)
+        advised = (*re.sub(rf"({replaced}) \S+", "", options).split(), *choice.split())
+        assert "unsound" not in bitmill_json("plan", source, *advised)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,8 @@ def test_a_refusal_names_the_cause_and_a_plan_that_loads(tmp_path: Path, family:
     ],
 )
 def test_what_loads_is_accepted(tmp_path: Path, family: str, options: str, format_name: str) -> None:
-    assert bitmill_json("plan", make_model(family).save(tmp_path), *options.split())["format"] == format_name
+    plan = bitmill_json("plan", make_model(family).save(tmp_path), *options.split())
+    assert plan["format"] == format_name and "unsound" not in plan
 
 
 def test_without_a_runtime_the_formats_usual_one_earns_a_warning(tmp_path: Path) -> None:

@@ -18,7 +18,7 @@ static void an_impossible_record_counts_as_absent(void **state) {
     const bm_progress_record IMPOSSIBLE[] = {{.rows = {1, -1}, .done = true},
                                              {.rows = {INT64_MAX}, .done = true},
                                              {.layers = -1, .done = true},
-                                             {.fidelity = 3, .done = true},
+                                             {.fidelity = 4, .done = true},
                                              {.fidelity = -1, .done = true}};
     for (size_t i = 0; i < BM_COUNT(IMPOSSIBLE); i++) {
         bm_progress_record record = written_and_read(IMPOSSIBLE[i]);

@@ -1,0 +1,77 @@
+#include "jobs/soundness.h"
+
+#include "base/sizes.h"
+#include "store/json_files.h"
+
+#define MERGE_ADVICE "merge it into the base model first, with PEFT's merge_and_unload or mlx_lm.fuse"
+
+/* As PEFT, mlx-lm and the kohya scripts name them. */
+static const char *const ADAPTER_TENSORS[] = {".lora_A", ".lora_B",    ".lora_embedding_", ".lora_a",
+                                              ".lora_b", ".lora_down", ".lora_up",         NULL};
+static const char *const ADAPTER_FILES[] = {"adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"};
+
+static const char *find_adapter_file(const bm_store *store) {
+    for (size_t i = 0; i < BM_COUNT(ADAPTER_FILES); i++)
+        if (store->place.only ? bm_equal(store->place.only, ADAPTER_FILES[i])
+                              : bm_store_has_file(store, ADAPTER_FILES[i]))
+            return ADAPTER_FILES[i];
+    return NULL;
+}
+
+/* A few models have low-rank pairs by design, so among other weights they count only in a family that is known. */
+static bool vet_adapter(const bm_source *source, bm_observer *observer, bm_error *err) {
+    const bm_store *store = source->store;
+    const char *file = find_adapter_file(store);
+    bm_tally pairs = {0};
+    bool has_base = false;
+    for (size_t i = 0; i < store->tensors.count; i++) {
+        const bm_tensor *tensor = &store->tensors.items[i];
+        if (bm_contains_any(tensor->name, ADAPTER_TENSORS))
+            bm_tally_add(&pairs, tensor->name);
+        else
+            has_base |= tensor->rank >= 2 && !bm_equal(store->files.items[tensor->file].name, file);
+    }
+    if ((file || pairs.count) && !has_base)
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s is an adapter, not a model; " MERGE_ADVICE, store->path);
+    if (file)
+        return bm_unsound(observer, err, BITMILL_ERROR_INPUT,
+                          "%s holds the adapter %s, and the output would be the base model without it; " MERGE_ADVICE
+                          ", or move it out of the folder",
+                          store->path, file);
+    return !pairs.count || !source->family->known ||
+           bm_unsound(observer, err, BITMILL_ERROR_INPUT,
+                      "%s holds an adapter's tensors, which runtimes do not look for there: %s; " MERGE_ADVICE,
+                      store->path, bm_tally_show(&pairs).text);
+}
+
+static bool vet_types(const bm_source *source, bm_error *err) {
+    bm_tally doubles = {0};
+    for (size_t i = 0; i < source->weights.count; i++) {
+        const bm_weight *weight = &source->weights.items[i];
+        if (weight->dtype == BM_F64 && weight->rank >= 2 && weight->module.role != BM_ROLE_OTHER)
+            bm_tally_add(&doubles, weight->stored->parts[0]->name);
+    }
+    return !doubles.count ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                   "%s: matrices are F64, and bitmill quantizes BF16, F16 and F32: %s; save the model as F32, which "
+                   "holds more than any quantized scheme",
+                   source->store->path, bm_tally_show(&doubles).text);
+}
+
+/* bm_refuse_gaps finds a missing layer among others. */
+static bool vet_layers(const bm_source *source, bm_observer *observer, bm_error *err) {
+    int64_t layers = bm_source_setting(source, BM_LAYER_KEYS, 0);
+    return source->layer_prefix || !layers || !source->family->known ||
+           bm_unsound(observer, err, BITMILL_ERROR_INPUT,
+                      "%s holds no layer, and its config.json promises %lld; start from a whole copy of the model",
+                      source->store->path, (long long)layers);
+}
+
+bool bm_vet_source(const bm_source *source, bm_observer *observer, bm_error *err) {
+    const char *cut = NULL;
+    return vet_adapter(source, observer, err) && vet_types(source, err) && vet_layers(source, observer, err) &&
+           bm_store_find_cut_json(source->store, &cut, err) &&
+           (!cut || bm_unsound(observer, err, BITMILL_ERROR_INPUT,
+                               "%s: %s is cut short or is no JSON, and loaders stop at it; fetch the file again",
+                               source->store->path, cut));
+}

@@ -1,0 +1,88 @@
+/* Plans that can be written, but whose output would be incomplete or would not be what was asked for. */
+#include "plan/steps.h"
+
+/* Many models are published without the MTP layer that their config counts, and are whole without it. */
+bool bm_plan_leaves_out(const bm_plan *plan, bm_role role) {
+    bool any = role == BM_ROLE_MTP && plan->source->family->known;
+    for (size_t i = 0; i < plan->source->weights.count; i++) {
+        if (plan->source->weights.items[i].module.role != role)
+            continue;
+        if (!plan->choices[i].dropped)
+            return false;
+        any = true;
+    }
+    return any;
+}
+
+/* Whether loaders do without the weight. `gone` says for each role whether it is a tower that is dropped whole, which
+ * the config then no longer describes. */
+static bool is_spare(const bm_plan *plan, const bm_weight *weight, const bool *gone) {
+    const bm_source *source = plan->source;
+    const bm_module *module = &weight->module;
+    if (weight == source->head)
+        return source->tied && !(plan->format->naming == BM_NAMES_MLX && source->family->mlx_needs_head);
+    return gone[module->role] || module->role == BM_ROLE_OTHER || bm_kv_scale_owner(module, &(int){0}) ||
+           bm_family_has(source->family, BM_SET_MLX_DROP, bm_module_tensor(module).text);
+}
+
+static bool vet_drops(const bm_plan *plan, bm_observer *observer, bm_error *err) {
+    const bm_source *source = plan->source;
+    const bm_choice *first = NULL;
+    bm_tally missed = {0};
+    bool gone[BM_ROLE_COUNT];
+    for (int role = 0; role < BM_ROLE_COUNT; role++)
+        gone[role] = bm_role_is_tower((bm_role)role) && bm_plan_leaves_out(plan, (bm_role)role);
+    for (size_t i = 0; i < source->weights.count; i++) {
+        const bm_choice *choice = &plan->choices[i];
+        /* A recipe that lists its tensors is for a consumer with model code of its own. */
+        if (!choice->dropped || choice->rank == BM_RANK_RECIPE || is_spare(plan, &source->weights.items[i], gone))
+            continue;
+        first = first ? first : choice;
+        bm_tally_add(&missed, source->weights.items[i].module.name);
+    }
+    if (!first)
+        return true;
+    if (first->rank == BM_RANK_FORCED)
+        return bm_unsound(observer, err, BITMILL_ERROR_UNSUPPORTED,
+                          "%s is not tied to the embedding, which mlx-lm takes as this family's head; choose another "
+                          "format",
+                          missed.first);
+    return bm_unsound(observer, err, BITMILL_ERROR_INPUT,
+                      "%s leaves out %s, which config.json still describes, so a runtime would fail or use random "
+                      "weights; drop only a whole part that the model runs without: mtp, vision or audio",
+                      first->reason, bm_tally_show(&missed).text);
+}
+
+/* MLX's converters rename, transpose and shift tensors. Only what a family describes is undone, and that is its
+ * language model. What bitmill set aside is as its source had it. */
+static bool vet_mlx_towers(const bm_plan *plan, bm_observer *observer, bm_error *err) {
+    const bm_source *source = plan->source;
+    bm_tally foreign = {0};
+    bm_role role = BM_ROLE_OTHER;
+    for (size_t i = 0; source->from_mlx && plan->format->naming != BM_NAMES_MLX && i < source->weights.count; i++) {
+        const bm_weight *weight = &source->weights.items[i];
+        if (!bm_role_is_tower(weight->module.role) || plan->choices[i].dropped ||
+            bm_ends_with(bm_store_file_of(source->store, weight->stored->parts[0]), BM_ASIDE_FILE))
+            continue;
+        role = foreign.count ? role : weight->module.role;
+        bm_tally_add(&foreign, weight->module.name);
+    }
+    return !foreign.count ||
+           bm_unsound(observer, err, BITMILL_ERROR_UNSUPPORTED,
+                      "names and layouts that MLX's converter changed stay changed, and other runtimes would misread "
+                      "them: %s; start from the original model, or pass --drop %s",
+                      bm_tally_show(&foreign).text, BM_ROLE_NAMES[role]);
+}
+
+static bool vet_purpose(const bm_plan *plan, bm_observer *observer, bm_error *err) {
+    bool served = !bm_scheme_is_quantized(plan->base);
+    for (const bm_item *item = plan->items.items; !served && item < plan->items.items + plan->items.count; item++)
+        served = !bm_item_is_cache_scale(item) && bm_scheme_is_quantized(item->encoding.grid.scheme);
+    return served || bm_unsound(observer, err, BITMILL_ERROR_INPUT,
+                                "nothing is quantized; `bitmill plan` shows why, --set selects matrices by name, and "
+                                "--format dense writes floats");
+}
+
+bool bm_plan_vet(const bm_plan *plan, bm_observer *observer, bm_error *err) {
+    return vet_drops(plan, observer, err) && vet_mlx_towers(plan, observer, err) && vet_purpose(plan, observer, err);
+}

@@ -1,0 +1,158 @@
+#include "report/front_matter.h"
+
+#include "store/hub/repository.h"
+
+#include <ctype.h>
+
+/* The source's scores and its successor. */
+static const char STALE_KEYS[] = "model-index new_version";
+
+/* Tags that tell how the source is stored, or which other files lie beside it. */
+static const char STALE_TAGS[] =
+    "2-bit 3-bit 4-bit 5-bit 6-bit 8-bit 2bit 3bit 4bit 5bit 6bit 8bit int2 int3 int4 int8 fp4 fp8 nvfp4 mxfp4 mxfp8 "
+    "bf16 fp16 w4a16 w4a4 w4a8 w8a8 w8a16 gptq gptqmodel awq autoround auto-round compressed-tensors llm-compressor "
+    "llmcompressor modelopt bitsandbytes bnb exl2 exl3 optiq gguf ggml llama.cpp llama-cpp onnx transformers.js "
+    "openvino coreml tflite tf jax tensorboard";
+static const char TAGS_STALE_IN_MLX[] = "transformers pytorch vllm sglang text-generation-inference";
+static const char TAGS_STALE_OUTSIDE_MLX[] = "mlx mlx-lm mlx-vlm";
+
+static bool is_fence(bm_excerpt line) {
+    return bm_excerpt_begins(line, "---") && bm_excerpt_is_blank((bm_excerpt){line.start + strlen("---"), line.end});
+}
+
+bm_excerpt bm_front_matter_take(bm_excerpt *text) {
+    bm_excerpt line = bm_excerpt_line(text->start, text->end);
+    while (line.end < text->end && bm_excerpt_is_blank(line))
+        line = bm_excerpt_line(line.end, text->end);
+    const char *first = line.end;
+    for (bool open = is_fence(line); open && line.end < text->end;) {
+        line = bm_excerpt_line(line.end, text->end);
+        if (is_fence(line)) {
+            text->start = line.end;
+            return (bm_excerpt){first, line.start};
+        }
+    }
+    return (bm_excerpt){0};
+}
+
+static bool starts_entry(bm_excerpt line) {
+    return !bm_excerpt_is_blank(line) && !strchr(" \t-#]", *line.start);
+}
+
+/* Whether entries can be taken out and added line by line: each starts its line, and none is an anchor for another. */
+static bool is_editable(bm_excerpt matter) {
+    bool has_key = false;
+    for (bm_excerpt line = {0, matter.start}; line.end != matter.end;) {
+        line = bm_excerpt_line(line.end, matter.end);
+        if (bm_excerpt_is_blank(line) || *line.start == '#')
+            continue;
+        if (starts_entry(line) ? strchr("{}[\"'?.", *line.start) != NULL : !has_key)
+            return false;
+        const char *colon = starts_entry(line) ? memchr(line.start, ':', (size_t)(line.end - line.start)) : NULL;
+        if (colon && bm_excerpt_begins(bm_excerpt_trim((bm_excerpt){colon + 1, line.end}, " \t"), "&"))
+            return false;
+        has_key |= starts_entry(line);
+    }
+    return true;
+}
+
+/* A key or a scalar, unquoted and in lower case. */
+typedef struct word {
+    char text[64];
+} word;
+
+static word word_of(bm_excerpt text) {
+    word found = {{0}};
+    text = bm_excerpt_trim(text, " \t\r\n\"'");
+    for (size_t i = 0; i + 1 < sizeof found.text && text.start + i < text.end; i++)
+        found.text[i] = (char)tolower((unsigned char)text.start[i]);
+    return found;
+}
+
+/* Takes the next item, as it is spelt, off a list in either style or off a lone scalar. False past the last. */
+static bool take_item(bm_excerpt *list, bool flow, bm_excerpt *item) {
+    while (list->start < list->end) {
+        const char *at = bm_excerpt_trim(*list, flow ? " \t\r\n[," : " \t\r\n-").start, *end = at;
+        const char *closing =
+            at < list->end && strchr("\"'", *at) ? memchr(at + 1, *at, (size_t)(list->end - at - 1)) : NULL;
+        for (end = closing ? closing : end; end < list->end && !strchr(flow ? ",]\n" : "\n", *end); end++)
+            if (*end == '#' && (end == at || isspace((unsigned char)end[-1])))
+                break;
+        list->start = end == list->end ? end : *end == '#' ? bm_excerpt_line(end, list->end).end : end + 1;
+        *item = bm_excerpt_trim((bm_excerpt){at, end}, " \t\r");
+        if (item->start < item->end)
+            return true;
+    }
+    return false;
+}
+
+/* `entry` is all of the source's "tags", and `list` its value; both may be empty. */
+static void append_tags(bm_excerpt entry, bm_excerpt list, bool mlx, bm_text *out) {
+    bool flow = bm_excerpt_begins(bm_excerpt_trim(list, " \t\r\n"), "["), has_mlx = false, changed = false;
+    bm_text kept = {0};
+    for (bm_excerpt item; take_item(&list, flow, &item);) {
+        word tag = word_of(item);
+        bool stale = bm_has_word(STALE_TAGS, tag.text) ||
+                     bm_has_word(mlx ? TAGS_STALE_IN_MLX : TAGS_STALE_OUTSIDE_MLX, tag.text);
+        has_mlx |= bm_equal(tag.text, "mlx");
+        changed |= stale;
+        if (stale)
+            continue;
+        bm_text_append(&kept, "- ");
+        bm_excerpt_append(item, &kept);
+        bm_text_append(&kept, "\n");
+    }
+    if (mlx && !has_mlx)
+        bm_text_append(&kept, "- mlx\n");
+    if (!changed && (!mlx || has_mlx))
+        bm_excerpt_append(entry, out);
+    else if (kept.length)
+        bm_text_format(out, "tags:\n%s", kept.data);
+    out->failed |= kept.failed;
+    bm_text_free(&kept);
+}
+
+/* From `at` up to the next line that starts an entry. */
+static bm_excerpt entry_at(const char *at, const char *end) {
+    bm_excerpt entry = bm_excerpt_line(at, end);
+    while (entry.end < end && !starts_entry(bm_excerpt_line(entry.end, end)))
+        entry.end = bm_excerpt_line(entry.end, end).end;
+    return entry;
+}
+
+/* The source's `base_model` is what the source was made from, and a hub would list this model under that one. */
+static void append_entries(bm_excerpt matter, const bm_card_facts *facts, bm_text *out) {
+    bool names_base = bm_is_hub_name(facts->base), has_tags = false;
+    for (bm_excerpt entry = {0, matter.start}; entry.end != matter.end;) {
+        entry = entry_at(entry.end, matter.end);
+        const char *colon = starts_entry(entry) ? memchr(entry.start, ':', (size_t)(entry.end - entry.start)) : NULL;
+        word key = word_of((bm_excerpt){entry.start, colon ? colon : entry.start});
+        bm_excerpt value = {colon ? colon + 1 : entry.end, entry.end};
+        bool library = bm_equal(key.text, "library_name");
+        bool replaced =
+            (library && facts->mlx) || (names_base && bm_has_word("base_model base_model_relation", key.text));
+        has_tags |= bm_equal(key.text, "tags");
+        if (bm_equal(key.text, "tags"))
+            append_tags(entry, value, facts->mlx, out);
+        else if (library && !facts->mlx && bm_starts_with(word_of(value).text, "mlx"))
+            bm_text_append(out, "library_name: transformers\n");
+        else if (!colon || !(replaced || bm_has_word(STALE_KEYS, key.text)))
+            bm_excerpt_append(entry, out);
+    }
+    if (facts->mlx)
+        bm_text_format(out, "%slibrary_name: mlx\n", has_tags ? "" : "tags:\n- mlx\n");
+    if (names_base)
+        bm_text_format(out, "base_model: %s\n%s", facts->base,
+                       facts->quantized ? "base_model_relation: quantized\n" : "");
+}
+
+void bm_front_matter_append(bm_excerpt matter, const bm_card_facts *facts, bm_text *out) {
+    if (!matter.start && !facts->mlx && !bm_is_hub_name(facts->base))
+        return;
+    bm_text_append(out, "---\n");
+    if (is_editable(matter))
+        append_entries(matter, facts, out);
+    else
+        bm_excerpt_append(matter, out);
+    bm_text_append(out, "---\n\n");
+}

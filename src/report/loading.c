@@ -1,0 +1,58 @@
+#include "report/loading.h"
+
+#include "base/sizes.h"
+#include "plan/steps.h"
+#include "source/purpose.h"
+
+typedef struct loader {
+    const char *runtime;
+    const char *before, *after; /* the folder */
+    const char *ranks;          /* the option for tensor parallelism, or NULL */
+    bool only_generates;        /* the command has no use for a classifier or an embedder */
+} loader;
+
+static const loader LOADERS[] = {{"vllm", "vllm serve ", "", "--tensor-parallel-size", false},
+                                 {"sglang", "python -m sglang.launch_server --model-path ", "", "--tp-size", false},
+                                 {"transformers", "transformers chat ", "", NULL, true},
+                                 {"mlx", "mlx_lm.generate --model ", " --prompt Hello", NULL, true}};
+
+/* Plain floats are every runtime's, and transformers is the one that defines them. */
+static const loader *loader_of(const bm_plan *plan) {
+    const bm_runtime *runtime = bm_plan_runtime(plan);
+    const char *name = runtime                                 ? bm_runtime_name(runtime)
+                       : bm_equal(plan->format->name, "dense") ? "transformers"
+                                                               : NULL;
+    for (size_t i = 0; i < BM_COUNT(LOADERS); i++)
+        if (bm_equal(LOADERS[i].runtime, name))
+            return &LOADERS[i];
+    return NULL;
+}
+
+static bool append_doubt(const bm_plan *plan, const loader *target, bm_text *out) {
+    const bm_family *family = plan->source->family;
+    bool mlx = bm_equal(target->runtime, "mlx");
+    size_t before = out->length;
+    if (!family->known || family->wrapped)
+        bm_text_append(out, "Loading is unverified: this model's family is new to bitmill");
+    else if (mlx && !family->mlx_loader)
+        bm_text_append(out, "Loading is unverified: no MLX loader is known for this type of model");
+    else if (mlx && !bm_equal(family->mlx_loader, "mlx-lm"))
+        bm_text_format(out, "mlx-lm alone does not load this family; %s does", family->mlx_loader);
+    else if (target->only_generates && bm_source_purpose(plan->source) != BM_PREDICTS_TOKENS)
+        bm_text_append(out, "It writes no text, so load it as you would the base model");
+    return out->length > before;
+}
+
+bool bm_describe_loading(const bm_plan *plan, const char *folder, bm_text *out) {
+    const loader *target = loader_of(plan);
+    if (!target)
+        bm_text_append(out, "No stock runtime loads this format. `bitmill convert` turns it into one that they do");
+    if (!target || append_doubt(plan, target, out))
+        return false;
+    bm_text_append(out, target->before);
+    bm_text_append_quoted_path(out, folder);
+    bm_text_append(out, target->after);
+    if (plan->wishes->ranks > 1 && target->ranks)
+        bm_text_format(out, " %s %d", target->ranks, plan->wishes->ranks);
+    return true;
+}
