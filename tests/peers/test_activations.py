@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from peers.runtimes import tokenize
+from peers.tiny_configs import FAMILIES
+from peers.tiny_models import tiny_model
 from support.command import bitmill_json, quantize
 from support.decoding import decode_folder
 from support.forward import Forward, Served, lively_model, log_softmax, mean_kl, save_ids
@@ -109,3 +111,19 @@ def test_every_scheme_on_a_tiny_model(tmp_path: Path, family: str, how: str) -> 
     found = bitmill_json("eval", out, "--source", model.save(tmp_path / "decoded"), *text)["kl"]
     print(f"{family} {how}: KL {found:.6f}, and with compressed-tensors {expected:.6f}")
     assert found == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_feels_its_activations_and_its_cache(tmp_path: Path, name: str) -> None:
+    """Against the same weights without either."""
+    source, ids, _ = tiny_model(name)
+    (tmp_path / "ids.jsonl").write_text(json.dumps({"input_ids": ids.ravel().tolist()}))
+    text = ["--text", tmp_path / "ids.jsonl", "--windows", len(ids), "--window", ids.shape[1]]
+    plain, *served = (
+        quantize(source, tmp_path / str(i), *FORMAT, "--rounding", "nearest", *text, "--scheme", *how.split())
+        for i, how in enumerate(["fp8:a16", "fp8", "fp8:a16 --kv-cache fp8"])
+    )
+    for model in bitmill_json("eval", *served, "--source", plain, *text)["models"]:
+        assert 1e-7 < model["kl_median"] < 0.05
+        assert model["weights_only"] is False
