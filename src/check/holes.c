@@ -200,7 +200,8 @@ bool bm_check_holes(bm_audit *audit, bm_error *err) {
             ok = e || content > BM_OFFSETS;
         }
     }
-    bm_sort(extents.items, extents.count, sizeof *extents.items, compare_places);
+    if (ok)
+        bm_sort(extents.items, extents.count, sizeof *extents.items, compare_places);
     for (size_t first = 0, end = 0; ok && first < extents.count; first = end) {
         int32_t file = extents.items[first].tensor->file;
         while (end < extents.count && extents.items[end].tensor->file == file)

@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "mill/papers.h"
 #include "source/purpose.h"
+#include "store/json_files.h"
 #include "store/named_files.h"
 
 #include <stdlib.h>
@@ -117,6 +118,15 @@ bool bm_load_side_json(const bm_store *store, const char *name, bm_findings *fin
     return err->status == BITMILL_ERROR_INPUT;
 }
 
+/* Covers the files that are too large to parse, and those that nothing else here reads. */
+static bool check_cut_files(bm_audit *audit, const char **name, bm_error *err) {
+    bool read = bm_store_find_cut_json(audit->model->store, name, err);
+    if (*name && (read || err->status == BITMILL_ERROR_INPUT))
+        bm_report(&audit->findings, BM_SIDE_FILE_LOST, BM_ERROR, *name, "%s",
+                  read ? bm_name_of("%s is cut short or is no JSON", *name).text : err->message);
+    return read || err->status == BITMILL_ERROR_INPUT;
+}
+
 /* A value of "auto_map" is "module.Class", or a list of such; "owner/model--module.Class" is code from elsewhere. */
 static void check_code(bm_audit *audit, const bm_json *value) {
     for (bm_json_member m = bm_json_first(value); m.key; m = bm_json_next(m))
@@ -161,14 +171,18 @@ bool bm_check_side_files(bm_audit *audit, bm_error *err) {
     if (!has_tokenizer(model->store) && (!original || has_tokenizer(original->store)))
         bm_report(&audit->findings, BM_SIDE_FILE_LOST, original ? BM_ERROR : BM_WARNING, TOKENIZER,
                   "there is no tokenizer%s", original ? ", and the source has one" : "");
+    const char *cut = NULL;
+    if (!check_cut_files(audit, &cut, err))
+        return false;
     check_code(audit, bm_json_get(model->config, "auto_map"));
     for (size_t i = 0; i < BM_COUNT(SETTINGS_FILES); i++) {
         bm_json *settings = NULL;
-        if (!bm_load_side_json(model->store, SETTINGS_FILES[i], &audit->findings, &settings, err))
+        if (!bm_equal(cut, SETTINGS_FILES[i]) &&
+            !bm_load_side_json(model->store, SETTINGS_FILES[i], &audit->findings, &settings, err))
             return false;
         check_code(audit, bm_json_get(settings, "auto_map"));
         bm_json_free(settings);
     }
-    return check_cutting(audit, err) && bm_check_templates(audit, err) &&
+    return (bm_equal(cut, TOKENIZER) || check_cutting(audit, err)) && bm_check_templates(audit, err) &&
            (!original || compare_with_source(audit, err));
 }

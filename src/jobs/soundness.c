@@ -1,7 +1,6 @@
 #include "jobs/soundness.h"
 
 #include "base/sizes.h"
-#include "store/json_files.h"
 
 #define MERGE_ADVICE "merge it into the base model first, with PEFT's merge_and_unload or mlx_lm.fuse"
 
@@ -68,10 +67,5 @@ static bool vet_layers(const bm_source *source, bm_observer *observer, bm_error 
 }
 
 bool bm_vet_source(const bm_source *source, bm_observer *observer, bm_error *err) {
-    const char *cut = NULL;
-    return vet_adapter(source, observer, err) && vet_types(source, err) && vet_layers(source, observer, err) &&
-           bm_store_find_cut_json(source->store, &cut, err) &&
-           (!cut || bm_unsound(observer, err, BITMILL_ERROR_INPUT,
-                               "%s: %s is cut short or is no JSON, and loaders stop at it; fetch the file again",
-                               source->store->path, cut));
+    return vet_adapter(source, observer, err) && vet_types(source, err) && vet_layers(source, observer, err);
 }

@@ -3,6 +3,6 @@
 
 #include "source/source.h"
 
-/* Fails on an adapter and on F64 weights. Refuses as unsound an adapter that would be left out, a model with no layers,
- * and a side file that loaders cannot parse. */
+/* Fails on an adapter and on F64 weights. Refuses as unsound an adapter that would be left out, and a model with no
+ * layers. */
 bool bm_vet_source(const bm_source *source, bm_observer *observer, bm_error *err);

@@ -1,6 +1,7 @@
 #include "store/json_files.h"
 
 #include "base/sizes.h"
+#include "store/links.h"
 
 static const char *const LOADED_JSON[] = {"tokenizer.json",
                                           "tokenizer_config.json",
@@ -37,13 +38,13 @@ bool bm_store_find_cut_json(const bm_store *store, const char **name, bm_error *
     bool ok = true;
     *name = NULL;
     for (size_t i = 0; ok && store->place.folder && store->config && !*name && i < BM_COUNT(LOADED_JSON); i++) {
-        if (!bm_store_has_file(store, LOADED_JSON[i]))
+        if (!bm_store_has_file(store, LOADED_JSON[i]) || bm_store_link_strays(store, LOADED_JSON[i]))
             continue;
         bm_input input = {0};
         bool closed = false;
         ok = bm_input_open(&input, &store->place, LOADED_JSON[i], err) && bm_input_refuse_pointer(&input, err) &&
              scan_brackets(&input, &closed, err);
-        *name = ok && !closed ? LOADED_JSON[i] : NULL;
+        *name = closed ? NULL : LOADED_JSON[i];
         bm_input_close(&input);
     }
     return ok;

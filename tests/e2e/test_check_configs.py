@@ -163,6 +163,23 @@ def test_code_that_the_config_names_must_be_there(tmp_path: Path, file: str) -> 
     assert findings(quantize(model, tmp_path / "out", *CT)) == []
 
 
+@pytest.mark.parametrize("damage", ['{"model": {"vocab": {"a', "version https://git-lfs.github.com/spec/v1\n"])
+@pytest.mark.parametrize("file", ["tokenizer.json", "generation_config.json"])
+def test_a_side_file_that_did_not_arrive_whole(tmp_path: Path, file: str, damage: str) -> None:
+    source = miniature().save(tmp_path / "source")
+    (source / file).write_text('{"version": "1.0"}')
+    out = quantize(source, tmp_path / "out", *CT)
+    (out / file).write_text(damage)
+    assert [(row["severity"], row["tensor"]) for row in findings(out, "--headers")] == [("error", file)]
+    assert file in refusal("convert", out, "-o", tmp_path / "converted", "--format", "dense")
+    fix = ("check", out, "--source", source, "--fix", "-o", tmp_path / "mended")
+    if "lfs" in damage:
+        assert "git lfs pull" in refusal(*fix)
+    else:
+        bitmill(*fix)
+        assert read_json(tmp_path / "mended" / file) == {"version": "1.0"}
+
+
 def with_mtp() -> Model:
     """Qwen3.5's traits: norms that MLX shifts, a convolution that shows it, an MTP layer and a vision tower."""
     model = miniature()
