@@ -46,7 +46,7 @@ PRIVATE = (
 def put(folder: Path, files: dict[str, str] | Iterable[str]) -> None:
     for name in files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(files[name] if isinstance(files, dict) else "private")
+        (folder / name).write_text(files[name] if isinstance(files, dict) else "hunter2")
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_a_link_publishes_no_other_file(source: Path, tmp_path: Path, name: str,
         assert f"would lack {name}" in refusal(*line)
         line.append("--allow-unsound")
     assert f"{name} (a link" in bitmill(*line).stderr
-    assert not any(b"private" in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
+    assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize("store", ["../source/{name}", "../blobs/{number:040x}"])
