@@ -89,8 +89,13 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
 
 bm_making bm_writing_making(const bm_writing *writing, const bm_call *call) {
     const bm_milling *milling = &writing->milling;
-    return (bm_making){milling->plan, milling->statistics, milling->placed, bm_json_get(call->result, "quality"),
-                       bm_json_get(call->result, "static_scales")};
+    return (bm_making){milling->plan,
+                       milling->statistics,
+                       milling->placed,
+                       bm_json_get(call->result, "quality"),
+                       bm_json_get(call->result, "static_scales"),
+                       call->options->text,
+                       call->options->stats};
 }
 
 bool bm_writing_revise_card(const bm_writing *writing, const bm_call *call, bm_error *err) {

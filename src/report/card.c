@@ -142,6 +142,20 @@ static void append_quality(const bm_json *quality, bm_text *out) {
                    bm_show_count(bm_json_get_integer(quality, "tokens", 0)).text);
 }
 
+/* The data that the rounding went by. Tuning takes text even where statistics are given. */
+static void append_calibration(const bm_making *making, bm_text *out) {
+    if (making->plan->wishes->method < BM_WEIGHTED || !(making->placed || making->statistics))
+        return;
+    const char *file = making->placed || !making->statistics_file ? making->text_file : making->statistics_file;
+    bm_text_append(out, "- **Calibration:** ");
+    bm_text_append(out, !file                       ? "text that the base model wrote"
+                        : file == making->text_file ? "the text of "
+                                                    : "the statistics of ");
+    if (file)
+        append_code(bm_after_last(file, '/'), out);
+    bm_text_append(out, "\n");
+}
+
 static void append_facts(const bm_making *making, const char *base, bm_text *out) {
     const bm_plan *plan = making->plan;
     bm_text_append(out, "## About this checkpoint\n\n- **Base model:** ");
@@ -154,6 +168,7 @@ static void append_facts(const bm_making *making, const char *base, bm_text *out
                    BITMILL_VERSION);
     bm_describe_rounding(making, "`", out);
     bm_text_append(out, "\n");
+    append_calibration(making, out);
     bm_describe_scales(making->scales, "- **Static scales:** ", out);
     bm_text_format(out, "- **Size:** %s (%s bytes) of weight files; %.3f bits per weight over %s parameters, ",
                    bm_show_size(plan->file_bytes).text, bm_show_count(plan->file_bytes).text,

@@ -120,23 +120,40 @@ static bm_excerpt entry_at(const char *at, const char *end) {
     return entry;
 }
 
-/* The source's `base_model` is what the source was made from, and a hub would list this model under that one. */
+/* The entry's key, which is empty for a comment; and in `value`, all that follows the colon. */
+static word key_of(bm_excerpt entry, bm_excerpt *value) {
+    const char *colon = starts_entry(entry) ? memchr(entry.start, ':', (size_t)(entry.end - entry.start)) : NULL;
+    *value = (bm_excerpt){colon ? colon + 1 : entry.end, entry.end};
+    return word_of((bm_excerpt){entry.start, colon ? colon : entry.start});
+}
+
+static bool tells_of_quantization(bm_excerpt matter) {
+    for (bm_excerpt entry = {0, matter.start}, value; entry.end != matter.end;) {
+        entry = entry_at(entry.end, matter.end);
+        if (bm_equal(key_of(entry, &value).text, "base_model_relation"))
+            return bm_starts_with(word_of(value).text, "quantized");
+    }
+    return false;
+}
+
+/* The source's `base_model` is what the source was made from, and a hub would list this model under that one. That is
+ * right only if the source is that model, quantized. */
 static void append_entries(bm_excerpt matter, const bm_card_facts *facts, bm_text *out) {
     bool names_base = bm_is_hub_name(facts->base), has_tags = false;
+    bool keeps_base = !names_base && tells_of_quantization(matter);
     for (bm_excerpt entry = {0, matter.start}; entry.end != matter.end;) {
         entry = entry_at(entry.end, matter.end);
-        const char *colon = starts_entry(entry) ? memchr(entry.start, ':', (size_t)(entry.end - entry.start)) : NULL;
-        word key = word_of((bm_excerpt){entry.start, colon ? colon : entry.start});
-        bm_excerpt value = {colon ? colon + 1 : entry.end, entry.end};
+        bm_excerpt value;
+        word key = key_of(entry, &value);
         bool library = bm_equal(key.text, "library_name");
         bool replaced =
-            (library && facts->mlx) || (names_base && bm_has_word("base_model base_model_relation", key.text));
+            (library && facts->mlx) || (!keeps_base && bm_has_word("base_model base_model_relation", key.text));
         has_tags |= bm_equal(key.text, "tags");
         if (bm_equal(key.text, "tags"))
             append_tags(entry, value, facts->mlx, out);
         else if (library && !facts->mlx && bm_starts_with(word_of(value).text, "mlx"))
             bm_text_append(out, "library_name: transformers\n");
-        else if (!colon || !(replaced || bm_has_word(STALE_KEYS, key.text)))
+        else if (!*key.text || !(replaced || bm_has_word(STALE_KEYS, key.text)))
             bm_excerpt_append(entry, out);
     }
     if (facts->mlx)

@@ -92,7 +92,8 @@ bool bm_report_plan(const bm_plan *plan, bm_json *result, bm_error *err) {
     bm_json_put_real(result, "bits_per_weight",
                      plan->parameters ? 8.0 * (double)plan->bytes / (double)plan->parameters : 0);
     bm_json_put_string(result, "allocator", BM_ALLOCATOR_NAMES[plan->wishes->allocator]);
-    bm_json_put_integer(result, "kv_cache_bytes_per_token", bm_plan_cache_bytes(plan));
+    bm_json_put_integer(result, "kv_cache_bytes_per_token", bm_plan_cache_bytes(plan, 1));
+    bm_json_put_integer(result, "kv_cache_bytes_at_32768", bm_plan_cache_bytes(plan, 32768));
     if (plan->wishes->target_bytes)
         bm_json_put_integer(result, "target_bytes", plan->wishes->target_bytes);
     if (plan->wishes->sensitivity)
@@ -160,7 +161,8 @@ static void show_fit(const bm_json *result, bm_text *out) {
                        bm_json_get_real(result, "predicted_kl", 0));
     if (cache && bm_json_get_string(result, "allocator"))
         bm_text_format(out, "The KV cache needs room too: up to %s a token, %s for 32,768 tokens\n",
-                       bm_show_size(cache).text, bm_show_size(cache * 32768).text);
+                       bm_show_size(cache).text,
+                       bm_show_size(bm_json_get_integer(result, "kv_cache_bytes_at_32768", 0)).text);
 }
 
 static void show_totals(const bm_json *result, bm_text *out) {

@@ -26,7 +26,7 @@ def card_of(tmp_path: Path, old: bytes | None, *options: object, folder: str = "
 def test_the_card_keeps_the_sources_and_tells_what_was_done(tmp_path: Path) -> None:
     old = f"---\n{MATTER}---\n{TEXT}"
     card = card_of(tmp_path, old.encode(), "--format", "gptq", "--tp", 2, "--set", "*.1.mlp.*=int8-g128")
-    assert SECTION.sub("", card) == f"---\n{MATTER}---\n\n{TEXT}"
+    assert SECTION.sub("", card) == f"---\nlicense: other\ntags:\n  - a\n---\n\n{TEXT}"
     size = (tmp_path / "out/model.safetensors").stat().st_size
     for fact in (
         "**Base model:** `source`",
@@ -79,6 +79,7 @@ def test_a_huge_card_gives_only_its_front_matter(tmp_path: Path) -> None:
     assert SECTION.sub("", card_of(tmp_path, old.encode())) == "---\nlicense: mit\n---\n\n"
 
 
+QUANTIZED = "base_model: a/b\nbase_model_relation: quantized\n"
 SCORES = "model-index:\n- name: base\n  results:\n  - task: x\nnew_version: a/b\n"
 
 
@@ -94,12 +95,29 @@ SCORES = "model-index:\n- name: base\n  results:\n  - task: x\nnew_version: a/b\
         ("mlx", 'tags: ["a, b", fp8,\n  mlx\n]\n', 'tags:\n- "a, b"\n- mlx\nlibrary_name: mlx\n'),
         ("mlx", "tags: [mlx, c#]\n", "tags: [mlx, c#]\nlibrary_name: mlx\n"),
         ("gptq", f"{SCORES}library_name: mlx\ntags:\r\n- mlx\r\n- 4-bit\r\n", "library_name: transformers\n"),
+        ("gptq", "base_model: a/b\nlicense: mit\nbase_model_relation: finetune\n", "license: mit\n"),
+        ("gptq", QUANTIZED, QUANTIZED),
         ("gptq", "library_name: transformers\ntags: chat\n", "library_name: transformers\ntags: chat\n"),
     ],
 )
 def test_the_front_matter_is_true_of_the_output(tmp_path: Path, format_: str, old: str, new: str) -> None:
     card = card_of(tmp_path, f"---\n{old}---\ntext".encode(), "--format", format_)
     assert SECTION.sub("", card) == f"---\n{new}---\n\ntext"
+
+
+def test_the_card_names_what_the_rounding_went_by(tmp_path: Path) -> None:
+    source, text, stats = lively_model().save(tmp_path / "source"), tmp_path / "mine.jsonl", tmp_path / "seen.stats"
+    save_ids(text, 4, 16)
+    amount = ("--windows", 2, "--window", 16)
+    bitmill("calibrate", source, "-o", stats, "--text", text, *amount)
+    for options, data in (
+        (("--text", text, *amount), ["the text of `mine.jsonl`"]),
+        (("--stats", stats), ["the statistics of `seen.stats`"]),
+        (("--rounding", "weighted", *amount), ["text that the base model wrote"]),
+        (("--rounding", "search", "--stats", stats), []),
+    ):
+        card = (quantize(source, tmp_path / "out", "--format", "mlx", "--force", *options) / "README.md").read_text()
+        assert re.findall(r"\*\*Calibration:\*\* (.*)", card) == data and str(tmp_path) not in card
 
 
 def test_a_name_stays_text(tmp_path: Path) -> None:

@@ -100,6 +100,16 @@ def test_fp8_blocks_go_only_where_vllm_loads_them(smol: Path, format_name: str, 
     assert "whole blocks" in bitmill_json(*options)["unsound"][0]
 
 
+def test_a_layer_with_a_window_caches_no_more_than_that(tmp_path: Path) -> None:
+    model = make_model()
+    model.config |= {"model_type": "novel", "sliding_window": 1024}
+    model.config["layer_types"] = ["sliding_attention", "full_attention"]
+    options = ("plan", model.save(tmp_path), "--format", "mlx", "--target-bpw", 5)
+    plan = bitmill_json(*options)
+    assert plan["kv_cache_bytes_per_token"] == 2 * 512 and plan["kv_cache_bytes_at_32768"] == (1024 + 32768) * 512
+    assert "17.3 MB for 32,768 tokens" in bitmill(*options).stdout
+
+
 def test_mlx_has_a_step_between_fp4_and_floats(moe: Path) -> None:
     found = schemes(bitmill_json("plan", moe, "--format", "mlx", "--scheme", "mxfp4", "--target-bpw", 6))
     assert {"mxfp4", "mxfp8"} <= set(found.values())
