@@ -1,5 +1,6 @@
 add_subdirectory(unit)
 add_subdirectory(fuzz)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_subdirectory(device)
   add_subdirectory(failures)
 endif()

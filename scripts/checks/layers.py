@@ -8,7 +8,7 @@ from pathlib import Path
 from checks.tree import ROOT, sources
 
 LAYERS = (
-    "base", "kernels", "matrix", "store", "scheme", "rounding", "model", "format",
+    "base", "kernels", "matrix", "device", "store", "scheme", "rounding", "cuda", "model", "format",
     "source", "engine", "plan", "mill", "check", "report", "jobs",
 )  # fmt: skip
 CLIENTS = ("cli", "examples", "include", "python")
@@ -42,4 +42,4 @@ def faults(path: Path) -> list[str]:
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(fault for name in sources(".c", ".h") for fault in faults(Path(name))) or 0)
+    sys.exit("\n".join(fault for name in sources(".c", ".h", ".cu") for fault in faults(Path(name))) or 0)

@@ -1,5 +1,6 @@
 """The table of stages."""
 
+import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from checks.tree import ROOT, environment, sources
 RELEASE = "build-test"
 SANITIZED = "build-asan"
 RACES = "build-tsan"
+CUDA = "build-cuda"
 
 Command = list[str]
 
@@ -46,6 +48,14 @@ def program(folder: str) -> dict[str, str]:
 def sanitized(folder: str, sanitizers: str, *options: str) -> Command:
     quick = ["-DCMAKE_C_COMPILER=clang", "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_C_FLAGS=-O1"]
     return configure(folder, f"-DBITMILL_SANITIZE={sanitizers}", *quick, *options)
+
+
+def cuda() -> list[Command]:
+    if not shutil.which("nvcc"):
+        return [["echo", "SKIPPED: there is no nvcc\n1 skipped in 0s"]]
+    options = ["-DBITMILL_CUDA=ON", "-DCMAKE_CUDA_ARCHITECTURES=75", "-DCMAKE_CUDA_COMPILER_LAUNCHER=ccache"]
+    tidy = [sys.executable, "-m", "checks.tidy", CUDA, "src/cuda/driver.c"]
+    return [configure(CUDA, *options), [*build(CUDA), "bitmill_cuda"], tidy]
 
 
 FUZZ = f"-DBITMILL_FUZZ={'OFF' if sys.platform == 'darwin' else 'ON'}"  # Apple's clang has no libFuzzer
@@ -92,7 +102,8 @@ STAGES = [
     Stage("sanitize-unit", "the unit tests under sanitizers", lambda: [ctest(SANITIZED)], ("sanitize-build",)),
     Stage("unit", "the unit and kernel tests", lambda: [ctest(RELEASE)], ("build",)),
     Stage("neon", "the kernel test for arm64, under qemu", lambda: [["tests/kernels/run-neon"]]),
-    Stage("format", "clang-format", lambda: [["clang-format", "--dry-run", "--Werror", *sources(".c", ".h")]]),
+    Stage("cuda", "compile the CUDA back end, where the toolkit is installed", cuda),
+    Stage("format", "clang-format", lambda: [["clang-format", "--dry-run", "--Werror", *sources(".c", ".h", ".cu")]]),
     Stage("layers", "no include points to a later folder", lambda: [[sys.executable, "-m", "checks.layers"]]),
     Stage("ruff", "Python's lint and layout", lambda: [["ruff", "check", "."], ["ruff", "format", "--diff", "."]]),
     Stage("mypy", "Python's types", lambda: [["mypy", *sources(".py")]]),

@@ -45,7 +45,8 @@ def passes(build: str, entry: dict[str, str], rules: bytes) -> bool:
 
 def main(build: str, *names: str) -> int:
     entries = {Path(entry["file"]): entry for entry in json.loads(Path(build, "compile_commands.json").read_text())}
-    wanted = [ROOT / name for name in names or sources(".c")]
+    usual = [name for name in sources(".c") if not name.startswith("src/cuda/")]  # that has a build of its own
+    wanted = [ROOT / name for name in names or usual]
     unbuilt = [path for path in wanted if path not in entries]
     for path in unbuilt:
         print(f"{path}: no target of the build compiles it, so clang-tidy cannot examine it")

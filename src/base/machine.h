@@ -7,6 +7,7 @@
 typedef struct bm_machine {
     const struct bm_kernels *kernels;
     bm_pool *pool;
+    struct bm_device *accelerator; /* NULL unless --device names one and the job has a forward pass */
     bm_observer *observer;
     int64_t memory;          /* the cap on peak resident bytes */
     int64_t memory_borrowed; /* resident bytes that the cap does not count: those of a program that embeds us */

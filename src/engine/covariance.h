@@ -1,5 +1,6 @@
 /* What tuned rounding needs to know of a matrix's inputs in a pass with two streams under one routing: the original's
- * inputs X, and the quantized model's X̃. All are sums over tokens, each token scaled by its weight. */
+ * inputs X, and the quantized model's X̃. All are sums over tokens, each token scaled by its weight.
+ * The matrices here, `values` and `drift` too, are in the memory of the workspace's device. */
 #pragma once
 
 #include "engine/pass.h"
@@ -22,7 +23,8 @@ bool bm_covariance_of_sums(bm_covariance *covariance, const bm_product *product,
                            bm_error *err);
 
 /* Adds `other`, scaled to count as this many tokens of its own average weight. */
-void bm_covariance_borrow(bm_covariance *covariance, const bm_covariance *other, double tokens);
+bool bm_covariance_borrow(bm_covariance *covariance, const bm_device *device, const bm_covariance *other, double tokens,
+                          bm_error *err);
 
 /* The same with only a diagonal: the mean squares of all rows of `in`, guests included. */
 bool bm_covariance_borrow_squares(bm_covariance *covariance, const bm_tape *in, double tokens, bm_error *err);

@@ -1,8 +1,7 @@
-/* Routed experts, one at a time: gather the tokens that chose it, run them through it, and add the result back. */
+/* Routed experts, one at a time: gather the tokens that chose it, run them through it, and add the result back.
+ * On an accelerator, the layer's inputs and sums stay there from the first expert to the last. */
 #include "base/sizes.h"
 #include "engine/step.h"
-
-enum { PIECE = 64 }; /* rows in a task */
 
 /* One stream's routing, and the current expert's rows of it. */
 typedef struct {
@@ -16,7 +15,6 @@ typedef struct {
     const bm_step *step;
     bm_workspace *space;
     int64_t tokens, chosen;
-    float *spare; /* a row for each thread */
     routing routings[BM_MAX_STREAMS];
     const int32_t *row_tokens[BM_MAX_STREAMS];
     const float *row_shares[BM_MAX_STREAMS];
@@ -75,55 +73,37 @@ static int64_t list_rows(mixture *m, int stream, int32_t expert) {
 static bool project(void *context, const bm_product *product, int stream, const float *values, bm_error *err) {
     bm_tape *out = (bm_tape *)context + stream;
     const bm_tape *in = &product->in[stream];
-    return bm_tape_open(out, in->space, in->rows, product->matrix->rows, err) &&
+    return bm_tape_open_on_device(out, in->space, in->rows, product->matrix->rows, err) &&
            bm_multiply_tape(product, stream, values, 1, false, out, err);
 }
 
-/* Work on each row of a stretch. */
+static bool activate(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    (void)first;
+    const mixture *m = context;
+    return bm_device_apply(&m->space->device,
+                           (bm_row_op){BM_ROWS_GLU, views[0], views[0], views[1], .glu = m->step->glu}, err);
+}
+
 typedef struct {
     const mixture *mixture;
-    bm_task *task;
     int stream;
     const bm_tape *sum;
-    const bm_view *views;
-    int64_t first;
-} rowwise;
+} scattering;
 
-static bool run_rowwise(void *context, int64_t first, const bm_view *views, bm_error *err) {
-    rowwise *work = context;
-    work->views = views;
-    work->first = first;
-    return bm_pool_run(work->mixture->space->machine->pool, bm_ceil_div(views[0].rows, PIECE), work->task, work, err);
-}
-
-static bool activate(void *context, int64_t index, int worker, bm_error *err) {
-    (void)worker, (void)err;
-    const rowwise *work = context;
-    bm_view gate = work->views[0], up = work->views[1];
-    float *inner = bm_view_at(gate, index * PIECE, 0);
-    bm_apply_glu(inner, inner, bm_view_at(up, index * PIECE, 0), work->mixture->step->glu,
-                 bm_min(PIECE, gate.rows - index * PIECE) * gate.cols);
-    return true;
-}
-
-static bool scatter(void *context, int64_t index, int worker, bm_error *err) {
-    const rowwise *work = context;
+/* Guests add nothing. */
+static bool scatter(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    const scattering *work = context;
     const mixture *m = work->mixture;
-    bm_view out = work->views[0];
-    int64_t end = bm_min(bm_min(out.rows, (index + 1) * PIECE), m->routed[work->stream] - work->first);
-    for (int64_t r = index * PIECE; r < end; r++)
-        if (!bm_tape_add(work->sum, m->row_tokens[work->stream][work->first + r], bm_view_at(out, r, 0),
-                         m->step->gain * m->row_shares[work->stream][work->first + r], m->spare + worker * out.cols,
-                         err))
-            return false;
-    return true;
+    int64_t count = bm_min(views[0].rows, m->routed[work->stream] - first);
+    return count <= 0 || bm_tape_add_rows(work->sum, m->row_tokens[work->stream] + first, m->step->gain,
+                                          m->row_shares[work->stream] + first, bm_view_rows(views[0], 0, count), err);
 }
 
 static bool project_down(void *context, const bm_product *product, int stream, const float *values, bm_error *err) {
     mixture *m = context;
-    rowwise work = {m, scatter, stream, .sum = &product->sums[stream]};
     bool ok = project(m->x, product, stream, values, err) &&
-              bm_sweep_run(&(bm_sweep){.tapes = {&m->x[stream]}}, run_rowwise, &work, err);
+              bm_sweep_run(&(bm_sweep){{&m->x[stream]}, .on_device = true}, scatter,
+                           &(scattering){m, stream, &product->sums[stream]}, err);
     bm_tape_close(&m->x[stream]);
     return ok;
 }
@@ -144,15 +124,14 @@ static bool run_expert(mixture *m, const bm_step_tapes *tapes, int32_t expert, b
     bm_product product = {.in = m->x, .step = m->step, m->row_tokens, m->row_shares, m->routed, tapes->in[BM_IN_X]};
     bool ok = true;
     for (int s = 0; ok && s < pass->streams; s++)
-        ok = bm_tape_gather(&m->x[s], &product.layer_in[s], m->row_tokens[s], rows[s], err);
+        ok = bm_tape_gather_on_device(&m->x[s], &product.layer_in[s], m->row_tokens[s], rows[s], err);
     ok = ok && bm_each_stream(pass, &linears[BM_GATE], &product, project, m->gate, err);
     product.same_inputs = true;
     ok = ok && bm_each_stream(pass, &linears[BM_UP], &product, project, m->up, err);
     close_streams(m->x);
 
     for (int s = 0; ok && s < pass->streams; s++)
-        ok = bm_sweep_run(&(bm_sweep){{&m->gate[s], &m->up[s]}, .updates = 1}, run_rowwise,
-                          &(rowwise){.mixture = m, .task = activate}, err);
+        ok = bm_sweep_run(&(bm_sweep){{&m->gate[s], &m->up[s]}, .updates = 1, .on_device = true}, activate, m, err);
     close_streams(m->up);
     product.in = m->gate;
     product.same_inputs = false;
@@ -166,14 +145,15 @@ static bool run_expert(mixture *m, const bm_step_tapes *tapes, int32_t expert, b
 bool bm_run_experts(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bm_error *err) {
     mixture m = {pass, step, pass->loader->space, pass->sequences * pass->length,
                  .chosen = step->in[BM_IN_CHOICES].width};
-    m.spare = bm_take(m.space, bm_pool_size(m.space->machine->pool) * step->out.width, err);
-    bool ok = m.spare && bm_open_sums(pass, step, tapes, true, err);
+    bool ok = bm_open_sums(pass, step, tapes, true, err);
     for (int s = 0; ok && s < pass->streams; s++)
-        ok = read_routing(&m, tapes, s, err);
+        ok = read_routing(&m, tapes, s, err) && bm_tape_send_to_device(&tapes->out[s], err) &&
+             bm_tape_send_to_device(&tapes->in[BM_IN_X][s], err);
     for (int32_t expert = 0; ok && expert < step->experts; expert++)
         ok = run_expert(&m, tapes, expert, err);
-    for (int s = 0; s < pass->streams; s++)
+    for (int s = 0; s < pass->streams; s++) {
+        ok = ok && bm_tape_bring_to_host(&tapes->out[s], err);
         bm_give(m.space, m.routings[s].choices);
-    bm_give(m.space, m.spare);
+    }
     return ok;
 }

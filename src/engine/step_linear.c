@@ -59,21 +59,27 @@ typedef struct {
 static bool multiply_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
     (void)first;
     const multiplication *work = context;
+    const bm_device *device = &work->space->device;
     bm_view out = views[1];
-    if (!bm_multiply_as(work->space->products, work->space->machine->pool, work->gain, views[0],
-                        bm_view_transpose(work->weights), work->adding ? 1 : 0, out, err))
-        return false;
-    for (int64_t t = 0; work->bias && t < out.rows; t++)
-        bm_accumulate(bm_view_at(out, t, 0), work->bias, work->gain, out.cols);
-    return true;
+    return bm_device_multiply(device, work->space->products, work->gain, views[0], bm_view_transpose(work->weights),
+                              work->adding ? 1 : 0, out, err) &&
+           (!work->bias || bm_device_add(device, out, work->gain, bm_view_repeat(work->bias, out.rows, out.cols), err));
 }
 
 bool bm_multiply_tape(const bm_product *product, int stream, const float *values, float gain, bool adding,
                       const bm_tape *out, bm_error *err) {
-    multiplication work = {product->in->space, bm_view_of(values, product->matrix->rows, product->matrix->cols),
-                           product->bias, gain, adding};
-    bm_sweep sweep = {{&product->in[stream], out}, .writes = adding ? 0 : 1 << 1, .updates = adding ? 1 << 1 : 0};
-    return bm_sweep_run(&sweep, multiply_stretch, &work, err);
+    const bm_workspace *space = product->in->space;
+    const int64_t rows = product->matrix->rows, cols = product->matrix->cols;
+    bm_upload weights = {0}, bias = {0};
+    bool ok = bm_upload_open(&weights, &space->device, values, rows * cols, sizeof *values, err) &&
+              bm_upload_open(&bias, &space->device, product->bias, rows, sizeof *values, err);
+    multiplication work = {space, bm_view_of(weights.address, rows, cols), bias.address, gain, adding};
+    bm_sweep sweep = {
+        {&product->in[stream], out}, .writes = adding ? 0 : 1 << 1, .updates = adding ? 1 << 1 : 0, .on_device = true};
+    ok = ok && bm_sweep_run(&sweep, multiply_stretch, &work, err);
+    bm_upload_close(&weights, &space->device);
+    bm_upload_close(&bias, &space->device);
+    return ok;
 }
 
 static bool apply(void *context, const bm_product *product, int stream, const float *values, bm_error *err) {

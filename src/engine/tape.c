@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { STRETCH_BYTES = 32 << 20, GATHER_ROWS = 64 };
+enum { STRETCH_BYTES = 32 << 20 };
 
 static int64_t bytes_of(const bm_tape *tape, int64_t rows) {
     return rows * tape->width * (int64_t)sizeof(float);
@@ -48,8 +48,23 @@ bool bm_tape_open(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t widt
     return tape->data != NULL;
 }
 
+static bool fits_accelerator(const bm_workspace *space, int64_t floats) {
+    return !bm_device_is_cpu(&space->device) && bm_claim_bytes(floats) <= space->device_spare;
+}
+
+bool bm_tape_open_on_device(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err) {
+    if (!fits_accelerator(space, rows * width))
+        return bm_tape_open(tape, space, rows, width, err);
+    *tape = (bm_tape){space, rows, width, bm_take_on_device(space, rows * width, err), .on_accelerator = true};
+    space->device_spare -= bm_claim_bytes(rows * width);
+    return tape->data != NULL;
+}
+
 void bm_tape_close(bm_tape *tape) {
-    if (tape->data) {
+    if (tape->on_accelerator) {
+        bm_give_on_device(tape->space, tape->data);
+        tape->space->device_spare += bm_claim_bytes(tape->rows * tape->width);
+    } else if (tape->data) {
         bm_give(tape->space, tape->data);
         bm_release(tape->space, tape->rows * tape->width);
     }
@@ -66,6 +81,9 @@ bm_tape bm_tape_move(bm_tape *from) {
 bool bm_tape_read(const bm_tape *tape, int64_t first, int64_t count, float *values, bm_error *err) {
     if (!tape->data)
         return bm_file_read(&tape->file, bytes_of(tape, first), values, bytes_of(tape, count), err);
+    if (tape->on_accelerator)
+        return bm_device_download(&tape->space->device, values, tape->data + first * tape->width, bytes_of(tape, count),
+                                  err);
     memcpy(values, tape->data + first * tape->width, (size_t)bytes_of(tape, count));
     return true;
 }
@@ -73,19 +91,11 @@ bool bm_tape_read(const bm_tape *tape, int64_t first, int64_t count, float *valu
 bool bm_tape_write(const bm_tape *tape, int64_t first, int64_t count, const float *values, bm_error *err) {
     if (!tape->data)
         return bm_file_write(&tape->file, bytes_of(tape, first), values, bytes_of(tape, count), err);
+    if (tape->on_accelerator)
+        return bm_device_upload(&tape->space->device, tape->data + first * tape->width, values, bytes_of(tape, count),
+                                err);
     memcpy(tape->data + first * tape->width, values, (size_t)bytes_of(tape, count));
     return true;
-}
-
-bool bm_tape_add(const bm_tape *tape, int64_t row, const float *values, float factor, float *spare, bm_error *err) {
-    if (tape->data) {
-        bm_accumulate(tape->data + row * tape->width, values, factor, tape->width);
-        return true;
-    }
-    if (!bm_tape_read(tape, row, 1, spare, err))
-        return false;
-    bm_accumulate(spare, values, factor, tape->width);
-    return bm_tape_write(tape, row, 1, spare, err);
 }
 
 /* ---- Sweeps ---- */
@@ -100,22 +110,51 @@ int64_t bm_sweep_floats(int64_t rows, int64_t width, int64_t multiple) {
     return bm_sweep_stretch(rows, width, multiple) * width;
 }
 
-static bool visit_stretch(const bm_sweep *sweep, float *const *buffers, int64_t first, int64_t count, bm_visit *visit,
+/* The buffers through which one tape's stretch travels. A tape that lies where the sweep works needs neither. */
+typedef struct {
+    float *host, *device;
+} staging;
+
+static bool take_staging(const bm_sweep *sweep, const bm_tape *tape, int64_t rows, staging *via, bm_error *err) {
+    if (!tape || !tape->space)
+        return true;
+    bool to_host = !tape->data || (tape->on_accelerator && !sweep->on_device);
+    bool to_device = sweep->on_device && !tape->on_accelerator && !bm_device_is_cpu(&tape->space->device);
+    return (!to_host || (via->host = bm_take(tape->space, rows * tape->width, err))) &&
+           (!to_device || (via->device = bm_take_on_device(tape->space, rows * tape->width, err)));
+}
+
+static float *near_end(const bm_tape *tape, staging via, int64_t first) {
+    return via.host ? via.host : tape->data + first * tape->width;
+}
+
+static bool stage_in(const bm_tape *tape, staging via, int64_t first, int64_t count, bm_error *err) {
+    return (!via.host || bm_tape_read(tape, first, count, via.host, err)) &&
+           (!via.device ||
+            bm_device_upload(&tape->space->device, via.device, near_end(tape, via, first), bytes_of(tape, count), err));
+}
+
+static bool stage_out(const bm_tape *tape, staging via, int64_t first, int64_t count, bm_error *err) {
+    return (!via.device || bm_device_download(&tape->space->device, near_end(tape, via, first), via.device,
+                                              bytes_of(tape, count), err)) &&
+           (!via.host || bm_tape_write(tape, first, count, via.host, err));
+}
+
+static bool visit_stretch(const bm_sweep *sweep, const staging *via, int64_t first, int64_t count, bm_visit *visit,
                           void *context, bm_error *err) {
     bm_view views[BM_SWEEP_TAPES] = {0};
     for (unsigned i = 0; i < BM_SWEEP_TAPES; i++) {
         const bm_tape *tape = sweep->tapes[i];
         if (!tape || !tape->space)
             continue;
-        views[i] = bm_view_of(buffers[i] ? buffers[i] : tape->data + first * tape->width, count, tape->width);
-        if (buffers[i] && !(sweep->writes >> i & 1) && !bm_tape_read(tape, first, count, buffers[i], err))
+        views[i] = bm_view_of(via[i].device ? via[i].device : near_end(tape, via[i], first), count, tape->width);
+        if (!(sweep->writes >> i & 1) && !stage_in(tape, via[i], first, count, err))
             return false;
     }
     if (!visit(context, first, views, err))
         return false;
     for (unsigned i = 0; i < BM_SWEEP_TAPES; i++)
-        if (buffers[i] && (sweep->writes | sweep->updates) >> i & 1 &&
-            !bm_tape_write(sweep->tapes[i], first, count, buffers[i], err))
+        if ((sweep->writes | sweep->updates) >> i & 1 && !stage_out(sweep->tapes[i], via[i], first, count, err))
             return false;
     return true;
 }
@@ -127,16 +166,17 @@ bool bm_sweep_run(const bm_sweep *sweep, bm_visit *visit, void *context, bm_erro
         width += sweep->tapes[i] ? sweep->tapes[i]->width : 0;
     int64_t stretch = bm_sweep_stretch(rows, width, sweep->multiple);
 
-    float *buffers[BM_SWEEP_TAPES] = {0};
+    staging via[BM_SWEEP_TAPES] = {0};
     bool ok = true;
     for (int i = 0; ok && i < BM_SWEEP_TAPES; i++)
-        if (sweep->tapes[i] && sweep->tapes[i]->file.path)
-            ok = (buffers[i] = bm_take(space, stretch * sweep->tapes[i]->width, err)) != NULL;
+        ok = take_staging(sweep, sweep->tapes[i], stretch, &via[i], err);
     for (int64_t first = 0; ok && first < rows; first += stretch)
         ok = bm_progress_add(space->machine->observer, 0, err) &&
-             visit_stretch(sweep, buffers, first, bm_min(stretch, rows - first), visit, context, err);
-    for (int i = 0; i < BM_SWEEP_TAPES; i++)
-        bm_give(space, buffers[i]);
+             visit_stretch(sweep, via, first, bm_min(stretch, rows - first), visit, context, err);
+    for (int i = 0; i < BM_SWEEP_TAPES; i++) {
+        bm_give(space, via[i].host);
+        bm_give_on_device(space, via[i].device);
+    }
     return ok;
 }
 
@@ -162,45 +202,32 @@ bool bm_tape_add_squares(const bm_tape *tape, float *squares, bm_error *err) {
     return bm_sweep_run(&(bm_sweep){.tapes = {tape}}, add_squares, squares, err);
 }
 
-/* ---- Copies ---- */
+/* ---- Moving between the host and an accelerator ---- */
 
-typedef struct {
-    const bm_tape *from;
-    const int32_t *rows; /* NULL for its last ones */
-    int64_t count;
-    int64_t first;
-    bm_view to;
-} gathering;
-
-static bool gather_some(void *context, int64_t index, int worker, bm_error *err) {
-    (void)worker;
-    const gathering *work = context;
-    for (int64_t r = index * GATHER_ROWS; r < bm_min(work->to.rows, (index + 1) * GATHER_ROWS); r++)
-        if (!bm_tape_read(work->from, work->rows[work->first + r], 1, bm_view_at(work->to, r, 0), err))
-            return false;
-    return true;
+static bool read_stretch(void *from, int64_t first, const bm_view *views, bm_error *err) {
+    return bm_tape_read(from, first, views[0].rows, views[0].data, err);
 }
 
-static bool gather_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
-    gathering *work = context;
-    if (!work->rows)
-        return bm_tape_read(work->from, work->from->rows - work->count + first, views[0].rows, views[0].data, err);
-    work->first = first;
-    work->to = views[0];
-    return bm_pool_run(work->from->space->machine->pool, bm_ceil_div(work->to.rows, GATHER_ROWS), gather_some, work,
-                       err);
+static bool write_stretch(void *to, int64_t first, const bm_view *views, bm_error *err) {
+    return bm_tape_write(to, first, views[0].rows, views[0].data, err);
 }
 
-bool bm_tape_gather(bm_tape *picked, const bm_tape *tape, const int32_t *rows, int64_t count, bm_error *err) {
-    return bm_tape_open(picked, tape->space, count, tape->width, err) &&
-           bm_sweep_run(&(bm_sweep){{picked}, .writes = 1}, gather_stretch,
-                        &(gathering){.from = tape, .rows = rows, .count = count}, err);
+bool bm_tape_send_to_device(bm_tape *tape, bm_error *err) {
+    if (tape->on_accelerator || !fits_accelerator(tape->space, tape->rows * tape->width))
+        return true;
+    bm_tape old = bm_tape_move(tape);
+    bool ok = bm_tape_open_on_device(tape, old.space, old.rows, old.width, err) &&
+              bm_sweep_run(&(bm_sweep){.tapes = {&old}}, write_stretch, tape, err);
+    bm_tape_close(&old);
+    return ok;
 }
 
-bool bm_tape_tail(bm_tape *tail, const bm_tape *tape, int64_t count, bm_error *err) {
-    return bm_tape_gather(tail, tape, NULL, count, err);
-}
-
-bool bm_tape_copy(bm_tape *copy, const bm_tape *tape, bm_error *err) {
-    return bm_tape_gather(copy, tape, NULL, tape->rows, err);
+bool bm_tape_bring_to_host(bm_tape *tape, bm_error *err) {
+    if (!tape->on_accelerator)
+        return true;
+    bm_tape old = bm_tape_move(tape);
+    bool ok = bm_tape_open(tape, old.space, old.rows, old.width, err) &&
+              bm_sweep_run(&(bm_sweep){{tape}, .writes = 1}, read_stretch, &old, err);
+    bm_tape_close(&old);
+    return ok;
 }

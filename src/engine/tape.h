@@ -1,5 +1,6 @@
 /* A tape holds one activation of every token, [rows][width]: in memory while there is room, otherwise in a nameless
- * file under $TMPDIR. Where it lies changes no result. */
+ * file under $TMPDIR. Those that experts work on lie on the accelerator, if there is one with room. Where a tape lies
+ * changes no result. */
 #pragma once
 
 #include "base/file.h"
@@ -13,16 +14,22 @@ const char *bm_temporary_folder(void);
 typedef struct bm_tape {
     bm_workspace *space;
     int64_t rows, width;
-    float *data; /* NULL if it lies in `file` */
+    float *data;         /* NULL if it lies in `file` */
+    bool on_accelerator; /* `data` is in its memory */
     bm_file file;
 } bm_tape;
 
 /* Its rows are unspecified until written. */
 bool bm_tape_open(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err);
+bool bm_tape_open_on_device(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err);
 void bm_tape_close(bm_tape *tape);
 
 /* Gives the tape a new owner, and leaves `from` closed. */
 bm_tape bm_tape_move(bm_tape *from);
+
+/* Moves the rows to the accelerator, if there is one with room, or back to the host. */
+bool bm_tape_send_to_device(bm_tape *tape, bm_error *err);
+bool bm_tape_bring_to_host(bm_tape *tape, bm_error *err);
 
 /* Opens `copy` with the rows of `tape`. */
 bool bm_tape_copy(bm_tape *copy, const bm_tape *tape, bm_error *err);
@@ -30,8 +37,9 @@ bool bm_tape_copy(bm_tape *copy, const bm_tape *tape, bm_error *err);
 /* Opens `tail` with the last `count` rows. */
 bool bm_tape_tail(bm_tape *tail, const bm_tape *tape, int64_t count, bm_error *err);
 
-/* Opens `picked` with the listed rows of `tape`. */
+/* Opens `picked` with the listed rows of `tape`. For the first, `tape` is not on an accelerator. */
 bool bm_tape_gather(bm_tape *picked, const bm_tape *tape, const int32_t *rows, int64_t count, bm_error *err);
+bool bm_tape_gather_on_device(bm_tape *picked, const bm_tape *tape, const int32_t *rows, int64_t count, bm_error *err);
 
 /* Adds to `squares`, [width], the sums of squares down its columns. */
 bool bm_tape_add_squares(const bm_tape *tape, float *squares, bm_error *err);
@@ -39,12 +47,18 @@ bool bm_tape_add_squares(const bm_tape *tape, float *squares, bm_error *err);
 /* Raises `peak` to the tape's largest magnitude. */
 bool bm_tape_peak(const bm_tape *tape, float *peak, bm_error *err);
 
-/* Threads may call these at once for different rows. */
+/* To and from the host's memory. Threads may call these at once for different rows, but not on an accelerator. */
 bool bm_tape_read(const bm_tape *tape, int64_t first, int64_t count, float *values, bm_error *err);
 bool bm_tape_write(const bm_tape *tape, int64_t first, int64_t count, const float *values, bm_error *err);
 
-/* Adds `factor` times `values` to a row. `spare` holds a row. */
-bool bm_tape_add(const bm_tape *tape, int64_t row, const float *values, float factor, float *spare, bm_error *err);
+/* Below, views are dense and on the device, and lists are the host's. */
+
+/* Row r of `out` becomes the tape's row `rows[first + r]`, or with no list its row `first + r`. */
+bool bm_tape_pick(const bm_tape *tape, const int32_t *rows, int64_t first, bm_view out, bm_error *err);
+
+/* Adds `gain * shares[r]` times row r of `values` to the tape's row `rows[r]`. No row is listed twice. */
+bool bm_tape_add_rows(const bm_tape *tape, const int32_t *rows, float gain, const float *shares, bm_view values,
+                      bm_error *err);
 
 /* ---- Sweeps: tapes of one length, brought into memory side by side, a stretch at a time ---- */
 
@@ -55,6 +69,7 @@ typedef struct bm_sweep {
     unsigned writes;                      /* bit i: tape i is written, and what it held is not wanted */
     unsigned updates;                     /* bit i: tape i is read and written */
     int64_t multiple;                     /* of which every stretch but the last has its rows; 0 for BM_SWEEP_ROWS */
+    bool on_device;                       /* the views are in the device's memory, not the host's */
 } bm_sweep;
 
 /* `views` are in the order of the tapes and start at row `first`. The stretches depend on the shapes alone. */

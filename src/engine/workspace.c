@@ -1,9 +1,9 @@
 #include "engine/workspace.h"
 
 #include "base/memory.h"
+#include "base/quantity.h"
 #include "base/sizes.h"
 #include "base/system.h"
-#include "matrix/algebra.h"
 
 #include <stdlib.h>
 
@@ -27,20 +27,31 @@ static int64_t size_of(const float *buffer) {
     return bytes;
 }
 
+bm_device bm_machine_device(const bm_machine *machine) {
+    return machine->accelerator ? *machine->accelerator : bm_cpu_device(machine->pool);
+}
+
 int64_t bm_workspace_bytes(const bm_machine *machine, int64_t reserve) {
     return with_rounding(reserve) + bm_algebra_bytes(bm_pool_size(machine->pool));
 }
 
 bool bm_workspace_open(bm_workspace *space, const bm_machine *machine, int64_t reserve, const char *what,
                        bm_error *err) {
-    *space = (bm_workspace){.machine = machine, .products = BM_F32};
+    *space = (bm_workspace){.machine = machine, .device = bm_machine_device(machine), .products = BM_F32};
     bm_trim_memory();
     int64_t needed = bm_workspace_bytes(machine, reserve);
     if (!bm_algebra_load(err) || !bm_machine_require(machine, needed, what, err))
         return false;
     space->spare = bm_max(bm_machine_room(machine) - needed, 0);
     space->limit = space->spare + with_rounding(reserve);
-    return true;
+    if (!machine->accelerator)
+        return true;
+    const bm_device_facts *facts = &machine->accelerator->facts;
+    space->device_spare = facts->memory - with_rounding(reserve);
+    return space->device_spare >= 0 ||
+           bm_fail(err, BITMILL_ERROR_MEMORY,
+                   "%s needs %s on the %s, which has %s free; free more, or leave --device out", what,
+                   bm_show_memory(with_rounding(reserve)).text, facts->name, bm_show_memory(facts->memory).text);
 }
 
 static float *remove_idle(bm_workspace *space, int index) {
@@ -54,6 +65,8 @@ static void free_oldest(bm_workspace *space) {
     float *buffer = remove_idle(space, 0);
     int64_t bytes = size_of(buffer);
     space->held -= bytes;
+    if (bytes >= BM_MIB)
+        space->device.driver->pin(space->device.session, buffer - HEADER_FLOATS, 0);
     free(buffer - HEADER_FLOATS);
     if (bytes >= BM_MIB)
         bm_trim_memory();
@@ -78,6 +91,8 @@ float *bm_take(bm_workspace *space, int64_t floats, bm_error *err) {
         return NULL;
     memcpy(block, &bytes, sizeof bytes);
     space->held += bytes;
+    if (bytes >= BM_MIB)
+        space->device.driver->pin(space->device.session, block, bytes);
     return block + HEADER_FLOATS;
 }
 
@@ -88,6 +103,18 @@ void bm_give(bm_workspace *space, float *buffer) {
     if (space->idle_count == BM_IDLE_BUFFERS)
         free_oldest(space);
     space->idle[space->idle_count++] = buffer;
+}
+
+float *bm_take_on_device(bm_workspace *space, int64_t floats, bm_error *err) {
+    return bm_device_is_cpu(&space->device) ? bm_take(space, floats, err)
+                                            : bm_device_allocate(&space->device, floats, sizeof(float), err);
+}
+
+void bm_give_on_device(bm_workspace *space, float *buffer) {
+    if (bm_device_is_cpu(&space->device))
+        bm_give(space, buffer);
+    else
+        bm_device_release(&space->device, buffer);
 }
 
 bool bm_claim(bm_workspace *space, int64_t floats) {

@@ -1,16 +1,19 @@
 /* The memory of a job with a forward pass. Work in hand (a matrix, a stretch of activations) draws on a reserve that is
- * sized before the job starts. What remains under the cap holds whatever may as well be on disk. One thread uses it. */
+ * sized before the job starts. What remains under the cap holds whatever may as well be on disk. One thread uses it.
+ * An accelerator's memory is split in the same way, with a reserve of the same size. */
 #pragma once
 
-#include "base/dtype.h"
 #include "base/machine.h"
+#include "device/device.h"
 
 enum { BM_IDLE_BUFFERS = 32 };
 
 typedef struct bm_workspace {
     const bm_machine *machine;
-    bm_dtype products;   /* the operands of products over all tokens: BM_F32, unless its owner sets another */
-    int64_t limit, held; /* bytes of all buffers, idle ones included */
+    bm_device device;
+    int64_t device_spare; /* bytes of an accelerator that may still be claimed */
+    bm_dtype products;    /* the operands of products over all tokens: BM_F32, unless its owner sets another */
+    int64_t limit, held;  /* bytes of all buffers, idle ones included */
     int64_t in_use, most_in_use;
     int64_t spare;   /* bytes that may still be claimed */
     int64_t spilled; /* bytes of activations that went to disk so far */
@@ -19,6 +22,9 @@ typedef struct bm_workspace {
     float *idle[BM_IDLE_BUFFERS];
     int idle_count;
 } bm_workspace;
+
+/* The accelerator, or else the CPU with all its threads. */
+bm_device bm_machine_device(const bm_machine *machine);
 
 /* The memory that a workspace with this reserve needs. */
 int64_t bm_workspace_bytes(const bm_machine *machine, int64_t reserve);
@@ -31,6 +37,10 @@ void bm_workspace_close(bm_workspace *space);
 /* A buffer from the reserve, not initialised. Giving back NULL does nothing. */
 float *bm_take(bm_workspace *space, int64_t floats, bm_error *err);
 void bm_give(bm_workspace *space, float *buffer);
+
+/* The same in the device's memory. */
+float *bm_take_on_device(bm_workspace *space, int64_t floats, bm_error *err);
+void bm_give_on_device(bm_workspace *space, float *buffer);
 
 /* Whether a buffer of this size fits beside the reserve. If so, its room is set aside until it is released. */
 bool bm_claim(bm_workspace *space, int64_t floats);

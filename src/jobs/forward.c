@@ -187,8 +187,13 @@ static bool announce_gathering(const bm_call *call, const bm_network *network, i
         return false;
     int64_t tokens = windows * bm_window_length(call);
     double operations = 2.0 * (double)tokens * (double)network->active_floats + bm_sampling_operations(call, network);
-    bm_note(call->machine.observer, "gathering statistics on %s tokens, with %s: about %s", bm_show_count(tokens).text,
-            bm_algebra_name(), bm_show_seconds(bm_forward_seconds(&call->machine, BM_F32, operations)).text);
+    if (call->machine.accelerator)
+        bm_note(call->machine.observer, "gathering statistics on %s tokens, with the %s", bm_show_count(tokens).text,
+                call->machine.accelerator->facts.name);
+    else
+        bm_note(call->machine.observer, "gathering statistics on %s tokens, with %s: about %s",
+                bm_show_count(tokens).text, bm_algebra_name(),
+                bm_show_seconds(bm_forward_seconds(&call->machine, BM_F32, operations)).text);
     return true;
 }
 

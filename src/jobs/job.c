@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "base/system.h"
 #include "base/thread.h"
+#include "jobs/accelerator.h"
 #include "kernels/kernels.h"
 
 #include <stdlib.h>
@@ -101,7 +102,7 @@ bool bm_call_take_up_forward_pass(bm_call *call, bm_store *source, bm_error *err
         return true;
     call->machine.memory = bm_max(call->machine.memory, bm_call_forward_memory(call));
     bm_cap_raise(call->machine.memory);
-    return bm_store_download(source, call->machine.memory, err);
+    return bm_call_open_accelerator(call, err) && bm_store_download(source, call->machine.memory, err);
 }
 
 static bool set_up_machine(bm_call *call, bm_kernels *kernels, bm_error *err) {
@@ -112,7 +113,7 @@ static bool set_up_machine(bm_call *call, bm_kernels *kernels, bm_error *err) {
                        "this CPU has no %s; leave --cpu out to use the best that it has", options->cpu);
     machine->kernels = kernels;
     machine->pool = bm_pool_new(options->threads ? (int)options->threads : bm_usable_cores(), err);
-    return machine->pool != NULL;
+    return machine->pool && (!has_forward_pass(call) || bm_call_open_accelerator(call, err));
 }
 
 static bool check_arguments(const bm_call *call, bm_error *err) {
@@ -149,6 +150,7 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
     bool ok = bm_json_check(call->result, err) && check_arguments(call, err) &&
               bm_progress_add(&job->observer, 0, err) && set_up_machine(call, &kernels, err) &&
               call->command->run(call, err);
+    bm_call_close_accelerator(call, ok);
     bm_pool_free(call->machine.pool);
     call->machine = (bm_machine){0};
     bm_json_put_real(call->result, "seconds", bm_seconds() - started);

@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "device/device.h"
 #include "format/list.h"
 #include "format/runtime.h"
 
@@ -123,8 +124,8 @@ static const option_row OPTIONS[] = {
       "How each weight gets its value (nearest; tuned with --text; weighted with --stats).", PLANNING, 0},
      WORD,
      AT(rounding)},
-    {{"products", "bf16|f32", "The precision of tuned rounding's large matrix products (bf16 where the CPU has it).",
-      PLANNING, 0},
+    {{"products", "bf16|f32",
+      "The precision of tuned rounding's large matrix products (bf16 where the CPU or GPU has it).", PLANNING, 0},
      WORD,
      AT(products)},
     {{"stats", "FILE", "Statistics from `bitmill calibrate`, for weighted rounding and activation scales.", PLANNING,
@@ -171,6 +172,10 @@ static const option_row OPTIONS[] = {
      1,
      INT64_MAX},
     {{"cpu", "scalar|avx2|avx512|neon", "The kernels to run (the best that the CPU has).", "", 0}, WORD, AT(cpu)},
+    {{"device", BM_DEVICE_CHOICES, "Where a forward pass multiplies, and tuned rounding runs (cpu).",
+      PLANNING " calibrate eval", 0},
+     WORD,
+     AT(device)},
 };
 
 const bitmill_option *bitmill_option_at(size_t index) {

@@ -18,7 +18,7 @@ typedef struct bm_options {
 
     bm_names families;
     int64_t threads, memory;
-    const char *cpu;
+    const char *cpu, *device;
 
     bm_arena arena; /* owns the strings */
 } bm_options;

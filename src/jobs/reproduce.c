@@ -3,7 +3,7 @@
 #include "source/label.h"
 
 /* They change no byte of the result. */
-static const char LEFT_OUT[] = "threads memory cpu force part";
+static const char LEFT_OUT[] = "threads memory cpu device force part";
 
 static void append_word(const char *word, bm_text *out) {
     bm_text_append(out, " ");

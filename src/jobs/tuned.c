@@ -31,27 +31,36 @@ static bool require_memory(const bm_tuned *tuned, const bm_call *call, const bm_
     return ok;
 }
 
+/* A GPU's time depends on its link and on the host as much as on itself, so only the progress line tells it. */
+static bm_name means_and_time(const bm_tuned *tuned, const bm_call *call, const needs *need) {
+    const bm_machine *machine = &call->machine;
+    if (machine->accelerator)
+        return bm_name_of("%s, and the %s", bm_algebra_name(), machine->accelerator->facts.name);
+    double operations =
+        need->cost.operations + bm_sampling_operations(call, tuned->network) +
+        2 * bm_pass_operations(tuned->network, bm_min(BM_HELD_WINDOWS, need->sizes.windows) * need->sizes.length);
+    double seconds = bm_forward_seconds(machine, BM_F32, operations) +
+                     bm_forward_seconds(machine, tuned->products, need->cost.token_operations);
+    return bm_name_of("%s%s, about %s", bm_algebra_name(), tuned->products == BM_BF16 ? " and oneDNN (BF16)" : "",
+                      bm_show_seconds(seconds).text);
+}
+
 static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
     const bm_machine *machine = &call->machine;
     needs need;
     if (!require_memory(tuned, call, plan, &need, err))
         return false;
     int64_t tokens = need.sizes.windows * need.sizes.length;
-    double operations =
-        need.cost.operations + bm_sampling_operations(call, tuned->network) +
-        2 * bm_pass_operations(tuned->network, bm_min(BM_HELD_WINDOWS, need.sizes.windows) * need.sizes.length);
-    double seconds = bm_forward_seconds(machine, BM_F32, operations) +
-                     bm_forward_seconds(machine, tuned->products, need.cost.token_operations);
     int threads = bm_pool_size(machine->pool);
     bm_note(machine->observer,
-            "%s to %s of %s: tuned rounding on %s tokens%s; %d thread%s on %s%s, about %s. It needs %s of memory, and "
+            "%s to %s of %s: tuned rounding on %s tokens%s; %d thread%s on %s. It needs %s of memory, and "
             "activations use the rest of %s before they go to %s",
             bm_show_size(bm_store_bytes(plan->source->store)).text, bm_show_size(plan->file_bytes).text,
             plan->format->name, bm_show_count(tokens).text,
             plan->wishes->allocator ? bm_name_of(", %s allocator", BM_ALLOCATOR_NAMES[plan->wishes->allocator]).text
                                     : "",
-            threads, threads == 1 ? "" : "s", bm_algebra_name(), tuned->products == BM_BF16 ? " and oneDNN (BF16)" : "",
-            bm_show_seconds(seconds).text, bm_show_memory(machine->memory - bm_machine_room(machine) + need.bytes).text,
+            threads, threads == 1 ? "" : "s", means_and_time(tuned, call, &need).text,
+            bm_show_memory(machine->memory - bm_machine_room(machine) + need.bytes).text,
             bm_show_memory(machine->memory).text, bm_temporary_folder());
     return true;
 }
@@ -67,7 +76,7 @@ static bool hides_bf16_rounding(const bm_plan *plan) {
 static bool choose_products(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
     const char *wish = call->options->products;
     bool refused = wish ? bm_equal(wish, "f32") : !hides_bf16_rounding(plan);
-    const char *obstacle = refused ? NULL : bm_bf16_products_load();
+    const char *obstacle = refused || call->machine.accelerator ? NULL : bm_bf16_products_load();
     if (obstacle && wish)
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "--products bf16: %s; leave the option out", obstacle);
     tuned->products = refused || obstacle ? BM_F32 : BM_BF16;

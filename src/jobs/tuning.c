@@ -59,8 +59,7 @@ static bool make_tuner(tuning *t, const bm_module *module, bm_scheme scheme, bm_
     settings.cancel_damping *= doubt;
     bm_tuner_free(t->tuner);
     t->tuner_scheme = scheme;
-    t->tuner =
-        bm_tuner_new(t->job->machine->pool, t->covariance.hessian, t->covariance.cols, scheme.group, settings, err);
+    t->tuner = bm_tuner_new(&t->space.device, t->covariance.hessian, t->covariance.cols, scheme.group, settings, err);
     return t->tuner != NULL;
 }
 
@@ -70,8 +69,10 @@ static bool recall(tuning *t, const bm_operand *matrix, float *values, bm_error 
                             err);
 }
 
-/* Rounds and writes `values`, and replaces them by the result. With no covariance, it rounds by the plain search. */
-static bool round_matrix(tuning *t, const bm_operand *matrix, float *values, const float *drift, bm_error *err) {
+/* Rounds and writes `values`, and replaces them by the result. `copy` is the same on the device, where `drift` is too.
+ * With no covariance, it rounds by the plain search. */
+static bool round_matrix(tuning *t, const bm_operand *matrix, float *values, const float *copy, const float *drift,
+                         bm_error *err) {
     const bm_machine *machine = t->job->machine;
     const bm_grid *grid = grid_of(t->job, matrix);
     float peak = 0;
@@ -83,7 +84,7 @@ static bool round_matrix(tuning *t, const bm_operand *matrix, float *values, con
     bool ok = !bm_grid_needs_peak(grid) || bm_placed_peak(t->job->placed, matrix->weight, matrix->expert, &peak, err);
     if (ok && t->covariance.hessian)
         ok = make_tuner(t, &matrix->weight->module, grid->scheme, err) &&
-             bm_round_tuned(machine->kernels, machine->pool, t->tuner, values, drift, peak, &tile, err);
+             bm_round_tuned(machine->kernels, t->tuner, copy, drift, peak, &tile, err);
     else if (ok && !bm_round_search(machine->kernels, values, BM_F32, peak, NULL, &tile))
         ok = bm_fail(err, BITMILL_ERROR_INPUT, "its weights are too large for %s scales; keep it as it is, with --set",
                      bm_dtype_name(grid->scale_type));
@@ -102,8 +103,8 @@ static bool measure_inputs(tuning *t, const bm_product *product, bm_error *err) 
          !bm_covariance_of_inputs(&t->layer, product->layer_in, product->layer_in->rows, NULL, err)) ||
         !bm_covariance_of_inputs(&t->covariance, product->in, product->routed[0], product->shares[0], err))
         return false;
-    bm_covariance_borrow(&t->covariance, &t->layer, BORROWED_TOKENS * (double)t->covariance.cols);
-    return true;
+    return bm_covariance_borrow(&t->covariance, &t->space.device, &t->layer,
+                                BORROWED_TOKENS * (double)t->covariance.cols, err);
 }
 
 static bool find_drift(tuning *t, const bm_product *product, const float *values, float *drift, bm_error *err) {
@@ -119,23 +120,30 @@ static bool find_drift(tuning *t, const bm_product *product, const float *values
         if (!measure_inputs(t, product, err))
             return false;
     }
-    bm_multiply(t->job->machine->pool, 1, bm_view_of(values, rows, cols), bm_view_of(t->covariance.cross, cols, cols),
-                0, bm_view_of(drift, rows, cols));
-    return true;
+    return bm_device_multiply(&t->space.device, BM_F32, 1, bm_view_of(values, rows, cols),
+                              bm_view_of(t->covariance.cross, cols, cols), 0, bm_view_of(drift, rows, cols), err);
+}
+
+/* With no `product` there is no drift to cancel, and the covariance in hand serves. */
+static bool round_or_recall(tuning *t, const bm_operand *matrix, const bm_product *product, float *values,
+                            bm_error *err) {
+    if (t->replaying)
+        return recall(t, matrix, values, err);
+    bm_upload copy;
+    float *drift = NULL;
+    bool ok = bm_upload_open(&copy, &t->space.device, values, bm_operand_floats(matrix), sizeof *values, err) &&
+              (!product || ((drift = bm_take_on_device(&t->space, bm_operand_floats(matrix), err)) &&
+                            find_drift(t, product, copy.address, drift, err))) &&
+              round_matrix(t, matrix, values, copy.address, drift, err);
+    bm_give_on_device(&t->space, drift);
+    bm_upload_close(&copy, &t->space.device);
+    return ok;
 }
 
 static bool tune_matrix(tuning *t, const bm_product *product, float *values, bm_error *err) {
     if (!product->same_inputs)
         forget_inputs(t);
-    if (!grid_of(t->job, product->matrix))
-        return true;
-    if (t->replaying)
-        return recall(t, product->matrix, values, err);
-    float *drift = bm_take(&t->space, bm_operand_floats(product->matrix), err);
-    bool ok =
-        drift && find_drift(t, product, values, drift, err) && round_matrix(t, product->matrix, values, drift, err);
-    bm_give(&t->space, drift);
-    return ok;
+    return !grid_of(t->job, product->matrix) || round_or_recall(t, product->matrix, product, values, err);
 }
 
 static bool at_product(void *context, const bm_product *product, int stream, float *values, bm_error *err) {
@@ -180,8 +188,7 @@ static bool tune_embedding_slice(tuning *t, const bm_operand *like, bm_error *er
     slice.first_row = like->first_row;
     slice.rows = like->rows;
     float *values = NULL;
-    bool ok = bm_load(&t->loader, &slice, &values, err) &&
-              (t->replaying ? recall(t, &slice, values, err) : round_matrix(t, &slice, values, NULL, err));
+    bool ok = bm_load(&t->loader, &slice, &values, err) && round_or_recall(t, &slice, NULL, values, err);
     for (int64_t token = 0; ok && token < t->pass.state[1].rows; token++) {
         int64_t row = t->pass.ids[token] - slice.first_row;
         if (row >= 0 && row < slice.rows)
@@ -271,7 +278,8 @@ static int64_t add_cost(const bm_tuning_job *job, const bm_operand *matrix, int6
     cost->operations += (double)count * cols * (cols * cols + rows * (8 * cols + ROUNDING_COST));
     int64_t squares = (matrix->expert < 0 ? 2 : 4) * matrix->cols * matrix->cols;
     int64_t work = bm_covariance_work_floats(job->text->windows * job->text->length, matrix->rows, matrix->cols);
-    int64_t tuner = bm_tuner_bytes(matrix->cols, bm_pool_size(job->machine->pool));
+    const bm_device device = bm_machine_device(job->machine);
+    int64_t tuner = bm_tuner_bytes(&device, grid->scheme, matrix->rows, matrix->cols, bm_pool_size(job->machine->pool));
     cost->outside = bm_max(cost->outside, tuner);
     return (squares + bm_operand_floats(matrix) + work) * (int64_t)sizeof(float) +
            bm_tile_bytes(grid, matrix->rows, matrix->cols) + tuner;
@@ -297,7 +305,9 @@ bm_tuning_cost bm_tuning_cost_of(const bm_tuning_job *job) {
         most = bm_max(most, add_cost(job, network->head[0], network->head_slices, 0, &cost));
     cost.reserve =
         bm_pass_bytes(network, job->machine, &pass) + bm_max(most, bm_gatherer_bytes(network, (int64_t)tokens));
-    int64_t products = job->products == BM_BF16 ? bm_bf16_products_bytes(bm_pool_size(job->machine->pool)) : 0;
+    int64_t products = job->products == BM_BF16 && !job->machine->accelerator
+                           ? bm_bf16_products_bytes(bm_pool_size(job->machine->pool))
+                           : 0;
     cost.reserve += products;
     cost.outside += products;
     return cost;

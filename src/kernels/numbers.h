@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/dtype.h"
+#include "base/inline.h"
 
 #include <math.h>
 #include <string.h>
@@ -15,53 +16,53 @@
 #define BM_SIGN_BIT 0x80000000u
 #define BM_INFINITY_BITS 0x7F800000u
 
-static inline uint32_t bm_bits_of(float value) {
+BM_INLINE uint32_t bm_bits_of(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
 }
 
-static inline float bm_float_of(uint32_t bits) {
+BM_INLINE float bm_float_of(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
 /* Unlike fminf, fmaxf and rintf, these compile to vector instructions on any CPU. A NaN in `a` gives `b`. */
-static inline float bm_lesser(float a, float b) {
+BM_INLINE float bm_lesser(float a, float b) {
     return a < b ? a : b;
 }
 
-static inline float bm_greater(float a, float b) {
+BM_INLINE float bm_greater(float a, float b) {
     return a > b ? a : b;
 }
 
-static inline float bm_clamp(float value, float low, float high) {
+BM_INLINE float bm_clamp(float value, float low, float high) {
     return bm_lesser(bm_greater(value, low), high);
 }
 
-static inline float bm_rint(float value) {
+BM_INLINE float bm_rint(float value) {
     float magnitude = fabsf(value);
     return copysignf(magnitude < 0x1p23f ? (magnitude + 0x1p23f) - 0x1p23f : magnitude, value);
 }
 
 /* The larger magnitude, where NaN is larger than infinity. */
-static inline float bm_raise_peak(float peak, float value) {
+BM_INLINE float bm_raise_peak(float peak, float value) {
     uint32_t old = bm_bits_of(peak), magnitude = bm_bits_of(value) & ~BM_SIGN_BIT;
     return bm_float_of(magnitude > old ? magnitude : old);
 }
 
-static inline float bm_from_bf16(uint16_t bits) {
+BM_INLINE float bm_from_bf16(uint16_t bits) {
     return bm_float_of((uint32_t)bits << 16);
 }
 
-static inline uint16_t bm_to_bf16(float value) {
+BM_INLINE uint16_t bm_to_bf16(float value) {
     uint32_t bits = bm_bits_of(value);
     return (uint16_t)(isnan(value) ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
 /* The magnitude that a small float's exponent and mantissa fields stand for. */
-static inline float bm_from_fields(uint32_t fields, int mantissa_bits, int bias) {
+BM_INLINE float bm_from_fields(uint32_t fields, int mantissa_bits, int bias) {
     if (fields >> mantissa_bits == 0)
         return (float)fields * bm_float_of((uint32_t)(128 - bias - mantissa_bits) << 23);
     return bm_float_of((fields << (23 - mantissa_bits)) + ((uint32_t)(127 - bias) << 23));
@@ -69,56 +70,56 @@ static inline float bm_from_fields(uint32_t fields, int mantissa_bits, int bias)
 
 /* The reverse, for a magnitude within range. Adding the power of two whose last place is the small float's makes the
  * hardware do the rounding, and leaves the count of such places in the sum's low bits. */
-static inline uint32_t bm_to_fields(float magnitude, int mantissa_bits, int bias) {
+BM_INLINE uint32_t bm_to_fields(float magnitude, int mantissa_bits, int bias) {
     uint32_t least = (uint32_t)(128 - bias) << 23;
     uint32_t binade = bm_bits_of(bm_greater(magnitude, bm_float_of(least))) & BM_INFINITY_BITS;
     uint32_t rounder = binade + ((uint32_t)(23 - mantissa_bits) << 23);
     return bm_bits_of(magnitude + bm_float_of(rounder)) - rounder + ((binade - least) >> (23 - mantissa_bits));
 }
 
-static inline float bm_from_f16(uint16_t bits) {
+BM_INLINE float bm_from_f16(uint16_t bits) {
     uint32_t fields = bits & 0x7FFF;
     float magnitude = fields < 0x7C00 ? bm_from_fields(fields, 10, 15) : fields == 0x7C00 ? INFINITY : NAN;
     return bits & 0x8000 ? -magnitude : magnitude;
 }
 
-static inline uint16_t bm_to_f16(float value) {
+BM_INLINE uint16_t bm_to_f16(float value) {
     uint32_t fields = isnan(value) ? 0x7E00 : bm_to_fields(bm_lesser(fabsf(value), 65536), 10, 15);
     return (uint16_t)((bm_bits_of(value) >> 16 & 0x8000) | fields);
 }
 
-static inline float bm_from_e4m3(uint8_t bits) {
+BM_INLINE float bm_from_e4m3(uint8_t bits) {
     float magnitude = (bits & 0x7F) == 0x7F ? NAN : bm_from_fields(bits & 0x7F, 3, 7);
     return bits & 0x80 ? -magnitude : magnitude;
 }
 
 /* Saturates, and keeps the sign of a zero. */
-static inline uint8_t bm_to_e4m3(float value) {
+BM_INLINE uint8_t bm_to_e4m3(float value) {
     uint32_t fields = isnan(value) ? 0x7F : bm_to_fields(bm_lesser(fabsf(value), BM_E4M3_MAX), 3, 7);
     return (uint8_t)((bm_bits_of(value) >> 24 & 0x80) | fields);
 }
 
-static inline float bm_from_e2m1(uint8_t bits) {
+BM_INLINE float bm_from_e2m1(uint8_t bits) {
     static const float VALUES[16] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
     return VALUES[bits & 15];
 }
 
 /* Saturates. A small negative number keeps its sign, but -0 does not. */
-static inline uint8_t bm_to_e2m1(float value) {
+BM_INLINE uint8_t bm_to_e2m1(float value) {
     return (uint8_t)((value < 0 ? 8 : 0) | bm_to_fields(bm_lesser(fabsf(value), BM_E2M1_MAX), 1, 1));
 }
 
-static inline float bm_from_e8m0(uint8_t bits) {
+BM_INLINE float bm_from_e8m0(uint8_t bits) {
     return bits == 255 ? NAN : bits == 0 ? 0x1p-127f : bm_float_of((uint32_t)bits << 23);
 }
 
 /* Keeps the exponent alone. */
-static inline uint8_t bm_to_e8m0(float value) {
+BM_INLINE uint8_t bm_to_e8m0(float value) {
     return (uint8_t)(bm_bits_of(value) >> 23);
 }
 
 /* `value` as `dtype` would hold it. */
-static inline float bm_snap(float value, bm_dtype dtype) {
+BM_INLINE float bm_snap(float value, bm_dtype dtype) {
     switch (dtype) {
     case BM_BF16:
         return bm_from_bf16(bm_to_bf16(value));

@@ -1,20 +1,13 @@
 #include "rounding/candidates.h"
 
-#include "kernels/numbers.h"
-
 enum { ROWS = BM_PANEL_ROWS };
 
 void bm_settle_scales(const bm_kernels *kernels, const bm_grid *grid, float *scales, size_t count) {
-    static const float LEAST[BM_KERNEL_DTYPES] = {[BM_BF16] = 0x1p-60f,
-                                                  [BM_F16] = 0x1p-24f,
-                                                  [BM_F32] = 0x1p-60f,
-                                                  [BM_F8_E4M3] = 0x1p-9f,
-                                                  [BM_F8_E8M0] = 0x1p-60f};
-    const float least = LEAST[grid->scale_type];
-    const bool may_be_negative = grid->signed_scales && bm_scheme_is_integer(grid->scheme);
+    const float least = bm_least_scale(grid->scale_type);
+    const bool may_be_negative = bm_scales_may_be_negative(grid);
     for (size_t i = 0; i < count; i++)
-        scales[i] = may_be_negative && scales[i] < 0 ? bm_lesser(scales[i], -least) : bm_greater(scales[i], least);
-    if (grid->scale_type == BM_F16 && grid->scheme.kind != BM_AFFINE) /* vLLM loads these in the activations' type */
+        scales[i] = bm_away_from_zero(scales[i], least, may_be_negative);
+    if (bm_scales_pass_through_bf16(grid))
         kernels->snap[BM_BF16](scales, count);
     kernels->snap[grid->scale_type](scales, count);
 }

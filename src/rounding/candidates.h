@@ -1,9 +1,10 @@
 /* Candidate scales for one panel, shared by the roundings that search. */
 #pragma once
 
+#include "rounding/proposals.h"
 #include "scheme/tile.h"
 
-enum { BM_MOST_CANDIDATES = 36, BM_CANDIDATE_LANES = BM_MOST_CANDIDATES * BM_PANEL_ROWS };
+enum { BM_CANDIDATE_LANES = BM_MOST_CANDIDATES * BM_PANEL_ROWS };
 
 typedef struct bm_candidates {
     const bm_kernels *kernels;
@@ -48,5 +49,5 @@ bool bm_candidates_store(const bm_candidates *candidates, int64_t first_row, int
 void bm_candidates_recall(bm_candidates *candidates, const bm_tile *tile, int64_t first_row, int64_t rows,
                           int64_t group);
 
-/* Rounds scales to ones that the grid stores and its runtimes keep exactly; never to zero. */
+/* bm_settle_scale, for many at once. */
 void bm_settle_scales(const bm_kernels *kernels, const bm_grid *grid, float *scales, size_t count);

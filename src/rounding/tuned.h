@@ -4,11 +4,11 @@
  * model's outputs exceed X̃ Wᵀ by. Then the Hessian is X̃ᵀ X̃ / T and the drift is Eᵀ X̃ / T; any other common factor
  * or weighting of tokens does as well. docs/rounding.md gives the method.
  *
- * Call bm_algebra_load first. A pool may be NULL, as it must be within a pool's task. The bytes do not depend on the
- * pool, nor on how a matrix is cut into tiles, provided that each starts at a multiple of BM_TUNER_ROWS. */
+ * On the CPU, the bytes do not depend on the pool, nor on how a matrix is cut into tiles, provided that each starts at
+ * a multiple of BM_TUNER_ROWS. */
 #pragma once
 
-#include "base/pool.h"
+#include "device/device.h"
 #include "scheme/tile.h"
 
 enum { BM_TUNER_ROWS = 64 };
@@ -24,19 +24,20 @@ typedef struct bm_tuning {
 /* The settings that serve the scheme best. `closes_block` is for output and down projections. */
 bm_tuning bm_tuning_for(bm_scheme scheme, bool closes_block);
 
-/* The factorised Hessian. It serves every matrix with these inputs and this group size, from any number of threads. */
+/* The factorised Hessian, on a device. It serves every matrix with these inputs and this group size. */
 typedef struct bm_tuner bm_tuner;
 
-/* What a tuner holds, with what one bm_round_tuned takes on a pool of `threads`. */
-int64_t bm_tuner_bytes(int64_t cols, int threads);
+/* What a tuner holds, with what bm_round_tuned takes for such a matrix. */
+int64_t bm_tuner_bytes(const bm_device *device, bm_scheme scheme, int64_t rows, int64_t cols, int threads);
 
-/* Reads the lower triangle of `hessian`, [cols][cols], and does not keep it. `group` is the scheme's. A Hessian that is
+/* `hessian`, [cols][cols], is whole, is on the device, and is not kept. `group` is the scheme's. A Hessian that is
  * singular, or zero, is damped until it can be factorised; one that is not finite is an error. */
-bm_tuner *bm_tuner_new(bm_pool *pool, const float *hessian, int64_t cols, int32_t group, bm_tuning tuning,
+bm_tuner *bm_tuner_new(const bm_device *device, const float *hessian, int64_t cols, int32_t group, bm_tuning tuning,
                        bm_error *err);
 void bm_tuner_free(bm_tuner *tuner);
 
-/* Fills the tile from `values` and, unless NULL, the same rows of the drift; both are [rows][cols]. `peak` is as for
- * bm_round_nearest. The tile's grid has the tuner's group size, and bm_search_covers it. */
-bool bm_round_tuned(const bm_kernels *kernels, bm_pool *pool, const bm_tuner *tuner, const float *values,
-                    const float *drift, float peak, bm_tile *tile, bm_error *err);
+/* Fills the tile, which is the host's, from `values` and, unless NULL, the same rows of the drift; both are
+ * [rows][cols], on the tuner's device. `peak` is as for bm_round_nearest. The tile's grid has the tuner's group size,
+ * and bm_search_covers it. */
+bool bm_round_tuned(const bm_kernels *kernels, const bm_tuner *tuner, const float *values, const float *drift,
+                    float peak, bm_tile *tile, bm_error *err);

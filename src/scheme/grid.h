@@ -2,6 +2,7 @@
  * `nearest` runs that rule to the bit. Every other rounding heeds only the limits. */
 #pragma once
 
+#include "base/inline.h"
 #include "kernels/kernels.h"
 #include "scheme/scheme.h"
 
@@ -37,7 +38,7 @@ static inline bool bm_grid_needs_peak(const bm_grid *grid) {
 }
 
 /* Of every group of a row but the last, which may be shorter. */
-static inline int64_t bm_grid_group_size(const bm_grid *grid, int64_t cols) {
+BM_INLINE int64_t bm_grid_group_size(const bm_grid *grid, int64_t cols) {
     return grid->scheme.group && grid->scheme.group < cols ? grid->scheme.group : cols;
 }
 
@@ -47,7 +48,7 @@ bm_element bm_grid_element(const bm_grid *grid);
 float bm_grid_tensor_scale(const bm_grid *grid, float peak);
 
 /* What multiplies a group's codes: its scale under the tensor scale. */
-static inline float bm_grid_step(const bm_grid *grid, float scale, float tensor_scale) {
+BM_INLINE float bm_grid_step(const bm_grid *grid, float scale, float tensor_scale) {
     return grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES ? scale / tensor_scale : scale * tensor_scale;
 }
 

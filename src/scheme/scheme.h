@@ -3,6 +3,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/inline.h"
 
 typedef enum bm_kind {
     BM_KEEP,   /* as in the source; a wish, never an encoding */
@@ -68,7 +69,7 @@ static inline bool bm_scheme_is_quantized(bm_scheme scheme) {
     return scheme.kind > BM_PLAIN;
 }
 
-static inline bool bm_scheme_is_integer(bm_scheme scheme) {
+BM_INLINE bool bm_scheme_is_integer(bm_scheme scheme) {
     return scheme.kind == BM_INT || scheme.kind == BM_UINT || scheme.kind == BM_AFFINE;
 }
 

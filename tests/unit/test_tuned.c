@@ -10,6 +10,7 @@ enum { ROWS = 2 * BM_TUNER_ROWS + 5, COLS = 288, TOKENS = 600, THEMES = 24, WEIG
 /* A matrix, and inputs that are correlated and of uneven strength. */
 static struct {
     bm_kernels kernels;
+    bm_device cpu;
     float *values, peak;
     float inputs[TOKENS * COLS], hessian[COLS * COLS], strengths[COLS];
 } problem;
@@ -21,6 +22,7 @@ static int set_up(void **state) {
     dice d = {1};
     assert_true(bm_algebra_load(&err));
     problem.kernels = kernels_of(NULL);
+    problem.cpu = bm_cpu_device(NULL);
     problem.values = new_values(2, BELL, WEIGHTS, &problem.peak);
     roll_values(&d, BELL, themes, BM_COUNT(themes));
     roll_values(&d, BELL, mixes, BM_COUNT(mixes));
@@ -30,6 +32,7 @@ static int set_up(void **state) {
     for (size_t i = 0; i < BM_COUNT(problem.inputs); i++)
         problem.inputs[i] *= i % COLS % 37 == 5 ? 6.0f : 1;
     bm_gram(NULL, 1.0f / TOKENS, inputs, 0, bm_view_of(problem.hessian, COLS, COLS));
+    bm_mirror_lower(NULL, bm_view_of(problem.hessian, COLS, COLS));
     for (int i = 0; i < COLS; i++)
         problem.strengths[i] = problem.hessian[i * COLS + i];
     return 0;
@@ -58,9 +61,9 @@ static double output_error(const bm_tile *tile, const float *wanted) {
 static bm_tile tuned(const bm_grid *grid, const float *hessian, const float *drift, bm_tuning tuning) {
     bm_error err;
     bm_tile tile = new_tile(grid, ROWS, COLS);
-    bm_tuner *tuner = bm_tuner_new(NULL, hessian, COLS, grid->scheme.group, tuning, &err);
+    bm_tuner *tuner = bm_tuner_new(&problem.cpu, hessian, COLS, grid->scheme.group, tuning, &err);
     assert_non_null(tuner);
-    assert_true(bm_round_tuned(&problem.kernels, NULL, tuner, problem.values, drift, problem.peak, &tile, &err));
+    assert_true(bm_round_tuned(&problem.kernels, tuner, problem.values, drift, problem.peak, &tile, &err));
     assert_on_grid(&tile);
     bm_tuner_free(tuner);
     return tile;
@@ -93,11 +96,9 @@ static void each_step_lowers_the_output_error(void **state) {
 /* The outputs fall short by what other weights would add, so cancelling all of the drift finds those weights. */
 static void drift_is_cancelled(void **state) {
     (void)state;
-    static float full[COLS * COLS], drift[WEIGHTS];
+    static float drift[WEIGHTS];
     float peak, *wanted = new_values(3, BELL, WEIGHTS, &peak);
-    memcpy(full, problem.hessian, sizeof full);
-    bm_mirror_lower(NULL, bm_view_of(full, COLS, COLS));
-    bm_multiply(NULL, 1, bm_view_of(wanted, ROWS, COLS), bm_view_of(full, COLS, COLS), 0,
+    bm_multiply(NULL, 1, bm_view_of(wanted, ROWS, COLS), bm_view_of(problem.hessian, COLS, COLS), 0,
                 bm_view_of(drift, ROWS, COLS));
     for (int i = 0; i < WEIGHTS; i++)
         wanted[i] += problem.values[i];
@@ -148,11 +149,12 @@ static void bytes_depend_on_neither_threads_nor_tiles_nor_level(void **state) {
     bm_tile alone = tuned(&grid, problem.hessian, drift, tuning), shared = new_tile(&grid, ROWS, COLS);
     bm_tile top = bm_tile_rows(&shared, 0, BM_TUNER_ROWS), rest = bm_tile_rows(&shared, top.rows, ROWS - top.rows);
     bm_pool *pool = bm_pool_new(3, &err);
-    bm_tuner *tuner = bm_tuner_new(pool, problem.hessian, COLS, grid.scheme.group, tuning, &err);
+    const bm_device threaded = bm_cpu_device(pool);
+    bm_tuner *tuner = bm_tuner_new(&threaded, problem.hessian, COLS, grid.scheme.group, tuning, &err);
     const int64_t skip = top.rows * COLS;
-    assert_true(bm_round_tuned(&scalar, pool, tuner, problem.values, drift, problem.peak, &top, &err));
+    assert_true(bm_round_tuned(&scalar, tuner, problem.values, drift, problem.peak, &top, &err));
     assert_true(
-        bm_round_tuned(&problem.kernels, pool, tuner, problem.values + skip, drift + skip, problem.peak, &rest, &err));
+        bm_round_tuned(&problem.kernels, tuner, problem.values + skip, drift + skip, problem.peak, &rest, &err));
     shared.tensor_scale = rest.tensor_scale;
     assert_same_tiles(&alone, &shared);
     bm_tuner_free(tuner);
@@ -173,6 +175,7 @@ static void poor_hessians_still_give_sound_weights(void **state) {
             bm_gram(NULL, 1, bm_view_of(problem.inputs, 1, COLS), 0, bm_view_of(hessian, COLS, COLS));
         if (kind == 2)
             hessian[COLS] = 1e4f;
+        bm_mirror_lower(NULL, bm_view_of(hessian, COLS, COLS));
         bm_tile tile = tuned(&grid, hessian, NULL, (bm_tuning){.damping = kind == 1 ? 0.5f : 0, .descents = 1});
         double ratio = tile_error(&tile, problem.values, NULL) / tile_error(&searched, problem.values, NULL);
         assert_true(ratio < (kind ? 1.5 : 1.001));
@@ -187,16 +190,16 @@ static void numbers_that_are_not_finite_are_refused(void **state) {
     bm_error err;
     const bm_grid grid = grid_of(BM_RULE_AUTOROUND, "int4-g32");
     hessian[COLS] = NAN;
-    assert_null(bm_tuner_new(NULL, hessian, COLS, 32, bm_tuning_for(grid.scheme, false), &err));
+    assert_null(bm_tuner_new(&problem.cpu, hessian, COLS, 32, bm_tuning_for(grid.scheme, false), &err));
     assert_contains(err.message, "inputs on the calibration text are not finite");
 
-    bm_tuner *tuner = bm_tuner_new(NULL, problem.hessian, COLS, 32, bm_tuning_for(grid.scheme, false), &err);
+    bm_tuner *tuner = bm_tuner_new(&problem.cpu, problem.hessian, COLS, 32, bm_tuning_for(grid.scheme, false), &err);
     bm_tile tile = new_tile(&grid, ROWS, COLS);
     spoiled[WEIGHTS - 1] = INFINITY;
-    assert_false(bm_round_tuned(&problem.kernels, NULL, tuner, problem.values, spoiled, 1, &tile, &err));
+    assert_false(bm_round_tuned(&problem.kernels, tuner, problem.values, spoiled, 1, &tile, &err));
     assert_contains(err.message, "outputs on the calibration text are not finite");
     spoiled[WEIGHTS - 1] = 1e9f;
-    assert_false(bm_round_tuned(&problem.kernels, NULL, tuner, spoiled, NULL, 1e9f, &tile, &err));
+    assert_false(bm_round_tuned(&problem.kernels, tuner, spoiled, NULL, 1e9f, &tile, &err));
     assert_contains(err.message, "too large for F16 scales");
     bm_tuner_free(tuner);
     free(tile.codes);

@@ -1,0 +1,44 @@
+/* What a back end supplies. The CPU's is in cpu.c. Any other is a shared library, libbitmill-NAME.so, that exports one
+ * bm_driver as `bitmill_driver`; it is built with the library, and the two agree on nothing across releases.
+ *
+ * An address from `allocate` is the device's: the caller may add to it, and never reads or writes through it. Work may
+ * be queued, but keeps its order, so a failure may be reported by a later call. One thread at a time uses a session. */
+#pragma once
+
+#include "device/rows.h"
+
+struct bm_band;
+
+typedef enum bm_direction { BM_TO_DEVICE, BM_TO_HOST } bm_direction;
+
+typedef struct bm_device_facts {
+    char name[256];
+    int64_t memory; /* bytes that are free for us */
+} bm_device_facts;
+
+typedef struct bm_driver {
+    const char *version; /* BITMILL_VERSION */
+    bool (*open)(void **session, bm_device_facts *facts, bm_error *err);
+    void (*close)(void *session);
+
+    void *(*allocate)(void *session, int64_t bytes, bm_error *err);
+    void (*release)(void *session, void *address);
+
+    /* The host's side is done with when it returns. */
+    bool (*copy)(void *session, bm_direction direction, void *to, const void *from, int64_t bytes, bm_error *err);
+
+    /* Says that a buffer of the host's will be copied often, or with 0 bytes that it is about to be freed. */
+    void (*pin)(void *session, void *buffer, int64_t bytes);
+
+    /* As in matrix/algebra.h. With `whole`, the Gram matrix gets its upper triangle too; without, that is spoiled. */
+    bool (*multiply)(void *session, bm_dtype type, float alpha, bm_view a, bm_view b, float beta, bm_view out,
+                     bm_error *err);
+    bool (*add_gram)(void *session, bm_dtype type, bm_view x, bool whole, bm_view out, bm_error *err);
+    bool (*solve)(void *session, bm_view triangle, bm_view out, bm_error *err);
+    bool (*cholesky)(void *session, bm_view out, bool *positive, bm_error *err);
+
+    bool (*apply)(void *session, const bm_row_op *op, bm_error *err);
+
+    /* Runs a bm_band_step (rounding/band.h) for each row. */
+    bool (*round)(void *session, int step, const struct bm_band *band, bm_error *err);
+} bm_driver;

@@ -1,0 +1,108 @@
+/* A band is rows of a matrix that are being rounded together by tuned.c, and a band step is the work between two
+ * products that takes each row alone. Everything that a band points to is in its device's memory.
+ *
+ * Columns are in the tuner's order: groups by their largest mean square input, and columns likewise within each, the
+ * weakest first. Sweeps run from the last column to the first. */
+#pragma once
+
+#include "rounding/proposals.h"
+
+enum { BM_SHORTLIST = 6 }; /* candidates of a group that are each given a sweep */
+
+/* Columns that are rounded together: a group, or BM_SWEEP_COLUMNS of a larger one. */
+typedef struct bm_block {
+    int64_t first, size;
+    int64_t group;                   /* its number in the tile */
+    int64_t group_first, group_size; /* in the tuner's order */
+} bm_block;
+
+/* A factorised Hessian. The damped Hessian is F diag(pivots) Fᵀ, F being the lower triangle of `feedback`, with ones on
+ * its diagonal. So with errors e, the loss is the sum over j of pivots[j] (e[j] + Σ e[i] F[i][j])², for i > j. */
+typedef struct bm_factors {
+    int32_t *order;            /* [cols]: the matrix's column at each place */
+    float *hessian, *feedback; /* [cols][cols] */
+    float *pivots;             /* [cols] */
+    float *bias_pushes;        /* [cols]: the sum of each column of the Hessian within its block */
+} bm_factors;
+
+typedef struct bm_band {
+    bm_grid grid;
+    float tensor_scale;
+    int64_t rows, cols, groups;
+    bm_factors factors;
+
+    /* [rows][cols] */
+    float *targets;
+    float *levels; /* codes less the zero point, or E2M1 numbers */
+    float *errors; /* targets less what the levels stand for */
+
+    /* The result, as in bm_tile. */
+    float *scales, *offsets;
+    uint8_t *codes;
+
+    /* The current block, and what products found for it, each [rows][block.size]. */
+    bm_block block;
+    float *aims;         /* the values at which the block would add nothing to the loss */
+    float *pulls;        /* errors H */
+    float *level_pushes; /* levels H: how the pulls fall as a step grows */
+
+    /* For the CPU's sweep. */
+    const bm_kernels *kernels;
+    float *scratch; /* bm_sweep_scratch_floats of them */
+} bm_band;
+
+typedef enum bm_band_step {
+    BM_BAND_CHOOSE,  /* a group of several blocks gets its scale, by the weighted search, before any is swept */
+    BM_BAND_SWEEP,   /* the block's levels and errors from its aims; its scale too, if it is a whole group */
+    BM_BAND_DESCEND, /* the block's scale and levels, each moved to where the loss is least given all the others */
+    BM_BAND_ENCODE,  /* codes from levels */
+    BM_BAND_RESTORE  /* each row's gain; `levels` holds targets H by then */
+} bm_band_step;
+
+/* How the levels of one group of one row become values. */
+typedef struct bm_ladder {
+    float step, bias, zero_point;
+} bm_ladder;
+
+BM_INLINE bm_ladder bm_band_ladder(const bm_band *band, int64_t row, int64_t group) {
+    const int64_t at = row * band->groups + group;
+    const bool affine = band->grid.scheme.kind == BM_AFFINE;
+    const bm_ladder ladder = {bm_grid_step(&band->grid, band->scales[at], band->tensor_scale),
+                              affine ? band->offsets[at] : 0, affine ? 0 : band->offsets[at]};
+    return ladder;
+}
+
+/* The level nearest to `steps`. */
+BM_INLINE float bm_level_near(const bm_grid *grid, float steps, float zero_point) {
+    if (!bm_scheme_is_integer(grid->scheme))
+        return bm_from_e2m1(bm_to_e2m1(steps));
+    return bm_rint(bm_clamp(steps, -zero_point, (float)((1 << grid->scheme.bits) - 1) - zero_point));
+}
+
+/* One row of a band, as one of `lanes` threads sees it. All of them make each decision, and each writes every `lanes`th
+ * column. The CPU has one lane, and a GPU a warp. */
+typedef struct bm_band_row {
+    const bm_band *band;
+    int64_t row, lane, lanes;
+} bm_band_row;
+
+/* Brings the row's errors in the block up to date with its levels and its ladder. */
+BM_INLINE void bm_update_errors(bm_band_row r) {
+    const bm_band *band = r.band;
+    const bm_ladder ladder = bm_band_ladder(band, r.row, band->block.group);
+    const int64_t start = r.row * band->cols + band->block.first, end = start + band->block.size;
+    for (int64_t at = start + r.lane; at < end; at += r.lanes)
+        band->errors[at] = band->targets[at] - (band->levels[at] * ladder.step + ladder.bias);
+}
+
+BM_INLINE void bm_encode_row(bm_band_row r) {
+    const bm_band *band = r.band;
+    const bool integers = bm_scheme_is_integer(band->grid.scheme), affine = band->grid.scheme.kind == BM_AFFINE;
+    const int32_t group_size = (int32_t)bm_grid_group_size(&band->grid, band->cols);
+    const float *levels = band->levels + r.row * band->cols, *offsets = band->offsets + r.row * band->groups;
+    for (int64_t i = r.lane; i < band->cols; i += r.lanes) {
+        const int32_t col = band->factors.order[i];
+        band->codes[r.row * band->cols + col] =
+            integers ? (uint8_t)(levels[i] + (affine ? 0 : offsets[col / group_size])) : bm_to_e2m1(levels[i]);
+    }
+}
