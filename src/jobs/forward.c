@@ -28,22 +28,6 @@ void bm_runnable_close(bm_runnable *model) {
     *model = (bm_runnable){0};
 }
 
-bool bm_note_unsimulated(const bm_source *source, bm_observer *observer) {
-    const bm_declared *declared = source->declaration ? bm_declaration_facts(source->declaration) : NULL;
-    bool cache = declared && declared->fp8_kv_cache;
-    bool inputs = declared && declared->base.activations != BM_ACTIVATIONS_FLOAT;
-    for (size_t i = 0; i < source->stored.count; i++)
-        inputs |= source->stored.items[i].encoding.grid.scheme.activations != BM_ACTIVATIONS_FLOAT;
-    if (inputs || cache)
-        bm_note(observer,
-                "%s: runtimes also quantize its %s, which is not simulated: only the weights' damage shows here",
-                source->store->path,
-                !cache   ? "activations"
-                : inputs ? "activations and its KV cache"
-                         : "KV cache");
-    return inputs || cache;
-}
-
 /* ---- Time ---- */
 
 #define EFFICIENCY 0.7    /* of the whole job, against one large product */

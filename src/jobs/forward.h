@@ -16,9 +16,6 @@ typedef struct bm_runnable {
 bool bm_runnable_open(bm_runnable *model, const bm_call *call, const char *path, bm_error *err);
 void bm_runnable_close(bm_runnable *model);
 
-/* Says so if the model's runtimes would also quantize its activations or its KV cache, and gives whether. */
-bool bm_note_unsimulated(const bm_source *source, bm_observer *observer);
-
 /* About how long work of this many floating-point operations takes here. The BLAS must be loaded. */
 double bm_forward_seconds(const bm_machine *machine, bm_dtype operands, double operations);
 
