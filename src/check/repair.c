@@ -217,7 +217,7 @@ static bool write_all(bm_mending *mending, const char *folder, bool force, bm_er
         (int)bm_max(1, bm_min(bm_pool_size(machine->pool), bm_machine_room(machine) / (SCRATCH + 4 * WINDOW)));
     writing state = {mending, NULL, bm_allocate(workers, SCRATCH, err)};
     /* Everything is written every time, so any unfinished repair with files of this size can be taken up. */
-    bm_destination to = {.folder = folder, .force = force, .parts = 1};
+    bm_destination to = {.folder = folder, .force = force, .parts = 1, .machine = mending->audit->machine};
     snprintf(to.job.text, sizeof to.job.text, "%032llx", (long long)mending->plan.file_bytes);
     bm_output *output = state.memory ? bm_output_begin(&mending->plan, &to, err) : NULL;
     bool complete = false;

@@ -1,4 +1,5 @@
 #include "jobs/calibrate_parts.h"
+#include "jobs/paths.h"
 #include "jobs/writing.h"
 #include "report/forward.h"
 
@@ -11,7 +12,8 @@ static bool check_output(const bm_call *call, const bm_store *source, bm_arena *
     bm_path_kind kind = bm_path_kind_of(call->output);
     const char *parent = bm_path_parent(arena, call->output, err);
     if (kind == BM_PATH_ABSENT)
-        return parent && bm_make_folder(parent, err) && bm_call_check_new_file(call, source, call->output, err);
+        return parent && bm_call_check_outside(source, call->output, err) && bm_make_folder(parent, err) &&
+               bm_call_check_new_file(call, source, call->output, err);
     if (kind != BM_PATH_FILE)
         return bm_fail(err, BITMILL_ERROR_USAGE, "%s is not a file; give -o a name such as statistics.safetensors",
                        call->output);

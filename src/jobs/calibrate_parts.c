@@ -1,6 +1,8 @@
 #include "jobs/calibrate_parts.h"
 
 #include "engine/merging.h"
+#include "jobs/paths.h"
+#include "mill/copies.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -15,6 +17,7 @@ typedef struct {
     const char *folder;
     bm_file journal;
     bm_journal_header header;
+    bm_copy source; /* as it was when this part joined */
     bm_arena arena;
 } sharing;
 
@@ -27,6 +30,10 @@ static bm_share share_of(sharing *s, int part, bm_error *err) {
                       (first_window(s, part + 1) - first_window(s, part)) * s->questions->length};
 }
 
+static const char *draft_of(sharing *s, bm_error *err) {
+    return bm_path_join(&s->arena, s->folder, "merged", err);
+}
+
 static bool claim(sharing *s, int first, int last, bm_error *err) {
     return bm_journal_claim(&s->journal, first, last) ||
            bm_fail(err, BITMILL_ERROR_IO, "%s is being written by another bitmill; wait for it, or choose another name",
@@ -35,11 +42,28 @@ static bool claim(sharing *s, int first, int last, bm_error *err) {
 
 static void remove_shares(sharing *s) {
     bm_error ignored;
-    for (int part = 0; part < s->header.parts; part++) {
-        const char *path = share_of(s, part, &ignored).path;
+    for (int part = 0; s->header.parts && part <= s->header.parts; part++) {
+        const char *path = part < s->header.parts ? share_of(s, part, &ignored).path : draft_of(s, &ignored);
         if (path)
             unlink(path);
     }
+}
+
+/* Nothing in the folder may have a name that the parts will write. */
+static bool check_unused(sharing *s, bm_error *err) {
+    const char *taken = !s->header.parts && s->journal.size ? s->journal.path : NULL;
+    for (int part = 0; !taken && part <= s->part->parts; part++) {
+        const char *path = part < s->part->parts ? share_of(s, part, err).path : draft_of(s, err);
+        if (!path)
+            return false;
+        taken = bm_path_kind_of(path) != BM_PATH_ABSENT ? path : NULL;
+    }
+    if (taken && !s->journal.size)
+        unlink(s->journal.path);
+    return !taken || bm_fail(err, BITMILL_ERROR_INPUT,
+                             "%s is not known to be an earlier part's, and would be replaced; move it away, or choose "
+                             "another name",
+                             taken);
 }
 
 static bool begin_job(sharing *s, const bm_digest *job, bm_error *err) {
@@ -48,24 +72,23 @@ static bool begin_job(sharing *s, const bm_digest *job, bm_error *err) {
                        "%s holds parts of a calibration with another model, text, windows or number of parts; run the "
                        "same command to go on with it, or pass --force to start again",
                        s->folder);
-    if (!claim(s, 0, BM_MOST_PARTS, err) || !bm_journal_clear(&s->journal, err))
+    if (!claim(s, 0, BM_MOST_PARTS, err))
         return false;
-    remove_shares(s);
+    remove_shares(s); /* while the header still says that they are ours */
+    if (!check_unused(s, err) || !bm_journal_clear(&s->journal, err))
+        return false;
     s->header = (bm_journal_header){.job = *job, .parts = s->part->parts};
     bm_journal_unclaim(&s->journal, 0, BM_MOST_PARTS);
     return bm_journal_write_header(&s->journal, &s->header, err);
 }
 
-static bool join(sharing *s, bm_error *err) {
-    const char *path = bm_path_join(&s->arena, s->folder, "journal", err);
-    bm_digest job;
-    if (!path || !bm_digest_calibration(s->network, s->questions, &job, err) || !bm_make_folder(s->folder, err) ||
-        !bm_journal_open(&s->journal, path, err) || !bm_journal_read_header(&s->journal, &s->header, err))
-        return false;
-    bool same = s->header.parts == s->part->parts && bm_equal(s->header.job.text, job.text);
-    if (!(same || begin_job(s, &job, err)) || !claim(s, s->part->part, s->part->part, err))
-        return false;
-    bm_journal_release(&s->journal);
+static bool compare_sources(sharing *s, bool *same, bm_error *err) {
+    for (int part = 0; *same && part < s->header.parts; part++) {
+        bm_progress_record record;
+        if (!bm_journal_read(&s->journal, &s->header, part, &record, err))
+            return false;
+        *same = !record.source.content || record.source.content == s->source.content;
+    }
     return true;
 }
 
@@ -78,6 +101,38 @@ static bool is_done(sharing *s, int part, bool *done, bm_error *err) {
     return true;
 }
 
+/* A part that has work to do says which source it reads before any other can join. */
+static bool join(sharing *s, bool *done, bm_error *err) {
+    const char *path = bm_path_join(&s->arena, s->folder, "journal", err);
+    const bm_store *store = s->network->source->store;
+    bm_digest job;
+    if (!path || !bm_digest_calibration(s->network, s->questions, &job, err) ||
+        !bm_copy_identify(store, &s->source, err) ||
+        !bm_copy_hash_all(store, &s->call->machine, &s->source.content, err) || !bm_make_folder(s->folder, err) ||
+        !bm_journal_open(&s->journal, path, err) || !bm_journal_read_header(&s->journal, &s->header, err))
+        return false;
+    bool same = s->header.parts == s->part->parts && bm_equal(s->header.job.text, job.text);
+    int part = s->part->part;
+    if (!compare_sources(s, &same, err) || !(same || begin_job(s, &job, err)) || !claim(s, part, part, err) ||
+        !is_done(s, part, done, err) ||
+        !(*done || bm_journal_write(&s->journal, &s->header, part, &(bm_progress_record){.source = s->source}, err)))
+        return false;
+    bm_journal_release(&s->journal);
+    return true;
+}
+
+static bool check_unchanged(const sharing *s, bm_error *err) {
+    const bm_store *store = s->network->source->store;
+    bm_copy now;
+    if (!bm_copy_identify(store, &now, err))
+        return false;
+    return now.stamp == s->source.stamp ||
+           (bm_copy_hash_all(store, &s->call->machine, &now.content, err) &&
+            (now.content == s->source.content ||
+             bm_fail(err, BITMILL_ERROR_INPUT,
+                     "%s was changed while it was being read; run the parts again with --force", store->path)));
+}
+
 static bool measure_share(sharing *s, bm_error *err) {
     int part = s->part->part;
     bm_questions own = {.ids = s->questions->ids + first_window(s, part) * s->questions->length,
@@ -85,13 +140,14 @@ static bool measure_share(sharing *s, bm_error *err) {
                         .length = s->questions->length};
     const char *path = share_of(s, part, err).path;
     bm_expert_use use;
-    return path && bm_journal_write(&s->journal, &s->header, part, &(bm_progress_record){0}, err) &&
-           bm_calibrate(s->network, &s->call->machine, &own, path, &use, err) && bm_sync_folder(s->folder, err) &&
-           bm_journal_write(&s->journal, &s->header, part, &(bm_progress_record){.done = true}, err);
+    return path && bm_calibrate(s->network, &s->call->machine, &own, path, &use, err) && check_unchanged(s, err) &&
+           bm_sync_folder(s->folder, err) &&
+           bm_journal_write(&s->journal, &s->header, part, &(bm_progress_record){.source = s->source, .done = true},
+                            err);
 }
 
 static bool merge(sharing *s, bm_error *err) {
-    const char *output = s->call->output, *draft = bm_path_join(&s->arena, s->folder, "merged", err);
+    const char *output = s->call->output, *draft = draft_of(s, err);
     const char *parent = draft ? bm_path_parent(&s->arena, output, err) : NULL;
     bm_share *shares = parent ? bm_arena_allocate(&s->arena, (size_t)s->part->parts, sizeof *shares, err) : NULL;
     for (int part = 0; shares && part < s->part->parts; part++)
@@ -128,8 +184,9 @@ bool bm_calibrate_part(const bm_call *call, const bm_network *network, const bm_
                        part->parts, (long long)questions->windows);
     sharing s = {call, network, questions, .part = part};
     bool done = false;
-    bool ok = (s.folder = bm_arena_format(&s.arena, err, "%s.parts", call->output)) && join(&s, err) &&
-              is_done(&s, part->part, &done, err) && (done || measure_share(&s, err)) && merge_if_last(&s, err);
+    bool ok = (s.folder = bm_arena_format(&s.arena, err, "%s.parts", call->output)) &&
+              bm_call_check_outside(network->source->store, s.folder, err) && join(&s, &done, err) &&
+              (done || measure_share(&s, err)) && merge_if_last(&s, err);
     bm_file_close(&s.journal);
     bm_arena_free(&s.arena);
     return ok;

@@ -80,7 +80,7 @@ static bool mend(bm_call *call, bm_audit *audit, bm_error *err) {
     bm_json_put_string(call->result, "output", call->output);
     bm_json *repairs = bm_json_put(call->result, "repairs", bm_json_new_array());
     call->unsound = false;
-    if (!bm_repair_may_start(audit, err) || !bm_folder_check(call->output, audit->model->store, force, err))
+    if (!bm_repair_may_start(audit, err) || !bm_folder_check_place(call->output, audit->model->store, force, err))
         return false;
     if (foreseen && !allows(call, foreseen))
         return report_remaining(call, audit, err);
@@ -106,12 +106,13 @@ static bool run(bm_call *call, bm_error *err) {
     const bm_options *options = call->options;
     bm_source *original = NULL;
     bm_audit audit = {0};
-    bool ok = check_usage(call, err) &&
-              (!options->source ||
-               (original = bm_source_open(options->source, &options->families, call->machine.observer, err))) &&
-              (!options->fix || !original || bm_folder_check(call->output, original->store, options->force, err)) &&
-              audit_model(call, call->models[0], original, &audit, err) && report(&audit, call, err) &&
-              (!options->fix || mend(call, &audit, err));
+    bool ok =
+        check_usage(call, err) &&
+        (!options->source ||
+         (original = bm_source_open(options->source, &options->families, call->machine.observer, err))) &&
+        (!options->fix || !original || bm_folder_check_place(call->output, original->store, options->force, err)) &&
+        audit_model(call, call->models[0], original, &audit, err) && report(&audit, call, err) &&
+        (!options->fix || mend(call, &audit, err));
     close_audit(&audit);
     bm_source_close(original);
     return ok;

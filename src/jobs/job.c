@@ -5,6 +5,7 @@
 #include "base/system.h"
 #include "base/thread.h"
 #include "jobs/accelerator.h"
+#include "jobs/paths.h"
 #include "kernels/kernels.h"
 
 #include <stdlib.h>
@@ -147,10 +148,13 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
     static const bm_json_style STYLE = {.indent = 2, .broken_levels = 2, .ascii = true, .finite = true};
     double started = bm_seconds();
     bm_kernels kernels;
+    bm_arena arena = {0};
     bool ok = bm_json_check(call->result, err) && check_arguments(call, err) &&
-              bm_progress_add(&job->observer, 0, err) && set_up_machine(call, &kernels, err) &&
-              call->command->run(call, err);
+              bm_call_check_paths(call, &arena, err) && bm_progress_add(&job->observer, 0, err) &&
+              set_up_machine(call, &kernels, err) && call->command->run(call, err);
     bm_call_close_accelerator(call, ok);
+    free(call->inputs.items);
+    bm_arena_free(&arena);
     bm_pool_free(call->machine.pool);
     call->machine = (bm_machine){0};
     bm_json_put_real(call->result, "seconds", bm_seconds() - started);
@@ -206,25 +210,4 @@ bm_source *bm_call_open(const bm_call *call, const char *model, bm_error *err) {
     return bm_source_open_with(model, &call->options->families,
                                (bm_store_options){.download = has_forward_pass(call), .memory = call->machine.memory},
                                call->machine.observer, err);
-}
-
-bool bm_call_check_new_file(const bm_call *call, const bm_store *source, const char *path, bm_error *err) {
-    bm_arena arena = {0};
-    const char *file = bm_path_resolve(&arena, path, err), *parent = file ? bm_path_parent(&arena, file, err) : NULL;
-    const char *folder = parent && source->folder ? bm_path_resolve(&arena, source->folder, err) : "";
-    bool resolved = parent && folder, housed = resolved && bm_path_kind_of(parent) == BM_PATH_FOLDER;
-    bool inside = resolved && *folder && bm_path_within(file, folder) &&
-                  (!source->place.only || bm_is_checkpoint_file(bm_after_last(file, '/')));
-    bm_arena_free(&arena);
-    if (!resolved)
-        return false;
-    if (inside)
-        return bm_fail(err, BITMILL_ERROR_INPUT,
-                       "%s lies in the source %s, which is never written to; choose another path", path, source->path);
-    bm_path_kind kind = bm_path_kind_of(path);
-    if (!housed || (kind != BM_PATH_ABSENT && kind != BM_PATH_FILE))
-        return bm_fail(err, BITMILL_ERROR_INPUT,
-                       "%s is not a regular file in a folder that exists; choose another path", path);
-    return kind == BM_PATH_ABSENT || call->options->force ||
-           bm_fail(err, BITMILL_ERROR_INPUT, "%s exists; pass --force to replace it", path);
 }

@@ -13,6 +13,7 @@ typedef struct bm_call {
     const char *const *models;
     size_t model_count;
     const char *output; /* NULL if none was given */
+    bm_names inputs;    /* the paths of the local files that it reads, if it writes anything */
     bm_json *result;    /* an object for the command to fill; "seconds", "peak_memory", "notes" and "warnings" follow */
     bool unsound;       /* the command ran to its end, and found a fault in the model */
 } bm_call;

@@ -14,24 +14,6 @@ enum { OPEN_BYTES_PER_TENSOR = 1024 };
 
 /* ---- The file ---- */
 
-static bool is_same_file(bm_arena *arena, const char *resolved, const char *path) {
-    bm_error unresolved; /* whoever reads the path reports that */
-    return path && bm_equal(resolved, bm_path_resolve(arena, path, &unresolved));
-}
-
-static bool check_apart(bm_arena *arena, const bm_call *call, const char *file, bm_error *err) {
-    const bm_options *options = call->options;
-    const char *others[] = {call->output, options->recipe, options->text, options->stats, options->measurements};
-    bool taken = false;
-    for (size_t i = 0; i < BM_COUNT(others); i++)
-        taken |= is_same_file(arena, file, others[i]);
-    for (size_t i = 0; i < options->families.count; i++)
-        taken |= is_same_file(arena, file, options->families.items[i]);
-    return !taken ||
-           bm_fail(err, BITMILL_ERROR_INPUT,
-                   "%s is also another file of this command; choose another path for --report", options->report);
-}
-
 /* The page may go in the output folder, or in one that is made on the way to it. */
 static bool check_place(bm_arena *arena, const bm_call *call, const bm_store *model, const char *file, bm_error *err) {
     const char *path = call->options->report, *name = bm_after_last(file, '/');
@@ -54,7 +36,7 @@ bool bm_reporting_check(const bm_call *call, const bm_store *model, bm_error *er
         return true;
     bm_arena arena = {0};
     const char *file = bm_path_resolve(&arena, call->options->report, err);
-    bool ok = file && check_apart(&arena, call, file, err) && check_place(&arena, call, model, file, err);
+    bool ok = file && check_place(&arena, call, model, file, err);
     if (ok && bm_ends_with(call->options->report, "/"))
         ok = bm_fail(err, BITMILL_ERROR_INPUT, "%s names a folder; --report names a file", call->options->report);
     bm_arena_free(&arena);

@@ -3,6 +3,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "jobs/closing.h"
+#include "jobs/launcher.h"
 #include "mill/digest.h"
 #include "mill/papers.h"
 #include "mill/piece.h"
@@ -11,41 +12,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* An mpirun inside a Slurm allocation has both sets of variables, and its own are the right ones. */
-static const struct {
-    const char *index, *count;
-    const char *origin; /* the variable that holds the first index, where that is not 0 */
-} LAUNCHERS[] = {{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", NULL},
-                 {"PMI_RANK", "PMI_SIZE", NULL},
-                 {"SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_TASK_COUNT", "SLURM_ARRAY_TASK_MIN"},
-                 {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", NULL},
-                 {"SLURM_PROCID", "SLURM_NTASKS", NULL}};
-
-static bool read_launcher(int64_t *index, int64_t *count, bm_error *err) {
-    for (size_t i = 0; i < BM_COUNT(LAUNCHERS); i++) {
-        const char *index_text = getenv(LAUNCHERS[i].index), *count_text = getenv(LAUNCHERS[i].count);
-        const char *origin_text = LAUNCHERS[i].origin ? getenv(LAUNCHERS[i].origin) : NULL;
-        int64_t origin = 0;
-        if (!index_text || !count_text)
-            continue;
-        if (!(bm_parse_integer(count_text, 1, BM_MOST_PARTS, count, err) &&
-              (!origin_text || bm_parse_integer(origin_text, 0, INT32_MAX, &origin, err)) &&
-              bm_parse_integer(index_text, origin, origin + *count - 1, index, err)))
-            return bm_fail_within(err, "--part auto: %s and %s", LAUNCHERS[i].index, LAUNCHERS[i].count);
-        *index += 1 - origin;
-        return true;
-    }
-    return bm_fail(
-        err, BITMILL_ERROR_USAGE,
-        "--part auto found no variables of Slurm or mpirun; start it with srun or mpirun, or give --part I/N");
-}
-
 bool bm_call_part(const bm_call *call, int *part, int *parts, bm_error *err) {
     const char *text = call->options->part, *slash = text ? strchr(text, '/') : NULL;
     int64_t index = 1, count = 1;
     if (bm_equal(text, "auto")) {
-        if (!read_launcher(&index, &count, err))
+        bm_rank rank;
+        if (!bm_launcher_rank(&rank, err))
             return false;
+        index = rank.index + 1;
+        count = rank.count;
     } else if (text && !(slash && bm_parse_integer(slash + 1, 1, BM_MOST_PARTS, &count, err) &&
                          bm_parse_integer(bm_name_of("%.*s", (int)(slash - text), text).text, 1, count, &index, err))) {
         return bm_fail(err, BITMILL_ERROR_USAGE,
@@ -58,9 +33,7 @@ bool bm_call_part(const bm_call *call, int *part, int *parts, bm_error *err) {
 }
 
 static bool digest_job(bm_writing *writing, const bm_options *options, const bm_plan *plan, bm_error *err) {
-    bm_name settings =
-        bm_name_of("%d %s %s", plan->wishes->method, writing->pass.text, options->products ? options->products : "");
-    return bm_digest_job(plan, options->stats, settings.text, &writing->destination.job, err);
+    return bm_digest_job(plan, options->stats, &writing->pass, options->products, &writing->destination.job, err);
 }
 
 static bool refuse_earlier_ruin(const bm_call *call, bm_error *err) {
@@ -72,7 +45,11 @@ static bool refuse_earlier_ruin(const bm_call *call, bm_error *err) {
 
 bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *plan, bm_error *err) {
     bm_destination *to = &writing->destination;
-    *to = (bm_destination){.folder = call->output, .force = call->options->force};
+    *to = (bm_destination){.folder = call->output,
+                           .force = call->options->force,
+                           .machine = &call->machine,
+                           .inputs = &call->inputs,
+                           .has_pass = *writing->pass.text};
     if (!bm_call_part(call, &to->part, &to->parts, err) || !bm_mill_check(plan, &call->machine, err) ||
         !bm_closing_foresee(call, plan->tensors.count, err) ||
         !bm_store_note_left_behind(plan->source->store, call->machine.observer, err) ||

@@ -5,11 +5,10 @@
 #include "plan/plan.h"
 
 /* Of everything that decides the output's bytes, but that is the same on every machine. `statistics` is the path of
- * the file that the rounding reads, or NULL, and `settings` whatever else it goes by. */
-bool bm_digest_job(const bm_plan *plan, const char *statistics, const char *settings, bm_digest *digest, bm_error *err);
-
-/* This machine's copy of the source, as it is now. */
-bool bm_digest_copy(const bm_store *store, bm_copy *copy, bm_error *err);
+ * the file that the rounding reads, or NULL; `pass` is empty unless it goes by a forward pass; `products` is
+ * that option's value, or NULL. */
+bool bm_digest_job(const bm_plan *plan, const char *statistics, const bm_digest *pass, const char *products,
+                   bm_digest *digest, bm_error *err);
 
 /* Of a pass of this model, as its config describes it, over these bytes in such windows. */
 bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, int64_t window, bm_digest *digest,

@@ -1,7 +1,9 @@
-/* The state of an output, and how a run enters its folder. Private to output.c and joining.c. */
+/* The state of an output, and how a run enters its folder and stands to the other runs. Private to output.c and
+ * joining.c. */
 #pragma once
 
 #include "mill/output.h"
+#include "mill/papers.h"
 
 typedef struct bm_weight_file {
     const char *partial, *whole; /* paths */
@@ -19,7 +21,7 @@ struct bm_output {
     bm_progress_record progress;
     int fidelity;          /* the worst of all parts' */
     bm_weight_file *files; /* one for each of the plan's */
-    bm_names side_files;
+    bm_side_files side_files;
     bool made_folder;
     bool vacant; /* the journal is in our hands, and stands for no work */
     bool joined, flush_failed;
@@ -28,3 +30,14 @@ struct bm_output {
 
 /* With the journal acquired: claims this run's part of the job that the folder holds, or begins the folder anew. */
 bool bm_output_join(bm_output *output, bm_error *err);
+
+/* Gives this run's copy of the source its `content`, unless it has it. */
+bool bm_output_hash_source(bm_output *output, bm_error *err);
+
+/* Before this part is recorded as done: fails if the source has changed under it, and hashes the source if another
+ * part may have read another copy. */
+bool bm_output_vouch(bm_output *output, bm_error *err);
+
+/* With the journal acquired and every part done: fails unless all read the bytes of this run's copy. The records of
+ * those that may not have are erased. */
+bool bm_output_check_parts(bm_output *output, bm_error *err);

@@ -163,6 +163,8 @@ bool bm_journal_read(const bm_file *journal, const bm_journal_header *header, in
     if (!read_line(journal, part + 1, &words, &sound, err))
         return false;
     char *at = words.text;
+    if (sound)
+        *strrchr(at, ' ') = '\0'; /* or the checksum would pass for a field that the line leaves out */
     if (sound && strtoull(at, &at, 16) == header->start) {
         record->source.place = strtoull(at, &at, 16);
         record->source.state = strtoull(at, &at, 16);
@@ -170,7 +172,11 @@ bool bm_journal_read(const bm_file *journal, const bm_journal_header *header, in
             record->rows[lane] = strtoll(at + 1, &at, 10);
         record->layers = strtoll(at, &at, 10);
         record->fidelity = (int)strtol(at, &at, 10);
-        record->done = bm_starts_with(at, " done ");
+        char status[8];
+        take_word(&at, status, sizeof status);
+        record->done = bm_equal(status, "done");
+        record->source.stamp = strtoull(at, &at, 16);
+        record->source.content = strtoull(at, &at, 16);
     }
     if (!is_possible(record))
         *record = (bm_progress_record){0};
@@ -183,8 +189,9 @@ bool bm_journal_write(const bm_file *journal, const bm_journal_header *header, i
     char rows[BM_LANES * NUMBER_BYTES] = "0";
     for (int lane = 0, length = 0; lane < lanes_in_use(record); lane++)
         length += snprintf(rows + length, NUMBER_BYTES, "%s%" PRId64, lane ? "," : "", record->rows[lane]);
-    snprintf(words.text, sizeof words.text, "%016" PRIx64 " %016" PRIx64 " %016" PRIx64 " %s %" PRId64 " %d %s",
+    snprintf(words.text, sizeof words.text,
+             "%016" PRIx64 " %016" PRIx64 " %016" PRIx64 " %s %" PRId64 " %d %s %016" PRIx64 " %016" PRIx64,
              header->start, record->source.place, record->source.state, rows, record->layers, record->fidelity,
-             record->done ? "done" : "going");
+             record->done ? "done" : "going", record->source.stamp, record->source.content);
     return write_line(journal, part + 1, words, err);
 }

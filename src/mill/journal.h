@@ -18,9 +18,11 @@ typedef struct bm_journal_header {
     char commit[41]; /* of a source on a hub; otherwise empty */
 } bm_journal_header;
 
-/* One machine's copy of the source: where it is, and when it was last changed. */
+/* One machine's copy of the source. Each is a digest, and the last two are 0 where they are not known. */
 typedef struct bm_copy {
-    uint64_t place, state;
+    uint64_t place, state; /* where it is, and when it was last modified */
+    uint64_t stamp;        /* of its files' inodes and their times of change, which no program can set */
+    uint64_t content;      /* of the bytes that the part's work depends on */
 } bm_copy;
 
 typedef struct bm_progress_record {

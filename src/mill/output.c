@@ -2,10 +2,9 @@
 
 #include "base/sizes.h"
 #include "base/system.h"
-#include "mill/digest.h"
+#include "mill/copies.h"
 #include "mill/folder.h"
 #include "mill/joining.h"
-#include "mill/papers.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -47,9 +46,9 @@ bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destinatio
     const bm_store *store = plan->source->store;
     const char *folder = destination->folder, *journal = NULL;
     *output = (bm_output){.plan = plan, .to = destination, .made_folder = bm_path_kind_of(folder) == BM_PATH_ABSENT};
-    output->joined = name_files(output, err) && bm_folder_check(folder, store, destination->force, err) &&
-                     bm_papers_side_files(plan, &output->arena, &output->side_files, err) &&
-                     bm_digest_copy(store, &output->progress.source, err) && bm_make_folder(folder, err) &&
+    output->joined = name_files(output, err) && bm_folder_check_place(folder, store, destination->force, err) &&
+                     bm_papers_side_files(plan, store, &output->arena, &output->side_files, err) &&
+                     bm_copy_identify(store, &output->progress.source, err) && bm_make_folder(folder, err) &&
                      (journal = bm_path_join(&output->arena, folder, BM_UNFINISHED_FILE, err)) &&
                      bm_journal_open(&output->journal, journal, err) && bm_output_join(output, err) &&
                      open_files(output, err);
@@ -58,6 +57,10 @@ bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destinatio
         return NULL;
     }
     bm_journal_release(&output->journal);
+    if (destination->has_pass && !bm_output_hash_source(output, err)) {
+        bm_output_close(output, false);
+        return NULL;
+    }
     return output;
 }
 
@@ -177,7 +180,7 @@ static bool complete_folder(bm_output *output, const bm_text *card, bm_error *er
             !bm_file_sync(&output->files[i].file, err))
             return false;
     }
-    if (!bm_papers_copy_side_files(plan, &output->side_files, card, folder, err))
+    if (!bm_papers_copy_side_files(&output->side_files, card, folder, err))
         return false;
     for (const bm_weight_file *one = output->files; one < output->files + plan->files.count; one++)
         if (rename(one->partial, one->whole) != 0 && !(errno == ENOENT && bm_path_kind_of(one->whole) == BM_PATH_FILE))
@@ -189,20 +192,16 @@ static bool complete_folder(bm_output *output, const bm_text *card, bm_error *er
 }
 
 bool bm_output_finish(bm_output *output, const bm_text *card, bool *complete, bm_error *err) {
-    bm_progress_record progress = output->progress;
     bool gone = false;
     int done = 0;
-    bm_copy source;
-    if (!bm_digest_copy(output->plan->source->store, &source, err))
+    if (!bm_output_vouch(output, err))
         return false;
-    if (source.state != progress.source.state)
-        return bm_fail(err, BITMILL_ERROR_INPUT, "%s was changed while it was being read; run the job again%s",
-                       output->plan->source->store->path, output->to->parts > 1 ? " with --force" : "");
+    bm_progress_record progress = output->progress;
     progress.done = true;
     if (!bm_output_record(output, progress, err) || !bm_journal_acquire(&output->journal, &gone, err) ||
         (!gone && !count_done(output, &done, err)))
         return false;
-    *complete = done == output->to->parts && complete_folder(output, card, err);
+    *complete = done == output->to->parts && bm_output_check_parts(output, err) && complete_folder(output, card, err);
     return *complete || done < output->to->parts;
 }
 

@@ -2,6 +2,7 @@
  * its weights have other names and no headers, so that nothing in it looks whole. */
 #pragma once
 
+#include "base/machine.h"
 #include "format/packing.h"
 #include "mill/journal.h"
 #include "plan/plan.h"
@@ -13,9 +14,13 @@ typedef struct bm_destination {
     bool force;
     int part, parts; /* this run's, from 0, of how many */
     bm_digest job;
+    const bm_machine *machine;
+    const bm_names *inputs; /* the paths of the files that the job reads, none of which it may replace */
+    bool
+        has_pass; /* a forward pass: every byte depends on all of the source, and hashing that costs little beside it */
 } bm_destination;
 
-/* Takes up the same job if the folder holds it unfinished. Otherwise checks free disk, clears what was there and makes
+/* Takes up the same job if the folder holds it unfinished. Otherwise checks free disk, removes an older model and makes
  * the weight files. The plan and the destination outlive it. */
 bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destination, bm_error *err);
 

@@ -5,31 +5,32 @@
 #include "store/safetensors.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 enum { COPY_BYTES = 256 * 1024, FETCH_BYTES = 4 << 20, LISTED_BYTES_PER_TENSOR = 256, CONFIG_BYTES = 256 * 1024 };
 
-bool bm_papers_side_files(const bm_plan *plan, bm_arena *arena, bm_names *side_files, bm_error *err) {
-    for (size_t i = 0; i < plan->side_files.count; i++) {
-        const char **name = BM_PUSH(side_files, err);
-        if (!name)
-            return false;
-        *name = plan->side_files.items[i].name;
+bool bm_papers_side_files(const bm_plan *plan, const bm_store *source, bm_arena *arena, bm_side_files *side_files,
+                          bm_error *err) {
+    size_t own = plan ? plan->side_files.count : 0;
+    bm_names names = {0};
+    bool ok = own || bm_store_side_files(source, arena, &names, err);
+    for (size_t i = 0; ok && i < own + names.count; i++) {
+        bm_side_file *file = BM_PUSH(side_files, err);
+        if ((ok = file != NULL))
+            *file = own ? plan->side_files.items[i] : (bm_side_file){&source->place, names.items[i]};
     }
-    return plan->side_files.count || bm_store_side_files(plan->source->store, arena, side_files, err);
+    free(names.items);
+    return ok;
 }
 
-static const bm_place *place_of(const bm_plan *plan, size_t side_file) {
-    return side_file < plan->side_files.count ? plan->side_files.items[side_file].place : &plan->source->store->place;
-}
-
-bool bm_papers_bytes(const bm_plan *plan, const bm_names *side_files, int64_t *bytes, bm_error *err) {
+bool bm_papers_bytes(const bm_plan *plan, const bm_side_files *side_files, int64_t *bytes, bm_error *err) {
     *bytes = (int64_t)plan->tensors.count * LISTED_BYTES_PER_TENSOR + CONFIG_BYTES;
     bool ok = true;
     for (size_t i = 0; ok && i < side_files->count; i++) {
         bm_input input = {0};
-        ok = bm_input_open(&input, place_of(plan, i), side_files->items[i], err);
+        ok = bm_input_open(&input, side_files->items[i].place, side_files->items[i].name, err);
         *bytes += input.size;
         bm_input_close(&input);
     }
@@ -69,7 +70,7 @@ static bool copy_file(bm_arena *arena, const bm_place *place, const char *name, 
     return ok && sync_subfolder(arena, name, path, err);
 }
 
-bool bm_papers_write_card(const bm_text *card, const char *folder, bm_error *err) {
+static bool write_card(const bm_text *card, const char *folder, bm_error *err) {
     bm_arena arena = {0};
     const char *path = bm_path_join(&arena, folder, BM_CARD_FILE, err);
     bool ok = path && (!card->length || bm_replace_file_by_way_of(path, BM_PARTIAL, card->data, card->length, err));
@@ -77,16 +78,28 @@ bool bm_papers_write_card(const bm_text *card, const char *folder, bm_error *err
     return ok;
 }
 
-bool bm_papers_copy_side_files(const bm_plan *plan, const bm_names *side_files, const bm_text *card, const char *folder,
+bool bm_papers_copy_side_files(const bm_side_files *side_files, const bm_text *card, const char *folder,
                                bm_error *err) {
     bm_arena arena = {0};
     bool ok = true;
-    for (size_t i = 0; ok && i < side_files->count; i++)
-        ok = (card->length && bm_equal(side_files->items[i], BM_CARD_FILE)) ||
-             copy_file(&arena, place_of(plan, i), side_files->items[i],
-                       prepare(&arena, folder, side_files->items[i], err), err);
+    for (size_t i = 0; ok && i < side_files->count; i++) {
+        const bm_side_file *file = &side_files->items[i];
+        ok = (card->length && bm_equal(file->name, BM_CARD_FILE)) ||
+             copy_file(&arena, file->place, file->name, prepare(&arena, folder, file->name, err), err);
+    }
     bm_arena_free(&arena);
-    return ok && bm_papers_write_card(card, folder, err);
+    return ok && write_card(card, folder, err);
+}
+
+/* A card that is newer than config.json would pass for one that the user has edited: see older.c. */
+bool bm_papers_write_card(const bm_text *card, const char *folder, bm_error *err) {
+    bm_arena arena = {0};
+    const char *config = bm_path_join(&arena, folder, "config.json", err);
+    bool ok = config && write_card(card, folder, err);
+    if (ok)
+        utimensat(AT_FDCWD, config, NULL, 0);
+    bm_arena_free(&arena);
+    return ok;
 }
 
 /* Leaves `text` empty. */

@@ -116,9 +116,9 @@ static bool fail_too_large(const bm_worker *worker, const bm_piece *piece, const
                            bm_error *err) {
     const bm_tensor *tensor = bm_matrix_origin(slab_of(piece))->parts[0];
     bool cast = piece->item->action == BM_CAST; /* `keep` would be cast too */
-    return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s has values too large for %s%s; spare it with --set '%s=%s'",
+    return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s has values too large for %s%s; spare it with --set %s",
                    bm_store_file_of(worker->plan->source->store, tensor), tensor->name, what, bm_dtype_name(dtype),
-                   piece->item->weight->module.name, cast ? "f32" : "keep");
+                   bm_quote("%s=%s", piece->item->weight->module.name, cast ? "f32" : "keep").text);
 }
 
 /* ---- Codes ---- */

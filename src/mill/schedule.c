@@ -25,7 +25,7 @@ static int64_t row_at_share(const bm_plan *plan, int64_t total, int part, int pa
     return row;
 }
 
-static bm_span span_of_part(const bm_plan *plan, int part, int parts) {
+bm_span bm_rows_of_part(const bm_plan *plan, int part, int parts) {
     int64_t total = 0;
     for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
         total += bm_item_rows(item) * bm_row_cost(item);
@@ -133,7 +133,7 @@ bool bm_schedule_make(bm_schedule *schedule, const bm_plan *plan, bm_assignment 
     int64_t count = (int64_t)plan->items.count;
     builder work = {schedule, plan, allowance, .next = bm_allocate_zeroed(count, sizeof(int32_t), err),
                     .groups = bm_allocate(count, sizeof(int32_t), err)};
-    bm_span span = span_of_part(plan, assignment.part, assignment.parts);
+    bm_span span = bm_rows_of_part(plan, assignment.part, assignment.parts);
     *schedule = (bm_schedule){0};
     walk_runs(plan, span, walk_runs(plan, span, 0, schedule), schedule);
     for (int64_t i = count; work.next && i-- > 0;) {

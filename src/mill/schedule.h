@@ -43,6 +43,8 @@ typedef struct bm_assignment {
     const int64_t *done; /* [BM_LANES]: rows to leave out at the start of each lane */
 } bm_assignment;
 
+bm_span bm_rows_of_part(const bm_plan *plan, int part, int parts);
+
 /* Release with free(schedule.steps.items). */
 bool bm_schedule_make(bm_schedule *schedule, const bm_plan *plan, bm_assignment assignment, bm_allowance allowance,
                       bm_error *err);

@@ -10,7 +10,7 @@
 #define LARGEST_CARD BM_MIB
 
 /* Our section stands between these lines. */
-static const char OPENING[] = "<!-- bitmill: begin -->\n", CLOSING[] = "<!-- bitmill: end -->\n";
+static const char OPENING[] = BM_CARD_OPENING "\n", CLOSING[] = "<!-- bitmill: end -->\n";
 
 static const char BASE_FOLLOWS[] =
     "The base model's own card follows. Its figures and examples are the base model's.\n\n---\n\n";

@@ -86,6 +86,10 @@ void bm_place_close(bm_place *place) {
     *place = (bm_place){0};
 }
 
+const char *bm_place_home(const bm_place *place) {
+    return place->repository ? place->repository->entry : place->folder;
+}
+
 bool bm_place_has(const bm_place *place, const char *name) {
     if (!place->folder)
         return bm_repository_find(place->repository, name) != NULL;
@@ -141,6 +145,20 @@ bool bm_input_read(const bm_input *input, int64_t offset, void *data, int64_t by
     if (bm_remote_read(input->remote, offset, data, bytes, err))
         return true;
     return err->status == BITMILL_CANCELLED ? false : bm_fail_within(err, "%s", input->path);
+}
+
+bool bm_inputs_compare(const bm_input *a, const bm_input *b, bool *equal, bm_error *err) {
+    int64_t step = bm_min(a->size, a->remote || b->remote ? BM_MIB : 64 * BM_KIB);
+    char *buffer = bm_allocate(2 * step, 1, err);
+    bool ok = buffer != NULL;
+    *equal = a->size == b->size;
+    for (int64_t at = 0; ok && *equal && at < a->size; at += step) {
+        int64_t bytes = bm_min(step, a->size - at);
+        ok = bm_input_read(a, at, buffer, bytes, err) && bm_input_read(b, at, buffer + step, bytes, err);
+        *equal = ok && memcmp(buffer, buffer + step, (size_t)bytes) == 0;
+    }
+    free(buffer);
+    return ok;
 }
 
 void bm_input_close(bm_input *input) {

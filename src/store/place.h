@@ -19,6 +19,9 @@ typedef struct bm_place {
 bool bm_place_open(bm_place *place, const char *path, bm_observer *observer, bm_error *err);
 void bm_place_close(bm_place *place);
 
+/* The folder that nothing may be written into: the model's, or its entry in a hub's cache. NULL if it has neither. */
+const char *bm_place_home(const bm_place *place);
+
 /* True for a broken link too, so that opening it says what is wrong. */
 bool bm_place_has(const bm_place *place, const char *name);
 
@@ -35,6 +38,9 @@ typedef struct bm_input {
 bool bm_input_open(bm_input *input, const bm_place *place, const char *name, bm_error *err);
 bool bm_input_read(const bm_input *input, int64_t offset, void *data, int64_t bytes, bm_error *err);
 void bm_input_close(bm_input *input);
+
+/* Whether the two hold the same bytes. */
+bool bm_inputs_compare(const bm_input *a, const bm_input *b, bool *equal, bm_error *err);
 
 /* Appends all of a text file as UTF-8, as bm_read_text does. */
 bool bm_input_read_text(const bm_input *input, int64_t limit, bm_text *text, bm_error *err);

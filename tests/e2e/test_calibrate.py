@@ -76,8 +76,10 @@ def test_only_statistics_are_replaced_and_only_by_force(tmp_path: Path) -> None:
     assert "--force" in refusal(*command, tmp_path / "out")
     bitmill(*command, tmp_path / "out", "--force")
     weights = (model / "model.safetensors").read_bytes()
-    assert "no statistics file" in refusal(*command, model / "model.safetensors", "--force")
-    assert (model / "model.safetensors").read_bytes() == weights
+    (tmp_path / "other.safetensors").write_bytes(weights)
+    for path, reason in (("model/model.safetensors", "never written to"), ("other.safetensors", "no statistics file")):
+        assert reason in refusal(*command, tmp_path / path, "--force")
+        assert (tmp_path / path).read_bytes() == weights
 
 
 # ---- Reading the file back ----

@@ -102,10 +102,82 @@ def test_each_part_may_have_its_own_copy_but_not_a_changed_one(
     assert contents(tmp_path / "out") == expected
 
 
+def edit_unseen(model: Path) -> None:
+    """Flips one weight's sign in each matrix, and leaves the file's size and time of modification."""
+    path = model / "model.safetensors"
+    status, data = path.stat(), bytearray(path.read_bytes())
+    start = 8 + int.from_bytes(data[:8], "little")
+    for entry in json.loads(data[8:start]).values():
+        if len(entry.get("shape", ())) == 2:
+            data[start + entry["data_offsets"][0] + 1501] ^= 0x80
+    path.write_bytes(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("job", ["quantize --format mlx", "quantize --format modelopt", "convert --format dense"])
+def test_parts_never_mix_two_sources(source: Path, tmp_path: Path, job: str, in_place: bool) -> None:
+    line = (*job.split(), "-o", tmp_path / "out")
+    bitmill(*line, source, "--part", "1/2")
+    edited = source if in_place else shutil.copytree(source, tmp_path / "elsewhere/source")
+    edit_unseen(edited)
+    assert "on the same source: --part 1/2" in refusal(*line, edited, "--part", "2/2")
+    assert not looks_whole(tmp_path / "out")
+    assert bitmill_json(*line, edited, "--part", "1/2")["complete"]
+    bitmill(*job.split(), edited, "-o", tmp_path / "whole")
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_a_resumed_run_never_mixes_two_sources(source: Path, tmp_path: Path) -> None:
+    output, often = tmp_path / "out", os.environ | {"BITMILL_RECORD_SECONDS": "1e-9"}
+    mishap = (tool("mishap_tool"), "kill")
+    calls = int(execute(*mishap, 10**9, source, tmp_path / "counted", "format=mlx", "threads=1", env=often).stdout)
+    execute(*mishap, calls // 2, source, output, "format=mlx", "threads=1", env=often, status=-signal.SIGKILL)
+    edit_unseen(source)
+    assert "its work is done again" in bitmill("quantize", source, "-o", output, *MLX).stderr
+    assert contents(output) == contents(quantize(source, tmp_path / "whole", *MLX))
+
+
+def test_parts_of_a_calibration_never_mix_two_sources(source: Path, tmp_path: Path) -> None:
+    save_ids(tmp_path / "text.jsonl", 2, 16)
+    line = ("calibrate", "--text", tmp_path / "text.jsonl", "--windows", 2, "--window", 16, "-o", tmp_path / "s")
+    bitmill(*line, source, "--part", "1/2")
+    copy = shutil.copytree(source, tmp_path / "elsewhere/source")
+    edit_unseen(source)
+    assert "another model" in refusal(*line, source, "--part", "2/2")
+    assert bitmill_json(*line, copy, "--part", "2/2")["complete"]
+
+
+def array_task(task: int, count: int, first: int, last: int, step: int) -> dict[str, str]:
+    values = {"ID": task, "COUNT": count, "MIN": first, "MAX": last, "STEP": step}
+    return {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in values.items()}
+
+
+@pytest.mark.parametrize(
+    ("variables", "share"),
+    [
+        (array_task(4, 3, 0, 4, 2), (3, 3)),
+        (array_task(6, 3, 3, 9, 3) | {"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, (2, 3)),
+        (array_task(2, 3, 1, 3, 1) | {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}, (4, 6)),
+        (array_task(1, 2, 0, 1, 1) | {"PMI_RANK": "0", "PMI_SIZE": "3"}, (4, 6)),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "1"}, (1, 1)),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, "srun"),
+        (array_task(1, 3, 1, 7, 1), "evenly spaced"),
+    ],
+)
+def test_slurms_shares(source: Path, tmp_path: Path, variables: dict[str, str], share: tuple[int, int] | str) -> None:
+    line = ("quantize", source, "-o", tmp_path / "out", *MLX, "--part", "auto")
+    if isinstance(share, str):
+        assert share in refusal(*line, status=2, env=NO_LAUNCHER | variables)
+    else:
+        result = bitmill_json(*line, env=NO_LAUNCHER | variables)
+        assert (result["part"], result["parts"]) == share
+
+
 @pytest.mark.parametrize(
     "variables",
     [
-        "SLURM_PROCID={0} SLURM_NTASKS=2",
+        "SLURM_PROCID={0} SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=2",
         "SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_ARRAY_TASK_ID={1} SLURM_ARRAY_TASK_MIN=1 SLURM_ARRAY_TASK_COUNT=2",
         "SLURM_PROCID=0 SLURM_NTASKS=8 OMPI_COMM_WORLD_RANK={0} OMPI_COMM_WORLD_SIZE=2",
         "PMI_RANK={0} PMI_SIZE=2",
@@ -154,16 +226,16 @@ def paused_while_writing(output: Path, command: Sequence[object]) -> Iterator["s
         run.communicate()
 
 
-SLOW = ("--format=mlx", "--cpu=scalar", "--threads=1")
+SLOW = ("--format=mlx", "--cpu=scalar", "--threads=1", "--allow-unsound")  # `large` is no whole model
 
 
 def test_two_runs_cannot_share_a_part(large: Path, source: Path, tmp_path: Path) -> None:
     output = tmp_path / "out"
     with paused_while_writing(output, [BITMILL, "quantize", large, "-o", output, *SLOW]) as run:
-        assert "another bitmill" in refusal("quantize", large, "-o", output, *MLX)
+        assert "another bitmill" in refusal("quantize", large, "-o", output, *SLOW)
         assert "another bitmill" in refusal("quantize", source, "-o", output, *MLX, "--force", "--part", "2/2")
     assert run.returncode == 0
-    assert contents(output) == contents(quantize(large, tmp_path / "alone", *MLX))
+    assert contents(output) == contents(quantize(large, tmp_path / "alone", *MLX, "--allow-unsound"))
 
 
 @pytest.mark.parametrize("disturbance", ["no locks", "file replaced", "source touched"])

@@ -171,7 +171,7 @@ def test_a_changed_job_is_refused(own_job: Job, tmp_path: Path, change: str) -> 
     if change == "weight":
         shard.write_bytes(data[:50_001] + b"\0\0" + data[50_003:])
     elif change == "same time":
-        shard.write_bytes(data[:50_000] + bytes(len(data) - 50_000))
+        shard.write_bytes(data[:50_000] + b"\x3c" * (len(data) - 50_000))
         os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))
     elif change == "lost file":
         min(output.glob("*.partial")).unlink()
@@ -214,11 +214,13 @@ def test_a_later_journal_is_left_alone(own_job: Job, tmp_path: Path) -> None:
 
 
 def test_a_streamed_job_goes_on_at_its_commit(own_job: Job, tmp_path: Path) -> None:
+    for folder in (own_job.source, tmp_path / "expected"):
+        (folder / "LICENSE").write_text("Fetched last")
     size = sum(path.stat().st_size for path in own_job.source.iterdir())
     with serving(tmp_path / "home") as hub:
         commit, environment = hub.publish(own_job.source), hub.environment(BITMILL_HUB_RETRIES=0)
         line = ("-o", tmp_path / "out", *own_job.flags, "--threads", 1)
-        hub.fault = lambda request, answer: refuse(401, "GatedRepo") if "tokenizer" in request.path else answer
+        hub.fault = lambda request, answer: refuse(401, "GatedRepo") if "LICENSE" in request.path else answer
         assert "goes on from where" in refusal("quantize", NAME, *line, env=environment)
         hub.fault, hub.sent = (lambda _request, answer: answer), 0
         hub.publish(own_job.source)

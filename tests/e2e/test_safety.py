@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from support.command import BITMILL, bitmill, execute, quantize, refusal
+from support.command import BITMILL, bitmill, bitmill_json, execute, quantize, refusal
 from support.folders import MANIFESTS, contents, looks_whole
 from support.models import make_model, save_hollow
 
@@ -114,7 +115,8 @@ def test_free_disk_is_checked_first(tmp_path: Path) -> None:
     )
     output = tmp_path / "out"
     # The limit keeps the disk safe should the check fail.
-    message = refusal("quantize", source, "-o", output, "--format", "dense", preexec_fn=file_size_limit(2**20))
+    line = ("quantize", source, "-o", output, "--format", "dense", "--allow-unsound")
+    message = refusal(*line, preexec_fn=file_size_limit(2**20))
     assert re.search(r"\d [kMGT]B.* free|free.*\d [kMGT]B", message)
     assert not list(output.glob("*"))
 
@@ -138,6 +140,7 @@ def test_an_interrupted_run(source: Path, tmp_path: Path, number: int, replacing
     if replacing:
         quantize(source, output, *MLX)
     command = [BITMILL, "quantize", large, "-o", output, *MLX, "--cpu", "scalar", "--threads", "1", "--force"]
+    command.append("--allow-unsound")  # `large` is no whole model
     # A shell starts its background jobs with SIGINT ignored, and children inherit that.
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen([str(word) for word in command], stderr=subprocess.PIPE, preexec_fn=restore) as process:
@@ -183,3 +186,27 @@ def test_leftovers_beside_the_weights_are_no_side_files(source: Path, tmp_path: 
     for name in ("model.safetensors.partial", "model.safetensors.bak", "config.json.partial"):
         (source / name).write_text("left over")
     assert contents(quantize(source, tmp_path / "out", "--format", "mlx")) == expected
+
+
+AWKWARD = ["a b", "it's", "$HOME`x`", "tab\there", "two\nlines", "-x", "a*{b,c}!"]
+
+
+def words_of(command: str) -> list[str]:
+    """What a shell makes of it."""
+    return execute("bash", "-c", f"printf '%s\\0' {command}").stdout.split("\0")[:-1]
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_the_load_command_names_the_output(source: Path, tmp_path: Path, name: str) -> None:
+    command = bitmill_json("quantize", source, f"--output={name}", *MLX, cwd=tmp_path)["load_command"]
+    words = words_of(command)
+    assert (tmp_path / words[words.index("--model") + 1]) == tmp_path / name
+    assert not words[words.index("--model") + 1].startswith("-")
+
+
+@pytest.mark.parametrize("name", AWKWARD[:3])
+def test_advice_names_the_module(tmp_path: Path, name: str) -> None:
+    model, module = make_model(), f"model.layers.0.mlp.{name}_proj"
+    model.put(f"{module}.weight", np.full((128, 128), 3e6))
+    message = refusal("quantize", model.save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "gptq")
+    assert words_of(message.splitlines()[-1].split("--set ")[-1]) == [f"{module}=keep"]

@@ -1,0 +1,14 @@
+/* Which share of a job a process has, as Slurm or mpirun tells it through the environment. */
+#pragma once
+
+#include "base/error.h"
+
+#include <stdint.h>
+
+/* One of `count`, from 0. */
+typedef struct bm_rank {
+    int64_t index, count;
+} bm_rank;
+
+/* Where each task of a job array starts several ranks, every rank of every task has a share of its own. */
+bool bm_launcher_rank(bm_rank *rank, bm_error *err);
