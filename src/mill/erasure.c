@@ -10,9 +10,10 @@
 /* A smaller row is dead if its matrix holds a weight this many times its largest. */
 #define DEAD_ROW_RATIO 16
 
-/* The relative error at which a row counts as lost. Integers of few bits come near one half in their ordinary work. */
-static double lost_error(bm_scheme scheme) {
-    return bm_scheme_is_integer(scheme) && scheme.bits < 8 ? 0.95 : 0.45;
+/* The relative error at which a row counts as lost. Integers of few bits come near one half in their ordinary work. So
+ * does the odd faint expert of a trained model under MLX's NVFP4, and the model is little the worse for it. */
+static double lost_error(bm_scheme scheme, bool routed) {
+    return routed || (bm_scheme_is_integer(scheme) && scheme.bits < 8) ? 0.95 : 0.45;
 }
 
 /* The sample's rows are the middles of equal bands. Gives -1 past the last. */
@@ -60,7 +61,7 @@ void bm_sample_compare(const bm_sample *sample, const bm_kernels *kernels, const
             peak = fabsf(value) > peak ? fabsf(value) : peak;
         }
         seen->sampled++;
-        if (peak == 0 || sqrt(error_squares / squares) < lost_error(tile->grid->scheme))
+        if (peak == 0 || sqrt(error_squares / squares) < lost_error(tile->grid->scheme, sample->routed))
             continue;
         if (peak >= ORDINARY_WEIGHT) {
             seen->lost++;

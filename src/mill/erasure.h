@@ -18,6 +18,7 @@ typedef struct bm_erasure {
 
 /* The source's values in those rows of a tile that belong to the sample. */
 typedef struct bm_sample {
+    bool routed; /* the matrix is a routed expert's; set by the owner */
     int count;
     int64_t rows[BM_SAMPLE_ROWS]; /* within the tile */
     float values[BM_SAMPLE_ROWS][BM_SAMPLE_COLS];

@@ -155,6 +155,7 @@ bool bm_round_rows(bm_worker *worker, const bm_piece *piece, int64_t first, doub
     bm_scheme stored = bm_matrix_origin(slab)->encoding.grid.scheme;
     bm_dtype exact_in = stored.kind == BM_PLAIN && slab->stored && slab->addend == 0 ? stored.dtype : BM_F32;
     bm_sample sample;
+    sample.routed = piece->item->weight->module.block != NULL;
     if (!bm_read_values(worker->reader, slab, first, tile->rows, values_of(worker), &worker->seen.peak, err))
         return false;
     bm_sample_take(&sample, values_of(worker), slab->rows, first, tile);

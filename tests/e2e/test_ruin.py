@@ -55,12 +55,13 @@ def test_an_outlier_erases_the_other_members_of_its_unit(tmp_path: Path) -> None
     assert "erases model.layers.0.mlp.gate_proj and 1 more" in reason
 
 
-def test_one_expert_of_a_stack_counts_unless_it_is_dead(tmp_path: Path) -> None:
+def test_one_expert_of_a_stack_counts_unless_it_is_dead_or_merely_weak(tmp_path: Path) -> None:
     expert = "model.layers.1.mlp.experts.2.up_proj"
     faint = altered(make_model("qwen3_moe"), expert, 1e-3).save(tmp_path / "faint")
     assert "erases model.layers.1.mlp.switch_mlp.up_proj" in refusal(
         "quantize", faint, "-o", tmp_path / "o", *MLX_NVFP4
     )
+    quantize(altered(make_model("qwen3_moe"), expert, 0.12).save(tmp_path / "weak"), tmp_path / "w", *MLX_NVFP4)
     quantize(altered(make_model("qwen3_moe"), expert, 1e-20).save(tmp_path / "dead"), tmp_path / "o", *MLX_NVFP4)
 
 
