@@ -19,6 +19,8 @@ bool bm_plan_leaves_out(const bm_plan *plan, bm_role role) {
 static bool is_spare(const bm_plan *plan, const bm_weight *weight, const bool *gone) {
     const bm_source *source = plan->source;
     const bm_module *module = &weight->module;
+    if (plan->format->container == BM_ALIGNED) /* its consumers have model code of their own */
+        return true;
     if (weight == source->head)
         return source->tied && !(plan->format->naming == BM_NAMES_MLX && source->family->mlx_needs_head);
     return gone[module->role] || module->role == BM_ROLE_OTHER || bm_kv_scale_owner(module, &(int){0}) ||
@@ -34,8 +36,7 @@ static bool vet_drops(const bm_plan *plan, bm_observer *observer, bm_error *err)
         gone[role] = bm_role_is_tower((bm_role)role) && bm_plan_leaves_out(plan, (bm_role)role);
     for (size_t i = 0; i < source->weights.count; i++) {
         const bm_choice *choice = &plan->choices[i];
-        /* A recipe that lists its tensors is for a consumer with model code of its own. */
-        if (!choice->dropped || choice->rank == BM_RANK_RECIPE || is_spare(plan, &source->weights.items[i], gone))
+        if (!choice->dropped || is_spare(plan, &source->weights.items[i], gone))
             continue;
         first = first ? first : choice;
         bm_tally_add(&missed, source->weights.items[i].module.name);

@@ -166,6 +166,8 @@ static void append_entries(bm_excerpt matter, const bm_card_facts *facts, bm_tex
 void bm_front_matter_append(bm_excerpt matter, const bm_card_facts *facts, bm_text *out) {
     if (!matter.start && !facts->mlx && !bm_is_hub_name(facts->base))
         return;
+    static const char NONE[] = "";
+    matter = matter.start ? matter : (bm_excerpt){NONE, NONE};
     bm_text_append(out, "---\n");
     if (is_editable(matter))
         append_entries(matter, facts, out);

@@ -207,3 +207,10 @@ def test_each_rounding_has_its_own_name(tmp_path: Path) -> None:
         weights = (tmp_path / "out/model.safetensors").read_bytes()
         assert written.setdefault(name, weights) == weights
     assert written.keys() == {"optiq", "search"} and written["optiq"] != written["search"]
+
+
+def test_what_an_aligned_recipe_leaves_out_is_missed_in_another_format(tmp_path: Path) -> None:
+    source = make_model().save(tmp_path / "source")
+    recipe = quantize(source, tmp_path / "aligned", "--format", "aligned", "--drop", "*.0.input_layernorm")
+    quantize(source, tmp_path / "again", "--recipe", recipe)
+    assert "input_layernorm" in refusal("quantize", source, "-o", tmp_path / "out", "--recipe", recipe, *GPTQ)
