@@ -196,13 +196,14 @@ def test_work_in_every_lane_is_kept(tmp_path: Path) -> None:
     """With more shards than lanes, and fused modules that share a tensor scale across the lanes' bounds."""
     job = make_job("modelopt", tmp_path)
     job.options = ["format=modelopt", "shard-size=20kB", "threads=5"]
-    job.expected = contents(quantize(job.source, tmp_path / "whole", *job.flags, "--threads=1"))
+    job.expected = contents(quantize(job.source, tmp_path / "whole", *job.flags[:-1], "--threads=1"))
     assert sum(name.endswith(".safetensors") for name in job.expected) > 16
     output = tmp_path / "out"
     job.suffer("kill", job.calls(tmp_path / "counted") // 2, output)
     rows = (output / JOURNAL).read_bytes()[65536:].split()[3].split(b",")
     assert sum(int(count) > 0 for count in rows) > 1
-    assert job.resume(output, "--threads=2")
+    job.options[-1] = "threads=2"
+    assert job.resume(output)
 
 
 def test_a_later_journal_is_left_alone(own_job: Job, tmp_path: Path) -> None:
@@ -219,7 +220,7 @@ def test_a_streamed_job_goes_on_at_its_commit(own_job: Job, tmp_path: Path) -> N
     size = sum(path.stat().st_size for path in own_job.source.iterdir())
     with serving(tmp_path / "home") as hub:
         commit, environment = hub.publish(own_job.source), hub.environment(BITMILL_HUB_RETRIES=0)
-        line = ("-o", tmp_path / "out", *own_job.flags, "--threads", 1)
+        line = ("-o", tmp_path / "out", *own_job.flags[:-1], "--threads", 1)
         hub.fault = lambda request, answer: refuse(401, "GatedRepo") if "LICENSE" in request.path else answer
         assert "goes on from where" in refusal("quantize", NAME, *line, env=environment)
         hub.fault, hub.sent = (lambda _request, answer: answer), 0

@@ -99,6 +99,13 @@ def test_a_folder_of_links_to_a_model_is_that_model(source: Path, tmp_path: Path
     assert contents(quantize(links, tmp_path / "out", *MLX)) == expected
 
 
+def test_check_misses_a_lost_pooling_folder(source: Path, tmp_path: Path) -> None:
+    output = quantize(source, tmp_path / "out", *MLX)
+    assert "1_Pooling" not in bitmill("check", output, "--source", source).stdout
+    (output / "1_Pooling/config.json").unlink()
+    assert "1_Pooling" in bitmill("check", output, "--source", source, status=None).stdout
+
+
 def test_two_saves_in_one_folder_are_refused(tmp_path: Path) -> None:
     source = make_model().save(make_model().save(tmp_path / "source", shards=2))
     assert "holds both model.safetensors and the shards" in refusal("quantize", source, "-o", tmp_path / "out", *MLX)
