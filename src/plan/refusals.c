@@ -75,8 +75,13 @@ static bool vet_mlx_towers(const bm_plan *plan, bm_observer *observer, bm_error 
                       bm_tally_show(&foreign).text, BM_ROLE_NAMES[role]);
 }
 
+/* A rule that casts the body's matrices asks for floats in so many words, as for an MLX model in BF16. */
 static bool vet_purpose(const bm_plan *plan, bm_observer *observer, bm_error *err) {
     bool served = !bm_scheme_is_quantized(plan->base);
+    for (size_t i = 0; !served && i < plan->source->weights.count; i++)
+        served = plan->choices[i].rank >= BM_RANK_RULES && plan->choices[i].wish.kind == BM_PLAIN &&
+                 plan->source->weights.items[i].module.is_matrix &&
+                 bm_role_is_body(plan->source->weights.items[i].module.role);
     for (const bm_item *item = plan->items.items; !served && item < plan->items.items + plan->items.count; item++)
         served = !bm_item_is_cache_scale(item) && bm_scheme_is_quantized(item->encoding.grid.scheme);
     return served || bm_unsound(observer, err, BITMILL_ERROR_INPUT,

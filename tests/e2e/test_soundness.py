@@ -193,6 +193,10 @@ def test_two_values_for_one_option_are_a_usage_error(words: tuple[object, ...]) 
     assert "takes one value" in refusal("quantize", "model", *words, status=2)
 
 
+def test_floats_that_were_asked_for_are_sound(tmp_path: Path) -> None:
+    quantize(make_model().save(tmp_path / "source"), tmp_path / "out", "--format", "mlx", "--set", "*=bf16")
+
+
 def test_the_same_value_twice_is_no_error(tmp_path: Path) -> None:
     bitmill("plan", make_model().save(tmp_path / "source"), *GPTQ, *GPTQ, "--force", "--force")
 

@@ -114,7 +114,7 @@ def test_the_bytes_depend_on_neither_threads_nor_memory(tmp_path: Path, threads:
     least = re.findall(r"pass --memory (\d+)MiB", refusal(*command, "-o", tmp_path / "none", "--memory", "16MiB"))[0]
     assert not (tmp_path / "none").exists()
     assert peak_memory(BITMILL, *command, "-o", tmp_path / "tight", "--memory", f"{least}MiB") <= int(least) << 20
-    bitmill(*command, "-o", tmp_path / "roomy", "--threads", 3)
+    bitmill(*command[:-1], 3, "-o", tmp_path / "roomy")
     assert contents(tmp_path / "tight") == contents(tmp_path / "roomy")
 
 
