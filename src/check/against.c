@@ -2,7 +2,7 @@
 #include "check/steps.h"
 
 #include "base/sizes.h"
-#include "format/loader.h"
+#include "runtime/loader.h"
 
 #include <math.h>
 #include <stdlib.h>

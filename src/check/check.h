@@ -3,7 +3,7 @@
 
 #include "base/machine.h"
 #include "check/findings.h"
-#include "format/runtime.h"
+#include "runtime/runtime.h"
 #include "source/source.h"
 
 /* What was learnt of one stored module, which a repair goes by. */

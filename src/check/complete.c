@@ -2,7 +2,7 @@
 #include "check/steps.h"
 
 #include "base/sizes.h"
-#include "format/loader.h"
+#include "runtime/loader.h"
 #include "source/purpose.h"
 
 static bool has_role(const bm_source *source, bm_role role) {

@@ -2,7 +2,7 @@
 #include "check/steps.h"
 
 #include "base/sizes.h"
-#include "format/loader.h"
+#include "runtime/loader.h"
 #include "store/manifests.h"
 
 /* Empty if the copy says of every matrix what the checkpoint's own declaration does. */

@@ -1,7 +1,7 @@
 /* What is stored, against what the config declares as a runtime resolves it. */
 #include "check/steps.h"
 
-#include "format/loader.h"
+#include "runtime/loader.h"
 
 static bool is_kind(const bm_declaration *declaration, const char *kinds) {
     return bm_has_word(kinds, declaration->facts.kind);

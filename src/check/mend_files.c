@@ -2,7 +2,7 @@
 #include "check/mending.h"
 
 #include "base/sizes.h"
-#include "format/dialect.h"
+#include "format/manifest/reader.h"
 #include "store/file_kinds.h"
 #include "store/links.h"
 #include "store/manifests.h"

@@ -1,7 +1,7 @@
 #include "check/mending.h"
 
 #include "base/sizes.h"
-#include "format/dialect.h"
+#include "format/manifest/reader.h"
 #include "scheme/plausible.h"
 
 #include <math.h>

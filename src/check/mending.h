@@ -2,7 +2,7 @@
 #pragma once
 
 #include "check/steps.h"
-#include "mill/output.h"
+#include "output/output.h"
 
 typedef enum bm_treatment {
     BM_COPY_BYTES,

@@ -2,7 +2,7 @@
 #include "check/steps.h"
 
 #include "base/sizes.h"
-#include "mill/papers.h"
+#include "output/documents.h"
 #include "source/purpose.h"
 #include "store/json_files.h"
 #include "store/named_files.h"

@@ -138,7 +138,7 @@ static void rescale(const bm_kernels *kernels, bm_patch *patch, uint8_t *bytes, 
     kernels->widen[BM_F8_E4M3](bytes, values, count);
     for (size_t i = 0; i < count; i++) {
         float wanted = values[i] * patch->ratio, stored = wanted > 0 ? fmaxf(wanted, 0x1p-9F) : wanted;
-        kernels->snap[BM_F8_E4M3](&stored, 1);
+        kernels->round_to[BM_F8_E4M3](&stored, 1);
         patch->added_error =
             wanted > 0 ? fmaxf(patch->added_error, fabsf(stored - wanted) / wanted) : patch->added_error;
         values[i] = stored;

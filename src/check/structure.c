@@ -2,7 +2,7 @@
 #include "check/steps.h"
 
 #include "base/sizes.h"
-#include "format/loader.h"
+#include "runtime/loader.h"
 
 enum { LARGEST_USUAL_RANKS = 16 };
 

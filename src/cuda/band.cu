@@ -79,7 +79,7 @@ static __device__ void refit_integers(const bm_grid *grid, group g, candidate &c
     }
     if (grid->scheme.kind == BM_AFFINE) {
         fitted = bm_settle_scale(grid, bm_fitted_affine_scale(c.scale, s, 1 / total));
-        const float moved = bm_snap(bm_fitted_bias(c.scale, c.bias, fitted, s, 1 / total), grid->scale_type);
+        const float moved = bm_round_to(bm_fitted_bias(c.scale, c.bias, fitted, s, 1 / total), grid->scale_type);
         c.error = bm_error_at_scale_and_bias(c.scale, fitted, moved - c.bias, s, total);
         c.bias = moved;
     } else {
@@ -184,8 +184,8 @@ static __global__ void sweep(const __grid_constant__ bm_band band) {
         pivots[col] = band.factors.pivots[band.block.first + col];
     }
     if (!whole_group && threadIdx.x == 0) {
-        const bm_ladder ladder = bm_band_ladder(&band, row, band.block.group);
-        all[0] = {ladder.step, ladder.step, ladder.zero_point, ladder.bias, 0};
+        const bm_group_params params = bm_band_params(&band, row, band.block.group);
+        all[0] = {params.step, params.step, params.zero_point, params.bias, 0};
     }
     __syncthreads();
     const int count = whole_group ? propose(band, g, BM_SHORTLIST, all) : 1;

@@ -2,9 +2,9 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "engine/batch.h"
 #include "engine/head.h"
 #include "engine/pass.h"
-#include "engine/questions.h"
 #include "engine/random.h"
 
 #include <math.h>

@@ -3,7 +3,7 @@
 
 #include "base/machine.h"
 #include "engine/network.h"
-#include "engine/text/corpus.h"
+#include "text/corpus.h"
 
 /* Appends to `tokens`, which is not empty, the likeliest continuation: `most` tokens, or fewer and then one of `stops`.
  * A diffusion model fills a block at a time, its surest mask first. It runs as runtimes would serve it. */

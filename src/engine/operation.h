@@ -9,7 +9,7 @@ enum { BM_STEP_INPUTS = 6, BM_STEP_CONSTANTS = 2 };
 struct bm_step;
 
 /* What an operation is given: consecutive tokens of one sequence. */
-typedef struct bm_passage {
+typedef struct bm_op_args {
     bm_view in[BM_STEP_INPUTS]; /* an input with history starts at position 0, and the others at `start` */
     bm_view out;
     int64_t start;
@@ -19,7 +19,7 @@ typedef struct bm_passage {
     const float *constants[BM_STEP_CONSTANTS];
     float *state; /* this part's: zero at position 0, and kept from one span to the next */
     float *scratch;
-} bm_passage;
+} bm_op_args;
 
 /* How one step's work is cut up, and the floats that each task needs. */
 typedef struct bm_op_needs {
@@ -33,7 +33,7 @@ typedef enum bm_op_output { BM_NUMBERS, BM_PICKS, BM_CHOSEN_EXPERTS } bm_op_outp
 
 typedef struct bm_op {
     const char *name;
-    void (*forward)(const bm_passage *span);
+    void (*forward)(const bm_op_args *span);
     bm_op_needs (*needs)(const struct bm_step *step); /* NULL if it needs nothing */
     unsigned history;                                 /* bit i: it looks back at earlier tokens of input i */
     unsigned discrete_inputs;                         /* bit i: input i holds places */
@@ -41,7 +41,7 @@ typedef struct bm_op {
 
     /* Adds to each of `of_inputs` its share of the gradient `of_output`. NULL for an operation that only runs forward.
      */
-    void (*backward)(const bm_passage *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]);
+    void (*backward)(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]);
 } bm_op;
 
 extern const bm_op BM_OP_NORM, BM_OP_COPY_RUNS, BM_OP_JOIN, BM_OP_SUM, BM_OP_GATE, BM_OP_GLU, BM_OP_ROTATE,

@@ -19,7 +19,7 @@ typedef struct bm_product {
     bool same_inputs;    /* as the product before had */
     const bm_step *step; /* that it belongs to */
 
-    /* A routed expert's; otherwise NULL. Rows from `routed[stream]` on are guests, whose share is 0. */
+    /* A routed expert's; otherwise NULL. Rows from `routed[stream]` on are filler rows, whose share is 0. */
     const int32_t *const *tokens; /* each row's token */
     const float *const *shares;
     const int64_t *routed;
@@ -55,9 +55,9 @@ typedef struct bm_pass {
     bm_loader *loader;
     const int32_t *ids; /* [sequences][length], each below the vocabulary */
     int64_t sequences, length;
-    int streams;      /* 0 means 1 */
-    bool one_routing; /* all streams take the experts that stream 0 chooses, so that their rows pair up */
-    int64_t guests;   /* an expert with fewer tokens than this is also shown others, which it does not affect */
+    int streams;         /* 0 means 1 */
+    bool one_routing;    /* all streams take the experts that stream 0 chooses, so that their rows pair up */
+    int64_t filler_rows; /* an expert with fewer tokens than this is also shown others, which it does not affect */
     bm_hook hook;
     bm_cache *cache;                 /* or NULL */
     const bm_simulation *simulation; /* or NULL. The last stream follows it, and hooks see what it has quantized */

@@ -69,7 +69,7 @@ static bool compute_span(void *context, int64_t index, int worker, bm_error *err
     int64_t first = step->needs.parts ? 0 : task * PIECE;
     int64_t count = step->needs.parts ? pass->length : bm_min(PIECE, pass->length - first);
     int64_t known = pass->cache ? pass->cache->position : 0, own = worker_floats(pass, step);
-    bm_passage span = {.out = bm_view_rows(work->views[OUT], origin + first, count),
+    bm_op_args span = {.out = bm_view_rows(work->views[OUT], origin + first, count),
                        .start = known + first,
                        .ids = pass->ids + work->first_sequence * pass->length + origin + first,
                        .part = task,

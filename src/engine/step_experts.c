@@ -44,7 +44,7 @@ static bool read_routing(mixture *m, const bm_step_tapes *tapes, int stream, bm_
            bm_tape_read(&tapes->in[BM_IN_SHARES][stream], 0, m->tokens, r->shares, err);
 }
 
-/* Lists the expert's tokens and then its guests, and gives how many there are in all. */
+/* Lists the expert's tokens and then its filler rows, and gives how many there are in all. */
 static int64_t list_rows(mixture *m, int stream, int32_t expert) {
     const routing *r = &m->routings[stream];
     int64_t rows = 0;
@@ -59,8 +59,8 @@ static int64_t list_rows(mixture *m, int stream, int32_t expert) {
         r->row_shares[rows - 1] += r->shares[i];
     }
     m->routed[stream] = rows;
-    /* Steps of the golden ratio spread the guests over sequences and positions alike. */
-    for (uint32_t turn = (uint32_t)expert; rows < bm_min(m->pass->guests, m->tokens); rows++) {
+    /* Steps of the golden ratio spread the filler rows over sequences and positions alike. */
+    for (uint32_t turn = (uint32_t)expert; rows < bm_min(m->pass->filler_rows, m->tokens); rows++) {
         turn += 0x9E3779B9U;
         r->row_tokens[rows] = (int32_t)((uint64_t)turn * (uint64_t)m->tokens >> 32);
         r->row_shares[rows] = 0;
@@ -90,7 +90,7 @@ typedef struct {
     const bm_tape *sum;
 } scattering;
 
-/* Guests add nothing. */
+/* Filler rows add nothing. */
 static bool scatter(void *context, int64_t first, const bm_view *views, bm_error *err) {
     const scattering *work = context;
     const mixture *m = work->mixture;

@@ -1,4 +1,4 @@
-#include "format/writing.h"
+#include "format/manifest/writing.h"
 
 #define FORMAT(id, name) &BM_FORMAT_##id,
 static const bm_format *const FORMATS[] = {BM_EACH_FORMAT(FORMAT)};

@@ -3,7 +3,7 @@
 
 #include "base/json.h"
 #include "base/observer.h"
-#include "format/encoding.h"
+#include "format/packing/encoding.h"
 #include "model/family.h"
 #include "store/store.h"
 

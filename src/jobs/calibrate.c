@@ -26,29 +26,29 @@ static bool check_output(const bm_call *call, const bm_store *source, bm_arena *
 }
 
 /* Writes beside the output and renames, so that a file of that name is always whole. */
-static bool write_whole(const bm_call *call, const bm_network *network, const bm_questions *questions,
-                        bm_expert_use *use, bm_arena *arena, bm_error *err) {
+static bool write_whole(const bm_call *call, const bm_network *network, const bm_batch *batch, bm_expert_use *use,
+                        bm_arena *arena, bm_error *err) {
     const char *partial = bm_arena_format(arena, err, "%s.%ld.partial", call->output, (long)getpid());
     if (!partial)
         return false;
-    bool ok = bm_calibrate(network, &call->machine, questions, partial, use, err) &&
+    bool ok = bm_calibrate(network, &call->machine, batch, partial, use, err) &&
               (rename(partial, call->output) == 0 || bm_fail_system(err, errno, "cannot write %s", call->output));
     if (!ok)
         unlink(partial);
     return ok;
 }
 
-static bool write_statistics(bm_call *call, const bm_network *network, const bm_questions *questions,
-                             bm_calibration_part *part, bm_arena *arena, bm_error *err) {
+static bool write_statistics(bm_call *call, const bm_network *network, const bm_batch *batch, bm_calibration_part *part,
+                             bm_arena *arena, bm_error *err) {
     part->complete = part->parts == 1;
-    if (!(part->complete ? write_whole(call, network, questions, &part->use, arena, err)
-                         : bm_calibrate_part(call, network, questions, part, err)))
+    if (!(part->complete ? write_whole(call, network, batch, &part->use, arena, err)
+                         : bm_calibrate_part(call, network, batch, part, err)))
         return false;
     bm_json_put_string(call->result, "output", call->output);
     bm_json_put_string(call->result, "text", call->options->text);
-    bm_json_put_integer(call->result, "windows", questions->windows);
-    bm_json_put_integer(call->result, "window", questions->length);
-    bm_json_put_integer(call->result, "tokens", questions->windows * questions->length);
+    bm_json_put_integer(call->result, "windows", batch->windows);
+    bm_json_put_integer(call->result, "window", batch->length);
+    bm_json_put_integer(call->result, "tokens", batch->windows * batch->length);
     bm_json_put_integer(call->result, "part", part->part + 1);
     bm_json_put_integer(call->result, "parts", part->parts);
     bm_json_put_boolean(call->result, "complete", part->complete);
@@ -63,14 +63,14 @@ static bool calibrate(bm_call *call, bm_error *err) {
     if (part.parts > 1 && !call->options->text)
         return bm_fail(err, BITMILL_ERROR_USAGE, "--part needs --text: a model's own text differs between machines");
     bm_runnable model;
-    bm_questions questions = {0};
+    bm_batch batch = {0};
     bm_arena arena = {0};
     bool ok = bm_runnable_open(&model, call, call->models[0], err) &&
               check_output(call, model.source->store, &arena, err) &&
-              bm_text_to_gather_on(call, model.network, &questions, err) &&
-              write_statistics(call, model.network, &questions, &part, &arena, err);
+              bm_text_to_gather_on(call, model.network, &batch, err) &&
+              write_statistics(call, model.network, &batch, &part, &arena, err);
     bm_arena_free(&arena);
-    bm_questions_free(&questions);
+    bm_batch_free(&batch);
     bm_runnable_close(&model);
     return ok;
 }

@@ -1,8 +1,8 @@
 #include "jobs/calibrate_parts.h"
 
-#include "engine/merging.h"
 #include "jobs/paths.h"
-#include "mill/copies.h"
+#include "measure/merging.h"
+#include "output/copies.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -12,7 +12,7 @@
 typedef struct {
     const bm_call *call;
     const bm_network *network;
-    const bm_questions *questions;
+    const bm_batch *batch;
     bm_calibration_part *part;
     const char *folder;
     bm_file journal;
@@ -22,12 +22,12 @@ typedef struct {
 } sharing;
 
 static int64_t first_window(const sharing *s, int part) {
-    return s->questions->windows * part / s->part->parts;
+    return s->batch->windows * part / s->part->parts;
 }
 
-static bm_share share_of(sharing *s, int part, bm_error *err) {
-    return (bm_share){bm_arena_format(&s->arena, err, "%s/%d.safetensors", s->folder, part + 1),
-                      (first_window(s, part + 1) - first_window(s, part)) * s->questions->length};
+static bm_text_share share_of(sharing *s, int part, bm_error *err) {
+    return (bm_text_share){bm_arena_format(&s->arena, err, "%s/%d.safetensors", s->folder, part + 1),
+                           (first_window(s, part + 1) - first_window(s, part)) * s->batch->length};
 }
 
 static const char *draft_of(sharing *s, bm_error *err) {
@@ -106,8 +106,7 @@ static bool join(sharing *s, bool *done, bm_error *err) {
     const char *path = bm_path_join(&s->arena, s->folder, "journal", err);
     const bm_store *store = s->network->source->store;
     bm_digest job;
-    if (!path || !bm_digest_calibration(s->network, s->questions, &job, err) ||
-        !bm_copy_identify(store, &s->source, err) ||
+    if (!path || !bm_digest_calibration(s->network, s->batch, &job, err) || !bm_copy_identify(store, &s->source, err) ||
         !bm_copy_hash_all(store, &s->call->machine, &s->source.content, err) || !bm_make_folder(s->folder, err) ||
         !bm_journal_open(&s->journal, path, err) || !bm_journal_read_header(&s->journal, &s->header, err))
         return false;
@@ -135,9 +134,9 @@ static bool check_unchanged(const sharing *s, bm_error *err) {
 
 static bool measure_share(sharing *s, bm_error *err) {
     int part = s->part->part;
-    bm_questions own = {.ids = s->questions->ids + first_window(s, part) * s->questions->length,
-                        .windows = first_window(s, part + 1) - first_window(s, part),
-                        .length = s->questions->length};
+    bm_batch own = {.ids = s->batch->ids + first_window(s, part) * s->batch->length,
+                    .windows = first_window(s, part + 1) - first_window(s, part),
+                    .length = s->batch->length};
     const char *path = share_of(s, part, err).path;
     bm_expert_use use;
     return path && bm_calibrate(s->network, &s->call->machine, &own, path, &use, err) && check_unchanged(s, err) &&
@@ -149,7 +148,7 @@ static bool measure_share(sharing *s, bm_error *err) {
 static bool merge(sharing *s, bm_error *err) {
     const char *output = s->call->output, *draft = draft_of(s, err);
     const char *parent = draft ? bm_path_parent(&s->arena, output, err) : NULL;
-    bm_share *shares = parent ? bm_arena_allocate(&s->arena, (size_t)s->part->parts, sizeof *shares, err) : NULL;
+    bm_text_share *shares = parent ? bm_arena_allocate(&s->arena, (size_t)s->part->parts, sizeof *shares, err) : NULL;
     for (int part = 0; shares && part < s->part->parts; part++)
         if (!(shares[part] = share_of(s, part, err)).path)
             return false;
@@ -177,12 +176,12 @@ static bool merge_if_last(sharing *s, bm_error *err) {
     return gone || !done || merge(s, err);
 }
 
-bool bm_calibrate_part(const bm_call *call, const bm_network *network, const bm_questions *questions,
-                       bm_calibration_part *part, bm_error *err) {
-    if (questions->windows < part->parts)
+bool bm_calibrate_part(const bm_call *call, const bm_network *network, const bm_batch *batch, bm_calibration_part *part,
+                       bm_error *err) {
+    if (batch->windows < part->parts)
         return bm_fail(err, BITMILL_ERROR_USAGE, "%d parts cannot share %lld windows; raise --windows, or use fewer",
-                       part->parts, (long long)questions->windows);
-    sharing s = {call, network, questions, .part = part};
+                       part->parts, (long long)batch->windows);
+    sharing s = {call, network, batch, .part = part};
     bool done = false;
     bool ok = (s.folder = bm_arena_format(&s.arena, err, "%s.parts", call->output)) &&
               bm_call_check_outside(network->source->store, s.folder, err) && join(&s, &done, err) &&

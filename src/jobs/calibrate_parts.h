@@ -10,6 +10,6 @@ typedef struct bm_calibration_part {
     bm_expert_use use; /* over all parts, if so */
 } bm_calibration_part;
 
-/* `questions` are those of the whole job. */
-bool bm_calibrate_part(const bm_call *call, const bm_network *network, const bm_questions *questions,
-                       bm_calibration_part *part, bm_error *err);
+/* `batch` are those of the whole job. */
+bool bm_calibrate_part(const bm_call *call, const bm_network *network, const bm_batch *batch, bm_calibration_part *part,
+                       bm_error *err);

@@ -1,7 +1,7 @@
 #include "report/check.h"
 #include "check/repair.h"
 #include "jobs/job.h"
-#include "mill/folder.h"
+#include "output/folder.h"
 
 #include <unistd.h>
 

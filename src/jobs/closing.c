@@ -3,7 +3,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "check/check.h"
-#include "mill/papers.h"
+#include "output/documents.h"
 #include "report/card.h"
 
 #include <limits.h>
@@ -89,7 +89,7 @@ static bool mark_card(const bm_call *call, const bm_json *unsound, bm_error *err
         append_public_reason(call, bm_json_string(bm_json_at(unsound, i)), reasons);
     const char *path = bm_path_join(&arena, call->output, BM_CARD_FILE, err);
     bool ok = path && bm_json_check(reasons, err) && bm_read_file(path, BM_JSON_MAX_BYTES, &old, err) &&
-              bm_card_mark_unsound(&old, reasons, &card, err) && bm_papers_write_card(&card, call->output, err);
+              bm_card_mark_unsound(&old, reasons, &card, err) && bm_documents_write_card(&card, call->output, err);
     bm_json_free(reasons);
     bm_text_free(&old);
     bm_text_free(&card);

@@ -3,7 +3,7 @@
 #include "jobs/planning.h"
 #include "jobs/scales.h"
 #include "jobs/writing.h"
-#include "mill/folder.h"
+#include "output/folder.h"
 #include "report/plan.h"
 
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 /* Whether statistics hold what a plan will ask of them. Another program's file may leave any tensor out. */
 #pragma once
 
-#include "engine/statistics.h"
 #include "jobs/job.h"
+#include "measure/statistics.h"
 #include "plan/plan.h"
 
 /* Settles the static scales, as bm_scales_settle does, and warns of matrices that `weighted` finds no mean squares for

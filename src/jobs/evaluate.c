@@ -1,7 +1,7 @@
-#include "engine/compare.h"
 #include "engine/simulation.h"
 #include "jobs/forward.h"
 #include "jobs/reporting.h"
+#include "measure/compare.h"
 #include "report/forward.h"
 
 #include <stdlib.h>
@@ -14,7 +14,7 @@ typedef struct {
     bm_network *networks[BM_MAX_COMPARED];
     bm_quality qualities[BM_MAX_COMPARED];
     int count;
-    bm_questions questions;
+    bm_batch batch;
     bm_arena arena;
 } contest;
 
@@ -25,7 +25,7 @@ static bool enter(contest *c, const bm_call *call, const char *path, bm_error *e
     return ok;
 }
 
-static bool read_questions(contest *c, const bm_call *call, bm_error *err) {
+static bool read_batch(contest *c, const bm_call *call, bm_error *err) {
     const bm_network *network = c->networks[0];
     bm_corpus corpus;
     int64_t count = call->options->windows ? call->options->windows : WINDOWS;
@@ -34,7 +34,7 @@ static bool read_questions(contest *c, const bm_call *call, bm_error *err) {
         return false;
     bm_windows windows = {0};
     bool ok = bm_corpus_first(&corpus, count, bm_window_length(call), &windows, err) &&
-              bm_questions_make(&c->questions, network, &windows, err);
+              bm_batch_make(&c->batch, network, &windows, err);
     free(windows.ids);
     bm_corpus_free(&corpus);
     return ok;
@@ -47,7 +47,7 @@ static void describe(const contest *c, int index, const bm_call *call, bm_json *
     bm_json_put_string(entry, "format", source->format);
     bm_json_put_integer(entry, "file_bytes", bm_store_bytes(source->store));
     bm_json_put_string(entry, "scored", c->networks[index]->block ? "masked tokens" : "next tokens");
-    bm_json_put_integer(entry, "tokens", c->questions.count);
+    bm_json_put_integer(entry, "tokens", c->batch.count);
     bm_json_put_real(entry, "perplexity", quality->perplexity);
     bm_json_put_boolean(entry, "weights_only", bm_tell_of_simulation(source, call->machine.observer));
     if (!call->options->source)
@@ -73,8 +73,8 @@ static bool hold_contest(const bm_call *call, const char *const *paths, size_t c
         bm_tell_of_simulation(c.models[0].source, call->machine.observer);
     for (size_t i = 0; ok && i < count; i++)
         ok = enter(&c, call, paths[i], err);
-    ok = ok && read_questions(&c, call, err) &&
-         bm_compare(&call->machine, c.networks, c.count, &c.questions, c.qualities, &c.arena, spilled, err);
+    ok = ok && read_batch(&c, call, err) &&
+         bm_compare(&call->machine, c.networks, c.count, &c.batch, c.qualities, &c.arena, spilled, err);
     for (int i = first; ok && i < c.count; i++) {
         bm_json *entry = bm_json_append(entries, bm_json_new_object());
         describe(&c, i, call, entry);
@@ -83,7 +83,7 @@ static bool hold_contest(const bm_call *call, const char *const *paths, size_t c
     }
     for (int i = 0; i < c.count; i++)
         bm_runnable_close(&c.models[i]);
-    bm_questions_free(&c.questions);
+    bm_batch_free(&c.batch);
     bm_arena_free(&c.arena);
     return ok;
 }

@@ -1,7 +1,7 @@
 #include "jobs/family_format.h"
 
 /* A release's config is followed in its own layout where the family has that. */
-static const bm_format *own_format(const bm_wishes *wishes, const bm_family *family) {
+static const bm_format *own_format(const bm_plan_options *wishes, const bm_family *family) {
     bm_error ignored;
     const char *name = wishes->recipe_decides ? bm_declaration_facts(wishes->recipe)->kind
                        : wishes->runtime && !wishes->recipe_format
@@ -32,7 +32,7 @@ static bool has_quantized(const bm_source *source, const bm_format *format) {
     return false;
 }
 
-static bool serves(const bm_format *format, const bm_wishes *wishes, const bm_options *options,
+static bool serves(const bm_format *format, const bm_plan_options *wishes, const bm_options *options,
                    const bm_source *source) {
     bool base_given = options->scheme || options->bits || options->group_size;
     bool ok = (!base_given || holds(format, wishes->base)) && (!wishes->fp8_kv_cache || format->kv_scales[0]) &&
@@ -44,7 +44,8 @@ static bool serves(const bm_format *format, const bm_wishes *wishes, const bm_op
     return ok;
 }
 
-bool bm_follow_family_format(bm_wishes *wishes, const bm_options *options, const bm_source *source, bm_error *err) {
+bool bm_follow_family_format(bm_plan_options *wishes, const bm_options *options, const bm_source *source,
+                             bm_error *err) {
     const bm_format *own = options->format ? NULL : own_format(wishes, source->family);
     if (own && own != wishes->format && serves(own, wishes, options, source)) {
         wishes->format = own;

@@ -5,7 +5,7 @@
 #include "base/system.h"
 #include "engine/generate.h"
 #include "engine/tape.h"
-#include "mill/digest.h"
+#include "output/digest.h"
 #include "source/tie.h"
 
 #include <errno.h>
@@ -147,19 +147,19 @@ static bool sample_text(const bm_call *call, const bm_network *network, int64_t 
            memcpy(held->ids, windows->ids + count * length, (size_t)(held_count * length) * sizeof(int32_t));
 }
 
-bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_questions *questions, bm_questions *held,
+bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_batch *batch, bm_batch *held,
                          bm_error *err) {
     int64_t count = bm_calibration_count(call, network), held_count = held ? bm_min(BM_HELD_WINDOWS, count) : 0;
     bm_windows windows = {0}, spare = {0};
     bool ok = (call->options->text ? cut_text : sample_text)(call, network, count, held_count, &windows, &spare, err) &&
-              bm_questions_make(questions, network, &windows, err) &&
-              (!held || !spare.count || bm_questions_make(held, network, &spare, err));
+              bm_batch_make(batch, network, &windows, err) &&
+              (!held || !spare.count || bm_batch_make(held, network, &spare, err));
     free(windows.ids);
     free(spare.ids);
     return ok;
 }
 
-bool bm_digest_calibration(const bm_network *network, const bm_questions *text, bm_digest *digest, bm_error *err) {
+bool bm_digest_calibration(const bm_network *network, const bm_batch *text, bm_digest *digest, bm_error *err) {
     size_t bytes = (size_t)(text->windows * text->length) * sizeof *text->ids;
     return bm_digest_pass(network->source->store, text->ids, bytes, text->length, digest, err);
 }
@@ -181,11 +181,11 @@ static bool announce_gathering(const bm_call *call, const bm_network *network, i
     return true;
 }
 
-bool bm_text_to_gather_on(const bm_call *call, const bm_network *network, bm_questions *questions, bm_error *err) {
+bool bm_text_to_gather_on(const bm_call *call, const bm_network *network, bm_batch *batch, bm_error *err) {
     bool from_file = call->options->text != NULL;
     return (from_file || announce_gathering(call, network, bm_calibration_count(call, network), err)) &&
-           bm_calibration_text(call, network, questions, NULL, err) &&
-           (!from_file || announce_gathering(call, network, questions->windows, err));
+           bm_calibration_text(call, network, batch, NULL, err) &&
+           (!from_file || announce_gathering(call, network, batch->windows, err));
 }
 
 void bm_report_expert_use(const bm_expert_use *use, bm_observer *observer, bm_json *result) {
@@ -230,7 +230,7 @@ bm_statistics *bm_passing_statistics(const bm_call *call, const bm_source *sourc
 typedef struct {
     const bm_machine *machine;
     bm_network *network;
-    bm_questions text;
+    bm_batch text;
     bool peaks_only;
 } calibration;
 
@@ -255,7 +255,7 @@ bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, 
     if (c.network && bm_text_to_gather_on(&gathering, c.network, &c.text, err) &&
         bm_digest_calibration(c.network, &c.text, pass, err))
         statistics = bm_passing_statistics(call, source, calibrate, &c, err);
-    bm_questions_free(&c.text);
+    bm_batch_free(&c.text);
     bm_network_free(c.network);
     return statistics;
 }

@@ -1,10 +1,10 @@
 /* What the jobs with a forward pass share: opening a model to run it, and getting text to calibrate on. */
 #pragma once
 
-#include "engine/calibrate.h"
-#include "engine/statistics.h"
 #include "jobs/job.h"
-#include "mill/journal.h"
+#include "measure/calibrate.h"
+#include "measure/statistics.h"
+#include "output/journal.h"
 
 /* Zero-initialised means closed. */
 typedef struct bm_runnable {
@@ -45,15 +45,15 @@ bool bm_check_own_peaks(const bm_call *call, const bm_network *network, bm_error
 
 /* Windows spread over --text, or without it the model's own samples. Unless `held` is NULL it gets a few more that
  * share no token with them, or none if the text has none to spare. The caller frees both, whatever happens. */
-bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_questions *questions, bm_questions *held,
+bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_batch *batch, bm_batch *held,
                          bm_error *err);
 
 /* It goes by tokens, not by the file, so it also covers a pipe, the tokenizer, and text that the model wrote. */
-bool bm_digest_calibration(const bm_network *network, const bm_questions *text, bm_digest *digest, bm_error *err);
+bool bm_digest_calibration(const bm_network *network, const bm_batch *text, bm_digest *digest, bm_error *err);
 
 /* Gets the calibration text, and says how long gathering statistics on it will take: after reading a file, which
  * settles the number of windows, but before the slow work of sampling. */
-bool bm_text_to_gather_on(const bm_call *call, const bm_network *network, bm_questions *questions, bm_error *err);
+bool bm_text_to_gather_on(const bm_call *call, const bm_network *network, bm_batch *batch, bm_error *err);
 
 /* Warns of experts that saw few tokens or none. Unless `result` is NULL, puts the counts there under "experts". */
 void bm_report_expert_use(const bm_expert_use *use, bm_observer *observer, bm_json *result);

@@ -1,6 +1,6 @@
 #include "report/inspect.h"
 #include "jobs/job.h"
-#include "plan/wishes.h"
+#include "plan/options.h"
 
 #include <stdlib.h>
 
@@ -19,11 +19,11 @@ static bool holds_no_weights(const char *path) {
 }
 
 static bool inspect_recipe(bm_call *call, bm_error *err) {
-    bm_wishes recipe = {0};
-    bool ok = bm_wishes_read_recipe(&recipe, call->models[0], NULL, err);
+    bm_plan_options recipe = {0};
+    bool ok = bm_plan_options_read_recipe(&recipe, call->models[0], NULL, err);
     if (ok)
         bm_report_recipe(&recipe, call->result);
-    bm_wishes_free(&recipe);
+    bm_plan_options_free(&recipe);
     return ok;
 }
 

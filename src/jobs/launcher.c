@@ -2,7 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
-#include "mill/journal.h"
+#include "output/journal.h"
 
 #include <stdlib.h>
 

@@ -16,17 +16,17 @@ static bool measure(const bm_call *call, const bm_source *source, bm_measurement
     options.windows = options.windows ? bm_min(options.windows, MEASURED_WINDOWS) : MEASURED_WINDOWS;
     options.window = options.window ? bm_min(options.window, MEASURED_LENGTH) : MEASURED_LENGTH;
     shorter.options = &options;
-    bm_questions questions = {0};
+    bm_batch batch = {0};
     bm_network *network = bm_network_build(source, err);
     found->tokens = options.windows * options.window;
     if (network)
         bm_note(call->machine.observer,
                 "measured allocator: three passes of %s tokens, each with several disturbed copies of the model",
                 bm_show_count(found->tokens).text);
-    bool ok = network && bm_calibration_text(&shorter, network, &questions, NULL, err) &&
-              bm_measure_sensitivity(network, &call->machine, &questions, found->weighted, found->sensitivity,
+    bool ok = network && bm_calibration_text(&shorter, network, &batch, NULL, err) &&
+              bm_measure_sensitivity(network, &call->machine, &batch, found->weighted, found->sensitivity,
                                      &found->check, err);
-    bm_questions_free(&questions);
+    bm_batch_free(&batch);
     bm_network_free(network);
     return ok;
 }
@@ -49,7 +49,7 @@ static bool obtain(const bm_call *call, const bm_source *source, bm_measurements
             (bm_measurements_write(found, source, path, err) && bm_measurements_read(found, source, path, err)));
 }
 
-bool bm_call_measure(const bm_call *call, const bm_source *source, bm_wishes *wishes, bm_error *err) {
+bool bm_call_measure(const bm_call *call, const bm_source *source, bm_plan_options *wishes, bm_error *err) {
     bm_measurements found = {.weighted = wishes->method >= BM_WEIGHTED};
     if (!(found.sensitivity = bm_arena_allocate(&wishes->arena, source->weights.count, sizeof(double), err)) ||
         !obtain(call, source, &found, err))

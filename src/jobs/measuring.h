@@ -3,7 +3,7 @@
 #pragma once
 
 #include "jobs/job.h"
-#include "plan/wishes.h"
+#include "plan/options.h"
 
 /* Sets the wishes' sensitivities, saves them if asked, and adds "measurements" to the call's result. */
-bool bm_call_measure(const bm_call *call, const bm_source *source, bm_wishes *wishes, bm_error *err);
+bool bm_call_measure(const bm_call *call, const bm_source *source, bm_plan_options *wishes, bm_error *err);

@@ -4,7 +4,7 @@
 #include "base/sizes.h"
 #include "device/device.h"
 #include "format/list.h"
-#include "format/runtime.h"
+#include "runtime/runtime.h"
 
 #include <stdlib.h>
 

@@ -5,7 +5,7 @@
 
 /* Before a command runs: fills the call's `inputs` if it writes anything, and fails if one of the single files that it
  * writes is an input, through any link, or is another of its outputs. A folder's files are held to them in
- * mill/older.h. */
+ * output/older.h. */
 bool bm_call_check_paths(bm_call *call, bm_arena *arena, bm_error *err);
 
 /* Fails if the path, which may be yet to come, lies in the source or is a file that the source links to. */

@@ -25,7 +25,7 @@ static bool fail_without_format(const char *others, bm_error *err) {
     return false;
 }
 
-static bool choose_format(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+static bool choose_format(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
     if (options->runtime)
         wishes->runtime = bm_runtime_find(options->runtime, err);
     if (options->format)
@@ -37,7 +37,7 @@ static bool choose_format(bm_wishes *wishes, const bm_options *options, bm_error
     return wishes->format || fail_without_format(", --runtime (vllm, sglang, transformers, mlx) or --recipe FILE", err);
 }
 
-static bool choose_base(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+static bool choose_base(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
     const bm_format *format = wishes->format;
     bm_scheme usual = bm_scheme_named(format->default_scheme), *base = &wishes->base;
     if (options->scheme && (options->bits || options->group_size))
@@ -65,7 +65,7 @@ static bool choose_base(bm_wishes *wishes, const bm_options *options, bm_error *
 }
 
 /* A scheme that the format cannot store at any width is wrong whatever the model. */
-static bool check_scheme(const bm_wishes *wishes, bm_scheme scheme, bm_error *err) {
+static bool check_scheme(const bm_plan_options *wishes, bm_scheme scheme, bm_error *err) {
     const bm_module module = {.name = "a matrix",
                               .suffix = ".weight",
                               .role = BM_ROLE_MLP,
@@ -89,7 +89,7 @@ static int compare_widths(const void *a, const void *b) {
 }
 
 /* A bare number is that many bits of the main scheme; 16 is `keep`. */
-static bool add_candidate(bm_wishes *wishes, const char *text, bm_error *err) {
+static bool add_candidate(bm_plan_options *wishes, const char *text, bm_error *err) {
     bm_scheme *scheme = BM_PUSH(&wishes->candidates, err);
     int64_t bits = 0;
     if (!scheme || bm_equal(text, "16"))
@@ -104,7 +104,7 @@ static bool add_candidate(bm_wishes *wishes, const char *text, bm_error *err) {
     return check_scheme(wishes, *scheme, err);
 }
 
-static bool read_candidates(bm_wishes *wishes, const char *list, bm_error *err) {
+static bool read_candidates(bm_plan_options *wishes, const char *list, bm_error *err) {
     for (list += strspn(list, ", "); *list; list += strspn(list, ", ")) {
         size_t length = strcspn(list, ", ");
         if (!add_candidate(wishes, bm_name_of("%.*s", (int)bm_min((int64_t)length, 100), list).text, err))
@@ -117,7 +117,7 @@ static bool read_candidates(bm_wishes *wishes, const char *list, bm_error *err) 
     return true;
 }
 
-static bool choose_optiq(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+static bool choose_optiq(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
     if (options->target_size || options->measurements)
         return bm_fail(err, BITMILL_ERROR_USAGE,
                        "--allocator optiq aims at --target-bpw by its own count, and measures nothing; "
@@ -140,7 +140,7 @@ static bool choose_optiq(bm_wishes *wishes, const bm_options *options, bm_error 
     return true;
 }
 
-static bool choose_allocator(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+static bool choose_allocator(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
     bool by_bits = options->target_bpw > 0;
     if (bm_equal(options->allocator, "optiq"))
         return choose_optiq(wishes, options, err);
@@ -164,18 +164,18 @@ static bool choose_allocator(bm_wishes *wishes, const bm_options *options, bm_er
     return !options->candidates || read_candidates(wishes, options->candidates, err);
 }
 
-static bool add_rules(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+static bool add_rules(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
     bool ok = true;
     for (size_t i = 0; ok && i < options->sets.count; i++)
-        ok = bm_wishes_add_rule(wishes, options->sets.items[i], "--set", false, err);
+        ok = bm_plan_options_add_rule(wishes, options->sets.items[i], "--set", false, err);
     for (size_t i = 0; ok && i < options->drops.count; i++)
-        ok = bm_wishes_add_drop(wishes, options->drops.items[i], err);
+        ok = bm_plan_options_add_drop(wishes, options->drops.items[i], err);
     if (!ok && err->status == BITMILL_ERROR_INPUT)
         err->status = BITMILL_ERROR_USAGE;
     return ok;
 }
 
-static void choose_rounding(bm_wishes *wishes, const bm_options *options) {
+static void choose_rounding(bm_plan_options *wishes, const bm_options *options) {
     static const char *const NAMES[] = {[BM_NEAREST] = "nearest",
                                         [BM_OPTIQ_SEARCH] = "optiq",
                                         [BM_SEARCH] = "search",
@@ -190,7 +190,7 @@ static void choose_rounding(bm_wishes *wishes, const bm_options *options) {
     wishes->calibrated = wishes->method >= BM_WEIGHTED || options->text || options->stats;
 }
 
-static bool take_settings(bm_wishes *wishes, const bm_options *options, bm_error *err) {
+static bool take_settings(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
     if (options->kv_cache && !wishes->format->kv_scales[0])
         return bm_fail(err, BITMILL_ERROR_USAGE,
                        "%s cannot declare an FP8 KV cache; modelopt and compressed-tensors can", wishes->format->name);
@@ -211,8 +211,8 @@ static bool take_settings(bm_wishes *wishes, const bm_options *options, bm_error
     return true;
 }
 
-static bool read_recipe(bm_wishes *wishes, const bm_options *options, bm_error *err) {
-    if (!bm_wishes_read_recipe(wishes, options->recipe, &options->families, err))
+static bool read_recipe(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
+    if (!bm_plan_options_read_recipe(wishes, options->recipe, &options->families, err))
         return false;
     const char *feature = wishes->recipe_decides ? bm_declaration_facts(wishes->recipe)->unwritable : NULL;
     return !feature ||
@@ -223,7 +223,7 @@ static bool read_recipe(bm_wishes *wishes, const bm_options *options, bm_error *
 
 bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err) {
     const bm_options *options = call->options;
-    bm_wishes *wishes = &planning->wishes;
+    bm_plan_options *wishes = &planning->wishes;
     bool base_from_recipe = options->recipe && !options->scheme && !options->bits && !options->group_size;
     return (!options->recipe || read_recipe(wishes, options, err)) && choose_format(wishes, options, err) &&
            choose_base(wishes, options, err) && (base_from_recipe || check_scheme(wishes, wishes->base, err)) &&
@@ -240,10 +240,10 @@ bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_
                                 .tp = given->tp,
                                 .shard_size = given->shard_size,
                                 .drops = given->drops};
-    bm_wishes *wishes = &planning->wishes;
+    bm_plan_options *wishes = &planning->wishes;
     if (!options.format && !options.runtime)
         return fail_without_format(" or --runtime", err);
-    *wishes = (bm_wishes){.converts = true, .allows_loss = given->allow_loss, .group_given = true};
+    *wishes = (bm_plan_options){.converts = true, .allows_loss = given->allow_loss, .group_given = true};
     return choose_format(wishes, &options, err) && add_rules(wishes, &options, err) &&
            take_settings(wishes, &options, err) && (planning->source = bm_call_open(call, call->models[0], err)) &&
            bm_follow_family_format(wishes, &options, planning->source, err);
@@ -278,5 +278,5 @@ bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err)
 void bm_planning_free(bm_planning *planning) {
     bm_plan_free(planning->plan);
     bm_source_close(planning->source);
-    bm_wishes_free(&planning->wishes);
+    bm_plan_options_free(&planning->wishes);
 }

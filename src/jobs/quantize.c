@@ -3,11 +3,11 @@
 #include "jobs/closing.h"
 #include "jobs/coverage.h"
 #include "jobs/planning.h"
+#include "jobs/quantize_tuned.h"
 #include "jobs/reporting.h"
 #include "jobs/scales.h"
-#include "jobs/tuned.h"
-#include "mill/folder.h"
 #include "mill/rehearsal.h"
+#include "output/folder.h"
 #include "report/plan.h"
 #include "rounding/search.h"
 
@@ -112,7 +112,7 @@ static bool write_plan(const bm_plan *plan, bm_call *call, bm_error *err) {
     return write_out(plan, call, for_scales, err);
 }
 
-static bool check_part(const bm_call *call, const bm_wishes *wishes, bm_error *err) {
+static bool check_part(const bm_call *call, const bm_plan_options *wishes, bm_error *err) {
     int part = 0, parts = 1;
     return bm_call_part(call, &part, &parts, err) &&
            (parts == 1 || wishes->method != BM_TUNED ||

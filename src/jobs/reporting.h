@@ -1,8 +1,8 @@
 /* --report, for the commands that take it. Without the option, each function does nothing and succeeds. */
 #pragma once
 
-#include "engine/compare.h"
 #include "jobs/job.h"
+#include "measure/compare.h"
 #include "report/card.h"
 
 /* Before any work: whether the file may be written, given that `model` is read. */

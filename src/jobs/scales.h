@@ -2,8 +2,8 @@
  * calibrates them, or is refused through bm_unsound. Only a job that goes on all the same writes 1.0. */
 #pragma once
 
-#include "engine/statistics.h"
 #include "jobs/job.h"
+#include "measure/statistics.h"
 #include "plan/plan.h"
 
 /* Before any weight is read, refuses the scales that the job will have no peaks for. `has_peaks` says whether it has

@@ -4,9 +4,9 @@
 #include "base/sizes.h"
 #include "jobs/closing.h"
 #include "jobs/launcher.h"
-#include "mill/digest.h"
-#include "mill/papers.h"
 #include "mill/piece.h"
+#include "output/digest.h"
+#include "output/documents.h"
 #include "report/plan.h"
 
 #include <stdio.h>
@@ -68,7 +68,7 @@ bm_making bm_writing_making(const bm_writing *writing, const bm_call *call) {
     const bm_milling *milling = &writing->milling;
     return (bm_making){milling->plan,
                        milling->statistics,
-                       milling->placed,
+                       milling->tuned_tiles,
                        bm_json_get(call->result, "quality"),
                        bm_json_get(call->result, "static_scales"),
                        call->options->text,
@@ -78,7 +78,7 @@ bm_making bm_writing_making(const bm_writing *writing, const bm_call *call) {
 bool bm_writing_revise_card(const bm_writing *writing, const bm_call *call, bm_error *err) {
     bm_making making = bm_writing_making(writing, call);
     bm_text card = {0};
-    bool ok = bm_card_compose(&making, NULL, &card, err) && bm_papers_write_card(&card, call->output, err);
+    bool ok = bm_card_compose(&making, NULL, &card, err) && bm_documents_write_card(&card, call->output, err);
     bm_text_free(&card);
     return ok;
 }

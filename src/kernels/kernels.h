@@ -54,7 +54,7 @@ typedef struct bm_kernels {
     void (*narrow[BM_KERNEL_DTYPES])(const float *from, void *to, size_t count);
 
     /* Narrows and widens again, in place. Gives the largest magnitude that results, as `widen` does. */
-    float (*snap[BM_KERNEL_DTYPES])(float *values, size_t count);
+    float (*round_to[BM_KERNEL_DTYPES])(float *values, size_t count);
 
     /* The least and greatest of each group of `size` values, none of them NaN. A zero is given as +0. */
     void (*ranges)(const float *values, size_t groups, size_t size, float *lows, float *highs);

@@ -119,7 +119,7 @@ BM_INLINE uint8_t bm_to_e8m0(float value) {
 }
 
 /* `value` as `dtype` would hold it. */
-BM_INLINE float bm_snap(float value, bm_dtype dtype) {
+BM_INLINE float bm_round_to(float value, bm_dtype dtype) {
     switch (dtype) {
     case BM_BF16:
         return bm_from_bf16(bm_to_bf16(value));

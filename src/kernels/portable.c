@@ -46,10 +46,10 @@ static inline void store(void *to, size_t index, bm_dtype dtype, float value) {
         for (size_t i = 0; i < count; i++)                                 \
             store(to, i, dtype, from[i]);                                  \
     }                                                                      \
-    static float snap_##name(float *values, size_t count) {                \
+    static float round_to_##name(float *values, size_t count) {            \
         float peak = 0;                                                    \
         for (size_t i = 0; i < count; i++) {                               \
-            values[i] = bm_snap(values[i], dtype);                         \
+            values[i] = bm_round_to(values[i], dtype);                     \
             peak = bm_raise_peak(peak, values[i]);                         \
         }                                                                  \
         return peak;                                                       \
@@ -78,8 +78,8 @@ static void encode_integers(const bm_coding *coding, const float *values, uint8_
     for (size_t g = 0; g < c.groups; g++, values += c.size, codes += c.size) {
         float bias = c.biases ? c.biases[g] : 0, zero = c.zero_points ? c.zero_points[g] : c.middle;
         for (size_t i = 0; i < c.size; i++) {
-            float steps = bm_snap((values[i] - bias) / c.scales[g], c.working_type);
-            float code = c.zero_point_first ? bm_rint(bm_snap(steps + (zero - c.middle), c.working_type)) + c.middle
+            float steps = bm_round_to((values[i] - bias) / c.scales[g], c.working_type);
+            float code = c.zero_point_first ? bm_rint(bm_round_to(steps + (zero - c.middle), c.working_type)) + c.middle
                                             : bm_rint(steps) + zero;
             codes[i] = (uint8_t)bm_clamp(code, 0, c.top);
         }
@@ -90,14 +90,14 @@ static void encode_e2m1(const bm_coding *coding, const float *values, uint8_t *c
     const bm_coding c = *coding;
     for (size_t g = 0; g < c.groups; g++, values += c.size, codes += c.size)
         for (size_t i = 0; i < c.size; i++)
-            codes[i] = bm_to_e2m1(bm_snap(values[i] / c.scales[g], c.working_type));
+            codes[i] = bm_to_e2m1(bm_round_to(values[i] / c.scales[g], c.working_type));
 }
 
 static void encode_e4m3(const bm_coding *coding, const float *values, uint8_t *codes) {
     const bm_coding c = *coding;
     for (size_t g = 0; g < c.groups; g++, values += c.size, codes += c.size)
         for (size_t i = 0; i < c.size; i++)
-            codes[i] = bm_to_e4m3(bm_snap(values[i] / c.scales[g], c.working_type));
+            codes[i] = bm_to_e4m3(bm_round_to(values[i] / c.scales[g], c.working_type));
 }
 
 static float decode_integers(const bm_coding *c, const uint8_t *codes, float *values) {
@@ -190,7 +190,7 @@ const bm_kernels BM_PORTABLE = {
     .name = "scalar",
     .widen = {widen_bf16, widen_f16, widen_f32, widen_e4m3, widen_e8m0},
     .narrow = {narrow_bf16, narrow_f16, narrow_f32, narrow_e4m3, narrow_e8m0},
-    .snap = {snap_bf16, snap_f16, snap_f32, snap_e4m3, snap_e8m0},
+    .round_to = {round_to_bf16, round_to_f16, round_to_f32, round_to_e4m3, round_to_e8m0},
     .ranges = ranges,
     .encode = {encode_integers, encode_e2m1, encode_e4m3},
     .decode = {decode_integers, decode_e2m1, decode_e4m3},

@@ -3,8 +3,8 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "base/system.h"
-#include "mill/dealer.h"
 #include "mill/lookahead.h"
+#include "mill/queue.h"
 #include "mill/ruin.h"
 
 #include <stdlib.h>
@@ -30,7 +30,7 @@ typedef struct mill {
     budget budget;
     bm_schedule schedule;
     bm_worker *workers;
-    bm_dealer *dealer;
+    bm_queue *queue;
     bm_ruin *ruin;
 
     pthread_mutex_t recording; /* guards `recorded_at`; no thread waits for it */
@@ -51,14 +51,14 @@ static int64_t worker_bytes(const bm_plan *plan, bm_allowance allowance) {
 
 /* A second staging buffer is the first thing to go when memory is short, and is of no use to a lone thread. */
 static bm_allowance allowance_of(int64_t staging, int threads) {
-    return (bm_allowance){.staging = staging, .window = staging / 2, .parks = threads > 1 && staging > FAIR_STAGING};
+    return (bm_allowance){.staging = staging, .window = staging / 2, .defers = threads > 1 && staging > FAIR_STAGING};
 }
 
 /* Buffers shrink to a fair size, then the threads grow fewer, and then the last one's buffers shrink on. */
 static bool fit_memory(const bm_plan *plan, const bm_machine *machine, budget *fit, bm_error *err) {
     /* The schedule, and at the end the index. */
     int64_t fixed =
-        (int64_t)(plan->items.count * 5 * sizeof(bm_step) + plan->tensors.count * 256) + bm_ruin_bytes(plan);
+        (int64_t)(plan->items.count * 5 * sizeof(bm_task_group) + plan->tensors.count * 256) + bm_ruin_bytes(plan);
     int64_t room = bm_machine_room(machine) - fixed, each = 0, workers = 0;
     int threads = bm_pool_size(machine->pool);
     fit->lookahead = bm_lookahead_for(plan, room, worker_bytes(plan, allowance_of(LEAST_STAGING, threads)), threads);
@@ -96,7 +96,7 @@ static bool prepare(mill *work, bm_error *err) {
     bool spread = !bm_store_is_remote(plan->source->store); /* what is fetched ahead comes in one order */
     if (!read_record_seconds(&work->record_seconds, err) || !fit_memory(plan, milling->machine, &work->budget, err) ||
         !bm_schedule_make(&work->schedule, plan, assignment, work->budget.allowance, err) ||
-        !(work->dealer = bm_dealer_new(&work->schedule, work->budget.workers, spread, err)) ||
+        !(work->queue = bm_queue_new(&work->schedule, work->budget.workers, spread, err)) ||
         !(work->ruin = bm_ruin_new(plan, milling->machine->observer, err)) ||
         !(work->workers = bm_allocate_zeroed(work->budget.workers, sizeof *work->workers, err)))
         return false;
@@ -106,7 +106,7 @@ static bool prepare(mill *work, bm_error *err) {
                                        .kernels = milling->machine->kernels,
                                        .statistics = milling->statistics,
                                        .losses = milling->losses,
-                                       .parks = work->budget.allowance.parks};
+                                       .defers = work->budget.allowance.defers};
         if (!(work->workers[i].reader =
                   bm_reader_new(plan->source->store, milling->machine->kernels, work->budget.allowance.window, err)))
             return false;
@@ -119,7 +119,7 @@ static bool prepare(mill *work, bm_error *err) {
 
 static bool record(mill *work, bm_error *err) {
     bm_progress_record progress = bm_output_progress(work->output);
-    bm_dealer_progress(work->dealer, progress.rows);
+    bm_queue_progress(work->queue, progress.rows);
     for (size_t i = 0; work->milling->losses && i < work->milling->plan->items.count; i++)
         progress.fidelity = (int)bm_max(progress.fidelity, atomic_load(&work->milling->losses[i]));
     progress.fidelity = bm_ruin_is_found(work->ruin) ? BM_RUINED : progress.fidelity;
@@ -137,7 +137,7 @@ static bool record_if_due(mill *work, bm_error *err) {
 }
 
 static bool fail_task(mill *work, int64_t task, const bm_error *err) {
-    bm_dealer_fail(work->dealer, task, err);
+    bm_queue_fail(work->queue, task, err);
     return false;
 }
 
@@ -147,38 +147,39 @@ static bool run_task(mill *work, bm_worker *worker, int64_t task) {
     bm_piece piece;
     bm_error err;
     double measure = 0;
-    const bm_step *step = bm_schedule_task(&work->schedule, task, &piece);
+    const bm_task_group *step = bm_schedule_task(&work->schedule, task, &piece);
     if (step->measures) {
         if (!bm_piece_measure(worker, &piece, &measure, &err) || !bm_progress_add(observer, 0, &err))
             return fail_task(work, task, &err);
-        bm_dealer_report(work->dealer, step, measure);
+        bm_queue_report(work->queue, step, measure);
         return true;
     }
     if (!piece.count)
         return true;
-    bool placed = work->milling->placed && bm_placed_has(work->milling->placed, piece.item, piece.slab);
-    if (!placed && bm_item_needs_measure(piece.item) && !bm_dealer_await(work->dealer, step, &measure))
+    bool tuned_tiles =
+        work->milling->tuned_tiles && bm_tuned_tiles_has(work->milling->tuned_tiles, piece.item, piece.slab);
+    if (!tuned_tiles && bm_item_needs_measure(piece.item) && !bm_queue_await(work->queue, step, &measure))
         return false;
     worker->seen = (bm_erasure){0};
-    return ((placed ? bm_piece_write_input_scale(worker, &piece, &err)
-                    : bm_piece_write(worker, &piece, measure, &err)) &&
+    return ((tuned_tiles ? bm_piece_write_input_scale(worker, &piece, &err)
+                         : bm_piece_write(worker, &piece, measure, &err)) &&
             bm_ruin_add(work->ruin, piece.item, piece.slab, &worker->seen, &err) &&
             bm_progress_add(observer, piece.count * bm_row_cost(piece.item), &err) && record_if_due(work, &err)) ||
            fail_task(work, task, &err);
 }
 
-/* Failures go to the dealer, which stops the other threads. */
+/* Failures go to the queue, which stops the other threads. */
 static bool run_thread(void *context, int64_t index, int unused, bm_error *err) {
     (void)unused;
     mill *work = context;
     bm_worker *worker = &work->workers[index];
     for (bool going = true; going;) {
-        int64_t parked = worker->parked.item ? worker->parked.task : BM_NO_TASK;
-        int64_t task = bm_dealer_next(work->dealer, (int)index, parked);
+        int64_t deferred = worker->deferred.item ? worker->deferred.task : BM_NO_TASK;
+        int64_t task = bm_queue_next(work->queue, (int)index, deferred);
         if (task != BM_NO_TASK)
             going = run_task(work, worker, task);
         else
-            going = parked != BM_NO_TASK && (bm_worker_flush(worker, err) || fail_task(work, parked, err));
+            going = deferred != BM_NO_TASK && (bm_worker_flush(worker, err) || fail_task(work, deferred, err));
     }
     return true;
 }
@@ -190,7 +191,7 @@ static bool run(mill *work, bm_error *err) {
     bm_progress_start(machine->observer, "writing", "bytes", work->schedule.bytes);
     work->recorded_at = bm_seconds();
     bm_pool_run_on(machine->pool, work->budget.workers, work->budget.workers, run_thread, work, &ignored);
-    if (!bm_dealer_succeeded(work->dealer, err) || !bm_ruin_conclude(work->ruin, err)) {
+    if (!bm_queue_succeeded(work->queue, err) || !bm_ruin_conclude(work->ruin, err)) {
         record(work, &ignored);
         return false;
     }
@@ -215,7 +216,7 @@ bool bm_mill_run(const bm_milling *milling, bm_output *output, bm_error *err) {
     bool ok = bm_output_progress(output).done || (prepare(&work, err) && run(&work, err));
     for (int i = 0; work.workers && i < work.budget.workers; i++)
         bm_worker_free(&work.workers[i]);
-    bm_dealer_free(work.dealer);
+    bm_queue_free(work.queue);
     bm_ruin_free(work.ruin);
     pthread_mutex_destroy(&work.recording);
     free(work.workers);

@@ -1,7 +1,7 @@
 #include "mill/piece.h"
 
 #include "base/sizes.h"
-#include "format/packing.h"
+#include "format/packing/packing.h"
 #include "mill/repack.h"
 #include "rounding/nearest.h"
 #include "rounding/search.h"
@@ -76,7 +76,7 @@ static void own_needs(const bm_item *item, bm_cuts cuts, int64_t bytes[BM_READER
         bytes[BM_SPARE_TILE_BUFFER] = bytes[BM_VALUES_BUFFER];
     bytes[BM_STAGING_BUFFER] =
         is_packed(item) ? bm_packed_bytes(&packed) : weights * bm_dtype_bits(item->encoding.parts[0].dtype) / 8;
-    bytes[BM_PARKED_BUFFER] = 0; /* it changes places with the staging buffer */
+    bytes[BM_DEFERRED_BUFFER] = 0; /* it changes places with the staging buffer */
 }
 
 void bm_worker_free(bm_worker *worker) {
@@ -88,7 +88,7 @@ void bm_worker_free(bm_worker *worker) {
 void bm_piece_needs(const bm_plan *plan, const bm_item *item, bm_allowance allowance, int64_t bytes[BM_BUFFER_KINDS]) {
     int64_t own[BM_BUFFER_KINDS];
     own_needs(item, bm_cuts_for(plan, item, allowance), own);
-    own[BM_PARKED_BUFFER] = allowance.parks ? own[BM_STAGING_BUFFER] : 0;
+    own[BM_DEFERRED_BUFFER] = allowance.defers ? own[BM_STAGING_BUFFER] : 0;
     own[BM_READER_BUFFERS] =
         item->action == BM_COPY || bm_item_is_cache_scale(item) ? 0 : bm_reader_bytes(item->slabs, allowance.window);
     for (int kind = 0; kind < BM_BUFFER_KINDS; kind++)
@@ -183,27 +183,27 @@ static bool fill_tile(bm_worker *worker, const bm_piece *piece, int64_t first, i
 }
 
 bool bm_worker_flush(bm_worker *worker, bm_error *err) {
-    bm_parked *parked = &worker->parked;
-    if (parked->item && !bm_output_write_packed(worker->output, parked->item, &parked->packed, err))
+    bm_deferred *deferred = &worker->deferred;
+    if (deferred->item && !bm_output_write_packed(worker->output, deferred->item, &deferred->packed, err))
         return false;
-    parked->item = NULL;
+    deferred->item = NULL;
     return true;
 }
 
 bool bm_flush_if_free(bm_worker *worker, bm_error *err) {
-    return !worker->parked.item || bm_output_is_busy(worker->output, worker->parked.item) ||
+    return !worker->deferred.item || bm_output_is_busy(worker->output, worker->deferred.item) ||
            bm_worker_flush(worker, err);
 }
 
-static bool write_or_park(bm_worker *worker, const bm_piece *piece, const bm_packed *packed, bm_error *err) {
+static bool write_or_defer(bm_worker *worker, const bm_piece *piece, const bm_packed *packed, bm_error *err) {
     if (!bm_worker_flush(worker, err))
         return false;
-    if (!worker->parks || !bm_output_is_busy(worker->output, piece->item))
+    if (!worker->defers || !bm_output_is_busy(worker->output, piece->item))
         return bm_output_write_packed(worker->output, piece->item, packed, err);
     bm_buffer full = worker->buffers[BM_STAGING_BUFFER];
-    worker->buffers[BM_STAGING_BUFFER] = worker->buffers[BM_PARKED_BUFFER];
-    worker->buffers[BM_PARKED_BUFFER] = full;
-    worker->parked = (bm_parked){piece->item, piece->task, *packed};
+    worker->buffers[BM_STAGING_BUFFER] = worker->buffers[BM_DEFERRED_BUFFER];
+    worker->buffers[BM_DEFERRED_BUFFER] = full;
+    worker->deferred = (bm_deferred){piece->item, piece->task, *packed};
     return true;
 }
 
@@ -225,14 +225,14 @@ static bool pack_and_write(bm_worker *worker, const bm_piece *piece, double meas
             !bm_repack_prove(worker, piece, &tile, above + row, &packed, err))
             return false;
     }
-    return write_or_park(worker, piece, &packed, err);
+    return write_or_defer(worker, piece, &packed, err);
 }
 
 static bool write_packed(bm_worker *worker, const bm_piece *piece, double measure, bm_error *err) {
     bm_piece some = *piece;
     for (int64_t end = piece->first + piece->count; some.first < end; some.first += some.count) {
         some.count = bm_min(piece->cuts.write, end - some.first);
-        /* Parking the last write may have left another staging buffer in its place. */
+        /* Deferring the last write may have left another staging buffer in its place. */
         if (!reserve(worker, piece, err) || !pack_and_write(worker, &some, measure, err))
             return false;
     }

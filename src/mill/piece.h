@@ -2,9 +2,9 @@
 #pragma once
 
 #include "base/machine.h"
-#include "engine/statistics.h"
+#include "measure/statistics.h"
 #include "mill/erasure.h"
-#include "mill/output.h"
+#include "output/output.h"
 #include "source/reader.h"
 
 /* How an item's rows are cut up. A piece is a multiple of a pack. The bytes written depend on none of them. */
@@ -18,7 +18,7 @@ typedef struct bm_cuts {
 /* What each thread may spend on making reads and writes large. */
 typedef struct bm_allowance {
     int64_t staging, window;
-    bool parks; /* it has a second staging buffer, so that it need not wait for a file */
+    bool defers; /* it has a second staging buffer, so that it need not wait for a file */
 } bm_allowance;
 
 /* Only `write` and `piece` depend on the allowance. */
@@ -30,7 +30,7 @@ enum {
     BM_TILE_BUFFER,
     BM_SPARE_TILE_BUFFER,
     BM_STAGING_BUFFER,
-    BM_PARKED_BUFFER,
+    BM_DEFERRED_BUFFER,
     BM_IMPORTANCE_BUFFER,
     BM_READER_BUFFERS,
     BM_BUFFER_KINDS
@@ -51,11 +51,11 @@ typedef struct bm_piece {
 } bm_piece;
 
 /* A piece that was packed while another thread was writing to its file. Its worker goes on, and writes it later. */
-typedef struct bm_parked {
+typedef struct bm_deferred {
     const bm_item *item; /* NULL if there is none */
     int64_t task;
     bm_packed packed;
-} bm_parked;
+} bm_deferred;
 
 typedef struct bm_worker {
     const bm_plan *plan;
@@ -68,8 +68,8 @@ typedef struct bm_worker {
     int64_t rows_rescaled;      /* put under the tensor scale of another member of their unit */
     int64_t rows_rounded_again; /* of those that were to keep their codes */
     const float *importance;    /* of the columns of the piece in hand; NULL to count all alike */
-    bool parks;                 /* as its allowance says */
-    bm_parked parked;
+    bool defers;                /* as its allowance says */
+    bm_deferred deferred;
     bm_erasure seen; /* what became of the rows that it rounded, since its owner last cleared this */
 } bm_worker;
 
@@ -87,10 +87,10 @@ static inline bool bm_item_has_measure(const bm_item *item) {
 /* Raises `measure` to the piece's: its largest magnitude, or where codes pass through, its tensor scale as a factor. */
 bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, double *measure, bm_error *err);
 
-/* `measure` is the largest of all that share the item's tensor scale. The piece may be left parked. */
+/* `measure` is the largest of all that share the item's tensor scale. The piece may be left deferred. */
 bool bm_piece_write(bm_worker *worker, const bm_piece *piece, double measure, bm_error *err);
 
-/* Writes the parked piece, if there is one. It stays parked if that fails. */
+/* Writes the deferred piece, if there is one. It stays deferred if that fails. */
 bool bm_worker_flush(bm_worker *worker, bm_error *err);
 
 /* For rows that are written already: only the item's input scale, if it has one and the piece is its first. */

@@ -31,7 +31,7 @@ static void share_tensor_scale(const bm_kernels *kernels, bm_tile *tile, double 
     double ratio = tensor_factor(tile) / factor;
     for (size_t i = 0; i < count; i++)
         tile->scales[i] = (float)(tile->scales[i] * ratio);
-    kernels->snap[tile->grid->scale_type](tile->scales, count);
+    kernels->round_to[tile->grid->scale_type](tile->scales, count);
     tile->tensor_scale = (float)(tile->grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES ? 1 / factor : factor);
 }
 

@@ -23,7 +23,7 @@ bool bm_repack_prove(bm_worker *worker, const bm_piece *piece, const bm_tile *ti
 bool bm_round_rows(bm_worker *worker, const bm_piece *piece, int64_t first, double measure, bm_tile *tile,
                    bm_error *err);
 
-/* piece.c: writes the parked piece, if there is one and nobody is writing to its file. */
+/* piece.c: writes the deferred piece, if there is one and nobody is writing to its file. */
 bool bm_flush_if_free(bm_worker *worker, bm_error *err);
 
 /* Raises the item's loss, if the worker keeps count. */

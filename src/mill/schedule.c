@@ -25,19 +25,19 @@ static int64_t row_at_share(const bm_plan *plan, int64_t total, int part, int pa
     return row;
 }
 
-bm_span bm_rows_of_part(const bm_plan *plan, int part, int parts) {
+bm_interval bm_rows_of_part(const bm_plan *plan, int part, int parts) {
     int64_t total = 0;
     for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
         total += bm_item_rows(item) * bm_row_cost(item);
-    return (bm_span){row_at_share(plan, total, part, parts), row_at_share(plan, total, part + 1, parts)};
+    return (bm_interval){row_at_share(plan, total, part, parts), row_at_share(plan, total, part + 1, parts)};
 }
 
 /* Counts the runs of the span's items that go to one file. Given that count as `runs`, it also makes the lanes, each of
  * as many runs as the others or one more. */
-static int64_t walk_runs(const bm_plan *plan, bm_span span, int64_t runs, bm_schedule *schedule) {
+static int64_t walk_runs(const bm_plan *plan, bm_interval span, int64_t runs, bm_schedule *schedule) {
     int64_t seen = 0, row = 0, file = -1;
     for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++) {
-        bm_span rows = {bm_max(row, span.first), bm_min(row + bm_item_rows(item), span.end)};
+        bm_interval rows = {bm_max(row, span.first), bm_min(row + bm_item_rows(item), span.end)};
         row += bm_item_rows(item);
         if (rows.first >= rows.end)
             continue;
@@ -52,7 +52,7 @@ static int64_t walk_runs(const bm_plan *plan, bm_span span, int64_t runs, bm_sch
     return seen;
 }
 
-static int64_t pieces_per_slab(const bm_step *step) {
+static int64_t pieces_per_slab(const bm_task_group *step) {
     return bm_ceil_div(step->item->slabs->rows, step->cuts.piece);
 }
 
@@ -68,17 +68,17 @@ typedef struct builder {
 
 static bool add_step(builder *work, const bm_item *item, bool measures, bm_error *err) {
     bm_schedule *schedule = work->schedule;
-    bm_step *step = BM_PUSH(&schedule->steps, err);
+    bm_task_group *step = BM_PUSH(&schedule->steps, err);
     if (!step)
         return false;
-    *step = (bm_step){item,
-                      bm_cuts_for(work->plan, item, work->allowance),
-                      measures,
-                      work->lane,
-                      .group = work->groups[item->leader] - 1,
-                      .first_task = schedule->tasks,
-                      .tasks = 1,
-                      .first_row = work->row};
+    *step = (bm_task_group){item,
+                            bm_cuts_for(work->plan, item, work->allowance),
+                            measures,
+                            work->lane,
+                            .group = work->groups[item->leader] - 1,
+                            .first_task = schedule->tasks,
+                            .tasks = 1,
+                            .first_row = work->row};
     if (!measures || !bm_item_has_measure(item))
         step->tasks = item->slab_count * pieces_per_slab(step);
     schedule->tasks += step->tasks;
@@ -97,7 +97,7 @@ static bool add_measures(builder *work, const bm_item *item, bm_error *err) {
     return true;
 }
 
-static bool add_steps(builder *work, bm_span *left, bm_error *err) {
+static bool add_steps(builder *work, bm_interval *left, bm_error *err) {
     const bm_item *end = work->plan->items.items + work->plan->items.count;
     for (const bm_item *item = work->plan->items.items; item < end && work->row < left->end; item++) {
         int64_t rows = bm_item_rows(item), skipped = bm_max(0, left->first - work->row);
@@ -133,7 +133,7 @@ bool bm_schedule_make(bm_schedule *schedule, const bm_plan *plan, bm_assignment 
     int64_t count = (int64_t)plan->items.count;
     builder work = {schedule, plan, allowance, .next = bm_allocate_zeroed(count, sizeof(int32_t), err),
                     .groups = bm_allocate(count, sizeof(int32_t), err)};
-    bm_span span = bm_rows_of_part(plan, assignment.part, assignment.parts);
+    bm_interval span = bm_rows_of_part(plan, assignment.part, assignment.parts);
     *schedule = (bm_schedule){0};
     walk_runs(plan, span, walk_runs(plan, span, 0, schedule), schedule);
     for (int64_t i = count; work.next && i-- > 0;) {
@@ -151,17 +151,17 @@ bool bm_schedule_make(bm_schedule *schedule, const bm_plan *plan, bm_assignment 
     return ok;
 }
 
-const bm_step *bm_schedule_task(const bm_schedule *schedule, int64_t task, bm_piece *piece) {
+const bm_task_group *bm_schedule_task(const bm_schedule *schedule, int64_t task, bm_piece *piece) {
     size_t low = 0, high = schedule->steps.count;
     while (high - low > 1) {
         size_t middle = low + (high - low) / 2;
         *(schedule->steps.items[middle].first_task <= task ? &low : &high) = middle;
     }
-    const bm_step *step = &schedule->steps.items[low];
+    const bm_task_group *step = &schedule->steps.items[low];
     int64_t index = task - step->first_task, slab = index / pieces_per_slab(step), rows = step->item->slabs->rows;
     int64_t first = index % pieces_per_slab(step) * step->cuts.piece, end = bm_min(first + step->cuts.piece, rows);
     if (!step->measures) {
-        bm_span left = schedule->lanes[step->lane].rows;
+        bm_interval left = schedule->lanes[step->lane].rows;
         first = bm_max(first, left.first - step->first_row - slab * rows);
         end = bm_min(end, left.end - step->first_row - slab * rows);
     }
@@ -173,7 +173,7 @@ int64_t bm_schedule_rows_before(const bm_schedule *schedule, const bm_lane *lane
     if (task >= lane->tasks.end)
         return lane->rows.end - lane->origin;
     bm_piece piece;
-    const bm_step *step = bm_schedule_task(schedule, task, &piece);
+    const bm_task_group *step = bm_schedule_task(schedule, task, &piece);
     int64_t row = step->first_row + (step->measures ? 0 : piece.slab * piece.item->slabs->rows + piece.first);
     return bm_min(bm_max(row, lane->rows.first), lane->rows.end) - lane->origin;
 }

@@ -8,17 +8,17 @@
 
 #include "mill/piece.h"
 
-typedef struct bm_span {
+typedef struct bm_interval {
     int64_t first, end;
-} bm_span;
+} bm_interval;
 
 typedef struct bm_lane {
-    int64_t origin; /* its first row */
-    bm_span rows;   /* those that are left to write */
-    bm_span tasks;
+    int64_t origin;   /* its first row */
+    bm_interval rows; /* those that are left to write */
+    bm_interval tasks;
 } bm_lane;
 
-typedef struct bm_step {
+typedef struct bm_task_group {
     const bm_item *item;
     bm_cuts cuts;
     bool measures;
@@ -26,10 +26,10 @@ typedef struct bm_step {
     int32_t group; /* the lane's steps whose items share a tensor scale have the same; it is below the count of steps */
     int64_t first_task, tasks;
     int64_t first_row; /* of the item that it writes, or of the next to be written */
-} bm_step;
+} bm_task_group;
 
 typedef struct bm_schedule {
-    BM_LIST(bm_step) steps;
+    BM_LIST(bm_task_group) steps;
     bm_lane lanes[BM_LANES];
     int lane_count;
     int64_t tasks; /* numbered through the lanes in turn */
@@ -43,14 +43,14 @@ typedef struct bm_assignment {
     const int64_t *done; /* [BM_LANES]: rows to leave out at the start of each lane */
 } bm_assignment;
 
-bm_span bm_rows_of_part(const bm_plan *plan, int part, int parts);
+bm_interval bm_rows_of_part(const bm_plan *plan, int part, int parts);
 
 /* Release with free(schedule.steps.items). */
 bool bm_schedule_make(bm_schedule *schedule, const bm_plan *plan, bm_assignment assignment, bm_allowance allowance,
                       bm_error *err);
 
 /* Gives the task's step, and fills `piece`, which is empty if it lies outside its lane's rows. */
-const bm_step *bm_schedule_task(const bm_schedule *schedule, int64_t task, bm_piece *piece);
+const bm_task_group *bm_schedule_task(const bm_schedule *schedule, int64_t task, bm_piece *piece);
 
 /* How many of a lane's rows are written once its tasks before this one are done. */
 int64_t bm_schedule_rows_before(const bm_schedule *schedule, const bm_lane *lane, int64_t task);

@@ -46,7 +46,7 @@ typedef struct carried {
 /* A scheme that was written for the recipe's format, as the output's format has it. `named` says that the recipe
  * singled the module out, and did not just sweep it up with its general setting. */
 static bm_scheme carry_over(const bm_plan *plan, const bm_module *module, bm_scheme scheme, bool named, carried *log) {
-    const bm_wishes *wishes = plan->wishes;
+    const bm_plan_options *wishes = plan->wishes;
     bm_scheme to = scheme;
     if (!bm_scheme_is_quantized(scheme))
         return scheme;
@@ -175,7 +175,7 @@ static void lower_group(bm_plan *plan, bm_observer *observer) {
 }
 
 bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err) {
-    const bm_wishes *wishes = plan->wishes;
+    const bm_plan_options *wishes = plan->wishes;
     carried log = {0};
     for (size_t i = 0; i < plan->source->weights.count; i++) {
         if (wishes->recipe_decides)

@@ -71,7 +71,7 @@ static bool run_search(const search *s, bm_scheme *found) {
 
 /* A runtime or a GPU count that was asked about narrows the choice. If that leaves none, its rules say why later. */
 static bool find_holder(bm_plan *plan, const bm_weight *weight, bool as_base, bm_scheme *found) {
-    const bm_wishes *wishes = plan->wishes;
+    const bm_plan_options *wishes = plan->wishes;
     const bm_runtime *runtime = wishes->runtime || !wishes->ranks ? wishes->runtime : bm_format_runtime(plan->format);
     return (runtime && run_search(&(search){plan, weight, as_base, runtime}, found)) ||
            run_search(&(search){plan, weight, as_base, NULL}, found);

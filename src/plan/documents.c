@@ -92,7 +92,7 @@ static size_t list_entries(const bm_plan *plan, bm_entry *entries) {
 
 /* A runtime or a GPU count that was asked about is a demand. The format's usual runtime only earns a warning. */
 static bool consult_runtime(const bm_plan *plan, const bm_contents *contents, bm_observer *observer, bm_error *err) {
-    const bm_wishes *wishes = plan->wishes;
+    const bm_plan_options *wishes = plan->wishes;
     const bm_runtime *runtime = bm_plan_runtime(plan);
     if (!runtime)
         return wishes->ranks <= 1 ||
@@ -114,7 +114,7 @@ static bool consult_runtime(const bm_plan *plan, const bm_contents *contents, bm
 }
 
 bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
-    const bm_wishes *wishes = plan->wishes;
+    const bm_plan_options *wishes = plan->wishes;
     bm_entry *entries = bm_allocate((int64_t)plan->items.count, sizeof *entries, err);
     if (!entries)
         return false;

@@ -41,7 +41,7 @@ static bool try_budget(fitting *work, int64_t budget, int64_t *size, int64_t *pa
 }
 
 static bool fail_impossible(const bm_plan *plan, int64_t size, int64_t parameters, bm_error *err) {
-    const bm_wishes *wishes = plan->wishes;
+    const bm_plan_options *wishes = plan->wishes;
     bm_name target = wishes->target_is_data ? bm_name_of("%g bits per weight", wishes->target_bpw)
                                             : bm_name_of("%s bytes", bm_show_count(wishes->target_bytes).text);
     return bm_fail(err, BITMILL_ERROR_INPUT,
@@ -54,7 +54,7 @@ static bool fail_impossible(const bm_plan *plan, int64_t size, int64_t parameter
 }
 
 static bool search_budget(fitting *work, bm_observer *observer, bm_error *err) {
-    const bm_wishes *wishes = work->plan->wishes;
+    const bm_plan_options *wishes = work->plan->wishes;
     int64_t size = 0, parameters = 0;
     if (!try_budget(work, 0, &size, &parameters, err))
         return false;

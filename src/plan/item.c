@@ -1,6 +1,6 @@
 #include "plan/item.h"
 
-#include "format/packing.h"
+#include "format/packing/packing.h"
 #include "scheme/recast.h"
 #include "scheme/translate.h"
 

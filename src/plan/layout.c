@@ -1,7 +1,7 @@
 /* Items become tensors, and tensors get their files and offsets. */
 #include "base/sizes.h"
 #include "base/sort.h"
-#include "format/packing.h"
+#include "format/packing/packing.h"
 #include "plan/steps.h"
 #include "store/safetensors.h"
 

@@ -1,7 +1,7 @@
 #include "plan/measurements.h"
 
 #include "base/schema.h"
-#include "engine/fingerprint.h"
+#include "measure/fingerprint.h"
 #include "source/label.h"
 
 enum { VERSION = 1 };

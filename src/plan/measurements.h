@@ -1,7 +1,7 @@
 /* Measured sensitivities in a file, so that another target costs seconds. docs/fitting.md describes it. */
 #pragma once
 
-#include "engine/sensitivity.h"
+#include "measure/sensitivity.h"
 #include "plan/plan.h"
 
 typedef struct bm_measurements {

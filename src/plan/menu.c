@@ -1,7 +1,7 @@
 #include "plan/menu.h"
 
 #include "base/sizes.h"
-#include "format/packing.h"
+#include "format/packing/packing.h"
 #include "plan/damage.h"
 
 #include <stdlib.h>
@@ -24,7 +24,7 @@ static void offer(candidates *list, bm_scheme scheme) {
 
 /* The plan's base may have a smaller group than was wished, to fit the model. */
 static void offer_listed(const bm_plan *plan, candidates *list) {
-    const bm_wishes *wishes = plan->wishes;
+    const bm_plan_options *wishes = plan->wishes;
     for (size_t i = 0; i < wishes->candidates.count; i++) {
         bm_scheme scheme = wishes->candidates.items[i];
         bool bare = bm_scheme_is_integer(scheme) && (wishes->bare_widths >> scheme.bits & 1);

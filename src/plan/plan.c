@@ -14,7 +14,7 @@ static bool has_cache_scales(const bm_source *source) {
 
 /* The source's FP8 cache is passed on only with scales: its own, or those of a job that has data anyway. */
 static bool decide_kv_cache(bm_plan *plan, bm_observer *observer) {
-    const bm_wishes *wishes = plan->wishes;
+    const bm_plan_options *wishes = plan->wishes;
     const bm_declaration *own = plan->source->declaration;
     bool inherited = own && bm_declaration_facts(own)->fp8_kv_cache && !wishes->recipe_format;
     if (wishes->fp8_kv_cache && !plan->format->kv_scales[0])
@@ -40,7 +40,7 @@ static bool find_sensitivity(bm_plan *plan, bm_error *err) {
     return true;
 }
 
-bm_plan *bm_plan_make(const bm_source *source, bm_wishes *wishes, bm_observer *observer, bm_error *err) {
+bm_plan *bm_plan_make(const bm_source *source, bm_plan_options *wishes, bm_observer *observer, bm_error *err) {
     bm_plan *plan = bm_allocate_zeroed(1, sizeof *plan, err);
     if (!plan)
         return NULL;

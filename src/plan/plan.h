@@ -1,7 +1,7 @@
 /* A plan fixes every output tensor's file, offset and size from headers alone, before anything is written. */
 #pragma once
 
-#include "plan/wishes.h"
+#include "plan/options.h"
 
 /* What becomes of one of the source's weights. */
 typedef struct bm_choice {
@@ -55,7 +55,7 @@ typedef struct bm_side_file {
 /* It borrows from its source and its wishes. */
 typedef struct bm_plan {
     const bm_source *source;
-    bm_wishes *wishes;
+    bm_plan_options *wishes;
     const bm_format *format;
     bm_scheme base;
     bm_dtype dtype; /* the model's float type in the output */
@@ -73,7 +73,7 @@ typedef struct bm_plan {
     bm_arena arena;
 } bm_plan;
 
-bm_plan *bm_plan_make(const bm_source *source, bm_wishes *wishes, bm_observer *observer, bm_error *err);
+bm_plan *bm_plan_make(const bm_source *source, bm_plan_options *wishes, bm_observer *observer, bm_error *err);
 void bm_plan_free(bm_plan *plan);
 void bm_plan_clear(bm_plan *plan); /* frees what it holds */
 

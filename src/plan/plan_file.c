@@ -26,7 +26,7 @@ bool bm_is_plan_file(const bm_json *json) {
     return bm_json_has(json, MARK);
 }
 
-static bool read_settings(const bm_json *json, bm_wishes *wishes, bm_error *err) {
+static bool read_settings(const bm_json *json, bm_plan_options *wishes, bm_error *err) {
     const char *dtype = bm_json_get_string(json, "dtype"), *kv_cache = bm_json_get_string(json, "kv_cache");
     bm_scheme cast = {0};
     if (!(wishes->format = bm_format_find(bm_json_get_string(json, "format"), err)) ||
@@ -52,20 +52,20 @@ static bool read_settings(const bm_json *json, bm_wishes *wishes, bm_error *err)
                    "\"shard_size\" must be positive, and \"optiq_target_bpw\" a number of bits");
 }
 
-static bool read_manifest(const bm_json *folded, bm_wishes *wishes, bm_error *err) {
+static bool read_manifest(const bm_json *folded, bm_plan_options *wishes, bm_error *err) {
     bm_json *manifest = folded ? bm_unfold(folded, err) : NULL;
     bool ok = !folded || (manifest && bm_declaration_read(manifest, "its \"manifest\"", &wishes->recipe, err));
     bm_json_free(manifest);
     return ok;
 }
 
-bool bm_plan_file_read(const bm_json *json, const char *path, bm_wishes *wishes, bm_error *err) {
+bool bm_plan_file_read(const bm_json *json, const char *path, bm_plan_options *wishes, bm_error *err) {
     const bm_json *rules = bm_json_get(json, "rules");
     bool ok = bm_json_check_version(json, MARK, VERSION, err) && bm_json_conforms(json, FIELDS, "the plan", err) &&
               bm_json_all_strings(rules, "\"rules\"", err) && read_settings(json, wishes, err) &&
               read_manifest(bm_json_get(json, "manifest"), wishes, err);
     for (size_t i = 0; ok && i < bm_json_count(rules); i++)
-        ok = bm_wishes_add_rule(wishes, bm_json_string(bm_json_at(rules, i)), "the plan's rule", true, err);
+        ok = bm_plan_options_add_rule(wishes, bm_json_string(bm_json_at(rules, i)), "the plan's rule", true, err);
     if (!ok && err->status == BITMILL_ERROR_USAGE)
         err->status = BITMILL_ERROR_INPUT; /* the wrong word was in a file */
     return ok || bm_fail_within(err, "%s", path);
@@ -93,7 +93,7 @@ static bool put_manifest(const bm_plan *plan, bm_json *file, bm_error *err) {
 }
 
 bool bm_plan_file_write(const bm_plan *plan, const char *path, bm_error *err) {
-    const bm_wishes *wishes = plan->wishes;
+    const bm_plan_options *wishes = plan->wishes;
     bm_json *file = bm_json_new_object();
     bm_json_put_integer(file, MARK, VERSION);
     bm_json_put_string(file, "model", bm_source_label(plan->source).text);

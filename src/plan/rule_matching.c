@@ -96,7 +96,7 @@ static bool report_unmatched(const bm_plan *plan, const bool *matched, bm_observ
 }
 
 int32_t *bm_plan_match_rules(const bm_plan *plan, bm_observer *observer, bm_error *err) {
-    bm_wishes *wishes = plan->wishes;
+    bm_plan_options *wishes = plan->wishes;
     size_t count = plan->source->weights.count;
     bm_selectors selectors = {0};
     matching state = {.rules = wishes->rules.items,

@@ -20,7 +20,7 @@ static treatment treatment_of(const bm_making *making, const bm_item *item, int6
     bm_method method = making->plan->wishes->method;
     if (item->action == BM_REPACK)
         return CARRIED;
-    if (making->placed && bm_placed_has(making->placed, item, slab))
+    if (making->tuned_tiles && bm_tuned_tiles_has(making->tuned_tiles, item, slab))
         return TUNED;
     if (method == BM_NEAREST || !bm_search_covers(&item->encoding.grid))
         return NEAREST;
@@ -144,9 +144,9 @@ static void append_quality(const bm_json *quality, bm_text *out) {
 
 /* The data that the rounding went by. Tuning takes text even where statistics are given. */
 static void append_calibration(const bm_making *making, bm_text *out) {
-    if (making->plan->wishes->method < BM_WEIGHTED || !(making->placed || making->statistics))
+    if (making->plan->wishes->method < BM_WEIGHTED || !(making->tuned_tiles || making->statistics))
         return;
-    const char *file = making->placed || !making->statistics_file ? making->text_file : making->statistics_file;
+    const char *file = making->tuned_tiles || !making->statistics_file ? making->text_file : making->statistics_file;
     bm_text_append(out, "- **Calibration:** ");
     bm_text_append(out, !file                       ? "text that the base model wrote"
                         : file == making->text_file ? "the text of "

@@ -1,14 +1,14 @@
 /* The output's README.md: the source's model card, with a section on this checkpoint above its text. */
 #pragma once
 
-#include "engine/statistics.h"
-#include "mill/placed.h"
+#include "measure/statistics.h"
+#include "mill/tuned_tiles.h"
 
 /* How a plan was carried out. Only `plan` is required. */
 typedef struct bm_making {
     const bm_plan *plan;
     const bm_statistics *statistics;
-    const bm_placed *placed;
+    const bm_tuned_tiles *tuned_tiles;
     const bm_json *quality;                  /* "kl" and "tokens", and perhaps more, on held-out calibration text */
     const bm_json *scales;                   /* as bm_report_scales puts them */
     const char *text_file, *statistics_file; /* the job's --text and --stats, if it has them */

@@ -3,7 +3,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "base/unicode.h"
-#include "mill/papers.h"
+#include "output/documents.h"
 
 #include <stdlib.h>
 

@@ -36,7 +36,7 @@ bool bm_report_source(const bm_source *source, bm_json *result, bm_error *err) {
     return ok;
 }
 
-static void count_rules(const bm_wishes *recipe, bm_json *result) {
+static void count_rules(const bm_plan_options *recipe, bm_json *result) {
     bm_json *schemes = bm_json_put(result, "schemes", bm_json_new_object());
     for (size_t i = 0; i < recipe->rules.count; i++) {
         const bm_rule *rule = &recipe->rules.items[i];
@@ -45,7 +45,7 @@ static void count_rules(const bm_wishes *recipe, bm_json *result) {
     }
 }
 
-void bm_report_recipe(const bm_wishes *recipe, bm_json *result) {
+void bm_report_recipe(const bm_plan_options *recipe, bm_json *result) {
     const bm_declared *facts = recipe->recipe_decides ? bm_declaration_facts(recipe->recipe) : NULL;
     bm_json_put_string(result, "format", facts ? facts->kind : recipe->format->name);
     bm_json_put_string(result, "kind", !facts ? "plan" : recipe->optiq_target > 0 ? "optiq" : "manifest");

@@ -10,11 +10,11 @@
 enum { BM_SHORTLIST = 6 }; /* candidates of a group that are each given a sweep */
 
 /* Columns that are rounded together: a group, or BM_SWEEP_COLUMNS of a larger one. */
-typedef struct bm_block {
+typedef struct bm_column_block {
     int64_t first, size;
     int64_t group;                   /* its number in the tile */
     int64_t group_first, group_size; /* in the tuner's order */
-} bm_block;
+} bm_column_block;
 
 /* A factorised Hessian. The damped Hessian is F diag(pivots) Fᵀ, F being the lower triangle of `feedback`, with ones on
  * its diagonal. So with errors e, the loss is the sum over j of pivots[j] (e[j] + Σ e[i] F[i][j])², for i > j. */
@@ -41,7 +41,7 @@ typedef struct bm_band {
     uint8_t *codes;
 
     /* The current block, and what products found for it, each [rows][block.size]. */
-    bm_block block;
+    bm_column_block block;
     float *aims;         /* the values at which the block would add nothing to the loss */
     float *pulls;        /* errors H */
     float *level_pushes; /* levels H: how the pulls fall as a step grows */
@@ -60,16 +60,16 @@ typedef enum bm_band_step {
 } bm_band_step;
 
 /* How the levels of one group of one row become values. */
-typedef struct bm_ladder {
+typedef struct bm_group_params {
     float step, bias, zero_point;
-} bm_ladder;
+} bm_group_params;
 
-BM_INLINE bm_ladder bm_band_ladder(const bm_band *band, int64_t row, int64_t group) {
+BM_INLINE bm_group_params bm_band_params(const bm_band *band, int64_t row, int64_t group) {
     const int64_t at = row * band->groups + group;
     const bool affine = band->grid.scheme.kind == BM_AFFINE;
-    const bm_ladder ladder = {bm_grid_step(&band->grid, band->scales[at], band->tensor_scale),
-                              affine ? band->offsets[at] : 0, affine ? 0 : band->offsets[at]};
-    return ladder;
+    const bm_group_params params = {bm_grid_step(&band->grid, band->scales[at], band->tensor_scale),
+                                    affine ? band->offsets[at] : 0, affine ? 0 : band->offsets[at]};
+    return params;
 }
 
 /* The level nearest to `steps`. */
@@ -86,13 +86,13 @@ typedef struct bm_band_row {
     int64_t row, lane, lanes;
 } bm_band_row;
 
-/* Brings the row's errors in the block up to date with its levels and its ladder. */
+/* Brings the row's errors in the block up to date with its levels and its group's scale and offset. */
 BM_INLINE void bm_update_errors(bm_band_row r) {
     const bm_band *band = r.band;
-    const bm_ladder ladder = bm_band_ladder(band, r.row, band->block.group);
+    const bm_group_params params = bm_band_params(band, r.row, band->block.group);
     const int64_t start = r.row * band->cols + band->block.first, end = start + band->block.size;
     for (int64_t at = start + r.lane; at < end; at += r.lanes)
-        band->errors[at] = band->targets[at] - (band->levels[at] * ladder.step + ladder.bias);
+        band->errors[at] = band->targets[at] - (band->levels[at] * params.step + params.bias);
 }
 
 BM_INLINE void bm_encode_row(bm_band_row r) {

@@ -16,7 +16,7 @@ int64_t bm_sweep_scratch_floats(int64_t cols) {
 }
 
 static void choose_panel(const bm_band *band, int64_t row, int64_t rows, bm_candidates *candidates, bm_tile *tile) {
-    const bm_block *block = &band->block;
+    const bm_column_block *block = &band->block;
     float *panel = band->scratch + PANEL_AT;
     bm_fill_panel(band->kernels, band->targets + row * band->cols + block->group_first, band->cols, rows,
                   block->group_size, panel);
@@ -28,7 +28,7 @@ static void choose_panel(const bm_band *band, int64_t row, int64_t rows, bm_cand
 
 static void sweep_panel(const bm_band *band, int64_t row, int64_t rows, bm_candidates *candidates, bm_tile *tile) {
     const bm_kernels *kernels = band->kernels;
-    const bm_block *block = &band->block;
+    const bm_column_block *block = &band->block;
     const bm_element element = bm_grid_element(&band->grid);
     float *feedback = band->scratch, *levels = band->scratch + LEVELS_AT, *panel = band->scratch + PANEL_AT;
     bm_fill_panel(kernels, band->aims + row * block->size, block->size, rows, block->size, panel);

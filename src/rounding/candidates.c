@@ -8,8 +8,8 @@ void bm_settle_scales(const bm_kernels *kernels, const bm_grid *grid, float *sca
     for (size_t i = 0; i < count; i++)
         scales[i] = bm_away_from_zero(scales[i], least, may_be_negative);
     if (bm_scales_pass_through_bf16(grid))
-        kernels->snap[BM_BF16](scales, count);
-    kernels->snap[grid->scale_type](scales, count);
+        kernels->round_to[BM_BF16](scales, count);
+    kernels->round_to[grid->scale_type](scales, count);
 }
 
 void bm_candidates_prepare_tile(bm_tile *tile, float peak) {

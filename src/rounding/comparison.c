@@ -3,7 +3,7 @@
 #include "base/memory.h"
 #include "base/sizes.h"
 #include "kernels/numbers.h"
-#include "rounding/tuned.h"
+#include "rounding/gptq.h"
 
 #include <stdlib.h>
 

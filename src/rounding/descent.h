@@ -18,13 +18,13 @@ BM_INLINE void bm_push(bm_band_row r, float *restrict pull, float amount, const 
 }
 
 /* Least squares for the step, and any bias; kept if it still gains once they are rounded to their type. */
-BM_INLINE void bm_refit_ladder(bm_band_row r, const float *levels, float *pull) {
+BM_INLINE void bm_refit_params(bm_band_row r, const float *levels, float *pull) {
     const bm_band *band = r.band;
     const int64_t size = band->block.size, at = r.row * band->groups + band->block.group;
     const float *level_push = band->level_pushes + r.row * size;
     const float *bias_push = band->factors.bias_pushes + band->block.first;
     const bool affine = band->grid.scheme.kind == BM_AFFINE;
-    const bm_ladder old = bm_band_ladder(band, r.row, band->block.group);
+    const bm_group_params old = bm_band_params(band, r.row, band->block.group);
     const float step_pull = bm_serial_dot(levels, pull, size), step_cost = bm_serial_dot(levels, level_push, size);
     const float bias_pull = affine ? bm_serial_dot(pull, NULL, size) : 0;
     const float bias_cost = affine ? bm_serial_dot(bias_push, NULL, size) : 1;
@@ -36,7 +36,7 @@ BM_INLINE void bm_refit_ladder(bm_band_row r, const float *levels, float *pull) 
     const float scale = bm_settle_scale(&band->grid, wanted);
     const float grown = bm_grid_step(&band->grid, scale, band->tensor_scale) - old.step;
     const float bias =
-        affine ? bm_snap(old.bias + (bias_pull - coupling * grown) / bias_cost, band->grid.scale_type) : 0;
+        affine ? bm_round_to(old.bias + (bias_pull - coupling * grown) / bias_cost, band->grid.scale_type) : 0;
     const float moved = bias - old.bias;
     const float gain = grown * (2 * step_pull - grown * step_cost - 2 * moved * coupling) +
                        moved * (2 * bias_pull - moved * bias_cost);
@@ -54,17 +54,17 @@ BM_INLINE void bm_refit_ladder(bm_band_row r, const float *levels, float *pull) 
 
 BM_INLINE void bm_move_levels(bm_band_row r, float *levels, float *pull) {
     const bm_band *band = r.band;
-    const bm_ladder ladder = bm_band_ladder(band, r.row, band->block.group);
+    const bm_group_params params = bm_band_params(band, r.row, band->block.group);
     const float *square = band->factors.hessian + band->block.first * (band->cols + 1);
-    const float half_gap = fabsf(ladder.step) * (bm_scheme_is_integer(band->grid.scheme) ? 0.5f : 0.25f);
+    const float half_gap = fabsf(params.step) * (bm_scheme_is_integer(band->grid.scheme) ? 0.5f : 0.25f);
     for (int64_t i = band->block.size - 1; i >= 0; i--) {
         const float *line = square + i * band->cols, old = levels[i];
         if (!(fabsf(pull[i]) > half_gap * line[i]))
             continue;
-        const float level = bm_level_near(&band->grid, old + pull[i] / (line[i] * ladder.step), ladder.zero_point);
+        const float level = bm_level_near(&band->grid, old + pull[i] / (line[i] * params.step), params.zero_point);
         if (level != old) {
             BM_MEET();
-            bm_push(r, pull, (level - old) * ladder.step, line);
+            bm_push(r, pull, (level - old) * params.step, line);
             levels[i] = level;
             BM_MEET();
         }
@@ -76,7 +76,7 @@ BM_INLINE void bm_descend_row(bm_band_row r) {
     float *levels = band->levels + r.row * band->cols + band->block.first;
     float *pull = band->pulls + r.row * band->block.size;
     if (band->block.size == band->block.group_size)
-        bm_refit_ladder(r, levels, pull);
+        bm_refit_params(r, levels, pull);
     bm_move_levels(r, levels, pull);
     bm_update_errors(r);
 }

@@ -12,7 +12,7 @@ BM_INLINE bool bm_stays_finite(const float *values, int64_t count, float factor,
     float peak = 0;
     for (int64_t i = 0; i < count; i++)
         peak = bm_raise_peak(peak, values[i]);
-    return isfinite(bm_snap(peak * factor * 1.01f, dtype)); /* they may be rounded twice */
+    return isfinite(bm_round_to(peak * factor * 1.01f, dtype)); /* they may be rounded twice */
 }
 
 /* Scales the row so that, under the Hessian, its error is orthogonal to its target. */
@@ -31,5 +31,5 @@ BM_INLINE void bm_restore_gain(bm_band_row r) {
     for (int64_t i = r.lane; i < groups; i += r.lanes)
         scales[i] = bm_settle_scale(&band->grid, factor * scales[i]);
     for (int64_t i = r.lane; i < biases; i += r.lanes)
-        offsets[i] = bm_snap(factor * offsets[i], band->grid.scale_type);
+        offsets[i] = bm_round_to(factor * offsets[i], band->grid.scale_type);
 }

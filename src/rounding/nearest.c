@@ -34,7 +34,7 @@ static void find_block_ranges(const bm_kernels *kernels, const float *values, fl
     }
 }
 
-static bool round_strip(bm_ruling *ruling, const float *values, bm_strip strip, bm_tile *tile) {
+static bool round_strip(bm_rule_args *ruling, const float *values, bm_strip strip, bm_tile *tile) {
     const bm_kernels *kernels = ruling->kernels;
     const bm_grid *grid = tile->grid;
     float *scales = tile->scales + strip.group, *offsets = tile->offsets + strip.group;
@@ -59,9 +59,9 @@ static bool round_strip(bm_ruling *ruling, const float *values, bm_strip strip, 
 
 bool bm_round_nearest(const bm_kernels *kernels, float *values, bm_dtype exact_in, float peak, bm_tile *tile) {
     const bm_grid *grid = tile->grid;
-    if (!bm_snap_inputs(kernels, values, exact_in, tile))
+    if (!bm_round_inputs(kernels, values, exact_in, tile))
         return false;
-    peak = bm_grid_needs_peak(grid) ? bm_snap(peak, grid->input_type) : 0;
+    peak = bm_grid_needs_peak(grid) ? bm_round_to(peak, grid->input_type) : 0;
     if (!isfinite(peak))
         return false;
     tile->tensor_scale = bm_grid_tensor_scale(grid, peak);
@@ -69,12 +69,12 @@ bool bm_round_nearest(const bm_kernels *kernels, float *values, bm_dtype exact_i
     if (grid->scheme.block_rows != 1)
         find_block_ranges(kernels, values, peak, tile);
 
-    bm_ruling ruling;
+    bm_rule_args ruling;
     ruling.kernels = kernels;
     ruling.grid = grid;
     ruling.tensor_scale = tile->tensor_scale;
     for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);)
         if (!round_strip(&ruling, values + strip.weight, strip, tile))
             return false;
-    return grid->scheme.kind != BM_AFFINE || bm_snap_affine(kernels, tile);
+    return grid->scheme.kind != BM_AFFINE || bm_round_affine(kernels, tile);
 }

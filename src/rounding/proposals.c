@@ -79,7 +79,7 @@ static void refit_scales_and_biases(bm_candidates *c) {
     bm_settle_scales(c->kernels, c->grid, fitted, count);
     for (size_t i = 0; i < count; i++)
         moved[i] = bm_fitted_bias(c->scales[i], c->biases[i], fitted[i], sums_at(&s, i), per_total);
-    c->kernels->snap[c->grid->scale_type](moved, count);
+    c->kernels->round_to[c->grid->scale_type](moved, count);
     for (size_t i = 0; i < count; i++) {
         c->errors[i] =
             bm_error_at_scale_and_bias(c->scales[i], fitted[i], moved[i] - c->biases[i], sums_at(&s, i), total);

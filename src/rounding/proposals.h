@@ -35,7 +35,7 @@ BM_INLINE bool bm_scales_pass_through_bf16(const bm_grid *grid) {
 /* Rounds a scale to one that the grid stores and its runtimes keep exactly; never to zero. */
 BM_INLINE float bm_settle_scale(const bm_grid *grid, float scale) {
     scale = bm_away_from_zero(scale, bm_least_scale(grid->scale_type), bm_scales_may_be_negative(grid));
-    return bm_snap(bm_scales_pass_through_bf16(grid) ? bm_snap(scale, BM_BF16) : scale, grid->scale_type);
+    return bm_round_to(bm_scales_pass_through_bf16(grid) ? bm_round_to(scale, BM_BF16) : scale, grid->scale_type);
 }
 
 /* ---- Listing ---- */

@@ -4,24 +4,24 @@
 
 #define AUTOROUND_LEAST_SCALE (168 * 0x1p-24f) /* 1e-5 in F16 */
 
-static float top_of(const bm_ruling *r) {
+static float top_of(const bm_rule_args *r) {
     return (float)((1 << r->grid->scheme.bits) - 1);
 }
 
-static float middle_of(const bm_ruling *r) {
+static float middle_of(const bm_rule_args *r) {
     return (float)(1 << (r->grid->scheme.bits - 1));
 }
 
-static float largest_element(const bm_ruling *r) {
+static float largest_element(const bm_rule_args *r) {
     return r->grid->scheme.bits == 4 ? BM_E2M1_MAX : BM_E4M3_MAX;
 }
 
-static void snap(const bm_ruling *r, float *values, bm_dtype dtype) {
+static void round_to(const bm_rule_args *r, float *values, bm_dtype dtype) {
     if (dtype != BM_F32)
-        r->kernels->snap[dtype](values, r->count);
+        r->kernels->round_to[dtype](values, r->count);
 }
 
-static void include_zero(bm_ruling *r) {
+static void include_zero(bm_rule_args *r) {
     for (size_t i = 0; i < r->count; i++) {
         r->lows[i] = bm_lesser(r->lows[i], 0);
         r->highs[i] = bm_greater(r->highs[i], 0);
@@ -29,17 +29,17 @@ static void include_zero(bm_ruling *r) {
 }
 
 /* Each scale becomes the group's largest magnitude over `divisor`. */
-static void divide_peaks(bm_ruling *r, float divisor) {
+static void divide_peaks(bm_rule_args *r, float divisor) {
     for (size_t i = 0; i < r->count; i++)
         r->scales[i] = bm_greater(fabsf(r->lows[i]), fabsf(r->highs[i])) / divisor;
 }
 
-static void replace_zero_scales(bm_ruling *r, float replacement) {
+static void replace_zero_scales(bm_rule_args *r, float replacement) {
     for (size_t i = 0; i < r->count; i++)
         r->scales[i] = r->scales[i] == 0 ? replacement : r->scales[i];
 }
 
-static void mlx_affine(bm_ruling *r) {
+static void mlx_affine(bm_rule_args *r) {
     const float top = top_of(r);
     for (size_t i = 0; i < r->count; i++) {
         float low = r->lows[i], high = r->highs[i];
@@ -53,27 +53,27 @@ static void mlx_affine(bm_ruling *r) {
 }
 
 /* MLX's and ModelOpt's: the least power of two that clips nothing. */
-static void ceiling_power(bm_ruling *r) {
+static void ceiling_power(bm_rule_args *r) {
     divide_peaks(r, largest_element(r));
     if (r->grid->rule == BM_RULE_MLX)
-        snap(r, r->scales, r->grid->input_type);
+        round_to(r, r->scales, r->grid->input_type);
     for (size_t i = 0; i < r->count; i++) {
         float power = bm_float_of((bm_bits_of(r->scales[i]) + 0x7FFFFF) & BM_INFINITY_BITS);
         r->scales[i] = r->scales[i] <= 0x1p-127f ? 0x1p-127f : power;
     }
 }
 
-static void mlx_nvfp4(bm_ruling *r) {
+static void mlx_nvfp4(bm_rule_args *r) {
     divide_peaks(r, BM_E2M1_MAX);
-    snap(r, r->scales, BM_F8_E4M3);
+    round_to(r, r->scales, BM_F8_E4M3);
 }
 
-static void autoround_int(bm_ruling *r) {
+static void autoround_int(bm_rule_args *r) {
     const float inverse_middle = 1 / middle_of(r);
     include_zero(r);
     for (size_t i = 0; i < r->count; i++)
         r->scales[i] = (r->highs[i] < -r->lows[i] ? -r->lows[i] : -r->highs[i]) * inverse_middle;
-    snap(r, r->scales, r->grid->scale_type);
+    round_to(r, r->scales, r->grid->scale_type);
     for (size_t i = 0; i < r->count; i++) {
         float magnitude = bm_greater(fabsf(r->scales[i]), AUTOROUND_LEAST_SCALE);
         r->scales[i] = r->scales[i] < 0 ? -magnitude : magnitude;
@@ -81,22 +81,23 @@ static void autoround_int(bm_ruling *r) {
 }
 
 /* Where a zero point is below what the format can store, raises it and widens the step so that the top still fits. */
-static void raise_zero_points(bm_ruling *r) {
+static void raise_zero_points(bm_rule_args *r) {
     const float least = (float)r->grid->least_zero_point;
     for (size_t i = 0; least > 0 && i < r->count; i++) {
         if (r->offsets[i] < least) {
             r->offsets[i] = least;
-            r->scales[i] = bm_greater(bm_snap(r->highs[i] / (top_of(r) - least), r->grid->scale_type), r->scales[i]);
+            r->scales[i] =
+                bm_greater(bm_round_to(r->highs[i] / (top_of(r) - least), r->grid->scale_type), r->scales[i]);
         }
     }
 }
 
-static void autoround_uint(bm_ruling *r) {
+static void autoround_uint(bm_rule_args *r) {
     const float top = top_of(r);
     include_zero(r);
     for (size_t i = 0; i < r->count; i++)
         r->scales[i] = (r->highs[i] - r->lows[i]) / top;
-    snap(r, r->scales, r->grid->scale_type);
+    round_to(r, r->scales, r->grid->scale_type);
     for (size_t i = 0; i < r->count; i++) {
         r->scales[i] = bm_greater(r->scales[i], AUTOROUND_LEAST_SCALE);
         r->offsets[i] = bm_lesser(bm_rint(fabsf(r->lows[i]) / r->scales[i]), top);
@@ -105,49 +106,49 @@ static void autoround_uint(bm_ruling *r) {
 }
 
 /* compressed-tensors holds scales in the weights' type, and replaces a zero by that type's epsilon. */
-static void compressed_settle_scales(bm_ruling *r) {
+static void compressed_settle_scales(bm_rule_args *r) {
     bm_dtype type = r->grid->scale_type;
-    snap(r, r->scales, type);
+    round_to(r, r->scales, type);
     replace_zero_scales(r, type == BM_BF16 ? 0x1p-7f : type == BM_F16 ? 0x1p-10f : 0x1p-23f);
 }
 
-static void compressed_int(bm_ruling *r) {
+static void compressed_int(bm_rule_args *r) {
     divide_peaks(r, top_of(r) / 2);
     compressed_settle_scales(r);
 }
 
-static void compressed_uint(bm_ruling *r) {
+static void compressed_uint(bm_rule_args *r) {
     const float top = top_of(r), middle = middle_of(r);
     const bm_dtype type = r->grid->input_type;
     include_zero(r);
     for (size_t i = 0; i < r->count; i++)
         r->scales[i] = r->highs[i] - r->lows[i];
-    snap(r, r->scales, type);
+    round_to(r, r->scales, type);
     for (size_t i = 0; i < r->count; i++)
         r->scales[i] /= top;
-    snap(r, r->scales, r->grid->scale_type);
+    round_to(r, r->scales, r->grid->scale_type);
     for (size_t i = 0; i < r->count; i++) {
         float quotient = r->lows[i] / r->scales[i];
         r->offsets[i] = isnan(quotient) ? -middle : quotient;
     }
-    snap(r, r->offsets, type);
+    round_to(r, r->offsets, type);
     for (size_t i = 0; i < r->count; i++)
         r->offsets[i] = -middle - r->offsets[i];
-    snap(r, r->offsets, type);
+    round_to(r, r->offsets, type);
     for (size_t i = 0; i < r->count; i++)
         r->offsets[i] = bm_rint(bm_clamp(r->offsets[i], -middle, middle - 1)) + middle;
     compressed_settle_scales(r);
     raise_zero_points(r);
 }
 
-static void compressed_fp8(bm_ruling *r) {
+static void compressed_fp8(bm_rule_args *r) {
     divide_peaks(r, BM_E4M3_MAX);
     compressed_settle_scales(r);
 }
 
 /* The peak's power of two, or the next from 1.75 times it, over the element type's largest power of two.
  * The vendor rounds an F16's bits, which among subnormals gives the least normal number or none. */
-static void compressed_power(bm_ruling *r) {
+static void compressed_power(bm_rule_args *r) {
     const float shrink = r->grid->scheme.bits == 4 ? 0x1p-2f : 0x1p-8f;
     const float least_power = r->grid->input_type == BM_F16 ? 0x1p-14f : 0;
     divide_peaks(r, 1);
@@ -158,32 +159,32 @@ static void compressed_power(bm_ruling *r) {
     }
 }
 
-static void compressed_nvfp4(bm_ruling *r) {
+static void compressed_nvfp4(bm_rule_args *r) {
     const float tensor_scale = r->tensor_scale;
     divide_peaks(r, BM_E2M1_MAX);
-    snap(r, r->scales, r->grid->input_type);
+    round_to(r, r->scales, r->grid->input_type);
     for (size_t i = 0; i < r->count; i++)
         r->scales[i] *= tensor_scale;
-    snap(r, r->scales, BM_F8_E4M3);
+    round_to(r, r->scales, BM_F8_E4M3);
     replace_zero_scales(r, 0.125f);
 }
 
-static void modelopt_fp8(bm_ruling *r) {
+static void modelopt_fp8(bm_rule_args *r) {
     divide_peaks(r, BM_E4M3_MAX);
-    snap(r, r->scales, r->grid->scale_type);
+    round_to(r, r->scales, r->grid->scale_type);
     replace_zero_scales(r, 1);
 }
 
-static void modelopt_nvfp4(bm_ruling *r) {
+static void modelopt_nvfp4(bm_rule_args *r) {
     divide_peaks(r, BM_E2M1_MAX * r->tensor_scale);
     for (size_t i = 0; i < r->count; i++)
         r->scales[i] = r->scales[i] == 0 ? 1 : bm_greater(r->scales[i], 0x1p-9f);
-    snap(r, r->scales, BM_F8_E4M3);
+    round_to(r, r->scales, BM_F8_E4M3);
 }
 
-typedef void rule(bm_ruling *ruling);
+typedef void rule(bm_rule_args *ruling);
 
-void bm_apply_rule(bm_ruling *ruling) {
+void bm_apply_rule(bm_rule_args *ruling) {
     static rule *const OF_NVFP4[] = {[BM_NO_TENSOR_SCALE] = mlx_nvfp4,
                                      [BM_TENSOR_SCALE_MULTIPLIES] = modelopt_nvfp4,
                                      [BM_TENSOR_SCALE_DIVIDES] = compressed_nvfp4};
@@ -217,16 +218,16 @@ bm_coding bm_rule_coding(const bm_tile *tile, bm_strip strip, float *steps) {
     return coding;
 }
 
-static bool snap_finite(const bm_kernels *kernels, float *values, int64_t count, bm_dtype dtype) {
-    return isfinite(kernels->snap[dtype](values, (size_t)count));
+static bool round_to_finite(const bm_kernels *kernels, float *values, int64_t count, bm_dtype dtype) {
+    return isfinite(kernels->round_to[dtype](values, (size_t)count));
 }
 
-bool bm_snap_inputs(const bm_kernels *kernels, float *values, bm_dtype exact_in, const bm_tile *tile) {
+bool bm_round_inputs(const bm_kernels *kernels, float *values, bm_dtype exact_in, const bm_tile *tile) {
     bm_dtype type = tile->grid->input_type;
-    return type == exact_in || type == BM_F32 || snap_finite(kernels, values, tile->rows * tile->cols, type);
+    return type == exact_in || type == BM_F32 || round_to_finite(kernels, values, tile->rows * tile->cols, type);
 }
 
-bool bm_snap_affine(const bm_kernels *kernels, bm_tile *tile) {
-    return snap_finite(kernels, tile->scales, tile->rows * tile->groups, tile->grid->scale_type) &&
-           snap_finite(kernels, tile->offsets, tile->rows * tile->groups, tile->grid->scale_type);
+bool bm_round_affine(const bm_kernels *kernels, bm_tile *tile) {
+    return round_to_finite(kernels, tile->scales, tile->rows * tile->groups, tile->grid->scale_type) &&
+           round_to_finite(kernels, tile->offsets, tile->rows * tile->groups, tile->grid->scale_type);
 }

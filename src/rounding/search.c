@@ -67,6 +67,6 @@ bool bm_round_search(const bm_kernels *kernels, float *values, bm_dtype exact_in
 bool bm_round_optiq(const bm_kernels *kernels, float *values, bm_dtype exact_in, float peak, bm_tile *tile) {
     if (!bm_optiq_covers(tile->grid))
         return bm_round_nearest(kernels, values, exact_in, peak, tile);
-    return bm_snap_inputs(kernels, values, exact_in, tile) &&
-           search(kernels, values, peak, NULL, bm_candidates_propose_optiq, tile) && bm_snap_affine(kernels, tile);
+    return bm_round_inputs(kernels, values, exact_in, tile) &&
+           search(kernels, values, peak, NULL, bm_candidates_propose_optiq, tile) && bm_round_affine(kernels, tile);
 }

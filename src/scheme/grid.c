@@ -16,8 +16,8 @@ static float reach(const bm_grid *grid) {
 static float whole_scale(const bm_grid *grid, float peak) {
     bm_dtype type = grid->rule == BM_RULE_COMPRESSED_TENSORS ? grid->input_type : BM_F32;
     float scale =
-        grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES ? bm_snap(1 / peak, type) * reach(grid) : peak / reach(grid);
-    scale = bm_snap(scale, type);
+        grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES ? bm_round_to(1 / peak, type) * reach(grid) : peak / reach(grid);
+    scale = bm_round_to(scale, type);
     return isfinite(scale) && scale > 0 ? scale : 1;
 }
 

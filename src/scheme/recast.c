@@ -21,7 +21,7 @@ void bm_tile_recast(const bm_tile *from, double factor, bm_tile *to) {
     for (int64_t row = 0; row < to->rows; row++) {
         for (int64_t group = 0; group < to->groups; group++) {
             const double wanted = from->scales[row * from->groups + group * size / coarse] / factor;
-            const float scale = bm_snap((float)fmin(fmax(wanted, LEAST_SCALE), MOST_SCALE), BM_F8_E4M3);
+            const float scale = bm_round_to((float)fmin(fmax(wanted, LEAST_SCALE), MOST_SCALE), BM_F8_E4M3);
             uint8_t *codes = to->codes + row * to->cols + group * size;
             to->scales[row * to->groups + group] = scale;
             for (int64_t i = 0; scale != wanted && i < bm_min(size, to->cols - group * size); i++)

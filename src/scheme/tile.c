@@ -144,9 +144,9 @@ bool bm_tile_regrid(const bm_kernels *kernels, bm_tile *tile, const bm_grid *gri
     for (size_t i = 0; i < count; i++)
         scales[i] = folds ? bm_grid_step(tile->grid, tile->scales[i], tile->tensor_scale) : tile->scales[i];
     memcpy(offsets, tile->offsets, count * sizeof *offsets);
-    kernels->snap[grid->scale_type](scales, count);
+    kernels->round_to[grid->scale_type](scales, count);
     if (grid->scheme.kind == BM_AFFINE)
-        kernels->snap[grid->scale_type](offsets, count);
+        kernels->round_to[grid->scale_type](offsets, count);
     if (!within_limits(grid, tile->scales, scales, offsets, count))
         return false;
     memcpy(tile->scales, scales, count * sizeof *scales);

@@ -1,7 +1,7 @@
 /* Consecutive rows of one stored module, as values or as codes. A reader is built on one. */
 #pragma once
 
-#include "format/packing.h"
+#include "format/packing/packing.h"
 #include "source/watch.h"
 
 /* Layouts that run down the rows are transposed quickly only in multiples of this many. */

@@ -2,7 +2,7 @@
  * a fused pair, a transposed one, or several joined. It is a small value that borrows from its source. */
 #pragma once
 
-#include "format/stored.h"
+#include "format/packing/stored.h"
 
 typedef struct bm_matrix {
     int64_t rows, cols;

@@ -1,7 +1,7 @@
 #include "source/source.h"
 
 #include "base/sizes.h"
-#include "format/runtime.h"
+#include "runtime/runtime.h"
 #include "source/survey.h"
 
 #include <stdlib.h>

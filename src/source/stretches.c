@@ -1,7 +1,7 @@
 #include "source/stretches.h"
 
 #include "base/sizes.h"
-#include "format/packing.h"
+#include "format/packing/packing.h"
 
 /* Codes and their scales are listed in turn, this many weights at a time, as they are read. */
 enum { WEIGHTS_IN_TURN = 4 << 20 };

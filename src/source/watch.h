@@ -2,7 +2,7 @@
  * They are those that `check` calls errors, judged where they are at hand anyway, so that nothing is read twice. */
 #pragma once
 
-#include "format/stored.h"
+#include "format/packing/stored.h"
 #include "scheme/tile.h"
 
 #include <stdatomic.h>

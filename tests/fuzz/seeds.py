@@ -218,8 +218,8 @@ TARGETS: dict[str, tuple[Callable[[Workshop], Iterator[bytes]], str]] = {
     "recipe": (_recipe, "format/*.c plan/*.c model/module.c scheme/scheme.c"),
     "config": (_config, "model/*.c source/*.c engine/*.c engine/[bo]*/*.c base/dtype.c ../families/*.json"),
     "tokenizer": (_tokenizer, "engine/text/*.c"),
-    "statistics": (_statistics, "engine/statistics.c base/dtype.c"),
-    "journal": (_journal, "mill/journal.c"),
+    "statistics": (_statistics, "measure/statistics.c base/dtype.c"),
+    "journal": (_journal, "output/journal.c"),
 }
 
 

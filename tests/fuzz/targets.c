@@ -1,12 +1,12 @@
 /* What is done with the files of an input, and what must hold whatever they are. */
 #include "calls.h"
 #include "engine/network.h"
-#include "engine/statistics.h"
-#include "engine/text/characters.h"
-#include "engine/text/corpus.h"
 #include "fuzz.h"
-#include "mill/journal.h"
+#include "measure/statistics.h"
+#include "output/journal.h"
 #include "source/source.h"
+#include "text/characters.h"
+#include "text/corpus.h"
 
 #include <math.h>
 

@@ -67,10 +67,10 @@ static void narrow(call *c) {
             memset((char *)c->words + 1 + 2 * i, 0, 2);
 }
 
-static void snap(call *c) {
+static void round_to(call *c) {
     size_t count = roll_count(c);
     memcpy(c->floats, roll_any_input(c, count), count * sizeof(float));
-    c->result = c->kernels->snap[c->variant](c->floats, count);
+    c->result = c->kernels->round_to[c->variant](c->floats, count);
 }
 
 /* Powers of two keep ties ties. */
@@ -204,7 +204,7 @@ static const struct kernel {
 } KERNELS[] = {
     KERNEL(widen, 0, BM_KERNEL_DTYPES),
     KERNEL(narrow, 0, BM_KERNEL_DTYPES),
-    KERNEL(snap, 0, BM_KERNEL_DTYPES),
+    KERNEL(round_to, 0, BM_KERNEL_DTYPES),
     KERNEL(ranges, 0, 1),
     KERNEL(encode, 0, BM_ELEMENT_COUNT),
     KERNEL(decode, 0, BM_ELEMENT_COUNT),

@@ -62,7 +62,7 @@ static bm_view rounded(bm_view view, bm_dtype type) {
     bm_view copy = copy_of(view);
     for (int64_t i = 0; i < view.rows * view.cols; i++) {
         float *value = bm_view_at(copy, i / view.cols, i % view.cols);
-        *value = bm_snap(*value, type);
+        *value = bm_round_to(*value, type);
     }
     return copy;
 }

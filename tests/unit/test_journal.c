@@ -1,5 +1,5 @@
 #include "base/sizes.h"
-#include "mill/journal.h"
+#include "output/journal.h"
 #include "sandbox.h"
 
 static bm_progress_record written_and_read(bm_progress_record record) {

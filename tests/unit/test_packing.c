@@ -1,6 +1,6 @@
 #include "tiles.h"
 
-#include "format/packing.h"
+#include "format/packing/packing.h"
 #include "rounding/nearest.h"
 
 enum { SENTINEL = 0xA5 };

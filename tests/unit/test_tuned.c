@@ -2,8 +2,8 @@
 
 #include "matrix/algebra.h"
 #include "matrix/vector.h"
+#include "rounding/gptq.h"
 #include "rounding/search.h"
-#include "rounding/tuned.h"
 
 enum { ROWS = 2 * BM_TUNER_ROWS + 5, COLS = 288, TOKENS = 600, THEMES = 24, WEIGHTS = ROWS * COLS };
 

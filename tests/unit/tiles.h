@@ -52,7 +52,7 @@ static inline float *new_values(uint64_t seed, flavour kind, int64_t count, floa
     dice d = {seed};
     *peak = 0;
     for (int64_t i = 0; i < count; i++) {
-        values[i] = bm_snap(roll_value(&d, kind), BM_BF16);
+        values[i] = bm_round_to(roll_value(&d, kind), BM_BF16);
         *peak = bm_raise_peak(*peak, values[i]);
     }
     return values;
@@ -76,10 +76,10 @@ static inline void assert_on_grid(const bm_tile *tile) {
         faults += tile->codes[i] > top || (bm_grid_element(grid) == BM_E4M3 && (tile->codes[i] & 0x7F) == 0x7F);
     for (int64_t i = 0; i < tile->rows * tile->groups; i++) {
         float scale = tile->scales[i], offset = tile->offsets[i];
-        faults += !isfinite(scale) || scale != bm_snap(scale, grid->scale_type);
+        faults += !isfinite(scale) || scale != bm_round_to(scale, grid->scale_type);
         faults += scale < 0 && !(grid->signed_scales && bm_scheme_is_integer(grid->scheme));
         if (grid->scheme.kind == BM_AFFINE)
-            faults += !isfinite(offset) || offset != bm_snap(offset, grid->scale_type);
+            faults += !isfinite(offset) || offset != bm_round_to(offset, grid->scale_type);
         if (grid->scheme.kind == BM_UINT)
             faults += offset != rintf(offset) || offset < (float)grid->least_zero_point || offset > (float)top;
     }

@@ -4,7 +4,7 @@
  *   tokenize_tool corpus MODEL FILE VOCABULARY MEMORY [WINDOWS LENGTH [HELD]]
  *
  * With HELD the windows are spread; without, they are the first. */
-#include "engine/text/corpus.h"
+#include "text/corpus.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -42,9 +42,9 @@ static bool print_decoded(bm_tokenizer *tokenizer, const bm_json *question, bm_e
     return ok;
 }
 
-static bool print_answers(bm_tokenizer *tokenizer, const bm_json *questions, const char *key,
+static bool print_answers(bm_tokenizer *tokenizer, const bm_json *batch, const char *key,
                           bool (*print)(bm_tokenizer *, const bm_json *, bm_error *), bm_error *err) {
-    const bm_json *list = bm_json_get(questions, key);
+    const bm_json *list = bm_json_get(batch, key);
     printf(",\"%s\":[", key);
     for (size_t i = 0; i < bm_json_count(list); i++) {
         fputs(i ? "," : "", stdout);
@@ -68,11 +68,11 @@ static bool ask(const bm_store *store, const char *path, bm_error *err) {
     if (!tokenizer)
         return false;
     print_facts(tokenizer);
-    bm_json *questions = bm_json_load(path, err);
-    bool ok = questions && print_answers(tokenizer, questions, "encode", print_encoded, err) &&
-              print_answers(tokenizer, questions, "decode", print_decoded, err);
+    bm_json *batch = bm_json_load(path, err);
+    bool ok = batch && print_answers(tokenizer, batch, "encode", print_encoded, err) &&
+              print_answers(tokenizer, batch, "decode", print_decoded, err);
     puts("}");
-    bm_json_free(questions);
+    bm_json_free(batch);
     bm_tokenizer_free(tokenizer);
     return ok;
 }

@@ -33,7 +33,7 @@ static void keep_picked(float *logits, int64_t pools, int64_t run, bm_view picks
 }
 
 /* `logits` are those of the tokens in `band`, then those of entries. */
-static void weigh(const bm_passage *span, int64_t token, range band, bm_view logits, float *spare) {
+static void weigh(const bm_op_args *span, int64_t token, range band, bm_view logits, float *spare) {
     const bm_attention *a = span->settings;
     int64_t position = span->start + token, tokens = band.end - band.first;
     range seen = seen_from(a, position, span->in[KEYS].rows);
@@ -52,7 +52,7 @@ static bm_view head_of(bm_view all, int64_t head, int64_t heads) {
     return bm_view_cols(all, head * (all.cols / heads), all.cols / heads);
 }
 
-static void attend_band(const bm_passage *span, int64_t first, int64_t count) {
+static void attend_band(const bm_op_args *span, int64_t first, int64_t count) {
     const bm_attention *a = span->settings;
     int64_t known = span->in[KEYS].rows, key_head = span->part / (a->heads / a->key_heads);
     int64_t last = span->start + first + count - 1;
@@ -84,7 +84,7 @@ static void attend_band(const bm_passage *span, int64_t first, int64_t count) {
         bm_multiply(NULL, 1, of_entries, entries, 1, out);
 }
 
-static void attend(const bm_passage *span) {
+static void attend(const bm_op_args *span) {
     for (int64_t first = 0; first < span->out.rows; first += BAND)
         attend_band(span, first, bm_min(BAND, span->out.rows - first));
 }

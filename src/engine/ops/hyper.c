@@ -40,7 +40,7 @@ static void sinkhorn(const hyper *h, float *matrix) {
 }
 
 /* The projection was taken of the streams as they are, so their RMSNorm is applied here, after it. */
-static void weigh(const bm_passage *span) {
+static void weigh(const bm_op_args *span) {
     const hyper *h = span->settings;
     const float *base = span->constants[0], *scale = span->constants[1];
     int64_t n = h->streams, width = span->in[1].cols;
@@ -70,7 +70,7 @@ bm_value bm_hyper_weights(bm_builder *b, const bm_stream_settings *settings, bm_
     return bm_emit(b, step, count, &h, sizeof h);
 }
 
-static void read_streams(const bm_passage *span) {
+static void read_streams(const bm_op_args *span) {
     int64_t width = span->out.cols, n = span->in[0].cols / width;
     memset(span->out.data, 0, (size_t)(span->out.rows * width) * sizeof(float));
     for (int64_t t = 0; t < span->out.rows; t++)
@@ -85,7 +85,7 @@ bm_value bm_hyper_read(bm_builder *b, bm_value streams, bm_value weights) {
     return bm_emit(b, (bm_step){.op = &BM_OP_READ_STREAMS, .in = {streams, weights}}, b->network->hidden, NULL, 0);
 }
 
-static void write_streams(const bm_passage *span) {
+static void write_streams(const bm_op_args *span) {
     int64_t width = span->in[2].cols, n = span->out.cols / width;
     for (int64_t t = 0; t < span->out.rows; t++) {
         const float *writes = bm_view_at(span->in[1], t, n), *mix = writes + n;

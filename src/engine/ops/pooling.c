@@ -9,7 +9,7 @@ typedef struct {
 } pooling;
 
 /* The entry of the pool that ends before position `end`. */
-static void pool_entry(const bm_passage *span, int64_t end, float *entry) {
+static void pool_entry(const bm_op_args *span, int64_t end, float *entry) {
     const pooling *p = span->settings;
     bm_view values = span->in[0], gates = span->in[1];
     int64_t width = span->out.cols, own = end - p->pool, first = p->overlap && own ? own - p->pool : own;
@@ -25,7 +25,7 @@ static void pool_entry(const bm_passage *span, int64_t end, float *entry) {
     }
 }
 
-static void pool_tokens(const bm_passage *span) {
+static void pool_tokens(const bm_op_args *span) {
     const pooling *p = span->settings;
     memset(span->out.data, 0, (size_t)(span->out.rows * span->out.cols) * sizeof(float));
     for (int64_t t = 0; t < span->out.rows; t++)
@@ -49,7 +49,7 @@ bm_value bm_pool_tokens(bm_builder *b, bm_value values, bm_value gates, const ch
     return bm_emit(b, step, overlap ? values.width / 2 : values.width, &(pooling){pool, overlap}, sizeof(pooling));
 }
 
-static void pick_pools(const bm_passage *span) {
+static void pick_pools(const bm_op_args *span) {
     const pooling *p = span->settings;
     bm_view queries = span->in[0], weights = span->in[1], entries = span->in[2];
     int64_t heads = weights.cols, wanted = span->out.cols;

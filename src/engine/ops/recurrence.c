@@ -7,7 +7,7 @@
 
 enum { CHANNELS = 256 }; /* in one part */
 
-static void convolve(const bm_passage *span) {
+static void convolve(const bm_op_args *span) {
     int64_t taps = *(const int64_t *)span->settings;
     int64_t first = span->part * CHANNELS, count = bm_min(CHANNELS, span->out.cols - first);
     float *recent = span->state, *weights = span->scratch; /* both [taps][CHANNELS]; `recent` is a ring */
@@ -48,7 +48,7 @@ static float sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }
 
-static void fill_decay(const bm_passage *span, int64_t t, float *decay) {
+static void fill_decay(const bm_op_args *span, int64_t t, float *decay) {
     const bm_recurrence *r = span->settings;
     int64_t count = span->in[FORGET].cols / r->heads; /* one for the head, or one a channel */
     const float *forget = bm_view_at(span->in[FORGET], t, span->part * count);
@@ -68,7 +68,7 @@ static void to_length(float *to, const float *x, float length, int64_t count) {
     bm_scale(to, x, length / sqrtf(bm_dot(x, x, count) + 1e-6F), count);
 }
 
-static void recur(const bm_passage *span) {
+static void recur(const bm_op_args *span) {
     const bm_recurrence *r = span->settings;
     int64_t keys = r->key_width, key_at = span->part / (r->heads / r->key_heads) * keys;
     int64_t value_at = span->part * r->value_width;

@@ -172,7 +172,7 @@ static void turn_pairs(const bm_rope *rope, const float *cosines, const float *s
         }
 }
 
-static void rotate(const bm_passage *span) {
+static void rotate(const bm_op_args *span) {
     const rotation *settings = span->settings;
     const bm_rope *rope = &settings->rope;
     int64_t pairs = rope->width / 2, first = rope->last ? settings->head_width - rope->width : 0;

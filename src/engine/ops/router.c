@@ -29,7 +29,7 @@ typedef struct {
     float factor;
 } router;
 
-static void score(const bm_passage *span) {
+static void score(const bm_op_args *span) {
     const router *r = span->settings;
     int64_t count = span->out.rows * span->out.cols;
     for (int64_t i = 0; i < count; i++) {
@@ -46,7 +46,7 @@ const bm_op BM_OP_SCORE_EXPERTS = {"score experts", .forward = score};
 
 /* ---- Choosing ---- */
 
-static void biased_scores(const bm_passage *span, int64_t t, float *biased) {
+static void biased_scores(const bm_op_args *span, int64_t t, float *biased) {
     memcpy(biased, bm_view_at(span->in[0], t, 0), (size_t)span->in[0].cols * sizeof(float));
     if (span->constants[0])
         bm_accumulate(biased, span->constants[0], 1, span->in[0].cols);
@@ -69,7 +69,7 @@ static void drop_groups(const router *r, float *biased, int64_t experts, float *
             biased[(int64_t)spare[i] * size + e] = -INFINITY;
 }
 
-static void choose(const bm_passage *span) {
+static void choose(const bm_op_args *span) {
     const router *r = span->settings;
     int64_t experts = span->in[0].cols;
     float *biased = span->scratch;
@@ -82,7 +82,7 @@ static void choose(const bm_passage *span) {
 }
 
 /* An expert's merit is its best score in the block. */
-static void choose_by_block(const bm_passage *span) {
+static void choose_by_block(const bm_op_args *span) {
     const router *r = span->settings;
     int64_t experts = span->in[0].cols;
     float *biased = span->scratch, *merits = biased + experts;
@@ -104,7 +104,7 @@ static void choose_by_block(const bm_passage *span) {
     }
 }
 
-static void look_up(const bm_passage *span) {
+static void look_up(const bm_op_args *span) {
     for (int64_t t = 0; t < span->out.rows; t++)
         memcpy(bm_view_at(span->out, t, 0), span->constants[0] + span->ids[t] * span->out.cols,
                (size_t)span->out.cols * sizeof(float));
@@ -154,7 +154,7 @@ static bm_value chosen(bm_builder *b, const bm_router_settings *s, bm_value scor
 
 /* ---- Shares ---- */
 
-static void share(const bm_passage *span) {
+static void share(const bm_op_args *span) {
     const router *r = span->settings;
     for (int64_t t = 0; t < span->out.rows; t++) {
         float *shares = bm_view_at(span->out, t, 0), sum = 0;

@@ -22,7 +22,7 @@ static void normalise_run(const bm_norm *norm, const float *x, const float *weig
         bm_accumulate(out, bias, 1, n);
 }
 
-static void normalise(const bm_passage *span) {
+static void normalise(const bm_op_args *span) {
     const bm_norm *norm = span->settings;
     for (int64_t at = 0; at < span->out.rows * span->out.cols; at += norm->width)
         normalise_run(norm, span->in[0].data + at, span->constants[0], span->constants[1], span->out.data + at);
@@ -53,7 +53,7 @@ typedef struct {
     float factor;
 } runs;
 
-static void copy_runs(const bm_passage *span) {
+static void copy_runs(const bm_op_args *span) {
     const runs *from = span->settings;
     for (int64_t t = 0; t < span->out.rows; t++)
         for (int64_t i = 0; i * from->width < span->out.cols; i++)
@@ -79,7 +79,7 @@ bm_value bm_scaled(bm_builder *b, bm_value x, float factor, int64_t copies) {
     return bm_emit(b, (bm_step){.op = &BM_OP_COPY_RUNS, .in = {x}}, x.width * copies, &from, sizeof from);
 }
 
-static void join(const bm_passage *span) {
+static void join(const bm_op_args *span) {
     bm_view left = span->in[0], right = span->in[1];
     for (int64_t t = 0; t < span->out.rows; t++) {
         memcpy(bm_view_at(span->out, t, 0), bm_view_at(left, t, 0), (size_t)left.cols * sizeof(float));
@@ -97,7 +97,7 @@ bm_value bm_join(bm_builder *b, bm_value left, bm_value right) {
 
 /* ---- Sums and gates ---- */
 
-static void sum(const bm_passage *span) {
+static void sum(const bm_op_args *span) {
     for (int64_t i = 0; i < span->out.rows * span->out.cols; i++)
         span->out.data[i] = span->in[0].data[i] + span->in[1].data[i];
 }
@@ -108,7 +108,7 @@ bm_value bm_sum(bm_builder *b, bm_value x, bm_value y) {
     return bm_emit(b, (bm_step){.op = &BM_OP_SUM, .in = {x, y}}, x.width, NULL, 0);
 }
 
-static void gate(const bm_passage *span) {
+static void gate(const bm_op_args *span) {
     const float *x = span->in[0].data, *gates = span->in[1].data;
     int64_t count = span->out.rows * span->in[1].cols, run = span->out.cols / span->in[1].cols;
     if (run == 1)
@@ -124,7 +124,7 @@ bm_value bm_gated(bm_builder *b, bm_value x, bm_value gates) {
     return bm_emit(b, (bm_step){.op = &BM_OP_GATE, .in = {x, gates}}, x.width, NULL, 0);
 }
 
-static void apply_glu(const bm_passage *span) {
+static void apply_glu(const bm_op_args *span) {
     const bm_glu *glu = span->settings;
     bm_apply_glu(span->out.data, span->in[0].data, span->in[1].data, *glu, span->out.rows * span->out.cols);
 }

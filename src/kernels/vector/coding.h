@@ -80,9 +80,9 @@ INLINE void encode_integers_as(const bm_coding c, const float *values, uint8_t *
         for (size_t i = 0; i < c.size; i += RUN, values += RUN, codes += RUN) {
             words run[RUN_VECTORS];
             for (size_t v = 0; v < RUN_VECTORS; v++) {
-                floats steps = snap_working((load(values + v * LANES) - bias) / scale, working_type);
+                floats steps = round_to_working((load(values + v * LANES) - bias) / scale, working_type);
                 if (zero_point_first)
-                    steps = snap_working(steps + (zero - middle), working_type);
+                    steps = round_to_working(steps + (zero - middle), working_type);
                 run[v] = (words)clamp((steps + ROUNDER) + (zero_point_first ? middle : zero), least, most) & 0xFF;
             }
             store_bytes(codes, run);
@@ -97,7 +97,7 @@ INLINE void encode_floats_as(const bm_coding c, const float *values, uint8_t *co
         for (size_t i = 0; i < c.size; i += RUN, values += RUN, codes += RUN) {
             words run[RUN_VECTORS];
             for (size_t v = 0; v < RUN_VECTORS; v++) {
-                floats steps = snap_working(load(values + v * LANES) / scale, working_type);
+                floats steps = round_to_working(load(values + v * LANES) / scale, working_type);
                 run[v] = element == BM_E2M1 ? to_e2m1(steps) : to_e4m3(steps);
             }
             store_bytes(codes, run);

@@ -4,13 +4,13 @@
 #include "kernels/vector/lanes.h"
 
 /* Of values that are not NaN. */
-INLINE floats snap_bf16(floats values) {
+INLINE floats round_to_bf16(floats values) {
     words bits = (words)values;
     return (floats)((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000u);
 }
 
-INLINE floats snap_working(floats values, bm_dtype dtype) {
-    return dtype == BM_BF16 ? snap_bf16(values) : dtype == BM_F16 ? from_f16(to_f16(values)) : values;
+INLINE floats round_to_working(floats values, bm_dtype dtype) {
+    return dtype == BM_BF16 ? round_to_bf16(values) : dtype == BM_F16 ? from_f16(to_f16(values)) : values;
 }
 
 /* The power of two whose last place is that of a small float near each magnitude. See bm_to_fields. */
@@ -27,7 +27,7 @@ INLINE words to_fields(floats values, float largest, int mantissa_bits, int bias
 }
 
 /* The nearest E2M1 or E4M3 number to each magnitude. */
-INLINE floats snap_magnitudes(floats magnitudes, bm_element element) {
+INLINE floats round_to_magnitudes(floats magnitudes, bm_element element) {
     magnitudes = lesser(magnitudes, splat(element == BM_E2M1 ? BM_E2M1_MAX : BM_E4M3_MAX));
     floats rounder = (floats)(element == BM_E2M1 ? rounders(magnitudes, 1, 1) : rounders(magnitudes, 3, 7));
     return (magnitudes + rounder) - rounder;
@@ -92,17 +92,17 @@ INLINE float widen_as(const uint8_t *from, float *to, size_t count, bm_dtype dty
 }
 
 /* Rounding keeps order, so the peak of the results is the peak of the values, rounded. */
-INLINE float snap_all(float *values, size_t count, bm_dtype dtype) {
+INLINE float round_to_all(float *values, size_t count, bm_dtype dtype) {
     ints peaks = {0};
     size_t i = 0;
     for (; i + LANES <= count; i += LANES) {
-        floats before = load(values + i), after = snap_working(before, dtype);
+        floats before = load(values + i), after = round_to_working(before, dtype);
         if (dtype == BM_F8_E4M3)
-            after = with_sign_of(before, snap_magnitudes(magnitude(before), BM_E4M3));
+            after = with_sign_of(before, round_to_magnitudes(magnitude(before), BM_E4M3));
         store(values + i, (floats)((ints)after | is_nan(before)));
         peaks = raise_peaks(peaks, before);
     }
-    return bm_raise_peak(bm_snap(highest_peak(peaks), dtype), BM_PORTABLE.snap[dtype](values + i, count - i));
+    return bm_raise_peak(bm_round_to(highest_peak(peaks), dtype), BM_PORTABLE.round_to[dtype](values + i, count - i));
 }
 
 INLINE void narrow_as(const float *from, uint8_t *to, size_t count, bm_dtype dtype) {
@@ -115,7 +115,7 @@ INLINE void narrow_as(const float *from, uint8_t *to, size_t count, bm_dtype dty
                 halves bits = to_f16(values);
                 memcpy(to + 2 * (i + v * LANES), &bits, sizeof bits);
             } else if (dtype == BM_BF16) {
-                run[v] = ((words)snap_bf16(values) | (words)is_nan(values)) >> 16;
+                run[v] = ((words)round_to_bf16(values) | (words)is_nan(values)) >> 16;
             } else {
                 run[v] = to_e4m3(values) | ((words)is_nan(values) & 0x7F);
             }
@@ -138,8 +138,8 @@ INLINE void narrow_as(const float *from, uint8_t *to, size_t count, bm_dtype dty
     static void narrow_##name(const float *from, void *to, size_t count) { \
         narrow_as(from, to, count, dtype);                                 \
     }                                                                      \
-    static float snap_all_##name(float *values, size_t count) {            \
-        return snap_all(values, count, dtype);                             \
+    static float round_to_all_##name(float *values, size_t count) {        \
+        return round_to_all(values, count, dtype);                         \
     }
 
 CONVERSIONS(bf16, BM_BF16)
@@ -148,7 +148,7 @@ CONVERSIONS(e4m3, BM_F8_E4M3)
 WIDEN(f32, BM_F32)
 WIDEN(e8m0, BM_F8_E8M0)
 
-static float snap_all_f32(float *values, size_t count) {
+static float round_to_all_f32(float *values, size_t count) {
     return widen_f32(values, values, count);
 }
 
@@ -161,8 +161,8 @@ INLINE void add_conversions(bm_kernels *k) {
     k->narrow[BM_BF16] = narrow_bf16;
     k->narrow[BM_F16] = narrow_f16;
     k->narrow[BM_F8_E4M3] = narrow_e4m3;
-    k->snap[BM_BF16] = snap_all_bf16;
-    k->snap[BM_F16] = snap_all_f16;
-    k->snap[BM_F32] = snap_all_f32;
-    k->snap[BM_F8_E4M3] = snap_all_e4m3;
+    k->round_to[BM_BF16] = round_to_all_bf16;
+    k->round_to[BM_F16] = round_to_all_f16;
+    k->round_to[BM_F32] = round_to_all_f32;
+    k->round_to[BM_F8_E4M3] = round_to_all_e4m3;
 }

@@ -14,7 +14,7 @@ INLINE void errors_as(const bm_trials t, float *errors, bm_element element) {
             if (element == BM_INTEGER)
                 error = values - (nearest_whole(clamp((values - bias) / scale, -zero, t.top - zero)) * scale + bias);
             else
-                error = magnitude(values) - snap_magnitudes(magnitude(values / scale), element) * magnitude(scale);
+                error = magnitude(values) - round_to_magnitudes(magnitude(values / scale), element) * magnitude(scale);
             sum += t.weights[col] * (error * error);
         }
         store(errors + first, sum);
@@ -77,7 +77,7 @@ INLINE void sweep_two(const bm_trials t, const size_t at[TOGETHER], const float 
             floats bias = load(t.biases + at[v]), zero = load(t.zero_points + at[v]);
             floats steps = (aim[v] - bias) * inverse[v];
             floats level = element == BM_INTEGER ? nearest_whole(clamp(steps, -zero, t.top - zero))
-                                                 : with_sign_of(steps, snap_magnitudes(magnitude(steps), BM_E2M1));
+                                                 : with_sign_of(steps, round_to_magnitudes(magnitude(steps), BM_E2M1));
             floats value = level * load(t.scales + at[v]) + bias;
             left[col][v] = load(column + v % PANEL_VECTORS * LANES) - value;
             sum[v] += t.weights[col] * ((aim[v] - value) * (aim[v] - value));

@@ -1,0 +1,165 @@
+#include "jobs/quantize_tuned.h"
+
+#include "base/quantity.h"
+#include "base/sizes.h"
+#include "engine/simulation.h"
+#include "measure/compare.h"
+#include "tune/layers.h"
+
+typedef struct {
+    bm_batch sizes; /* of the text, or until that is there, of what was asked for */
+    bm_tuning_cost cost;
+    int64_t bytes;
+} needs;
+
+static bool require_memory(const bm_tuned *tuned, const bm_call *call, const bm_plan *plan, needs *need,
+                           bm_error *err) {
+    const bm_machine *machine = &call->machine;
+    bm_batch asked = {.windows = bm_calibration_count(call, tuned->network), .length = bm_window_length(call)};
+    need->sizes = tuned->text.windows ? tuned->text : asked;
+    bm_tuning_job job = {tuned->network, machine, &need->sizes, tuned->products,
+                         .tuned_tiles = bm_tuned_tiles_new(plan, machine, NULL, err)};
+    if (!job.tuned_tiles)
+        return false;
+    need->cost = bm_tuning_cost_of(&job);
+    need->bytes = bm_workspace_bytes(machine, need->cost.reserve);
+    if (!need->sizes.ids) /* the text, and as much held out */
+        need->bytes += 8 * asked.windows * asked.length * (int64_t)sizeof(int32_t);
+    bool ok = bm_algebra_load(err) &&
+              bm_machine_require(machine, need->bytes + bm_timing_bytes(machine), "tuning this model", err);
+    bm_tuned_tiles_free(job.tuned_tiles);
+    return ok;
+}
+
+/* A GPU's time depends on its link and on the host as much as on itself, so only the progress line tells it. */
+static bm_name means_and_time(const bm_tuned *tuned, const bm_call *call, const needs *need) {
+    const bm_machine *machine = &call->machine;
+    if (machine->accelerator)
+        return bm_name_of("%s, and the %s", bm_algebra_name(), machine->accelerator->facts.name);
+    double operations =
+        need->cost.operations + bm_sampling_operations(call, tuned->network) +
+        2 * bm_pass_operations(tuned->network, bm_min(BM_HELD_WINDOWS, need->sizes.windows) * need->sizes.length);
+    double seconds = bm_forward_seconds(machine, BM_F32, operations) +
+                     bm_forward_seconds(machine, tuned->products, need->cost.token_operations);
+    return bm_name_of("%s%s, about %s", bm_algebra_name(), tuned->products == BM_BF16 ? " and oneDNN (BF16)" : "",
+                      bm_show_seconds(seconds).text);
+}
+
+static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
+    const bm_machine *machine = &call->machine;
+    needs need;
+    if (!require_memory(tuned, call, plan, &need, err))
+        return false;
+    int64_t tokens = need.sizes.windows * need.sizes.length;
+    int threads = bm_pool_size(machine->pool);
+    bm_note(machine->observer,
+            "%s to %s of %s: tuned rounding on %s tokens%s; %d thread%s on %s. It needs %s of memory, and "
+            "activations use the rest of %s before they go to %s",
+            bm_show_size(bm_store_bytes(plan->source->store)).text, bm_show_size(plan->file_bytes).text,
+            plan->format->name, bm_show_count(tokens).text,
+            plan->wishes->allocator ? bm_name_of(", %s allocator", BM_ALLOCATOR_NAMES[plan->wishes->allocator]).text
+                                    : "",
+            threads, threads == 1 ? "" : "s", means_and_time(tuned, call, &need).text,
+            bm_show_memory(machine->memory - bm_machine_room(machine) + need.bytes).text,
+            bm_show_memory(machine->memory).text, bm_temporary_folder());
+    return true;
+}
+
+/* BF16 has 8 significant bits, so its own rounding is lost only in that of a coarser scheme. */
+static bool hides_bf16_rounding(const bm_plan *plan) {
+    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
+        if (item->action == BM_ROUND && item->encoding.grid.scheme.bits < 8)
+            return true;
+    return false;
+}
+
+static bool choose_products(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
+    const char *wish = call->options->products;
+    bool refused = wish ? bm_equal(wish, "f32") : !hides_bf16_rounding(plan);
+    const char *obstacle = refused || call->machine.accelerator ? NULL : bm_bf16_products_load();
+    if (obstacle && wish)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "--products bf16: %s; leave the option out", obstacle);
+    tuned->products = refused || obstacle ? BM_F32 : BM_BF16;
+    bm_json_put_string(call->result, "products", tuned->products == BM_F32 ? "f32" : "bf16");
+    return true;
+}
+
+/* Where neither the text nor the tuning fits, the advice is for the tuning, which takes more. */
+static bool get_text(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
+    if (bm_calibration_text(call, tuned->network, &tuned->text, &tuned->held, err))
+        return true;
+    if (err->status == BITMILL_ERROR_MEMORY)
+        require_memory(tuned, call, plan, &(needs){0}, err);
+    return false;
+}
+
+bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
+    if (!choose_products(tuned, call, plan, err) || !(tuned->network = bm_network_build(plan->source, err)) ||
+        (call->options->stats &&
+         !(tuned->statistics = bm_statistics_open(call->options->stats, plan->source, call->machine.observer, err))))
+        return false;
+    /* A file is read first, since it settles the number of windows. Sampling is slow, so the estimate precedes it. */
+    bool from_file = call->options->text != NULL;
+    return (from_file || announce(tuned, call, plan, err)) && get_text(tuned, call, plan, err) &&
+           (!from_file || announce(tuned, call, plan, err));
+}
+
+static bool tune_and_gather(void *context, const char *path, bm_expert_use *use, bm_error *err) {
+    const bm_tuning_job *job = context;
+    bm_gatherer *gatherer =
+        bm_gatherer_new(job->network, job->machine->pool, job->text->windows * job->text->length, path, use, err);
+    bool ok = gatherer && bm_tune(job, gatherer, err);
+    bm_gatherer_free(gatherer);
+    return ok;
+}
+
+bool bm_tuned_write(bm_tuned *tuned, const bm_call *call, bm_writing *writing, bm_error *err) {
+    const bm_plan *plan = writing->milling.plan;
+    if (!(tuned->tuned_tiles = bm_tuned_tiles_new(plan, &call->machine, writing->output, err)))
+        return false;
+    bm_tuning_job job = {tuned->network,  &call->machine,     &tuned->text,
+                         tuned->products, tuned->tuned_tiles, writing->output};
+    bool ok = tuned->statistics
+                  ? bm_tune(&job, NULL, err)
+                  : (tuned->statistics = bm_passing_statistics(call, plan->source, tune_and_gather, &job, err)) != NULL;
+    writing->milling.tuned_tiles = tuned->tuned_tiles;
+    writing->milling.statistics = tuned->statistics;
+    return ok;
+}
+
+void bm_tuned_score(const bm_tuned *tuned, const bm_call *call) {
+    if (!tuned->held.count) {
+        bm_note(call->machine.observer, "no text was left to check the result on; score it with bitmill eval");
+        return;
+    }
+    bm_error err;
+    bm_runnable output;
+    bm_quality qualities[2];
+    bm_arena arena = {0};
+    if (bm_runnable_open(&output, call, call->output, &err) &&
+        bm_compare(&call->machine, (bm_network *[]){tuned->network, output.network}, 2, &tuned->held, qualities, &arena,
+                   NULL, &err)) {
+        bm_json *held = bm_json_put(call->result, "quality", bm_json_new_object());
+        bm_json_put_integer(held, "tokens", tuned->held.count);
+        bm_json_put_real(held, "kl", qualities[1].kl);
+        bm_json_put_real(held, "kl_standard_error", qualities[1].kl_standard_error);
+        bm_json_put_real(held, "top1", qualities[1].top1);
+        bm_json_put_real(held, "perplexity", qualities[1].perplexity);
+        bm_json_put_real(held, "source_perplexity", qualities[0].perplexity);
+        bm_json_put_boolean(held, "weights_only", bm_tell_of_simulation(output.source, call->machine.observer));
+    } else {
+        bm_warn(call->machine.observer, "the output is written, but was not scored on the held-out text: %s",
+                err.message);
+    }
+    bm_arena_free(&arena);
+    bm_runnable_close(&output);
+}
+
+void bm_tuned_free(bm_tuned *tuned) {
+    bm_statistics_close(tuned->statistics);
+    bm_tuned_tiles_free(tuned->tuned_tiles);
+    bm_batch_free(&tuned->text);
+    bm_batch_free(&tuned->held);
+    bm_network_free(tuned->network);
+    *tuned = (bm_tuned){0};
+}

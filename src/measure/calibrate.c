@@ -1,0 +1,284 @@
+#include "measure/calibrate.h"
+
+#include "base/sizes.h"
+#include "engine/pass.h"
+#include "measure/fingerprint.h"
+#include "measure/statistics.h"
+#include "source/label.h"
+#include "store/safetensors.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { COLUMNS = 256, ROWS = 64 }; /* in a task; and summed in F32 before they join the F64 sums */
+
+typedef struct bm_gatherer {
+    const bm_network *network;
+    bm_pool *pool;
+    bm_tensors tensors;
+    bm_map by_name;
+    bm_arena arena;
+    bm_file file;
+    bm_expert_use *use;
+
+    /* Of the latest inputs. */
+    double *squares;           /* [widest] */
+    float *means;              /* [widest] */
+    float *peaks;              /* of each task's columns */
+    int64_t rows, wanted_rows; /* measured so far; and of this tape, whose others are filler rows */
+    bm_view stretch;
+
+    int32_t layer;
+    float cache_peaks[2];
+} gatherer;
+
+static const char *const CACHE_FIGURES[] = {"key_peak", "value_peak"};
+
+/* ---- The file's layout, which follows from the network ---- */
+
+static bool declare(gatherer *g, bm_statistic_name name, bm_dtype dtype, int64_t rows, int64_t cols, bm_error *err) {
+    if (bm_map_get(&g->by_name, name.text) >= 0)
+        return true;
+    const char *kept = bm_arena_copy(&g->arena, name.text, err);
+    bm_tensor *tensor = kept ? BM_PUSH(&g->tensors, err) : NULL;
+    if (!tensor)
+        return false;
+    *tensor = (bm_tensor){kept, dtype, .rank = rows ? 2 : 1, .shape = {rows ? rows : cols, cols}};
+    tensor->bytes = bm_tensor_elements(tensor) * bm_dtype_bytes(dtype);
+    return bm_map_put(&g->by_name, kept, (int64_t)g->tensors.count - 1, err);
+}
+
+static bool declare_matrix(gatherer *g, const bm_operand *matrix, int64_t experts, bm_error *err) {
+    const bm_module *module = &matrix->weight->module;
+    return !module->is_matrix ||
+           (declare(g, bm_statistic_of_module(module, "mean_square"), BM_F32, experts, matrix->cols, err) &&
+            declare(g, bm_statistic_of_module(module, "peak"), BM_F32, 0, bm_max(experts, 1), err));
+}
+
+/* The counts come first, so that they are aligned. */
+static bool declare_step(gatherer *g, int32_t layer, const bm_step *step, bool counts, bm_error *err) {
+    if (counts)
+        return !step->experts ||
+               declare(g, bm_statistic_of_layer(layer, "experts.tokens"), BM_I64, 0, step->experts, err);
+    bool ok = true;
+    for (int i = 0; ok && i < bm_step_projections(step); i++)
+        ok = declare_matrix(g, step->linears[i].matrix, step->experts, err);
+    for (unsigned i = 0; ok && i < BM_COUNT(CACHE_FIGURES); i++)
+        ok = !(step->cached >> i & 1) || declare(g, bm_statistic_of_layer(layer, CACHE_FIGURES[i]), BM_F32, 0, 1, err);
+    return ok;
+}
+
+static bool declare_all(gatherer *g, bm_error *err) {
+    const bm_network *network = g->network;
+    for (int counts = 1; counts >= 0; counts--)
+        for (const bm_stage *stage = network->stages; stage < network->stages + network->stage_count; stage++)
+            for (size_t i = 0; i < stage->steps.count; i++)
+                if (!declare_step(g, stage->layer, &stage->steps.items[i], counts, err))
+                    return false;
+    return declare_matrix(g, network->head[0], 0, err);
+}
+
+bool bm_statistics_create(bm_file *file, const char *path, const bm_source *source, bm_tensors *tensors, int64_t tokens,
+                          bm_error *err) {
+    bm_fingerprint fingerprint;
+    if (!bm_fingerprint_of(source, &fingerprint, err))
+        return false;
+    char version[24], count[24];
+    snprintf(version, sizeof version, "%d", BM_STATISTICS_VERSION);
+    snprintf(count, sizeof count, "%lld", (long long)tokens);
+    bm_json *metadata = bm_json_new_object();
+    bm_json_put_string(metadata, "format", BM_STATISTICS_FORMAT);
+    bm_json_put_string(metadata, "version", version);
+    bm_json_put_string(metadata, "model", bm_source_label(source).text);
+    bm_json_put_string(metadata, "model_type", bm_json_get_string(source->text_config, "model_type"));
+    if (*fingerprint.text)
+        bm_json_put_string(metadata, "fingerprint", fingerprint.text);
+    bm_json_put_string(metadata, "tokens", count);
+    bm_text header = {0};
+    bm_safetensors_header(tensors->items, tensors->count, metadata, &header);
+    int64_t size = (int64_t)header.length;
+    for (size_t i = 0; i < tensors->count; i++) {
+        tensors->items[i].offset = size;
+        size += tensors->items[i].bytes;
+    }
+    bool ok = bm_json_check(metadata, err) && bm_text_check(&header, err) && bm_file_create(file, path, size, err) &&
+              bm_file_write(file, 0, header.data, (int64_t)header.length, err);
+    bm_json_free(metadata);
+    bm_text_free(&header);
+    return ok;
+}
+
+/* Writes row `index` of a tensor whose rows have `bytes`. */
+static bool put(const gatherer *g, bm_statistic_name name, int64_t index, const void *row, int64_t bytes,
+                bm_error *err) {
+    const bm_tensor *tensor = &g->tensors.items[bm_map_get(&g->by_name, name.text)];
+    return bm_file_write(&g->file, tensor->offset + index * bytes, row, bytes, err);
+}
+
+/* ---- Watching the pass ---- */
+
+static bool add_columns(void *context, int64_t index, int worker, bm_error *err) {
+    (void)worker, (void)err;
+    gatherer *g = context;
+    int64_t first = index * COLUMNS, count = bm_min(COLUMNS, g->stretch.cols - first);
+    for (int64_t top = 0; top < g->stretch.rows; top += ROWS) {
+        float squares[COLUMNS] = {0};
+        for (int64_t r = top; r < bm_min(top + ROWS, g->stretch.rows); r++) {
+            bm_accumulate_squares(squares, bm_view_at(g->stretch, r, first), count);
+            g->peaks[index] = fmaxf(g->peaks[index], bm_peak(bm_view_at(g->stretch, r, first), count));
+        }
+        for (int64_t c = 0; c < count; c++)
+            g->squares[first + c] += squares[c];
+    }
+    return true;
+}
+
+static bool add_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    gatherer *g = context;
+    g->stretch = bm_view_rows(views[0], 0, bm_max(bm_min(views[0].rows, g->wanted_rows - first), 0));
+    g->rows += g->stretch.rows;
+    return bm_pool_run(g->pool, bm_ceil_div(views[0].cols, COLUMNS), add_columns, g, err);
+}
+
+/* With `more`, adds to the figures of the inputs before. */
+static bool measure(gatherer *g, const bm_tape *in, int64_t rows, bool more, bm_error *err) {
+    g->wanted_rows = rows;
+    if (!more) {
+        g->rows = 0;
+        memset(g->squares, 0, (size_t)in->width * sizeof *g->squares);
+        memset(g->peaks, 0, (size_t)bm_ceil_div(in->width, COLUMNS) * sizeof *g->peaks);
+    }
+    return bm_sweep_run(&(bm_sweep){.tapes = {in}}, add_stretch, g, err);
+}
+
+static bool record(gatherer *g, const bm_operand *matrix, bm_error *err) {
+    const bm_module *module = &matrix->weight->module;
+    for (int64_t c = 0; c < matrix->cols; c++)
+        if (!isfinite(g->means[c] = (float)(g->squares[c] / (double)bm_max(g->rows, 1))))
+            return bm_fail(
+                err, BITMILL_ERROR_INPUT,
+                "%s: the inputs of %s are not finite, so earlier weights or scales are damaged; try bitmill check",
+                g->network->source->store->path, module->name);
+    float peak = bm_peak(g->peaks, bm_ceil_div(matrix->cols, COLUMNS));
+    int64_t index = bm_max(matrix->expert, 0);
+    return !module->is_matrix || (put(g, bm_statistic_of_module(module, "mean_square"), index, g->means,
+                                      matrix->cols * (int64_t)sizeof(float), err) &&
+                                  put(g, bm_statistic_of_module(module, "peak"), index, &peak, sizeof peak, err));
+}
+
+void bm_expert_use_add(bm_expert_use *use, int32_t layer, int32_t expert, int64_t tokens) {
+    if (!use->experts++ || tokens < use->least) {
+        use->least = tokens;
+        use->least_layer = layer;
+        use->least_expert = expert;
+    }
+    use->most = bm_max(use->most, tokens);
+    use->idle += !tokens;
+    use->starved += tokens && tokens < BM_FEW_TOKENS;
+}
+
+static bool count_tokens(gatherer *g, const bm_operand *matrix, int64_t tokens, bm_error *err) {
+    int32_t layer = matrix->weight->module.layer;
+    bm_expert_use_add(g->use, layer, matrix->expert, tokens);
+    return put(g, bm_statistic_of_layer(layer, "experts.tokens"), matrix->expert, &tokens, sizeof tokens, err);
+}
+
+static bool watch_product(void *context, const bm_product *product, int stream, float *values, bm_error *err) {
+    (void)values;
+    gatherer *g = context;
+    if (stream)
+        return true;
+    int64_t rows = product->routed ? product->routed[0] : product->in->rows;
+    /* The groups of a grouped projection come one after another, and share their figures. */
+    return (product->same_inputs || measure(g, product->in, rows, product->matrix->first_row > 0, err)) &&
+           record(g, product->matrix, err) &&
+           (!product->routed || !product->sums || count_tokens(g, product->matrix, rows, err));
+}
+
+static bool watch_output(void *context, int32_t layer, const bm_step *step, const bm_tape *out, bm_error *err) {
+    gatherer *g = context;
+    float peak = 0;
+    bool ok = !step->cached || bm_tape_peak(out, &peak, err);
+    if (layer != g->layer)
+        memset(g->cache_peaks, 0, sizeof g->cache_peaks);
+    g->layer = layer;
+    for (unsigned i = 0; ok && i < BM_COUNT(CACHE_FIGURES); i++)
+        if (step->cached >> i & 1) {
+            g->cache_peaks[i] = fmaxf(g->cache_peaks[i], peak);
+            ok = put(g, bm_statistic_of_layer(layer, CACHE_FIGURES[i]), 0, &g->cache_peaks[i], sizeof peak, err);
+        }
+    return ok;
+}
+
+static int64_t widest_input(const bm_network *network) {
+    int64_t widest = network->hidden;
+    for (const bm_stage *stage = network->stages; stage < network->stages + network->stage_count; stage++)
+        for (size_t i = 0; i < stage->steps.count; i++) {
+            const bm_step *step = &stage->steps.items[i];
+            for (int p = 0; p < bm_step_projections(step); p++)
+                widest = bm_max(widest, step->linears[p].matrix->cols);
+        }
+    return widest;
+}
+
+int64_t bm_gatherer_bytes(const bm_network *network, int64_t tokens) {
+    return bm_sweep_floats(tokens, widest_input(network), 0) * (int64_t)sizeof(float);
+}
+
+bm_gatherer *bm_gatherer_new(const bm_network *network, bm_pool *pool, int64_t tokens, const char *path,
+                             bm_expert_use *use, bm_error *err) {
+    gatherer *g = bm_allocate(1, sizeof *g, err);
+    if (!g)
+        return NULL;
+    *use = (bm_expert_use){0};
+    *g = (gatherer){network, pool, .use = use};
+    size_t widest = (size_t)widest_input(network);
+    if ((g->squares = bm_arena_allocate(&g->arena, widest, sizeof *g->squares, err)) &&
+        (g->means = bm_arena_allocate(&g->arena, widest, sizeof *g->means, err)) &&
+        (g->peaks = bm_arena_allocate(&g->arena, widest, sizeof *g->peaks, err)) && declare_all(g, err) &&
+        bm_statistics_create(&g->file, path, network->source, &g->tensors, tokens, err))
+        return g;
+    bm_gatherer_free(g);
+    return NULL;
+}
+
+bm_hook bm_gatherer_hook(bm_gatherer *g) {
+    return (bm_hook){g, watch_product, watch_output};
+}
+
+bool bm_gatherer_finish(bm_gatherer *g, const bm_tape *states, bm_error *err) {
+    return measure(g, states, states->rows, false, err) && record(g, g->network->head[0], err) &&
+           bm_file_sync(&g->file, err);
+}
+
+void bm_gatherer_free(bm_gatherer *g) {
+    if (!g)
+        return;
+    bm_file_close(&g->file);
+    bm_map_free(&g->by_name);
+    free(g->tensors.items);
+    bm_arena_free(&g->arena);
+    free(g);
+}
+
+bool bm_calibrate(const bm_network *network, const bm_machine *machine, const bm_batch *batch, const char *path,
+                  bm_expert_use *use, bm_error *err) {
+    bm_workspace space = {0};
+    bm_loader loader = {0};
+    bm_pass pass = {&loader, batch->ids, batch->windows, .length = batch->length};
+    int64_t tokens = pass.sequences * pass.length;
+    int64_t reserve = bm_pass_bytes(network, machine, &pass) + bm_gatherer_bytes(network, tokens);
+    gatherer *g = bm_gatherer_new(network, machine->pool, tokens, path, use, err);
+    pass.hook = bm_gatherer_hook(g);
+    bool ok = g && bm_workspace_open(&space, machine, reserve, "calibrating this model", err) &&
+              bm_loader_open(&loader, network, &space, false, err);
+    if (ok)
+        bm_progress_start(machine->observer, "calibrating", "layers", network->stage_count - 2);
+    ok = ok && bm_pass_run(&pass, err) && bm_gatherer_finish(g, pass.state, err);
+    bm_pass_end(&pass);
+    bm_loader_close(&loader);
+    bm_workspace_close(&space);
+    bm_gatherer_free(g);
+    return ok;
+}

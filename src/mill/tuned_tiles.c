@@ -1,0 +1,232 @@
+#include "mill/tuned_tiles.h"
+
+#include "base/sizes.h"
+#include "mill/piece.h"
+
+#include <stdlib.h>
+
+enum { BAND_ROWS = 128, BAND_WEIGHTS = 1024 * 1024, WINDOW_BYTES = 1024 * 1024 };
+
+/* One matrix that is rounded anew: a slab of an item, or every `turns`th row of one from its row `turn`. */
+typedef struct slot {
+    const bm_item *item;
+    bm_matrix matrix;
+    int64_t slab, turn, turns, rows_recalled;
+    struct slot *next; /* of those over the same stored module */
+} slot;
+
+struct bm_tuned_tiles {
+    const bm_plan *plan;
+    const bm_machine *machine;
+    bm_output *output;
+    slot **by_stored, **by_item; /* the latter gives an array, [slab][turn], or NULL */
+    float *peaks;                /* by leader; negative until known */
+    bm_arena arena;
+};
+
+static int64_t turns_of(const bm_item *item) {
+    return item->interleaved ? 2 : 1;
+}
+
+static bool index_slabs(bm_tuned_tiles *tuned_tiles, bm_error *err) {
+    const bm_plan *plan = tuned_tiles->plan;
+    for (size_t i = plan->items.count; i-- > 0;) {
+        const bm_item *item = &plan->items.items[i];
+        tuned_tiles->peaks[i] = -1;
+        if (item->action != BM_ROUND)
+            continue;
+        int64_t turns = turns_of(item), count = item->slab_count * turns;
+        slot *slots = tuned_tiles->by_item[i] =
+            bm_arena_allocate(&tuned_tiles->arena, (size_t)count, sizeof *slots, err);
+        for (int64_t at = 0; slots && at < count; at++) {
+            bm_matrix matrix = bm_matrix_rows(item->slabs[at / turns], at % turns, item->slabs->rows / turns, turns);
+            slot **first = &tuned_tiles->by_stored[bm_matrix_origin(&matrix) - plan->source->stored.items];
+            slots[at] = (slot){item, matrix, at / turns, at % turns, turns, 0, *first};
+            *first = &slots[at];
+        }
+        if (!slots)
+            return false;
+    }
+    return true;
+}
+
+bm_tuned_tiles *bm_tuned_tiles_new(const bm_plan *plan, const bm_machine *machine, bm_output *output, bm_error *err) {
+    bm_tuned_tiles *tuned_tiles = bm_allocate_zeroed(1, sizeof *tuned_tiles, err);
+    if (!tuned_tiles)
+        return NULL;
+    *tuned_tiles = (bm_tuned_tiles){.plan = plan, .machine = machine, .output = output};
+    if ((tuned_tiles->by_stored =
+             bm_arena_allocate(&tuned_tiles->arena, plan->source->stored.count, sizeof(slot *), err)) &&
+        (tuned_tiles->by_item = bm_arena_allocate(&tuned_tiles->arena, plan->items.count, sizeof(slot *), err)) &&
+        (tuned_tiles->peaks = bm_arena_allocate(&tuned_tiles->arena, plan->items.count, sizeof(float), err)) &&
+        index_slabs(tuned_tiles, err))
+        return tuned_tiles;
+    bm_tuned_tiles_free(tuned_tiles);
+    return NULL;
+}
+
+void bm_tuned_tiles_free(bm_tuned_tiles *tuned_tiles) {
+    if (tuned_tiles)
+        bm_arena_free(&tuned_tiles->arena);
+    free(tuned_tiles);
+}
+
+/* The first slot that holds the matrix, or with `after` the next. */
+static slot *find(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, const slot *after) {
+    bm_matrix matrix = bm_weight_matrix(weight, weight->module.stack && expert > 0 ? expert : 0);
+    slot *one = after ? after->next
+                      : tuned_tiles->by_stored[bm_matrix_origin(&matrix) - tuned_tiles->plan->source->stored.items];
+    while (one && !bm_matrix_equal(&one->matrix, &matrix))
+        one = one->next;
+    return one;
+}
+
+const bm_grid *bm_tuned_tiles_grid(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert) {
+    const slot *one = find(tuned_tiles, weight, expert, NULL);
+    return one ? &one->item->encoding.grid : NULL;
+}
+
+static bool measure_group(const bm_tuned_tiles *tuned_tiles, int32_t leader, float *peak, bm_error *err) {
+    const bm_plan *plan = tuned_tiles->plan;
+    bm_worker worker = {.plan = plan, .kernels = tuned_tiles->machine->kernels};
+    bool ok = (worker.reader = bm_reader_new(plan->source->store, worker.kernels, WINDOW_BYTES, err)) != NULL;
+    for (const bm_item *item = &plan->items.items[leader]; ok && item < plan->items.items + plan->items.count; item++) {
+        for (int64_t slab = 0; ok && item->leader == leader && slab < item->slab_count; slab++) {
+            bm_piece piece = {item, bm_cuts_for(plan, item, (bm_allowance){0}), slab, .count = item->slabs->rows};
+            double measure = *peak;
+            ok = bm_piece_measure(&worker, &piece, &measure, err);
+            *peak = (float)measure;
+        }
+    }
+    bm_worker_free(&worker);
+    return ok;
+}
+
+bool bm_tuned_tiles_peak(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, float *peak,
+                         bm_error *err) {
+    int32_t leader = find(tuned_tiles, weight, expert, NULL)->item->leader;
+    *peak = tuned_tiles->peaks[leader] < 0 ? 0 : tuned_tiles->peaks[leader];
+    if (tuned_tiles->peaks[leader] < 0 && !measure_group(tuned_tiles, leader, peak, err))
+        return false;
+    tuned_tiles->peaks[leader] = *peak;
+    return true;
+}
+
+static int64_t band_rows(int64_t cols) {
+    return bm_round_up(bm_max(1, BAND_WEIGHTS / cols), BAND_ROWS);
+}
+
+/* Rows of a slot in their stored form, with those between them, laid out in `buffer`. A ":decoded" item's are BF16
+ * values. */
+static bool lay_out(const slot *one, int64_t first, int64_t count, bm_buffer *buffer, bm_packed *packed,
+                    bm_error *err) {
+    const bm_item *item = one->item;
+    *packed = (bm_packed){&item->encoding,    bm_item_rows(item),
+                          item->slabs->cols,  one->slab * item->slabs->rows + first * one->turns,
+                          count * one->turns, {0}};
+    bool decoded = item->encoding.grid.scheme.decoded;
+    if (!bm_buffer_reserve(buffer,
+                           decoded ? count * packed->cols * (int64_t)(sizeof(float) + sizeof(uint16_t))
+                                   : bm_packed_bytes(packed),
+                           err))
+        return false;
+    if (decoded)
+        packed->data[0] = (uint8_t *)buffer->data + count * packed->cols * (int64_t)sizeof(float);
+    else
+        bm_packed_place(packed, buffer->data);
+    return true;
+}
+
+/* How many of the tile's rows lie together in the slot. */
+static int64_t run_rows(const slot *one, const bm_tile *tile) {
+    return one->turns > 1 ? 1 : tile->rows;
+}
+
+static bool put_band(const bm_tuned_tiles *tuned_tiles, const slot *one, int64_t first, bm_tile *band,
+                     bm_buffer *buffer, bm_error *err) {
+    const bm_kernels *kernels = tuned_tiles->machine->kernels;
+    bm_packed packed;
+    if (!lay_out(one, first, band->rows, buffer, &packed, err))
+        return false;
+    band->input_scale = 1; /* the mill writes the real one, once the whole pass has been seen */
+    if (!one->item->encoding.grid.scheme.decoded) {
+        if (one->turns > 1 && !bm_output_read_packed(tuned_tiles->output, one->item, &packed, err))
+            return false;
+        for (int64_t row = 0; row < band->rows; row += run_rows(one, band)) {
+            bm_tile run = bm_tile_rows(band, row, run_rows(one, band));
+            bm_pack(kernels, &run, packed.first_row + row * one->turns + one->turn, &packed);
+        }
+        return bm_output_write_packed(tuned_tiles->output, one->item, &packed, err);
+    }
+    bm_tile_decode(kernels, band, buffer->data);
+    kernels->narrow[BM_BF16](buffer->data, packed.data[0], (size_t)(band->rows * band->cols));
+    return bm_output_write(tuned_tiles->output, one->item->tensors[0], packed.first_row * band->cols * 2,
+                           packed.data[0], band->rows * band->cols * 2, err);
+}
+
+bool bm_tuned_tiles_put(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
+                        const bm_tile *tile, bm_error *err) {
+    bm_buffer buffer = {0};
+    bool ok = true;
+    for (slot *one = NULL; ok && (one = find(tuned_tiles, weight, expert, one));) {
+        for (int64_t row = 0; ok && row < tile->rows; row += band_rows(tile->cols)) {
+            bm_tile band = bm_tile_rows(tile, row, bm_min(band_rows(tile->cols), tile->rows - row));
+            ok = put_band(tuned_tiles, one, first + row, &band, &buffer, err);
+        }
+    }
+    free(buffer.data);
+    return ok;
+}
+
+static bool recall_band(const bm_tuned_tiles *tuned_tiles, const slot *one, int64_t first, int64_t count,
+                        bm_buffer buffers[2], float *values, bm_error *err) {
+    const bm_kernels *kernels = tuned_tiles->machine->kernels;
+    const bm_grid *grid = &one->item->encoding.grid;
+    bm_packed packed;
+    if (!lay_out(one, first, count, &buffers[0], &packed, err))
+        return false;
+    if (grid->scheme.decoded) {
+        if (!bm_output_read(tuned_tiles->output, one->item->tensors[0], packed.first_row * packed.cols * 2,
+                            packed.data[0], count * packed.cols * 2, err))
+            return false;
+        kernels->widen[BM_BF16](packed.data[0], values, (size_t)(count * packed.cols));
+        return true;
+    }
+    if (!bm_output_read_packed(tuned_tiles->output, one->item, &packed, err) ||
+        !bm_buffer_reserve(&buffers[1], bm_tile_bytes(grid, count, packed.cols), err))
+        return false;
+    bm_tile tile = bm_tile_at(buffers[1].data, grid, count, packed.cols);
+    for (int64_t row = 0; row < count; row += run_rows(one, &tile)) {
+        bm_tile run = bm_tile_rows(&tile, row, run_rows(one, &tile));
+        if (!bm_unpack(kernels, &packed, packed.first_row + row * one->turns + one->turn, &run))
+            return bm_fail(err, BITMILL_ERROR_INPUT,
+                           "%s was damaged in the unfinished output; remove the folder and start again",
+                           one->item->name);
+        bm_tile_decode(kernels, &run, values + row * run.cols);
+    }
+    return true;
+}
+
+bool bm_tuned_tiles_recall(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
+                           int64_t count, float *values, bm_error *err) {
+    int64_t cols = weight->module.cols;
+    bm_buffer buffers[2] = {{0}};
+    slot *one = find(tuned_tiles, weight, expert, NULL);
+    bool ok = true;
+    for (int64_t row = 0; ok && row < count; row += band_rows(cols))
+        ok = recall_band(tuned_tiles, one, first + row, bm_min(band_rows(cols), count - row), buffers,
+                         values + row * cols, err);
+    for (; one; one = find(tuned_tiles, weight, expert, one))
+        one->rows_recalled += count;
+    free(buffers[0].data);
+    free(buffers[1].data);
+    return ok;
+}
+
+bool bm_tuned_tiles_has(const bm_tuned_tiles *tuned_tiles, const bm_item *item, int64_t slab) {
+    const slot *slots = tuned_tiles->by_item[item - tuned_tiles->plan->items.items];
+    for (int64_t at = slab * turns_of(item); slots && at < (slab + 1) * turns_of(item); at++)
+        if (slots[at].rows_recalled < slots[at].matrix.rows)
+            return false;
+    return slots != NULL;
+}

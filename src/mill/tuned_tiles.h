@@ -1,0 +1,30 @@
+/* Matrices that are rounded outside the mill, as `tuned` rounds them, and put straight into their planned places.
+ * `expert` counts within the layer, and is -1 for any other weight. It serves one thread at a time. */
+#pragma once
+
+#include "base/machine.h"
+#include "output/output.h"
+
+typedef struct bm_tuned_tiles bm_tuned_tiles;
+
+/* The output may be NULL for as long as nothing is put or got. Between calls it holds no buffers. */
+bm_tuned_tiles *bm_tuned_tiles_new(const bm_plan *plan, const bm_machine *machine, bm_output *output, bm_error *err);
+void bm_tuned_tiles_free(bm_tuned_tiles *tuned_tiles);
+
+/* The grid, if the plan rounds the weight anew as one matrix in its own orientation; otherwise NULL. */
+const bm_grid *bm_tuned_tiles_grid(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert);
+
+/* The largest magnitude of the matrix and of all that share its tensor scale. It reads them, the first time. */
+bool bm_tuned_tiles_peak(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, float *peak,
+                         bm_error *err);
+
+/* Packs and writes rows from `first`, a multiple of 128, wherever the plan holds them. */
+bool bm_tuned_tiles_put(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
+                        const bm_tile *tile, bm_error *err);
+
+/* Gives the values, [count][cols], of rows that this run or an interrupted one has put. Once for each row. */
+bool bm_tuned_tiles_recall(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
+                           int64_t count, float *values, bm_error *err);
+
+/* Whether every row of the slab was recalled. Any number of threads may ask. */
+bool bm_tuned_tiles_has(const bm_tuned_tiles *tuned_tiles, const bm_item *item, int64_t slab);

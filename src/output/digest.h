@@ -1,0 +1,15 @@
+/* Digests that tell whether an unfinished output was begun by the same job. */
+#pragma once
+
+#include "output/journal.h"
+#include "plan/plan.h"
+
+/* Of everything that decides the output's bytes, but that is the same on every machine. `statistics` is the path of
+ * the file that the rounding reads, or NULL; `pass` is empty unless it goes by a forward pass; `products` is
+ * that option's value, or NULL. */
+bool bm_digest_job(const bm_plan *plan, const char *statistics, const bm_digest *pass, const char *products,
+                   bm_digest *digest, bm_error *err);
+
+/* Of a pass of this model, as its config describes it, over these bytes in such windows. */
+bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, int64_t window, bm_digest *digest,
+                    bm_error *err);

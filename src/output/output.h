@@ -1,0 +1,54 @@
+/* The folder that a plan is written into, by one run or by several parts. Until it is finished it holds a journal, and
+ * its weights have other names and no headers, so that nothing in it looks whole. */
+#pragma once
+
+#include "base/machine.h"
+#include "format/packing/packing.h"
+#include "output/journal.h"
+#include "plan/plan.h"
+
+typedef struct bm_output bm_output;
+
+typedef struct bm_destination {
+    const char *folder;
+    bool force;
+    int part, parts; /* this run's, from 0, of how many */
+    bm_digest job;
+    const bm_machine *machine;
+    const bm_names *inputs; /* the paths of the files that the job reads, none of which it may replace */
+    bool
+        has_pass; /* a forward pass: every byte depends on all of the source, and hashing that costs little beside it */
+} bm_destination;
+
+/* Takes up the same job if the folder holds it unfinished. Otherwise checks free disk, removes an older model and makes
+ * the weight files. The plan and the destination outlive it. */
+bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destination, bm_error *err);
+
+/* How far this part has durably come. */
+bm_progress_record bm_output_progress(const bm_output *output);
+
+/* `offset` counts from the tensor's start. Any number of threads may write, and one at a time may record. */
+bool bm_output_write(bm_output *output, int32_t tensor, int64_t offset, const void *data, int64_t bytes, bm_error *err);
+
+/* Some packed rows of an item. The parts that are not divided by rows go with its first. */
+bool bm_output_write_packed(bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err);
+
+/* Whether such a write to the item's file is under way. Kernels let one thread at a time write to a file. */
+bool bm_output_is_busy(const bm_output *output, const bm_item *item);
+
+/* Reading back, for a job of one part only. */
+bool bm_output_read(const bm_output *output, int32_t tensor, int64_t offset, void *data, int64_t bytes, bm_error *err);
+bool bm_output_read_packed(const bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err);
+
+/* Makes all that was written durable, and then records that it was. */
+bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *err);
+
+/* Records this part as done. The last part to do so adds the headers, side files, model card and manifests, and last
+ * of all the index and config; `*complete` says whether that was this one. */
+bool bm_output_finish(bm_output *output, const bm_text *card, bool *complete, bm_error *err);
+
+/* After bm_output_finish: the worst `fidelity` that any part has recorded. */
+int bm_output_fidelity(const bm_output *output);
+
+/* An unfinished output stays to be taken up again, unless `abandon` says that its job can never succeed. */
+void bm_output_close(bm_output *output, bool abandon);

@@ -1,0 +1,81 @@
+/* What was asked for, by options, a recipe or a saved plan, before any model is looked at. */
+#pragma once
+
+#include "plan/selector.h"
+#include "runtime/runtime.h"
+#include "source/source.h"
+
+typedef struct bm_rule {
+    bm_selector selector;
+    const char *text;  /* the selector as written */
+    const char *label; /* how to name the rule to its author: "--set expert=int3-g64" */
+    bm_scheme scheme;
+    bool drop;
+    bool saved; /* from a plan's file, which may have been written for another model */
+} bm_rule;
+
+/* From BM_ALLOCATOR_RULES on, they fill a target and never exceed it. */
+typedef enum bm_allocator {
+    BM_NO_ALLOCATOR,
+    BM_ALLOCATOR_OPTIQ,
+    BM_ALLOCATOR_RULES,
+    BM_ALLOCATOR_MEASURED,
+    BM_ALLOCATOR_COUNT
+} bm_allocator;
+
+/* NULL for none. */
+extern const char *const BM_ALLOCATOR_NAMES[BM_ALLOCATOR_COUNT];
+
+/* From BM_WEIGHTED on, they need statistics. */
+typedef enum bm_method { BM_NEAREST, BM_OPTIQ_SEARCH, BM_SEARCH, BM_WEIGHTED, BM_TUNED } bm_method;
+
+/* Zero-initialise. It owns all that it points to but formats and runtimes. */
+typedef struct bm_plan_options {
+    const bm_format *format;
+    bm_scheme base;
+    bool group_given;       /* otherwise the base's group may be lowered to fit the model */
+    BM_LIST(bm_rule) rules; /* the last that matches wins */
+
+    /* A manifest to follow. That of a saved plan only lends its labels and order. */
+    bm_declaration *recipe;
+    bool recipe_decides;
+    const bm_format *recipe_format; /* that the recipe or saved plan was written for; NULL if there is none */
+    bm_scheme recipe_base;          /* its main scheme, whose modules get `base` */
+    bm_source *example;             /* the checkpoint that the recipe came with, or NULL */
+
+    bool converts, allows_loss; /* values are to stay as they are; unless they cannot */
+
+    bm_allocator allocator;
+    double optiq_target; /* above 0 if OptiQ's allocator is to make the plan, or made the recipe */
+    BM_LIST(bm_scheme) candidates;
+    unsigned bare_widths; /* a bit for each width that is among them as a number, and so follows the base's group */
+    bool group_fixed;     /* the usual candidates keep the base's group */
+    bool target_is_data; /* the target is `target_bpw`, of tensor data; otherwise `target_bytes`, of the weight files */
+    int64_t target_bytes;
+    double target_bpw;
+    const double *sensitivity; /* for each of the source's weights, or negative; NULL unless measured */
+
+    bool casts;
+    bm_dtype dtype; /* if it casts */
+    bool fp8_kv_cache;
+    int64_t shard_size, alignment; /* 0 for the defaults */
+    const bm_runtime *runtime;     /* that must load the result, or NULL */
+    int ranks;                     /* 0 unless tensor parallelism was asked about */
+    bm_method method;
+    const char *rounding; /* its name */
+    bool calibrated;      /* there will be statistics */
+    bm_arena arena;
+} bm_plan_options;
+
+/* `text` is "SELECTOR=SCHEME", where the scheme may be "drop". `origin` starts its label. */
+bool bm_plan_options_add_rule(bm_plan_options *wishes, const char *text, const char *origin, bool saved, bm_error *err);
+bool bm_plan_options_add_drop(bm_plan_options *wishes, const char *selector, bm_error *err);
+
+/* Reads any kind of recipe, a file or a quantized model, into fresh wishes. Sets everything that it tells. */
+bool bm_plan_options_read_recipe(bm_plan_options *wishes, const char *path, const bm_names *family_files,
+                                 bm_error *err);
+
+/* Whether `path` is to be read as one JSON file, and not as a model. */
+bool bm_is_recipe_file(const char *path);
+
+void bm_plan_options_free(bm_plan_options *wishes);

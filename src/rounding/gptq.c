@@ -1,0 +1,228 @@
+/* Cuts a tile into bands of rows, and takes each through the method: products on the device, with band steps between.
+ * The CPU gives each thread a band that fits its cache. An accelerator takes thousands of rows at once. */
+#include "rounding/hessian.h"
+
+#include "base/sizes.h"
+#include "rounding/band_cpu.h"
+#include "rounding/candidates.h"
+
+enum { ACCELERATOR_ROWS = 4096 };
+
+bm_tuning bm_tuning_for(bm_scheme scheme, bool closes_block) {
+    const bool coarse = scheme.bits < 4;
+    return (bm_tuning){.damping = 0.5f,
+                       .cancelling = 0.5f,
+                       .cancel_damping = 1.5f,
+                       .descents = coarse ? 3 : 2,
+                       .restores = coarse && !closes_block};
+}
+
+/* ---- Memory ---- */
+
+static int64_t band_rows(const bm_device *device) {
+    return bm_device_is_cpu(device) ? BM_TUNER_ROWS : ACCELERATOR_ROWS;
+}
+
+/* Points the arrays of a band, whose sizes are set, into `memory` unless that is NULL. Gives the floats they take. */
+static int64_t lay_out(bm_band *band, float *memory) {
+    const int64_t whole = band->rows * band->cols, block = band->rows * BM_SWEEP_COLUMNS;
+    float *codes = NULL;
+    const struct {
+        float **array;
+        int64_t floats;
+    } parts[] = {{&band->targets, whole},
+                 {&band->levels, whole},
+                 {&band->errors, whole},
+                 {&band->scales, band->rows * band->groups},
+                 {&band->offsets, band->rows * band->groups},
+                 {&codes, bm_ceil_div(whole, sizeof(float))},
+                 {&band->aims, block},
+                 {&band->level_pushes, block},
+                 {&band->scratch, bm_sweep_scratch_floats(band->cols)}};
+    int64_t used = 0;
+    for (size_t i = 0; i < BM_COUNT(parts); used += bm_round_up(parts[i++].floats, 16))
+        *parts[i].array = memory ? memory + used : NULL;
+    band->codes = (uint8_t *)codes;
+    band->pulls = band->aims; /* no step reads both */
+    return used;
+}
+
+int64_t bm_tuner_bytes(const bm_device *device, bm_scheme scheme, int64_t rows, int64_t cols, int threads) {
+    enum { PER_COLUMN = 128, STACK = 128 << 10 }; /* the order, the blocks and sorting; candidates and a sweep */
+    bm_band band = {.rows = bm_min(rows, band_rows(device)), .cols = cols, .groups = bm_scheme_groups(scheme, cols)};
+    const int64_t bands = bm_device_is_cpu(device) ? threads : 1;
+    return (3 * cols * cols + bands * lay_out(&band, NULL)) * (int64_t)sizeof(float) + cols * PER_COLUMN +
+           bands * STACK;
+}
+
+/* ---- One band ---- */
+
+typedef struct {
+    const bm_device *device;
+    const bm_tuner *tuner;
+    bm_band band;
+} rounding;
+
+static bm_view whole_rows(const bm_band *band, const float *array) {
+    return bm_view_of(array, band->rows, band->cols);
+}
+
+static bm_view block_rows(const bm_band *band, const float *array) {
+    return bm_view_of(array, band->rows, band->block.size);
+}
+
+static bool run_step(const rounding *r, bm_band_step step, bm_error *err) {
+    if (!bm_device_is_cpu(r->device))
+        return r->device->driver->round(r->device->session, (int)step, &r->band, err);
+    bm_band_run_on_cpu(step, &r->band);
+    return true;
+}
+
+static bool multiply(const rounding *r, bm_view a, bm_view b, bm_view out, bm_error *err) {
+    return bm_device_multiply(r->device, BM_F32, 1, a, b, 0, out, err);
+}
+
+static bool put_in_order(const rounding *r, const float *from, float *to, bm_error *err) {
+    const bm_row_op gather = {BM_ROWS_GATHER, whole_rows(&r->band, to), whole_rows(&r->band, from),
+                              .columns = r->band.factors.order};
+    return bm_device_apply(r->device, gather, err);
+}
+
+/* targets += cancelling * drift / Hessian */
+static bool cancel_drift(const rounding *r, const float *drift, bm_error *err) {
+    const bm_view factor = bm_tuner_view(r->tuner, r->tuner->canceller);
+    const bm_view correction = whole_rows(&r->band, r->band.errors);
+    return put_in_order(r, drift, correction.data, err) &&
+           bm_device_solve(r->device, factor, bm_view_transpose(correction), err) &&
+           bm_device_solve(r->device, bm_view_transpose(factor), bm_view_transpose(correction), err) &&
+           bm_device_add(r->device, whole_rows(&r->band, r->band.targets), r->tuner->tuning.cancelling, correction,
+                         err);
+}
+
+/* GPTQ: the block aims at its targets, plus what makes up for the errors of the blocks that are rounded already. */
+static bool find_aims(const rounding *r, bm_error *err) {
+    const bm_band *band = &r->band;
+    const bm_column_block *block = &band->block;
+    const int64_t end = block->first + block->size, done = band->cols - end;
+    const bm_view aims = block_rows(band, band->aims), feedback = bm_tuner_view(r->tuner, band->factors.feedback);
+    const bm_view targets = bm_view_cols(whole_rows(band, band->targets), block->first, block->size);
+    if (!done)
+        return bm_device_assign(r->device, aims, targets, err);
+    return multiply(r, bm_view_cols(whole_rows(band, band->errors), end, done),
+                    bm_view_part(feedback, end, done, block->first, block->size), aims, err) &&
+           bm_device_solve(r->device, bm_view_transpose(bm_tuner_corner(r->tuner, feedback.data, block)),
+                           bm_view_transpose(aims), err) &&
+           bm_device_add(r->device, aims, 1, targets, err);
+}
+
+static bool sweep_block(const rounding *r, bm_error *err) {
+    const bm_column_block *block = &r->band.block;
+    const bool opens_large_group =
+        block->size < block->group_size && block->first + block->size == block->group_first + block->group_size;
+    return (!opens_large_group || run_step(r, BM_BAND_CHOOSE, err)) && find_aims(r, err) &&
+           run_step(r, BM_BAND_SWEEP, err);
+}
+
+static bool descend_block(const rounding *r, bm_error *err) {
+    const bm_band *band = &r->band;
+    const bm_column_block *block = &band->block;
+    const bm_view lines = bm_view_rows(bm_tuner_view(r->tuner, band->factors.hessian), block->first, block->size);
+    return multiply(r, whole_rows(band, band->errors), bm_view_transpose(lines), block_rows(band, band->pulls), err) &&
+           multiply(r, bm_view_cols(whole_rows(band, band->levels), block->first, block->size),
+                    bm_view_cols(lines, block->first, block->size), block_rows(band, band->level_pushes), err) &&
+           run_step(r, BM_BAND_DESCEND, err);
+}
+
+static bool each_block(rounding *r, bool (*work)(const rounding *r, bm_error *err), bm_error *err) {
+    bool ok = true;
+    for (int64_t b = r->tuner->block_count - 1; ok && b >= 0; b--) {
+        r->band.block = r->tuner->blocks[b];
+        ok = work(r, err);
+    }
+    return ok;
+}
+
+/* After the sweep. The two flags lie where the aims did, and each is seen as a column with stride 0. */
+static bool check_finite(const rounding *r, bm_error *err) {
+    const bm_band *band = &r->band;
+    const float *arrays[] = {band->targets, band->errors};
+    float flags[BM_COUNT(arrays)];
+    bool ok = bm_device_fill(r->device, bm_view_of(band->aims, 1, BM_COUNT(flags)), 0, err);
+    for (size_t i = 0; ok && i < BM_COUNT(arrays); i++) {
+        const bm_row_op flag = {BM_ROWS_FLAG, bm_view_repeat(band->aims + i, band->rows, 1),
+                                .a = whole_rows(band, arrays[i])};
+        ok = bm_device_apply(r->device, flag, err);
+    }
+    if (!ok || !bm_device_download(r->device, flags, band->aims, sizeof flags, err))
+        return false;
+    if (isnan(flags[0]))
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "its outputs on the calibration text are not finite; see whether the source model runs, with "
+                       "`bitmill eval`");
+    return !isnan(flags[1]) ||
+           bm_fail(err, BITMILL_ERROR_INPUT, "its weights are too large for %s scales; keep it as it is, with --set",
+                   bm_dtype_name(band->grid.scale_type));
+}
+
+static bool restore_gains(const rounding *r, bm_error *err) {
+    const bm_band *band = &r->band;
+    return multiply(r, whole_rows(band, band->targets), bm_tuner_view(r->tuner, band->factors.hessian),
+                    whole_rows(band, band->levels), err) &&
+           run_step(r, BM_BAND_RESTORE, err);
+}
+
+static bool fetch_tile(const rounding *r, const bm_tile *tile, bm_error *err) {
+    const int64_t scale_bytes = tile->rows * tile->groups * (int64_t)sizeof(float);
+    return bm_device_download(r->device, tile->codes, r->band.codes, tile->rows * tile->cols, err) &&
+           bm_device_download(r->device, tile->scales, r->band.scales, scale_bytes, err) &&
+           bm_device_download(r->device, tile->offsets, r->band.offsets, scale_bytes, err);
+}
+
+/* ---- A tile ---- */
+
+typedef struct {
+    const bm_tuner *tuner;
+    bm_device device; /* the tuner's, but on the CPU with no pool, since each band is a task of that */
+    const float *values, *drift;
+    bm_tile *tile;
+    bm_band largest; /* with no arrays */
+    float *memory;   /* a largest band for each worker */
+    int64_t band_floats;
+} job;
+
+static bool round_band(void *context, int64_t index, int worker, bm_error *err) {
+    const job *j = context;
+    const bm_tuning *tuning = &j->tuner->tuning;
+    const int64_t first_row = index * j->largest.rows, skipped = first_row * j->tuner->cols;
+    const bm_tile tile = bm_tile_rows(j->tile, first_row, bm_min(j->largest.rows, j->tile->rows - first_row));
+    rounding r = {&j->device, j->tuner, j->largest};
+    lay_out(&r.band, j->memory + worker * j->band_floats);
+    r.band.rows = tile.rows;
+    bool ok = put_in_order(&r, j->values + skipped, r.band.targets, err) &&
+              (!j->drift || !j->tuner->canceller || cancel_drift(&r, j->drift + skipped, err)) &&
+              each_block(&r, sweep_block, err) && check_finite(&r, err);
+    for (int pass = 0; ok && pass < tuning->descents; pass++)
+        ok = each_block(&r, descend_block, err);
+    return ok && run_step(&r, BM_BAND_ENCODE, err) && (!tuning->restores || restore_gains(&r, err)) &&
+           fetch_tile(&r, &tile, err);
+}
+
+bool bm_round_tuned(const bm_kernels *kernels, const bm_tuner *tuner, const float *values, const float *drift,
+                    float peak, bm_tile *tile, bm_error *err) {
+    bm_candidates_prepare_tile(tile, peak);
+    bm_pool *pool = bm_device_pool(&tuner->device);
+    job j = {tuner, pool ? bm_cpu_device(NULL) : tuner->device, values, drift, .tile = tile};
+    j.largest = (bm_band){*tile->grid,       tile->tensor_scale, bm_min(bm_max(tile->rows, 1), band_rows(&j.device)),
+                          tile->cols,        tile->groups,       tuner->factors,
+                          .kernels = kernels};
+    j.band_floats = lay_out(&j.largest, NULL);
+    const int64_t bands = bm_ceil_div(tile->rows, j.largest.rows);
+    const int workers = pool ? (int)bm_min(bm_pool_size(pool), bm_max(bands, 1)) : 1;
+    bool ok = (j.memory = bm_device_allocate(&j.device, workers * j.band_floats, sizeof(float), err)) != NULL;
+    if (pool)
+        ok = ok && bm_pool_run_on(pool, workers, bands, round_band, &j, err);
+    for (int64_t i = 0; !pool && ok && i < bands; i++)
+        ok = round_band(&j, i, 0, err);
+    bm_device_release(&j.device, j.memory);
+    return ok;
+}

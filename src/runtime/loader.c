@@ -1,0 +1,77 @@
+#include "runtime/loader.h"
+
+#include "base/sizes.h"
+
+enum {
+    ALL_LINEARS = 1,       /* without a list of blocks, the general setting covers towers too */
+    TENSORS_DECIDE = 2,    /* without a list of modules, what is stored in float stays so */
+    HEAD_BY_NAME = 4,      /* the class "Linear" does not cover the head */
+    EXPERTS_BY_PARENT = 8, /* experts without a key take the first one of their block's parent */
+    GENERAL_ONLY = 16,     /* overrides and exclusions are not read at all */
+    BY_FUSED_NAME = BM_NO_MEMBERS | BM_NO_SINGLE_EXPERTS | BM_IN_FILE_ORDER,
+};
+
+/* vLLM's rows are from 0.35's source and were run on 0.32. SGLang's are from 1.0's source, and were never run. */
+static const struct reading {
+    const char *runtimes;
+    const bm_dialect *dialect;
+    unsigned exclusions, settings; /* bm_habit */
+    unsigned traits;
+} READINGS[] = {
+    {"vllm sglang", &BM_DIALECT_COMPRESSED_TENSORS, BM_NO_FUSED_PATTERNS | BM_NO_BLOCKS,
+     BM_FUSED_FIRST | BM_IN_FILE_ORDER | BM_NO_BLOCKS, HEAD_BY_NAME},
+    {"vllm", &BM_DIALECT_MODELOPT, BM_NO_MEMBER_PATTERNS | BM_NO_SINGLE_EXPERTS, BM_NO_SINGLE_EXPERTS,
+     EXPERTS_BY_PARENT},
+    {"sglang", &BM_DIALECT_MODELOPT, BM_WHOLE_SEGMENTS | BM_NO_SINGLE_EXPERTS, BM_NO_SINGLE_EXPERTS, 0},
+    {"vllm", &BM_DIALECT_GPTQ, BY_FUSED_NAME, BY_FUSED_NAME, TENSORS_DECIDE},
+    {"sglang", &BM_DIALECT_GPTQ, BY_FUSED_NAME, BY_FUSED_NAME, 0},
+    {"transformers", &BM_DIALECT_GPTQ, 0, 0, GENERAL_ONLY},
+    {"vllm", &BM_DIALECT_AWQ, BM_NO_SINGLE_EXPERTS, 0, ALL_LINEARS | TENSORS_DECIDE},
+    {"sglang", &BM_DIALECT_AWQ, BM_NO_SINGLE_EXPERTS, 0, ALL_LINEARS},
+    {"vllm", &BM_DIALECT_AUTOROUND, 0, BM_LITERAL_ENDINGS | BM_NO_SINGLE_EXPERTS, ALL_LINEARS},
+    {"sglang", &BM_DIALECT_AUTOROUND, 0, BM_LITERAL_ENDINGS, ALL_LINEARS},
+};
+
+static const struct reading *reading_of(const bm_declaration *declaration, const bm_runtime *runtime) {
+    static const struct reading AS_WRITTEN = {0};
+    for (size_t i = 0; runtime && i < BM_COUNT(READINGS); i++)
+        if (READINGS[i].dialect == declaration->dialect && bm_has_word(READINGS[i].runtimes, bm_runtime_name(runtime)))
+            return &READINGS[i];
+    return &AS_WRITTEN;
+}
+
+static bm_ruling by_parent(bm_declaration *declaration, const char *block, bm_ruling otherwise) {
+    size_t length = (size_t)bm_parent_length(block) + 1;
+    for (size_t i = 0; i < declaration->settings.list.count; i++)
+        if (strncmp(declaration->settings.list.items[i].key, block, length) == 0)
+            return bm_ruling_by(&declaration->settings.list.items[i]);
+    return otherwise;
+}
+
+bm_ruling bm_resolve_as(bm_declaration *declaration, const bm_runtime *runtime, const bm_entry *entry) {
+    const struct reading *reading = reading_of(declaration, runtime);
+    const bm_module *module = entry->module;
+    if (reading->traits & GENERAL_ONLY)
+        return bm_ruling_in_blocks(declaration, module);
+    declaration->exclusions.habits = reading->exclusions;
+    declaration->settings.habits = reading->settings;
+    bm_ruling ruling = bm_resolve_entry(declaration, entry);
+    declaration->exclusions.habits = declaration->settings.habits = 0;
+    if (ruling.clause)
+        return ruling;
+    bool packed = bm_scheme_is_packed(entry->scheme);
+    bool lists =
+        declaration->dialect == &BM_DIALECT_GPTQ ? declaration->leaves.list.count : declaration->exclusions.list.count;
+    bool by_tensors = reading->traits & TENSORS_DECIDE && !lists && !module->block && module->role != BM_ROLE_HEAD;
+    if (by_tensors)
+        return bm_ruling_of(packed ? declaration->facts.base : bm_unquantized());
+    if (ruling.doubtful && reading->traits & (ALL_LINEARS | HEAD_BY_NAME))
+        return bm_ruling_of(reading->traits & ALL_LINEARS ? declaration->facts.base : bm_unquantized());
+    if (module->block && !declaration->general && reading->traits & EXPERTS_BY_PARENT)
+        return by_parent(declaration, module->block, ruling);
+    if (!reading->dialect && module->block && entry->stack && !packed) /* a parameter to transformers, and no layer */
+        return bm_ruling_of(bm_unquantized());
+    if (ruling.doubtful && packed)
+        ruling.verdict.scheme = declaration->facts.base;
+    return ruling;
+}

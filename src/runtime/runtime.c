@@ -1,0 +1,218 @@
+#include "runtime/runtime.h"
+
+#include "format/manifest/writing.h"
+#include "runtime/rules.h"
+
+#include <stdio.h>
+
+static const bm_ability TRANSFORMERS_ABILITIES[] = {
+    {"autoround", "*int*", BM_IN_LAYERS | BM_IN_ROUTER},
+    {"gptq awq", "*int*", BM_IN_LINEAR},
+    {"compressed-tensors", "*int* fp8*", BM_IN_LAYERS | BM_IN_ROUTER},
+    {"compressed-tensors", "nvfp4* mxfp*", BM_IN_DENSE},
+    {"mxfp4", "mxfp4", BM_IN_EXPERT},
+    {0},
+};
+
+static const bm_ability MLX_ABILITIES[] = {
+    {"mlx", "*", BM_ANYWHERE},
+    {"awq", "*int4-g32 *int4-g64 *int4-g128", BM_IN_LINEAR},
+    {0},
+};
+
+static const bm_runtime TRANSFORMERS = {"transformers", "transformers 5.21", TRANSFORMERS_ABILITIES,
+                                        &BM_FORMAT_COMPRESSED_TENSORS, .joins_experts = true};
+static const bm_runtime MLX = {"mlx", "mlx-lm 0.32", MLX_ABILITIES, &BM_FORMAT_MLX, .fuses_units = false};
+
+static const bm_runtime *const RUNTIMES[] = {&BM_RUNTIME_VLLM, &BM_RUNTIME_SGLANG, &TRANSFORMERS, &MLX};
+
+const bm_runtime *bm_runtime_find(const char *name, bm_error *err) {
+    const char *names[BM_COUNT(RUNTIMES)];
+    for (size_t i = 0; i < BM_COUNT(RUNTIMES); i++)
+        names[i] = RUNTIMES[i]->name;
+    int index = bm_choose("runtime", name, names, BM_COUNT(RUNTIMES), err);
+    return index < 0 ? NULL : RUNTIMES[index];
+}
+
+const char *bm_runtime_name(const bm_runtime *runtime) {
+    return runtime->name;
+}
+
+const char *bm_runtime_release(const bm_runtime *runtime) {
+    return runtime->release;
+}
+
+bool bm_runtime_fuses_units(const bm_runtime *runtime) {
+    return runtime->fuses_units;
+}
+
+bool bm_runtime_joins_experts(const bm_runtime *runtime) {
+    return runtime->joins_experts;
+}
+
+const bm_format *bm_runtime_format(const bm_runtime *runtime) {
+    return runtime->format;
+}
+
+static bool reads(const bm_runtime *runtime, const bm_format *format) {
+    for (const bm_ability *line = runtime->abilities; line->formats; line++)
+        if (bm_has_word(line->formats, format->name))
+            return true;
+    return format == &BM_FORMAT_DENSE;
+}
+
+const bm_runtime *bm_format_runtime_at(const bm_format *format, size_t index) {
+    for (size_t i = 0; format != &BM_FORMAT_DENSE && i < BM_COUNT(RUNTIMES); i++)
+        if (reads(RUNTIMES[i], format) && index-- == 0)
+            return RUNTIMES[i];
+    return NULL;
+}
+
+bool bm_family_check_targets(const bm_family *family, bm_error *err) {
+    const bm_family_targets *targets = &family->targets;
+    bool ok = true;
+    for (size_t i = 0; ok && i < targets->sections.count; i++) {
+        const char *format = bm_json_get_string(targets->sections.items[i].json, "format");
+        ok = bm_runtime_find(targets->sections.items[i].runtime, err) && (!format || bm_format_find(format, err));
+    }
+    for (size_t i = 0; ok && i < targets->limits.count; i++)
+        for (size_t j = 0; ok && j < bm_json_count(targets->limits.items[i].formats); j++)
+            ok = bm_format_find(bm_json_string(bm_json_at(targets->limits.items[i].formats, j)), err) != NULL;
+    if (!ok && err->status == BITMILL_ERROR_USAGE)
+        err->status = BITMILL_ERROR_INPUT; /* the wrong word was in a file */
+    return ok || bm_fail_within(err, "\"targets\" of the family %.100s", family->name);
+}
+
+static unsigned place_of(const bm_module *module) {
+    static const unsigned BY_ROLE[BM_ROLE_COUNT] = {
+        [BM_ROLE_HEAD] = BM_IN_HEAD, [BM_ROLE_EMBEDDING] = BM_IN_EMBEDDING, [BM_ROLE_ROUTER] = BM_IN_ROUTER};
+    return module->block ? BM_IN_EXPERT : BY_ROLE[module->role] ? BY_ROLE[module->role] : BM_IN_LINEAR;
+}
+
+static const char *place_name(unsigned place) {
+    return place == BM_IN_EXPERT      ? "routed experts"
+           : place == BM_IN_HEAD      ? "the head"
+           : place == BM_IN_EMBEDDING ? "an embedding"
+           : place == BM_IN_ROUTER    ? "a router"
+                                      : "linear layers";
+}
+
+static bool has_kernel(const bm_runtime *runtime, const bm_format *format, bm_scheme scheme, unsigned place) {
+    scheme.f32_scales = false;
+    bm_scheme_text name = bm_scheme_show(scheme);
+    for (const bm_ability *line = runtime->abilities; line->formats; line++) {
+        if (!(line->places & place) || !bm_has_word(line->formats, format->name))
+            continue;
+        for (const char *at = line->schemes; *at; at += strcspn(at, " "), at += strspn(at, " ")) {
+            char glob[32];
+            snprintf(glob, sizeof glob, "%.*s", (int)strcspn(at, " "), at);
+            if (bm_glob_match(glob, name.text))
+                return true;
+        }
+    }
+    return false;
+}
+
+/* The multiple that one rank's share of the cut dimension must be. */
+static int64_t cut_unit(const bm_format *format, const bm_entry *entry) {
+    bm_scheme scheme = entry->scheme;
+    if (!bm_scheme_is_packed(scheme))
+        return 1;
+    if (!entry->module->splits_inputs)
+        return bm_max(scheme.block_rows, 1);
+    /* vLLM's fallback for these experts halves the group until it fits. */
+    bool regroups = entry->module->block && scheme.bits == 4 && scheme.group % 32 == 0 &&
+                    bm_has_word("autoround gptq awq", format->name);
+    return regroups ? 32 : bm_max(scheme.group, 1);
+}
+
+static bool can_cut(const bm_format *format, const bm_entry *entry, int ranks) {
+    const bm_module *module = entry->module;
+    int64_t unit = cut_unit(format, entry), size = module->splits_inputs ? entry->cols : entry->rows;
+    if (ranks <= 1 || module->is_replicated || module->role == BM_ROLE_EMBEDDING || bm_role_is_tower(module->role) ||
+        module->role == BM_ROLE_ROUTER)
+        return true;
+    if (module->block && format == &BM_FORMAT_MXFP4) /* its loaders deal out whole groups, and pad the last share */
+        return true;
+    if (module->role == BM_ROLE_HEAD) /* the vocabulary is padded */
+        return unit == 1;
+    /* Keys and values with fewer heads than ranks are repeated, not cut further. */
+    bool repeats = module->role == BM_ROLE_ATTENTION && !module->splits_inputs && size % unit == 0 &&
+                   (unit == 1 || ranks % (size / unit) == 0);
+    return repeats || size % (unit * ranks) == 0;
+}
+
+/* A fused matrix has one grid of blocks, so a block may not span two members. ModelOpt's loader pads only outputs. */
+static bool has_whole_blocks(const bm_runtime *runtime, const bm_format *format, const bm_entry *entry, bm_error *err) {
+    bm_scheme scheme = entry->scheme;
+    if (!runtime->fuses_units || scheme.block_rows <= 1)
+        return true;
+    bool outputs = entry->module->is_followed && entry->rows % scheme.block_rows;
+    bool inputs = format == &BM_FORMAT_MODELOPT && !entry->module->block && entry->cols % bm_max(scheme.group, 1);
+    return !(outputs || inputs) ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load it as %s: its %lld %s do not fill whole blocks",
+                   runtime->release, bm_scheme_show(scheme).text, (long long)(outputs ? entry->rows : entry->cols),
+                   outputs ? "outputs, which it fuses with others," : "inputs");
+}
+
+static bool fail_unread(const bm_target *target, bm_error *err) {
+    return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load the format %s", target->runtime->release,
+                   target->format->name);
+}
+
+const bm_limit *bm_target_limit(const bm_target *target, const bm_module *module, bm_scheme scheme) {
+    return bm_targets_limit(&target->family->targets, target->runtime->name, target->format->name, module, scheme);
+}
+
+static bool takes_packed(const bm_target *target, const bm_entry *entry, bm_error *err) {
+    const bm_runtime *runtime = target->runtime;
+    const bm_format *format = target->format;
+    const bm_limit *limit = bm_target_limit(target, entry->module, entry->scheme);
+    unsigned place = place_of(entry->module);
+    if (limit)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load it as %s in %s: %s", runtime->release,
+                       bm_scheme_show(entry->scheme).text, format->name, limit->why);
+    if (!has_kernel(runtime, format, entry->scheme, place))
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load %s as %s in %s", runtime->release,
+                       place_name(place), bm_scheme_show(entry->scheme).text, format->name);
+    if (runtime->joins_experts && entry->module->stack && format == runtime->format)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load %s experts of a model whose own are stacked",
+                       runtime->release, format->name);
+    return has_whole_blocks(runtime, format, entry, err) &&
+           (!runtime->takes_matrix || runtime->takes_matrix(target, entry, err));
+}
+
+bool bm_target_accepts(const bm_target *target, const bm_entry *entry, bm_error *err) {
+    return (reads(target->runtime, target->format) || fail_unread(target, err)) &&
+           (!bm_scheme_is_packed(entry->scheme) || takes_packed(target, entry, err)) &&
+           bm_target_cuts(target, entry, err);
+}
+
+bool bm_target_cuts(const bm_target *target, const bm_entry *entry, bm_error *err) {
+    bool inputs = entry->module->splits_inputs;
+    return can_cut(target->format, entry, target->ranks) ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                   "%s cannot cut its %lld %s over %d ranks: as %s, each share must be a multiple of %lld",
+                   target->runtime->release, (long long)(inputs ? entry->cols : entry->rows),
+                   inputs ? "inputs" : "outputs", target->ranks, bm_scheme_show(entry->scheme).text,
+                   (long long)cut_unit(target->format, entry));
+}
+
+bool bm_target_reads_format(const bm_target *target) {
+    return reads(target->runtime, target->format);
+}
+
+bool bm_target_loads_model(const bm_target *target, bm_error *err) {
+    const bm_limit *limit = bm_target_limit(target, NULL, (bm_scheme){0});
+    if (!reads(target->runtime, target->format))
+        return fail_unread(target, err);
+    return !limit || bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not run %s models in %s: %s",
+                             target->runtime->release, target->family->name, target->format->name, limit->why);
+}
+
+bool bm_heads_divide(const bm_json *config, int ranks) {
+    const bm_json *text_config = bm_text_config(config);
+    int64_t heads = bm_json_get_integer(text_config, "num_attention_heads", ranks);
+    int64_t shared = bm_json_get_integer(text_config, "num_key_value_heads", heads);
+    return heads % ranks == 0 && (shared % ranks == 0 || (shared > 0 && ranks % shared == 0));
+}

@@ -1,0 +1,33 @@
+/* A --text file as one run of token ids, and the windows cut from it. */
+#pragma once
+
+#include "text/tokenizer.h"
+
+typedef struct bm_corpus {
+    const char *path; /* borrowed, for messages */
+    bm_tokens tokens;
+} bm_corpus;
+
+/* Reads plain text, or JSON Lines with `text` or `input_ids`. The model's tokenizer is loaded only if the file holds
+ * text, and is freed again. Every id is below `vocabulary`, the rows of the model's embedding. A file too large to read
+ * within `memory` bytes is refused. On failure there is nothing to free. */
+bool bm_corpus_read(bm_corpus *corpus, const char *path, const bm_store *model, int64_t vocabulary, int64_t memory,
+                    bm_error *err);
+void bm_corpus_free(bm_corpus *corpus);
+
+/* Windows own their ids, so the corpus may be freed once they are cut. Release with free(windows.ids). */
+typedef struct bm_windows {
+    int32_t *ids; /* [count][length] */
+    int64_t count, length;
+} bm_windows;
+
+/* How many whole windows the corpus holds. */
+int64_t bm_corpus_capacity(const bm_corpus *corpus, int64_t length);
+
+/* The first `count` windows. With too little text, this and the next fail and say how much is needed. */
+bool bm_corpus_first(const bm_corpus *corpus, int64_t count, int64_t length, bm_windows *windows, bm_error *err);
+
+/* `count` windows spread evenly over the corpus, the same ones whatever `held_count`; and in `held`, `held_count` more
+ * that share no token with them. `held` may be NULL if `held_count` is 0. */
+bool bm_corpus_spread(const bm_corpus *corpus, int64_t count, int64_t held_count, int64_t length, bm_windows *windows,
+                      bm_windows *held, bm_error *err);

@@ -1,0 +1,250 @@
+#include "text/tokenizer.h"
+
+#include "base/sizes.h"
+#include "base/sort.h"
+#include "text/added.h"
+#include "text/bpe.h"
+#include "text/detokenizer.h"
+
+#include <stdlib.h>
+
+static const char FILE_NAME[] = "tokenizer.json";
+static const char WITHOUT_TOKENIZER[] = "give --text as JSON Lines with `input_ids`, which need no tokenizer";
+
+/* In the order that text passes through. */
+struct bm_tokenizer {
+    bm_added raw_tokens;
+    bm_text_rules normalizer;
+    bm_added normalized_tokens;
+    bm_text_rules pre_tokenizer;
+    bm_bpe bpe; /* its vocabulary has no added tokens: a word must not be taken for one */
+    bm_vocabulary added;
+    bm_vocabulary normalized; /* added tokens as the normalizer spells them, which is how they decode */
+    bm_tokens special;        /* sorted */
+    bm_detokenizer decoder;
+    int32_t begin;
+};
+
+/* ---- Encoding ---- */
+
+typedef struct {
+    bm_tokenizer *tokenizer;
+    bm_tokens *tokens;
+} encoding;
+
+static bool encode_word(void *context, bm_segment piece, bm_error *err) {
+    encoding *e = context;
+    return bm_bpe_encode(&e->tokenizer->bpe, piece.text, e->tokens, err);
+}
+
+static bool split_into_words(void *context, bm_segment piece, bm_error *err) {
+    encoding *e = context;
+    return bm_text_rules_run(&e->tokenizer->pre_tokenizer, piece, encode_word, e, err);
+}
+
+static bool find_normalized_tokens(void *context, bm_segment piece, bm_error *err) {
+    encoding *e = context;
+    return bm_added_split(&e->tokenizer->normalized_tokens, piece, e->tokens, split_into_words, e, err);
+}
+
+static bool normalize(void *context, bm_segment piece, bm_error *err) {
+    encoding *e = context;
+    return bm_text_rules_run(&e->tokenizer->normalizer, piece, find_normalized_tokens, e, err);
+}
+
+bool bm_tokenizer_encode(bm_tokenizer *tokenizer, const char *text, size_t length, bm_tokens *tokens, bm_error *err) {
+    bm_segment whole = {{text, length}, true};
+    if (!bm_is_utf8(whole.text))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "the text is not valid UTF-8");
+    encoding e = {tokenizer, tokens};
+    return bm_added_split(&tokenizer->raw_tokens, whole, tokens, normalize, &e, err);
+}
+
+/* ---- Decoding ---- */
+
+static bm_span token_of(const bm_tokenizer *tokenizer, int32_t id) {
+    const bm_vocabulary *const places[] = {&tokenizer->normalized, &tokenizer->added, &tokenizer->bpe.vocabulary};
+    bm_span token = {0};
+    for (size_t i = 0; !token.data && i < BM_COUNT(places); i++)
+        token = bm_vocabulary_token(places[i], id);
+    return token;
+}
+
+bool bm_tokenizer_decode(bm_tokenizer *tokenizer, const int32_t *ids, size_t count, bm_text *text, bm_error *err) {
+    bm_span *tokens = bm_allocate((int64_t)count, sizeof *tokens, err);
+    if (!tokens)
+        return false;
+    size_t found = 0;
+    for (size_t i = 0; i < count; i++) {
+        tokens[found] = token_of(tokenizer, ids[i]);
+        found += tokens[found].data != NULL;
+    }
+    bool ok = bm_detokenizer_run(&tokenizer->decoder, tokens, found, text, err);
+    free(tokens);
+    return ok;
+}
+
+int32_t bm_tokenizer_size(const bm_tokenizer *tokenizer) {
+    return (int32_t)bm_max((int64_t)tokenizer->bpe.vocabulary.entries.count, (int64_t)tokenizer->added.entries.count);
+}
+
+static int compare_ids(const void *a, const void *b) {
+    int32_t left = *(const int32_t *)a, right = *(const int32_t *)b;
+    return (left > right) - (left < right);
+}
+
+bool bm_tokenizer_is_special(const bm_tokenizer *tokenizer, int32_t id) {
+    const bm_tokens *special = &tokenizer->special;
+    return !token_of(tokenizer, id).data ||
+           (special->count && bsearch(&id, special->items, special->count, sizeof id, compare_ids));
+}
+
+int32_t bm_tokenizer_begin(const bm_tokenizer *tokenizer) {
+    return tokenizer->begin;
+}
+
+/* ---- Reading ---- */
+
+/* `tokenizers` does not trust the id in the file: a token keeps the one it has in the vocabulary, or takes the next. */
+static bool number_added_token(bm_tokenizer *tokenizer, bm_span content, int32_t *id, bm_error *err) {
+    if ((*id = bm_vocabulary_id(&tokenizer->added, content)) >= 0)
+        return true;
+    if ((*id = bm_vocabulary_id(&tokenizer->bpe.vocabulary, content)) < 0)
+        *id = (int32_t)bm_max((int64_t)tokenizer->bpe.vocabulary.token_count, (int64_t)tokenizer->added.entries.count);
+    return bm_vocabulary_add(&tokenizer->added, content, *id, err);
+}
+
+typedef struct {
+    bm_tokenizer *tokenizer;
+    bm_added_token token;
+} addition;
+
+static bool put_normalized(void *context, bm_segment content, bm_error *err) {
+    addition *a = context;
+    bm_vocabulary *spellings = &a->tokenizer->normalized;
+    return bm_added_put(&a->tokenizer->normalized_tokens, content.text, a->token, err) &&
+           (bm_vocabulary_id(spellings, content.text) >= 0 ||
+            bm_vocabulary_add(spellings, content.text, a->token.id, err));
+}
+
+static bool read_added_token(bm_tokenizer *tokenizer, const bm_json *json, bm_error *err) {
+    bm_span content = bm_span_of_json(bm_json_get(json, "content"));
+    if (!content.length)
+        return true;
+    bool special = bm_json_get_boolean(json, "special", false);
+    addition a = {tokenizer,
+                  {.single_word = bm_json_get_boolean(json, "single_word", false),
+                   .strip_left = bm_json_get_boolean(json, "lstrip", false),
+                   .strip_right = bm_json_get_boolean(json, "rstrip", false)}};
+    if (!bm_is_utf8(content))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "an added token is not valid UTF-8");
+    if (!number_added_token(tokenizer, content, &a.token.id, err) ||
+        (special && !bm_tokens_append(&tokenizer->special, a.token.id, err)))
+        return false;
+    if (bm_json_get_boolean(json, "normalized", !special))
+        return bm_text_rules_run(&tokenizer->normalizer, (bm_segment){content, true}, put_normalized, &a, err);
+    return bm_added_put(&tokenizer->raw_tokens, content, a.token, err);
+}
+
+static bool read_added_tokens(bm_tokenizer *tokenizer, const bm_json *list, bm_error *err) {
+    for (size_t i = 0; i < bm_json_count(list); i++)
+        if (!read_added_token(tokenizer, bm_json_at(list, i), err))
+            return false;
+    bm_sort(tokenizer->special.items, tokenizer->special.count, sizeof(int32_t), compare_ids);
+    return true;
+}
+
+/* Of a Sequence, a template, or BERT's and RoBERTa's [token, id] under `cls`. */
+static int64_t first_token_of(const bm_json *processor) {
+    const bm_json *sequence = bm_json_get(processor, "processors");
+    for (size_t i = bm_json_count(sequence); i-- > 0;) {
+        int64_t id = first_token_of(bm_json_at(sequence, i));
+        if (id >= 0)
+            return id;
+    }
+    const bm_json *opening = bm_json_get(bm_json_at(bm_json_get(processor, "single"), 0), "SpecialToken");
+    const char *name = bm_json_get_string(opening, "id");
+    if (!name)
+        return bm_json_integer(bm_json_at(bm_json_get(processor, "cls"), 1), -1);
+    const bm_json *token = bm_json_get(bm_json_get(processor, "special_tokens"), name);
+    return bm_json_integer(bm_json_at(bm_json_get(token, "ids"), 0), -1);
+}
+
+/* The file as a tree, but with its two large tables empty. Their line breaks stay, so that errors name the right line.
+ */
+static bm_json *parse_outline(bm_span file, bm_span vocab, bm_span merges, const char *path, bm_error *err) {
+    bool merges_first = merges.data && vocab.data && merges.data < vocab.data;
+    const bm_span tables[] = {merges_first ? merges : vocab, merges_first ? vocab : merges};
+    const char *done = file.data, *end = file.data + file.length;
+    bm_text outline = {0};
+    for (size_t i = 0; i < BM_COUNT(tables); i++) {
+        if (!tables[i].data)
+            continue;
+        bm_text_append_bytes(&outline, done, (size_t)(tables[i].data - done));
+        done = tables[i].data + tables[i].length;
+        bm_text_append(&outline, "[]");
+        bm_text_repeat(&outline, '\n', (size_t)bm_line_of(tables[i], done) - 1);
+    }
+    bm_text_append_bytes(&outline, done, (size_t)(end - done));
+    bm_json *json = bm_text_check(&outline, err) ? bm_json_parse(outline.data, outline.length, path, err) : NULL;
+    bm_text_free(&outline);
+    return json;
+}
+
+static bool parse(bm_tokenizer *tokenizer, bm_span file, const char *path, bm_error *err) {
+    bm_span model = bm_cursor_member(file, "model");
+    bm_span vocab = bm_cursor_member(model, "vocab"), merges = bm_cursor_member(model, "merges");
+    bm_json *json = parse_outline(file, vocab, merges, path, err);
+    if (!json)
+        return false;
+    bool ok = bm_bpe_read(&tokenizer->bpe, bm_json_get(json, "model"), file, vocab, merges, err) &&
+              bm_normalizer_read(&tokenizer->normalizer, bm_json_get(json, "normalizer"), err) &&
+              bm_pre_tokenizer_read(&tokenizer->pre_tokenizer, bm_json_get(json, "pre_tokenizer"), err) &&
+              bm_detokenizer_read(&tokenizer->decoder, bm_json_get(json, "decoder"), err) &&
+              read_added_tokens(tokenizer, bm_json_get(json, "added_tokens"), err);
+    int64_t begin = first_token_of(bm_json_get(json, "post_processor"));
+    tokenizer->begin = begin >= 0 && begin < bm_tokenizer_size(tokenizer) ? (int32_t)begin : -1;
+    bm_json_free(json);
+    if (!ok && err->status == BITMILL_ERROR_UNSUPPORTED) {
+        bm_error cause = *err;
+        bm_error_set(err, cause.status, "%s; %s", cause.message, WITHOUT_TOKENIZER);
+    }
+    return ok || bm_fail_within(err, "%s", path);
+}
+
+bm_tokenizer *bm_tokenizer_load(const bm_store *store, bm_error *err) {
+    if (!bm_store_has_file(store, FILE_NAME)) {
+        bm_error_set(err, BITMILL_ERROR_INPUT,
+                     "%s has no %s; copy it from the original model, have transformers write one (AutoTokenizer's "
+                     "save_pretrained does, unless the tokenizer is the model's own Python code), or %s",
+                     store->path, FILE_NAME, WITHOUT_TOKENIZER);
+        return NULL;
+    }
+    bm_input input = {0};
+    bm_text file = {0};
+    bm_tokenizer *tokenizer = bm_allocate_zeroed(1, sizeof *tokenizer, err);
+    bool ok = tokenizer && bm_input_open(&input, &store->place, FILE_NAME, err) &&
+              bm_input_read_text(&input, BM_JSON_MAX_BYTES, &file, err) &&
+              parse(tokenizer, bm_span_of(&file), input.path, err);
+    bm_text_free(&file);
+    bm_input_close(&input);
+    if (ok)
+        return tokenizer;
+    bm_tokenizer_free(tokenizer);
+    return NULL;
+}
+
+void bm_tokenizer_free(bm_tokenizer *tokenizer) {
+    if (!tokenizer)
+        return;
+    bm_added_free(&tokenizer->raw_tokens);
+    bm_text_rules_free(&tokenizer->normalizer);
+    bm_added_free(&tokenizer->normalized_tokens);
+    bm_text_rules_free(&tokenizer->pre_tokenizer);
+    bm_bpe_free(&tokenizer->bpe);
+    bm_vocabulary_free(&tokenizer->added);
+    bm_vocabulary_free(&tokenizer->normalized);
+    free(tokenizer->special.items);
+    bm_detokenizer_free(&tokenizer->decoder);
+    free(tokenizer);
+}
