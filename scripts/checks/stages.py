@@ -105,6 +105,7 @@ STAGES = [
     Stage("cuda", "compile the CUDA back end, where the toolkit is installed", cuda),
     Stage("format", "clang-format", lambda: [["clang-format", "--dry-run", "--Werror", *sources(".c", ".h", ".cu")]]),
     Stage("layers", "no include points to a later folder", lambda: [[sys.executable, "-m", "checks.layers"]]),
+    Stage("names", "no type name has two meanings", lambda: [[sys.executable, "-m", "checks.names"]]),
     Stage("ruff", "Python's lint and layout", lambda: [["ruff", "check", "."], ["ruff", "format", "--diff", "."]]),
     Stage("mypy", "Python's types", lambda: [["mypy", *sources(".py")]]),
     Stage(
@@ -142,7 +143,7 @@ STAGES = [
 
 GROUPS = {
     "ci": [stage.name for stage in STAGES if not stage.name.startswith("long-")],
-    "lint": ["format", "layers", "ruff", "mypy", "tidy"],
+    "lint": ["format", "layers", "names", "ruff", "mypy", "tidy"],
     "sanitize": ["sanitize-unit", "sanitize-e2e", "fuzz"],
     "long": ["long-e2e", "long-peers", "long-races", "long-failures"],
 }

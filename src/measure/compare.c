@@ -14,7 +14,7 @@ typedef struct {
     bm_loader loader;
     bm_simulation simulation;
     bm_pass pass;
-    bm_tape scored; /* the final states of the questions' positions */
+    bm_tape scored; /* the final states of the batch's scored positions */
     bm_token_score *scores;
     int64_t *expert_tokens;
 } runner;

@@ -11,13 +11,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum {
-    TILE_WEIGHTS = 32 * 1024,
-    PLAIN_TILE_WEIGHTS = 64 * 1024,
-    PIECE_WEIGHTS = 1024 * 1024,
-    STRIDED_PACK_ROWS = 128, /* enough to fill whole cache lines of a layout that runs down the rows */
-    LARGEST_EXACT_INTEGER = 1 << 24
-};
+enum { LARGEST_EXACT_INTEGER = 1 << 24 };
 
 #define F16_OVERFLOW 65520.0F
 #define BF16_OVERFLOW 0x1.FFp127F
@@ -33,29 +27,6 @@ static bool is_packed(const bm_item *item) {
 
 static bm_packed packed_rows(const bm_item *item, int64_t first, int64_t count) {
     return (bm_packed){&item->encoding, bm_item_rows(item), item->slabs->cols, first, count, {0}};
-}
-
-bm_cuts bm_cuts_for(const bm_plan *plan, const bm_item *item, bm_allowance allowance) {
-    const bm_encoding *encoding = &item->encoding;
-    int64_t rows = bm_max(1, item->slabs->rows), cols = item->slabs->cols;
-    bool plain = encoding->grid.scheme.kind == BM_PLAIN, strided = is_packed(item) && bm_encoding_is_strided(encoding);
-    int64_t alignment = is_packed(item) ? bm_row_alignment(encoding) : bm_max(1, encoding->grid.scheme.block_rows);
-    int64_t unit = strided ? bm_max(1, encoding->grid.scheme.block_rows) : alignment;
-    if (item->action == BM_ROUND && plan->wishes->method != BM_NEAREST && unit % BM_PANEL_ROWS)
-        unit *= BM_PANEL_ROWS;
-    if (item->action == BM_REPACK && bm_encoding_is_strided(&bm_matrix_origin(item->slabs)->encoding) &&
-        unit % BM_TURNED_ROWS)
-        unit = BM_TURNED_ROWS % unit ? unit * BM_TURNED_ROWS : BM_TURNED_ROWS;
-    bm_cuts cuts = {.tile = bm_round_up(bm_max(1, (plain ? PLAIN_TILE_WEIGHTS : TILE_WEIGHTS) / cols), unit)};
-    cuts.pack = strided ? bm_round_up(bm_max(STRIDED_PACK_ROWS, cuts.tile), alignment) : cuts.tile;
-    int64_t wanted =
-        strided ? rows : bm_max(PIECE_WEIGHTS / cols, bm_reader_window_rows(item->slabs, allowance.window));
-    if (is_packed(item))
-        wanted = bm_min(wanted, allowance.staging / bm_ceil_div(bm_encoded_bytes(encoding, 0, rows, cols), rows));
-    int64_t pieces = bm_ceil_div(rows, bm_max(cuts.pack, bm_round_down(wanted, cuts.pack)));
-    cuts.piece = bm_round_up(bm_ceil_div(rows, pieces), cuts.pack);
-    cuts.write = strided ? cuts.piece : bm_min(cuts.piece, bm_round_up(bm_ceil_div(PIECE_WEIGHTS, cols), cuts.pack));
-    return cuts;
 }
 
 static void own_needs(const bm_item *item, bm_cuts cuts, int64_t bytes[BM_READER_BUFFERS]) {

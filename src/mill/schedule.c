@@ -4,34 +4,6 @@
 
 #include <stdlib.h>
 
-int64_t bm_row_cost(const bm_item *item) {
-    return bm_max(1, bm_weight_share(item->weight, item->slabs->cols));
-}
-
-/* The last row of the item, up to `row`, at which a piece can start. */
-static int64_t cut_before(const bm_plan *plan, const bm_item *item, int64_t row) {
-    int64_t within = row % item->slabs->rows;
-    return row - within + bm_round_down(within, bm_cuts_for(plan, item, (bm_allowance){0}).pack);
-}
-
-static int64_t row_at_share(const bm_plan *plan, int64_t total, int part, int parts) {
-    int64_t bytes = part == parts ? total : total / parts * part, row = 0;
-    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++) {
-        if (bytes < bm_item_rows(item) * bm_row_cost(item))
-            return row + cut_before(plan, item, bytes / bm_row_cost(item));
-        bytes -= bm_item_rows(item) * bm_row_cost(item);
-        row += bm_item_rows(item);
-    }
-    return row;
-}
-
-bm_interval bm_rows_of_part(const bm_plan *plan, int part, int parts) {
-    int64_t total = 0;
-    for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
-        total += bm_item_rows(item) * bm_row_cost(item);
-    return (bm_interval){row_at_share(plan, total, part, parts), row_at_share(plan, total, part + 1, parts)};
-}
-
 /* Counts the runs of the span's items that go to one file. Given that count as `runs`, it also makes the lanes, each of
  * as many runs as the others or one more. */
 static int64_t walk_runs(const bm_plan *plan, bm_interval span, int64_t runs, bm_schedule *schedule) {
@@ -103,7 +75,7 @@ static bool add_steps(builder *work, bm_interval *left, bm_error *err) {
         int64_t rows = bm_item_rows(item), skipped = bm_max(0, left->first - work->row);
         if (skipped < rows) {
             if (skipped) { /* a journal from another release may have been cut elsewhere */
-                skipped = cut_before(work->plan, item, skipped);
+                skipped = bm_cut_before(work->plan, item, skipped);
                 left->first = work->row + skipped;
             }
             bool followed = work->row + rows < left->end;

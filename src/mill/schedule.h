@@ -7,10 +7,7 @@
 #pragma once
 
 #include "mill/piece.h"
-
-typedef struct bm_interval {
-    int64_t first, end;
-} bm_interval;
+#include "plan/parts.h"
 
 typedef struct bm_lane {
     int64_t origin;   /* its first row */
@@ -43,8 +40,6 @@ typedef struct bm_assignment {
     const int64_t *done; /* [BM_LANES]: rows to leave out at the start of each lane */
 } bm_assignment;
 
-bm_interval bm_rows_of_part(const bm_plan *plan, int part, int parts);
-
 /* Release with free(schedule.steps.items). */
 bool bm_schedule_make(bm_schedule *schedule, const bm_plan *plan, bm_assignment assignment, bm_allowance allowance,
                       bm_error *err);
@@ -54,6 +49,3 @@ const bm_task_group *bm_schedule_task(const bm_schedule *schedule, int64_t task,
 
 /* How many of a lane's rows are written once its tasks before this one are done. */
 int64_t bm_schedule_rows_before(const bm_schedule *schedule, const bm_lane *lane, int64_t task);
-
-/* The source's bytes for one row. */
-int64_t bm_row_cost(const bm_item *item);

@@ -1,8 +1,8 @@
 #include "output/copies.h"
 
 #include "base/sizes.h"
-#include "mill/schedule.h"
 #include "output/folder.h"
+#include "plan/parts.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -214,10 +214,10 @@ def _journal(shop: Workshop) -> Iterator[bytes]:
 # For each target, its first inputs and the sources whose strings are its dictionary.
 TARGETS: dict[str, tuple[Callable[[Workshop], Iterator[bytes]], str]] = {
     "safetensors": (_safetensors, "store/*.c base/dtype.c"),
-    "manifest": (_manifest, "format/*.c base/dtype.c scheme/scheme.c"),
-    "recipe": (_recipe, "format/*.c plan/*.c model/module.c scheme/scheme.c"),
+    "manifest": (_manifest, "format/*.c format/*/*.c runtime/*.c base/dtype.c scheme/scheme.c"),
+    "recipe": (_recipe, "format/*.c format/*/*.c plan/*.c model/module.c scheme/scheme.c"),
     "config": (_config, "model/*.c source/*.c engine/*.c engine/[bo]*/*.c base/dtype.c ../families/*.json"),
-    "tokenizer": (_tokenizer, "engine/text/*.c"),
+    "tokenizer": (_tokenizer, "text/*.c"),
     "statistics": (_statistics, "measure/statistics.c base/dtype.c"),
     "journal": (_journal, "output/journal.c"),
 }
