@@ -64,6 +64,7 @@ typedef struct bm_module {
     /* Other names, each NULL where there is none. */
     const char *fused;        /* the unit that vLLM joins it into: "….self_attn.qkv_proj", or `block` */
     const char *fused_alias;  /* another fused name that manifests use for it */
+    const char *renamed;      /* what vLLM calls that unit, or else the matrix, where it changes the name */
     const char *stacked;      /* of an expert: "<block>.<leaf>" */
     const char *mlx_paths[2]; /* of a matrix: its module in mlx-lm, and a second where mlx-lm splits it */
 } bm_module;

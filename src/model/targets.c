@@ -4,13 +4,18 @@
 
 #include <stdlib.h>
 
-static const bm_field TARGET_FIELDS[] = {{"tested", BM_JSON_ARRAY, false},  {"format", BM_JSON_STRING, false},
-                                         {"units", BM_JSON_ARRAY, false},   {"floats", BM_JSON_ARRAY, false},
-                                         {"refuses", BM_JSON_ARRAY, false}, {0}};
+static const bm_field TARGET_FIELDS[] = {
+    {"tested", BM_JSON_ARRAY, false}, {"format", BM_JSON_STRING, false},       {"units", BM_JSON_ARRAY, false},
+    {"floats", BM_JSON_ARRAY, false}, {"refuses", BM_JSON_ARRAY, false},       {"renames", BM_JSON_ARRAY, false},
+    {"packs", BM_JSON_ARRAY, false},  {"no_kv_scales", BM_JSON_STRING, false}, {0}};
 
-static const bm_field LIMIT_FIELDS[] = {{"why", BM_JSON_STRING, true},     {"match", BM_JSON_STRING, false},
-                                        {"formats", BM_JSON_ARRAY, false}, {"schemes", BM_JSON_ARRAY, false},
-                                        {"except", BM_JSON_ARRAY, false},  {0}};
+static const bm_field LIMIT_FIELDS[] = {{"why", BM_JSON_STRING, true},
+                                        {"match", BM_JSON_STRING, false},
+                                        {"formats", BM_JSON_ARRAY, false},
+                                        {"schemes", BM_JSON_ARRAY, false},
+                                        {"except", BM_JSON_ARRAY, false},
+                                        {"silent", BM_JSON_BOOLEAN, false},
+                                        {0}};
 
 static bool check_limits(const bm_json *rules, bool keeps_floats, bm_error *err) {
     const char *what = keeps_floats ? "a rule of \"floats\"" : "a rule of \"refuses\"";
@@ -36,6 +41,7 @@ bool bm_targets_check(const bm_json *section, bm_error *err) {
     for (bm_json_member target = bm_json_first(section); target.key; target = bm_json_next(target))
         if (!bm_json_conforms(target.value, TARGET_FIELDS, "it", err) ||
             !bm_json_all_strings(bm_json_get(target.value, "tested"), "\"tested\"", err) ||
+            !bm_json_all_strings(bm_json_get(target.value, "packs"), "\"packs\"", err) ||
             !check_limits(bm_json_get(target.value, "floats"), true, err) ||
             !check_limits(bm_json_get(target.value, "refuses"), false, err))
             return bm_fail_within(err, "the target \"%.100s\"", target.key);
@@ -55,7 +61,8 @@ static bool add_limits(bm_family_targets *targets, bm_json_member target, bool k
                             .formats = bm_json_get(rule, "formats"),
                             .schemes = bm_json_get(rule, "schemes"),
                             .except = bm_json_get(rule, "except"),
-                            .keeps_floats = keeps_floats};
+                            .keeps_floats = keeps_floats,
+                            .silent = bm_json_get_boolean(rule, "silent", false)};
         if (match && !(limit->tensors = bm_regex_compile(match, err)))
             return false;
     }
@@ -88,13 +95,40 @@ static bool any_glob_fits(const bm_json *globs, const char *word) {
     return false;
 }
 
-const char *bm_targets_format(const bm_family_targets *targets, const char *runtime) {
+/* From the file of highest precedence that has the key. */
+static const bm_json *setting(const bm_family_targets *targets, const char *runtime, const char *key) {
     for (size_t i = 0; i < targets->sections.count; i++) {
         const bm_target_section *section = &targets->sections.items[i];
-        if (bm_equal(section->runtime, runtime) && bm_json_has(section->json, "format"))
-            return bm_json_get_string(section->json, "format");
+        if (bm_equal(section->runtime, runtime) && bm_json_has(section->json, key))
+            return bm_json_get(section->json, key);
     }
     return NULL;
+}
+
+const char *bm_targets_format(const bm_family_targets *targets, const char *runtime) {
+    return bm_json_string(setting(targets, runtime, "format"));
+}
+
+bool bm_targets_packs(const bm_family_targets *targets, const char *runtime, bm_role role) {
+    return any_glob_fits(setting(targets, runtime, "packs"), BM_ROLE_NAMES[role]);
+}
+
+const char *bm_targets_no_kv_scales(const bm_family_targets *targets, const char *runtime) {
+    const char *why = bm_json_string(setting(targets, runtime, "no_kv_scales"));
+    return why && *why ? why : NULL;
+}
+
+bool bm_targets_rename(const bm_family_targets *targets, const char *runtime, const char *name, bm_text *out) {
+    for (size_t i = 0; i < targets->sections.count; i++) {
+        const bm_target_section *section = &targets->sections.items[i];
+        const bm_json *pairs = bm_equal(section->runtime, runtime) ? bm_json_get(section->json, "renames") : NULL;
+        for (size_t j = 0; j < bm_json_count(pairs); j++) {
+            const bm_json *pair = bm_json_at(pairs, j);
+            if (bm_rewrite(bm_json_string(bm_json_at(pair, 0)), bm_json_string(bm_json_at(pair, 1)), name, out))
+                return true;
+        }
+    }
+    return false;
 }
 
 bool bm_targets_tested(const bm_family_targets *targets, const char *runtime, const char *model_type) {

@@ -15,6 +15,7 @@ typedef struct bm_limit {
     const bm_json *schemes, *except; /* arrays of globs over schemes' names */
     bm_regex *tensors;
     bool keeps_floats; /* a plan leaves such matrices in floats by default; otherwise the plan is refused */
+    bool silent;       /* the runtime computes wrongly with them, and reports nothing */
 } bm_limit;
 
 /* What one file says of one runtime. */
@@ -29,8 +30,8 @@ typedef struct bm_family_targets {
     BM_LIST(bm_target_section) sections;
 } bm_family_targets;
 
-/* Checks a file's section, which may be NULL. Its units, and the names of runtimes and formats, are left to those that
- * know them. */
+/* Checks a file's section, which may be NULL. Its units and renames, and the names of runtimes and formats, are left to
+ * those that know them. */
 bool bm_targets_check(const bm_json *section, bm_error *err);
 
 /* Adds a checked section behind what `targets` has already. */
@@ -39,6 +40,15 @@ void bm_targets_free(bm_family_targets *targets);
 
 /* The format that the runtime alone implies for this family, or NULL for the runtime's usual one. */
 const char *bm_targets_format(const bm_family_targets *targets, const char *runtime);
+
+/* Whether the runtime's class for this family lets the head, the embedding or a router be packed. */
+bool bm_targets_packs(const bm_family_targets *targets, const char *runtime, bm_role role);
+
+/* Why the runtime does not load the scales of an FP8 KV cache for this family, or NULL if it does. */
+const char *bm_targets_no_kv_scales(const bm_family_targets *targets, const char *runtime);
+
+/* Appends the name that the runtime gives a module, by the first of its renames that fits. False if none does. */
+bool bm_targets_rename(const bm_family_targets *targets, const char *runtime, const char *name, bm_text *out);
 
 /* Whether a test has loaded models of this type in the runtime. */
 bool bm_targets_tested(const bm_family_targets *targets, const char *runtime, const char *model_type);

@@ -1,4 +1,4 @@
-/* The output's config and manifests, and the runtime's verdict on the whole. */
+/* The output's config and manifests. */
 #include "base/sizes.h"
 #include "plan/steps.h"
 #include "source/label.h"
@@ -90,29 +90,6 @@ static size_t list_entries(const bm_plan *plan, bm_entry *entries) {
     return count;
 }
 
-/* A runtime or a GPU count that was asked about is a demand. The format's usual runtime only earns a warning. */
-static bool consult_runtime(const bm_plan *plan, const bm_contents *contents, bm_observer *observer, bm_error *err) {
-    const bm_plan_options *wishes = plan->wishes;
-    const bm_runtime *runtime = bm_plan_runtime(plan);
-    if (!runtime)
-        return wishes->ranks <= 1 ||
-               bm_fail(err, BITMILL_ERROR_USAGE, "--tp needs a runtime, and no stock one loads %s", plan->format->name);
-    bm_target target = bm_plan_target(plan, runtime);
-    if (bm_target_accepts_all(&target, contents, err))
-        return true;
-    size_t used = strlen(err->message);
-    if (wishes->converts && (strstr(err->message, "--scheme") || strstr(err->message, "--set")))
-        snprintf(err->message + used, sizeof err->message - used, " (with `bitmill quantize`%s)",
-                 wishes->runtime ? ""
-                                 : "; given --runtime, convert looks for a scheme that loads and holds the values");
-    if (err->status == BITMILL_ERROR_MEMORY)
-        return false;
-    if (wishes->runtime || wishes->ranks)
-        return bm_unsound(observer, err, err->status, "%s", err->message);
-    bm_warn(observer, "%s", err->message);
-    return true;
-}
-
 bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
     const bm_plan_options *wishes = plan->wishes;
     bm_entry *entries = bm_allocate((int64_t)plan->items.count, sizeof *entries, err);
@@ -138,7 +115,7 @@ bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
         contents.optiq_bits[end] = bm_scheme_is_quantized(candidate) ? candidate.bits : 16;
     }
     bool ok = start_config(plan, err) && plan->format->compose(&contents, &plan->documents, err) &&
-              consult_runtime(plan, &contents, observer, err);
+              bm_plan_consult_runtimes(plan, &contents, observer, err);
     free(entries);
     return ok;
 }

@@ -166,8 +166,8 @@ static void finish_unit(bm_unit *unit) {
 /* A name for the experts that are chosen for together, or NULL. Those of a stack are, even where the format lets them
  * differ: nothing here tells them apart, and the knapsack's time grows with the square of its units. */
 static const char *kin_of(const bm_plan *plan, const bm_module *module) {
-    const bm_runtime *runtime = bm_plan_runtime(plan);
-    bool joined = runtime && bm_runtime_joins_experts(runtime) && plan->format == bm_runtime_format(runtime);
+    bm_target target = bm_plan_target(plan, bm_plan_runtime(plan));
+    bool joined = target.runtime && module->block && bm_target_joins_experts(&target, module);
     return (joined || plan->format->experts_only) && module->block ? "experts" : module->stacked;
 }
 
@@ -192,7 +192,12 @@ static bool list_units(bm_menu *menu, const bm_plan *plan, const int32_t *firsts
     bm_map kins = {0};
     bool ok = true;
     for (size_t i = 0; i < source->weights.count; i++)
-        if (!is_free(plan, i))
+        menu->unit_of[i] = -1;
+    for (size_t i = 0; i < source->weights.count; i++)
+        if (is_free(plan, i))
+            menu->unit_of[firsts[i]] = 0;
+    for (size_t i = 0; i < source->weights.count; i++)
+        if (!is_free(plan, i) && !bm_plan_follows_unit(plan, i))
             menu->unit_of[firsts[i]] = -1;
     for (size_t i = 0; ok && i < source->weights.count; i++) {
         const bm_weight *weight = &source->weights.items[i];

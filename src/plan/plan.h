@@ -57,6 +57,7 @@ typedef struct bm_plan {
     const bm_source *source;
     bm_plan_options *wishes;
     const bm_format *format;
+    const bm_runtime *stand_in; /* one that loads the output where the format's usual one does not, or NULL */
     bm_scheme base;
     bm_dtype dtype; /* the model's float type in the output */
     bool fp8_kv_cache;

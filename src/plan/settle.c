@@ -166,6 +166,16 @@ static void follow(bm_choice *choice, const bm_choice *leader, const bm_weight *
     *choice = *leader;
 }
 
+/* A tiny gate is no reason to keep the large matrices that it is fused with in floats. */
+static void lead_gates(bm_plan *plan, const int32_t *units) {
+    for (size_t i = 0; i < plan->source->weights.count; i++)
+        if (bm_plan_follows_unit(plan, (size_t)units[i]) && !bm_plan_follows_unit(plan, i))
+            plan->choices[units[i]] = plan->choices[i];
+    for (size_t i = 0; i < plan->source->weights.count; i++)
+        if (bm_plan_follows_unit(plan, i))
+            plan->choices[i] = plan->choices[units[i]];
+}
+
 /* Every member takes the wish of the latest rule among them, or where one rule gave several, the widest. */
 static bm_tally unite(bm_plan *plan, const int32_t *units) {
     const bm_weight *weights = plan->source->weights.items;
@@ -286,8 +296,10 @@ bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight) {
     bm_error ignored;
     bool stays = bm_scheme_is_quantized(stored) && weight->module.is_matrix && !weight->stored->reordered &&
                  split == joined && can_store(plan, weight, stored, &weight->stored->encoding, &ignored);
-    bool demanded = !plan->wishes->converts && (plan->wishes->runtime || plan->wishes->ranks);
-    return stays && (!demanded || bm_plan_would_load(plan, weight, stored, 1)) ? stored : plain_form(plan, weight);
+    bm_target target = bm_plan_target(plan, NULL);
+    stays = stays && !float_limit(plan, &weight->module, stored, &target);
+    return stays && (plan->wishes->converts || bm_plan_would_load(plan, weight, stored, 1)) ? stored
+                                                                                            : plain_form(plan, weight);
 }
 
 static void resolve(const bm_plan *plan, const bm_weight *weight, bm_choice *choice) {
@@ -322,6 +334,7 @@ bool bm_plan_settle(bm_plan *plan, bm_observer *observer, bm_error *err) {
     int32_t *units = bm_plan_find_units(plan, err);
     if (!units)
         return false;
+    lead_gates(plan, units);
     bm_tally changed = unite(plan, units);
     if (changed.count)
         bm_warn(observer, "%s: given the scheme of the modules that %s runtimes %s", bm_tally_show(&changed).text,

@@ -39,16 +39,18 @@ bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err);
 /* refusals.c: refuses as unsound a plan that drops what loaders need, or that quantizes nothing. */
 bool bm_plan_vet(const bm_plan *plan, bm_observer *observer, bm_error *err);
 
+/* verdict.c: refuses as unsound an output that would not load. */
+bool bm_plan_consult_runtimes(bm_plan *plan, const bm_contents *contents, bm_observer *observer, bm_error *err);
+
 /* remarks.c: what the user should know, before planning and after it. */
 void bm_plan_remark_on_source(const bm_plan *plan, bm_observer *observer);
 void bm_plan_remark_on_output(const bm_plan *plan, bm_observer *observer);
 
 /* ---- What several steps ask ---- */
 
-/* The runtime that was asked about, or else the format's usual one; NULL if no stock one loads the format. */
-static inline const bm_runtime *bm_plan_runtime(const bm_plan *plan) {
-    return plan->wishes->runtime ? plan->wishes->runtime : bm_format_runtime(plan->format);
-}
+/* The runtime that was asked about, or else the format's usual one or its stand-in. NULL if no stock one loads the
+ * format, or if the usual one has no such model. */
+const bm_runtime *bm_plan_runtime(const bm_plan *plan);
 
 static inline bm_target bm_plan_target(const bm_plan *plan, const bm_runtime *runtime) {
     int ranks = plan->wishes->ranks;
@@ -68,14 +70,20 @@ void bm_plan_drop_homeless(bm_plan *plan, bm_observer *observer);
  */
 int32_t *bm_plan_find_units(const bm_plan *plan, bm_error *err);
 
+/* Whether the weight is a gate that nothing has decided on, which takes the scheme of what it is fused with. */
+static inline bool bm_plan_follows_unit(const bm_plan *plan, size_t index) {
+    return plan->source->weights.items[index].module.role == BM_ROLE_GATE &&
+           plan->choices[index].rank == BM_RANK_DEFAULT;
+}
+
 /* Whether it is F32 on purpose, as any F32 tensor of a 16-bit model is. Only a rule casts it. */
 bool bm_plan_is_precise(const bm_plan *plan, const bm_weight *weight);
 
 /* Whether bm_plan_runtime, if there is one, takes the weight in this scheme on so many GPUs. */
 bool bm_plan_would_load(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, int ranks);
 
-/* What `keep` stores. A quantized module stays so wherever the format can hold its codes and scales, and a runtime that
- * was demanded loads them. */
+/* What `keep` stores. A quantized module stays so wherever the format can hold its codes and scales, and the runtime
+ * loads them. */
 bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight);
 
 /* Whether the weight is written under mlx-lm's names and layouts. Towers are not: mlx-lm has no place for them. */

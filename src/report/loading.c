@@ -45,7 +45,10 @@ static bool append_doubt(const bm_plan *plan, const loader *target, bm_text *out
 
 bool bm_describe_loading(const bm_plan *plan, const char *folder, bm_text *out) {
     const loader *target = loader_of(plan);
-    if (!target)
+    const bm_runtime *usual = bm_format_runtime(plan->format);
+    if (!target && usual)
+        bm_text_format(out, "Loading is unverified: %s has no such model", bm_runtime_release(usual));
+    else if (!target)
         bm_text_append(out, "No stock runtime loads this format. `bitmill convert` turns it into one that they do");
     if (!target || append_doubt(plan, target, out))
         return false;

@@ -7,6 +7,7 @@
 typedef struct {
     bm_target target;
     const bm_contents *contents;
+    bool advises;
 } trial;
 
 /* Whether every entry would load, with `to` in place of the scheme `from`. */
@@ -65,7 +66,7 @@ static void advise(trial t, const bm_entry *fault, bm_text *advice) {
         bm_text_format(advice, " --set %s=%s", BM_ROLE_NAMES[fault->module->role],
                        fits ? bm_scheme_show(other.scheme).text : "bf16");
     }
-    if (!advice->length && !bm_target_loads_model(&t.target, &ignored))
+    if (!advice->length && !bm_target_loads_model(&t.target, &ignored) && !bm_target_lacks_model(&t.target))
         bm_text_append(advice, " --format dense");
     while (--t.target.ranks >= 1) {
         if (would_load(&t, none, none)) {
@@ -79,7 +80,8 @@ static bool refuse(const trial *t, const bm_entry *fault, const bm_tally *tally,
     char cause[sizeof err->message];
     snprintf(cause, sizeof cause, "%s", err->message);
     bm_text advice = {0};
-    advise(*t, fault, &advice);
+    if (t->advises)
+        advise(*t, fault, &advice);
     bm_error_set(err, BITMILL_ERROR_UNSUPPORTED, "%s%s%s%s%s", tally->count ? bm_tally_show(tally).text : "",
                  tally->count ? ": " : "", cause, advice.length ? "; this would load:" : "", bm_text_string(&advice));
     bm_text_free(&advice);
@@ -125,17 +127,23 @@ static bool units_agree(const trial *t, bm_error *err) {
     return ok;
 }
 
-bool bm_target_accepts_all(const bm_target *target, const bm_contents *contents, bm_error *err) {
+static bool judge(const bm_target *target, const bm_contents *contents, bool advises, bm_error *err) {
     const bm_runtime *runtime = target->runtime;
-    trial t = {*target, contents};
+    trial t = {*target, contents, advises};
     bm_tally tally = {0};
     if (!bm_heads_divide(target->config, target->ranks)) {
         bm_error_set(err, BITMILL_ERROR_UNSUPPORTED, "%s cannot share this model's attention heads among %d ranks",
                      runtime->release, target->ranks);
         return refuse(&t, NULL, &tally, err);
     }
-    if ((bm_main_scheme(contents).kind || !bm_target_reads_format(target)) && !bm_target_loads_model(target, err))
+    if ((bm_main_scheme(contents).kind || !bm_target_reads_format(target) || bm_target_lacks_model(target)) &&
+        !bm_target_loads_model(target, err))
         return refuse(&t, NULL, &tally, err);
+    const char *why = bm_targets_no_kv_scales(&target->family->targets, runtime->name);
+    if (why && contents->fp8_kv_cache)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s does not load an FP8 KV cache's scales for %s models: %s; leave out --kv-cache",
+                       runtime->release, target->family->name, why);
     const bm_entry *fault = NULL;
     for (size_t i = 0; i < contents->entry_count; i++) {
         bm_error later;
@@ -147,4 +155,12 @@ bool bm_target_accepts_all(const bm_target *target, const bm_contents *contents,
     if (fault)
         return refuse(&t, fault, &tally, err);
     return units_agree(&t, err) && (!runtime->takes_output || runtime->takes_output(target, contents, err));
+}
+
+bool bm_target_accepts_all(const bm_target *target, const bm_contents *contents, bm_error *err) {
+    return judge(target, contents, true, err);
+}
+
+bool bm_target_loads_all(const bm_target *target, const bm_contents *contents, bm_error *err) {
+    return judge(target, contents, false, err);
 }

@@ -39,6 +39,9 @@ struct bm_runtime {
      * allows, and `takes_output` about an output whose matrices all passed. The error gives the cause. */
     bool (*takes_matrix)(const bm_target *target, const bm_entry *entry, bm_error *err);
     bool (*takes_output)(const bm_target *target, const bm_contents *contents, bm_error *err);
+
+    /* Whether a model with this expert is sure to load only if all its experts have one scheme. It may be NULL. */
+    bool (*needs_one_scheme)(const bm_target *target, const bm_module *expert);
 };
 
 extern const bm_runtime BM_RUNTIME_VLLM, BM_RUNTIME_SGLANG;

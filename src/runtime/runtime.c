@@ -50,6 +50,10 @@ bool bm_runtime_joins_experts(const bm_runtime *runtime) {
     return runtime->joins_experts;
 }
 
+bool bm_runtime_is_unverified(const bm_runtime *runtime) {
+    return runtime->unverified;
+}
+
 const bm_format *bm_runtime_format(const bm_runtime *runtime) {
     return runtime->format;
 }
@@ -121,9 +125,11 @@ static int64_t cut_unit(const bm_format *format, const bm_entry *entry) {
     if (!entry->module->splits_inputs)
         return bm_max(scheme.block_rows, 1);
     /* vLLM's fallback for these experts halves the group until it fits. */
-    bool regroups = entry->module->block && scheme.bits == 4 && scheme.group % 32 == 0 &&
+    bool regroups = entry->module->block && scheme.bits % 4 == 0 && scheme.group % 32 == 0 &&
                     bm_has_word("autoround gptq awq", format->name);
-    return regroups ? 32 : bm_max(scheme.group, 1);
+    bool in_words = bm_scheme_is_integer(scheme) && !scheme.activations;
+    int64_t word_run = in_words ? 32 / (scheme.bits & -scheme.bits) : 1; /* the fewest codes that fill whole words */
+    return regroups ? 32 : bm_max(scheme.group, word_run);
 }
 
 static bool can_cut(const bm_format *format, const bm_entry *entry, int ranks) {
@@ -200,6 +206,17 @@ bool bm_target_cuts(const bm_target *target, const bm_entry *entry, bm_error *er
 
 bool bm_target_reads_format(const bm_target *target) {
     return reads(target->runtime, target->format);
+}
+
+bool bm_target_lacks_model(const bm_target *target) {
+    const bm_limit *limit = bm_target_limit(target, NULL, (bm_scheme){0});
+    return limit && !limit->formats;
+}
+
+bool bm_target_joins_experts(const bm_target *target, const bm_module *expert) {
+    const bm_runtime *runtime = target->runtime;
+    return (runtime->joins_experts && target->format == runtime->format) ||
+           (runtime->needs_one_scheme && runtime->needs_one_scheme(target, expert));
 }
 
 bool bm_target_loads_model(const bm_target *target, bm_error *err) {

@@ -17,6 +17,9 @@ bool bm_runtime_fuses_units(const bm_runtime *runtime);
 /* Whether, in compressed-tensors, it gives all of a model's experts one scheme. */
 bool bm_runtime_joins_experts(const bm_runtime *runtime);
 
+/* Whether its rules were only read in its source. */
+bool bm_runtime_is_unverified(const bm_runtime *runtime);
+
 /* Whether the attention heads of the model with this config.json can be shared among `ranks` GPUs. */
 bool bm_heads_divide(const bm_json *config, int ranks);
 
@@ -44,6 +47,12 @@ typedef struct bm_target {
 
 bool bm_target_reads_format(const bm_target *target);
 
+/* Whether the family's file says that the runtime has no such model, in any format. */
+bool bm_target_lacks_model(const bm_target *target);
+
+/* Whether an allocator must give all the experts of this one's model a single scheme. */
+bool bm_target_joins_experts(const bm_target *target, const bm_module *expert);
+
 /* Whether the runtime has the format, and runs the family rightly in it. Here and below, the error says why not. */
 bool bm_target_loads_model(const bm_target *target, bm_error *err);
 
@@ -59,3 +68,6 @@ bool bm_target_cuts(const bm_target *target, const bm_entry *entry, bm_error *er
 /* The same for a whole output, with the rules that span modules. The error names the first module at fault, how many
  * share the fault, and the options for a plan that would load: a scheme, a --set, a --tp or a format. */
 bool bm_target_accepts_all(const bm_target *target, const bm_contents *contents, bm_error *err);
+
+/* The same, with no search for a plan that would load. */
+bool bm_target_loads_all(const bm_target *target, const bm_contents *contents, bm_error *err);

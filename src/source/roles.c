@@ -47,6 +47,16 @@ static bool joins(const bm_survey *survey, const char *name, const bm_unit_rule 
     return present > 1;
 }
 
+static bool find_renamed(const bm_survey *survey, bm_module *module, bm_error *err) {
+    bm_source *source = survey->source;
+    bm_text name = {0};
+    bool ok =
+        !bm_targets_rename(&source->family->targets, "vllm", module->fused ? module->fused : module->name, &name) ||
+        (bm_text_check(&name, err) && (module->renamed = bm_arena_copy(&source->arena, name.data, err)));
+    bm_text_free(&name);
+    return ok;
+}
+
 static bool find_units(const bm_survey *survey, bm_module *module, bm_error *err) {
     bm_source *source = survey->source;
     for (size_t i = 0; i < source->family->units.count; i++) {
@@ -113,7 +123,8 @@ bool bm_survey_describe(bm_survey *survey, bm_module *module, bm_role role, bm_e
     module->is_replicated = role == BM_ROLE_ROUTER || bm_family_has(family, BM_SET_REPLICATED, tensor.text);
     module->fused = module->block;
     module->is_followed = module->block && module->projection == BM_GATE;
-    return (module->block || find_units(survey, module, err)) && find_mlx_paths(survey, module, err);
+    return (module->block || find_units(survey, module, err)) && find_renamed(survey, module, err) &&
+           find_mlx_paths(survey, module, err);
 }
 
 typedef struct dimensions {

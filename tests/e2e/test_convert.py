@@ -58,6 +58,9 @@ def sources(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
 def test_every_pair_of_formats(sources: dict[str, Path], tmp_path: Path, source: str, target: str) -> None:
     expected, output = LABELS[PAIRS[source].split()[FORMATS.index(target)]], tmp_path / "out"
     options = ["--format", target]
+    if target == "gptq" and source in ("mlx", "aligned", "awq", "int4-map"):  # experts with zero points
+        assert "as uint4" in refusal("convert", sources[source], "-o", output, *options, "--allow-loss")
+        options.append("--allow-unsound")
     if expected == "requantized":
         message = refusal("convert", sources[source], "-o", output, *options)
         assert "--allow-loss" in message and "dense" in message and not output.exists()
@@ -109,7 +112,8 @@ def test_dense_undoes_renames_and_stacking(tmp_path: Path, family: str, way: str
 @pytest.mark.parametrize("family", ["granitemoe", "llama4", "gpt_oss"])
 def test_dense_restacks_experts_as_they_were_published(tmp_path: Path, family: str) -> None:
     model = make_model(family)
-    quantize(model.save(tmp_path / "source"), tmp_path / "there", "--format", "compressed-tensors", "--bits", 8)
+    how = ["--format", "compressed-tensors", "--bits", "8", *["--allow-unsound"] * (family == "gpt_oss")]
+    quantize(model.save(tmp_path / "source"), tmp_path / "there", *how)
     convert(tmp_path / "there", tmp_path / "back", "--format", "dense")
     found = read_folder(tmp_path / "back")
     assert found.keys() == model.tensors.keys()

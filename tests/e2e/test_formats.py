@@ -158,7 +158,7 @@ def test_kept_fp8_that_the_runtime_refuses_is_widened(tmp_path: Path) -> None:
     values = release_in_fp8(model)
     how = ("--format", "modelopt", "--set", "expert=keep")
     source = model.save(tmp_path / "source")
-    assert read_folder(quantize(source, tmp_path / "any", *how))[name] == model.tensors[name]
+    assert read_folder(quantize(source, tmp_path / "any", *how))[name] == Tensor.of(values[name])
     assert read_folder(quantize(source, tmp_path / "vllm", *how, "--runtime", "vllm"))[name] == Tensor.of(values[name])
 
 
@@ -178,9 +178,8 @@ def test_mxfp4_sources_keep_their_values(tmp_path: Path, family: str) -> None:
     model.config["quantization_config"] = {"quant_method": "mxfp4"}
     source = model.save(tmp_path / "source")
     for name, scheme in (("mlx", "mxfp4"), (CT, "mxfp4"), (CT, "nvfp4"), ("modelopt", "nvfp4")):
-        found = stack_experts(
-            decode_folder(quantize(source, tmp_path / f"{name}-{scheme}", "--format", name, "--scheme", scheme))
-        )
+        how = ["--format", name, "--scheme", scheme, *["--allow-unsound"] * (family == "gpt_oss" and name != "mlx")]
+        found = stack_experts(decode_folder(quantize(source, tmp_path / f"{name}-{scheme}", *how)))
         for part in PARTS:
             np.testing.assert_array_equal(found[1, part], expected[1, part])
 

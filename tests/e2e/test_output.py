@@ -149,7 +149,7 @@ JOBS = [
     "--format mlx --bits 3",
     "--format mlx --scheme mxfp4",
     "--format autoround",
-    "--format gptq --bits 3",
+    "--format autoround --bits 3",
     "--format awq",
     "--format compressed-tensors --scheme fp8-block --set expert=uint4-g32",
     "--format modelopt --set attention=fp8",

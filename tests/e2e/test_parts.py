@@ -52,7 +52,7 @@ def run_together(parts: int, *arguments: object) -> None:
         ("llama4", "--format awq", 3),
         ("mixtral", "--format modelopt", 3),
         ("qwen3_moe", "--format aligned --rounding search", 3),
-        ("gpt2", "--format gptq --bits 3", 7),
+        ("gpt2", "--format autoround --bits 3", 7),
         ("llama", "--format compressed-tensors --scheme fp8-block", 40),
     ],
 )

@@ -181,6 +181,16 @@ def test_any_recipe_gives_a_sound_checkpoint_of_any_layout(tmp_path: Path, famil
     if (family, kind) == ("llama4", "modelopt"):  # it lists its modules, and this family names them all otherwise
         assert "nothing is quantized" in refusal("quantize", source, "-o", tmp_path / "out", *options)
         return
+    if family == "gpt_oss" and kind in ("autoround", "gptq", "awq", "compressed-tensors", "modelopt"):
+        assert "--format mxfp4" in refusal(
+            "quantize", source, "-o", tmp_path / "out", *options, "--set", "embedding=keep"
+        )
+        return
+    if kind == "compressed-tensors" and family in ("granitemoe", "mixtral", "llama4"):
+        assert "--set embedding=bf16" in refusal("quantize", source, "-o", tmp_path / "out", *options)
+        options = (*options, "--set", "embedding=bf16")
+    if family == "llama4" and kind in ("autoround", "gptq"):  # the recipe names q and k, which vLLM would misread
+        options = (*options, "--runtime", "vllm", "--set", "attention=bf16")
     out = quantize(source, tmp_path / "out", *options)
     assert [
         finding for finding in bitmill_json("check", out, status=None)["findings"] if finding["severity"] == "error"

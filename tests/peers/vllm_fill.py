@@ -5,6 +5,7 @@ and a number of ranks. The answer is a line of JSON: `fault`, empty if the check
 `kernels` chosen.
 """
 
+import gc
 import json
 import re
 import sys
@@ -23,7 +24,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from peers.filling import require_whole
+from peers.filling import Unloaded, require_whole
 
 # Real checkpoints of these types bring a config class of their own.
 for model_type in ("bailing_moe", "llada2_moe", "lingv3_tts"):
@@ -55,9 +56,32 @@ def optional_parameters(model: Any) -> re.Pattern[str]:
 
 
 def spare_tensors(config: Any) -> re.Pattern[str]:
-    """GPTQ's layout stores the order of groups, and zero points, even where neither says anything."""
+    """GPTQ's layout stores the order of groups, and zero points, even where neither says anything. A latent cache holds
+    normalised values, and vLLM runs it with a scale of 1 whatever the checkpoint has."""
     settings = getattr(config.model_config.hf_config, "quantization_config", {})
-    return re.compile(r"\.(g_idx|qzeros)$" if settings.get("sym") else r"\.g_idx$")
+    leaves = ["g_idx", *["qzeros"] * bool(settings.get("sym")), *["[kv]_scale"] * config.model_config.use_mla]
+    return re.compile(rf"\.({'|'.join(leaves)})$")
+
+
+def require_usable(model: Any, tensors: dict[str, Any]) -> None:
+    """Faults that leave every buffer full."""
+    for path, module in model.named_modules():
+        # DeepSeek-V4's attention multiplies by this weight itself, past the layer's kernel.
+        if path.endswith(".wo_a") and not is_floats_or_fp8_blocks(module):
+            raise Unloaded(f"{path} would fail at the first token")
+        reorder = getattr(module, "permute_qk_weight_for_rotary", None)
+        for name, tensor in tensors.items() if reorder else ():
+            by_row = re.match(r"(language_)?model\..*\.[qk]_proj\.(qweight|weight_zero_point)$", name)
+            if by_row and reorder and reorder(name, tensor)[1] is tensor:
+                raise Unloaded(f"{name} keeps an order of rows that RoPE does not expect")
+
+
+def is_floats_or_fp8_blocks(layer: Any) -> bool:
+    weight = getattr(layer, "weight", None)
+    if weight is None or weight.dtype != torch.float8_e4m3fn:
+        return weight is not None and weight.dtype == torch.bfloat16 and not hasattr(layer, "qweight")
+    scale = layer.weight_scale if hasattr(layer, "weight_scale") else layer.weight_scale_inv
+    return bool(scale.shape == (weight.shape[0] // 128, weight.shape[1] // 128))
 
 
 def kernels_of(model: Any) -> set[str]:
@@ -101,6 +125,7 @@ def load(checkpoint: Path, ranks: int, inspect: Callable[[Any], None]) -> None:
             optional,
             spare_tensors(config),
         )
+        require_usable(model, tensors)
         with vllm_gpu.OnTheCpu():
             for module in model.modules():
                 if hasattr(module, "quant_method") and module.quant_method:
@@ -119,6 +144,7 @@ def answer(checkpoint: str, ranks: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or collections would walk all of vLLM, again and again
     for line in sys.stdin:
         with redirect_stdout(sys.stderr):
             result = answer(*json.loads(line))

@@ -60,7 +60,22 @@ DEVICE = SimpleNamespace(
 humming.device.DeviceInfo.__new__ = lambda *_: DEVICE
 humming.device.current_device._value = DEVICE
 
+import humming.ops
 import humming.transform
+import humming.tune
+
+
+def rescaled(tensor: Any, numerator: int, denominator: int, dtype: Any) -> Any:
+    length, rest = divmod(tensor.shape[-1] * numerator, denominator)
+    assert not rest, "Humming takes codes in runs of 32"
+    return tensor.new_zeros((*tensor.shape[:-1], length), dtype=dtype or torch.int32)
+
+
+humming.ops.pack_weight = lambda codes, bits: rescaled(rescaled(codes, 1, 32, None), bits, 1, None)
+humming.ops.unpack_weight = lambda words, bits, dtype=None: rescaled(rescaled(words, 1, bits, None), 32, 1, dtype)
+humming.ops.convert_weight = lambda words, *_, check_only=False, **__: torch.tensor(False) if check_only else words
+
+humming.tune.get_heuristics_config = lambda *_, **__: []  # tile sizes, which take seconds to choose
 
 # Humming's last step reorders the codes for its kernels, on the GPU. This leaves them as its own checks passed them.
 humming.transform.transform_humming_tensors = lambda config, tensors, **_: humming.transform.check_and_pad_tensors(
@@ -69,8 +84,10 @@ humming.transform.transform_humming_tensors = lambda config, tensors, **_: hummi
 
 vllm.platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.cuda.NonNvmlCudaPlatform"
 
+import flashinfer.fused_moe
 import vllm.utils.deep_gemm
 
+flashinfer.fused_moe.interleave_moe_weights_for_sm90_mixed_gemm = lambda codes, *_: codes
 vllm.utils.deep_gemm.transform_sf_into_required_layout = lambda sf, *_, **__: sf
 
 from vllm.distributed import parallel_state

@@ -15,7 +15,7 @@ WIDTHS = {"even": (256, 256), "odd-hidden": (192, 128), "odd-experts": (256, 96)
 LATENT_HEADS = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
 SETTINGS: dict[str, Config] = {
     "afmoe": {"n_group": 1, "topk_group": 1},
-    "bailing_hybrid": LATENT_HEADS | {"use_bias": False},
+    "bailing_hybrid": LATENT_HEADS | {"use_bias": False, "num_attention_heads": 4, "num_key_value_heads": 4},
     "bailing_moe": {"use_bias": False, "embedding_dropout": 0.0, "use_rmsnorm": True},
     "deepseek_v3": LATENT_HEADS,
     "deepseek_v32": LATENT_HEADS | {"index_head_dim": 128},
@@ -43,6 +43,7 @@ def resized(config: Config, hidden: int, experts: int) -> Config:
         "shared_expert_intermediate_size": 256,
         "kv_lora_rank": 128,
         "v_head_dim": 128,
+        "linear_key_head_dim": 64,
     }
     result = {key: sizes.get(key, value) for key, value in config.items()}
     for key in config.keys() & {"text_config", "llm_config"}:
@@ -99,7 +100,8 @@ INTEGERS += " int4-g16 int4-g64 int4-g256 int3-g16 int8-g64 int4-channel int8-ch
 FP8 = " ".join(kind + mode for kind in ("fp8", "fp8-channel", "fp8-block") for mode in (":a16", ":dynamic", ":static"))
 FP4 = "nvfp4 nvfp4-a4 mxfp4 mxfp4:dynamic mxfp8 mxfp8:dynamic"
 EVERY_SCHEME = [
-    *(plan for name in FORMATS[:4] for plan in schemes(name, INTEGERS)),
+    *(plan for name in FORMATS[:3] for plan in schemes(name, INTEGERS)),
+    *schemes("awq", "int4-g32 uint4-g64 uint4-g256 uint4-channel"),  # groups of 16 load, and then no kernel takes them
     *schemes(CT, f"{FP8} {FP4} int8-channel:dynamic int8-tensor:dynamic int8-tensor int4-g32:f32 fp8-block32x32"),
     *schemes("modelopt", f"{FP8} {FP4}"),
 ]
@@ -111,4 +113,42 @@ ENDS = [
     *schemes("modelopt", f"{FP8} nvfp4-a4 mxfp8", "--set head="),
     *schemes("autoround", "int3-g64", "--set head="),
     *(f"--format {name} --scheme bf16 --kv-cache fp8" for name in (CT, "modelopt")),
+]
+
+TWO = ("llama", "olmoe")
+TWO_SCHEMES = "--scheme int8-g32 --set *.0.mlp.experts.*=int4-g32"
+
+# Each is a model, a width and a plan.
+Row = tuple[str, str, str]
+
+# One for each rule that a family's defaults do not reach.
+RULES: list[Row] = [
+    ("olmoe", "odd-hidden", f"--format gptq {MIXED}"),
+    ("olmoe", "odd-hidden", f"--format gptq {TWO_SCHEMES}"),
+    ("olmoe", "even", f"--format gptq {TWO_SCHEMES}"),
+    ("olmoe", "odd-hidden", f"--format autoround {TWO_SCHEMES}"),
+    ("olmoe", "odd-hidden", "--format gptq --target-bpw 7"),
+    ("olmoe", "even", "--format gptq --scheme int8-g128 --set attention=keep --tp 4"),
+    ("olmoe", "even", "--format awq --set attention=keep --tp 4"),
+    ("olmoe", "even", "--scheme int3-g64"),
+    ("olmoe", "even", "--scheme int4-channel"),
+    ("olmoe", "even", "--scheme fp8:dynamic"),
+    ("llama", "even", "--format modelopt --scheme bf16 --kv-cache fp8"),
+    ("llama", "even", "--format gptq --set head=int4-g64"),
+    ("llama", "even", "--set embedding=uint4-g64"),
+    ("llama4", "even", "--format gptq"),
+    ("llama4", "even", "--format gptq --set attention=int4-g64"),
+    ("gpt2", "even", "--format modelopt"),
+    ("gpt2", "even", f"--format gptq {MIXED}"),
+    ("gpt_oss", "even", "--format gptq"),
+    ("deepseek_v4", "even", "--scheme fp8-block"),
+    ("deepseek_v4", "even", "--set *.wo_a=int4-g64"),
+    ("bailing_hybrid", "even", "--format gptq"),
+]
+
+WHOLE: list[Row] = [
+    *((model, width, plan) for model in MODELS for width in WIDTHS for plan in USUAL if plan or width != "even"),
+    *((model, "even", plan) for model in MODELS for plan in WIDE),
+    *((model, width, plan) for model in TWO for width in WIDTHS for plan in EVERY_SCHEME),
+    *((model, "even", plan) for model in TWO for plan in ENDS),
 ]

@@ -143,6 +143,8 @@ static bool declare(bm_amendment *amendment, const bm_entry *entry) {
     bm_json *extra = bm_member(amendment->manifest, "extra_config", bm_json_new_object);
     if (module->block && !bm_json_has(extra, module->block))
         put_setting(bm_json_put(extra, module->block, bm_json_new_object()), entry->scheme);
+    if (module->renamed && !bm_json_has(extra, module->renamed))
+        put_setting(bm_json_put(extra, module->renamed, bm_json_new_object()), entry->scheme);
     if (!entry->stack)
         put_setting(bm_json_put(extra, entry->name, bm_json_new_object()), entry->scheme);
     return true;

@@ -85,7 +85,8 @@ static bool declare(bm_amendment *amendment, const bm_entry *entry) {
     if (bm_scheme_is_packed(entry->scheme) || module->role == BM_ROLE_EMBEDDING)
         return true;
     bm_json *list = bm_member(amendment->manifest, EXCLUSIONS, bm_json_new_array);
-    return bm_append_once(amendment, list, module->block ? module->block : entry->name);
+    return bm_append_once(amendment, list, module->block ? module->block : entry->name) &&
+           bm_append_once(amendment, list, module->renamed);
 }
 
 static bool compose(const bm_contents *contents, bm_documents *documents, bm_error *err) {

@@ -145,18 +145,25 @@ static bool declare(bm_amendment *amendment, const bm_entry *entry) {
     bool packed = bm_scheme_is_packed(entry->scheme);
     if (!packed && module->role == BM_ROLE_EMBEDDING && !bm_clauses_named(&amendment->draft->settings, "Embedding"))
         return true;
+    /* A runtime's draft model may not know which modules it fuses. */
+    bool names_unit = !module->block && (packed || module->role == BM_ROLE_MTP);
+    const char *names[] = {module->block ? module->block : entry->name, names_unit ? module->fused : NULL,
+                           module->renamed};
     bm_text target = {0};
-    bm_text_append(&target, module->block ? "re:" : entry->name);
-    if (module->block)
-        bm_append_expression(&target, module->block, true);
-    bool ok = bm_text_check(&target, amendment->err);
-    if (ok && bm_map_get(&amendment->added, target.data) < 0) {
+    bool ok = true;
+    for (size_t i = 0; ok && i < BM_COUNT(names); i++) {
+        if (!names[i])
+            continue;
+        bm_text_clear(&target);
+        bm_text_append(&target, module->block ? "re:" : names[i]);
+        if (module->block)
+            bm_append_expression(&target, names[i], true);
+        ok = bm_text_check(&target, amendment->err);
+        if (!ok || bm_map_get(&amendment->added, target.data) >= 0)
+            continue;
         bm_json *list = packed ? targets_for(bm_json_get(amendment->manifest, GROUPS), entry->scheme)
                                : bm_member(amendment->manifest, "ignore", bm_json_new_array);
-        /* A runtime's draft model may not know which modules it fuses. */
-        bool names_unit = !module->block && (packed || module->role == BM_ROLE_MTP);
-        ok = bm_append_once(amendment, list, target.data) &&
-             (!names_unit || bm_append_once(amendment, list, module->fused));
+        ok = bm_append_once(amendment, list, target.data);
     }
     bm_text_free(&target);
     return ok;
@@ -193,10 +200,18 @@ static void put_storage(bm_json *settings) {
     bm_json_put_string(settings, "format", common ? common : "dense");
 }
 
+/* vLLM builds some modules that it renames from classes that the target "Linear" does not cover. */
+static bool packs_renamed(const bm_contents *contents) {
+    for (size_t i = 0; i < contents->entry_count; i++)
+        if (contents->entries[i].module->renamed && bm_scheme_is_packed(contents->entries[i].scheme))
+            return true;
+    return false;
+}
+
 static bm_json *start_settings(const bm_contents *contents) {
     bm_json *settings = bm_json_new_object(), *groups = bm_member(settings, GROUPS, bm_json_new_object);
     bm_scheme main = bm_main_scheme(contents);
-    if (main.kind && bm_is_uniform(contents, main))
+    if (main.kind && bm_is_uniform(contents, main) && !packs_renamed(contents))
         bm_json_append(targets_for(groups, main), bm_json_new_string("Linear"));
     bm_json_put_null(settings, "format");
     bm_member(settings, "ignore", bm_json_new_array);

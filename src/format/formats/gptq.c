@@ -1,4 +1,6 @@
 /* GPTQ's checkpoints: a general setting, and expressions in "dynamic" for the modules that differ. */
+#include "format/formats/gptq.h"
+
 #include "format/manifest/amend.h"
 
 #include <strings.h>
@@ -127,6 +129,21 @@ static void put_setting(bm_json *setting, bm_scheme scheme) {
     bm_json_put_boolean(setting, "sym", scheme.kind == BM_INT);
 }
 
+static void put_leaf(bm_json *leaves, bm_entry entry, const char *name) {
+    entry.name = name;
+    bm_json_put_null(leaves, bm_name_in_layer(&entry) ? bm_name_in_layer(&entry) : name);
+}
+
+/* vLLM looks for its own names in the list: a unit's, or each member's if it knows them. */
+static void put_renamed_leaves(bm_json *leaves, const bm_entry *entry) {
+    const char *renamed = entry->module->block ? NULL : entry->module->renamed;
+    if (renamed)
+        put_leaf(leaves, *entry, renamed);
+    if (renamed && entry->module->fused)
+        put_leaf(leaves, *entry,
+                 bm_name_of("%.*s.%s", bm_parent_length(renamed), renamed, bm_after_last(entry->name, '.')).text);
+}
+
 /* transformers reads no exclusion but this list of what is quantized in every layer. */
 static void put_leaves(const bm_contents *contents, bm_json *manifest) {
     bm_json *leaves = bm_json_new_object();
@@ -134,10 +151,12 @@ static void put_leaves(const bm_contents *contents, bm_json *manifest) {
     for (size_t i = 0; i < contents->entry_count; i++) {
         const bm_entry *entry = &contents->entries[i];
         const char *leaf = bm_name_in_layer(entry);
-        if (bm_scheme_is_packed(entry->scheme))
-            bm_json_put_null(leaves, leaf ? leaf : entry->name);
-        else
+        if (bm_scheme_is_packed(entry->scheme)) {
+            put_leaf(leaves, *entry, entry->name);
+            put_renamed_leaves(leaves, entry);
+        } else {
             needed |= leaf && bm_is_linear(entry->module) && !bm_role_is_tower(entry->module->role);
+        }
     }
     if (needed) {
         bm_json *list = bm_json_append(bm_json_put(manifest, LEAVES, bm_json_new_array()), bm_json_new_array());
@@ -151,14 +170,15 @@ static void prune(bm_amendment *amendment) {
     bm_prune_keys(amendment, bm_json_get(amendment->manifest, "dynamic"));
 }
 
-/* vLLM tries the expressions on its own names, so a fused module's is listed too. */
+/* vLLM tries the expressions on its own names, so a fused or renamed module's is listed too. */
 static bool declare(bm_amendment *amendment, const bm_entry *entry) {
     const bm_module *module = entry->module;
     bool packed = bm_scheme_is_packed(entry->scheme);
     if (!packed && (module->role == BM_ROLE_EMBEDDING || module->role == BM_ROLE_HEAD))
         return true;
     bm_json *dynamic = bm_member(amendment->manifest, "dynamic", bm_json_new_object);
-    const char *names[] = {module->block ? NULL : entry->name, module->block ? module->block : module->fused};
+    const char *names[] = {module->block ? NULL : entry->name, module->block ? module->block : module->fused,
+                           module->renamed};
     bm_text key = {0};
     for (size_t i = 0; i < BM_COUNT(names); i++) {
         if (!names[i])
@@ -210,16 +230,30 @@ static void put_header(const bm_contents *contents, bool fresh, bm_json *manifes
     bm_json_put_string(meta, "rounding", contents->rounding);
 }
 
+/* Experts that share a scheme give it, since some kernels of experts read nothing but the general setting. */
+bm_scheme bm_gptq_general(const bm_contents *contents) {
+    bm_scheme main = bm_main_scheme(contents), experts = {0};
+    if (bm_recipe_manifest(contents, &BM_DIALECT_GPTQ) &&
+        bm_scheme_same_values(contents->recipe->facts.base, contents->base))
+        main = contents->base;
+    for (const bm_entry *entry = contents->entries; entry < contents->entries + contents->entry_count; entry++) {
+        if (!entry->module->block || !bm_scheme_is_packed(entry->scheme))
+            continue;
+        if (experts.kind && !bm_scheme_equal(experts, entry->scheme))
+            return main;
+        experts = entry->scheme;
+    }
+    return experts.kind == main.kind ? experts : main;
+}
+
 static bool compose(const bm_contents *contents, bm_documents *documents, bm_error *err) {
     static const bm_amender AMENDER = {&BM_DIALECT_GPTQ, prune, declare};
     bm_json *config = bm_config_document(documents, 2);
-    bm_scheme main = bm_main_scheme(contents);
-    if (!main.kind)
+    if (!bm_main_scheme(contents).kind)
         return true;
     const bm_json *recipe = bm_recipe_manifest(contents, &BM_DIALECT_GPTQ);
     bm_json *manifest = recipe ? bm_json_copy(recipe) : bm_json_new_object();
-    bool same_base = recipe && bm_scheme_same_values(contents->recipe->facts.base, contents->base);
-    put_setting(manifest, same_base ? contents->base : main);
+    put_setting(manifest, bm_gptq_general(contents));
     put_header(contents, !recipe, manifest);
     if (!recipe || !bm_covers_packed(&BM_DIALECT_GPTQ, contents, manifest)) {
         bm_json_remove(manifest, "block_name_to_quantize");

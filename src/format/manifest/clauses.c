@@ -174,6 +174,7 @@ static void offer_experts(search *state, const bm_module *module) {
     }
     if (!(habits & BM_NO_BLOCKS))
         offer(state, module->block, false);
+    offer(state, module->renamed, false);
 }
 
 bm_clause *bm_clauses_find_any(bm_clauses *clauses, const bm_module *module) {
@@ -188,6 +189,7 @@ bm_clause *bm_clauses_find_any(bm_clauses *clauses, const bm_module *module) {
             offer(&state, module->name, habits & BM_NO_MEMBER_PATTERNS);
         offer(&state, module->fused, habits & BM_NO_FUSED_PATTERNS);
         offer(&state, module->fused_alias, false);
+        offer(&state, module->renamed, false);
         offer(&state, module->role == BM_ROLE_HEAD ? "lm_head" : NULL, false);
     }
     return state.found;
