@@ -89,7 +89,6 @@ struct bm_format {
     const char *metadata;     /* the "format" in a safetensors header: "pt" or "mlx" */
     const char *kv_scales[2]; /* what follows "<attention>." in the names of K and V scales; NULL if it has none */
     int kv_scale_rank;        /* 0 or 1: the shape of one */
-    const char *load_command; /* how to load an output, with %s for its folder; NULL if no stock runtime does */
 
     /* How the format stores this, or an error that says why it cannot and what it can. The caller names the module.
      * A ":decoded" scheme gives the grid to round on, and one plain BF16 part. */

@@ -1,5 +1,6 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "format/list.h"
 #include "plan/steps.h"
 
 #include <stdlib.h>
@@ -31,14 +32,15 @@ static const char *family_objection(const bm_plan *plan, const bm_weight *weight
     const bm_family *family = plan->source->family;
     const bm_module *module = &weight->module;
     bool as_mlx = bm_plan_as_mlx(plan, weight);
+    bool has_loaders = bm_format_runtime(plan->format) || plan->format == &BM_FORMAT_DENSE;
     if (!as_mlx && scheme.decoded) {
-        bool restacked = module->block && plan->format->load_command && publishes_stacks(family);
+        bool restacked = module->block && has_loaders && publishes_stacks(family);
         return restacked || bm_family_has(family, BM_SET_TRANSPOSED, bm_module_tensor(module).text)
                    ? "its loaders take floats only stacked or transposed, which \":decoded\" does not write; "
                      "quantize without it, and convert the result to dense"
                    : NULL;
     }
-    if (!as_mlx && plan->format->load_command && plan->source->tied && weight == plan->source->embedding)
+    if (!as_mlx && has_loaders && plan->source->tied && weight == plan->source->embedding)
         return "the head is tied to it, and outside MLX loaders cannot share a packed embedding";
     if (!as_mlx || scheme.decoded || module->block)
         return NULL;

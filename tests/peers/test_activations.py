@@ -120,8 +120,9 @@ def test_every_family_feels_its_activations_and_its_cache(tmp_path: Path, name: 
     source, ids, _ = tiny_model(name)
     (tmp_path / "ids.jsonl").write_text(json.dumps({"input_ids": ids.ravel().tolist()}))
     text = ["--text", tmp_path / "ids.jsonl", "--windows", len(ids), "--window", ids.shape[1]]
+    options = [*FORMAT, "--rounding", "nearest", "--allow-unsound"]  # vLLM does not load all three in every family
     plain, *served = (
-        quantize(source, tmp_path / str(i), *FORMAT, "--rounding", "nearest", *text, "--scheme", *how.split())
+        quantize(source, tmp_path / str(i), *options, *text, "--scheme", *how.split())
         for i, how in enumerate(["fp8:a16", "fp8", "fp8:a16 --kv-cache fp8"])
     )
     for model in bitmill_json("eval", *served, "--source", plain, *text)["models"]:

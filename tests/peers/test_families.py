@@ -81,7 +81,8 @@ def test_logits_of_the_shared_stand_ins(name: str, tmp_path: Path) -> None:
 Quantized = Callable[[str, str], Path]
 HOW = {
     "mlx": ["--format", "mlx", "--bits", "8"],
-    "compressed-tensors": ["--format", "compressed-tensors", "--bits", "8"],
+    # No runtime loads gpt-oss's experts so, but our own pass does.
+    "compressed-tensors": ["--format", "compressed-tensors", "--bits", "8", "--allow-unsound"],
     "mlx-unquantized": ["--format", "mlx", "--set", "*=bf16"],
 }
 

@@ -177,7 +177,6 @@ const bm_format BM_FORMAT_AUTOROUND = {
     .naming = BM_NAMES_PER_EXPERT,
     .fuses_units = true,
     .metadata = "pt",
-    .load_command = "vllm serve %s",
     .encode = encode,
     .adapt = adapt,
     .compose = compose,

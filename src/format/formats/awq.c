@@ -124,7 +124,6 @@ const bm_format BM_FORMAT_AWQ = {
     .naming = BM_NAMES_PER_EXPERT,
     .fuses_units = true,
     .metadata = "pt",
-    .load_command = "vllm serve %s",
     .encode = encode,
     .adapt = adapt,
     .compose = compose,

@@ -255,7 +255,6 @@ const bm_format BM_FORMAT_COMPRESSED_TENSORS = {
     .metadata = "pt",
     .kv_scales = {"k_scale", "v_scale"},
     .kv_scale_rank = 1,
-    .load_command = "vllm serve %s",
     .encode = encode,
     .adapt = adapt,
     .compose = compose,

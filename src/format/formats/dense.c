@@ -23,7 +23,6 @@ const bm_format BM_FORMAT_DENSE = {
     .default_scheme = "bf16",
     .naming = BM_NAMES_PER_EXPERT,
     .metadata = "pt",
-    .load_command = "transformers chat %s",
     .encode = encode,
     .adapt = adapt,
     .compose = compose,

@@ -272,7 +272,6 @@ const bm_format BM_FORMAT_GPTQ = {
     .naming = BM_NAMES_PER_EXPERT,
     .fuses_units = true,
     .metadata = "pt",
-    .load_command = "vllm serve %s",
     .encode = encode,
     .adapt = adapt,
     .compose = compose,

@@ -195,7 +195,6 @@ const bm_format BM_FORMAT_MLX = {
     .naming = BM_NAMES_MLX,
     .quantizes_ends = true,
     .metadata = "mlx",
-    .load_command = "mlx_lm.generate --model %s --prompt Hello",
     .encode = encode,
     .adapt = adapt,
     .compose = compose,

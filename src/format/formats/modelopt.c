@@ -250,7 +250,6 @@ const bm_format BM_FORMAT_MODELOPT = {
     .fuses_units = true,
     .metadata = "pt",
     .kv_scales = {"k_proj.k_scale", "v_proj.v_scale"},
-    .load_command = "vllm serve %s",
     .encode = encode,
     .adapt = adapt,
     .compose = compose,

@@ -67,7 +67,6 @@ const bm_format BM_FORMAT_MXFP4 = {
     .fuses_units = true,
     .experts_only = true,
     .metadata = "pt",
-    .load_command = "vllm serve %s",
     .encode = encode,
     .adapt = adapt,
     .compose = compose,
