@@ -86,6 +86,8 @@ static const struct {
     {BM_FILE_UNFINISHED, "is incomplete", "let the download finish, or fetch the file again"},
     {BM_PART_MISSING, "is incomplete", "start from a whole copy of the model, or correct config.json"},
     {BM_NO_EXPERT, "is incomplete", "start from a whole copy of the model, or correct config.json"},
+    {BM_WRONG_SHAPE, "contradicts its config", "correct config.json, or fetch the one that belongs to these weights"},
+    {BM_FOREIGN_PREFIX, "is misnamed", "start from the original model"},
     {BM_SIDE_FILE_LOST, "is incomplete", "fetch the file again"},
     {BM_WRONG_WIDTH, "is misdeclared", "correct bits and group_size in config.json"},
     {BM_COPIES_DIFFER, "is declared in two ways", "correct the copy that is wrong"},

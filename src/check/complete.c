@@ -249,10 +249,14 @@ bool bm_check_complete(bm_audit *audit, bm_error *err) {
                           "there is no config.json");
     check_promises(audit);
     check_layers(audit);
+    check_experts(audit);
+    bool described = false; /* if not, patterns that most models share must do */
+    if (!bm_check_described(audit, &described, err))
+        return false;
     if (audit->model->family->known && !bm_found(&audit->findings, BM_UNDECODABLE)) {
         check_embedding_and_head(audit);
-        check_ends(audit);
+        if (!described)
+            check_ends(audit);
     }
-    check_experts(audit);
-    return (audit->original || check_odd_layers(audit, err)) && check_lost(audit, err);
+    return (described || audit->original || check_odd_layers(audit, err)) && check_lost(audit, err);
 }

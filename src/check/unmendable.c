@@ -11,12 +11,12 @@
 static const struct {
     bm_fault_id fault;
     bool source_helps;
-} UNMENDABLE[] = {{BM_NAMED_FILE_MISSING, false}, /* the copy's config names no main file, so only this shows it */
-                  {BM_WRONG_WIDTH, false},        {BM_EXPERT_NAMES, false},    {BM_BAD_GROUP, false},
-                  {BM_CANNOT_CUT, false},         {BM_BAD_GROUP_INDEX, false}, {BM_ERASED_GROUP, false},
-                  {BM_ABSURD_WEIGHTS, false},     {BM_BAD_SCALE, true},        {BM_BAD_WEIGHT, true},
-                  {BM_PART_MISSING, true},        {BM_NO_EXPERT, true},        {BM_NO_MTP, true},
-                  {BM_SIDE_FILE_LOST, true}};
+} UNMENDABLE[] = {
+    {BM_NAMED_FILE_MISSING, false}, /* the copy's config names no main file, so only this shows it */
+    {BM_WRONG_WIDTH, false},        {BM_EXPERT_NAMES, false}, {BM_BAD_GROUP, false},      {BM_CANNOT_CUT, false},
+    {BM_BAD_GROUP_INDEX, false},    {BM_ERASED_GROUP, false}, {BM_ABSURD_WEIGHTS, false}, {BM_BAD_SCALE, true},
+    {BM_BAD_WEIGHT, true},          {BM_PART_MISSING, true},  {BM_NO_EXPERT, true},       {BM_NO_MTP, true},
+    {BM_SIDE_FILE_LOST, true},      {BM_WRONG_SHAPE, true},   {BM_STRAY_TENSOR, true},    {BM_FOREIGN_PREFIX, false}};
 
 const bm_finding *bm_unmendable_error(const bm_audit *audit) {
     for (size_t i = 0; i < BM_COUNT(UNMENDABLE); i++) {

@@ -37,8 +37,7 @@ static void add_ends(bm_builder *b, const bm_model_settings *model) {
         return;
     network->embedding = bm_operand_of(b, embedding, embedding->matrix, rows, network->hidden);
     network->floats = 0;
-    if (head &&
-        (head == embedding ? network->embedding != NULL : bm_fits(b, head, head->matrix, rows, network->hidden)))
+    if (head && (head == embedding || bm_fits(b, head, head->matrix, rows, network->hidden)) && network->embedding)
         slice_head(b, head);
 }
 
@@ -100,7 +99,8 @@ static void add_stages(bm_builder *b, const bm_forward *forward, const bm_model_
         b->layer = b->stage->layer = i < layers ? i : -1;
         x.id = BM_STAGE_INPUT;
         x = i < 0 ? build_entry(b, model, x) : i < layers ? build_layer(b, forward, model, x) : build_exit(b, model, x);
-        bm_stage_mark_last_readers(b->stage);
+        if (!b->listener)
+            bm_stage_mark_last_readers(b->stage);
     }
 }
 
@@ -158,21 +158,37 @@ bm_network *bm_network_build(const bm_source *source, bm_error *err) {
     return network;
 }
 
-bool bm_compare_with_config(const bm_source *source, bm_mismatch_listener *listener, void *context, bm_name *skipped,
-                            bm_error *err) {
+static bool compare(bm_builder *b, const bm_source *source, bm_name *skipped) {
     bm_forward forward;
-    bool ok = bm_description_open(source, &forward, err);
+    bool ok = bm_description_open(source, &forward, b->err);
     const char *doubt = ok ? bm_doubt_of_description(source, &forward) : NULL;
     *skipped = bm_name_of("%s", doubt ? doubt : "");
     if (ok && !doubt) {
-        bm_builder b = {.listener = listener, .context = context, .err = err};
-        bm_report_prefix(source, &forward, listener, context);
-        bm_network *network = assemble(&b, source, &forward);
-        ok = network || err->status != BITMILL_ERROR_MEMORY;
+        bm_report_prefix(source, &forward, b->listener, b->context);
+        bm_network *network = assemble(b, source, &forward);
+        ok = network || b->err->status != BITMILL_ERROR_MEMORY;
         if (!network)
-            *skipped = bm_name_of("%.1000s", err->message);
+            *skipped = bm_name_of("%.1000s", b->err->message);
         bm_network_free(network);
     }
     bm_forward_free(&forward);
     return ok;
+}
+
+bool bm_compare_with_config(const bm_source *source, bm_mismatch_listener *listener, void *context, bm_name *skipped,
+                            bm_error *err) {
+    return compare(&(bm_builder){.listener = listener, .context = context, .err = err}, source, skipped);
+}
+
+static void ignore_mismatch(void *context, bm_mismatch kind, const char *tensor, const char *predicate) {
+    (void)context, (void)kind, (void)tensor, (void)predicate;
+}
+
+bool *bm_find_strays(const bm_source *source, bm_error *err) {
+    bm_builder b = {.listener = ignore_mismatch, .err = err};
+    b.strays = bm_allocate_zeroed((int64_t)source->weights.count + 1, sizeof(bool), err);
+    if (b.strays && compare(&b, source, &(bm_name){""}))
+        return b.strays;
+    free(b.strays);
+    return NULL;
 }

@@ -8,3 +8,6 @@
  * otherwise left empty. Fails only for a mistake in a family file, or for want of memory. */
 bool bm_compare_with_config(const bm_source *source, bm_mismatch_listener *listener, void *context, bm_name *skipped,
                             bm_error *err);
+
+/* For each of the source's weights, whether that comparison finds no place for it. The caller frees the result. */
+bool *bm_find_strays(const bm_source *source, bm_error *err);

@@ -112,7 +112,8 @@ bool bm_fits(bm_builder *b, const bm_weight *weight, bm_matrix matrix, int64_t r
 }
 
 bm_operand *bm_operand_of(bm_builder *b, const bm_weight *weight, bm_matrix matrix, int64_t rows, int64_t cols) {
-    bm_operand *operand = bm_fits(b, weight, matrix, rows, cols) ? bm_builder_allocate(b, 1, sizeof *operand) : NULL;
+    bool wanted = bm_fits(b, weight, matrix, rows, cols) && !b->listener;
+    bm_operand *operand = wanted ? bm_builder_allocate(b, 1, sizeof *operand) : NULL;
     if (!operand)
         return NULL;
     *operand = (bm_operand){weight, matrix, rows, cols ? cols : 1, .expert = -1, .id = b->network->operand_count++};

@@ -6,7 +6,13 @@
 #include "engine/network.h"
 
 /* How a checkpoint's tensors can differ from those that its config implies. */
-typedef enum bm_mismatch { BM_TENSOR_MISSING, BM_EXPERT_MISSING, BM_TENSOR_MISSHAPEN, BM_TENSOR_STRAY } bm_mismatch;
+typedef enum bm_mismatch {
+    BM_TENSOR_MISSING,
+    BM_EXPERT_MISSING,
+    BM_TENSOR_MISSHAPEN,
+    BM_TENSOR_STRAY,
+    BM_PREFIX_UNKNOWN
+} bm_mismatch;
 
 /* `predicate` completes a sentence about the tensor: "is missing". */
 typedef void bm_mismatch_listener(void *context, bm_mismatch kind, const char *tensor, const char *predicate);
@@ -30,6 +36,7 @@ typedef struct bm_builder {
     /* With a listener, a mismatch is no failure: building goes on, to find them all, and the network cannot be run. */
     bm_mismatch_listener *listener;
     void *context;
+    bool *strays; /* NULL, or for each of the source's weights: set if it has no place */
 
     bool failed;
     bm_error *err;
@@ -65,7 +72,7 @@ const bm_weight *bm_find_weight(const bm_builder *b, const char *name);
  * used. `cols` is 0 where only the number of elements matters. */
 bool bm_fits(bm_builder *b, const bm_weight *weight, bm_matrix matrix, int64_t rows, int64_t cols);
 
-/* A small tensor of any shape. NULL after a failure or a mismatch, and for a NULL name. */
+/* A small tensor of any shape. NULL after a failure, with a listener, and for a NULL name. */
 bm_operand *bm_constant(bm_builder *b, const char *name, int64_t floats);
 
 /* The same for a tensor that was found by other means. */

@@ -5,7 +5,7 @@
 
 /* Buffers that loaders compute for themselves, and the scales of a KV cache, by their last segment. */
 static const char IDLE[] = "inv_freq cos_cached sin_cached k_scale v_scale q_scale kv_scale prob_scale k_zero_point "
-                           "v_zero_point q_zero_point k_bias v_bias";
+                           "v_zero_point q_zero_point k_bias v_bias output_scale";
 
 /* Words in the "architectures" of models that draft tokens for another. They keep its type, with other tensors. */
 static const char *const DRAFT_WORDS[] = {"Eagle", "EAGLE", "Draft", "Medusa", "Speculator", "MTP", "NextN", NULL};
@@ -51,11 +51,13 @@ void bm_report_strays(bm_builder *b, const bm_forward *forward) {
     for (size_t i = 0; !b->failed && i < source->weights.count; i++) {
         const bm_weight *weight = &source->weights.items[i];
         const bm_module *module = &weight->module;
-        if (!b->used[i] && weight != source->head && !bm_has_word(IDLE, bm_after_last(module->name, '.')) &&
-            is_of_language_model(source, module, has_mtp))
-            bm_report_mismatch(b, BM_TENSOR_STRAY, module->name,
-                               "has no place in a model of type %.100s with this config",
-                               type ? type : source->family->name);
+        if (b->used[i] || weight == source->head || bm_has_word(IDLE, bm_after_last(module->name, '.')) ||
+            !is_of_language_model(source, module, has_mtp))
+            continue;
+        if (b->strays)
+            b->strays[i] = true;
+        bm_report_mismatch(b, BM_TENSOR_STRAY, module->name, "has no place in a model of type %.100s with this config",
+                           type ? type : source->family->name);
     }
 }
 
@@ -65,7 +67,7 @@ void bm_report_prefix(const bm_source *source, const bm_forward *forward, bm_mis
     if (!bm_json_count(prefixes) || !source->layer_prefix || has_own_code(source, forward) ||
         bm_json_lists(prefixes, source->layer_prefix))
         return;
-    listener(context, BM_TENSOR_STRAY, bm_name_of("%s*", source->layer_prefix).text,
+    listener(context, BM_PREFIX_UNKNOWN, bm_name_of("%s*", source->layer_prefix).text,
              bm_name_of("is a name that no loader of this family takes; its \"prefixes\" put the layers under %.200s",
                         bm_json_string(bm_json_at(prefixes, 0)))
                  .text);
@@ -73,7 +75,9 @@ void bm_report_prefix(const bm_source *source, const bm_forward *forward, bm_mis
 
 const char *bm_doubt_of_description(const bm_source *source, const bm_forward *forward) {
     const char *architecture = bm_json_string(bm_json_at(bm_json_get(source->config, "architectures"), 0));
-    if (!forward->section || !forward->stated || !source->family->known)
+    if (!source->family->known)
+        return "its family is new to bitmill";
+    if (!forward->section || !forward->stated)
         return "its family file has no \"forward\" section";
     if (source->store->container == BM_ALIGNED)
         return "the consumers of an aligned container have model code of their own";

@@ -1,6 +1,10 @@
 /* Plans that can be written, but whose output would be incomplete or would not be what was asked for. */
 #include "plan/steps.h"
 
+#include "engine/architecture.h"
+
+#include <stdlib.h>
+
 /* Many models are published without the MTP layer that their config counts, and are whole without it. */
 bool bm_plan_leaves_out(const bm_plan *plan, bm_role role) {
     bool any = role == BM_ROLE_MTP && plan->source->family->known;
@@ -27,7 +31,7 @@ static bool is_spare(const bm_plan *plan, const bm_weight *weight, const bool *g
            bm_family_has(source->family, BM_SET_MLX_DROP, bm_module_tensor(module).text);
 }
 
-static bool vet_drops(const bm_plan *plan, bm_observer *observer, bm_error *err) {
+static bool vet_drops(const bm_plan *plan, const bool *strays, bm_observer *observer, bm_error *err) {
     const bm_source *source = plan->source;
     const bm_choice *first = NULL;
     bm_tally missed = {0};
@@ -36,7 +40,7 @@ static bool vet_drops(const bm_plan *plan, bm_observer *observer, bm_error *err)
         gone[role] = bm_role_is_tower((bm_role)role) && bm_plan_leaves_out(plan, (bm_role)role);
     for (size_t i = 0; i < source->weights.count; i++) {
         const bm_choice *choice = &plan->choices[i];
-        if (!choice->dropped || is_spare(plan, &source->weights.items[i], gone))
+        if (!choice->dropped || strays[i] || is_spare(plan, &source->weights.items[i], gone))
             continue;
         first = first ? first : choice;
         bm_tally_add(&missed, source->weights.items[i].module.name);
@@ -52,6 +56,20 @@ static bool vet_drops(const bm_plan *plan, bm_observer *observer, bm_error *err)
                       "%s leaves out %s, which config.json still describes, so a runtime would fail or use random "
                       "weights; drop only a whole part that the model runs without: mtp, vision or audio",
                       first->reason, bm_tally_show(&missed).text);
+}
+
+/* An aligned container's consumers have model code of their own, which may have a place for more tensors. */
+static bool vet_strays(const bm_plan *plan, const bool *strays, bm_observer *observer, bm_error *err) {
+    bm_tally kept = {0};
+    for (size_t i = 0; plan->format->container != BM_ALIGNED && i < plan->source->weights.count; i++)
+        if (strays[i] && !plan->choices[i].dropped)
+            bm_tally_add(&kept, plan->source->weights.items[i].module.name);
+    return !kept.count ||
+           bm_unsound(observer, err, BITMILL_ERROR_INPUT,
+                      "%s holds what a model with its config.json has no place for, so loaders would stop or pass over "
+                      "it: %s; correct config.json, or pass --drop %s%s",
+                      plan->source->store->path, bm_tally_show(&kept).text, bm_quote("%s", kept.first).text,
+                      kept.count > 1 ? " and the like" : "");
 }
 
 /* MLX's converters rename, transpose and shift tensors. Only what a family describes is undone, and that is its
@@ -90,5 +108,9 @@ static bool vet_purpose(const bm_plan *plan, bm_observer *observer, bm_error *er
 }
 
 bool bm_plan_vet(const bm_plan *plan, bm_observer *observer, bm_error *err) {
-    return vet_drops(plan, observer, err) && vet_mlx_towers(plan, observer, err) && vet_purpose(plan, observer, err);
+    bool *strays = bm_find_strays(plan->source, err);
+    bool ok = strays && vet_drops(plan, strays, observer, err) && vet_strays(plan, strays, observer, err) &&
+              vet_mlx_towers(plan, observer, err) && vet_purpose(plan, observer, err);
+    free(strays);
+    return ok;
 }

@@ -215,7 +215,7 @@ def test_an_undeclared_order_of_columns_is_never_dropped(tmp_path: Path) -> None
 
 
 def test_zeroed_scales_and_infinite_bounds_are_warnings(tmp_path: Path) -> None:
-    model = make_model()
+    model = make_model().free_form()
     model.put("model.layers.0.mlp.input_max", np.array([np.inf, 1]))
     out = quantize(model.save(tmp_path / "source"), tmp_path / "out", "--format", "gptq")
     with edit_tensors(out) as tensors:

@@ -182,7 +182,7 @@ def test_a_side_file_that_did_not_arrive_whole(tmp_path: Path, file: str, damage
 
 def with_mtp() -> Model:
     """Qwen3.5's traits: norms that MLX shifts, a convolution that shows it, an MTP layer and a vision tower."""
-    model = miniature()
+    model = miniature().free_form()
     model.config |= {"model_type": "qwen3_5", "mtp_num_hidden_layers": 1, "vision_config": {"depth": 1}}
     model.tensors = {name.replace("model.", "model.language_model."): tensor for name, tensor in model.tensors.items()}
     model.put("model.language_model.layers.0.linear_attn.conv1d.weight", model.draw(64, 1, 4))

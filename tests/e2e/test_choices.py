@@ -85,7 +85,7 @@ def test_drop_removes_modules_with_all_their_tensors(tmp_path: Path, selector: s
 @pytest.mark.parametrize("format_name", ["mlx", "autoround", "compressed-tensors", "dense"])
 @pytest.mark.parametrize(("source_type", "wanted", "spelt"), [("F32", "BF16", "bfloat16"), ("BF16", "F16", "float16")])
 def test_dtype_casts_the_floats(tmp_path: Path, format_name: str, source_type: str, wanted: str, spelt: str) -> None:
-    model = make_model("llama", source_type)
+    model = make_model("llama", source_type).free_form()
     model.put("model.layers.0.self_attn.A_log", model.draw(4), "F32")
     options = ["--format", format_name, "--dtype", wanted.lower()]
     output = quantize(model.save(tmp_path / "source"), tmp_path / "out", *options)
@@ -106,7 +106,7 @@ def test_a_value_too_large_for_the_dtype_is_refused(tmp_path: Path) -> None:
 
 
 def test_a_default_group_is_lowered_with_a_note_and_a_given_one_is_refused(tmp_path: Path) -> None:
-    model = make_model()
+    model = make_model().free_form()
     for part, shape in {"gate": (576, HIDDEN), "up": (576, HIDDEN), "down": (HIDDEN, 576)}.items():
         model.linear(f"model.layers.1.mlp.{part}_proj", *shape)
     source = model.save(tmp_path / "source")
@@ -140,7 +140,7 @@ def test_a_head_that_mlx_lm_normalises_stays_in_float(tmp_path: Path) -> None:
 
 
 def test_matrices_in_f32_on_purpose_stay_so_and_do_not_set_the_models_type(tmp_path: Path) -> None:
-    model, router = make_model("mixtral"), "model.layers.0.block_sparse_moe.gate.weight"
+    model, router = make_model("mixtral").free_form(), "model.layers.0.block_sparse_moe.gate.weight"
     model.put(router, model.draw(64, HIDDEN), "F32")
     packed = quantize(model.save(tmp_path / "source"), tmp_path / "packed", "--format", "mlx")
     assert read_folder(quantize(packed, tmp_path / "dense", "--format", "dense"))[router] == model.tensors[router]
@@ -185,7 +185,7 @@ def test_an_embedding_is_packed_only_where_it_would_load(tmp_path: Path) -> None
 
 @pytest.mark.parametrize(("source_type", "wanted"), [("BF16", "f16"), ("F16", "bf16"), ("F32", "bf16")])
 def test_infinite_bounds_survive_a_cast(tmp_path: Path, source_type: str, wanted: str) -> None:
-    model, bounds = make_model(dtype=source_type), [float("-inf"), 0.5, float("inf")]
+    model, bounds = make_model(dtype=source_type).free_form(), [float("-inf"), 0.5, float("inf")]
     model.tensors["model.bounds"] = Tensor.of(bounds, source_type)
     output = quantize(model.save(tmp_path / "source"), tmp_path / "out", "--format", "mlx", "--dtype", wanted)
     assert read_folder(output)["model.bounds"] == Tensor.of(bounds, wanted.upper())

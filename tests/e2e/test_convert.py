@@ -299,7 +299,7 @@ LARGE = "model.layers.1.mlp.down_proj"
 
 def with_large_matrix(folder: Path, *options: object) -> Path:
     """It takes several writes, and between GPTQ and AWQ goes in bands, of which the last are short both ways."""
-    model = make_model()
+    model = make_model().free_form()
     model.put(f"{LARGE}.weight", model.draw(1056, 2304))
     return quantize(model.save(folder / "float"), folder / "source", "--format", *options)
 

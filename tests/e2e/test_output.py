@@ -102,7 +102,7 @@ def test_the_rest_of_the_config_is_unchanged(tmp_path: Path, format_name: str) -
 
 @pytest.mark.parametrize("format_name", ["autoround", "awq", "compressed-tensors", "modelopt"])
 def test_whatever_is_not_the_language_models_survives(tmp_path: Path, format_name: str) -> None:
-    model = make_model("qwen3_moe")
+    model = make_model("qwen3_moe").free_form()
     extras = {
         "model.visual.blocks.0.mlp.gate_proj.weight": Tensor.of(model.draw(HIDDEN, HIDDEN)),
         "model.visual.patch_embed.proj.weight": Tensor.of(model.draw(16, 3, 2, 4, 4)),

@@ -163,7 +163,7 @@ def test_a_hubs_model_is_streamed_and_named_as_its_snapshot_is(tmp_path: Path) -
 
 
 def hostile_page(tmp_path: Path) -> Any:
-    model = make_model()
+    model = make_model().free_form()
     model.linear(f"model.layers.0.mlp.{HOSTILE}", 64, 64)
     source = model.save(tmp_path / "<b onclick=x>")
     return report(tmp_path, "quantize", source, "-o", tmp_path / "out", "--format", "mlx")[1]

@@ -206,7 +206,7 @@ def test_the_load_command_names_the_output(source: Path, tmp_path: Path, name: s
 
 @pytest.mark.parametrize("name", AWKWARD[:3])
 def test_advice_names_the_module(tmp_path: Path, name: str) -> None:
-    model, module = make_model(), f"model.layers.0.mlp.{name}_proj"
+    model, module = make_model().free_form(), f"model.layers.0.mlp.{name}_proj"
     model.put(f"{module}.weight", np.full((128, 128), 3e6))
     message = refusal("quantize", model.save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "gptq")
     assert words_of(message.splitlines()[-1].split("--set ")[-1]) == [f"{module}=keep"]

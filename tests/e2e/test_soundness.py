@@ -68,7 +68,7 @@ UNSOUND: dict[str, tuple[Callable[[Path], object], str]] = {
     "an expert": (saved(lambda: without(r"1\.mlp\.experts\.3", "qwen3_moe")), "experts.3"),
     "the head": (saved(lambda: without("lm_head")), "no head"),
     "the embedding": (saved(lambda: without("embed_tokens")), "no token embedding"),
-    "the final norm": (saved(lambda: without(r"model\.norm")), "none follows the last"),
+    "the final norm": (saved(lambda: without(r"model\.norm")), "model.norm: it is missing"),
     "one shard": (lambda f: make_model().save(f, shards=3) / "model-00002-of-00003.safetensors", "one shard of 3"),
     "dropped matrices": (saved(make_model, "--drop", "mlp"), "--drop mlp"),
     "a dropped norm": (saved(make_model, "--drop", "*.0.input_layernorm"), "input_layernorm"),

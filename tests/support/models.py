@@ -42,6 +42,11 @@ class Model:
     def norm(self, module: str, width: int = HIDDEN) -> None:
         self.put(f"{module}.weight", 1 + self.draw(width))
 
+    def free_form(self) -> "Model":
+        """Makes it a bidirectional model. No family describes one, so it may hold any tensors, of any shapes."""
+        self.config["is_causal"] = False
+        return self
+
     def save(self, folder: Path, shards: int = 1) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(self.config, indent=2))
