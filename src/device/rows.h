@@ -2,8 +2,8 @@
  * thread runs a whole row, and a GPU's threads each run every `step`th column of one. */
 #pragma once
 
+#include "kernels/formulas.h"
 #include "matrix/algebra.h"
-#include "matrix/scalar.h"
 
 #include <float.h>
 #include <math.h>

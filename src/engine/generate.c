@@ -90,9 +90,9 @@ static bool feed(writer *w, const int32_t *ids, int64_t position, int64_t length
 
 /* ---- The likeliest continuation ---- */
 
-static int32_t likeliest(const float *logits, int64_t vocabulary) {
+static int32_t likeliest(const bm_kernels *kernels, const float *logits, int64_t vocabulary) {
     int32_t best = 0;
-    for (float top = bm_largest(logits, vocabulary); logits[best] != top;)
+    for (float top = kernels->largest(logits, vocabulary); logits[best] != top;)
         best++;
     return best;
 }
@@ -106,6 +106,7 @@ static bool is_among(int32_t id, const bm_tokens *tokens) {
 
 /* Settles the open place of the block about which the model is surest. `open` has an item for each. */
 static void settle_surest(writer *w, int32_t *block, bool *open, int32_t mask) {
+    const bm_kernels *kernels = w->space.machine->kernels;
     int64_t vocabulary = w->network->vocabulary, surest = -1;
     int32_t token = 0;
     float least_sum = INFINITY;
@@ -114,8 +115,8 @@ static void settle_surest(writer *w, int32_t *block, bool *open, int32_t mask) {
         if (!open[i])
             continue;
         logits[mask] = -INFINITY;
-        int32_t best = likeliest(logits, vocabulary);
-        float sum = bm_exponentiate(logits, logits, logits[best], vocabulary);
+        int32_t best = likeliest(kernels, logits, vocabulary);
+        float sum = kernels->exponentiate(logits, logits, logits[best], vocabulary);
         if (surest < 0 || sum < least_sum)
             surest = i, token = best, least_sum = sum;
     }
@@ -158,7 +159,7 @@ static bool extend(writer *w, int32_t *ids, bm_tokens *tokens, int64_t end, cons
             if (!feed(w, ids + cached, cached, at - cached, 1, err))
                 return false;
             cached = at;
-            ids[filled++] = likeliest(w->logits, w->network->vocabulary);
+            ids[filled++] = likeliest(w->space.machine->kernels, w->logits, w->network->vocabulary);
         }
         if (!bm_tokens_append(tokens, ids[at], err) || !bm_progress_add(observer, 1, err))
             return false;
@@ -197,11 +198,12 @@ static uint64_t seed_of(int64_t sequence, int64_t position) {
 static bool draw(void *context, int64_t sequence, int worker, bm_error *err) {
     (void)worker, (void)err;
     const drawing *work = context;
+    const bm_kernels *kernels = work->writer->space.machine->kernels;
     int64_t vocabulary = work->writer->network->vocabulary;
     float *masses = work->writer->logits + sequence * vocabulary;
-    int32_t drawn = likeliest(masses, vocabulary); /* stands if rounding lets the walk below run off the end */
+    int32_t drawn = likeliest(kernels, masses, vocabulary); /* stands if rounding lets the walk below run off the end */
     uint64_t seed = seed_of(sequence, work->position);
-    double left = bm_random(&seed) * bm_exponentiate(masses, masses, masses[drawn], vocabulary);
+    double left = bm_random(&seed) * kernels->exponentiate(masses, masses, masses[drawn], vocabulary);
     for (int32_t id = 0; id < vocabulary && left >= 0; id++)
         if ((left -= masses[id]) < 0)
             drawn = id;

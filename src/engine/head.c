@@ -56,9 +56,9 @@ typedef struct {
 } scoring;
 
 /* Takes in some of a token's logits, and leaves exp(logit - top) in `masses`. Gives what earlier sums shrank by. */
-static double absorb(bm_token_score *score, const float *logits, int64_t first, int64_t count, int32_t target,
-                     float *masses) {
-    float top = bm_largest(logits, count);
+static double absorb(const bm_kernels *kernels, bm_token_score *score, const float *logits, int64_t first,
+                     int64_t count, int32_t target, float *masses) {
+    float top = kernels->largest(logits, count);
     double shrink = 1;
     if (top > score->top) {
         shrink = exp((double)score->top - top);
@@ -66,7 +66,7 @@ static double absorb(bm_token_score *score, const float *logits, int64_t first, 
         for (score->best = (int32_t)first; logits[score->best - first] != top;)
             score->best++;
     }
-    score->sum = score->sum * shrink + bm_exponentiate(masses, logits, score->top, count);
+    score->sum = score->sum * shrink + kernels->exponentiate(masses, logits, score->top, count);
     if (target >= first && target < first + count)
         score->loss = logits[target - first];
     return shrink;
@@ -80,13 +80,15 @@ static void logits_of(const scoring *work, int model, int64_t row, int64_t entry
 }
 
 static void score_tile(const scoring *work, int64_t row, int64_t entry, bm_view a) {
+    const bm_kernels *kernels = work->readouts->loader->space->machine->kernels;
     bm_view b = bm_view_of(a.data + TILE * TILE, a.rows, a.cols);
     float *masses = b.data + TILE * TILE, *spare = masses + TILE;
     int64_t token = work->first + row, first = work->slice->first_row + entry;
     bm_token_score *reference = work->readouts[0].scores + token;
     logits_of(work, 0, row, entry, a);
     for (int64_t t = 0; t < a.rows; t++) {
-        double shrink = absorb(&reference[t], bm_view_at(a, t, 0), first, a.cols, work->targets[token + t], spare);
+        double shrink =
+            absorb(kernels, &reference[t], bm_view_at(a, t, 0), first, a.cols, work->targets[token + t], spare);
         for (int model = 1; model < work->count; model++)
             work->readouts[model].scores[token + t].kl *= shrink;
     }
@@ -95,10 +97,10 @@ static void score_tile(const scoring *work, int64_t row, int64_t entry, bm_view 
         for (int64_t t = 0; t < a.rows; t++) {
             bm_token_score *score = &work->readouts[model].scores[token + t];
             float *own = bm_view_at(b, t, 0);
-            absorb(score, own, first, b.cols, work->targets[token + t], spare);
-            bm_exponentiate(masses, bm_view_at(a, t, 0), reference[t].top, a.cols);
-            bm_accumulate(own, bm_view_at(a, t, 0), -1, b.cols);
-            score->kl -= bm_dot(masses, own, b.cols);
+            absorb(kernels, score, own, first, b.cols, work->targets[token + t], spare);
+            kernels->exponentiate(masses, bm_view_at(a, t, 0), reference[t].top, a.cols);
+            kernels->accumulate(own, bm_view_at(a, t, 0), -1, b.cols);
+            score->kl -= kernels->dot(masses, own, b.cols);
         }
     }
 }

@@ -2,6 +2,7 @@
  * defined in ops/ beside its loops. */
 #pragma once
 
+#include "kernels/kernels.h"
 #include "matrix/algebra.h"
 
 enum { BM_STEP_INPUTS = 6, BM_STEP_CONSTANTS = 2 };
@@ -19,6 +20,7 @@ typedef struct bm_op_args {
     const float *constants[BM_STEP_CONSTANTS];
     float *state; /* this part's: zero at position 0, and kept from one span to the next */
     float *scratch;
+    const bm_kernels *kernels;
 } bm_op_args;
 
 /* How one step's work is cut up, and the floats that each task needs. */

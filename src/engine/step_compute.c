@@ -74,6 +74,7 @@ static bool compute_span(void *context, int64_t index, int worker, bm_error *err
                        .ids = pass->ids + work->first_sequence * pass->length + origin + first,
                        .part = task,
                        .settings = step->settings,
+                       .kernels = pass->loader->space->machine->kernels,
                        .scratch = work->scratch + worker * own};
     memcpy(span.constants, work->constants, sizeof span.constants);
     for (unsigned i = 0; i < BM_STEP_INPUTS; i++) {

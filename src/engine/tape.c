@@ -1,7 +1,7 @@
 #include "engine/tape.h"
 
 #include "base/sizes.h"
-#include "matrix/vector.h"
+#include "kernels/kernels.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -180,26 +180,35 @@ bool bm_sweep_run(const bm_sweep *sweep, bm_visit *visit, void *context, bm_erro
     return ok;
 }
 
+/* What a sweep keeps up: one peak, or a sum for each column. */
+typedef struct {
+    const bm_kernels *kernels;
+    float *figures;
+} summary;
+
 static bool raise_peak(void *context, int64_t first, const bm_view *views, bm_error *err) {
     (void)first, (void)err;
-    float *peak = context, own = bm_peak(views[0].data, views[0].rows * views[0].cols);
+    const summary *work = context;
+    float *peak = work->figures, own = work->kernels->peak(views[0].data, views[0].rows * views[0].cols);
     *peak = own > *peak ? own : *peak;
     return true;
 }
 
 bool bm_tape_peak(const bm_tape *tape, float *peak, bm_error *err) {
-    return bm_sweep_run(&(bm_sweep){.tapes = {tape}}, raise_peak, peak, err);
+    return bm_sweep_run(&(bm_sweep){.tapes = {tape}}, raise_peak, &(summary){tape->space->machine->kernels, peak}, err);
 }
 
 static bool add_squares(void *context, int64_t first, const bm_view *views, bm_error *err) {
     (void)first, (void)err;
+    const summary *work = context;
     for (int64_t row = 0; row < views[0].rows; row++)
-        bm_accumulate_squares(context, bm_view_at(views[0], row, 0), views[0].cols);
+        work->kernels->accumulate_squares(work->figures, bm_view_at(views[0], row, 0), views[0].cols);
     return true;
 }
 
 bool bm_tape_add_squares(const bm_tape *tape, float *squares, bm_error *err) {
-    return bm_sweep_run(&(bm_sweep){.tapes = {tape}}, add_squares, squares, err);
+    return bm_sweep_run(&(bm_sweep){.tapes = {tape}}, add_squares, &(summary){tape->space->machine->kernels, squares},
+                        err);
 }
 
 /* ---- Moving between the host and an accelerator ---- */

@@ -2,7 +2,7 @@
  * on the host's threads. */
 #include "base/sizes.h"
 #include "engine/tape.h"
-#include "matrix/vector.h"
+#include "kernels/kernels.h"
 
 enum { TASK_ROWS = 64 };
 
@@ -119,7 +119,8 @@ static bool add_some(void *context, int64_t index, int worker, bm_error *err) {
         float *row = work->spare + worker * tape->width;
         if (!bm_tape_read(tape, work->rows[r], 1, row, err))
             return false;
-        bm_accumulate(row, bm_view_at(work->view, r, 0), work->gain * work->shares[r], tape->width);
+        tape->space->machine->kernels->accumulate(row, bm_view_at(work->view, r, 0), work->gain * work->shares[r],
+                                                  tape->width);
         if (!bm_tape_write(tape, work->rows[r], 1, row, err))
             return false;
     }

@@ -107,7 +107,7 @@ bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan,
 static bool tune_and_gather(void *context, const char *path, bm_expert_use *use, bm_error *err) {
     const bm_tuning_job *job = context;
     bm_gatherer *gatherer =
-        bm_gatherer_new(job->network, job->machine->pool, job->text->windows * job->text->length, path, use, err);
+        bm_gatherer_new(job->network, job->machine, job->text->windows * job->text->length, path, use, err);
     bool ok = gatherer && bm_tune(job, gatherer, err);
     bm_gatherer_free(gatherer);
     return ok;

@@ -3,6 +3,7 @@
 
 #if defined(__x86_64__)
 #define LANES 8
+#include "kernels/loops.h"
 #include "kernels/vector/coding.h"
 #include "kernels/vector/convert.h"
 #include "kernels/vector/fields.h"
@@ -88,6 +89,7 @@ void bm_kernels_add_avx2(bm_kernels *kernels) {
     add_coding(kernels);
     add_trials(kernels);
     add_fields(kernels);
+    add_loops(kernels);
     add_transpose(kernels);
 }
 #endif

@@ -3,6 +3,7 @@
 
 #if defined(__x86_64__)
 #define LANES 16
+#include "kernels/loops.h"
 #include "kernels/vector/coding.h"
 #include "kernels/vector/convert.h"
 #include "kernels/vector/fields.h"
@@ -95,5 +96,6 @@ void bm_kernels_add_avx512(bm_kernels *kernels) {
     add_coding(kernels);
     add_trials(kernels);
     add_fields(kernels);
+    add_loops(kernels);
 }
 #endif

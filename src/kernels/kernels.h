@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/dtype.h"
+#include "kernels/formulas.h"
 
 #include <stddef.h>
 
@@ -43,6 +44,12 @@ typedef struct bm_trials {
 typedef struct bm_moments {
     float *residue, *level, *residue_squared, *residue_level, *level_squared;
 } bm_moments;
+
+/* One token's inputs to the gated delta rule. `q`, `k` and `decay` are [keys], and `v` is [values]. */
+typedef struct bm_delta_token {
+    const float *q, *k, *v, *decay;
+    float beta;
+} bm_delta_token;
 
 typedef struct bm_kernels {
     const char *name; /* "scalar", "avx2", "avx512" or "neon" */
@@ -86,7 +93,35 @@ typedef struct bm_kernels {
 
     /* 32-bit elements, [rows][cols] to [cols][rows]. Strides count elements. */
     void (*transpose_words)(const void *from, size_t from_stride, void *to, size_t to_stride, size_t rows, size_t cols);
+
+    /* The rest are the loops between a forward pass's products. Unless it is said otherwise, a NaN among the inputs
+     * reaches the outputs, and `to` may be one of the inputs. */
+    float (*dot)(const float *x, const float *y, int64_t count);
+
+    /* The largest value, or -INFINITY; and the largest magnitude, or 0. Both pass over NaNs. */
+    float (*largest)(const float *x, int64_t count);
+    float (*peak)(const float *x, int64_t count);
+
+    /* to = factor from;  to += factor from;  to += from². */
+    void (*scale)(float *to, const float *from, float factor, int64_t count);
+    void (*accumulate)(float *to, const float *from, float factor, int64_t count);
+    void (*accumulate_squares)(float *to, const float *from, int64_t count);
+
+    /* to = exp(from - shift), and gives the sum. */
+    float (*exponentiate)(float *to, const float *from, float shift, int64_t count);
+
+    /* to = x sigmoid(gate);  to = bm_glu_of(gate, up). */
+    void (*gate)(float *to, const float *x, const float *gate, int64_t count);
+    void (*apply_glu)(float *to, const float *gate, const float *up, bm_glu glu, int64_t count);
+
+    /* One token on a state S of [keys][values]:  S = diag(decay) S;  S += beta k (v - Sᵀk)ᵀ;  out = Sᵀq.
+     * `spare` holds `values` floats. Nothing may overlap. */
+    void (*delta_rule)(float *state, int64_t keys, int64_t values, bm_delta_token token, float *spare, float *out);
 } bm_kernels;
+
+/* The definition of every kernel. Vector variants call these for tails, and for shapes that they do not cover. Code
+ * that runs once for a tensor, with no machine at hand, may call them too. */
+extern const bm_kernels BM_PORTABLE;
 
 /* Fills `kernels` for the named level, or for NULL the best one. False if this CPU or build lacks it. */
 bool bm_kernels_select(const char *level, bm_kernels *kernels);

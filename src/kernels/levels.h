@@ -3,9 +3,6 @@
 
 #include "kernels/kernels.h"
 
-/* The definition of every kernel. Vector variants call these for tails, and for shapes that they do not cover. */
-extern const bm_kernels BM_PORTABLE;
-
 /* Each overwrites the entries that it improves. Call one only on a CPU that has its instructions. */
 void bm_kernels_add_avx2(bm_kernels *kernels);
 void bm_kernels_add_avx512(bm_kernels *kernels); /* after AVX2 */

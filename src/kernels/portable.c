@@ -1,5 +1,6 @@
 #include "kernels/levels.h"
 
+#include "kernels/loops.h"
 #include "kernels/numbers.h"
 #include "kernels/portable_trials.h"
 
@@ -202,4 +203,14 @@ const bm_kernels BM_PORTABLE = {
     .pack_eight_rows = pack_eight_rows,
     .unpack_eight_rows = unpack_eight_rows,
     .transpose_words = transpose_words,
+    .dot = dot_loop,
+    .largest = largest_loop,
+    .peak = peak_loop,
+    .scale = scale_loop,
+    .accumulate = accumulate_loop,
+    .accumulate_squares = accumulate_squares_loop,
+    .exponentiate = exponentiate_loop,
+    .gate = gate_loop,
+    .apply_glu = apply_glu_loop,
+    .delta_rule = delta_rule_loop,
 };

@@ -16,6 +16,7 @@ enum { COLUMNS = 256, ROWS = 64 }; /* in a task; and summed in F32 before they j
 typedef struct bm_gatherer {
     const bm_network *network;
     bm_pool *pool;
+    const bm_kernels *kernels;
     bm_tensors tensors;
     bm_map by_name;
     bm_arena arena;
@@ -125,8 +126,8 @@ static bool add_columns(void *context, int64_t index, int worker, bm_error *err)
     for (int64_t top = 0; top < g->stretch.rows; top += ROWS) {
         float squares[COLUMNS] = {0};
         for (int64_t r = top; r < bm_min(top + ROWS, g->stretch.rows); r++) {
-            bm_accumulate_squares(squares, bm_view_at(g->stretch, r, first), count);
-            g->peaks[index] = fmaxf(g->peaks[index], bm_peak(bm_view_at(g->stretch, r, first), count));
+            g->kernels->accumulate_squares(squares, bm_view_at(g->stretch, r, first), count);
+            g->peaks[index] = fmaxf(g->peaks[index], g->kernels->peak(bm_view_at(g->stretch, r, first), count));
         }
         for (int64_t c = 0; c < count; c++)
             g->squares[first + c] += squares[c];
@@ -160,7 +161,7 @@ static bool record(gatherer *g, const bm_operand *matrix, bm_error *err) {
                 err, BITMILL_ERROR_INPUT,
                 "%s: the inputs of %s are not finite, so earlier weights or scales are damaged; try bitmill check",
                 g->network->source->store->path, module->name);
-    float peak = bm_peak(g->peaks, bm_ceil_div(matrix->cols, COLUMNS));
+    float peak = g->kernels->peak(g->peaks, bm_ceil_div(matrix->cols, COLUMNS));
     int64_t index = bm_max(matrix->expert, 0);
     return !module->is_matrix || (put(g, bm_statistic_of_module(module, "mean_square"), index, g->means,
                                       matrix->cols * (int64_t)sizeof(float), err) &&
@@ -226,13 +227,13 @@ int64_t bm_gatherer_bytes(const bm_network *network, int64_t tokens) {
     return bm_sweep_floats(tokens, widest_input(network), 0) * (int64_t)sizeof(float);
 }
 
-bm_gatherer *bm_gatherer_new(const bm_network *network, bm_pool *pool, int64_t tokens, const char *path,
+bm_gatherer *bm_gatherer_new(const bm_network *network, const bm_machine *machine, int64_t tokens, const char *path,
                              bm_expert_use *use, bm_error *err) {
     gatherer *g = bm_allocate(1, sizeof *g, err);
     if (!g)
         return NULL;
     *use = (bm_expert_use){0};
-    *g = (gatherer){network, pool, .use = use};
+    *g = (gatherer){network, machine->pool, machine->kernels, .use = use};
     size_t widest = (size_t)widest_input(network);
     if ((g->squares = bm_arena_allocate(&g->arena, widest, sizeof *g->squares, err)) &&
         (g->means = bm_arena_allocate(&g->arena, widest, sizeof *g->means, err)) &&
@@ -269,7 +270,7 @@ bool bm_calibrate(const bm_network *network, const bm_machine *machine, const bm
     bm_pass pass = {&loader, batch->ids, batch->windows, .length = batch->length};
     int64_t tokens = pass.sequences * pass.length;
     int64_t reserve = bm_pass_bytes(network, machine, &pass) + bm_gatherer_bytes(network, tokens);
-    gatherer *g = bm_gatherer_new(network, machine->pool, tokens, path, use, err);
+    gatherer *g = bm_gatherer_new(network, machine, tokens, path, use, err);
     pass.hook = bm_gatherer_hook(g);
     bool ok = g && bm_workspace_open(&space, machine, reserve, "calibrating this model", err) &&
               bm_loader_open(&loader, network, &space, false, err);

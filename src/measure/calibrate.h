@@ -32,7 +32,7 @@ typedef struct bm_gatherer bm_gatherer;
 int64_t bm_gatherer_bytes(const bm_network *network, int64_t tokens);
 
 /* Borrows `path` and `use`. */
-bm_gatherer *bm_gatherer_new(const bm_network *network, bm_pool *pool, int64_t tokens, const char *path,
+bm_gatherer *bm_gatherer_new(const bm_network *network, const bm_machine *machine, int64_t tokens, const char *path,
                              bm_expert_use *use, bm_error *err);
 bm_hook bm_gatherer_hook(bm_gatherer *g);
 

@@ -58,28 +58,34 @@ static bool check_alike(const bm_network *source, const bm_network *model, bm_er
 
 /* ---- The pass ---- */
 
+typedef struct {
+    const bm_kernels *kernels;
+    double sum;
+} error_sum;
+
 static bool add_errors(void *context, int64_t first, const bm_view *views, bm_error *err) {
     (void)first, (void)err;
-    double *sum = context;
+    error_sum *work = context;
+    const bm_kernels *kernels = work->kernels;
     float difference[256];
     for (int64_t t = 0; t < views[0].rows; t++) {
         const float *x = bm_view_at(views[0], t, 0), *y = bm_view_at(views[1], t, 0);
-        double error = 0, size = bm_dot(x, x, views[0].cols);
+        double error = 0, size = kernels->dot(x, x, views[0].cols);
         for (int64_t at = 0, n = 0; at < views[0].cols; at += n) {
             n = bm_min((int64_t)BM_COUNT(difference), views[0].cols - at);
-            bm_scale(difference, x + at, -1, n);
-            bm_accumulate(difference, y + at, 1, n);
-            error += bm_dot(difference, difference, n);
+            kernels->scale(difference, x + at, -1, n);
+            kernels->accumulate(difference, y + at, 1, n);
+            error += kernels->dot(difference, difference, n);
         }
-        *sum += size > 0 ? error / size : 0;
+        work->sum += size > 0 ? error / size : 0;
     }
     return true;
 }
 
 bool bm_relative_squared_error(const bm_tape *clean, const bm_tape *other, double *error, bm_error *err) {
-    *error = 0;
-    bool ok = bm_sweep_run(&(bm_sweep){.tapes = {clean, other}}, add_errors, error, err);
-    *error /= (double)clean->rows;
+    error_sum work = {.kernels = clean->space->machine->kernels};
+    bool ok = bm_sweep_run(&(bm_sweep){.tapes = {clean, other}}, add_errors, &work, err);
+    *error = work.sum / (double)clean->rows;
     return ok;
 }
 

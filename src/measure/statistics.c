@@ -2,7 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
-#include "matrix/vector.h"
+#include "kernels/kernels.h"
 #include "measure/fingerprint.h"
 #include "source/label.h"
 
@@ -154,7 +154,7 @@ static bool average_experts(bm_statistics *statistics, const bm_module *module, 
     for (int64_t e = 0; e < experts; e++)
         all += (double)kept->tokens[e];
     for (int64_t e = 0; all > 0 && e < experts; e++)
-        bm_accumulate(mean, values + e * cols, (float)((double)kept->tokens[e] / all), cols);
+        BM_PORTABLE.accumulate(mean, values + e * cols, (float)((double)kept->tokens[e] / all), cols);
     for (int64_t c = 0; c < cols; c++)
         level += mean[c] / (double)cols;
     for (int64_t c = 0; module->projection == BM_DOWN && c < cols; c++)
@@ -181,7 +181,7 @@ static bool admit(bm_statistics *statistics, const char *name, int64_t rows, int
              bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s holds %g, where a finite number from 0 up was expected",
                      statistics->store->path, name, values[i]);
     if (ok)
-        *kept = (summary){.checked = true, .peak = bm_peak(values, rows * cols)};
+        *kept = (summary){.checked = true, .peak = BM_PORTABLE.peak(values, rows * cols)};
     ok = ok && (!experts_of || average_experts(statistics, experts_of, values, kept, err));
     free(values);
     return ok;
@@ -268,8 +268,8 @@ bool bm_statistics_importance(const bm_statistics *statistics, const bm_module *
         return false;
     if (kept->tokens) {
         float lean = (float)(LAYER_TOKENS / (LAYER_TOKENS + (double)kept->tokens[expert]));
-        bm_scale(importance, importance, 1 - lean, module->cols);
-        bm_accumulate(importance, kept->of_layer, lean, module->cols);
+        BM_PORTABLE.scale(importance, importance, 1 - lean, module->cols);
+        BM_PORTABLE.accumulate(importance, kept->of_layer, lean, module->cols);
     }
     return true;
 }

@@ -98,7 +98,7 @@ static bool run(const bm_device *device, const bm_kernels *kernels, trial *t, bm
 
 /* Within `tolerance` of the largest magnitude, everywhere. */
 static bool are_near(const float *found, const float *wanted, int64_t count, float tolerance) {
-    const float most = tolerance * bm_peak(wanted, count);
+    const float most = tolerance * BM_PORTABLE.peak(wanted, count);
     bool near = true;
     for (int64_t i = 0; i < count; i++)
         near &= fabsf(found[i] - wanted[i]) <= most;

@@ -3,7 +3,7 @@
  * comes with undoing it. */
 #pragma once
 
-#include "matrix/scalar.h"
+#include "kernels/formulas.h"
 #include "rounding/band.h"
 
 #define BM_MOST_GROWTH 2.0f

@@ -48,7 +48,8 @@ static bool add_batch(const summing *s, bm_view x, bm_view seen, bm_error *err) 
     const bm_row_op subtract = {BM_ROWS_COMBINE, s->errors, x, seen, 1, -1, .factors = shares};
     const bm_row_op weigh = {BM_ROWS_COMBINE, s->inputs, seen, .alpha = 1, .factors = shares};
     const bool last = s->first + x.rows == m->tokens;
-    m->weight += s->weights ? bm_dot(s->weights + s->first, s->weights + s->first, x.rows) : (float)x.rows;
+    m->weight += s->weights ? s->space->machine->kernels->dot(s->weights + s->first, s->weights + s->first, x.rows)
+                            : (float)x.rows;
     return (s->product ? find_lacking(s, shares, err) : bm_device_apply(device, subtract, err)) &&
            bm_device_apply(device, weigh, err) &&
            bm_device_add_gram(device, s->space->products, s->inputs, last, square(m, m->hessian), err) &&

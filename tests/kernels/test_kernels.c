@@ -193,6 +193,40 @@ static void transpose_words(call *c) {
     c->kernels->transpose_words(from, from_stride, c->words, to_stride, rows, cols);
 }
 
+/* ---- The loops of a forward pass. A second input is in `scales`, and the output starts as a copy of it. ---- */
+
+static const float *roll_pair(call *c, int64_t *count) {
+    *count = (int64_t)roll_count(c);
+    roll_values(&c->dice, c->flavour, c->scales, (size_t)*count);
+    memcpy(c->floats, c->scales, (size_t)*count * sizeof(float));
+    return roll_input(c, (size_t)*count);
+}
+
+#define LOOP(name, statement)              \
+    static void name(call *c) {            \
+        int64_t n = 0;                     \
+        const float *x = roll_pair(c, &n); \
+        statement;                         \
+    }
+
+LOOP(dot, c->result = c->kernels->dot(x, c->scales, n))
+LOOP(largest, c->result = c->kernels->largest(x, n))
+LOOP(peak, c->result = c->kernels->peak(x, n))
+LOOP(scale, c->kernels->scale(c->floats, x, roll_bell(&c->dice), n))
+LOOP(accumulate, c->kernels->accumulate(c->floats, x, roll_bell(&c->dice), n))
+LOOP(accumulate_squares, c->kernels->accumulate_squares(c->floats, x, n))
+LOOP(exponentiate, c->result = c->kernels->exponentiate(c->floats, x, roll_bell(&c->dice), n))
+LOOP(gate, c->kernels->gate(c->floats, c->floats, x, n))
+LOOP(apply_glu, c->kernels->apply_glu(c->floats, x, c->scales, (bm_glu){c->variant ? 0.5f : INFINITY, 1.702f, 1}, n))
+
+static void delta_rule(call *c) {
+    int64_t keys = 1 + roll_below(&c->dice, 40), values = 1 + roll_below(&c->dice, 90), state = keys * values;
+    const float *x = roll_input(c, (size_t)(3 * keys + values));
+    roll_values(&c->dice, c->flavour, c->floats, (size_t)state);
+    bm_delta_token token = {x, x + keys, x + 3 * keys, x + 2 * keys, roll_uniform(&c->dice)};
+    c->kernels->delta_rule(c->floats, keys, values, token, c->floats + state, c->floats + state + values);
+}
+
 #define KERNEL(name, first, count) \
     { #name, name, first, count, sizeof BM_PORTABLE.name }
 
@@ -216,6 +250,16 @@ static const struct kernel {
     KERNEL(pack_eight_rows, 0, 1),
     KERNEL(unpack_eight_rows, 0, 1),
     KERNEL(transpose_words, 0, 1),
+    KERNEL(dot, 0, 1),
+    KERNEL(largest, 0, 1),
+    KERNEL(peak, 0, 1),
+    KERNEL(scale, 0, 1),
+    KERNEL(accumulate, 0, 1),
+    KERNEL(accumulate_squares, 0, 1),
+    KERNEL(exponentiate, 0, 1),
+    KERNEL(gate, 0, 1),
+    KERNEL(apply_glu, 0, 2),
+    KERNEL(delta_rule, 0, 1),
 };
 
 static void run(call *c, const bm_kernels *kernels, const struct kernel *kernel, int variant, int round) {

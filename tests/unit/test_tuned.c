@@ -1,7 +1,7 @@
 #include "tiles.h"
 
+#include "kernels/kernels.h"
 #include "matrix/algebra.h"
-#include "matrix/vector.h"
 #include "rounding/gptq.h"
 #include "rounding/search.h"
 
@@ -121,8 +121,8 @@ static double gain_of(const bm_grid *grid, bool closes_block) {
     double both = 0, original = 0;
     for (const float *x = problem.inputs; x < problem.inputs + BM_COUNT(problem.inputs); x += COLS) {
         for (int at = 0; at < WEIGHTS; at += COLS) {
-            double wanted = bm_dot(x, problem.values + at, COLS);
-            both += wanted * bm_dot(x, decoded + at, COLS);
+            double wanted = BM_PORTABLE.dot(x, problem.values + at, COLS);
+            both += wanted * BM_PORTABLE.dot(x, decoded + at, COLS);
             original += wanted * wanted;
         }
     }

@@ -11,7 +11,7 @@ static void exponentials_are_close_over_the_whole_range(void **state) {
     static float x[COUNT], y[COUNT];
     for (int i = 0; i < COUNT; i++)
         x[i] = (float)(i - 8600) / 100;
-    bm_exponentiate(y, x, 0, COUNT);
+    BM_PORTABLE.exponentiate(y, x, 0, COUNT);
     for (int i = 0; i < COUNT; i++)
         assert_true(fabs(y[i] / exp((double)x[i]) - 1) < 2 * FLT_EPSILON);
 }
@@ -19,25 +19,25 @@ static void exponentials_are_close_over_the_whole_range(void **state) {
 static void a_masked_logit_gets_nothing_and_a_nan_spreads(void **state) {
     (void)state;
     float x[] = {-INFINITY, 1000, 1000, -1e30F}, spoiled[] = {1, NAN, 2};
-    bm_softmax(x, 4, -INFINITY);
+    bm_softmax(&BM_PORTABLE, x, 4, -INFINITY);
     assert_memory_equal(x, ((float[]){0, 0.5F, 0.5F, 0}), sizeof x);
-    bm_softmax(spoiled, 3, -INFINITY);
+    bm_softmax(&BM_PORTABLE, spoiled, 3, -INFINITY);
     assert_true(isnan(spoiled[0]) && isnan(spoiled[2]));
 }
 
 static void a_sink_takes_its_share(void **state) {
     (void)state;
     float x[] = {3, 3, 3};
-    bm_softmax(x, 3, 3);
+    bm_softmax(&BM_PORTABLE, x, 3, 3);
     assert_true(x[0] == 0.25F && x[2] == 0.25F);
 }
 
 static void the_largest_and_the_peak_pass_over_nans(void **state) {
     (void)state;
     const float x[] = {-3, NAN, -0.5F, -NAN, -7};
-    assert_true(bm_largest(x, 5) == -0.5F);
-    assert_true(bm_largest(x, 0) == -INFINITY);
-    assert_true(bm_peak(x, 5) == 7);
+    assert_true(BM_PORTABLE.largest(x, 5) == -0.5F);
+    assert_true(BM_PORTABLE.largest(x, 0) == -INFINITY);
+    assert_true(BM_PORTABLE.peak(x, 5) == 7);
 }
 
 static void the_earlier_of_equals_is_chosen_first(void **state) {

@@ -45,7 +45,7 @@ static void weigh(const bm_op_args *span, int64_t token, range band, bm_view log
     if (a->picks.id)
         keep_picked(logits.data + (a->entries.id ? tokens : 0), pools, a->entries.id ? 1 : a->pool,
                     bm_view_rows(span->in[PICKS], token, 1), spare);
-    bm_softmax(logits.data, logits.cols, a->sinks ? span->constants[0][span->part] : -INFINITY);
+    bm_softmax(span->kernels, logits.data, logits.cols, a->sinks ? span->constants[0][span->part] : -INFINITY);
 }
 
 static bm_view head_of(bm_view all, int64_t head, int64_t heads) {

@@ -26,10 +26,10 @@ static void balance(float *matrix, int64_t n, int64_t across, int64_t along, flo
     }
 }
 
-static void sinkhorn(const hyper *h, float *matrix) {
+static void sinkhorn(const bm_kernels *kernels, const hyper *h, float *matrix) {
     int64_t n = h->streams;
     for (int64_t i = 0; i < n; i++)
-        bm_softmax(matrix + i * n, n, -INFINITY);
+        bm_softmax(kernels, matrix + i * n, n, -INFINITY);
     for (int64_t i = 0; i < n * n; i++)
         matrix[i] += h->epsilon;
     for (int64_t round = 0; round < h->iterations; round++) {
@@ -46,14 +46,14 @@ static void weigh(const bm_op_args *span) {
     int64_t n = h->streams, width = span->in[1].cols;
     for (int64_t t = 0; t < span->out.rows; t++) {
         const float *streams = bm_view_at(span->in[1], t, 0), *raw = bm_view_at(span->in[0], t, 0);
-        float norm = 1 / sqrtf(bm_dot(streams, streams, width) / (float)width + h->norm_epsilon);
+        float norm = 1 / sqrtf(span->kernels->dot(streams, streams, width) / (float)width + h->norm_epsilon);
         float *weights = bm_view_at(span->out, t, 0);
         for (int64_t i = 0; i < span->out.cols; i++) {
             float x = raw[i] * norm * scale[bm_min(i / n, 2)] + base[i];
             weights[i] = i < n ? 1 / (1 + expf(-x)) + h->epsilon : i < 2 * n ? 2 / (1 + expf(-x)) : x;
         }
         if (span->out.cols > n)
-            sinkhorn(h, weights + 2 * n);
+            sinkhorn(span->kernels, h, weights + 2 * n);
     }
 }
 
@@ -75,8 +75,8 @@ static void read_streams(const bm_op_args *span) {
     memset(span->out.data, 0, (size_t)(span->out.rows * width) * sizeof(float));
     for (int64_t t = 0; t < span->out.rows; t++)
         for (int64_t i = 0; i < n; i++)
-            bm_accumulate(bm_view_at(span->out, t, 0), bm_view_at(span->in[0], t, i * width),
-                          span->in[1].data ? *bm_view_at(span->in[1], t, i) : 1 / (float)n, width);
+            span->kernels->accumulate(bm_view_at(span->out, t, 0), bm_view_at(span->in[0], t, i * width),
+                                      span->in[1].data ? *bm_view_at(span->in[1], t, i) : 1 / (float)n, width);
 }
 
 const bm_op BM_OP_READ_STREAMS = {"read streams", .forward = read_streams};
@@ -91,9 +91,9 @@ static void write_streams(const bm_op_args *span) {
         const float *writes = bm_view_at(span->in[1], t, n), *mix = writes + n;
         for (int64_t to = 0; to < n; to++) {
             float *stream = bm_view_at(span->out, t, to * width);
-            bm_scale(stream, bm_view_at(span->in[2], t, 0), writes[to], width);
+            span->kernels->scale(stream, bm_view_at(span->in[2], t, 0), writes[to], width);
             for (int64_t from = 0; from < n; from++)
-                bm_accumulate(stream, bm_view_at(span->in[0], t, from * width), mix[from * n + to], width);
+                span->kernels->accumulate(stream, bm_view_at(span->in[0], t, from * width), mix[from * n + to], width);
         }
     }
 }

@@ -20,8 +20,8 @@ static void pool_entry(const bm_op_args *span, int64_t end, float *entry) {
             weights[t - first] = *bm_view_at(gates, t, column) + span->constants[0][t % p->pool * gates.cols + column];
             members[t - first] = *bm_view_at(values, t, column);
         }
-        bm_softmax(weights, end - first, -INFINITY);
-        entry[c] = bm_dot(weights, members, end - first);
+        bm_softmax(span->kernels, weights, end - first, -INFINITY);
+        entry[c] = span->kernels->dot(weights, members, end - first);
     }
 }
 

@@ -24,7 +24,7 @@ static void convolve(const bm_op_args *span) {
             for (int64_t c = 0; c < count; c++)
                 out[c] += weights[tap * CHANNELS + c] * x[c];
         }
-        bm_gate(out, out, out, count);
+        span->kernels->gate(out, out, out, count);
     }
 }
 
@@ -59,13 +59,13 @@ static void fill_decay(const bm_op_args *span, int64_t t, float *decay) {
         decay[i] =
             r->least_log_decay != 0 ? r->least_log_decay * sigmoid(rate * x) : -rate * (x > 20 ? x : log1pf(expf(x)));
     }
-    bm_exponentiate(decay, decay, 0, count);
+    span->kernels->exponentiate(decay, decay, 0, count);
     for (int64_t i = count; i < r->key_width; i++)
         decay[i] = decay[0];
 }
 
-static void to_length(float *to, const float *x, float length, int64_t count) {
-    bm_scale(to, x, length / sqrtf(bm_dot(x, x, count) + 1e-6F), count);
+static void to_length(const bm_kernels *kernels, float *to, const float *x, float length, int64_t count) {
+    kernels->scale(to, x, length / sqrtf(kernels->dot(x, x, count) + 1e-6F), count);
 }
 
 static void recur(const bm_op_args *span) {
@@ -74,12 +74,12 @@ static void recur(const bm_op_args *span) {
     int64_t value_at = span->part * r->value_width;
     float *q = span->scratch, *k = q + keys, *decay = k + keys, *spare = decay + keys;
     for (int64_t t = 0; t < span->out.rows; t++) {
-        to_length(q, bm_view_at(span->in[Q], t, key_at), 1 / sqrtf((float)keys), keys);
-        to_length(k, bm_view_at(span->in[K], t, key_at), 1, keys);
+        to_length(span->kernels, q, bm_view_at(span->in[Q], t, key_at), 1 / sqrtf((float)keys), keys);
+        to_length(span->kernels, k, bm_view_at(span->in[K], t, key_at), 1, keys);
         fill_decay(span, t, decay);
         bm_delta_token token = {q, k, bm_view_at(span->in[V], t, value_at), decay,
                                 sigmoid(*bm_view_at(span->in[BETA], t, span->part))};
-        bm_delta_rule(span->state, keys, r->value_width, token, spare, bm_view_at(span->out, t, value_at));
+        span->kernels->delta_rule(span->state, keys, r->value_width, token, spare, bm_view_at(span->out, t, value_at));
     }
 }
 

@@ -57,7 +57,8 @@ static float magnitude_or(const stretching *s, double otherwise) {
 }
 
 static void stretch_linearly(const stretching *s) {
-    bm_scale(s->frequencies, s->frequencies, (float)(1 / positive(s->b, "factor", s->scaling->factor)), s->pairs);
+    BM_PORTABLE.scale(s->frequencies, s->frequencies, (float)(1 / positive(s->b, "factor", s->scaling->factor)),
+                      s->pairs);
 }
 
 /* Moves a frequency `share` of the way to its stretched value. */

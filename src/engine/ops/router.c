@@ -39,7 +39,7 @@ static void score(const bm_op_args *span) {
                                                     : sqrtf(x > 20 ? x : log1pf(expf(x)));
     }
     for (int64_t at = 0; r->scoring == SOFTMAX && at < count; at += span->out.cols)
-        bm_softmax(span->out.data + at, span->out.cols, -INFINITY);
+        bm_softmax(span->kernels, span->out.data + at, span->out.cols, -INFINITY);
 }
 
 const bm_op BM_OP_SCORE_EXPERTS = {"score experts", .forward = score};
@@ -49,7 +49,7 @@ const bm_op BM_OP_SCORE_EXPERTS = {"score experts", .forward = score};
 static void biased_scores(const bm_op_args *span, int64_t t, float *biased) {
     memcpy(biased, bm_view_at(span->in[0], t, 0), (size_t)span->in[0].cols * sizeof(float));
     if (span->constants[0])
-        bm_accumulate(biased, span->constants[0], 1, span->in[0].cols);
+        span->kernels->accumulate(biased, span->constants[0], 1, span->in[0].cols);
 }
 
 /* The value that the best `wanted` of `x` reach. `spare` holds `wanted` floats. */
@@ -59,10 +59,11 @@ static float threshold(const float *x, int64_t count, int64_t wanted, float *spa
 }
 
 /* A group's merit is the sum of its two best scores. */
-static void drop_groups(const router *r, float *biased, int64_t experts, float *merits, float *spare) {
+static void drop_groups(const bm_kernels *kernels, const router *r, float *biased, int64_t experts, float *merits,
+                        float *spare) {
     int64_t size = experts / r->groups;
     for (int64_t g = 0; g < r->groups; g++)
-        merits[g] = bm_largest(biased + g * size, size) + threshold(biased + g * size, size, 2, spare);
+        merits[g] = kernels->largest(biased + g * size, size) + threshold(biased + g * size, size, 2, spare);
     bm_choose_largest(merits, r->groups, r->groups, spare);
     for (int64_t i = r->kept_groups; i < r->groups; i++)
         for (int64_t e = 0; e < size; e++)
@@ -76,7 +77,7 @@ static void choose(const bm_op_args *span) {
     for (int64_t t = 0; t < span->out.rows; t++) {
         biased_scores(span, t, biased);
         if (r->kept_groups < r->groups)
-            drop_groups(r, biased, experts, biased + experts, biased + 2 * experts);
+            drop_groups(span->kernels, r, biased, experts, biased + experts, biased + 2 * experts);
         bm_choose_largest(biased, experts, span->out.cols, bm_view_at(span->out, t, 0));
     }
 }
@@ -160,7 +161,7 @@ static void share(const bm_op_args *span) {
         float *shares = bm_view_at(span->out, t, 0), sum = 0;
         for (int64_t i = 0; i < span->out.cols; i++)
             sum += shares[i] = *bm_view_at(span->in[0], t, (int64_t)*bm_view_at(span->in[1], t, i));
-        bm_scale(shares, shares, r->normalised ? r->factor / (sum + 1e-20F) : r->factor, span->out.cols);
+        span->kernels->scale(shares, shares, r->normalised ? r->factor / (sum + 1e-20F) : r->factor, span->out.cols);
     }
 }
 

@@ -3,7 +3,8 @@
 
 #include <math.h>
 
-static void normalise_run(const bm_norm *norm, const float *x, const float *weight, const float *bias, float *out) {
+static void normalise_run(const bm_kernels *kernels, const bm_norm *norm, const float *x, const float *weight,
+                          const float *bias, float *out) {
     int64_t n = norm->width;
     if (norm->centred) {
         float sum = 0;
@@ -13,19 +14,20 @@ static void normalise_run(const bm_norm *norm, const float *x, const float *weig
             out[i] = x[i] - sum / (float)n;
         x = out;
     }
-    bm_scale(out, x, 1 / sqrtf(bm_dot(x, x, n) / (float)n + norm->epsilon), n);
+    kernels->scale(out, x, 1 / sqrtf(kernels->dot(x, x, n) / (float)n + norm->epsilon), n);
     float offset = norm->from_one ? 1 : 0;
     if (weight)
         for (int64_t i = 0; i < n; i++)
             out[i] *= weight[i] + offset;
     if (bias)
-        bm_accumulate(out, bias, 1, n);
+        kernels->accumulate(out, bias, 1, n);
 }
 
 static void normalise(const bm_op_args *span) {
     const bm_norm *norm = span->settings;
     for (int64_t at = 0; at < span->out.rows * span->out.cols; at += norm->width)
-        normalise_run(norm, span->in[0].data + at, span->constants[0], span->constants[1], span->out.data + at);
+        normalise_run(span->kernels, norm, span->in[0].data + at, span->constants[0], span->constants[1],
+                      span->out.data + at);
 }
 
 const bm_op BM_OP_NORM = {"norm", .forward = normalise};
@@ -57,8 +59,8 @@ static void copy_runs(const bm_op_args *span) {
     const runs *from = span->settings;
     for (int64_t t = 0; t < span->out.rows; t++)
         for (int64_t i = 0; i * from->width < span->out.cols; i++)
-            bm_scale(bm_view_at(span->out, t, i * from->width),
-                     bm_view_at(span->in[0], t, from->first + i * from->stride), from->factor, from->width);
+            span->kernels->scale(bm_view_at(span->out, t, i * from->width),
+                                 bm_view_at(span->in[0], t, from->first + i * from->stride), from->factor, from->width);
 }
 
 const bm_op BM_OP_COPY_RUNS = {"copy runs", .forward = copy_runs};
@@ -112,10 +114,10 @@ static void gate(const bm_op_args *span) {
     const float *x = span->in[0].data, *gates = span->in[1].data;
     int64_t count = span->out.rows * span->in[1].cols, run = span->out.cols / span->in[1].cols;
     if (run == 1)
-        bm_gate(span->out.data, x, gates, count);
+        span->kernels->gate(span->out.data, x, gates, count);
     else
         for (int64_t i = 0; i < count; i++)
-            bm_scale(span->out.data + i * run, x + i * run, 1 / (1 + expf(-gates[i])), run);
+            span->kernels->scale(span->out.data + i * run, x + i * run, 1 / (1 + expf(-gates[i])), run);
 }
 
 const bm_op BM_OP_GATE = {"gate", .forward = gate};
@@ -126,7 +128,7 @@ bm_value bm_gated(bm_builder *b, bm_value x, bm_value gates) {
 
 static void apply_glu(const bm_op_args *span) {
     const bm_glu *glu = span->settings;
-    bm_apply_glu(span->out.data, span->in[0].data, span->in[1].data, *glu, span->out.rows * span->out.cols);
+    span->kernels->apply_glu(span->out.data, span->in[0].data, span->in[1].data, *glu, span->out.rows * span->out.cols);
 }
 
 const bm_op BM_OP_GLU = {"glu", .forward = apply_glu};

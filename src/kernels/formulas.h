@@ -1,17 +1,10 @@
-/* The arithmetic that the loops of vector.c share with a device's kernels. */
+/* The arithmetic that the loops of loops.h share with a device's kernels. */
 #pragma once
 
 #include "base/inline.h"
-#include "matrix/vector.h"
 
+#include <stdint.h>
 #include <string.h>
-
-/* Where the loader can pick among copies of a function, there is one for AVX2 and one for AVX-512 too. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
-#define BM_WIDE __attribute__((flatten, target_clones("avx512f", "avx2", "default")))
-#else
-#define BM_WIDE
-#endif
 
 enum { BM_SUM_PARTS = 32 }; /* the parts in which a sum is kept, so that it vectorises and has one order everywhere */
 
@@ -51,6 +44,11 @@ BM_INLINE float bm_dot_by_parts(const float *x, const float *y, int64_t count) {
         rest += x[i] * y[i];
     return bm_total_of_parts(parts) + rest;
 }
+
+/* SwiGLU and its kin: g sigmoid(sharpness g) (u + shift), where g = min(gate, limit) and u is `up` within ±limit. */
+typedef struct bm_glu {
+    float limit, sharpness, shift;
+} bm_glu;
 
 BM_INLINE float bm_glu_of(float gate, float up, bm_glu glu) {
     float g = gate > glu.limit ? glu.limit : gate;
