@@ -60,7 +60,7 @@ static void judge_quantized(bm_audit *audit, const bm_pair *p) {
     double error = relative_error(d), usual = usual_error(scheme), mean = d->error_sum / d->count;
     double gain = d->source_squares > 0 ? d->product / d->source_squares : 1;
     bool scaled = fabs(gain - 1) > 0.1 && 2 * (gain - 1) * (gain - 1) > error * error && fabs(gain - 1) > usual;
-    bool shifted = scheme.kind == BM_UINT && 2 * mean * mean > d->error_squares / d->count && error > usual;
+    bool shifted = bm_scheme_has_zero_points(scheme) && 2 * mean * mean > d->error_squares / d->count && error > usual;
     long long cols = p->weight->matrix.cols;
     if (shifted && bm_equal(stored->encoding.parts[1].suffix, ".qzeros")) {
         bm_measured_of(audit, stored)->zero_shift = mean < 0 ? 1 : -1;

@@ -108,9 +108,9 @@ static void check_ends(bm_audit *audit) {
         if (module->is_matrix && (role == BM_ROLE_ATTENTION || module->projection != BM_NO_PROJECTION) &&
             module->layer >= 0) {
             reader[role] = reader[role] ? reader[role] : module;
-            writes[role] |= module->splits_inputs;
+            writes[role] |= module->writes_residual;
         }
-        if (module->splits_inputs && !bm_role_is_body(role)) /* a family file may give it any role */
+        if (module->writes_residual && !bm_role_is_body(role)) /* a family file may give it any role */
             writes[module->projection == BM_NO_PROJECTION ? BM_ROLE_ATTENTION : BM_ROLE_MLP] = true;
         if (i + 1 < model->weights.count && model->weights.items[i + 1].module.layer == module->layer)
             continue;

@@ -119,7 +119,7 @@ static bool should_relabel(const bm_mending *mending) {
     int64_t counts[2] = {0}, agreeing[2] = {0}; /* symmetric, asymmetric */
     for (size_t i = 0; i < audit->entries.count; i++) {
         const bm_stored *stored = bm_entry_stored(audit, i);
-        bool asymmetric = stored->encoding.grid.scheme.kind == BM_UINT;
+        bool asymmetric = bm_scheme_has_zero_points(stored->encoding.grid.scheme);
         if (stored->encoding.parts[0].arrangement != BM_WORDS_BY_COLUMNS)
             continue;
         counts[asymmetric]++;
@@ -140,7 +140,7 @@ static void mend_zeros(bm_mending *mending) {
     for (size_t i = 0; i < audit->entries.count; i++) {
         const bm_stored *stored = bm_entry_stored(audit, i);
         bm_scheme scheme = stored->encoding.grid.scheme;
-        if (scheme.kind != BM_INT || !bm_stored_part(stored, BM_OFFSETS) ||
+        if (!bm_scheme_is_symmetric(scheme) || !bm_stored_part(stored, BM_OFFSETS) ||
             bm_measured_of(audit, stored)->uneven_zeros || bm_measured_of(audit, stored)->zero_shift == relabelled)
             continue;
         bm_patch *zeros = patch_of(mending, bm_stored_part(stored, BM_OFFSETS));

@@ -50,7 +50,7 @@ static bool has_zero_fields(const bm_stored *stored, const bm_part *part) {
 /* Codes can be no worse than wrong, unless they are E4M3, which has a NaN. */
 static bool is_scanned(const bm_stored *stored, const bm_part *part) {
     if (part->content == BM_CODES && stored->format)
-        return stored->encoding.grid.scheme.kind == BM_FP8 || stored->encoding.grid.scheme.kind == BM_MXFP8;
+        return bm_grid_element(&stored->encoding.grid) == BM_E4M3;
     return number_type(stored, part) <= BM_F8_E8M0 || part->content >= BM_SHAPE || has_zero_fields(stored, part);
 }
 
@@ -246,9 +246,9 @@ static void report_all(const scan *state) {
         if (t->out_of_order && t->bad < 0 && !t->stored->reordered)
             bm_report(&audit->findings, BM_UNDECLARED_ORDER, BM_ERROR, t->stored->parts[t->part]->name,
                       "it puts columns out of group order, but the config declares no activation order");
-        if (t->fields && scheme.kind == BM_INT)
+        if (t->fields && bm_scheme_is_symmetric(scheme))
             report_symmetric(audit, t);
-        if (t->fields && scheme.kind == BM_UINT && scheme.bits <= 4) {
+        if (t->fields && bm_scheme_has_zero_points(scheme) && scheme.bits <= 4) {
             first_asymmetric = first_asymmetric ? first_asymmetric : t;
             excess += (double)t->sum - (double)t->fields * ((1 << scheme.bits) - 1) / 2;
             fields += (double)t->fields;

@@ -77,7 +77,7 @@ static __device__ void refit_integers(const bm_grid *grid, group g, candidate &c
         s.ll += weight * level * level;
         total += weight;
     }
-    if (grid->scheme.kind == BM_AFFINE) {
+    if (bm_scheme_has_biases(grid->scheme)) {
         fitted = bm_settle_scale(grid, bm_fitted_affine_scale(c.scale, s, 1 / total));
         const float moved = bm_round_to(bm_fitted_bias(c.scale, c.bias, fitted, s, 1 / total), grid->scale_type);
         c.error = bm_error_at_scale_and_bias(c.scale, fitted, moved - c.bias, s, total);
@@ -130,7 +130,7 @@ static __device__ int propose(const bm_band &band, group g, int wanted, candidat
 static __device__ void store(const bm_band &band, int64_t row, candidate c) {
     const int64_t at = row * band.groups + band.block.group;
     band.scales[at] = c.scale;
-    band.offsets[at] = band.grid.scheme.kind == BM_AFFINE ? c.bias : c.zero_point;
+    band.offsets[at] = bm_scheme_has_biases(band.grid.scheme) ? c.bias : c.zero_point;
 }
 
 static __global__ void choose(const __grid_constant__ bm_band band) {

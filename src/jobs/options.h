@@ -31,6 +31,13 @@ bool bm_options_check_for(const bm_options *options, const char *command, bm_err
 /* Sets `value` to the `nth` value, from 0, that the option at `index` was given, as bm_options_set takes it. False if
  * there is none. */
 bool bm_options_spell(const bm_options *options, size_t index, size_t nth, bm_text *value);
+
+/* Whether the option at `index` belongs in a command that is to give the same result on another machine. */
+bool bm_option_is_reproduced(size_t index);
+
+/* Appends the given options that change an output's bytes without showing in its plan, for the journal's digest. */
+void bm_options_spell_unplanned(const bm_options *options, bm_text *out);
+
 void bm_options_free(bm_options *options);
 
 /* Whether there is a target for the measured allocator, by name or by default. */

@@ -2,9 +2,6 @@
 
 #include "source/label.h"
 
-/* They change no byte of the result. */
-static const char LEFT_OUT[] = "threads memory cpu device force part";
-
 static void append_word(const char *word, bm_text *out) {
     bm_text_append(out, " ");
     bm_text_append_quoted(out, word);
@@ -52,8 +49,7 @@ void bm_append_command(const bm_call *call, const bm_source *model, bm_text *out
     for (size_t i = 0; bitmill_option_at(i); i++) {
         const bitmill_option *option = bitmill_option_at(i);
         bool applies = !*option->commands || bm_has_word(option->commands, call->command->name);
-        for (size_t n = 0;
-             applies && !bm_has_word(LEFT_OUT, option->name) && bm_options_spell(call->options, i, n, &value); n++)
+        for (size_t n = 0; applies && bm_option_is_reproduced(i) && bm_options_spell(call->options, i, n, &value); n++)
             append_option(option, bm_text_string(&value), out);
     }
     out->failed |= value.failed;

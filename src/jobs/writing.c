@@ -33,7 +33,13 @@ bool bm_call_part(const bm_call *call, int *part, int *parts, bm_error *err) {
 }
 
 static bool digest_job(bm_writing *writing, const bm_options *options, const bm_plan *plan, bm_error *err) {
-    return bm_digest_job(plan, options->stats, &writing->pass, options->products, &writing->destination.job, err);
+    bm_text unplanned = {0};
+    bm_options_spell_unplanned(options, &unplanned);
+    bool ok =
+        bm_text_check(&unplanned, err) &&
+        bm_digest_job(plan, options->stats, &writing->pass, bm_text_string(&unplanned), &writing->destination.job, err);
+    bm_text_free(&unplanned);
+    return ok;
 }
 
 static bool refuse_earlier_ruin(const bm_call *call, bm_error *err) {

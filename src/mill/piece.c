@@ -3,8 +3,7 @@
 #include "base/sizes.h"
 #include "format/packing/packing.h"
 #include "mill/repack.h"
-#include "rounding/nearest.h"
-#include "rounding/search.h"
+#include "mill/rounder.h"
 #include "scheme/recast.h"
 #include "source/decoder.h"
 
@@ -50,12 +49,6 @@ static void own_needs(const bm_item *item, bm_cuts cuts, int64_t bytes[BM_READER
     bytes[BM_DEFERRED_BUFFER] = 0; /* it changes places with the staging buffer */
 }
 
-void bm_worker_free(bm_worker *worker) {
-    bm_reader_free(worker->reader);
-    for (int kind = 0; kind < BM_READER_BUFFERS; kind++)
-        free(worker->buffers[kind].data);
-}
-
 void bm_piece_needs(const bm_plan *plan, const bm_item *item, bm_allowance allowance, int64_t bytes[BM_BUFFER_KINDS]) {
     int64_t own[BM_BUFFER_KINDS];
     own_needs(item, bm_cuts_for(plan, item, allowance), own);
@@ -75,66 +68,13 @@ static bool reserve(bm_worker *worker, const bm_piece *piece, bm_error *err) {
     return true;
 }
 
-static const bm_matrix *slab_of(const bm_piece *piece) {
-    return &piece->item->slabs[piece->slab];
-}
-
-static float *values_of(const bm_worker *worker) {
-    return worker->buffers[BM_VALUES_BUFFER].data;
-}
-
-static bool fail_too_large(const bm_worker *worker, const bm_piece *piece, const char *what, bm_dtype dtype,
-                           bm_error *err) {
-    const bm_tensor *tensor = bm_matrix_origin(slab_of(piece))->parts[0];
-    bool cast = piece->item->action == BM_CAST; /* `keep` would be cast too */
-    return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s has values too large for %s%s; spare it with --set %s",
-                   bm_store_file_of(worker->plan->source->store, tensor), tensor->name, what, bm_dtype_name(dtype),
-                   bm_quote("%s=%s", piece->item->weight->module.name, cast ? "f32" : "keep").text);
-}
-
 /* ---- Codes ---- */
-
-static bool round_values(const bm_worker *worker, bm_dtype exact_in, float peak, bm_tile *tile) {
-    bm_method method = worker->plan->wishes->method;
-    if (method == BM_NEAREST || method == BM_OPTIQ_SEARCH)
-        return (method == BM_NEAREST ? bm_round_nearest : bm_round_optiq)(worker->kernels, values_of(worker), exact_in,
-                                                                          peak, tile);
-    return bm_round_search(worker->kernels, values_of(worker), exact_in, peak, worker->importance, tile);
-}
-
-static bool load_importance(bm_worker *worker, const bm_piece *piece, bm_error *err) {
-    const bm_item *item = piece->item;
-    const bm_module *module = &item->weight->module;
-    float *importance = worker->buffers[BM_IMPORTANCE_BUFFER].data;
-    bool weighted = worker->statistics && worker->plan->wishes->method >= BM_WEIGHTED && item->action == BM_ROUND &&
-                    !bm_item_has_other_inputs(item);
-    worker->importance = weighted ? importance : NULL;
-    return !weighted ||
-           bm_statistics_importance(worker->statistics, module, item->expert + (int32_t)piece->slab, importance, err);
-}
 
 static float input_scale_of(const bm_worker *worker, const bm_item *item) {
     float peak = worker->statistics ? bm_statistics_input_peak(worker->statistics, &item->weight->module) : 0;
     return peak > 0 && item->encoding.grid.scheme.activations == BM_ACTIVATIONS_STATIC
                ? bm_grid_input_scale(&item->encoding.grid, peak)
                : DATA_FREE_SCALE;
-}
-
-bool bm_round_rows(bm_worker *worker, const bm_piece *piece, int64_t first, double measure, bm_tile *tile,
-                   bm_error *err) {
-    const bm_matrix *slab = slab_of(piece);
-    bm_scheme stored = bm_matrix_origin(slab)->encoding.grid.scheme;
-    bm_dtype exact_in = stored.kind == BM_PLAIN && slab->stored && slab->addend == 0 ? stored.dtype : BM_F32;
-    bm_sample sample;
-    sample.routed = piece->item->weight->module.block != NULL;
-    if (!bm_read_values(worker->reader, slab, first, tile->rows, values_of(worker), &worker->seen.peak, err))
-        return false;
-    bm_sample_take(&sample, values_of(worker), slab->rows, first, tile);
-    if (!round_values(worker, exact_in, (float)measure, tile))
-        return fail_too_large(worker, piece, "scales in ", tile->grid->scale_type, err);
-    bm_sample_compare(&sample, worker->kernels, tile, values_of(worker), &worker->seen);
-    worker->seen.rows += tile->rows;
-    return true;
 }
 
 static bool fill_tile(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, double measure,
@@ -150,31 +90,6 @@ static bool fill_tile(bm_worker *worker, const bm_piece *piece, int64_t first, i
         tile->tensor_scale = part.tensor_scale;
         tile->input_scale = bm_item_inherits_input_scale(item) ? part.input_scale : input_scale_of(worker, item);
     }
-    return true;
-}
-
-bool bm_worker_flush(bm_worker *worker, bm_error *err) {
-    bm_deferred *deferred = &worker->deferred;
-    if (deferred->item && !bm_output_write_packed(worker->output, deferred->item, &deferred->packed, err))
-        return false;
-    deferred->item = NULL;
-    return true;
-}
-
-bool bm_flush_if_free(bm_worker *worker, bm_error *err) {
-    return !worker->deferred.item || bm_output_is_busy(worker->output, worker->deferred.item) ||
-           bm_worker_flush(worker, err);
-}
-
-static bool write_or_defer(bm_worker *worker, const bm_piece *piece, const bm_packed *packed, bm_error *err) {
-    if (!bm_worker_flush(worker, err))
-        return false;
-    if (!worker->defers || !bm_output_is_busy(worker->output, piece->item))
-        return bm_output_write_packed(worker->output, piece->item, packed, err);
-    bm_buffer full = worker->buffers[BM_STAGING_BUFFER];
-    worker->buffers[BM_STAGING_BUFFER] = worker->buffers[BM_DEFERRED_BUFFER];
-    worker->buffers[BM_DEFERRED_BUFFER] = full;
-    worker->deferred = (bm_deferred){piece->item, piece->task, *packed};
     return true;
 }
 
@@ -196,7 +111,7 @@ static bool pack_and_write(bm_worker *worker, const bm_piece *piece, double meas
             !bm_repack_prove(worker, piece, &tile, above + row, &packed, err))
             return false;
     }
-    return write_or_defer(worker, piece, &packed, err);
+    return bm_worker_write(worker, piece, &packed, err);
 }
 
 static bool write_packed(bm_worker *worker, const bm_piece *piece, double measure, bm_error *err) {
@@ -216,12 +131,12 @@ static bool write_packed(bm_worker *worker, const bm_piece *piece, double measur
  * bounds do, but no NaN. */
 static bool copy_rows(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, void *bytes,
                       bm_error *err) {
-    const bm_matrix *slab = slab_of(piece);
+    const bm_matrix *slab = bm_piece_slab(piece);
     const bm_tensor *tensor = slab->stored->parts[0];
     const bm_store *store = worker->plan->source->store;
     int64_t start = (slab->first_row + first) * slab->width, count = rows * slab->width,
             bits = bm_dtype_bits(tensor->dtype);
-    float *values = values_of(worker);
+    float *values = bm_worker_values(worker);
     if (!bm_store_read(store, tensor, start * bits / 8, bytes, count * bits / 8, err))
         return false;
     if (!bm_dtype_is_plain_float(tensor->dtype))
@@ -236,14 +151,14 @@ static bool copy_rows(bm_worker *worker, const bm_piece *piece, int64_t first, i
 static bool narrow(const bm_worker *worker, const bm_piece *piece, float peak, int64_t count, void *bytes,
                    bm_error *err) {
     bm_dtype dtype = piece->item->encoding.parts[0].dtype;
-    const float *values = values_of(worker);
+    const float *values = bm_worker_values(worker);
     bool integers = dtype == BM_I32 || dtype == BM_I64;
     float limit = integers           ? LARGEST_EXACT_INTEGER
                   : dtype == BM_F16  ? F16_OVERFLOW
                   : dtype == BM_BF16 ? BF16_OVERFLOW
                                      : INFINITY;
     if (peak >= limit)
-        return fail_too_large(worker, piece, "", dtype, err);
+        return bm_fail_too_large(worker, piece, "", dtype, err);
     if (!integers)
         worker->kernels->narrow[dtype](values, bytes, (size_t)count);
     for (int64_t i = 0; dtype == BM_I32 && i < count; i++)
@@ -260,7 +175,7 @@ static bool narrow(const bm_worker *worker, const bm_piece *piece, float peak, i
 }
 
 static bool may_hold_infinities(const bm_piece *piece) {
-    const bm_matrix *slab = slab_of(piece);
+    const bm_matrix *slab = bm_piece_slab(piece);
     return !piece->item->weight->module.is_matrix && bm_matrix_is_direct(slab) && slab->row_step == 1 &&
            slab->stored->encoding.grid.scheme.kind == BM_PLAIN &&
            bm_dtype_is_plain_float(slab->stored->parts[0]->dtype);
@@ -269,12 +184,12 @@ static bool may_hold_infinities(const bm_piece *piece) {
 /* `peak` is the largest finite magnitude. */
 static bool read_to_cast(bm_worker *worker, const bm_piece *piece, int64_t first, int64_t rows, float *peak,
                          bm_error *err) {
-    float *values = values_of(worker);
+    float *values = bm_worker_values(worker);
     if (!may_hold_infinities(piece))
-        return bm_read_values(worker->reader, slab_of(piece), first, rows, values, peak, err);
+        return bm_read_values(worker->reader, bm_piece_slab(piece), first, rows, values, peak, err);
     if (!copy_rows(worker, piece, first, rows, worker->buffers[BM_SPARE_TILE_BUFFER].data, err))
         return false;
-    for (int64_t i = 0; i < rows * slab_of(piece)->cols; i++)
+    for (int64_t i = 0; i < rows * bm_piece_slab(piece)->cols; i++)
         *peak = isfinite(values[i]) && fabsf(values[i]) > *peak ? fabsf(values[i]) : *peak;
     return true;
 }
@@ -287,7 +202,7 @@ static bool cast_rows(bm_worker *worker, const bm_piece *piece, int64_t first, i
                                        : !fill_tile(worker, piece, first, rows, measure, &tile, err))
         return false;
     if (piece->item->action != BM_CAST)
-        peak = bm_tile_decode(worker->kernels, &tile, values_of(worker));
+        peak = bm_tile_decode(worker->kernels, &tile, bm_worker_values(worker));
     return narrow(worker, piece, peak, rows * piece->item->slabs->cols, bytes, err);
 }
 
@@ -337,7 +252,7 @@ bool bm_piece_write(bm_worker *worker, const bm_piece *piece, double measure, bm
         return write_cache_scale(worker, piece->item, err);
     if (piece->item->action == BM_ROUND)
         bm_note_loss(worker, piece->item, BM_REQUANTIZED);
-    return reserve(worker, piece, err) && load_importance(worker, piece, err) &&
+    return reserve(worker, piece, err) && bm_load_importance(worker, piece, err) &&
            (is_packed(piece->item) ? write_packed : write_plain)(worker, piece, measure, err);
 }
 
@@ -348,7 +263,7 @@ bool bm_item_needs_measure(const bm_item *item) {
 }
 
 bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, double *measure, bm_error *err) {
-    const bm_matrix *slab = slab_of(piece);
+    const bm_matrix *slab = bm_piece_slab(piece);
     if (!reserve(worker, piece, err))
         return false;
     if (bm_item_has_measure(piece->item))
@@ -356,7 +271,7 @@ bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, double *measure,
     float peak = 0;
     for (int64_t row = 0; row < piece->count; row += piece->cuts.tile)
         if (!bm_read_values(worker->reader, slab, piece->first + row, bm_min(piece->cuts.tile, piece->count - row),
-                            values_of(worker), &peak, err))
+                            bm_worker_values(worker), &peak, err))
             return false;
     *measure = fmax(*measure, piece->item->action == BM_REPACK ? bm_recast_factor(peak) : peak);
     return true;

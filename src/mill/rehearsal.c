@@ -1,7 +1,8 @@
 #include "mill/rehearsal.h"
 
 #include "base/sizes.h"
-#include "mill/repack.h"
+#include "mill/piece.h"
+#include "mill/rounder.h"
 #include "mill/ruin.h"
 
 #include <math.h>

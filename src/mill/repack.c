@@ -1,6 +1,7 @@
 #include "mill/repack.h"
 
 #include "base/sizes.h"
+#include "mill/rounder.h"
 #include "scheme/plausible.h"
 #include "scheme/recast.h"
 #include "scheme/translate.h"
@@ -13,13 +14,6 @@
 
 /* A band this large stays in the second-level cache, with its proof. */
 enum { BAND_ROWS = 512, BAND_COLS = 128 };
-
-void bm_note_loss(const bm_worker *worker, const bm_item *item, bm_fidelity fidelity) {
-    atomic_char *loss = worker->losses ? &worker->losses[item - worker->plan->items.items] : NULL;
-    char known = loss ? atomic_load(loss) : BM_REQUANTIZED;
-    while (known < (char)fidelity && !atomic_compare_exchange_weak(loss, &known, (char)fidelity)) {
-    }
-}
 
 static double tensor_factor(const bm_tile *tile) {
     return tile->grid->tensor_scale == BM_TENSOR_SCALE_DIVIDES ? 1.0 / tile->tensor_scale : tile->tensor_scale;
@@ -40,10 +34,10 @@ static bool is_finite(const bm_worker *worker, const bm_tile *tile) {
     const bm_kernels *kernels = worker->kernels;
     bm_scheme scheme = tile->grid->scheme;
     size_t count = (size_t)(tile->rows * tile->groups);
-    if (scheme.kind == BM_FP8 || scheme.kind == BM_MXFP8)
-        return isfinite(bm_tile_decode(kernels, tile, worker->buffers[BM_VALUES_BUFFER].data));
+    if (bm_scheme_element(scheme) == BM_E4M3)
+        return isfinite(bm_tile_decode(kernels, tile, bm_worker_values(worker)));
     return isfinite(kernels->widen[BM_F32](tile->scales, tile->scales, count) * tensor_factor(tile)) &&
-           (scheme.kind != BM_AFFINE || isfinite(kernels->widen[BM_F32](tile->offsets, tile->offsets, count)));
+           (!bm_scheme_has_biases(scheme) || isfinite(kernels->widen[BM_F32](tile->offsets, tile->offsets, count)));
 }
 
 static bool check_scalar(const bm_store *store, const bm_stored *stored, bm_content content, float scale,
@@ -79,16 +73,16 @@ static bool spare_tile(bm_worker *worker, const bm_grid *grid, int64_t rows, int
 }
 
 static bool source_tile(bm_worker *worker, const bm_piece *piece, int64_t rows, bm_tile *tile, bm_error *err) {
-    const bm_matrix *slab = &piece->item->slabs[piece->slab];
+    const bm_matrix *slab = bm_piece_slab(piece);
     return spare_tile(worker, &bm_matrix_origin(slab)->encoding.grid, rows, slab->cols, tile, err);
 }
 
 static bool read_codes(bm_worker *worker, const bm_piece *piece, int64_t first, bm_tile *tile, bm_error *err) {
-    const bm_matrix *slab = &piece->item->slabs[piece->slab];
+    const bm_matrix *slab = bm_piece_slab(piece);
     return bm_read_codes(worker->reader, slab, first, tile, err) &&
            check_passable(worker, piece->item, bm_matrix_origin(slab), tile, err) &&
            (is_finite(worker, tile) || /* reading the values names the place */
-            bm_read_values(worker->reader, slab, first, tile->rows, worker->buffers[BM_VALUES_BUFFER].data, NULL, err));
+            bm_read_values(worker->reader, slab, first, tile->rows, bm_worker_values(worker), NULL, err));
 }
 
 bool bm_repack_measure(bm_worker *worker, const bm_piece *piece, double *measure, bm_error *err) {
@@ -100,7 +94,7 @@ bool bm_repack_measure(bm_worker *worker, const bm_piece *piece, double *measure
 }
 
 static bm_fidelity compare(const bm_worker *worker, const bm_tile *source, const bm_tile *made) {
-    float *before = worker->buffers[BM_VALUES_BUFFER].data, *after = before + source->cols;
+    float *before = bm_worker_values(worker), *after = before + source->cols;
     bm_fidelity worst = BM_EXACT;
     if (bm_tile_same_coding(source, made))
         return worst;
@@ -120,7 +114,7 @@ static bm_fidelity compare(const bm_worker *worker, const bm_tile *source, const
 
 static bool accept_loss(const bm_worker *worker, const bm_piece *piece, const char *cause, bm_error *err) {
     const bm_plan *plan = worker->plan;
-    const bm_tensor *tensor = bm_matrix_origin(&piece->item->slabs[piece->slab])->parts[0];
+    const bm_tensor *tensor = bm_matrix_origin(bm_piece_slab(piece))->parts[0];
     bm_note_loss(worker, piece->item, BM_REQUANTIZED);
     return !plan->wishes->converts || plan->wishes->allows_loss ||
            bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
@@ -208,7 +202,7 @@ bool bm_repack_prove(bm_worker *worker, const bm_piece *piece, const bm_tile *ti
 
 /* 0 if the piece cannot go in bands, or one would be larger than the tiles for which there is room. */
 static int64_t band_cols(const bm_piece *piece) {
-    const bm_matrix *slab = &piece->item->slabs[piece->slab];
+    const bm_matrix *slab = bm_piece_slab(piece);
     const bm_encoding *from = &bm_matrix_origin(slab)->encoding;
     int64_t alignment = bm_band_alignment(&piece->item->encoding) ? bm_band_alignment(from) : 0;
     int64_t cols = alignment ? bm_round_up(BAND_COLS, alignment) : 0;
@@ -219,7 +213,7 @@ static int64_t band_cols(const bm_piece *piece) {
 
 static bool repack_band(bm_worker *worker, const bm_piece *piece, int64_t row, bm_tile *band, const bm_packed *packed,
                         bool *done, bm_error *err) {
-    const bm_matrix *slab = &piece->item->slabs[piece->slab];
+    const bm_matrix *slab = bm_piece_slab(piece);
     bm_tile source;
     if (!spare_tile(worker, &bm_matrix_origin(slab)->encoding.grid, band->rows, band->cols, &source, err))
         return false;
@@ -235,7 +229,7 @@ static bool repack_band(bm_worker *worker, const bm_piece *piece, int64_t row, b
 }
 
 bool bm_repack_bands(bm_worker *worker, const bm_piece *piece, const bm_packed *packed, bool *done, bm_error *err) {
-    const bm_matrix *slab = &piece->item->slabs[piece->slab];
+    const bm_matrix *slab = bm_piece_slab(piece);
     const int64_t width = band_cols(piece), end = piece->first + piece->count;
     *done = width > 0;
     for (int64_t first = piece->first, held = 0; *done && first < end; first += held) {

@@ -1,7 +1,7 @@
 /* Codes that pass from the source to the output, and the proof that their values did. Private to this folder. */
 #pragma once
 
-#include "mill/piece.h"
+#include "mill/worker.h"
 
 /* Fills the tile, which is on the item's grid, with the piece's rows from `first`. A row that the grid cannot hold is
  * rounded again, or in a conversion that allows no loss is an error. */
@@ -18,13 +18,3 @@ bool bm_repack_measure(bm_worker *worker, const bm_piece *piece, double *measure
 /* Unpacks what was just packed from the tile, and fails unless that is the tile again. */
 bool bm_repack_prove(bm_worker *worker, const bm_piece *piece, const bm_tile *tile, int64_t row,
                      const bm_packed *packed, bm_error *err);
-
-/* piece.c: rounds the piece's rows from `first` into the tile. */
-bool bm_round_rows(bm_worker *worker, const bm_piece *piece, int64_t first, double measure, bm_tile *tile,
-                   bm_error *err);
-
-/* piece.c: writes the deferred piece, if there is one and nobody is writing to its file. */
-bool bm_flush_if_free(bm_worker *worker, bm_error *err);
-
-/* Raises the item's loss, if the worker keeps count. */
-void bm_note_loss(const bm_worker *worker, const bm_item *item, bm_fidelity fidelity);

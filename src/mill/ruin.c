@@ -59,7 +59,7 @@ void bm_ruin_free(bm_ruin *ruin) {
 
 static bool is_clipped(const bm_item *item, const bm_erasure *seen) {
     const bm_grid *grid = &item->encoding.grid;
-    return grid->scheme.kind == BM_NVFP4 && grid->tensor_scale == BM_NO_TENSOR_SCALE &&
+    return grid->scale_type == BM_F8_E4M3 && grid->tensor_scale == BM_NO_TENSOR_SCALE &&
            seen->peak > TOLERATED_CLIPPING * LARGEST_UNSCALED_NVFP4;
 }
 

@@ -42,6 +42,7 @@ typedef enum bm_family_set {
     BM_SET_PRECISE,       /* never cast by --dtype */
     BM_SET_BIASED,        /* biases that the model has whatever its config says */
     BM_SET_SPLITS_INPUTS, /* see bm_module */
+    BM_SET_WRITES_RESIDUAL,
     BM_SET_REPLICATED,
     BM_SET_MLX_DROP,    /* mlx-lm has no place for them */
     BM_SET_MLX_FLOAT,   /* matrices that mlx-lm cannot load quantized */

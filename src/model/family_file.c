@@ -21,6 +21,7 @@ static const bm_field FILE_FIELDS[] = {{"bitmill_family", BM_JSON_INTEGER, true}
                                        {"precise", BM_JSON_STRING, false},
                                        {"biased", BM_JSON_STRING, false},
                                        {"splits_inputs", BM_JSON_STRING, false},
+                                       {"writes_residual", BM_JSON_STRING, false},
                                        {"replicated", BM_JSON_STRING, false},
                                        {"mlx", BM_JSON_OBJECT, false},
                                        {"targets", BM_JSON_OBJECT, false},
@@ -52,16 +53,26 @@ static const char *const STACK_CONTENTS[] = {"gate", "up", "down", "gate-up"};
 static const struct {
     const char *key;
     bool under_mlx;
-} SETS[BM_SET_COUNT] = {[BM_SET_NOT_MATRIX] = {"not_matrix", false}, [BM_SET_BARE] = {"bare", false},
-                        [BM_SET_TRANSPOSED] = {"transposed", false}, [BM_SET_PRECISE] = {"precise", false},
-                        [BM_SET_BIASED] = {"biased", false},         [BM_SET_SPLITS_INPUTS] = {"splits_inputs", false},
-                        [BM_SET_REPLICATED] = {"replicated", false}, [BM_SET_MLX_DROP] = {"drop", true},
-                        [BM_SET_MLX_FLOAT] = {"float", true},        [BM_SET_MLX_ROUTER] = {"router_also", true},
-                        [BM_SET_MLX_ADD_ONE] = {"add_one", true},    [BM_SET_MLX_CONV] = {"conv", true},
-                        [BM_SET_MLX_LATENT] = {"latent", true},      [BM_SET_MLX_GROUPED] = {"grouped", true},
+} SETS[BM_SET_COUNT] = {[BM_SET_NOT_MATRIX] = {"not_matrix", false},
+                        [BM_SET_BARE] = {"bare", false},
+                        [BM_SET_TRANSPOSED] = {"transposed", false},
+                        [BM_SET_PRECISE] = {"precise", false},
+                        [BM_SET_BIASED] = {"biased", false},
+                        [BM_SET_SPLITS_INPUTS] = {"splits_inputs", false},
+                        [BM_SET_WRITES_RESIDUAL] = {"writes_residual", false},
+                        [BM_SET_REPLICATED] = {"replicated", false},
+                        [BM_SET_MLX_DROP] = {"drop", true},
+                        [BM_SET_MLX_FLOAT] = {"float", true},
+                        [BM_SET_MLX_ROUTER] = {"router_also", true},
+                        [BM_SET_MLX_ADD_ONE] = {"add_one", true},
+                        [BM_SET_MLX_CONV] = {"conv", true},
+                        [BM_SET_MLX_LATENT] = {"latent", true},
+                        [BM_SET_MLX_GROUPED] = {"grouped", true},
                         [BM_SET_MLX_INT32] = {"int32", true}};
 
 static const char *set_pattern(const bm_json *file, int set) {
+    if (set == BM_SET_WRITES_RESIDUAL && !bm_json_get(file, SETS[set].key)) /* in most models the two coincide */
+        set = BM_SET_SPLITS_INPUTS;
     return bm_json_get_string(SETS[set].under_mlx ? bm_json_get(file, "mlx") : file, SETS[set].key);
 }
 

@@ -49,10 +49,11 @@ typedef struct bm_module {
     int32_t layer;  /* -1 outside the decoder's layers */
     bool is_matrix; /* the weight of a linear layer or an embedding: something that can be quantized */
     bool is_linear; /* a matrix that runtimes build as a linear layer; not embeddings, nor routers held as parameters */
-    bool splits_inputs; /* tensor parallelism cuts its columns (o_proj, down_proj), not its rows */
-    bool is_replicated; /* tensor parallelism does not cut it */
-    bool is_followed;   /* in its fused unit, another member's rows come after its own */
-    int64_t rows, cols; /* outputs and inputs of one matrix; any other tensor is a column of its elements */
+    bool splits_inputs;   /* tensor parallelism cuts its columns (o_proj, down_proj), not its rows */
+    bool writes_residual; /* its outputs are added to the residual stream, with no activation or softmax between */
+    bool is_replicated;   /* tensor parallelism does not cut it */
+    bool is_followed;     /* in its fused unit, another member's rows come after its own */
+    int64_t rows, cols;   /* outputs and inputs of one matrix; any other tensor is a column of its elements */
 
     /* Routed experts, and their biases; those of an MTP layer too. */
     const char *block;        /* "model.layers.3.mlp.experts"; NULL for every other module */

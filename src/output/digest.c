@@ -143,7 +143,7 @@ static void add_items(XXH3_state_t *state, const bm_plan *plan) {
     }
 }
 
-bool bm_digest_job(const bm_plan *plan, const char *statistics, const bm_digest *pass, const char *products,
+bool bm_digest_job(const bm_plan *plan, const char *statistics, const bm_digest *pass, const char *options,
                    bm_digest *digest, bm_error *err) {
     XXH3_state_t state;
     XXH3_INITSTATE(&state);
@@ -151,7 +151,9 @@ bool bm_digest_job(const bm_plan *plan, const char *statistics, const bm_digest 
     add_text(&state, plan->format->name);
     method_key method = key_of_method(plan->wishes->method);
     add_text(&state, method.name);
-    add_text(&state, bm_name_of("%d %s %s", method.number, pass->text, products ? products : "").text);
+    const bm_name start = bm_name_of("%d %s ", method.number, pass->text); /* one text with the options */
+    XXH3_128bits_update(&state, start.text, strlen(start.text));
+    add_text(&state, options);
     ADD_NUMBERS(&state, plan->wishes->converts); /* only a conversion records what it loses */
     add_items(&state, plan);
     bool ok = add_source(&state, plan->source->store, err) && (!statistics || add_file(&state, statistics, err));

@@ -5,9 +5,9 @@
 #include "plan/plan.h"
 
 /* Of everything that decides the output's bytes, but that is the same on every machine. `statistics` is the path of
- * the file that the rounding reads, or NULL; `pass` is empty unless it goes by a forward pass; `products` is
- * that option's value, or NULL. */
-bool bm_digest_job(const bm_plan *plan, const char *statistics, const bm_digest *pass, const char *products,
+ * the file that the rounding reads, or NULL; `pass` is empty unless it goes by a forward pass; `options` spells
+ * those that the plan does not show. */
+bool bm_digest_job(const bm_plan *plan, const char *statistics, const bm_digest *pass, const char *options,
                    bm_digest *digest, bm_error *err);
 
 /* Of a pass of this model, as its config describes it, over these bytes in such windows. */

@@ -19,7 +19,10 @@ static double share_within_role(const bm_module *module) {
     char first = *bm_after_last(module->name, '.');
     if (module->projection != BM_NO_PROJECTION)
         return module->projection == BM_DOWN ? 1.5 : 1;
-    return module->splits_inputs ? 1.5 : first == 'v' ? 2 : first == 'q' && module->rows <= 2 * module->cols ? 0.5 : 1;
+    return module->writes_residual                            ? 1.5
+           : first == 'v'                                     ? 2
+           : first == 'q' && module->rows <= 2 * module->cols ? 0.5
+                                                              : 1;
 }
 
 /* The first layers' errors pass through all the others, and the last ones' go straight to the head. */

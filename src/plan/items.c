@@ -100,7 +100,7 @@ static bool add_cache_scales(bm_plan *plan, bm_error *err) {
     for (const bm_weight *weight = source->weights.items; weight < source->weights.items + source->weights.count;
          weight++) {
         const bm_module *module = &weight->module;
-        if (module->role != BM_ROLE_ATTENTION || !module->splits_inputs || module->layer <= done ||
+        if (module->role != BM_ROLE_ATTENTION || !module->writes_residual || module->layer <= done ||
             bm_plan_choice(plan, weight)->dropped)
             continue;
         done = module->layer;

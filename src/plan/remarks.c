@@ -61,7 +61,7 @@ static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
 static void remark_on_scales(const bm_plan *plan, bm_observer *observer) {
     for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++) {
         const bm_grid *grid = &item->encoding.grid;
-        if (item->action != BM_REPACK || grid->scheme.kind != BM_AFFINE || grid->scale_type == plan->dtype ||
+        if (item->action != BM_REPACK || !bm_scheme_has_biases(grid->scheme) || grid->scale_type == plan->dtype ||
             plan->format->naming != BM_NAMES_MLX)
             continue;
         bm_note(

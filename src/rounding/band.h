@@ -1,4 +1,4 @@
-/* A band is rows of a matrix that are being rounded together by tuned.c, and a band step is the work between two
+/* A band is rows of a matrix that are being rounded together by gptq.c, and a band step is the work between two
  * products that takes each row alone. Everything that a band points to is in its device's memory.
  *
  * Columns are in the tuner's order: groups by their largest mean square input, and columns likewise within each, the
@@ -66,7 +66,7 @@ typedef struct bm_group_params {
 
 BM_INLINE bm_group_params bm_band_params(const bm_band *band, int64_t row, int64_t group) {
     const int64_t at = row * band->groups + group;
-    const bool affine = band->grid.scheme.kind == BM_AFFINE;
+    const bool affine = bm_scheme_has_biases(band->grid.scheme);
     const bm_group_params params = {bm_grid_step(&band->grid, band->scales[at], band->tensor_scale),
                                     affine ? band->offsets[at] : 0, affine ? 0 : band->offsets[at]};
     return params;
@@ -74,9 +74,14 @@ BM_INLINE bm_group_params bm_band_params(const bm_band *band, int64_t row, int64
 
 /* The level nearest to `steps`. */
 BM_INLINE float bm_level_near(const bm_grid *grid, float steps, float zero_point) {
-    if (!bm_scheme_is_integer(grid->scheme))
+    if (bm_grid_element(grid) == BM_E2M1)
         return bm_from_e2m1(bm_to_e2m1(steps));
-    return bm_rint(bm_clamp(steps, -zero_point, (float)((1 << grid->scheme.bits) - 1) - zero_point));
+    return bm_rint(bm_clamp(steps, -zero_point, bm_scheme_top(grid->scheme) - zero_point));
+}
+
+/* The code of a level. */
+BM_INLINE uint8_t bm_code_of(bm_element element, float level, float zero_point) {
+    return element == BM_E2M1 ? bm_to_e2m1(level) : (uint8_t)(level + zero_point);
 }
 
 /* One row of a band, as one of `lanes` threads sees it. All of them make each decision, and each writes every `lanes`th
@@ -97,12 +102,12 @@ BM_INLINE void bm_update_errors(bm_band_row r) {
 
 BM_INLINE void bm_encode_row(bm_band_row r) {
     const bm_band *band = r.band;
-    const bool integers = bm_scheme_is_integer(band->grid.scheme), affine = band->grid.scheme.kind == BM_AFFINE;
+    const bm_element element = bm_grid_element(&band->grid);
+    const bool affine = bm_scheme_has_biases(band->grid.scheme);
     const int32_t group_size = (int32_t)bm_grid_group_size(&band->grid, band->cols);
     const float *levels = band->levels + r.row * band->cols, *offsets = band->offsets + r.row * band->groups;
     for (int64_t i = r.lane; i < band->cols; i += r.lanes) {
         const int32_t col = band->factors.order[i];
-        band->codes[r.row * band->cols + col] =
-            integers ? (uint8_t)(levels[i] + (affine ? 0 : offsets[col / group_size])) : bm_to_e2m1(levels[i]);
+        band->codes[r.row * band->cols + col] = bm_code_of(element, levels[i], affine ? 0 : offsets[col / group_size]);
     }
 }

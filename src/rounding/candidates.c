@@ -19,14 +19,14 @@ void bm_candidates_prepare_tile(bm_tile *tile, float peak) {
 
 void bm_candidates_start(bm_candidates *candidates, const bm_kernels *kernels, const bm_tile *tile) {
     const bm_grid *grid = tile->grid;
-    const float middle = grid->scheme.kind == BM_INT ? (float)(1 << (grid->scheme.bits - 1)) : 0;
+    const float middle = bm_scheme_middle(grid->scheme);
     candidates->kernels = kernels;
     candidates->grid = grid;
     candidates->tensor_scale = tile->tensor_scale;
-    candidates->trials = (bm_trials){.scales = grid->scheme.kind == BM_NVFP4 ? candidates->steps : candidates->scales,
+    candidates->trials = (bm_trials){.scales = grid->scale_type == BM_F8_E4M3 ? candidates->steps : candidates->scales,
                                      .zero_points = candidates->zero_points,
                                      .biases = candidates->biases,
-                                     .top = (float)((1 << grid->scheme.bits) - 1)};
+                                     .top = bm_scheme_top(grid->scheme)};
     for (size_t i = 0; i < BM_CANDIDATE_LANES; i++) {
         candidates->zero_points[i] = middle;
         candidates->biases[i] = 0;
@@ -99,7 +99,7 @@ void bm_candidates_keep_best(bm_candidates *candidates, size_t count) {
 
 bool bm_candidates_store(const bm_candidates *candidates, int64_t first_row, int64_t rows, int64_t group,
                          bm_tile *tile) {
-    const float *offsets = tile->grid->scheme.kind == BM_AFFINE ? candidates->biases : candidates->zero_points;
+    const float *offsets = bm_scheme_has_biases(tile->grid->scheme) ? candidates->biases : candidates->zero_points;
     bool finite = true;
     for (int64_t row = 0, at = first_row * tile->groups + group; row < rows; row++, at += tile->groups) {
         tile->scales[at] = candidates->scales[row];
@@ -111,7 +111,7 @@ bool bm_candidates_store(const bm_candidates *candidates, int64_t first_row, int
 
 void bm_candidates_recall(bm_candidates *candidates, const bm_tile *tile, int64_t first_row, int64_t rows,
                           int64_t group) {
-    float *offsets = tile->grid->scheme.kind == BM_AFFINE ? candidates->biases : candidates->zero_points;
+    float *offsets = bm_scheme_has_biases(tile->grid->scheme) ? candidates->biases : candidates->zero_points;
     for (int64_t row = 0; row < ROWS; row++) {
         int64_t at = (first_row + (row < rows ? row : 0)) * tile->groups + group;
         candidates->scales[row] = tile->scales[at];

@@ -23,7 +23,7 @@ BM_INLINE void bm_refit_params(bm_band_row r, const float *levels, float *pull) 
     const int64_t size = band->block.size, at = r.row * band->groups + band->block.group;
     const float *level_push = band->level_pushes + r.row * size;
     const float *bias_push = band->factors.bias_pushes + band->block.first;
-    const bool affine = band->grid.scheme.kind == BM_AFFINE;
+    const bool affine = bm_scheme_has_biases(band->grid.scheme);
     const bm_group_params old = bm_band_params(band, r.row, band->block.group);
     const float step_pull = bm_serial_dot(levels, pull, size), step_cost = bm_serial_dot(levels, level_push, size);
     const float bias_pull = affine ? bm_serial_dot(pull, NULL, size) : 0;
@@ -56,7 +56,7 @@ BM_INLINE void bm_move_levels(bm_band_row r, float *levels, float *pull) {
     const bm_band *band = r.band;
     const bm_group_params params = bm_band_params(band, r.row, band->block.group);
     const float *square = band->factors.hessian + band->block.first * (band->cols + 1);
-    const float half_gap = fabsf(params.step) * (bm_scheme_is_integer(band->grid.scheme) ? 0.5f : 0.25f);
+    const float half_gap = fabsf(params.step) * (0.5f * bm_traits_of(band->grid.scheme.kind)->least_gap);
     for (int64_t i = band->block.size - 1; i >= 0; i--) {
         const float *line = square + i * band->cols, old = levels[i];
         if (!(fabsf(pull[i]) > half_gap * line[i]))

@@ -19,7 +19,7 @@ BM_INLINE bool bm_stays_finite(const float *values, int64_t count, float factor,
 BM_INLINE void bm_restore_gain(bm_band_row r) {
     const bm_band *band = r.band;
     const int64_t at = r.row * band->cols, groups = band->groups;
-    const int64_t biases = band->grid.scheme.kind == BM_AFFINE ? groups : 0;
+    const int64_t biases = bm_scheme_has_biases(band->grid.scheme) ? groups : 0;
     const float *pull = band->levels + at, wanted = bm_dot_by_parts(pull, band->targets + at, band->cols);
     const float factor = wanted / (wanted - bm_dot_by_parts(pull, band->errors + at, band->cols));
     float *scales = band->scales + r.row * groups, *offsets = band->offsets + r.row * groups;

@@ -76,5 +76,5 @@ bool bm_round_nearest(const bm_kernels *kernels, float *values, bm_dtype exact_i
     for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);)
         if (!round_strip(&ruling, values + strip.weight, strip, tile))
             return false;
-    return grid->scheme.kind != BM_AFFINE || bm_round_affine(kernels, tile);
+    return !bm_scheme_has_biases(grid->scheme) || bm_round_affine(kernels, tile);
 }

@@ -111,20 +111,20 @@ static void list_mxfp4(bm_candidates *c) {
             c->scales[k * ROWS + row] = bm_mxfp4_scale(k, c->lows[row], c->highs[row]);
 }
 
+static void score(bm_candidates *c) {
+    c->kernels->errors[bm_grid_element(c->grid)](&c->trials, c->errors);
+}
+
 void bm_candidates_propose(bm_candidates *candidates) {
-    static void (*const LIST[BM_KIND_COUNT])(bm_candidates *) = {[BM_INT] = list_symmetric,
-                                                                 [BM_UINT] = list_with_zero_points,
-                                                                 [BM_AFFINE] = list_trimmed,
-                                                                 [BM_NVFP4] = list_nvfp4,
-                                                                 [BM_MXFP4] = list_mxfp4};
-    const bm_scheme scheme = candidates->grid->scheme;
-    LIST[scheme.kind](candidates);
-    if (scheme.kind == BM_AFFINE)
-        refit_scales_and_biases(candidates);
-    else if (bm_scheme_is_integer(scheme))
-        refit_scales(candidates);
-    else
-        candidates->kernels->errors[BM_E2M1](&candidates->trials, candidates->errors);
+    static const struct {
+        void (*list)(bm_candidates *), (*weigh)(bm_candidates *);
+    } OF_KIND[BM_KIND_COUNT] = {[BM_INT] = {list_symmetric, refit_scales},
+                                [BM_UINT] = {list_with_zero_points, refit_scales},
+                                [BM_AFFINE] = {list_trimmed, refit_scales_and_biases},
+                                [BM_NVFP4] = {list_nvfp4, score},
+                                [BM_MXFP4] = {list_mxfp4, score}};
+    OF_KIND[candidates->grid->scheme.kind].list(candidates);
+    OF_KIND[candidates->grid->scheme.kind].weigh(candidates);
 }
 
 /* The plain range, then MLX's rule from either end with its scale times 0.5 to 1.25. */
@@ -144,5 +144,5 @@ void bm_candidates_propose_optiq(bm_candidates *candidates) {
             }
         }
     }
-    c->kernels->errors[BM_INTEGER](&c->trials, c->errors);
+    score(c);
 }

@@ -29,7 +29,7 @@ BM_INLINE float bm_away_from_zero(float scale, float least, bool may_be_negative
 
 /* vLLM loads such F16 scales in the activations' type, so they must be exact in BF16 too. */
 BM_INLINE bool bm_scales_pass_through_bf16(const bm_grid *grid) {
-    return grid->scale_type == BM_F16 && grid->scheme.kind != BM_AFFINE;
+    return grid->scale_type == BM_F16 && !bm_scheme_has_biases(grid->scheme);
 }
 
 /* Rounds a scale to one that the grid stores and its runtimes keep exactly; never to zero. */

@@ -5,7 +5,7 @@
 #define AUTOROUND_LEAST_SCALE (168 * 0x1p-24f) /* 1e-5 in F16 */
 
 static float top_of(const bm_rule_args *r) {
-    return (float)((1 << r->grid->scheme.bits) - 1);
+    return bm_scheme_top(r->grid->scheme);
 }
 
 static float middle_of(const bm_rule_args *r) {
@@ -13,7 +13,7 @@ static float middle_of(const bm_rule_args *r) {
 }
 
 static float largest_element(const bm_rule_args *r) {
-    return r->grid->scheme.bits == 4 ? BM_E2M1_MAX : BM_E4M3_MAX;
+    return bm_traits_of(r->grid->scheme.kind)->largest;
 }
 
 static void round_to(const bm_rule_args *r, float *values, bm_dtype dtype) {
@@ -149,7 +149,7 @@ static void compressed_fp8(bm_rule_args *r) {
 /* The peak's power of two, or the next from 1.75 times it, over the element type's largest power of two.
  * The vendor rounds an F16's bits, which among subnormals gives the least normal number or none. */
 static void compressed_power(bm_rule_args *r) {
-    const float shrink = r->grid->scheme.bits == 4 ? 0x1p-2f : 0x1p-8f;
+    const float shrink = 1 / bm_float_of(bm_bits_of(largest_element(r)) & BM_INFINITY_BITS);
     const float least_power = r->grid->input_type == BM_F16 ? 0x1p-14f : 0;
     divide_peaks(r, 1);
     for (size_t i = 0; i < r->count; i++) {
@@ -207,9 +207,9 @@ bm_coding bm_rule_coding(const bm_tile *tile, bm_strip strip, float *steps) {
     const bm_grid *grid = tile->grid;
     bm_coding coding = bm_tile_coding_to_encode(tile, strip, steps);
     bool compressed = grid->rule == BM_RULE_COMPRESSED_TENSORS;
-    if (compressed && grid->scheme.kind != BM_NVFP4 && !grid->scheme.f32_scales)
+    if (compressed && grid->scale_type != BM_F8_E4M3 && !grid->scheme.f32_scales)
         coding.working_type = grid->input_type;
-    coding.zero_point_first = compressed && grid->scheme.kind == BM_UINT;
+    coding.zero_point_first = compressed && bm_scheme_has_zero_points(grid->scheme);
     if (grid->rule == BM_RULE_MLX && grid->scale_type == BM_F8_E8M0 && grid->input_type == BM_F16) {
         for (size_t g = 0; g < strip.groups; g++) /* where the scale vanished in F16, only signs are kept */
             steps[g] = coding.scales[g] < 0x1p-24f ? 1 : coding.scales[g];

@@ -9,11 +9,11 @@
 #define LEAST_WEIGHT 1e-6f /* of the group's greatest: a column that calibration never saw still counts */
 
 bool bm_search_covers(const bm_grid *grid) {
-    return bm_scheme_is_quantized(grid->scheme) && grid->scheme.block_rows == 1 && bm_grid_element(grid) != BM_E4M3;
+    return (int)bm_grid_element(grid) < BM_TRIAL_ELEMENTS && grid->scheme.block_rows == 1;
 }
 
 bool bm_optiq_covers(const bm_grid *grid) {
-    return grid->scheme.kind == BM_AFFINE && grid->scheme.bits <= 3 && bm_search_covers(grid);
+    return bm_scheme_has_biases(grid->scheme) && grid->scheme.bits <= 3 && bm_search_covers(grid);
 }
 
 /* Only ratios within a group matter. */

@@ -2,15 +2,12 @@
 
 #include "kernels/numbers.h"
 
-bm_element bm_grid_element(const bm_grid *grid) {
-    return bm_scheme_is_integer(grid->scheme) ? BM_INTEGER : grid->scheme.bits == 4 ? BM_E2M1 : BM_E4M3;
-}
-
 /* How many times its one scale the largest magnitude of a whole tensor is. */
 static float reach(const bm_grid *grid) {
     if (bm_scheme_is_integer(grid->scheme))
-        return (float)((1 << grid->scheme.bits) - 1) / 2;
-    return grid->scheme.kind == BM_NVFP4 ? BM_E2M1_MAX * BM_E4M3_MAX : BM_E4M3_MAX;
+        return bm_scheme_top(grid->scheme) / 2;
+    const bm_kind_traits *kind = bm_traits_of(grid->scheme.kind);
+    return kind->scale_type == BM_F8_E4M3 ? kind->largest * BM_E4M3_MAX : kind->largest;
 }
 
 static float whole_scale(const bm_grid *grid, float peak) {

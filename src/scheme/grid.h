@@ -42,7 +42,9 @@ BM_INLINE int64_t bm_grid_group_size(const bm_grid *grid, int64_t cols) {
     return grid->scheme.group && grid->scheme.group < cols ? grid->scheme.group : cols;
 }
 
-bm_element bm_grid_element(const bm_grid *grid);
+BM_INLINE bm_element bm_grid_element(const bm_grid *grid) {
+    return bm_scheme_element(grid->scheme);
+}
 
 /* The tensor scale to store for weights whose largest magnitude is `peak`; 1 where the grid has none. */
 float bm_grid_tensor_scale(const bm_grid *grid, float peak);

@@ -16,8 +16,7 @@ static inline bool bm_scale_is_invertible(float scale) {
 
 /* What a step multiplies at most. An integer's zero point may lie at either end, and so half its range counts. */
 static inline double bm_grid_largest_code(const bm_grid *grid) {
-    bm_element element = bm_grid_element(grid);
-    return element == BM_INTEGER ? 1 << (grid->scheme.bits - 1) : element == BM_E2M1 ? BM_E2M1_MAX : BM_E4M3_MAX;
+    return bm_scheme_is_integer(grid->scheme) ? 1 << (grid->scheme.bits - 1) : bm_traits_of(grid->scheme.kind)->largest;
 }
 
 /* The magnitude that a group with this scale reaches. */

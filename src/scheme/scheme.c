@@ -154,8 +154,7 @@ bool bm_scheme_equal(bm_scheme a, bm_scheme b) {
 }
 
 double bm_scheme_width(bm_scheme scheme) {
-    static const int BITS_PER_GROUP[BM_KIND_COUNT] = {
-        [BM_INT] = 16, [BM_UINT] = 20, [BM_AFFINE] = 32, [BM_FP8] = 32, [BM_NVFP4] = 8, [BM_MXFP4] = 8, [BM_MXFP8] = 8};
     double shared_by = (double)scheme.group * scheme.block_rows;
-    return scheme.kind == BM_KEEP ? 64 : scheme.bits + (shared_by > 0 ? BITS_PER_GROUP[scheme.kind] / shared_by : 0);
+    double overhead = shared_by > 0 ? bm_traits_of(scheme.kind)->group_bits / shared_by : 0;
+    return scheme.kind == BM_KEEP ? 64 : scheme.bits + overhead;
 }

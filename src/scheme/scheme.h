@@ -1,22 +1,8 @@
 /* A scheme says which values a weight can take, whatever the format and however they are chosen. */
 #pragma once
 
-#include "base/dtype.h"
 #include "base/error.h"
-#include "base/inline.h"
-
-typedef enum bm_kind {
-    BM_KEEP,   /* as in the source; a wish, never an encoding */
-    BM_PLAIN,  /* no scales: each element is its value */
-    BM_INT,    /* (code - 2^(bits-1)) * scale */
-    BM_UINT,   /* (code - zero point) * scale */
-    BM_AFFINE, /* code * scale + bias */
-    BM_FP8,    /* E4M3 * scale */
-    BM_NVFP4,  /* E2M1 * E4M3 scale, and usually a tensor scale */
-    BM_MXFP4,  /* E2M1 * power of two */
-    BM_MXFP8,  /* E4M3 * power of two */
-    BM_KIND_COUNT
-} bm_kind;
+#include "scheme/kind.h"
 
 /* What a runtime does to the module's inputs. Their number type follows the weights'. */
 typedef enum bm_activations {
@@ -65,17 +51,49 @@ static inline bool bm_scheme_declared_alike(bm_scheme a, bm_scheme b) {
     return bm_scheme_same_values(a, b) && a.activations == b.activations;
 }
 
+BM_INLINE bm_element bm_scheme_element(bm_scheme scheme) {
+    return bm_traits_of(scheme.kind)->element;
+}
+
 static inline bool bm_scheme_is_quantized(bm_scheme scheme) {
     return scheme.kind > BM_PLAIN;
 }
 
 BM_INLINE bool bm_scheme_is_integer(bm_scheme scheme) {
-    return scheme.kind == BM_INT || scheme.kind == BM_UINT || scheme.kind == BM_AFFINE;
+    return bm_scheme_element(scheme) == BM_INTEGER;
+}
+
+BM_INLINE bool bm_scheme_has_biases(bm_scheme scheme) {
+    return bm_traits_of(scheme.kind)->offset == BM_BIAS;
+}
+
+BM_INLINE bool bm_scheme_has_zero_points(bm_scheme scheme) {
+    return bm_traits_of(scheme.kind)->offset == BM_ZERO_POINT;
 }
 
 /* Whether each group has a zero point or a bias of its own. */
-static inline bool bm_scheme_has_offsets(bm_scheme scheme) {
-    return scheme.kind == BM_UINT || scheme.kind == BM_AFFINE;
+BM_INLINE bool bm_scheme_has_offsets(bm_scheme scheme) {
+    return bm_traits_of(scheme.kind)->offset != BM_NO_OFFSET;
+}
+
+/* Whether the codes are integers whose zero point is always the midpoint, 2^(bits-1). */
+BM_INLINE bool bm_scheme_is_symmetric(bm_scheme scheme) {
+    return bm_scheme_is_integer(scheme) && !bm_scheme_has_offsets(scheme);
+}
+
+/* The code that stands for zero in a symmetric scheme; 0 in any other. */
+BM_INLINE float bm_scheme_middle(bm_scheme scheme) {
+    return bm_scheme_is_symmetric(scheme) ? (float)(1 << (scheme.bits - 1)) : 0;
+}
+
+/* The highest code. */
+BM_INLINE float bm_scheme_top(bm_scheme scheme) {
+    return (float)((1 << scheme.bits) - 1);
+}
+
+/* Whether each scale is one byte, E4M3 or E8M0, as in the microscaling kinds. */
+BM_INLINE bool bm_scheme_has_byte_scales(bm_scheme scheme) {
+    return bm_traits_of(scheme.kind)->scale_type != BM_F32;
 }
 
 /* Whether the module is stored as codes and scales. */

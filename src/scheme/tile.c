@@ -76,16 +76,16 @@ static bm_coding coding_of(const bm_tile *tile, bm_strip strip, float *steps) {
     return (bm_coding){.groups = strip.groups,
                        .size = strip.size,
                        .scales = scales,
-                       .zero_points = grid.scheme.kind == BM_UINT ? offsets : NULL,
-                       .biases = grid.scheme.kind == BM_AFFINE ? offsets : NULL,
-                       .middle = grid.scheme.kind == BM_AFFINE ? 0 : (float)(1 << (grid.scheme.bits - 1)),
-                       .top = (float)((1 << grid.scheme.bits) - 1),
+                       .zero_points = bm_scheme_has_zero_points(grid.scheme) ? offsets : NULL,
+                       .biases = bm_scheme_has_biases(grid.scheme) ? offsets : NULL,
+                       .middle = bm_scheme_has_biases(grid.scheme) ? 0 : (float)(1 << (grid.scheme.bits - 1)),
+                       .top = bm_scheme_top(grid.scheme),
                        .working_type = BM_F32};
 }
 
 bm_coding bm_tile_coding_to_encode(const bm_tile *tile, bm_strip strip, float *steps) {
     bm_coding coding = coding_of(tile, strip, steps);
-    if (tile->grid->scheme.kind == BM_NVFP4) {
+    if (tile->grid->scale_type == BM_F8_E4M3) { /* such a scale can round to zero */
         for (size_t g = 0; g < strip.groups; g++)
             steps[g] = coding.scales[g] == 0 ? INFINITY : coding.scales[g];
         coding.scales = steps;
@@ -96,13 +96,13 @@ bm_coding bm_tile_coding_to_encode(const bm_tile *tile, bm_strip strip, float *s
 /* Only integers come with their columns out of group order. */
 static float decode_scattered(const bm_tile *tile, float *values) {
     float peak = 0;
-    const bm_kind kind = tile->grid->scheme.kind;
-    const float middle = kind == BM_INT ? (float)(1 << (tile->grid->scheme.bits - 1)) : 0;
+    const bm_offset_kind offset = bm_traits_of(tile->grid->scheme.kind)->offset;
+    const float middle = bm_scheme_middle(tile->grid->scheme);
     for (int64_t row = 0; row < tile->rows; row++) {
         for (int64_t col = 0, at = row * tile->cols; col < tile->cols; col++, at++) {
             int64_t g = row * tile->groups + tile->group_of[col];
-            float level = (float)tile->codes[at] - (kind == BM_UINT ? tile->offsets[g] : middle);
-            values[at] = level * tile->scales[g] + (kind == BM_AFFINE ? tile->offsets[g] : 0);
+            float level = (float)tile->codes[at] - (offset == BM_ZERO_POINT ? tile->offsets[g] : middle);
+            values[at] = level * tile->scales[g] + (offset == BM_BIAS ? tile->offsets[g] : 0);
             peak = bm_raise_peak(peak, values[at]);
         }
     }
@@ -131,7 +131,7 @@ bool bm_all_within(float least, float most, const float *values, size_t count) {
 
 static bool within_limits(const bm_grid *grid, const float *before, const float *scales, const float *offsets,
                           size_t count) {
-    float least_offset = grid->scheme.kind == BM_UINT ? (float)grid->least_zero_point : -FLT_MAX;
+    float least_offset = bm_scheme_has_zero_points(grid->scheme) ? (float)grid->least_zero_point : -FLT_MAX;
     return bm_all_within(grid->signed_scales ? -FLT_MAX : 0, FLT_MAX, scales, count) &&
            (!bm_scheme_has_offsets(grid->scheme) || bm_all_within(least_offset, FLT_MAX, offsets, count)) &&
            (grid->scale_type != BM_F8_E8M0 || !memcmp(scales, before, count * sizeof *scales));
@@ -145,7 +145,7 @@ bool bm_tile_regrid(const bm_kernels *kernels, bm_tile *tile, const bm_grid *gri
         scales[i] = folds ? bm_grid_step(tile->grid, tile->scales[i], tile->tensor_scale) : tile->scales[i];
     memcpy(offsets, tile->offsets, count * sizeof *offsets);
     kernels->round_to[grid->scale_type](scales, count);
-    if (grid->scheme.kind == BM_AFFINE)
+    if (bm_scheme_has_biases(grid->scheme))
         kernels->round_to[grid->scale_type](offsets, count);
     if (!within_limits(grid, tile->scales, scales, offsets, count))
         return false;

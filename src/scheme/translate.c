@@ -19,9 +19,10 @@ bm_holding bm_scheme_holds(bm_scheme to, bm_scheme from) {
     if (to.bits < from.bits || !divides(to.group, from.group) || !divides(to.block_rows, from.block_rows))
         return BM_CANNOT_HOLD;
     if (bm_scheme_is_integer(from) && bm_scheme_is_integer(to)) {
-        bool zero_is_free = to.kind == BM_AFFINE || (to.kind == BM_UINT && from.kind != BM_AFFINE);
-        return zero_is_free || from.kind == BM_INT || (from.kind == BM_UINT && to.bits > from.bits) ? BM_HOLDS
-                                                                                                    : BM_MAY_HOLD;
+        bool zero_is_free = bm_scheme_has_biases(to) || (bm_scheme_has_zero_points(to) && !bm_scheme_has_biases(from));
+        return zero_is_free || bm_scheme_is_symmetric(from) || (bm_scheme_has_zero_points(from) && to.bits > from.bits)
+                   ? BM_HOLDS
+                   : BM_MAY_HOLD;
     }
     if (from.kind == BM_FP8 && (to.kind == BM_FP8 || to.kind == BM_MXFP8))
         return to.kind == BM_FP8 ? BM_HOLDS : BM_MAY_HOLD;
@@ -60,8 +61,8 @@ static bool move_zero(bm_tile *tile, int64_t group, int32_t zero) {
     }
     for (int32_t sign = 1; sign >= (grid->signed_scales ? -1 : 1); sign -= 2) {
         int32_t lowest = sign > 0 ? least - zero : zero - most, highest = sign > 0 ? most - zero : zero - least;
-        int32_t moved =
-            grid->scheme.kind == BM_INT ? midpoint(grid->scheme) : (int32_t)bm_max(-lowest, grid->least_zero_point);
+        int32_t moved = bm_scheme_is_symmetric(grid->scheme) ? midpoint(grid->scheme)
+                                                             : (int32_t)bm_max(-lowest, grid->least_zero_point);
         if (moved > top || moved + lowest < 0 || moved + highest > top)
             continue;
         for (int64_t i = 0; i < count; i++)
@@ -75,8 +76,8 @@ static bool move_zero(bm_tile *tile, int64_t group, int32_t zero) {
 
 static bool fit_zero_points(bm_tile *tile, bool may_move_codes) {
     const bm_scheme scheme = tile->grid->scheme;
-    const float least = (float)(scheme.kind == BM_INT ? midpoint(scheme) : tile->grid->least_zero_point);
-    const float most = scheme.kind == BM_INT ? least : (float)((1 << scheme.bits) - 1);
+    const float least = (float)(bm_scheme_is_symmetric(scheme) ? midpoint(scheme) : tile->grid->least_zero_point);
+    const float most = bm_scheme_is_symmetric(scheme) ? least : (float)((1 << scheme.bits) - 1);
     const int64_t count = tile->rows * tile->groups;
     if (bm_all_within(least, most, tile->offsets, (size_t)count))
         return true;
@@ -92,10 +93,10 @@ static bool fit_zero_points(bm_tile *tile, bool may_move_codes) {
 /* The tile's offsets are still those of `from`. */
 static bool translate_offsets(const bm_grid *from, bm_tile *tile, bool may_move_codes) {
     const int64_t count = tile->rows * tile->groups;
-    const bool had_biases = from->scheme.kind == BM_AFFINE, has_biases = tile->grid->scheme.kind == BM_AFFINE;
+    const bool had_biases = bm_scheme_has_biases(from->scheme), has_biases = bm_scheme_has_biases(tile->grid->scheme);
     const float middle = (float)midpoint(from->scheme), *scales = tile->scales;
     float *offsets = tile->offsets;
-    for (int64_t i = 0; from->scheme.kind == BM_INT && i < count; i++)
+    for (int64_t i = 0; bm_scheme_is_symmetric(from->scheme) && i < count; i++)
         offsets[i] = middle;
     for (int64_t i = 0; had_biases && !has_biases && i < count; i++)
         offsets[i] = zero_point_of(from->scale_type, scales[i], offsets[i]);
@@ -143,8 +144,9 @@ bool bm_tile_translate(const bm_kernels *kernels, const bm_tile *from, bm_tile *
 
 /* The value of code 0, which a double holds exactly. */
 static inline double origin_of(bm_scheme scheme, float scale, float offset) {
-    return scheme.kind == BM_AFFINE ? offset
-                                    : -(double)(scheme.kind == BM_INT ? (float)midpoint(scheme) : offset) * scale;
+    return bm_scheme_has_biases(scheme)
+               ? offset
+               : -(double)(bm_scheme_is_symmetric(scheme) ? (float)midpoint(scheme) : offset) * scale;
 }
 
 /* Of `count` groups: those of `a` from `first`, and every `step`th of `b` from `b_first`. */

@@ -165,7 +165,7 @@ bool bm_decoder_load(bm_decoder *decoder, const bm_stored *stored, int64_t first
 /* Symmetric weights are decoded about the midpoint, so zero points that are all alike can only be mislabelled. Where
  * they vary, runtimes disagree on the values. A checker reports that itself. */
 static bool check_symmetry(const bm_decoder *decoder, const bm_stored *stored, const bm_tile *tile, bm_error *err) {
-    int part = tile->grid->scheme.kind == BM_INT ? bm_encoding_find(&stored->encoding, BM_OFFSETS) : -1;
+    int part = bm_scheme_is_symmetric(tile->grid->scheme) ? bm_encoding_find(&stored->encoding, BM_OFFSETS) : -1;
     return part < 0 || decoder->store->tolerant ||
            !memcmp(tile->offsets, tile->offsets + 1, (size_t)(tile->rows * tile->groups - 1) * sizeof(float)) ||
            bm_fail(err, BITMILL_ERROR_INPUT,

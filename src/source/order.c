@@ -25,7 +25,7 @@ static int step_within_role(const bm_module *module) {
         return BM_PROJECTION_COUNT;
     const char *leaf = bm_after_last(module->name, '.');
     const char *input = *leaf ? strchr(INPUTS, *leaf) : NULL;
-    return !module->is_matrix ? 5 : module->splits_inputs ? 4 : input ? (int)(input - INPUTS) : 3;
+    return !module->is_matrix ? 5 : module->writes_residual ? 4 : input ? (int)(input - INPUTS) : 3;
 }
 
 /* A block's experts stay together, one expert after another. */

@@ -120,6 +120,8 @@ bool bm_survey_describe(bm_survey *survey, bm_module *module, bm_role role, bm_e
         module->projection = bm_family_projection(family, bm_after_last(module->name, '.'));
     module->is_linear = role != BM_ROLE_EMBEDDING && !bm_family_has(family, BM_SET_BARE, tensor.text);
     module->splits_inputs = module->projection == BM_DOWN || bm_family_has(family, BM_SET_SPLITS_INPUTS, tensor.text);
+    module->writes_residual =
+        module->projection == BM_DOWN || bm_family_has(family, BM_SET_WRITES_RESIDUAL, tensor.text);
     module->is_replicated = role == BM_ROLE_ROUTER || bm_family_has(family, BM_SET_REPLICATED, tensor.text);
     module->fused = module->block;
     module->is_followed = module->block && module->projection == BM_GATE;

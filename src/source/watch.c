@@ -51,7 +51,7 @@ bool bm_watch_tile(bm_watch *watch, const bm_kernels *kernels, const bm_stored *
         return refuse(watch, part_of(stored, BM_SCALES), "has a sign, which kernels take for a part of the number",
                       err);
     double reach = bm_grid_reach(grid, kernels->widen[BM_F32](tile->scales, tile->scales, count), tile->tensor_scale);
-    if (grid->scheme.kind == BM_AFFINE)
+    if (bm_scheme_has_biases(grid->scheme))
         reach = fmax(reach, kernels->widen[BM_F32](tile->offsets, tile->offsets, count));
     return !isfinite(reach) || reach <= BM_LARGEST_WEIGHT || /* decoding names the place of a NaN */
            refuse(watch, stored->parts[0], bm_name_of("has scales that stand for weights of up to %.3g", reach).text,

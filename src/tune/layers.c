@@ -53,7 +53,7 @@ static void forget_inputs(tuning *t) {
 static bool make_tuner(tuning *t, const bm_module *module, bm_scheme scheme, bm_error *err) {
     if (t->tuner && bm_scheme_same_values(scheme, t->tuner_scheme))
         return true;
-    bm_tuning settings = bm_tuning_for(scheme, module->splits_inputs);
+    bm_tuning settings = bm_tuning_for(scheme, module->writes_residual);
     float doubt = 1 + (float)t->covariance.cols / (float)bm_max(t->covariance.tokens, t->covariance.cols / 4 + 1);
     settings.damping *= doubt;
     settings.cancel_damping *= doubt;

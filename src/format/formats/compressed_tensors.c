@@ -82,7 +82,7 @@ static bm_json *put_arguments(bm_json *parent, const char *key, bm_scheme scheme
     if (scheme.group && !block)
         bm_json_put_integer(arguments, "group_size", scheme.group);
     bm_json_put_integer(arguments, "num_bits", scheme.bits);
-    if (scheme.kind >= BM_NVFP4)
+    if (bm_scheme_has_byte_scales(scheme))
         bm_json_put_string(arguments, "scale_dtype", scheme.kind == BM_NVFP4 ? "torch.float8_e4m3fn" : "torch.uint8");
     const char *by_row = dynamic ? "token" : "channel";
     const char *by_group = block ? "block" : scheme.kind == BM_NVFP4 ? "tensor_group" : "group";

@@ -1,5 +1,11 @@
 /* An encoding is how one module lies on disk: a grid, and the tensors (parts) that hold its codes and scales. It is
- * data, which packing.h interprets in both directions. Below, a matrix is [N, K] with G groups a row and b bits. */
+ * data, which packing.h interprets in both directions. Below, a matrix is [N, K] with G groups a row and b bits.
+ *
+ * For example uint4-g128 of [N, K] in GPTQ's layout has three parts:
+ *
+ *   .qweight  I32 [K/8, N]  BM_CODES    BM_WORDS_BY_COLUMNS
+ *   .qzeros   I32 [G, N/8]  BM_OFFSETS  BM_BY_COLUMNS
+ *   .scales   F16 [G, N]    BM_SCALES   BM_BY_COLUMNS */
 #pragma once
 
 #include "scheme/grid.h"
@@ -17,7 +23,20 @@ typedef enum bm_content {
 } bm_content;
 
 /* Codes and zero points are b-bit fields of a little-endian bit stream, padded to whole elements of the part's dtype.
- * Scales and biases are elements of the grid's scale type (a U8 part holds E4M3 or E8M0 bytes). */
+ * Scales and biases are elements of the grid's scale type (a U8 part holds E4M3 or E8M0 bytes).
+ *
+ * With 4 bits, "rc" for the field of row r and column c, and each word drawn from its lowest bits to its highest:
+ *
+ *   BM_BY_ROWS            [00 01 02 03 04 05 06 07] [08 09 …   a stored row is a row of the matrix
+ *                         [10 11 12 13 14 15 16 17] [18 19 …
+ *   BM_WORDS_BY_COLUMNS   [00 01 02 03 04 05 06 07] [10 11 …   the same words; a stored row is eight columns
+ *                         [08 09 0a 0b 0c 0d 0e 0f] [18 19 …
+ *   BM_BY_COLUMNS         [00 10 20 30 40 50 60 70] [80 90 …   a stored row is a column
+ *                         [01 11 21 31 41 51 61 71] [81 91 …
+ *   BM_BY_COLUMNS_AWQ     [00 20 40 60 10 30 50 70] [80 a0 …   the same, with even rows in a word's low half
+ *   BM_WORDS_DOWN_ROWS    [00 10 20 30 40 50 60 70] [01 11 …   the words of BM_BY_COLUMNS; a stored row is eight rows
+ *
+ * With 3, 5, 6 or 7 bits, fields straddle words. */
 typedef enum bm_arrangement {
     BM_BY_ROWS,          /* [N, K] or [N, G], a stream along each row; shared scales [ceil(N/block_rows), G] */
     BM_BY_ROWS_BYTES,    /* the same with one byte a field */

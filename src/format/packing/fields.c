@@ -1,4 +1,4 @@
-/* Codes and zero points, in each arrangement. */
+/* Packs and unpacks fields (codes or zero points) in each of the arrangements that encoding.h draws. */
 #include "format/packing/geometry.h"
 
 #include "base/sizes.h"
@@ -7,6 +7,7 @@
 
 enum { WORD = 4, WORD_BITS = 32 };
 
+/* From fields [rows][width] to a bit stream for each row, [rows][row_bytes], padded with zeros. */
 static void pack_along(const bm_kernels *kernels, const uint8_t *fields, int64_t rows, int64_t width, int bits,
                        uint8_t *streams, int64_t row_bytes) {
     if (width * bits == row_bytes * 8) {
@@ -44,7 +45,7 @@ static bool is_one_stream(const bm_part_rows *place) {
     return place->layout.width == 1 && place->part->arrangement != BM_BY_COLUMNS_AWQ;
 }
 
-/* To [words_down][width]. */
+/* From fields [rows][width] to words [words_down][width]: a bit stream down each column. */
 static void pack_down(const bm_kernels *kernels, const uint8_t *restrict fields, int bits, const bm_part_rows *place,
                       uint32_t *restrict words) {
     const int64_t width = place->layout.width;

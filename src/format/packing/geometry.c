@@ -4,10 +4,12 @@
 
 enum { PART_ALIGNMENT = 64 };
 
+/* The elements of a BM_WHOLE part. */
 static int64_t whole_elements(const bm_part *part, int64_t cols) {
     return part->content == BM_SHAPE ? 2 : part->content == BM_GROUP_INDEX ? cols : 1;
 }
 
+/* `field` is the bits of one code, zero point or scale, and `element` those of the stored dtype. */
 static bm_layout layout_of(const bm_encoding *encoding, int part, int64_t cols) {
     const bm_part *p = &encoding->parts[part];
     const bm_scheme scheme = encoding->grid.scheme;

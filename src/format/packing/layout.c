@@ -8,8 +8,7 @@ static bm_part *add(bm_encoding *encoding, const char *suffix, bm_content conten
 }
 
 static bm_encoding start(bm_scheme scheme, bm_plain_rule rule, bm_dtype floats) {
-    bool microscaled = scheme.kind == BM_MXFP4 || scheme.kind == BM_MXFP8;
-    bm_dtype scale_type = scheme.kind == BM_NVFP4 ? BM_F8_E4M3 : microscaled ? BM_F8_E8M0 : floats;
+    bm_dtype scale_type = bm_scheme_has_byte_scales(scheme) ? bm_traits_of(scheme.kind)->scale_type : floats;
     return (bm_encoding){.grid = {.scheme = scheme,
                                   .rule = rule,
                                   .input_type = BM_F32,
@@ -18,7 +17,7 @@ static bm_encoding start(bm_scheme scheme, bm_plain_rule rule, bm_dtype floats) 
 }
 
 static bm_dtype float_codes(bm_scheme scheme) {
-    return scheme.bits == 8 ? BM_F8_E4M3 : BM_U8;
+    return bm_scheme_element(scheme) == BM_E4M3 ? BM_F8_E4M3 : BM_U8;
 }
 
 /* Scales by rows, or one for the tensor. E8M0 goes as bytes, since most loaders have no such type. */
@@ -35,8 +34,8 @@ static bool is_static(bm_scheme scheme) {
 bm_encoding bm_layout_mlx(bm_scheme scheme, bm_dtype floats) {
     bm_encoding encoding = start(scheme, BM_RULE_MLX, floats);
     add(&encoding, ".weight", BM_CODES, BM_U32, BM_BY_ROWS);
-    add(&encoding, ".scales", BM_SCALES, scheme.kind == BM_AFFINE ? floats : BM_U8, BM_BY_ROWS);
-    if (scheme.kind == BM_AFFINE)
+    add(&encoding, ".scales", BM_SCALES, bm_scheme_has_byte_scales(scheme) ? BM_U8 : floats, BM_BY_ROWS);
+    if (bm_scheme_has_biases(scheme))
         add(&encoding, ".biases", BM_OFFSETS, floats, BM_BY_ROWS);
     return encoding;
 }
@@ -49,17 +48,18 @@ bm_encoding bm_layout_compressed_tensors(bm_scheme scheme, bm_dtype floats) {
     else if (bm_is_byte_integer(scheme))
         add(&encoding, ".weight", BM_CODES, BM_I8, BM_BY_ROWS_SIGNED);
     else
-        add(&encoding, scheme.bits == 4 ? ".weight_packed" : ".weight", BM_CODES, float_codes(scheme), BM_BY_ROWS);
+        add(&encoding, bm_scheme_element(scheme) == BM_E2M1 ? ".weight_packed" : ".weight", BM_CODES,
+            float_codes(scheme), BM_BY_ROWS);
     add_scales(&encoding, ".weight_scale");
     if (words)
         add(&encoding, ".weight_shape", BM_SHAPE, BM_I64, BM_WHOLE);
-    if (scheme.kind == BM_UINT)
+    if (bm_scheme_has_zero_points(scheme))
         add(&encoding, ".weight_zero_point", BM_OFFSETS, BM_I32, BM_WORDS_DOWN_ROWS);
     if (scheme.kind == BM_NVFP4) {
         encoding.grid.tensor_scale = BM_TENSOR_SCALE_DIVIDES;
         add(&encoding, ".weight_global_scale", BM_TENSOR_SCALE, BM_F32, BM_WHOLE);
     }
-    if (is_static(scheme) && scheme.kind == BM_NVFP4)
+    if (is_static(scheme) && encoding.grid.tensor_scale)
         add(&encoding, ".input_global_scale", BM_INPUT_SCALE, BM_F32, BM_WHOLE);
     else if (is_static(scheme))
         add(&encoding, ".input_scale", BM_INPUT_SCALE, floats, BM_WHOLE);
@@ -111,7 +111,7 @@ bm_encoding bm_layout_int4_map(bm_scheme scheme) {
 bm_encoding bm_layout_release(bm_scheme scheme, const char *scale_suffix, bm_dtype scale_type) {
     bm_plain_rule rule = scheme.kind == BM_MXFP4 ? BM_RULE_COMPRESSED_TENSORS : BM_RULE_MODELOPT;
     bm_encoding encoding = start(scheme, rule, scale_type);
-    add(&encoding, ".weight", BM_CODES, scheme.bits == 8 ? BM_F8_E4M3 : BM_I8, BM_BY_ROWS);
+    add(&encoding, ".weight", BM_CODES, bm_scheme_element(scheme) == BM_E4M3 ? BM_F8_E4M3 : BM_I8, BM_BY_ROWS);
     add_scales(&encoding, scale_suffix)->dtype = scale_type;
     if (is_static(scheme))
         add(&encoding, ".input_scale", BM_INPUT_SCALE, BM_F32, BM_WHOLE);

@@ -19,5 +19,5 @@ bm_encoding bm_layout_blocks(const char *blocks_suffix, const char *scales_suffi
 
 /* compressed-tensors stores integers one a byte when activations are quantized too. */
 static inline bool bm_is_byte_integer(bm_scheme scheme) {
-    return scheme.kind == BM_INT && scheme.bits == 8 && scheme.activations != BM_ACTIVATIONS_FLOAT;
+    return bm_scheme_is_symmetric(scheme) && scheme.bits == 8 && scheme.activations != BM_ACTIVATIONS_FLOAT;
 }

@@ -1,10 +1,12 @@
-/* Each content of a part, in both directions. */
+/* Packs a tile into its parts and back: scales, biases, zero points, the shape and the group index here, and the bit
+ * streams in fields.c. */
 #include "format/packing/geometry.h"
 
 #include "base/sizes.h"
 
 #include <string.h>
 
+/* The type of a part's floats: its own, or for one that is stored as plain bytes, the grid's scale type. */
 static bm_dtype float_type(const bm_tile *tile, const bm_part *part) {
     return (int)part->dtype < BM_KERNEL_DTYPES ? part->dtype : tile->grid->scale_type;
 }
@@ -77,7 +79,7 @@ static void pack_zero_points(const bm_kernels *kernels, const bm_tile *tile, con
     const int64_t count = tile->rows * tile->groups;
     const float *offsets = tile->offsets;
     uint8_t *restrict fields = tile->scratch;
-    if (tile->grid->scheme.kind == BM_INT)
+    if (bm_scheme_is_symmetric(tile->grid->scheme))
         memset(fields, (1 << (bits - 1)) - less, (size_t)count);
     else
         for (int64_t i = 0; i < count; i++)
@@ -85,7 +87,8 @@ static void pack_zero_points(const bm_kernels *kernels, const bm_tile *tile, con
     bm_pack_fields(kernels, fields, bits, words_after_zero_points(tile), place);
 }
 
-/* Writers take the one off a whole word at a time, so a zero point of 0 has borrowed from the next row's. */
+/* Undoes GPTQ's "zero point less one" in fields [rows][groups]. Its writers subtract 0x11111111 from a whole word, so
+ * a zero point of 0 is stored as all ones and has borrowed from the next row's. */
 static void add_one(uint8_t *fields, int64_t rows, int64_t groups, int bits) {
     const int64_t per_word = 32 % bits == 0 ? 32 / bits : 1;
     if (!memchr(fields, (1 << bits) - 1, (size_t)(rows * groups))) { /* none has */

@@ -104,7 +104,7 @@ static bool adopt_type(bm_encoding *encoding, bm_part *part, bm_dtype found) {
         fits = found == BM_U8 || found == BM_F8_E8M0;
     else if (part->content == BM_CODES && is_bytes && part->arrangement == BM_BY_ROWS)
         fits = found == BM_U8 || found == BM_I8;
-    else if (part->content == BM_OFFSETS && encoding->grid.scheme.kind == BM_AFFINE)
+    else if (part->content == BM_OFFSETS && bm_scheme_has_biases(encoding->grid.scheme))
         fits = found == encoding->grid.scale_type;
     else if (part->content != BM_TENSOR_SCALE && bm_dtype_is_plain_float(part->dtype))
         fits = bm_dtype_is_plain_float(found);
@@ -164,7 +164,7 @@ static bool bind_module(bm_recognition *state, const size_t *next, size_t member
     if (!bm_guess_layout(state))
         return false;
     bm_scheme scheme = item->encoding.grid.scheme;
-    if (scheme.kind >= BM_NVFP4 && item->cols % scheme.group)
+    if (bm_scheme_has_byte_scales(scheme) && item->cols % scheme.group)
         return bm_fault(state, "has %lld columns, which groups of %d do not divide", (long long)item->cols,
                         scheme.group);
     for (int i = 0; i < item->encoding.part_count; i++)
