@@ -66,7 +66,8 @@ static bool apply(void *pool, const bm_row_op *op, bm_error *err) {
     (void)err;
     bm_row_op own = *op;
     const bm_view domain = bm_row_op_domain(op);
-    bm_pool_share(pool, domain.rows, bm_ceil_div(CHORE_FLOATS, domain.cols), row_chore, &own);
+    const int64_t width = op->kind == BM_ROWS_DOT ? op->a.cols : domain.cols;
+    bm_pool_share(pool, domain.rows, bm_ceil_div(CHORE_FLOATS, width), row_chore, &own);
     return true;
 }
 

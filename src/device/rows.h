@@ -10,14 +10,17 @@
 
 /* Below, f is `alpha` times the row's entry in `factors`. */
 typedef enum bm_row_kind {
-    BM_ROWS_FILL,    /* out = shift */
-    BM_ROWS_COMBINE, /* out = f (a + beta b) + shift; `b` may be absent */
-    BM_ROWS_GATHER,  /* out[r][c] = a[places[r]][columns[c]] */
-    BM_ROWS_SCATTER, /* out[places[r]] += f a[r]; no place comes twice */
-    BM_ROWS_GLU,     /* out = glu(a, b) */
-    BM_ROWS_LOWER,   /* out = the lower triangle of a, each column divided by its entry in `b` if that is there */
-    BM_ROWS_SUM,     /* out, one row, = the sum of a's rows */
-    BM_ROWS_FLAG     /* out, one column, gets NaN wherever the row of `a` holds a number that is not finite */
+    BM_ROWS_FILL,       /* out = shift */
+    BM_ROWS_COMBINE,    /* out = f (a + beta b) + shift; `b` may be absent */
+    BM_ROWS_GATHER,     /* out[r][c] = a[places[r]][columns[c]] */
+    BM_ROWS_SCATTER,    /* out[places[r]] += f a[r]; no place comes twice */
+    BM_ROWS_GLU,        /* out = glu(a, b) */
+    BM_ROWS_GATE_SLOPE, /* out *= the derivative of that by a */
+    BM_ROWS_UP_SLOPE,   /* out *= its derivative by b */
+    BM_ROWS_DOT,        /* out, one column, += the product of each row of `a` with that of `b` */
+    BM_ROWS_LOWER,      /* out = the lower triangle of a, each column divided by its entry in `b` if that is there */
+    BM_ROWS_SUM,        /* out, one row, = the sum of a's rows */
+    BM_ROWS_FLAG        /* out, one column, gets NaN wherever the row of `a` holds a number that is not finite */
 } bm_row_kind;
 
 /* Everything that it points to is in the device's memory. No view is transposed. A view with stride 0 repeats one row,
@@ -70,6 +73,18 @@ BM_INLINE void bm_row_op_run(const bm_row_op *op, int64_t row, int64_t first, in
     case BM_ROWS_GLU:
         BM_EACH_COLUMN (c)
             out[c] = bm_glu_of(a[c], b[c], glu);
+        break;
+    case BM_ROWS_GATE_SLOPE:
+        BM_EACH_COLUMN (c)
+            out[c] *= bm_glu_gate_slope(a[c], b[c], glu);
+        break;
+    case BM_ROWS_UP_SLOPE:
+        BM_EACH_COLUMN (c)
+            out[c] *= bm_glu_up_slope(a[c], b[c], glu);
+        break;
+    case BM_ROWS_DOT:
+        BM_EACH_COLUMN (c)
+            out[c] += bm_dot_by_parts(a, b, op->a.cols);
         break;
     case BM_ROWS_LOWER:
         BM_EACH_COLUMN (c)

@@ -28,6 +28,11 @@ typedef struct bm_op_needs {
     int64_t parts; /* independent tasks in a whole sequence, such as heads; 0 if each token is independent */
     int64_t state; /* what each part carries along a sequence */
     int64_t scratch, scratch_per_position;
+
+    /* Going backward. Parts may share an input, as heads share keys, so they run in turn in one task, unless they are
+     * said to fall into this many equal runs that share none. */
+    int64_t separate_runs;
+    int64_t backward_scratch, backward_scratch_per_position; /* beyond the above */
 } bm_op_needs;
 
 /* What an output holds. The last two are places, written as floats, and have no derivative. */
@@ -41,8 +46,10 @@ typedef struct bm_op {
     unsigned discrete_inputs;                         /* bit i: input i holds places */
     bm_op_output output;
 
-    /* Adds to each of `of_inputs` its share of the gradient `of_output`. NULL for an operation that only runs forward.
-     */
+    /* Given the loss's gradient with respect to the output, adds that with respect to each input to `of_inputs`, which
+     * lie as `span->in` do. Those of absent and discrete inputs are empty, and two may be the same. `span->out` holds
+     * the output, and there is no `state`: with parts or a history, the span is a whole sequence. NULL only if the
+     * output is not BM_NUMBERS. */
     void (*backward)(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]);
 } bm_op;
 

@@ -113,10 +113,9 @@ static void close_all(bm_tape *tapes, int64_t count) {
         bm_tape_close(&tapes[i]);
 }
 
-/* `values` is [value's id][stream]. */
-static bool run_steps(bm_pass *pass, const bm_stage *stage, bm_tape *values, bm_error *err) {
+bool bm_run_steps(bm_pass *pass, const bm_stage *stage, size_t count, bm_tape *values, bm_error *err) {
     int32_t last_x = 0;
-    for (size_t at = 0; at < stage->steps.count; at++) {
+    for (size_t at = 0; at < count; at++) {
         const bm_step *step = &stage->steps.items[at];
         bm_step_tapes tapes = {.out = values + step->out.id * pass->streams};
         for (int i = 0; i < BM_STEP_INPUTS; i++)
@@ -128,7 +127,7 @@ static bool run_steps(bm_pass *pass, const bm_stage *stage, bm_tape *values, bm_
             !coarsen_last(pass, bm_simulated_cache(pass->simulation, stage->layer, step), tapes.out, err))
             return false;
         for (unsigned i = 0; i < BM_STEP_INPUTS; i++)
-            if (step->last_reader >> i & 1)
+            if (step->last_reader >> i & 1 && !pass->retains)
                 close_all(tapes.in[i], pass->streams);
         if (pass->hook.output && !pass->hook.output(pass->hook.context, stage->layer, step, tapes.out, err))
             return false;
@@ -144,7 +143,7 @@ bool bm_pass_run_stage(bm_pass *pass, bm_error *err) {
         return false;
     for (int s = 0; s < pass->streams; s++)
         values[BM_STAGE_INPUT * pass->streams + s] = bm_tape_move(&pass->state[s]);
-    bool ok = run_steps(pass, stage, values, err);
+    bool ok = bm_run_steps(pass, stage, stage->steps.count, values, err);
     for (int s = 0; s < pass->streams; s++)
         pass->state[s] = bm_tape_move(&values[last * pass->streams + s]);
     close_all(values, count);

@@ -30,7 +30,19 @@ typedef struct bm_product {
     const bm_tape *sums;
 } bm_product;
 
-/* Either function may be NULL. */
+/* In a backward pass, the loss's gradient with respect to a product W x. */
+typedef struct bm_gradient {
+    const bm_step *step;
+    const bm_operand *matrix; /* NULL for the sum of a step's experts, which stands for all its down projections */
+    const bm_tape *rows;      /* [tokens][matrix.rows], to be multiplied by step.gain and by any share */
+
+    /* As in bm_product. A filler row is what it would be, had the token chosen this expert. */
+    const int32_t *tokens;
+    const float *shares;
+    int64_t routed;
+} bm_gradient;
+
+/* Any function may be NULL. */
 typedef struct bm_hook {
     void *context;
 
@@ -39,6 +51,9 @@ typedef struct bm_hook {
 
     /* After each step, with its output in each stream. */
     bool (*output)(void *context, int32_t layer, const bm_step *step, const bm_tape *out, bm_error *err);
+
+    /* Going backward, for each matrix that the loss depends on. */
+    bool (*gradient)(void *context, const bm_gradient *gradient, bm_error *err);
 } bm_hook;
 
 /* What a pass with one stream remembers of earlier tokens, so that the next can go on from them. */
@@ -65,6 +80,7 @@ typedef struct bm_pass {
     int32_t stage;                 /* the next to run */
     bm_tape state[BM_MAX_STREAMS]; /* its input; in the end, the head's. The caller may change them between stages */
     int64_t cache_used;
+    bool retains; /* no activation is closed or overwritten by its last reader */
 } bm_pass;
 
 /* The reserve that a pass and a reading of its head take, the loader's included. Only `pass`'s sizes, its simulation

@@ -136,3 +136,100 @@ bool bm_run_compute(bm_pass *pass, const bm_step *step, const bm_step_tapes *tap
         pass->cache_used += pass->sequences * remembered_floats(step, pass->cache->capacity);
     return ok;
 }
+
+/* ---- Backward ---- */
+
+enum { GRADIENTS = OUT + 1 }; /* the views of gradients follow those of the values, in the same order */
+
+static int64_t backward_worker_floats(const bm_pass *pass, const bm_step *step) {
+    const bm_op_needs *needs = &step->needs;
+    return bm_round_up(needs->scratch + needs->backward_scratch +
+                           (needs->scratch_per_position + needs->backward_scratch_per_position) * pass->length,
+                       16);
+}
+
+int64_t bm_compute_backward_floats(const bm_pass *pass, const bm_step *step, int threads) {
+    int64_t width = step->out.width, floats = threads * backward_worker_floats(pass, step);
+    for (int i = 0; i < BM_STEP_INPUTS; i++)
+        width += step->in[i].width;
+    for (int i = 0; i < BM_STEP_CONSTANTS; i++)
+        floats += bm_operand_floats(step->constants[i]);
+    return floats + bm_sweep_floats(pass->sequences * pass->length, 2 * width, pass->length);
+}
+
+/* A value that is several inputs of a step has one gradient, which is swept as the first of them. */
+static unsigned first_use(const bm_step *step, unsigned input) {
+    unsigned first = 0;
+    while (step->in[first].id != step->in[input].id)
+        first++;
+    return first;
+}
+
+static bool takes_whole_sequences(const bm_step *step) {
+    return step->needs.parts || step->op->history;
+}
+
+static bool backward_span(void *context, int64_t index, int worker, bm_error *err) {
+    (void)err;
+    const computation *work = context;
+    const bm_pass *pass = work->pass;
+    const bm_step *step = work->step;
+    const bool whole = takes_whole_sequences(step);
+    int64_t task = index % work->tasks, start = whole ? 0 : task * PIECE,
+            first = index / work->tasks * pass->length + start;
+    int64_t count = whole ? pass->length : bm_min(PIECE, pass->length - start);
+    bm_op_args span = {.kernels = pass->loader->space->machine->kernels,
+                       .out = bm_view_rows(work->views[OUT], first, count),
+                       .start = start,
+                       .ids = pass->ids + work->first_sequence * pass->length + first,
+                       .settings = step->settings,
+                       .scratch = work->scratch + worker * backward_worker_floats(pass, step)};
+    memcpy(span.constants, work->constants, sizeof span.constants);
+    bm_view of_inputs[BM_STEP_INPUTS] = {0};
+    for (unsigned i = 0; i < BM_STEP_INPUTS; i++) {
+        const bm_view gradient = work->views[GRADIENTS + first_use(step, i)];
+        if (step->in[i].id)
+            span.in[i] = bm_view_rows(work->views[i], first, count);
+        if (gradient.data)
+            of_inputs[i] = bm_view_rows(gradient, first, count);
+    }
+    const int64_t run = bm_max(step->needs.parts / work->tasks, 1);
+    for (span.part = task * run; span.part < (task + 1) * run; span.part++)
+        step->op->backward(&span, bm_view_rows(work->views[GRADIENTS + OUT], first, count), of_inputs);
+    return true;
+}
+
+static bool backward_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    computation *work = context;
+    const bm_pass *pass = work->pass;
+    work->views = views;
+    work->first_sequence = first / pass->length;
+    return bm_pool_run(pass->loader->space->machine->pool, views[OUT].rows / pass->length * work->tasks, backward_span,
+                       work, err);
+}
+
+bool bm_compute_backward(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, const bm_step_tapes *of,
+                         bm_error *err) {
+    bm_workspace *space = pass->loader->space;
+    computation work = {pass, step,
+                        .tasks = takes_whole_sequences(step) ? bm_max(step->needs.separate_runs, 1)
+                                                             : bm_ceil_div(pass->length, PIECE)};
+    bm_sweep sweep = {.tapes = {[OUT] = tapes->out, [GRADIENTS + OUT] = of->out}, .multiple = pass->length};
+    work.scratch = bm_take(space, bm_pool_size(space->machine->pool) * backward_worker_floats(pass, step), err);
+    bool ok = work.scratch != NULL;
+    for (unsigned i = 0; ok && i < BM_STEP_INPUTS; i++) {
+        sweep.tapes[i] = tapes->in[i];
+        if (!step->in[i].id || step->op->discrete_inputs >> i & 1 || first_use(step, i) != i)
+            continue;
+        sweep.tapes[GRADIENTS + i] = of->in[i];
+        sweep.updates |= 1U << (GRADIENTS + i);
+        ok = bm_open_gradient(pass, step->in[i], of->in[i], err);
+    }
+    for (int i = 0; ok && i < BM_STEP_CONSTANTS; i++)
+        ok = bm_load(pass->loader, step->constants[i], &work.constants[i], err);
+    ok = ok && bm_sweep_run(&sweep, backward_stretch, &work, err);
+    for (int i = 0; i < BM_STEP_CONSTANTS; i++)
+        bm_unload(pass->loader, step->constants[i], work.constants[i]);
+    bm_give(space, work.scratch);
+    return ok;
+}

@@ -113,6 +113,19 @@ static void close_streams(bm_tape *tapes) {
         bm_tape_close(&tapes[s]);
 }
 
+/* Fills `m->gate` and `m->up` for the `rows` of each stream that are listed. */
+static bool project_inputs(mixture *m, const bm_linear *linears, const int64_t *rows, bm_product *product,
+                           bm_error *err) {
+    bool ok = true;
+    for (int s = 0; ok && s < m->pass->streams; s++)
+        ok = bm_tape_gather_on_device(&m->x[s], &product->layer_in[s], m->row_tokens[s], rows[s], err);
+    ok = ok && bm_each_stream(m->pass, &linears[BM_GATE], product, project, m->gate, err);
+    product->same_inputs = true;
+    ok = ok && bm_each_stream(m->pass, &linears[BM_UP], product, project, m->up, err);
+    close_streams(m->x);
+    return ok;
+}
+
 static bool run_expert(mixture *m, const bm_step_tapes *tapes, int32_t expert, bm_error *err) {
     bm_pass *pass = m->pass;
     int64_t rows[BM_MAX_STREAMS] = {0}, all = 0;
@@ -122,13 +135,7 @@ static bool run_expert(mixture *m, const bm_step_tapes *tapes, int32_t expert, b
         return true;
     const bm_linear *linears = m->step->linears + expert * BM_PROJECTION_COUNT;
     bm_product product = {.in = m->x, .step = m->step, m->row_tokens, m->row_shares, m->routed, tapes->in[BM_IN_X]};
-    bool ok = true;
-    for (int s = 0; ok && s < pass->streams; s++)
-        ok = bm_tape_gather_on_device(&m->x[s], &product.layer_in[s], m->row_tokens[s], rows[s], err);
-    ok = ok && bm_each_stream(pass, &linears[BM_GATE], &product, project, m->gate, err);
-    product.same_inputs = true;
-    ok = ok && bm_each_stream(pass, &linears[BM_UP], &product, project, m->up, err);
-    close_streams(m->x);
+    bool ok = project_inputs(m, linears, rows, &product, err);
 
     for (int s = 0; ok && s < pass->streams; s++)
         ok = bm_sweep_run(&(bm_sweep){{&m->gate[s], &m->up[s]}, .updates = 1, .on_device = true}, activate, m, err);
@@ -155,5 +162,129 @@ bool bm_run_experts(bm_pass *pass, const bm_step *step, const bm_step_tapes *tap
         ok = ok && bm_tape_bring_to_host(&tapes->out[s], err);
         bm_give(m.space, m.routings[s].choices);
     }
+    return ok;
+}
+
+/* ---- Backward. An expert's gradients are found for a share of 1, and scaled as they are added to the layer's. ---- */
+
+int64_t bm_experts_backward_floats(const bm_pass *pass, const bm_step *step, int threads) {
+    int64_t tokens = pass->sequences * pass->length, inner = step->linears->matrix->rows;
+    return bm_experts_floats(pass, step, threads) + bm_sweep_floats(tokens, 4 * inner + step->out.width, 0) +
+           tokens * (step->in[BM_IN_CHOICES].width + 2);
+}
+
+typedef struct {
+    mixture m;
+    float *of_shares;               /* [tokens][chosen], the host's */
+    float *pulls;                   /* [rows], the device's: the expert's output times its gradient */
+    const float *bias;              /* of the down projection, on the device; or NULL */
+    bm_tape of_out, of_gate, of_up; /* of the current expert's rows */
+} unmixing;
+
+/* `of_up` comes with the gradient of the down projection's input h. The pull is that times h, plus the bias's. */
+static bool activate_backward(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    const unmixing *u = context;
+    const bm_view gate = views[0], up = views[1], of_gate = views[2], of_up = views[3], of_out = views[4];
+    const bm_view pulls = bm_view_of(u->pulls + first, gate.rows, 1);
+    const bm_glu glu = u->m.step->glu;
+    const bm_row_op ops[] = {{BM_ROWS_FILL, pulls, .shift = 0},
+                             {BM_ROWS_GLU, of_gate, gate, up, .glu = glu},
+                             {BM_ROWS_DOT, pulls, of_gate, .b = of_up},
+                             {BM_ROWS_GATHER, of_gate, .a = of_up},
+                             {BM_ROWS_GATE_SLOPE, of_gate, gate, up, .glu = glu},
+                             {BM_ROWS_UP_SLOPE, of_up, gate, up, .glu = glu},
+                             {BM_ROWS_DOT, pulls, of_out, .b = bm_view_repeat(u->bias, of_out.rows, of_out.cols)}};
+    bool ok = true;
+    for (size_t i = 0; ok && i < BM_COUNT(ops) - !u->bias; i++)
+        ok = bm_device_apply(&u->m.space->device, ops[i], err);
+    return ok;
+}
+
+/* From the gradient of the layer's sum to those of the expert's gate and up projections, and its pulls. */
+static bool down_backward(unmixing *u, const bm_linear *down, const bm_tape *of_sum, int64_t rows, bm_error *err) {
+    mixture *m = &u->m;
+    float *bias = NULL;
+    bm_upload copy = {0};
+    bool ok = bm_tape_gather_on_device(&u->of_out, of_sum, m->row_tokens[0], rows, err) &&
+              bm_tape_open_on_device(&u->of_gate, m->space, rows, down->matrix->cols, err) &&
+              bm_tape_open_on_device(&u->of_up, m->space, rows, down->matrix->cols, err) &&
+              bm_multiply_backward(m->pass->loader, down->matrix, 1, &u->of_out, false, &u->of_up, err) &&
+              bm_load(m->pass->loader, down->bias, &bias, err) &&
+              bm_upload_open(&copy, &m->space->device, bias, down->matrix->rows, sizeof *bias, err);
+    u->bias = copy.address;
+    bm_sweep sweep = {{m->gate, m->up, &u->of_gate, &u->of_up, bias ? &u->of_out : NULL},
+                      .writes = 1 << 2,
+                      .updates = 1 << 3,
+                      .on_device = true};
+    ok = ok && bm_sweep_run(&sweep, activate_backward, u, err);
+    bm_upload_close(&copy, &m->space->device);
+    bm_unload(m->pass->loader, down->bias, bias);
+    return ok;
+}
+
+static bool shares_backward(unmixing *u, int32_t expert, bm_error *err) {
+    const mixture *m = &u->m;
+    float *pulls = u->of_shares + m->tokens * m->chosen;
+    if (!bm_device_download(&m->space->device, pulls, u->pulls, m->routed[0] * (int64_t)sizeof *pulls, err))
+        return false;
+    for (int64_t row = 0; row < m->routed[0]; row++)
+        for (int64_t first = m->row_tokens[0][row] * m->chosen, i = first; i < first + m->chosen; i++)
+            if (m->routings->choices[i] == (float)expert)
+                u->of_shares[i] += m->step->gain * pulls[row];
+    return true;
+}
+
+/* One projection's share of the gradient of the expert's inputs, which takes the place of `of_out`. */
+static bool project_backward(unmixing *u, const bm_linear *linear, const bm_tape *of_y, bool adding, bm_error *err) {
+    const mixture *m = &u->m;
+    return bm_show_gradient(
+               m->pass, (bm_gradient){m->step, linear->matrix, of_y, m->row_tokens[0], m->row_shares[0], m->routed[0]},
+               err) &&
+           bm_multiply_backward(m->pass->loader, linear->matrix, 1, of_y, adding, &u->of_out, err);
+}
+
+static bool expert_backward(unmixing *u, const bm_step_tapes *tapes, const bm_step_tapes *of, int32_t expert,
+                            bm_error *err) {
+    mixture *m = &u->m;
+    const int64_t rows = list_rows(m, 0, expert);
+    if (!rows)
+        return true;
+    const bm_linear *linears = m->step->linears + expert * BM_PROJECTION_COUNT;
+    bm_product product = {.in = m->x, .step = m->step, m->row_tokens, m->row_shares, m->routed, tapes->in[BM_IN_X]};
+    bool ok =
+        project_inputs(m, linears, &rows, &product, err) && down_backward(u, &linears[BM_DOWN], of->out, rows, err);
+    close_streams(m->gate);
+    close_streams(m->up);
+    ok = ok && shares_backward(u, expert, err) && project_backward(u, &linears[BM_GATE], &u->of_gate, false, err) &&
+         project_backward(u, &linears[BM_UP], &u->of_up, true, err) &&
+         bm_sweep_run(&(bm_sweep){{&u->of_out}, .on_device = true}, scatter, &(scattering){m, 0, of->in[BM_IN_X]}, err);
+    bm_tape_close(&u->of_out);
+    bm_tape_close(&u->of_gate);
+    bm_tape_close(&u->of_up);
+    return ok;
+}
+
+bool bm_experts_backward(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, const bm_step_tapes *of,
+                         bm_error *err) {
+    unmixing u = {.m = {pass, step, pass->loader->space, pass->sequences * pass->length,
+                        .chosen = step->in[BM_IN_CHOICES].width}};
+    mixture *m = &u.m;
+    bm_tape *moved[] = {tapes->in[BM_IN_X], of->in[BM_IN_X], of->out};
+    bool ok = read_routing(m, tapes, 0, err) && (u.of_shares = bm_take(m->space, m->tokens * (m->chosen + 1), err)) &&
+              (u.pulls = bm_take_on_device(m->space, m->tokens, err)) &&
+              bm_open_gradient(pass, step->in[BM_IN_X], of->in[BM_IN_X], err) &&
+              bm_open_gradient(pass, step->in[BM_IN_SHARES], of->in[BM_IN_SHARES], err) &&
+              bm_tape_read(of->in[BM_IN_SHARES], 0, m->tokens, u.of_shares, err);
+    for (size_t i = 0; ok && i < BM_COUNT(moved); i++)
+        ok = bm_tape_send_to_device(moved[i], err);
+    ok = ok && bm_show_gradient(pass, (bm_gradient){step, .rows = of->out}, err);
+    for (int32_t expert = 0; ok && expert < step->experts; expert++)
+        ok = expert_backward(&u, tapes, of, expert, err);
+    for (size_t i = 0; ok && i < BM_COUNT(moved); i++)
+        ok = bm_tape_bring_to_host(moved[i], err);
+    ok = ok && bm_tape_write(of->in[BM_IN_SHARES], 0, m->tokens, u.of_shares, err);
+    bm_give_on_device(m->space, u.pulls);
+    bm_give(m->space, u.of_shares);
+    bm_give(m->space, m->routings->choices);
     return ok;
 }

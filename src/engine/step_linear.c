@@ -9,20 +9,14 @@ int64_t bm_linear_floats(const bm_pass *pass, const bm_step *step, int threads) 
            bm_sweep_floats(pass->sequences * pass->length, matrix->rows + matrix->cols, 0);
 }
 
-static bool clear_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
-    (void)context, (void)first, (void)err;
-    memset(views[0].data, 0, (size_t)(views[0].rows * views[0].cols) * sizeof(float));
-    return true;
-}
-
 bool bm_open_sums(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bool zeroed, bm_error *err) {
     bool ok = true;
     for (int s = 0; ok && s < pass->streams; s++) {
         bm_tape *out = &tapes->out[s], *onto = &tapes->in[BM_IN_ONTO][s];
         if (!onto->space)
-            ok = bm_tape_open(out, pass->loader->space, pass->sequences * pass->length, step->out.width, err) &&
-                 (!zeroed || bm_sweep_run(&(bm_sweep){{out}, .writes = 1}, clear_stretch, NULL, err));
-        else if (step->last_reader >> BM_IN_ONTO & 1)
+            ok = (zeroed ? bm_tape_open_zeroed : bm_tape_open)(out, pass->loader->space, pass->sequences * pass->length,
+                                                               step->out.width, err);
+        else if (step->last_reader >> BM_IN_ONTO & 1 && !pass->retains)
             *out = bm_tape_move(onto);
         else
             ok = bm_tape_copy(out, onto, err);
@@ -48,9 +42,10 @@ bool bm_each_stream(bm_pass *pass, const bm_linear *linear, bm_product *product,
     return ok;
 }
 
+/* out = gain (in factor + bias), or if `adding`, out += that. */
 typedef struct {
     const bm_workspace *space;
-    bm_view weights;
+    bm_view factor; /* the matrix or its transpose */
     const float *bias;
     float gain;
     bool adding;
@@ -61,25 +56,33 @@ static bool multiply_stretch(void *context, int64_t first, const bm_view *views,
     const multiplication *work = context;
     const bm_device *device = &work->space->device;
     bm_view out = views[1];
-    return bm_device_multiply(device, work->space->products, work->gain, views[0], bm_view_transpose(work->weights),
-                              work->adding ? 1 : 0, out, err) &&
+    return bm_device_multiply(device, work->space->products, work->gain, views[0], work->factor, work->adding ? 1 : 0,
+                              out, err) &&
            (!work->bias || bm_device_add(device, out, work->gain, bm_view_repeat(work->bias, out.rows, out.cols), err));
+}
+
+/* `work` points into the host's memory. */
+static bool multiply(multiplication work, const bm_tape *in, const bm_tape *out, bm_error *err) {
+    const bm_device *device = &work.space->device;
+    bm_upload weights = {0}, bias = {0};
+    bool ok =
+        bm_upload_open(&weights, device, work.factor.data, work.factor.rows * work.factor.cols, sizeof(float), err) &&
+        bm_upload_open(&bias, device, work.bias, out->width, sizeof(float), err);
+    work.factor.data = (float *)weights.address;
+    work.bias = bias.address;
+    bm_sweep sweep = {
+        {in, out}, .writes = work.adding ? 0 : 1 << 1, .updates = work.adding ? 1 << 1 : 0, .on_device = true};
+    ok = ok && bm_sweep_run(&sweep, multiply_stretch, &work, err);
+    bm_upload_close(&weights, device);
+    bm_upload_close(&bias, device);
+    return ok;
 }
 
 bool bm_multiply_tape(const bm_product *product, int stream, const float *values, float gain, bool adding,
                       const bm_tape *out, bm_error *err) {
-    const bm_workspace *space = product->in->space;
-    const int64_t rows = product->matrix->rows, cols = product->matrix->cols;
-    bm_upload weights = {0}, bias = {0};
-    bool ok = bm_upload_open(&weights, &space->device, values, rows * cols, sizeof *values, err) &&
-              bm_upload_open(&bias, &space->device, product->bias, rows, sizeof *values, err);
-    multiplication work = {space, bm_view_of(weights.address, rows, cols), bias.address, gain, adding};
-    bm_sweep sweep = {
-        {&product->in[stream], out}, .writes = adding ? 0 : 1 << 1, .updates = adding ? 1 << 1 : 0, .on_device = true};
-    ok = ok && bm_sweep_run(&sweep, multiply_stretch, &work, err);
-    bm_upload_close(&weights, &space->device);
-    bm_upload_close(&bias, &space->device);
-    return ok;
+    const bm_view matrix = bm_view_of(values, product->matrix->rows, product->matrix->cols);
+    return multiply((multiplication){out->space, bm_view_transpose(matrix), product->bias, gain, adding},
+                    &product->in[stream], out, err);
 }
 
 static bool apply(void *context, const bm_product *product, int stream, const float *values, bm_error *err) {
@@ -92,4 +95,27 @@ bool bm_run_linear(bm_pass *pass, const bm_step *step, const bm_step_tapes *tape
     product.sums = step->in[BM_IN_ONTO].id ? tapes->out : NULL;
     return bm_open_sums(pass, step, tapes, false, err) &&
            bm_each_stream(pass, step->linears, &product, apply, tapes->out, err);
+}
+
+/* ---- Backward ---- */
+
+bool bm_multiply_backward(bm_loader *loader, const bm_operand *matrix, float gain, const bm_tape *of_y, bool adding,
+                          const bm_tape *of_x, bm_error *err) {
+    float *values = NULL;
+    bool ok =
+        bm_load(loader, matrix, &values, err) &&
+        multiply((multiplication){loader->space, bm_view_of(values, matrix->rows, matrix->cols), NULL, gain, adding},
+                 of_y, of_x, err);
+    bm_unload(loader, matrix, values);
+    return ok;
+}
+
+bool bm_linear_backward(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, const bm_step_tapes *of,
+                        bm_error *err) {
+    const bm_tape *x = tapes->in[BM_IN_X];
+    bm_tape *of_x = of->in[BM_IN_X];
+    const bool adding = of_x->space != NULL;
+    return bm_show_gradient(pass, (bm_gradient){step, step->linears->matrix, .rows = of->out}, err) &&
+           (adding || bm_tape_open(of_x, x->space, x->rows, x->width, err)) &&
+           bm_multiply_backward(pass->loader, step->linears->matrix, step->gain, of->out, adding, of_x, err);
 }

@@ -48,6 +48,22 @@ bool bm_tape_open(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t widt
     return tape->data != NULL;
 }
 
+bool bm_tape_open_on_disk(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err) {
+    *tape = (bm_tape){.space = space, .rows = rows, .width = width};
+    return open_file(tape, err);
+}
+
+static bool clear_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    (void)context, (void)first, (void)err;
+    memset(views[0].data, 0, (size_t)(views[0].rows * views[0].cols) * sizeof(float));
+    return true;
+}
+
+bool bm_tape_open_zeroed(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err) {
+    return bm_tape_open(tape, space, rows, width, err) &&
+           bm_sweep_run(&(bm_sweep){{tape}, .writes = 1}, clear_stretch, NULL, err);
+}
+
 static bool fits_accelerator(const bm_workspace *space, int64_t floats) {
     return !bm_device_is_cpu(&space->device) && bm_claim_bytes(floats) <= space->device_spare;
 }
@@ -211,6 +227,17 @@ bool bm_tape_add_squares(const bm_tape *tape, float *squares, bm_error *err) {
                         err);
 }
 
+static bool add_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    (void)first;
+    const bm_workspace *space = context;
+    const bm_device cpu = bm_cpu_device(space->machine->pool);
+    return bm_device_add(&cpu, views[0], 1, views[1], err);
+}
+
+bool bm_tape_add(const bm_tape *to, const bm_tape *tape, bm_error *err) {
+    return bm_sweep_run(&(bm_sweep){{to, tape}, .updates = 1}, add_stretch, to->space, err);
+}
+
 /* ---- Moving between the host and an accelerator ---- */
 
 static bool read_stretch(void *from, int64_t first, const bm_view *views, bm_error *err) {
@@ -221,12 +248,16 @@ static bool write_stretch(void *to, int64_t first, const bm_view *views, bm_erro
     return bm_tape_write(to, first, views[0].rows, views[0].data, err);
 }
 
+bool bm_tape_assign(const bm_tape *to, const bm_tape *tape, bm_error *err) {
+    bm_tape target = *to;
+    return bm_sweep_run(&(bm_sweep){.tapes = {tape}}, write_stretch, &target, err);
+}
+
 bool bm_tape_send_to_device(bm_tape *tape, bm_error *err) {
     if (tape->on_accelerator || !fits_accelerator(tape->space, tape->rows * tape->width))
         return true;
     bm_tape old = bm_tape_move(tape);
-    bool ok = bm_tape_open_on_device(tape, old.space, old.rows, old.width, err) &&
-              bm_sweep_run(&(bm_sweep){.tapes = {&old}}, write_stretch, tape, err);
+    bool ok = bm_tape_open_on_device(tape, old.space, old.rows, old.width, err) && bm_tape_assign(tape, &old, err);
     bm_tape_close(&old);
     return ok;
 }

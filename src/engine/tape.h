@@ -19,9 +19,11 @@ typedef struct bm_tape {
     bm_file file;
 } bm_tape;
 
-/* Its rows are unspecified until written. */
+/* Its rows are unspecified until written, unless it is zeroed. */
 bool bm_tape_open(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err);
 bool bm_tape_open_on_device(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err);
+bool bm_tape_open_on_disk(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err);
+bool bm_tape_open_zeroed(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err);
 void bm_tape_close(bm_tape *tape);
 
 /* Gives the tape a new owner, and leaves `from` closed. */
@@ -33,6 +35,10 @@ bool bm_tape_bring_to_host(bm_tape *tape, bm_error *err);
 
 /* Opens `copy` with the rows of `tape`. */
 bool bm_tape_copy(bm_tape *copy, const bm_tape *tape, bm_error *err);
+
+/* Writes the rows of `tape` over those of another of its shape, or adds them. */
+bool bm_tape_assign(const bm_tape *to, const bm_tape *tape, bm_error *err);
+bool bm_tape_add(const bm_tape *to, const bm_tape *tape, bm_error *err);
 
 /* Opens `tail` with the last `count` rows. */
 bool bm_tape_tail(bm_tape *tail, const bm_tape *tape, int64_t count, bm_error *err);

@@ -56,3 +56,19 @@ BM_INLINE float bm_glu_of(float gate, float up, bm_glu glu) {
     u = u < -glu.limit ? -glu.limit : u;
     return g / (1 + bm_exponential(-glu.sharpness * g)) * (u + glu.shift);
 }
+
+/* Its derivatives by `gate` and by `up`. */
+BM_INLINE float bm_glu_gate_slope(float gate, float up, bm_glu glu) {
+    float u = up > glu.limit ? glu.limit : up;
+    u = u < -glu.limit ? -glu.limit : u;
+    float open = 1 / (1 + bm_exponential(-glu.sharpness * gate));
+    float slope = open * (1 + glu.sharpness * gate * (1 - open)) * (u + glu.shift);
+    return gate > glu.limit ? 0 : slope;
+}
+
+BM_INLINE float bm_glu_up_slope(float gate, float up, bm_glu glu) {
+    float g = gate > glu.limit ? glu.limit : gate;
+    float slope = g / (1 + bm_exponential(-glu.sharpness * g));
+    slope = up > glu.limit ? 0 : slope;
+    return up < -glu.limit ? 0 : slope;
+}

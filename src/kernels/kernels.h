@@ -114,8 +114,12 @@ typedef struct bm_kernels {
     void (*gate)(float *to, const float *x, const float *gate, int64_t count);
     void (*apply_glu)(float *to, const float *gate, const float *up, bm_glu glu, int64_t count);
 
+    /* of_gate += of_output bm_glu_gate_slope(gate, up), and likewise `of_up`. */
+    void (*glu_backward)(float *of_gate, float *of_up, const float *of_output, const float *gate, const float *up,
+                         bm_glu glu, int64_t count);
+
     /* One token on a state S of [keys][values]:  S = diag(decay) S;  S += beta k (v - Sᵀk)ᵀ;  out = Sᵀq.
-     * `spare` holds `values` floats. Nothing may overlap. */
+     * `spare` gets v - Sᵀk. Nothing may overlap. */
     void (*delta_rule)(float *state, int64_t keys, int64_t values, bm_delta_token token, float *spare, float *out);
 } bm_kernels;
 

@@ -71,6 +71,14 @@ static inline void apply_glu_loop(float *to, const float *gate, const float *up,
         to[i] = bm_glu_of(gate[i], up[i], glu);
 }
 
+static inline void glu_backward_loop(float *of_gate, float *of_up, const float *of_output, const float *gate,
+                                     const float *up, bm_glu glu, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        of_gate[i] += of_output[i] * bm_glu_gate_slope(gate[i], up[i], glu);
+    for (int64_t i = 0; i < count; i++)
+        of_up[i] += of_output[i] * bm_glu_up_slope(gate[i], up[i], glu);
+}
+
 static inline void delta_rule_loop(float *restrict state, int64_t keys, int64_t values, bm_delta_token token,
                                    float *restrict spare, float *restrict out) {
     memcpy(spare, token.v, (size_t)values * sizeof(float));
@@ -100,5 +108,6 @@ static inline void add_loops(bm_kernels *kernels) {
     kernels->exponentiate = exponentiate_loop;
     kernels->gate = gate_loop;
     kernels->apply_glu = apply_glu_loop;
+    kernels->glu_backward = glu_backward_loop;
     kernels->delta_rule = delta_rule_loop;
 }

@@ -212,5 +212,6 @@ const bm_kernels BM_PORTABLE = {
     .exponentiate = exponentiate_loop,
     .gate = gate_loop,
     .apply_glu = apply_glu_loop,
+    .glu_backward = glu_backward_loop,
     .delta_rule = delta_rule_loop,
 };

@@ -17,3 +17,9 @@ void bm_choose_largest(const float *x, int64_t count, int64_t wanted, float *pla
             places[slot] = (float)i;
     }
 }
+
+void bm_softmax_backward(const bm_kernels *kernels, const float *shares, float *gradient, int64_t count) {
+    const float mean = kernels->dot(shares, gradient, count);
+    for (int64_t i = 0; i < count; i++)
+        gradient[i] = shares[i] * (gradient[i] - mean);
+}

@@ -245,7 +245,7 @@ bm_gatherer *bm_gatherer_new(const bm_network *network, const bm_machine *machin
 }
 
 bm_hook bm_gatherer_hook(bm_gatherer *g) {
-    return (bm_hook){g, watch_product, watch_output};
+    return (bm_hook){g, watch_product, .output = watch_output};
 }
 
 bool bm_gatherer_finish(bm_gatherer *g, const bm_tape *states, bm_error *err) {

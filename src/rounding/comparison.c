@@ -56,6 +56,9 @@ static bool compute(const bm_device *device, trial *far, bm_error *err) {
     const bm_row_op ops[] = {
         {BM_ROWS_GATHER, mixed, exact, .places = far->places},
         {BM_ROWS_GLU, mixed, mixed, exact, .glu = {.limit = 1.5f, .sharpness = 1.7f, .shift = 1}},
+        {BM_ROWS_GATE_SLOPE, mixed, exact, exact, .glu = {.limit = INFINITY, .sharpness = 1.7f, .shift = 1}},
+        {BM_ROWS_UP_SLOPE, mixed, exact, exact, .glu = {.limit = INFINITY, .sharpness = 1}},
+        {BM_ROWS_DOT, bm_view_cols(mixed, 0, 1), exact, .b = exact},
         {BM_ROWS_COMBINE, mixed, mixed, exact, 2, -1, .factors = far->shares},
         {BM_ROWS_SCATTER, mixed, exact, .alpha = 3, .factors = far->shares, .places = far->places}};
     bool ok = bm_device_multiply(device, BM_F32, 1, x, w, 0, exact, err) &&

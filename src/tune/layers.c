@@ -317,7 +317,7 @@ bm_tuning_cost bm_tuning_cost_of(const bm_tuning_job *job) {
 bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
     tuning t = {job, .pass = pass_of(job), .watcher = gatherer ? bm_gatherer_hook(gatherer) : (bm_hook){0}};
     t.pass.loader = &t.loader;
-    t.pass.hook = (bm_hook){&t, at_product, after_step};
+    t.pass.hook = (bm_hook){&t, at_product, .output = after_step};
     bm_tuning_cost cost = bm_tuning_cost_of(job);
     bool ok = bm_workspace_open(&t.space, job->machine, cost.reserve, "tuning this model", err);
     t.space.limit -= cost.outside;

@@ -219,6 +219,9 @@ LOOP(exponentiate, c->result = c->kernels->exponentiate(c->floats, x, roll_bell(
 LOOP(gate, c->kernels->gate(c->floats, c->floats, x, n))
 LOOP(apply_glu, c->kernels->apply_glu(c->floats, x, c->scales, (bm_glu){c->variant ? 0.5f : INFINITY, 1.702f, 1}, n))
 
+LOOP(glu_backward, c->kernels->glu_backward(c->floats, c->floats, x, x, c->scales,
+                                            (bm_glu){c->variant ? 0.5f : INFINITY, 1.702f, 1}, n))
+
 static void delta_rule(call *c) {
     int64_t keys = 1 + roll_below(&c->dice, 40), values = 1 + roll_below(&c->dice, 90), state = keys * values;
     const float *x = roll_input(c, (size_t)(3 * keys + values));
@@ -259,6 +262,7 @@ static const struct kernel {
     KERNEL(exponentiate, 0, 1),
     KERNEL(gate, 0, 1),
     KERNEL(apply_glu, 0, 2),
+    KERNEL(glu_backward, 0, 2),
     KERNEL(delta_rule, 0, 1),
 };
 

@@ -4,6 +4,12 @@
 #include "engine/builder.h"
 #include "model/settings.h"
 
+#include <math.h>
+
+static inline float bm_sigmoid(float x) {
+    return 1 / (1 + expf(-x));
+}
+
 /* ---- Token by token ---- */
 
 /* Over each run of `width` floats. With no `name` there is no weight. */

@@ -8,29 +8,37 @@ typedef struct {
     bool overlap;
 } pooling;
 
-/* The entry of the pool that ends before position `end`. */
-static void pool_entry(const bm_op_args *span, int64_t end, float *entry) {
+/* The first token of the entry whose pool ends before position `end`, and where token `t` holds its channel `c`. */
+static int64_t first_member(const pooling *p, int64_t end) {
+    return end - (p->overlap && end > p->pool ? 2 : 1) * p->pool;
+}
+
+static int64_t column_of(const bm_op_args *span, int64_t end, int64_t t, int64_t c) {
+    const pooling *p = span->settings;
+    return p->overlap && t >= end - p->pool ? span->out.cols + c : c;
+}
+
+/* One channel of that entry. It leaves the members' weights at the start of the scratch. */
+static float pool_channel(const bm_op_args *span, int64_t end, int64_t c) {
     const pooling *p = span->settings;
     bm_view values = span->in[0], gates = span->in[1];
-    int64_t width = span->out.cols, own = end - p->pool, first = p->overlap && own ? own - p->pool : own;
-    for (int64_t c = 0; c < width; c++) {
-        float *weights = span->scratch, *members = weights + 2 * p->pool;
-        for (int64_t t = first; t < end; t++) {
-            int64_t column = p->overlap && t >= own ? width + c : c;
-            weights[t - first] = *bm_view_at(gates, t, column) + span->constants[0][t % p->pool * gates.cols + column];
-            members[t - first] = *bm_view_at(values, t, column);
-        }
-        bm_softmax(span->kernels, weights, end - first, -INFINITY);
-        entry[c] = span->kernels->dot(weights, members, end - first);
+    int64_t first = first_member(p, end);
+    float *weights = span->scratch, *members = weights + 2 * p->pool;
+    for (int64_t t = first; t < end; t++) {
+        int64_t column = column_of(span, end, t, c);
+        weights[t - first] = *bm_view_at(gates, t, column) + span->constants[0][t % p->pool * gates.cols + column];
+        members[t - first] = *bm_view_at(values, t, column);
     }
+    bm_softmax(span->kernels, weights, end - first, -INFINITY);
+    return span->kernels->dot(weights, members, end - first);
 }
 
 static void pool_tokens(const bm_op_args *span) {
     const pooling *p = span->settings;
     memset(span->out.data, 0, (size_t)(span->out.rows * span->out.cols) * sizeof(float));
     for (int64_t t = 0; t < span->out.rows; t++)
-        if ((span->start + t + 1) % p->pool == 0)
-            pool_entry(span, span->start + t + 1, bm_view_at(span->out, t, 0));
+        for (int64_t c = 0; (span->start + t + 1) % p->pool == 0 && c < span->out.cols; c++)
+            *bm_view_at(span->out, t, c) = pool_channel(span, span->start + t + 1, c);
 }
 
 static bm_op_needs pooling_needs(const bm_step *step) {
@@ -38,8 +46,22 @@ static bm_op_needs pooling_needs(const bm_step *step) {
     return (bm_op_needs){.scratch = 4 * p->pool};
 }
 
+static void pool_tokens_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    const pooling *p = span->settings;
+    for (int64_t end = p->pool; end <= of_output.rows; end += p->pool)
+        for (int64_t c = 0, first = first_member(p, end); c < of_output.cols; c++) {
+            float entry = pool_channel(span, end, c);
+            for (int64_t t = first; t < end; t++) {
+                int64_t column = column_of(span, end, t, c);
+                float pull = span->scratch[t - first] * *bm_view_at(of_output, end - 1, c);
+                *bm_view_at(of_inputs[0], t, column) += pull;
+                *bm_view_at(of_inputs[1], t, column) += pull * (*bm_view_at(span->in[0], t, column) - entry);
+            }
+        }
+}
+
 const bm_op BM_OP_POOL_TOKENS = {"pool tokens", .forward = pool_tokens, .needs = pooling_needs,
-                                 .history = 1 << 0 | 1 << 1};
+                                 .history = 1 << 0 | 1 << 1, .backward = pool_tokens_backward};
 
 bm_value bm_pool_tokens(bm_builder *b, bm_value values, bm_value gates, const char *position_bias, int64_t pool,
                         bool overlap) {

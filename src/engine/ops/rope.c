@@ -173,6 +173,15 @@ static void turn_pairs(const bm_rope *rope, const float *cosines, const float *s
         }
 }
 
+static void fill_turns(const bm_rope *rope, int64_t position, float *cosines, float *sines) {
+    float distance = (float)(position - rope->delay) * (rope->backwards ? -1.0F : 1.0F);
+    for (int64_t i = 0; i < rope->width / 2; i++) {
+        float angle = distance * rope->frequencies[i], cosine = cosf(angle), sine = sinf(angle);
+        cosines[i] = rope->magnitude * cosine;
+        sines[i] = rope->magnitude * sine;
+    }
+}
+
 static void rotate(const bm_op_args *span) {
     const rotation *settings = span->settings;
     const bm_rope *rope = &settings->rope;
@@ -181,12 +190,7 @@ static void rotate(const bm_op_args *span) {
     if (rope->width < settings->head_width)
         memcpy(span->out.data, span->in[0].data, (size_t)(span->out.rows * span->out.cols) * sizeof(float));
     for (int64_t t = 0; t < span->out.rows; t++) {
-        float position = (float)(span->start + t - rope->delay) * (rope->backwards ? -1.0F : 1.0F);
-        for (int64_t i = 0; i < pairs; i++) {
-            float angle = position * rope->frequencies[i], cosine = cosf(angle), sine = sinf(angle);
-            cosines[i] = rope->magnitude * cosine;
-            sines[i] = rope->magnitude * sine;
-        }
+        fill_turns(rope, span->start + t, cosines, sines);
         for (int64_t at = first; at < span->out.cols; at += settings->head_width)
             turn_pairs(rope, cosines, sines, bm_view_at(span->in[0], t, at), bm_view_at(span->out, t, at));
     }
@@ -194,10 +198,27 @@ static void rotate(const bm_op_args *span) {
 
 static bm_op_needs rotation_needs(const bm_step *step) {
     const rotation *settings = step->settings;
-    return (bm_op_needs){.scratch = settings->rope.width};
+    return (bm_op_needs){.scratch = settings->rope.width, .backward_scratch = settings->head_width};
 }
 
-const bm_op BM_OP_ROTATE = {"rotate", .forward = rotate, .needs = rotation_needs};
+/* The gradient turns the other way. */
+static void rotate_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    const rotation *settings = span->settings;
+    bm_rope rope = settings->rope;
+    rope.backwards = !rope.backwards;
+    int64_t width = settings->head_width, first = rope.last ? width - rope.width : 0;
+    float *cosines = span->scratch, *sines = cosines + rope.width / 2, *head = cosines + rope.width;
+    for (int64_t t = 0; t < of_output.rows; t++) {
+        fill_turns(&rope, span->start + t, cosines, sines);
+        for (int64_t at = 0; at < of_output.cols; at += width) {
+            memcpy(head, bm_view_at(of_output, t, at), (size_t)width * sizeof *head);
+            turn_pairs(&rope, cosines, sines, bm_view_at(of_output, t, at + first), head + first);
+            span->kernels->accumulate(bm_view_at(of_inputs[0], t, at), head, 1, width);
+        }
+    }
+}
+
+const bm_op BM_OP_ROTATE = {"rotate", .forward = rotate, .needs = rotation_needs, .backward = rotate_backward};
 
 bm_value bm_rotate(bm_builder *b, bm_value x, int64_t head_width, bm_rope rope) {
     if (!rope.width)

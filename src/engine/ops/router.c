@@ -42,7 +42,22 @@ static void score(const bm_op_args *span) {
         bm_softmax(span->kernels, span->out.data + at, span->out.cols, -INFINITY);
 }
 
-const bm_op BM_OP_SCORE_EXPERTS = {"score experts", .forward = score};
+static void score_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    const router *r = span->settings;
+    const int64_t experts = of_output.cols;
+    for (int64_t at = 0; at < of_output.rows * experts; at += experts) {
+        const float *scores = span->out.data + at, *of_scores = of_output.data + at;
+        const float mean = span->kernels->dot(scores, of_scores, experts);
+        for (int64_t e = 0; e < experts; e++)
+            of_inputs[0].data[at + e] += r->scoring == SOFTMAX   ? scores[e] * (of_scores[e] - mean)
+                                         : r->scoring == SIGMOID ? of_scores[e] * scores[e] * (1 - scores[e])
+                                         : scores[e] > 0
+                                             ? of_scores[e] * bm_sigmoid(span->in[0].data[at + e]) / (2 * scores[e])
+                                             : 0;
+    }
+}
+
+const bm_op BM_OP_SCORE_EXPERTS = {"score experts", .forward = score, .backward = score_backward};
 
 /* ---- Choosing ---- */
 
@@ -165,7 +180,21 @@ static void share(const bm_op_args *span) {
     }
 }
 
-const bm_op BM_OP_SHARE_EXPERTS = {"share experts", .forward = share, .discrete_inputs = 1 << 1};
+static void share_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    const router *r = span->settings;
+    for (int64_t t = 0; t < of_output.rows; t++) {
+        const float *of_shares = bm_view_at(of_output, t, 0), *choices = bm_view_at(span->in[1], t, 0);
+        float sum = r->normalised ? 1e-20F : 1;
+        for (int64_t i = 0; r->normalised && i < of_output.cols; i++)
+            sum += *bm_view_at(span->in[0], t, (int64_t)choices[i]);
+        float mean = r->normalised ? span->kernels->dot(of_shares, bm_view_at(span->out, t, 0), of_output.cols) : 0;
+        for (int64_t i = 0; i < of_output.cols; i++)
+            *bm_view_at(of_inputs[0], t, (int64_t)choices[i]) += (r->factor * of_shares[i] - mean) / sum;
+    }
+}
+
+const bm_op BM_OP_SHARE_EXPERTS = {"share experts", .forward = share, .discrete_inputs = 1 << 1,
+                                   .backward = share_backward};
 
 bm_routing bm_route(bm_builder *b, const bm_router_settings *settings, bm_value x, int64_t experts) {
     router r = {.scoring = settings->scoring, .normalised = settings->normalised, .factor = (float)settings->scale};

@@ -30,7 +30,41 @@ static void normalise(const bm_op_args *span) {
                       span->out.data + at);
 }
 
-const bm_op BM_OP_NORM = {"norm", .forward = normalise};
+static void subtract_mean(float *x, int64_t count) {
+    float sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += x[i];
+    for (int64_t i = 0; i < count; i++)
+        x[i] -= sum / (float)count;
+}
+
+/* With r = 1 / rms(x), and g the gradient before the weight, that of x is r g - r³ mean(g x) x. */
+static void normalise_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    const bm_norm *norm = span->settings;
+    const bm_kernels *kernels = span->kernels;
+    const float *weight = span->constants[0], offset = norm->from_one ? 1 : 0;
+    const int64_t n = norm->width;
+    float *x = span->scratch, *g = x + n;
+    for (int64_t at = 0; at < of_output.rows * of_output.cols; at += n) {
+        memcpy(x, span->in[0].data + at, (size_t)n * sizeof *x);
+        for (int64_t i = 0; i < n; i++)
+            g[i] = of_output.data[at + i] * (weight ? weight[i] + offset : 1);
+        if (norm->centred) {
+            subtract_mean(x, n);
+            subtract_mean(g, n);
+        }
+        float square = kernels->dot(x, x, n) / (float)n + norm->epsilon;
+        kernels->accumulate(g, x, -kernels->dot(g, x, n) / (float)n / square, n);
+        kernels->accumulate(of_inputs[0].data + at, g, 1 / sqrtf(square), n);
+    }
+}
+
+static bm_op_needs norm_needs(const bm_step *step) {
+    const bm_norm *norm = step->settings;
+    return (bm_op_needs){.backward_scratch = 2 * norm->width};
+}
+
+const bm_op BM_OP_NORM = {"norm", .forward = normalise, .backward = normalise_backward, .needs = norm_needs};
 
 bm_value bm_normalise(bm_builder *b, bm_value x, bm_norm norm) {
     bm_step step = {.op = &BM_OP_NORM, .in = {x}};
@@ -63,7 +97,15 @@ static void copy_runs(const bm_op_args *span) {
                                  bm_view_at(span->in[0], t, from->first + i * from->stride), from->factor, from->width);
 }
 
-const bm_op BM_OP_COPY_RUNS = {"copy runs", .forward = copy_runs};
+static void copy_runs_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    const runs *from = span->settings;
+    for (int64_t t = 0; t < of_output.rows; t++)
+        for (int64_t i = 0; i * from->width < of_output.cols; i++)
+            span->kernels->accumulate(bm_view_at(of_inputs[0], t, from->first + i * from->stride),
+                                      bm_view_at(of_output, t, i * from->width), from->factor, from->width);
+}
+
+const bm_op BM_OP_COPY_RUNS = {"copy runs", .forward = copy_runs, .backward = copy_runs_backward};
 
 bm_value bm_slices(bm_builder *b, bm_value x, int64_t first, int64_t width, int64_t stride, int64_t count) {
     runs from = {first, width, stride, 1};
@@ -89,7 +131,14 @@ static void join(const bm_op_args *span) {
     }
 }
 
-const bm_op BM_OP_JOIN = {"join", .forward = join};
+static void join_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    for (int64_t t = 0; t < of_output.rows; t++)
+        for (int side = 0; side < 2; side++)
+            span->kernels->accumulate(bm_view_at(of_inputs[side], t, 0),
+                                      bm_view_at(of_output, t, side * of_inputs[0].cols), 1, of_inputs[side].cols);
+}
+
+const bm_op BM_OP_JOIN = {"join", .forward = join, .backward = join_backward};
 
 bm_value bm_join(bm_builder *b, bm_value left, bm_value right) {
     if (!left.id)
@@ -104,7 +153,12 @@ static void sum(const bm_op_args *span) {
         span->out.data[i] = span->in[0].data[i] + span->in[1].data[i];
 }
 
-const bm_op BM_OP_SUM = {"sum", .forward = sum};
+static void sum_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    for (int side = 0; side < 2; side++)
+        span->kernels->accumulate(of_inputs[side].data, of_output.data, 1, of_output.rows * of_output.cols);
+}
+
+const bm_op BM_OP_SUM = {"sum", .forward = sum, .backward = sum_backward};
 
 bm_value bm_sum(bm_builder *b, bm_value x, bm_value y) {
     return bm_emit(b, (bm_step){.op = &BM_OP_SUM, .in = {x, y}}, x.width, NULL, 0);
@@ -120,7 +174,19 @@ static void gate(const bm_op_args *span) {
             span->kernels->scale(span->out.data + i * run, x + i * run, 1 / (1 + expf(-gates[i])), run);
 }
 
-const bm_op BM_OP_GATE = {"gate", .forward = gate};
+static void gate_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    int64_t count = of_output.rows * span->in[1].cols, run = of_output.cols / span->in[1].cols;
+    for (int64_t i = 0; i < count; i++) {
+        float open = 1 / (1 + bm_exponential(-span->in[1].data[i])), pull = 0;
+        for (int64_t at = i * run; at < (i + 1) * run; at++) {
+            of_inputs[0].data[at] += open * of_output.data[at];
+            pull += of_output.data[at] * span->out.data[at];
+        }
+        of_inputs[1].data[i] += (1 - open) * pull;
+    }
+}
+
+const bm_op BM_OP_GATE = {"gate", .forward = gate, .backward = gate_backward};
 
 bm_value bm_gated(bm_builder *b, bm_value x, bm_value gates) {
     return bm_emit(b, (bm_step){.op = &BM_OP_GATE, .in = {x, gates}}, x.width, NULL, 0);
@@ -131,7 +197,13 @@ static void apply_glu(const bm_op_args *span) {
     span->kernels->apply_glu(span->out.data, span->in[0].data, span->in[1].data, *glu, span->out.rows * span->out.cols);
 }
 
-const bm_op BM_OP_GLU = {"glu", .forward = apply_glu};
+static void glu_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    const bm_glu *glu = span->settings;
+    span->kernels->glu_backward(of_inputs[0].data, of_inputs[1].data, of_output.data, span->in[0].data,
+                                span->in[1].data, *glu, of_output.rows * of_output.cols);
+}
+
+const bm_op BM_OP_GLU = {"glu", .forward = apply_glu, .backward = glu_backward};
 
 bm_value bm_activated(bm_builder *b, bm_value gates, bm_value up, bm_glu glu) {
     return bm_emit(b, (bm_step){.op = &BM_OP_GLU, .in = {gates, up}}, up.width, &glu, sizeof glu);

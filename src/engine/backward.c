@@ -1,0 +1,133 @@
+#include "engine/backward.h"
+
+#include "base/sizes.h"
+#include "engine/head_gradient.h"
+#include "engine/step.h"
+
+#include <stdlib.h>
+
+static const struct {
+    bm_step_backward *run;
+    int64_t (*floats)(const bm_pass *pass, const bm_step *step, int threads);
+} KINDS[] = {
+    [BM_STEP_COMPUTE] = {bm_compute_backward, bm_compute_backward_floats},
+    [BM_STEP_LINEAR] = {bm_linear_backward, bm_linear_floats},
+    [BM_STEP_EXPERTS] = {bm_experts_backward, bm_experts_backward_floats},
+};
+
+int64_t bm_backward_bytes(const bm_network *network, const bm_machine *machine, const bm_pass *pass) {
+    const int64_t tokens = pass->sequences * pass->length;
+    int64_t floats = bm_head_gradient_floats(network, tokens);
+    for (const bm_stage *stage = network->stages; stage < network->stages + network->stage_count; stage++)
+        for (const bm_step *step = stage->steps.items; step < stage->steps.items + stage->steps.count; step++) {
+            floats = bm_max(floats, KINDS[step->kind].floats(pass, step, bm_pool_size(machine->pool)));
+            floats = bm_max(floats, bm_sweep_floats(tokens, 2 * step->in[BM_IN_ONTO].width, 0));
+        }
+    return bm_max(floats * (int64_t)sizeof(float) + bm_loader_bytes(network, machine),
+                  bm_pass_bytes(network, machine, pass));
+}
+
+/* ---- Forward ---- */
+
+/* What the widest stage's activations take when all are retained, and half as much for their gradients. */
+static int64_t stage_bytes(const bm_network *network, int64_t tokens) {
+    int64_t most = 0;
+    for (const bm_stage *stage = network->stages; stage < network->stages + network->stage_count; stage++) {
+        int64_t bytes = 0;
+        for (size_t i = 0; i < stage->steps.count; i++)
+            bytes += bm_claim_bytes(tokens * stage->steps.items[i].out.width);
+        most = bm_max(most, bytes + bytes / 2);
+    }
+    return most;
+}
+
+/* A kept input is read once, so it takes no memory that a stage's own activations could use. */
+static bool keep_input(bm_backward *backward, bm_error *err) {
+    const bm_tape *input = backward->pass.state;
+    bm_tape *kept = &backward->inputs[backward->stage];
+    bool roomy = input->space->spare >=
+                 stage_bytes(backward->pass.loader->network, input->rows) + bm_claim_bytes(input->rows * input->width);
+    return (roomy ? bm_tape_open : bm_tape_open_on_disk)(kept, input->space, input->rows, input->width, err) &&
+           bm_tape_assign(kept, input, err);
+}
+
+/* Filler rows would only cost time on the way forward. */
+static bool run_forward(bm_pass *pass, const bm_stage *stage, size_t steps, bm_tape *values, bm_error *err) {
+    bm_pass retaining = *pass;
+    retaining.filler_rows = 0;
+    retaining.retains = true;
+    return bm_run_steps(&retaining, stage, steps, values, err);
+}
+
+bool bm_backward_begin(bm_backward *backward, int32_t stages, bm_error *err) {
+    bm_pass *pass = &backward->pass;
+    const bm_network *network = pass->loader->network;
+    const int64_t filler_rows = pass->filler_rows;
+    pass->filler_rows = 0;
+    bool ok =
+        (backward->inputs = bm_allocate_zeroed(network->stage_count, sizeof(bm_tape), err)) && bm_pass_begin(pass, err);
+    for (backward->stage = 0; ok && backward->stage < stages; backward->stage++)
+        ok = keep_input(backward, err) && bm_pass_run_stage(pass, err) &&
+             bm_progress_add(pass->loader->space->machine->observer, network->stages[backward->stage].layer >= 0, err);
+    pass->filler_rows = filler_rows;
+    return ok;
+}
+
+/* ---- Backward ---- */
+
+bool bm_open_gradient(const bm_pass *pass, bm_value value, bm_tape *gradient, bm_error *err) {
+    return gradient->space ||
+           bm_tape_open_zeroed(gradient, pass->loader->space, pass->sequences * pass->length, value.width, err);
+}
+
+bool bm_run_step_backward(bm_pass *pass, const bm_step *step, bm_tape *values, bm_tape *gradients, bm_error *err) {
+    bm_step_tapes tapes = {.out = values + step->out.id}, of = {.out = gradients + step->out.id};
+    for (int i = 0; i < BM_STEP_INPUTS; i++) {
+        tapes.in[i] = values + step->in[i].id;
+        of.in[i] = gradients + step->in[i].id;
+    }
+    if (!KINDS[step->kind].run(pass, step, &tapes, &of, err))
+        return false;
+    if (step->op || !step->in[BM_IN_ONTO].id)
+        return true;
+    if (of.in[BM_IN_ONTO]->space)
+        return bm_tape_add(of.in[BM_IN_ONTO], of.out, err);
+    *of.in[BM_IN_ONTO] = bm_tape_move(of.out);
+    return true;
+}
+
+/* What only leads to a discrete choice never gets a gradient, and is passed over. A last product is not run again,
+ * since nothing reads it. */
+bool bm_backward_run_stage(bm_backward *backward, bm_error *err) {
+    bm_pass *pass = &backward->pass;
+    const bm_stage *stage = &pass->loader->network->stages[--backward->stage];
+    const size_t steps = stage->steps.count, count = BM_STAGE_INPUT + steps + 1;
+    bm_tape *values = bm_allocate_zeroed(2 * (int64_t)count, sizeof *values, err);
+    if (!values)
+        return false;
+    bm_tape *gradients = values + count;
+    bm_tape_close(pass->state);
+    values[BM_STAGE_INPUT] = bm_tape_move(&backward->inputs[backward->stage]);
+    gradients[count - 1] = bm_tape_move(&backward->gradient);
+    bool ok = run_forward(pass, stage, steps - (steps && !stage->steps.items[steps - 1].op), values, err);
+    for (size_t at = steps; ok && at-- > 0;) {
+        const bm_step *step = &stage->steps.items[at];
+        ok = !gradients[step->out.id].space || bm_run_step_backward(pass, step, values, gradients, err);
+        bm_tape_close(&values[step->out.id]);
+        bm_tape_close(&gradients[step->out.id]);
+    }
+    backward->gradient = bm_tape_move(&gradients[BM_STAGE_INPUT]);
+    for (size_t i = 0; i < 2 * count; i++)
+        bm_tape_close(&values[i]);
+    free(values);
+    return ok;
+}
+
+void bm_backward_end(bm_backward *backward) {
+    for (int32_t i = 0; backward->inputs && i < backward->pass.loader->network->stage_count; i++)
+        bm_tape_close(&backward->inputs[i]);
+    free(backward->inputs);
+    backward->inputs = NULL;
+    bm_tape_close(&backward->gradient);
+    bm_pass_end(&backward->pass);
+}
