@@ -24,6 +24,7 @@ SAMPLES = {
 }
 WILD = sorted(path.name for path in (ROOT.parent / "shared/samples/wild").glob("*.json"))
 REFUSED = {"ct-two-groups-fakequant.json": "asymmetric input_activations"}
+NOT_FOR_EXPERTS = ("gptq-3bit-actorder.json", "gptq-8bit-per-channel.json")
 MEANING = {
     "autoround-awq": ("awq", "uint4-g128"), "awq": ("awq", "uint4-g128"),
     "ct-fp8": ("compressed-tensors", "fp8-channel"), "ct-int4": ("compressed-tensors", "int4-g32"),
@@ -118,6 +119,10 @@ def test_a_wild_config_is_understood_or_refused_by_name(tmp_path: Path, name: st
     if name in REFUSED:
         assert REFUSED[name] in bitmill("plan", source, "--recipe", recipe, status=1).stderr
         return
-    out = quantize(source, tmp_path / "out", "--recipe", recipe, *made_up_peaks(source))
+    options = ["--recipe", recipe, *made_up_peaks(source)]
+    if name in NOT_FOR_EXPERTS:
+        assert "does not load" in bitmill("quantize", source, "-o", tmp_path / "out", *options, status=1).stderr
+        options.append("--allow-unsound")
+    out = quantize(source, tmp_path / "out", *options)
     assert facts["scheme"] in {module["scheme"] for module in bitmill_json("plan", source, "--recipe", out)["modules"]}
     assert bitmill_json("check", out, "--source", source)["errors"] == 0

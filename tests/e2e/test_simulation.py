@@ -72,9 +72,9 @@ def test_dynamic_scales(tmp_path: Path, format_name: str, scheme: str, group: in
         scales = np.abs(groups).max(1, keepdims=True) / 448
         return x if name.endswith(("lm_head", "gate", ".k", ".v")) else as_e4m3(groups, scales).reshape(x.shape)
 
-    assert_scored_as(
-        tmp_path, "mixtral", made(tmp_path, "mixtral", "--format", format_name, "--scheme", scheme), coarsen
-    )
+    unloaded = ["--allow-unsound"] * (format_name == "modelopt")  # vLLM lacks such experts
+    out = made(tmp_path, "mixtral", "--format", format_name, "--scheme", scheme, *unloaded)
+    assert_scored_as(tmp_path, "mixtral", out, coarsen)
 
 
 @pytest.mark.parametrize("scheme", ["fp8-channel:a16", "fp8-block:a16", "int8-channel", "nvfp4", "mxfp4", "mxfp8"])
