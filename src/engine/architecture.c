@@ -164,10 +164,11 @@ static bool compare(bm_builder *b, const bm_source *source, bm_name *skipped) {
     const char *doubt = ok ? bm_doubt_of_description(source, &forward) : NULL;
     *skipped = bm_name_of("%s", doubt ? doubt : "");
     if (ok && !doubt) {
-        bm_report_prefix(source, &forward, b->listener, b->context);
         bm_network *network = assemble(b, source, &forward);
         ok = network || b->err->status != BITMILL_ERROR_MEMORY;
-        if (!network)
+        if (network)
+            bm_report_prefix(source, &forward, b->listener, b->context);
+        else
             *skipped = bm_name_of("%.1000s", b->err->message);
         bm_network_free(network);
     }

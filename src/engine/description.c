@@ -159,8 +159,8 @@ static bool holds(const bm_builder *b, const condition *when) {
             return false;
     bool by_number = when->from >= 0 || when->before >= 0 || when->every > 0 || when->except_every > 0;
     return (by_number || !when->is) && layer >= when->from && (when->before < 0 || layer < when->before) &&
-           (when->every < 0 || (layer + 1) % when->every == 0) &&
-           (when->except_every < 0 || (layer + 1) % when->except_every != 0);
+           (when->every <= 0 || (layer + 1) % when->every == 0) &&
+           (when->except_every <= 0 || (layer + 1) % when->except_every != 0);
 }
 
 size_t bm_places_in_layer(const bm_forward *forward) {
@@ -180,7 +180,7 @@ bool bm_describe_sublayer(bm_builder *b, const bm_forward *forward, size_t place
         const bm_block *block = block_of(written, b->err);
         void *settings = block ? bm_allocate_zeroed(1, block->settings_size, b->err) : NULL;
         *sublayer = (bm_sublayer){block, settings, f.scope, f.norm_before, f.norm_after, f.streams};
-        return bm_proceed(b, settings) && read_settings(b, written, block->settings, settings);
+        return bm_proceed(b, settings) && block && read_settings(b, written, block->settings, settings);
     }
     return true;
 }

@@ -108,11 +108,11 @@ def test_a_wild_config_is_understood_or_refused_by_name(tmp_path: Path, name: st
     )
     model = make_model("qwen3_moe")
     if "dsv4-flash-hfquant" in name:  # it lists its modules, under DeepSeek's names
-        model.tensors = {
+        model.free_form().tensors = {
             key.removeprefix("model.").replace("mlp", "ffn"): tensor for key, tensor in model.tensors.items()
         }
     if "hybrid-vlm" in name:  # it names its blocks
-        model.tensors = {
+        model.free_form().tensors = {
             key.replace("model.", "model.language_model."): tensor for key, tensor in model.tensors.items()
         }
     source = model.save(tmp_path / "source")

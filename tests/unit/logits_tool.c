@@ -70,6 +70,19 @@ static bool run(const bm_network *network, const bm_machine *machine, bm_pass pa
     return ok;
 }
 
+/* Whatever walks BM_OPS must meet every operation that a family uses. */
+static bool are_ops_listed(const bm_network *network, bm_error *err) {
+    for (const bm_stage *stage = network->stages; stage < network->stages + network->stage_count; stage++)
+        for (size_t i = 0; i < stage->steps.count; i++) {
+            const bm_op *op = stage->steps.items[i].op, *const *listed = BM_OPS;
+            while (*listed && *listed != op)
+                listed++;
+            if (*listed != op)
+                return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "BM_OPS lacks \"%s\"", op->name);
+        }
+    return true;
+}
+
 int main(int argc, char **argv) {
     int64_t length = argc >= 5 ? strtol(argv[3], NULL, 10) : 0;
     if (length < 1) {
@@ -85,7 +98,7 @@ int main(int argc, char **argv) {
         machine.pool && bm_read_file(argv[2], BM_GIB, &ids, &err) ? bm_source_open(argv[1], NULL, NULL, &err) : NULL;
     bm_network *network = source ? bm_network_build(source, &err) : NULL;
     bm_pass pass = {.ids = (const int32_t *)ids.data, .sequences = (int64_t)ids.length / 4 / length, .length = length};
-    bool ok = network && run(network, &machine, pass, argv[5], argv[4], &err);
+    bool ok = network && are_ops_listed(network, &err) && run(network, &machine, pass, argv[5], argv[4], &err);
     if (!ok)
         fprintf(stderr, "%s\n", err.message);
     bm_network_free(network);
