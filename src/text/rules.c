@@ -101,18 +101,18 @@ static bool run_from(const chain *c, bm_text_rule *step, bm_segment piece, bm_er
     bool ok = true;
     bm_text_clear(&step->changed);
     switch (step->kind) {
-    case BM_STEP_SPLIT:
+    case BM_TEXT_RULE_SPLIT:
         return split(c, step, piece, err);
-    case BM_STEP_NORMALIZE:
+    case BM_TEXT_RULE_NORMALIZE:
         ok = normalize(step, piece.text, err);
         break;
-    case BM_STEP_REPLACE:
+    case BM_TEXT_RULE_REPLACE:
         ok = bm_matcher_replace(step->matcher, piece.text, bm_span_of(&step->text), &step->changed, err);
         break;
-    case BM_STEP_PREFIX:
+    case BM_TEXT_RULE_PREFIX:
         add_prefix(step, piece);
         break;
-    case BM_STEP_SPELL_BYTES:
+    case BM_TEXT_RULE_SPELL_BYTES:
         bm_append_spelled(&step->changed, piece.text);
         break;
     }

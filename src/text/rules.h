@@ -6,11 +6,11 @@
 #include "text/matcher.h"
 
 typedef enum bm_text_rule_kind {
-    BM_STEP_NORMALIZE,
-    BM_STEP_REPLACE,
-    BM_STEP_PREFIX,
-    BM_STEP_SPLIT,
-    BM_STEP_SPELL_BYTES
+    BM_TEXT_RULE_NORMALIZE,
+    BM_TEXT_RULE_REPLACE,
+    BM_TEXT_RULE_PREFIX,
+    BM_TEXT_RULE_SPLIT,
+    BM_TEXT_RULE_SPELL_BYTES
 } bm_text_rule_kind;
 
 typedef enum bm_prefix_rule { BM_PREFIX_ALWAYS, BM_PREFIX_IF_ABSENT, BM_PREFIX_FIRST_IF_ABSENT } bm_prefix_rule;

@@ -21,15 +21,15 @@ static bool add(bm_text_rules *steps, bm_text_rule step, bm_span text, bm_error 
 }
 
 static bool add_replace(bm_text_rules *steps, bm_matcher *matcher, bm_span replacement, bm_error *err) {
-    return matcher && add(steps, (bm_text_rule){.kind = BM_STEP_REPLACE, .matcher = matcher}, replacement, err);
+    return matcher && add(steps, (bm_text_rule){.kind = BM_TEXT_RULE_REPLACE, .matcher = matcher}, replacement, err);
 }
 
 static bool add_prefix(bm_text_rules *steps, bm_span prefix, bm_prefix_rule rule, bm_error *err) {
-    return add(steps, (bm_text_rule){.kind = BM_STEP_PREFIX, .prefix = rule}, prefix, err);
+    return add(steps, (bm_text_rule){.kind = BM_TEXT_RULE_PREFIX, .prefix = rule}, prefix, err);
 }
 
 static bool add_split(bm_text_rules *steps, bm_matcher *matcher, bm_split_rule rule, bool inverted, bm_error *err) {
-    bm_text_rule step = {.kind = BM_STEP_SPLIT, .matcher = matcher, .split = rule, .inverted = inverted};
+    bm_text_rule step = {.kind = BM_TEXT_RULE_SPLIT, .matcher = matcher, .split = rule, .inverted = inverted};
     return matcher && add(steps, step, NOTHING, err);
 }
 
@@ -37,8 +37,9 @@ static bool add_split(bm_text_rules *steps, bm_matcher *matcher, bm_split_rule r
 
 static bool read_normal_form(void *steps, const bm_json *part, bm_error *err) {
     const char *form = bm_json_get_string(part, "type");
-    bm_text_rule step = {
-        .kind = BM_STEP_NORMALIZE, .composed = bm_ends_with(form, "C"), .compatibility = bm_starts_with(form, "NFK")};
+    bm_text_rule step = {.kind = BM_TEXT_RULE_NORMALIZE,
+                         .composed = bm_ends_with(form, "C"),
+                         .compatibility = bm_starts_with(form, "NFK")};
     return add(steps, step, NOTHING, err);
 }
 
@@ -103,7 +104,7 @@ static bool read_byte_level(void *steps, const bm_json *part, bm_error *err) {
     if (bm_json_get_boolean(part, "use_regex", true) &&
         !add_split(steps, bm_matcher_regex(GPT2, err), BM_SPLIT_ISOLATED, false, err))
         return false;
-    return add(steps, (bm_text_rule){.kind = BM_STEP_SPELL_BYTES}, NOTHING, err);
+    return add(steps, (bm_text_rule){.kind = BM_TEXT_RULE_SPELL_BYTES}, NOTHING, err);
 }
 
 bool bm_metaspace_read(bm_metaspace *metaspace, const bm_json *json, bm_error *err) {
