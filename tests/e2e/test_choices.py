@@ -54,15 +54,15 @@ def test_selectors_are_roles_globs_or_expressions_and_the_last_wins(tmp_path: Pa
         assert f"affine{setting['bits']}-g{setting['group_size']}" == chosen[name]
 
 
-def test_a_fused_unit_is_never_left_mixed(tmp_path: Path) -> None:
+def test_a_rule_for_one_member_widens_its_unit_and_nothing_else(tmp_path: Path) -> None:
     source = make_model("qwen3_moe").save(tmp_path / "source")
     for selector, unit in {"*.0.self_attn.q_proj": ".0.self_attn.", "*.0.mlp.experts.2.*": ".0.mlp.experts."}.items():
         options = ["--format", "autoround", "--set", f"{selector}=int8-g128"]
-        run = bitmill("plan", source, *options, status=None)
-        assert unit.strip(".") in run.stderr, "either refused or widened, but not in silence"
-        if run.returncode == 0:
-            members = {s for name, s in schemes(source, *options).items() if unit in name and "o_proj" not in name}
-            assert members == {"int8-g128"}
+        assert any(unit.strip(".") in warning for warning in bitmill_json("plan", source, *options)["warnings"])
+        chosen = schemes(source, *options)
+        members = {name for name in chosen if unit in name and "o_proj" not in name}
+        assert len(members) >= 3
+        assert {name for name, scheme in chosen.items() if scheme == "int8-g128"} == members
 
 
 def test_a_selector_that_matches_nothing_is_reported(tmp_path: Path) -> None:

@@ -1,6 +1,7 @@
 """Input past each limit that the docs state is refused by name, in little memory and time."""
 
 import json
+import math
 import os
 import resource
 import struct
@@ -11,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from support.command import bitmill
+from support.command import Result, bitmill
 from support.folders import INDEX
 from support.miniature import miniature
 from support.models import save_hollow
@@ -21,15 +22,37 @@ from support.text import byte_tokenizer
 pytestmark = pytest.mark.unsanitized
 
 MOST_BYTES = 100_000_000
-MEMORY, CPU_SECONDS = 128 << 20, 2
+MEMORY = 128 << 20
+YARDSTICK_TENSORS = 100_000
 
 Job = Callable[[Path], list[object]]  # spoils a model, and gives the command's words
 
 
-def capped() -> None:
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-    if sys.platform != "darwin":  # which has no cap on memory
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
+def timed(*words: object, **settings: Any) -> tuple[Result, float]:
+    """A run, and its CPU seconds."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    run = bitmill(*words, "--threads", 1, **settings)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return run, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+@pytest.fixture(scope="module")
+def allowed_seconds(tmp_path_factory: pytest.TempPathFactory) -> float:
+    """Twice what it takes this build, on this machine, to accept the headers of a very large model."""
+    shapes = {EXPERT.format(*divmod(number, 1000)): (1, 1) for number in range(YARDSTICK_TENSORS)}
+    model = save_hollow(tmp_path_factory.mktemp("large") / "model", shapes, model_type="qwen3_moe")
+    return 2 * timed("inspect", model)[1]
+
+
+def quickly(allowed_seconds: float, *words: object, **settings: Any) -> Result:
+    def cap() -> None:
+        resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(allowed_seconds),) * 2)
+        if sys.platform != "darwin":  # which has no cap on memory
+            resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
+
+    run, seconds = timed(*words, preexec_fn=cap, **settings)
+    assert seconds < allowed_seconds
+    return run
 
 
 def command_for(path: Path) -> list[object]:
@@ -149,15 +172,13 @@ PAST_A_LIMIT: dict[str, tuple[Job, str]] = {
 
 
 @pytest.mark.parametrize("limit", PAST_A_LIMIT)
-def test_past_a_limit(tmp_path: Path, limit: str) -> None:
+def test_past_a_limit(tmp_path: Path, allowed_seconds: float, limit: str) -> None:
     job, words = PAST_A_LIMIT[limit]
-    run = bitmill(
-        *job(miniature().save(tmp_path / "model")), "--threads", 1, status=None, preexec_fn=capped, cwd=tmp_path
-    )
+    run = quickly(allowed_seconds, *job(miniature().save(tmp_path / "model")), status=None, cwd=tmp_path)
     assert run.returncode in (1, 2) and words in run.stderr, run.stderr
 
 
-def test_the_last_layer_and_the_last_expert_are_taken(tmp_path: Path) -> None:
+def test_the_last_layer_and_the_last_expert_are_taken(tmp_path: Path, allowed_seconds: float) -> None:
     for key, name, count in (("layers", EXPERT.format(4095, 0), 4096), ("experts", EXPERT.format(0, 65535), 65536)):
         model = save_hollow(tmp_path / key, {name: (1, 1)}, model_type="qwen3_moe")
-        assert json.loads(bitmill("inspect", model, "--json", preexec_fn=capped).stdout)[key] == count
+        assert json.loads(quickly(allowed_seconds, "inspect", model, "--json").stdout)[key] == count

@@ -1,14 +1,18 @@
 """Manifests of every kind as recipes: resolved as their loaders do, and written back as they came."""
 
 import json
+import math
+import re
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from support.command import bitmill, bitmill_json, quantize, refusal
+from support.folders import read_json
 from support.models import EXPERTS, make_model
 from support.peaks import made_up_peaks
+from support.tensors import read_folder
 
 L0, L1 = "model.layers.0", "model.layers.1"
 # One module of each sort, in the order of the schemes that the recipes below expect.
@@ -221,6 +225,55 @@ def test_an_aligned_manifest_casts_drops_and_aligns(tmp_path: Path, moe: Path) -
         (name, t["dtype"]) for name, t in recipe["tensors"].items()
     ]
     assert any("lm_head" in warning for warning in plan["warnings"])
+
+
+def optiq_metadata() -> dict[str, Any]:
+    """As its static allocator writes it: every linear module, from the last to the first, under mlx-lm's names."""
+    experts = [f"mlp.switch_mlp.{part}_proj" for part in ("down", "up", "gate")]
+    inner = [*experts, "mlp.gate", *(f"self_attn.{part}_proj" for part in "ovkq")]
+    names = ["lm_head", *(f"{layer}.{name}" for layer in (L1, L0) for name in inner)]
+    table = {name: {"bits": 2 if f"{L1}.mlp.switch" in name else 4, "group_size": 64} for name in names}
+    labels = {"method": "static_mixed_precision", "reference": "structural_rules", "target_bpw": 2.5}
+    return labels | {"n_high_bits": 14, "n_low_bits": 3, "threshold": 0.0, "per_layer": table}
+
+
+def aligned_manifest(model: Path) -> dict[str, Any]:
+    """Laid out here: 4-bit stacks of experts with F32 scales, then the rest but the head in BF16, each by name."""
+    shapes = {name: list(tensor.shape) for name, tensor in sorted(read_folder(model).items())}
+    linears, stored = {}, []
+    for name in [name for name in shapes if ".experts.0." in name]:
+        stack, (rows, columns) = name.replace("experts.0.", "experts.").removesuffix(".weight"), shapes[name]
+        linears[stack] = {"bits": 4, "groupSize": 64}
+        stored.append((f"{stack}.weight", "uint32", [EXPERTS, rows, columns // 8]))
+        stored += [(f"{stack}.{part}", "float32", [EXPERTS, rows, columns // 64]) for part in ("scales", "biases")]
+    stored += [(name, "bfloat16", shapes[name]) for name in shapes if not re.search("experts|lm_head", name)]
+    tensors, offset, alignment = {}, 0, 4096
+    for name, dtype, shape in stored:
+        size = math.prod(shape) * (2 if dtype == "bfloat16" else 4)
+        tensors[name] = {"offset": offset, "bytes": size, "shape": shape, "dtype": dtype}
+        offset += math.ceil(size / alignment) * alignment
+    head = {"schemaVersion": 1, "modelFamily": "mine", "alignment": alignment, "file": "weights.bin"}
+    return head | {"quantizedLinears": linears, "tensors": tensors}
+
+
+@pytest.mark.parametrize(
+    ("kind", "file"),
+    [
+        ("autoround", "quantization_config.json"),
+        ("modelopt", "hf_quant_config.json"),
+        ("int4-map", "per_linear_quant.json"),
+        ("optiq", "optiq/metadata.json"),
+        ("aligned", "manifest.json"),
+    ],
+)
+def test_a_manifest_file_is_written_back_by_way_of_a_plan(tmp_path: Path, moe: Path, kind: str, file: str) -> None:
+    recipe = optiq_metadata() if kind == "optiq" else aligned_manifest(moe) if kind == "aligned" else RECIPES[kind][0]
+    (path := tmp_path / "recipe.txt").write_text(f"A title\n\n{json.dumps(recipe, indent=2)}")
+    bitmill("plan", moe, "--recipe", path, "-o", tmp_path / "plan.json")
+    peaks = made_up_peaks(moe) if kind == "modelopt" else []
+    written = read_json(quantize(moe, tmp_path / "out", "--recipe", tmp_path / "plan.json", *peaks) / file)
+    computed = {"base_model", "achieved_bpw"}
+    assert settings_text({key: written[key] for key in written if key not in computed}) == settings_text(recipe)
 
 
 def test_idle_entries_and_another_rounding_are_reported(tmp_path: Path, moe: Path) -> None:

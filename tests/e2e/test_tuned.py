@@ -3,15 +3,13 @@
 import json
 import re
 import signal
-import subprocess
-import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
 
-from support.command import BITMILL, bitmill, bitmill_json, peak_memory, quantize, refusal
+from support.command import BITMILL, bitmill, bitmill_json, execute, peak_memory, quantize, refusal, tool
 from support.decoding import decode_folder
 from support.folders import contents
 from support.forward import Forward, lively_model, save_ids
@@ -123,37 +121,35 @@ def has_finished_a_layer(output: Path) -> bool:
     return journal.exists() and bool(re.search(rb"(?:[0-9a-f]{16} ){3}0 [1-9] ", journal.read_bytes()))
 
 
-def kill_after_a_layer(source: Path, output: Path, *settings: object, piped: bytes = b"") -> None:
-    command = [str(word) for word in (BITMILL, "quantize", source, "-o", output, "-q", *settings)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE) as run:
-        assert run.stdin
-        run.stdin.write(piped)
-        run.stdin.close()
-        while run.poll() is None and not has_finished_a_layer(output):
-            time.sleep(0.005)
-        run.kill()
-    assert run.returncode == -signal.SIGKILL
+def kill_after_a_layer(source: Path, output: Path, *settings: Any, piped: str = "") -> Path:
+    """Kills a job two thirds of the way through its writes. Returns the output of the run that counted them."""
+    options = [f"{name.removeprefix('--')}={value}" for name, value in zip(settings[::2], settings[1::2], strict=True)]
+    whole = output.with_name("whole")
+    calls = int(execute(tool("mishap_tool"), "kill", 10**9, source, whole, *options, input=piped).stdout)
+    execute(tool("mishap_tool"), "kill", calls * 2 // 3, source, output, *options, input=piped, status=-signal.SIGKILL)
+    assert has_finished_a_layer(output)
+    return whole
 
 
 @pytest.mark.unsanitized
 @pytest.mark.parametrize(("family", "layout"), [("mixtral", "mlx"), ("gpt_oss", "mxfp4")])
 def test_a_killed_run_goes_on_from_its_last_layer(family: str, layout: str, tmp_path: Path) -> None:
     source, output = lively_model(family).save(tmp_path / "source"), tmp_path / "out"
-    settings: list[Any] = ["--format", layout, *text_options(tmp_path, 64), "--threads", 1]
-    kill_after_a_layer(source, output, *settings)
+    settings: list[Any] = ["--format", layout, *text_options(tmp_path, 8), "--threads", 1]
+    whole = kill_after_a_layer(source, output, *settings)
     assert bitmill_json("quantize", source, "-o", output, *settings)["resumed"]
-    assert contents(output) == contents(quantize(source, tmp_path / "whole", *settings))
+    assert contents(output) == contents(whole)
 
 
 @pytest.mark.unsanitized
 def test_it_goes_on_only_with_the_same_tokens_and_config(tmp_path: Path) -> None:
     source, output = lively_model("mixtral").save(tmp_path / "source"), tmp_path / "out"
     first, other, pipe = tmp_path / "first.jsonl", tmp_path / "other.jsonl", tmp_path / "pipe.jsonl"
-    save_ids(first, 64, WINDOW)
-    save_ids(other, 64, WINDOW, seed=1)
+    save_ids(first, 8, WINDOW)
+    save_ids(other, 8, WINDOW, seed=1)
     pipe.symlink_to("/dev/stdin")
-    settings = ["--format", "mlx", "--text", pipe, "--windows", 64, "--window", WINDOW, "--threads", 1]
-    kill_after_a_layer(source, output, *settings, piped=first.read_bytes())
+    settings = ["--format", "mlx", "--text", pipe, "--windows", 8, "--window", WINDOW, "--threads", 1]
+    kill_after_a_layer(source, output, *settings, piped=first.read_text())
     line, config = ["quantize", source, "-o", output, *settings], (source / "config.json").read_text()
     assert "it was begun from another" in refusal(*line, input=other.read_text())
     (source / "config.json").write_text(json.dumps(json.loads(config) | {"rms_norm_eps": 0.01}))

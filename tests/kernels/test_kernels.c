@@ -131,7 +131,9 @@ static bm_trials roll_trials(call *c) {
     static float weights[MOST / BM_PANEL_ROWS];
     int bits = 2 + (int)roll_below(&c->dice, 7);
     bm_trials trials = {.weights = weights, .scales = c->scales, .zero_points = c->zero_points, .biases = c->biases};
-    trials.size = 1 + roll_below(&c->dice, 40);
+    /* Mostly short, for speed; but whole sweeps are what the library runs. */
+    const uint32_t longest = roll_below(&c->dice, 4) ? 40 : BM_SWEEP_COLUMNS;
+    trials.size = roll_below(&c->dice, 8) ? 1 + roll_below(&c->dice, longest) : BM_SWEEP_COLUMNS;
     trials.count = roll_below(&c->dice, 4);
     trials.top = (float)((1 << bits) - 1);
     trials.panel = roll_input(c, trials.size * BM_PANEL_ROWS);
@@ -153,7 +155,7 @@ static void moments(call *c) {
 }
 
 static void sweep(call *c) {
-    static float feedback[MOST];
+    static float feedback[BM_SWEEP_COLUMNS * BM_SWEEP_COLUMNS];
     c->flavour = c->flavour == ANY_FINITE ? BELL : c->flavour; /* errors that are fed back must not overflow */
     bm_trials trials = roll_trials(c);
     roll_values(&c->dice, BELL, feedback, trials.size * trials.size);
