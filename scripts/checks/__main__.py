@@ -99,7 +99,9 @@ def run_all(waiting: list[Stage], jobs: int) -> Counter[str]:
 
 def main() -> int:
     purposes = {stage.name: stage.purpose for stage in STAGES}
-    purposes |= {name: " ".join(members) for name, members in GROUPS.items()} | {"ci": "all but long (the default)"}
+    purposes |= {name: " ".join(members) for name, members in GROUPS.items()} | {
+        "ci": "all but long and quick-e2e (the default)"
+    }
     parser = argparse.ArgumentParser(
         "scripts/test",
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -37,8 +37,8 @@ def ctest(folder: str) -> Command:
     return ["ctest", "--test-dir", folder, "--output-on-failure", "--no-tests=error", "--timeout", "600"]
 
 
-def pytest(name: str, folder: str, marks: str) -> Command:
-    return [str(environment(name) / "python"), "-m", "pytest", "-q", "-p", "no:cacheprovider", folder, "-m", marks]
+def pytest(name: str, marks: str, *paths: str) -> Command:
+    return [str(environment(name) / "python"), "-m", "pytest", "-q", "-p", "no:cacheprovider", *paths, "-m", marks]
 
 
 def program(folder: str) -> dict[str, str]:
@@ -60,6 +60,9 @@ def cuda() -> list[Command]:
 
 FUZZ = f"-DBITMILL_FUZZ={'OFF' if sys.platform == 'darwin' else 'ON'}"  # Apple's clang has no libFuzzer
 
+# Each command and format once, the bytes of the release, and the manual's commands.
+QUICK = ("guides", "released", "formats", "choices", "command_line", "forward_section")
+
 # Stages start in this order as cores come free, so the slow ones stand early.
 STAGES = [
     Stage("configure", "lay out the optimised build", lambda: [configure(RELEASE)]),
@@ -72,30 +75,40 @@ STAGES = [
     Stage(
         "peers",
         "compare with vendors' tools, and load in mlx-lm and transformers",
-        lambda: [pytest("peers", "tests/peers", "not long")],
+        lambda: [pytest("peers", "not long", "tests/peers")],
         ("build",),
         program(RELEASE),
     ),
     Stage(
         "sanitize-e2e",
         "the end-to-end tests under sanitizers",
-        lambda: [pytest("tools", "tests/e2e", "not long and not unsanitized")],
+        lambda: [pytest("tools", "not long and not unsanitized", "tests/e2e")],
         ("sanitize-build",),
         program(SANITIZED),
     ),
-    Stage("e2e", "run the command", lambda: [pytest("tools", "tests/e2e", "not long")], ("build",), program(RELEASE)),
+    Stage("e2e", "run the command", lambda: [pytest("tools", "not long", "tests/e2e")], ("build",), program(RELEASE)),
+    Stage(
+        "races",
+        "every threaded path under ThreadSanitizer",
+        lambda: [
+            sanitized(RACES, "thread", "-DCMAKE_C_FLAGS=-O0"),  # its jobs are small, so compiling is the cost
+            [*build(RACES), "bitmill_command"],
+            pytest("tools", "long", "tests/e2e/test_threads.py"),
+        ],
+        variables=program(RACES),
+    ),
     Stage("tidy", "clang-tidy", lambda: [[sys.executable, "-m", "checks.tidy", RELEASE]], ("configure",)),
     Stage(
         "fuzz",
         "a short, seeded run of each fuzz target",
-        lambda: [pytest("tools", "tests/fuzz", "not long")],
+        lambda: [pytest("tools", "not long", "tests/fuzz")],
         ("sanitize-build",),
         program(SANITIZED),
     ),
     Stage(
         "failures",
         "make a seeded share of allocations, writes and reads fail",
-        lambda: [pytest("tools", "tests/failures", "not long")],
+        lambda: [pytest("tools", "not long", "tests/failures")],
         ("build",),
         program(RELEASE),
     ),
@@ -106,44 +119,43 @@ STAGES = [
     Stage("format", "clang-format", lambda: [["clang-format", "--dry-run", "--Werror", *sources(".c", ".h", ".cu")]]),
     Stage("layers", "no include points to a later folder", lambda: [[sys.executable, "-m", "checks.layers"]]),
     Stage("names", "no type name has two meanings", lambda: [[sys.executable, "-m", "checks.names"]]),
+    Stage("links", "the manual's links lead somewhere", lambda: [[sys.executable, "-m", "checks.links"]]),
     Stage("ruff", "Python's lint and layout", lambda: [["ruff", "check", "."], ["ruff", "format", "--diff", "."]]),
     Stage("mypy", "Python's types", lambda: [["mypy", *sources(".py")]]),
     Stage(
+        "quick-e2e",
+        "the end-to-end tests that cover most in the least time",
+        lambda: [pytest("tools", "not long", *(f"tests/e2e/test_{name}.py" for name in QUICK))],
+        ("build",),
+        program(RELEASE),
+    ),
+    Stage(
         "long-peers",
         "larger models, every vendor's tool, and vLLM",
-        lambda: [pytest("peers", "tests/peers", "long")],
+        lambda: [pytest("peers", "long", "tests/peers")],
         ("build",),
         program(RELEASE),
     ),
     Stage(
         "long-e2e",
         "the end-to-end tests on larger models",
-        lambda: [pytest("tools", "tests/e2e", "long")],
+        lambda: [pytest("tools", "long", "tests/e2e")],
         ("build",),
         program(RELEASE),
     ),
     Stage(
-        "long-races",
-        "every threaded path under ThreadSanitizer",
-        lambda: [
-            sanitized(RACES, "thread"),
-            [*build(RACES), "bitmill_command"],
-            pytest("tools", "tests/e2e/test_threads.py", "long"),
-        ],
-        variables=program(RACES),
-    ),
-    Stage(
         "long-failures",
         "make every allocation, write and read fail in turn, under sanitizers",
-        lambda: [pytest("tools", "tests/failures", "long")],
+        lambda: [pytest("tools", "long", "tests/failures")],
         ("sanitize-build",),
         program(SANITIZED),
     ),
 ]
 
 GROUPS = {
-    "ci": [stage.name for stage in STAGES if not stage.name.startswith("long-")],
-    "lint": ["format", "layers", "names", "ruff", "mypy", "tidy"],
-    "sanitize": ["sanitize-unit", "sanitize-e2e", "fuzz"],
-    "long": ["long-e2e", "long-peers", "long-races", "long-failures"],
+    "ci": [stage.name for stage in STAGES if not stage.name.startswith(("long-", "quick-"))],
+    "quick": ["format", "layers", "names", "links", "ruff", "unit", "quick-e2e"],
+    "lint": ["format", "layers", "names", "links", "ruff", "mypy", "tidy"],
+    "sanitize": ["sanitize-unit", "sanitize-e2e", "races", "fuzz"],
+    "long": ["long-e2e", "long-peers", "long-failures"],
 }

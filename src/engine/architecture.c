@@ -142,7 +142,7 @@ static void refuse_type(const bm_source *source, bm_error *err) {
         err, BITMILL_ERROR_UNSUPPORTED,
         "%s: bitmill has no forward pass for %s%.100s%s. Without one, inspect, plan, convert and check still work, "
         "and so does quantize with --rounding nearest or search, or with --stats from another program "
-        "(docs/statistics.md). A --family file can describe one (docs/forward.md). It runs %s",
+        "(docs/reference/statistics.md). A --family file can describe one (docs/forward.md). It runs %s",
         source->store->path, type ? "models of type '" : "a model with no model_type in a config.json",
         type ? type : "", type ? "'" : "", bm_text_string(&known));
     bm_text_free(&known);

@@ -17,7 +17,8 @@ bool bm_check_coverage(const bm_call *call, const bm_plan *plan, const bm_statis
     }
     if (unweighted.count && plan->wishes->method == BM_WEIGHTED)
         bm_warn(call->machine.observer,
-                "%s has no mean squares for %s, so these are rounded as by search; docs/statistics.md gives the names",
+                "%s has no mean squares for %s, so these are rounded as by search; docs/reference/statistics.md has "
+                "the names",
                 call->options->stats, bm_tally_show(&unweighted).text);
     return true;
 }

@@ -56,7 +56,7 @@ static bool refuse(const bm_call *call, const lack *lacking, const char *cause, 
                       lacking->cache ? "go without the FP8 KV cache that --kv-cache or the recipe asks for" : "");
 }
 
-static const char OTHER_STATISTICS[] = "Give --stats with peaks from another program (docs/statistics.md)";
+static const char OTHER_STATISTICS[] = "Give --stats with peaks from another program (docs/reference/statistics.md)";
 
 /* ---- Before the work ---- */
 
@@ -145,5 +145,5 @@ bool bm_scales_settle(const bm_call *call, const bm_plan *plan, const bm_statist
                   bm_name_of("%.400s has no %.500s above zero", options->stats ? options->stats : "the forward pass",
                              peak_name(lacking.first).text)
                       .text,
-                  options->stats ? "Add the peaks (docs/statistics.md)" : OTHER_STATISTICS, err);
+                  options->stats ? "Add the peaks (docs/reference/statistics.md)" : OTHER_STATISTICS, err);
 }

@@ -1,5 +1,5 @@
-/* What a model's matrices were fed on calibration text: the file of docs/statistics.md. Once open, threads may share
- * it. It stays on disk, since a large model's runs to hundreds of megabytes. */
+/* What a model's matrices were fed on calibration text: the file of docs/reference/statistics.md. Once open, threads
+ * may share it. It stays on disk, since a large model's runs to hundreds of megabytes. */
 #pragma once
 
 #include "source/source.h"

@@ -1,5 +1,5 @@
 /* The file that marks a folder as unfinished: what is being written there, and how far each part has come. Its locks
- * keep runs apart, and on NFS also make each see what the others wrote. docs/large-jobs.md gives the layout. */
+ * keep runs apart, and on NFS also make each see what the others wrote. See docs/reference/journal.md. */
 #pragma once
 
 #include "base/file.h"

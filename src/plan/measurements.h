@@ -1,4 +1,4 @@
-/* Measured sensitivities in a file, so that another target costs seconds. docs/fitting.md describes it. */
+/* Measured sensitivities in a file, so that another target costs seconds. See docs/reference/allocators.md. */
 #pragma once
 
 #include "measure/sensitivity.h"

@@ -1,4 +1,4 @@
-/* The page of --report: the files of page/, and one JSON value for them to draw, as docs/report.md describes it. */
+/* The page of --report: the files of page/, and one JSON value for them to draw (docs/reference/report.md). */
 #pragma once
 
 #include "check/pairs.h"

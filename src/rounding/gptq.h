@@ -2,7 +2,7 @@
  *
  * Over T tokens, let X̃ be the inputs in the model as quantized so far, [T][cols], and E, [T][rows], what the original
  * model's outputs exceed X̃ Wᵀ by. Then the Hessian is X̃ᵀ X̃ / T and the drift is Eᵀ X̃ / T; any other common factor
- * or weighting of tokens does as well. docs/rounding.md gives the method.
+ * or weighting of tokens does as well. docs/reference/rounding.md gives the method.
  *
  * On the CPU, the bytes do not depend on the pool, nor on how a matrix is cut into tiles, provided that each starts at
  * a multiple of BM_TUNER_ROWS. */

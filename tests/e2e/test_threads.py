@@ -1,4 +1,4 @@
-"""Every path that has threads, on more of them than it has work for. The stage `long-races` runs this under
+"""Every path that has threads, on more of them than it has work for. The stage `races` runs this under
 ThreadSanitizer, which makes the command fail at a race."""
 
 import os
@@ -12,7 +12,7 @@ from support.forward import lively_model, save_ids
 from support.hub import NAME, serving
 from support.text import byte_tokenizer, model_with
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.long  # which keeps it out of the other stages of CI
 
 THREADS = ("--threads", 5)
 EAGER = {"BITMILL_RECORD_SECONDS": "0.001"}  # so that progress is recorded while other threads write

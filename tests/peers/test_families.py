@@ -1,5 +1,7 @@
 """Each family's forward pass against transformers, and its quantized checkpoints against the source and mlx-lm."""
 
+import json
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -9,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peers.tiny_configs import FAMILIES, SETTINGS, UNRUN
+from peers.tiny_configs import FAMILIES, GRANITE_KEYS, SETTINGS, UNRUN, Case, config
 from peers.tiny_models import tiny_model
-from support.command import execute, quantize, tool
-from support.places import shared
+from support.command import bitmill_json, execute, quantize, tool
+from support.forward import log_softmax
+from support.places import ROOT, shared
 from support.tensors import Array, read_file
 
 FLOAT32_TOLERANCE = 1e-3  # of the logits' standard deviation
@@ -116,3 +119,15 @@ def test_mlx_lm_agrees_on_our_output(name: str, quantized: Quantized, tmp_path: 
 def test_mlx_lm_runs_families_that_we_do_not(name: str, quantized: Quantized) -> None:
     _, ids, expected = tiny_model(name)
     assert_close(mlx_logits(quantized(name, "mlx"), ids), expected)
+
+
+def test_the_family_that_contributors_are_taught_with(tmp_path: Path) -> None:
+    (tmp_path / "family.json").write_text(
+        re.findall(r"(?s)```json\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text())[0]
+    )
+    model, ids, logits = tiny_model("granite", Case(config("granite", GRANITE_KEYS)))
+    (tmp_path / "text.jsonl").write_text(json.dumps({"input_ids": ids.ravel().tolist()}))
+    text = ["--text", tmp_path / "text.jsonl", "--windows", len(ids), "--window", ids.shape[1]]
+    found = bitmill_json("eval", model, "--family", tmp_path / "family.json", *text)["perplexity"]
+    losses = -np.take_along_axis(log_softmax(logits[:, :-1]), ids[:, 1:, None], axis=-1)
+    assert found == pytest.approx(np.exp(losses.mean()), rel=1e-4)

@@ -1,4 +1,4 @@
-// The page's sections, drawn from the one JSON value that docs/report.md describes.
+// The page's sections, drawn from the one JSON value that docs/reference/report.md describes.
 
 const report = JSON.parse(document.getElementById("data").textContent);
 const fewKinds = new Set(report.models[0].groups.filter((g) => g.matrix && g.layer >= 0).map((g) => g.kind)).size <= 10;
