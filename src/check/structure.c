@@ -62,9 +62,11 @@ static void check_sensitive(bm_audit *audit, const bm_entry *entry) {
                   "the %s is stored as %s, where more than 4 bits are advisable", BM_ROLE_NAMES[module->role], scheme);
     if (module->role != BM_ROLE_ROUTER && !(module->role == BM_ROLE_GATE && entry->rows == 1))
         return;
-    bool unloadable =
-        mlx ? bm_family_has(audit->model->family, BM_SET_MLX_FLOAT, bm_module_tensor(module).text)
-            : audit->loader && (!module->is_linear || (audit->runtime && bm_runtime_fuses_units(audit->runtime)));
+    const bm_runtime *runtime = audit->runtime;
+    bool in_floats = runtime && bm_runtime_fuses_units(runtime) &&
+                     !bm_targets_packs(&audit->model->family->targets, bm_runtime_name(runtime), module->role);
+    bool unloadable = mlx ? bm_family_has(audit->model->family, BM_SET_MLX_FLOAT, bm_module_tensor(module).text)
+                          : audit->loader && (!module->is_linear || in_floats);
     if (unloadable || !mlx || entry->scheme.bits < 8)
         bm_report(&audit->findings, BM_PACKED_ROUTER, unloadable ? BM_ERROR : BM_WARNING, entry->name,
                   "this router or gate is stored as %s, and should be as in the source%s", scheme,

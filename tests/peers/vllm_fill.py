@@ -117,6 +117,7 @@ def load(checkpoint: Path, ranks: int, inspect: Callable[[Any], None]) -> None:
         inspect(model)
         tensors = {name: tensor.clone() for name, tensor in loader.get_all_weights(config.model_config, model)}
         optional = optional_parameters(model)
+        defaults = {name: value.clone() for name, value in model.named_parameters() if optional.search(name)}
         require_whole(
             model,
             lambda: model.load_weights(iter(tensors.items())),
@@ -125,6 +126,9 @@ def load(checkpoint: Path, ranks: int, inspect: Callable[[Any], None]) -> None:
             optional,
             spare_tensors(config),
         )
+        for name, value in model.named_parameters():
+            if name in defaults and value.dtype == torch.float32 and value.isnan().all():  # still poisoned
+                value.copy_(defaults[name])
         require_usable(model, tensors)
         with vllm_gpu.OnTheCpu():
             for module in model.modules():

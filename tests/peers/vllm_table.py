@@ -136,6 +136,8 @@ RULES: list[Row] = [
     ("llama", "even", "--format modelopt --scheme bf16 --kv-cache fp8"),
     ("llama", "even", "--format gptq --set head=int4-g64"),
     ("llama", "even", "--set embedding=uint4-g64"),
+    ("qwen3_moe", "even", "--set router=int8-g32"),
+    ("deepseek_v3", "even", "--format modelopt --kv-cache fp8"),
     ("llama4", "even", "--format gptq"),
     ("llama4", "even", "--format gptq --set attention=int4-g64"),
     ("gpt2", "even", "--format modelopt"),
