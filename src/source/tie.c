@@ -49,8 +49,10 @@ bool bm_source_loaders_tie(const bm_source *source) {
 }
 
 bool bm_source_untie(bm_source *source, const bm_machine *machine, bm_error *err) {
+    if (!source->head || !source->embedding || !bm_source_loaders_tie(source))
+        return true;
     /* An MLX checkpoint may hold the one matrix twice, in two schemes. */
-    if (!source->head || !source->embedding || source->from_mlx || !bm_source_loaders_tie(source))
+    if (source->from_mlx && !bm_scheme_equal(bm_weight_scheme(source->head), bm_weight_scheme(source->embedding)))
         return true;
     const bm_module *head = &source->head->module, *embedding = &source->embedding->module;
     bool different = head->rows != embedding->rows || head->cols != embedding->cols;

@@ -144,6 +144,15 @@ def test_a_stored_head_that_differs_from_a_tied_embedding_is_kept(tmp_path: Path
     assert ("lm_head.weight" in read_folder(output)) == (differs or format_ != "mlx")
 
 
+def test_such_a_head_is_kept_from_an_mlx_model_too(tmp_path: Path) -> None:
+    source = quantize(make_model().save(tmp_path / "floats"), tmp_path / "source", "--format", "mlx")
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    output = quantize(source, tmp_path / "out", "--format", "mlx", "--bits", "3")
+    assert not json.loads((output / "config.json").read_text())["tie_word_embeddings"]
+    assert "lm_head.weight" in read_folder(output)
+
+
 def test_a_head_for_which_mlx_has_no_place_is_not_lost(tmp_path: Path) -> None:
     model = make_model("gpt2")
     model.config["tie_word_embeddings"] = True
