@@ -42,7 +42,9 @@ static bool start_afresh(bm_output *output, bm_error *err) {
     bool ok = find_older(output, false, &older, err) && check_disk(output, older.bytes, err) &&
               bm_journal_clear(&output->journal, err) && bm_sync_folder(folder, err);
     output->vacant |= ok;
-    ok = ok && bm_older_remove(&older, folder, err);
+    /* Removing a hard link to a file of the source changes that file's stamp. */
+    ok = ok && bm_older_remove(&older, folder, err) &&
+         (!older.paths.count || bm_copy_identify(output->plan->source->store, &output->progress.source, err));
     bm_older_free(&older);
     for (size_t i = 0; ok && i < output->plan->files.count; i++) {
         bm_weight_file *one = &output->files[i];

@@ -39,6 +39,14 @@ def source(tmp_path: Path) -> Path:
     return folder
 
 
+def test_force_replaces_hard_links_to_the_source(source: Path, tmp_path: Path) -> None:
+    before = contents(source)
+    output = shutil.copytree(source, tmp_path / "out", copy_function=os.link)
+    time.sleep(0.02)  # a file's times move in ticks
+    quantize(source, output, *MLX, "--force")
+    assert contents(output) == contents(quantize(source, tmp_path / "fresh", *MLX)) and contents(source) == before
+
+
 @pytest.mark.parametrize("older", [False, True])
 def test_force_leaves_the_users_files(source: Path, tmp_path: Path, older: bool) -> None:
     output = tmp_path / "out"
