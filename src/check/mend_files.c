@@ -116,11 +116,23 @@ static bool keep_manifests(bm_mending *mending, bool composed, bool relabelled, 
     return true;
 }
 
+/* A config that is lost is the source's, but for what that says of its own quantization and place. */
+static bm_json *first_config(const bm_audit *audit) {
+    if (audit->model->config)
+        return bm_json_copy(audit->model->config);
+    if (!audit->original || !audit->original->config)
+        return bm_json_new_object();
+    bm_json *config = bm_json_copy(audit->original->config);
+    bm_strip_quantization(config);
+    bm_json_remove(config, "_name_or_path");
+    return config;
+}
+
 static bool mend_documents(bm_mending *mending, bm_error *err) {
     const bm_audit *audit = mending->audit;
     const bm_source *model = audit->model;
     bm_documents *documents = &mending->plan.documents;
-    bm_json *config = model->config ? bm_json_copy(model->config) : bm_json_new_object();
+    bm_json *config = first_config(audit);
     documents->items[documents->count++] =
         (bm_document){"config.json", config, {.indent = 2, .ascii = true, .final_newline = true}};
     bm_forget_named_files(config, false);
@@ -169,12 +181,15 @@ static bool mend_side_files(bm_mending *mending, bm_error *err) {
     return ok;
 }
 
-/* Weights that are kept apart from the model, such as an MTP layer's. Old shards of its own are left behind. */
+/* Weights that are kept apart from the model, such as an MTP layer's. Old shards of its own are left behind, and so are
+ * files that could be anything, such as statistics or a data set. */
 static bool keep_weights_aside(bm_mending *mending, bm_error *err) {
+    static const char *const TOWERS[] = {"mtp", "draft", "vision", "visual", "audio", "projector", NULL};
     const bm_store *store = mending->audit->model->store;
     for (size_t i = 0; !store->place.only && i < store->place.names.count; i++) {
         const char *name = store->place.names.items[i];
         bool aside = bm_ends_with(name, ".safetensors") && !bm_starts_with(name, "model") &&
+                     (bm_equal(name, BM_ASIDE_FILE) || bm_contains_any(name, TOWERS)) &&
                      bm_file_kind_of(name) != BM_FILE_PRIVATE && !bm_store_link_strays(store, name);
         for (size_t j = 0; aside && j < store->files.count; j++)
             aside = !bm_equal(store->files.items[j].name, name);

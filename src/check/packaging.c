@@ -166,8 +166,17 @@ static bool compare_with_source(bm_audit *audit, bm_error *err) {
     return ok;
 }
 
+/* Bare tensors make no claim to be a model that loads. Beside a tokenizer they do. */
+static void check_config_is_there(bm_audit *audit) {
+    const bm_store *store = audit->model->store;
+    if (!store->config && !store->place.only && store->container != BM_ALIGNED && has_tokenizer(store))
+        bm_report(&audit->findings, BM_SIDE_FILE_LOST, BM_ERROR, "config.json",
+                  "it is not there, and no runtime loads a model without it");
+}
+
 bool bm_check_side_files(bm_audit *audit, bm_error *err) {
     const bm_source *model = audit->model, *original = audit->original;
+    check_config_is_there(audit);
     if (!has_tokenizer(model->store) && (!original || has_tokenizer(original->store)))
         bm_report(&audit->findings, BM_SIDE_FILE_LOST, original ? BM_ERROR : BM_WARNING, TOKENIZER,
                   "there is no tokenizer%s", original ? ", and the source has one" : "");

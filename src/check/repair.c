@@ -281,7 +281,9 @@ bool bm_repair(const bm_audit *audit, const char *folder, bool force, bm_json *r
         .audit = audit, .repairs = repairs, .plan = {.source = audit->model, .format = bm_format_find("dense", err)}};
     bm_plan *plan = &mending.plan;
     bool ok = start(&mending, err) && bm_mend_tensors(&mending, err) && bm_mend_files(&mending, err) &&
-              lay_out(&mending, err) && list_written(plan, written, err) && write_all(&mending, folder, force, err);
+              lay_out(&mending, err) && list_written(plan, written, err) &&
+              bm_store_note_left_behind(audit->model->store, &written->side_files, audit->machine->observer, err) &&
+              write_all(&mending, folder, force, err);
     if (ok) {
         note_rescaled(&mending);
         note_index(&mending);

@@ -1,6 +1,7 @@
 #include "report/check.h"
 #include "check/repair.h"
 #include "jobs/job.h"
+#include "jobs/soundness.h"
 #include "output/folder.h"
 
 #include <unistd.h>
@@ -80,7 +81,8 @@ static bool mend(bm_call *call, bm_audit *audit, bm_error *err) {
     bm_json_put_string(call->result, "output", call->output);
     bm_json *repairs = bm_json_put(call->result, "repairs", bm_json_new_array());
     call->unsound = false;
-    if (!bm_repair_may_start(audit, err) || !bm_folder_check_place(call->output, audit->model->store, force, err))
+    if (!bm_repair_may_start(audit, err) || !bm_vet_adapter(audit->model, call->machine.observer, err) ||
+        !bm_folder_check_place(call->output, audit->model->store, force, err))
         return false;
     if (foreseen && !allows(call, foreseen))
         return report_remaining(call, audit, err);

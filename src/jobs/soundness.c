@@ -18,7 +18,7 @@ static const char *find_adapter_file(const bm_store *store) {
 }
 
 /* A few models have low-rank pairs by design, so among other weights they count only in a family that is known. */
-static bool vet_adapter(const bm_source *source, bm_observer *observer, bm_error *err) {
+bool bm_vet_adapter(const bm_source *source, bm_observer *observer, bm_error *err) {
     const bm_store *store = source->store;
     const char *file = find_adapter_file(store);
     bm_tally pairs = {0};
@@ -67,5 +67,5 @@ static bool vet_layers(const bm_source *source, bm_observer *observer, bm_error 
 }
 
 bool bm_vet_source(const bm_source *source, bm_observer *observer, bm_error *err) {
-    return vet_adapter(source, observer, err) && vet_types(source, err) && vet_layers(source, observer, err);
+    return bm_vet_adapter(source, observer, err) && vet_types(source, err) && vet_layers(source, observer, err);
 }

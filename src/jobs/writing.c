@@ -58,7 +58,7 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
                            .has_pass = *writing->pass.text};
     if (!bm_call_part(call, &to->part, &to->parts, err) || !bm_mill_check(plan, &call->machine, err) ||
         !bm_closing_foresee(call, plan->tensors.count, err) ||
-        !bm_store_note_left_behind(plan->source->store, call->machine.observer, err) ||
+        !bm_store_note_left_behind(plan->source->store, NULL, call->machine.observer, err) ||
         !digest_job(writing, call->options, plan, err) || !(writing->output = bm_output_begin(plan, to, err)))
         return false;
     writing->milling = (bm_milling){.plan = plan, .machine = &call->machine, .part = to->part, .parts = to->parts};

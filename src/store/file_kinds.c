@@ -17,19 +17,22 @@ static const char LOADED[] =
     "config_sentence_transformers.json sentence_bert_config.json";
 
 static const char PRIVATE[] =
-    ".* *secret* *credential* *password* token token.* *[_-]token *[_-]token.* *api[_-]key* *.env *.pem *.key id_rsa* "
-    "id_ed25519* train train[._-]* trainer* training* *[_-]train.* optimizer* scheduler.* scaler.pt rng_state* "
-    "checkpoint-* global_step* wandb runs logs *.log *tfevents* *_results.json *.jsonl *.csv *.parquet *.arrow "
-    "*.ipynb adapter_config.json *.safetensors.[!i]* *.partial *.bak *.orig *.tmp *~ __pycache__";
+    ".* *secret* *credential* *password* token token.* *[_-]token *[_-]token.* *api[_-]key* *[_-]key *[_-]key.* "
+    "*[_-]keys.* *.env *.pem *.key id_rsa* id_ed25519* train train[._-]* trainer* training* *[_-]train[._-]* "
+    "optimizer* scheduler.* scaler.pt rng_state* checkpoint-* global_step* wandb runs logs *.log *tfevents* "
+    "*_results.json *.jsonl *.csv *.parquet *.arrow *.ipynb adapter_config.json *.safetensors.[!i]* *.partial *.bak "
+    "*.orig *.old *.rej *.sw[op] *.tmp *~ __pycache__";
 
-static const char ABOUT[] = "readme readme.* readme_*.md *licen[cs]e *licen[cs]e[!a-z]* copying copying.* notice "
-                            "notice.* *notices.* *use_policy* citation.*";
+static const char ABOUT[] =
+    "readme readme.* readme_*.md *licen[cs]e *licen[cs]e[!a-z]* *licen[cs]es *licen[cs]es[!a-z]* copying copying.* "
+    "notice notice.* *notices.* *use[_-]policy* *usage[_-]policy* acceptable[_-]use* *terms[_-]of[_-]use* citation.*";
 
 static const char COMPANIONS[] =
     "*tokenizer*.json *.model *.tiktoken *.spm *.bpe *.vocab bpe.codes dict.txt *vocab*.json *vocab*.txt tekken*.json "
     "normalizer.json *.jinja chat_template*.json *processor*.json generation_config*.json sentence_*_config.json "
-    "router_config.json configuration.json voices.* modeling*.py configuration*.py tokenization*.py *processing*.py "
-    "feature_extraction*.py *parser*.py __init__.py";
+    "router_config.json configuration.json voices.* modeling*.py configuration_*.py tokenization*.py processing_*.py "
+    "image_processing_*.py video_processing_*.py feature_extraction_*.py *tool*parser*.py *reasoning*parser*.py "
+    "__init__.py";
 
 static const char WEIGHT_EXTENSIONS[] = "safetensors gguf ggml h5 msgpack onnx onnx_data ot tflite mlmodel ckpt nemo "
                                         "keras pdparams llamafile";

@@ -10,8 +10,8 @@
 
 #include <stdlib.h>
 
-/* transformers looks into these by itself. */
-static const char *const KNOWN_FOLDERS[] = {"additional_chat_templates", "custom_generate", "*_tokenizer"};
+/* transformers looks into the first three by itself. The last holds licences, under the REUSE convention. */
+static const char *const KNOWN_FOLDERS[] = {"additional_chat_templates", "custom_generate", "*_tokenizer", "LICENSES"};
 static const char UNMISSED_FOLDERS[] = "optiq __pycache__ .git .cache";
 
 /* A runtime reads these, so a Git LFS pointer in place of one would break the output. */
@@ -323,11 +323,24 @@ static bool refuse_strays(const gathering *g, bm_observer *observer, bm_error *e
     return true;
 }
 
-bool bm_store_note_left_behind(const bm_store *store, bm_observer *observer, bm_error *err) {
+static bool add_supplied(gathering *g, const bm_names *supplied, bm_error *err) {
+    size_t kept = 0;
+    for (size_t i = 0; i < g->strays.count; i++)
+        if (!bm_names_has(supplied, g->strays.items[i]))
+            g->strays.items[kept++] = g->strays.items[i];
+    g->strays.count = kept;
+    for (size_t i = 0; i < supplied->count; i++)
+        if (!bm_names_add(&g->found, mark_seen(g, supplied->items[i], err), err))
+            return false;
+    return true;
+}
+
+bool bm_store_note_left_behind(const bm_store *store, const bm_names *supplied, bm_observer *observer, bm_error *err) {
     gathering g = {.store = store};
     listing left = {0};
     bool ok = bm_snapshot_require_side_files(store, err) && bm_snapshot_refuse_gaps(store, observer, err) &&
-              gather(&g, err) && refuse_strays(&g, observer, err) && (!g.top.count || list_left_behind(&g, &left, err));
+              gather(&g, err) && (!supplied || add_supplied(&g, supplied, err)) && refuse_strays(&g, observer, err) &&
+              (!g.top.count || list_left_behind(&g, &left, err));
     if (ok && left.text.length)
         bm_note(observer, "not copied, since the model is not known to need them: %s", left.text.data);
     bm_text_free(&left.text);

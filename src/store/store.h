@@ -110,8 +110,9 @@ bool bm_store_load_json(const bm_store *store, const char *name, bm_json **json,
  * see file_kinds.h and links.h. A lone .safetensors file has none unless a config.json lies beside it. */
 bool bm_store_side_files(const bm_store *store, bm_arena *arena, bm_names *names, bm_error *err);
 
-/* For a job that copies them: notes what is not among them. It is unsound if that includes a file that loaders need. */
-bool bm_store_note_left_behind(const bm_store *store, bm_observer *observer, bm_error *err);
+/* For a job that copies them: notes what is not among them. It is unsound if that includes a file that loaders need.
+ * `supplied`, which may be NULL, names files that the job gives its output in any case. */
+bool bm_store_note_left_behind(const bm_store *store, const bm_names *supplied, bm_observer *observer, bm_error *err);
 
 /* Whether a top-level file is among them by its name and size alone. */
 bool bm_is_side_file(const char *name, int64_t size);

@@ -22,6 +22,10 @@ NEEDED = {
     "additional_chat_templates/tools.jinja": "",
     "LICENSE": "",
     "USE_POLICY.md": "",
+    "THIRD_PARTY_LICENSES.md": "",
+    "TERMS_OF_USE.md": "",
+    "LICENSES/MIT.txt": "",
+    "net_tool_parser.py": "",
     "README.md": "![a](figures/a.png) and (notes.txt)",
     "figures/a.png": "",
     "net.py": "import os, secrets\nfrom .layers.block import Block  # .unused\nfrom . import training_utils\n",
@@ -39,7 +43,8 @@ PRIVATE = (
     ".env .netrc .aws/config.json token hf_token.txt credentials.json id_rsa secrets.py keys/api_key.txt notes.txt "
     "train.py unused.py trainer_state.json training_args.bin optimizer.pt rng_state_0.pth wandb/config.json "
     "checkpoint-500/config.json base/config.json data/rows.json pytorch_model.bin 2_Dense/.env 2_Dense/optimizer.pt "
-    "figures/b.png"
+    "figures/b.png license_key.txt README.md.swp tokenizer_train_corpus.json data_processing.py configuration.py "
+    "log_parser.py"
 )
 
 
@@ -97,6 +102,40 @@ def test_a_folder_of_links_to_a_model_is_that_model(source: Path, tmp_path: Path
         (links / name).parent.mkdir(parents=True, exist_ok=True)
         (links / name).symlink_to(target)
     assert contents(quantize(links, tmp_path / "out", *MLX)) == expected
+
+
+def test_a_mended_copy_leaves_the_same_behind(source: Path, tmp_path: Path) -> None:
+    output = quantize(source, tmp_path / "out", *MLX)
+    put(output, [".env", "statistics.safetensors", "mtp.safetensors"])
+    result = bitmill_json("check", output, "--fix", "-o", tmp_path / "copy")
+    assert contents(tmp_path / "copy").keys() == WRITTEN | NEEDED.keys() | {"mtp.safetensors"}
+    assert "not copied, since the model is not known to need them: .env, statistics.safetensors" in result["notes"]
+
+
+def test_a_mended_copy_loses_no_adapter_and_no_linked_file(source: Path, tmp_path: Path) -> None:
+    output = quantize(source, tmp_path / "out", *MLX)
+    line = ["check", output, "--fix", "-o", tmp_path / "copy"]
+    put(output, ["adapter_config.json", "adapter_model.safetensors"])
+    assert "holds the adapter" in refusal(*line)
+    (output / "adapter_model.safetensors").unlink()
+    (output / "qwen.tiktoken").unlink()
+    (output / "qwen.tiktoken").symlink_to(source / "notes.txt")
+    assert "would lack qwen.tiktoken" in refusal(*line)
+    bitmill(*line, "--source", source)
+    assert (tmp_path / "copy/qwen.tiktoken").read_text() == ""
+
+
+@pytest.mark.parametrize("format_", ["dense", "gptq"])
+def test_a_lost_config_is_refused_or_restored(source: Path, tmp_path: Path, format_: str) -> None:
+    output = quantize(source, tmp_path / "out", "--format", format_)
+    expected = json.loads((output / "config.json").read_text())
+    (output / "config.json").unlink()
+    assert "incomplete: config.json" in refusal("quantize", output, "-o", tmp_path / "again", *MLX)
+    assert "config.json" in bitmill("check", output, status=1).stdout
+    bitmill("check", output, "--source", source, "--fix", "-o", tmp_path / "again")
+    mended = json.loads((tmp_path / "again/config.json").read_text())
+    assert mended.pop("quantization_config", {}).get("bits") == expected.pop("quantization_config", {}).get("bits")
+    assert mended == expected
 
 
 def test_check_misses_a_lost_pooling_folder(source: Path, tmp_path: Path) -> None:
