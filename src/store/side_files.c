@@ -18,6 +18,9 @@ static const char UNMISSED_FOLDERS[] = "optiq __pycache__ .git .cache";
 static const char NEEDED_EXTENSIONS[] = "json jinja model tiktoken txt py";
 static const char PICTURE_EXTENSIONS[] = "png jpg jpeg gif svg webp";
 
+/* Arguments of from_pretrained, which some versions of transformers save among a model's settings. */
+static const char TOKEN_KEYS[] = "token use_auth_token auth_token hf_token hub_token";
+
 static const char IDENTIFIER[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.";
 
 static const int64_t LARGEST_VOICES = 16 * BM_MIB, LARGEST_SEARCHED = 4 * BM_MIB;
@@ -29,6 +32,7 @@ typedef struct gathering {
     bm_names passed; /* in a folder that travels, but not wanted */
     bm_map top;      /* the top-level files and folders, so that few strings cost a look at the disk */
     bm_map seen;     /* files and folders that were dealt with, or are the store's own */
+    const char *token_file, *token_key; /* where a hub token was met; NULL if nowhere */
     bm_arena arena;
 } gathering;
 
@@ -183,6 +187,10 @@ static bool search_text(gathering *g, const char *name, char *text, bm_error *er
  * in another repository, and so is not found. */
 static bool follow_string(gathering *g, const char *file, const char *key, const char *text, bm_error *err) {
     const char *dot = strrchr(text, '.'), *name = without_dot(text);
+    if (bm_starts_with(text, "hf_") && bm_has_word(TOKEN_KEYS, key)) {
+        g->token_file = file;
+        return (g->token_key = bm_arena_copy(&g->arena, key, err)) != NULL;
+    }
     if (bm_equal(key, "auto_map"))
         return !dot || strchr(text, '/') || add_module(g, "", text, (size_t)(dot - text), true, err);
     if (bm_ends_with(key, "_name_or_path")) /* where the model once came from */
@@ -323,6 +331,14 @@ static bool refuse_strays(const gathering *g, bm_observer *observer, bm_error *e
     return true;
 }
 
+static bool refuse_token(const gathering *g, bm_error *err) {
+    return !g->token_file ||
+           bm_fail(err, BITMILL_ERROR_INPUT,
+                   "%s: %s holds a hub token under \"%s\", which the output would publish; remove that key, in a copy "
+                   "of the model if need be",
+                   g->store->place.label, g->token_file, g->token_key);
+}
+
 static bool add_supplied(gathering *g, const bm_names *supplied, bm_error *err) {
     size_t kept = 0;
     for (size_t i = 0; i < g->strays.count; i++)
@@ -339,8 +355,8 @@ bool bm_store_note_left_behind(const bm_store *store, const bm_names *supplied, 
     gathering g = {.store = store};
     listing left = {0};
     bool ok = bm_snapshot_require_side_files(store, err) && bm_snapshot_refuse_gaps(store, observer, err) &&
-              gather(&g, err) && (!supplied || add_supplied(&g, supplied, err)) && refuse_strays(&g, observer, err) &&
-              (!g.top.count || list_left_behind(&g, &left, err));
+              gather(&g, err) && (!supplied || add_supplied(&g, supplied, err)) && refuse_token(&g, err) &&
+              refuse_strays(&g, observer, err) && (!g.top.count || list_left_behind(&g, &left, err));
     if (ok && left.text.length)
         bm_note(observer, "not copied, since the model is not known to need them: %s", left.text.data);
     bm_text_free(&left.text);

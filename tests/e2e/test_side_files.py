@@ -138,6 +138,16 @@ def test_a_lost_config_is_refused_or_restored(source: Path, tmp_path: Path, form
     assert mended == expected
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json"])
+def test_a_hub_token_among_the_settings_is_not_published(source: Path, tmp_path: Path, name: str) -> None:
+    settings = json.loads((source / name).read_text())
+    (source / name).write_text(json.dumps(settings | {"use_auth_token": "hf_hunter2"}))
+    message = refusal("quantize", source, "-o", tmp_path / "out", *MLX)
+    assert f'{name} holds a hub token under "use_auth_token"' in message and "hunter2" not in message
+    (source / name).write_text(json.dumps(settings | {"use_auth_token": True, "token": None}))
+    quantize(source, tmp_path / "out", *MLX)
+
+
 def test_check_misses_a_lost_pooling_folder(source: Path, tmp_path: Path) -> None:
     output = quantize(source, tmp_path / "out", *MLX)
     assert "1_Pooling" not in bitmill("check", output, "--source", source).stdout
