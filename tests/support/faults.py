@@ -275,7 +275,9 @@ FAULTS = {
         "V3", "qzeros", "llama gptq --scheme uint4-g128", put(checkpoint_format="gptq"), "--source", "exact"
     ),
     "not symmetric": Fault("V3", "qzeros", "llama gptq --scheme uint4-g128", put(sym=True)),
-    "router": Fault("S1", "moe.gate", "mixtral compressed-tensors --set router=int8-g128", put(), "--runtime vllm"),
+    "router": Fault(
+        "S1", "moe.gate", "mixtral compressed-tensors --set router=int8-g128 --allow-unsound", put(), "--runtime vllm"
+    ),
     "no MTP": Fault("T1", "nextn", CT, in_file("config.json", lambda c: c.update(num_nextn_predict_layers=1))),
     "no tower": Fault("T1", "vision", "llama4 compressed-tensors", remove("vision_model"), "--source", "exact"),
     "no head": Fault("T1", "lm_head", "llama autoround", remove("lm_head")),
