@@ -45,7 +45,7 @@ def weight_bytes(folder: Path) -> int:
         ("qwen3_moe", "--format mlx"),
         ("granitemoe", "--format mlx"),
         ("granitemoe", "--format awq"),
-        ("llama4", "--format autoround"),
+        ("llama4", "--format autoround --runtime vllm"),
         ("gpt2", "--format mlx"),
         ("mixtral", "--format modelopt"),
     ],

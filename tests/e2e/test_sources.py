@@ -29,6 +29,8 @@ LAYOUTS = ["qwen3_moe", "mixtral", "granitemoe", "llama4", "gpt_oss"]
 def test_every_layout_of_experts(tmp_path: Path, family: str, format_name: str) -> None:
     model = make_model(family)
     options, least, most = SETTINGS[format_name]
+    if family == "gpt_oss" or (family, format_name) == ("llama4", "autoround"):  # which a runtime would misread
+        options = [*options, "--allow-unsound"]
     output = quantize(model.save(tmp_path / "source", shards=3), tmp_path / "out", "--format", format_name, *options)
     stacks = stack_experts(decode_folder(output))
     assert stacks.keys() == model.experts.keys()

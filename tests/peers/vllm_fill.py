@@ -127,7 +127,7 @@ def load(checkpoint: Path, ranks: int, inspect: Callable[[Any], None]) -> None:
             spare_tensors(config),
         )
         for name, value in model.named_parameters():
-            if name in defaults and value.dtype == torch.float32 and value.isnan().all():  # still poisoned
+            if name in defaults and value.numel() == 1 and not value.float().nan_to_num().any():  # still poisoned
                 value.copy_(defaults[name])
         require_usable(model, tensors)
         with vllm_gpu.OnTheCpu():
