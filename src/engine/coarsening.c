@@ -89,6 +89,12 @@ static bool coarsen_stretch(void *context, int64_t first, const bm_view *views, 
 }
 
 bool bm_coarsen(const bm_coarsening *how, const bm_tape *in, const bm_tape *out, bm_error *err) {
+    bm_coarsening measured = *how;
+    if (how->own_peak) {
+        measured.peak = FLT_MIN;
+        if (!bm_tape_peak(in, &measured.peak, err))
+            return false;
+    }
     bm_sweep sweep = in == out ? (bm_sweep){{out}, .updates = 1} : (bm_sweep){{out, in}, .writes = 1};
-    return bm_sweep_run(&sweep, coarsen_stretch, &(sweeping){how, in->space}, err);
+    return bm_sweep_run(&sweep, coarsen_stretch, &(sweeping){&measured, in->space}, err);
 }

@@ -7,7 +7,8 @@
 /* How one activation is quantized; a row of the grid is a token. Zero-initialised, it stays as it is. */
 typedef struct bm_coarsening {
     bm_grid grid;
-    float peak; /* the magnitude that a static scale reaches, beyond which values are clipped; 0 if there is none */
+    float peak;    /* the magnitude that a static scale reaches, beyond which values are clipped; 0 if there is none */
+    bool own_peak; /* the static scale is not known yet, so each tape that is coarsened gives its own */
 } bm_coarsening;
 
 /* For the inputs of a matrix on this grid. `input_scale` is as stored, and is read only if they are static. */

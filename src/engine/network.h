@@ -98,6 +98,12 @@ void bm_network_free(bm_network *network);
 /* Fills each step's `last_reader`, once the stage is whole. */
 void bm_stage_mark_last_readers(bm_stage *stage);
 
+/* The floats that a token carries from one layer to the next. */
+static inline int64_t bm_network_residual_width(const bm_network *network) {
+    const bm_stage *entry = network->stages;
+    return entry->steps.count ? entry->steps.items[entry->steps.count - 1].out.width : network->hidden;
+}
+
 static inline int64_t bm_operand_floats(const bm_operand *operand) {
     return operand ? operand->rows * operand->cols : 0;
 }

@@ -5,6 +5,7 @@
 #include "device/device.h"
 #include "format/list.h"
 #include "runtime/runtime.h"
+#include "tune/effort.h"
 
 #include <stdlib.h>
 
@@ -48,6 +49,10 @@ static bool check_format(const char *value, bm_error *err) {
 
 static bool check_runtime(const char *value, bm_error *err) {
     return bm_runtime_find(value, err) != NULL;
+}
+
+static bool check_effort(const char *value, bm_error *err) {
+    return bm_effort_find(value, err) != NULL;
 }
 
 static bool check_scheme(const char *value, bm_error *err) {
@@ -161,6 +166,12 @@ static const option_row OPTIONS[] = {
      WORD,
      AT(rounding),
      .effect = ON_PLAN},
+    {{"effort", BM_EFFORT_CHOICES, "Tuned rounding's work: forward passes only, or gradients too (normal).", PLANNING,
+      0},
+     TEXT,
+     AT(effort),
+     .check = check_effort,
+     .effect = ON_PLAN /* tuning names the effort of its pass, given or not */},
     {{"products", "bf16|f32",
       "The precision of tuned rounding's large matrix products (bf16 where the CPU or GPU has it).", PLANNING, 0},
      WORD,

@@ -4,7 +4,7 @@
 #include "base/file.h"
 
 typedef struct bm_options {
-    const char *format, *scheme, *recipe, *runtime, *allocator, *rounding, *products, *kv_cache, *dtype;
+    const char *format, *scheme, *recipe, *runtime, *allocator, *rounding, *effort, *products, *kv_cache, *dtype;
     int64_t bits, group_size, tp, shard_size;
     double target_bpw;
     int64_t target_size;

@@ -38,11 +38,9 @@ static void warn_of_unused_options(const bm_plan *plan, const bm_call *call, boo
     const struct {
         const char *name;
         bool unused;
-    } uses[] = {{"text", options->text && !pass},
-                {"windows", options->windows && !pass},
-                {"window", options->window && !pass},
-                {"stats", options->stats && !statistics},
-                {"products", options->products != NULL}};
+    } uses[] = {{"text", options->text && !pass},     {"windows", options->windows && !pass},
+                {"window", options->window && !pass}, {"stats", options->stats && !statistics},
+                {"effort", options->effort != NULL},  {"products", options->products != NULL}};
     for (size_t i = 0; i < BM_COUNT(uses); i++)
         if (uses[i].unused)
             bm_warn(call->machine.observer, "--%s has no effect on this job, whose rounding is %s; %s", uses[i].name,
@@ -86,12 +84,13 @@ static bool write_tuned(const bm_plan *plan, const bm_call *call, bm_error *err)
     bool given = call->options->stats != NULL;
     bm_writing writing = {0};
     bm_tuned tuned = {0};
-    bool ok =
-        bm_tuned_prepare(&tuned, call, plan, err) && (!given || bm_check_coverage(call, plan, tuned.statistics, err)) &&
-        bm_rehearse_rounding(plan, &call->machine, err) &&
-        bm_digest_calibration(tuned.network, &tuned.text, &writing.pass, err) &&
-        bm_writing_begin(&writing, call, plan, err) && bm_tuned_write(&tuned, call, &writing, err) &&
-        (given || bm_check_coverage(call, plan, tuned.statistics, err)) && bm_writing_complete(&writing, call, err);
+    bool ok = bm_tuned_prepare(&tuned, call, plan, &writing, err) &&
+              (!given || bm_check_coverage(call, plan, tuned.statistics, err)) &&
+              bm_rehearse_rounding(plan, &call->machine, err) &&
+
+              bm_writing_begin(&writing, call, plan, err) && bm_tuned_write(&tuned, call, &writing, err) &&
+              (given || bm_check_coverage(call, plan, tuned.statistics, err)) &&
+              bm_writing_complete(&writing, call, err);
     bm_writing_end(&writing, ok ? NULL : err);
     if (ok)
         bm_tuned_score(&tuned, call);

@@ -17,11 +17,12 @@ static bool require_memory(const bm_tuned *tuned, const bm_call *call, const bm_
     const bm_machine *machine = &call->machine;
     bm_batch asked = {.windows = bm_calibration_count(call, tuned->network), .length = bm_window_length(call)};
     need->sizes = tuned->text.windows ? tuned->text : asked;
-    bm_tuning_job job = {tuned->network, machine, &need->sizes, tuned->products,
-                         .tuned_tiles = bm_tuned_tiles_new(plan, machine, NULL, err)};
-    if (!job.tuned_tiles)
+    bm_tuning_job job = {tuned->network, machine,         &need->sizes,
+                         tuned->effort,  tuned->products, .tuned_tiles = bm_tuned_tiles_new(plan, machine, NULL, err)};
+    if (!job.tuned_tiles || !bm_tuning_cost_of(&job, &need->cost, err)) {
+        bm_tuned_tiles_free(job.tuned_tiles);
         return false;
-    need->cost = bm_tuning_cost_of(&job);
+    }
     need->bytes = bm_workspace_bytes(machine, need->cost.reserve);
     if (!need->sizes.ids) /* the text, and as much held out */
         need->bytes += 8 * asked.windows * asked.length * (int64_t)sizeof(int32_t);
@@ -62,6 +63,11 @@ static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *
             threads, threads == 1 ? "" : "s", means_and_time(tuned, call, &need).text,
             bm_show_memory(machine->memory - bm_machine_room(machine) + need.bytes).text,
             bm_show_memory(machine->memory).text, bm_temporary_folder());
+    if (need.cost.file_bytes)
+        bm_note(machine->observer,
+                "its gradients take %s in the output's folder until that is finished; --effort fast does without them, "
+                "in under half the time",
+                bm_show_size(need.cost.file_bytes).text);
     return true;
 }
 
@@ -93,15 +99,33 @@ static bool get_text(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, 
     return false;
 }
 
-bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
-    if (!choose_products(tuned, call, plan, err) || !(tuned->network = bm_network_build(plan->source, err)) ||
+/* With no --effort, a folder that was begun without gradients, as every release before them did, is finished so. */
+static bool name_job(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_writing *writing, bm_error *err) {
+    bool begun_fast = false;
+    if (!bm_digest_calibration(tuned->network, &tuned->text, &writing->pass, err) ||
+        (!call->options->effort && !call->options->force &&
+         !bm_writing_was_begun(writing, call, plan, &begun_fast, err)))
+        return false;
+    if (begun_fast) {
+        tuned->effort = &BM_EFFORT_FAST;
+        bm_note(call->machine.observer, "%s was begun with --effort fast, and is finished so", call->output);
+    }
+    writing->effort = tuned->effort->gradients ? tuned->effort->name : NULL;
+    bm_json_put_string(call->result, "effort", tuned->effort->name);
+    return true;
+}
+
+bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_writing *writing, bm_error *err) {
+    if (!(tuned->effort = bm_effort_find(call->options->effort, err)) || !choose_products(tuned, call, plan, err) ||
+        !(tuned->network = bm_network_build(plan->source, err)) ||
         (call->options->stats &&
          !(tuned->statistics = bm_statistics_open(call->options->stats, plan->source, call->machine.observer, err))))
         return false;
-    /* A file is read first, since it settles the number of windows. Sampling is slow, so the estimate precedes it. */
-    bool from_file = call->options->text != NULL;
-    return (from_file || announce(tuned, call, plan, err)) && get_text(tuned, call, plan, err) &&
-           (!from_file || announce(tuned, call, plan, err));
+    /* A file settles the number of windows, and with an unfinished folder the text settles the effort. Otherwise the
+     * estimate comes first, since sampling is slow. */
+    bool text_first = call->options->text || bm_output_is_unfinished(call->output, NULL);
+    return (text_first || announce(tuned, call, plan, err)) && get_text(tuned, call, plan, err) &&
+           name_job(tuned, call, plan, writing, err) && (!text_first || announce(tuned, call, plan, err));
 }
 
 static bool tune_and_gather(void *context, const char *path, bm_expert_use *use, bm_error *err) {
@@ -117,7 +141,7 @@ bool bm_tuned_write(bm_tuned *tuned, const bm_call *call, bm_writing *writing, b
     const bm_plan *plan = writing->milling.plan;
     if (!(tuned->tuned_tiles = bm_tuned_tiles_new(plan, &call->machine, writing->output, err)))
         return false;
-    bm_tuning_job job = {tuned->network,  &call->machine,     &tuned->text,
+    bm_tuning_job job = {tuned->network,  &call->machine,     &tuned->text,   tuned->effort,
                          tuned->products, tuned->tuned_tiles, writing->output};
     bool ok = tuned->statistics
                   ? bm_tune(&job, NULL, err)

@@ -4,18 +4,21 @@
 #include "jobs/forward.h"
 #include "jobs/writing.h"
 #include "mill/tuned_tiles.h"
+#include "tune/effort.h"
 
 /* Zero-initialise; bm_tuned_free follows, whatever happens. */
 typedef struct bm_tuned {
     bm_network *network;
+    const bm_effort *effort;
     bm_dtype products;
     bm_batch text, held;
     bm_tuned_tiles *tuned_tiles;
     bm_statistics *statistics;
 } bm_tuned;
 
-/* Before the output is begun: says what the job will take, fails if it cannot fit, and gets the text. */
-bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err);
+/* Before the output is begun: says what the job will take, fails if it cannot fit, gets the text, and tells `writing`
+ * which job this is. */
+bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_writing *writing, bm_error *err);
 
 /* Writes every matrix that a forward pass reaches, and tells the mill of them and of the pass's statistics. */
 bool bm_tuned_write(bm_tuned *tuned, const bm_call *call, bm_writing *writing, bm_error *err);

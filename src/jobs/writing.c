@@ -35,10 +35,18 @@ bool bm_call_part(const bm_call *call, int *part, int *parts, bm_error *err) {
 static bool digest_job(bm_writing *writing, const bm_options *options, const bm_plan *plan, bm_error *err) {
     bm_text unplanned = {0};
     bm_options_spell_unplanned(options, &unplanned);
+    if (writing->effort)
+        bm_text_format(&unplanned, "\neffort=%s", writing->effort);
     bool ok =
         bm_text_check(&unplanned, err) &&
         bm_digest_job(plan, options->stats, &writing->pass, bm_text_string(&unplanned), &writing->destination.job, err);
     bm_text_free(&unplanned);
+    return ok;
+}
+
+bool bm_writing_was_begun(bm_writing *writing, const bm_call *call, const bm_plan *plan, bool *found, bm_error *err) {
+    bool ok = digest_job(writing, call->options, plan, err);
+    *found = ok && bm_output_is_unfinished(call->output, &writing->destination.job);
     return ok;
 }
 

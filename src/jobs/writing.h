@@ -8,6 +8,7 @@
 /* Zero-initialise; bm_writing_end follows, whatever happens. */
 typedef struct bm_writing {
     bm_digest pass; /* of the forward pass that the rounding goes by, if there is one; set before bm_writing_begin */
+    const char *effort; /* likewise: the name of an effort with gradients, or NULL */
     bm_destination destination;
     bm_milling milling;
     bm_output *output;
@@ -16,6 +17,9 @@ typedef struct bm_writing {
 
 /* Reads --part, as a launcher's variables give it for "auto". Without the option, part 0 of 1. */
 bool bm_call_part(const bm_call *call, int *part, int *parts, bm_error *err);
+
+/* Sets `*found` to whether the folder holds this very job, unfinished. */
+bool bm_writing_was_begun(bm_writing *writing, const bm_call *call, const bm_plan *plan, bool *found, bm_error *err);
 
 /* Checks memory and disk, and makes the folder or takes it up again. */
 bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *plan, bm_error *err);

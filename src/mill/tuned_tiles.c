@@ -1,7 +1,9 @@
 #include "mill/tuned_tiles.h"
 
 #include "base/sizes.h"
+#include "matrix/algebra.h"
 #include "mill/piece.h"
+#include "rounding/search.h"
 
 #include <stdlib.h>
 
@@ -221,6 +223,60 @@ bool bm_tuned_tiles_recall(bm_tuned_tiles *tuned_tiles, const bm_weight *weight,
     free(buffers[0].data);
     free(buffers[1].data);
     return ok;
+}
+
+/* ---- A weight that is held as several matrices ---- */
+
+/* `part` is dense, [rows][cols] as the slot has them. It is filled from its place in `whole`, or put back there. */
+static void exchange(const slot *one, bm_view whole, float *part, bool back) {
+    const bm_matrix *m = &one->matrix;
+    for (int64_t r = 0; r < m->rows; r++)
+        for (int64_t c = 0; c < m->cols; c++) {
+            float *place = m->transposed
+                               ? bm_view_at(whole, m->first_row + c * m->row_step, m->first_col + r * m->col_step)
+                               : bm_view_at(whole, m->first_row + r * m->row_step, c);
+            if (back)
+                *place = part[r * m->cols + c];
+            else
+                part[r * m->cols + c] = *place;
+        }
+}
+
+static bool round_part(const bm_kernels *kernels, const slot *one, bm_view whole, bm_buffer buffers[2], bm_error *err) {
+    const bm_grid *grid = &one->item->encoding.grid;
+    const int64_t rows = one->matrix.rows, cols = one->matrix.cols;
+    if (!bm_buffer_reserve(&buffers[0], rows * cols * (int64_t)sizeof(float), err) ||
+        !bm_buffer_reserve(&buffers[1], bm_tile_bytes(grid, rows, cols), err))
+        return false;
+    float *part = buffers[0].data;
+    bm_tile tile = bm_tile_at(buffers[1].data, grid, rows, cols);
+    exchange(one, whole, part, false);
+    if (bm_round_search(kernels, part, BM_F32, 0, NULL, &tile)) { /* if not, the mill will say why */
+        bm_tile_decode(kernels, &tile, part);
+        exchange(one, whole, part, true);
+    }
+    return true;
+}
+
+bool bm_tuned_tiles_foresee_split(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, float *values,
+                                  bm_error *err) {
+    const bm_matrix *whole = &weight->matrix;
+    if (!bm_matrix_is_direct(whole) || whole->first_row || whole->row_step != 1)
+        return true;
+    bm_buffer buffers[2] = {{0}};
+    bool ok = true;
+    for (const slot *one = tuned_tiles->by_stored[whole->stored - tuned_tiles->plan->source->stored.items]; ok && one;
+         one = one->next)
+        if (one->item->weight == weight && bm_item_has_other_inputs(one->item))
+            ok = round_part(tuned_tiles->machine->kernels, one, bm_view_of(values, whole->rows, whole->cols), buffers,
+                            err);
+    free(buffers[0].data);
+    free(buffers[1].data);
+    return ok;
+}
+
+const bm_plan *bm_tuned_tiles_plan(const bm_tuned_tiles *tuned_tiles) {
+    return tuned_tiles->plan;
 }
 
 bool bm_tuned_tiles_has(const bm_tuned_tiles *tuned_tiles, const bm_item *item, int64_t slab) {

@@ -26,5 +26,13 @@ bool bm_tuned_tiles_put(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, in
 bool bm_tuned_tiles_recall(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
                            int64_t count, float *values, bm_error *err);
 
+/* Where the plan splits a weight by head, as MLX does `kv_b_proj`, the mill rounds the parts by `search`. This replaces
+ * the weight's `values` by what they will become, and writes nothing. Any other weight's stay as they are. */
+bool bm_tuned_tiles_foresee_split(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, float *values,
+                                  bm_error *err);
+
+/* The plan that it serves. */
+const bm_plan *bm_tuned_tiles_plan(const bm_tuned_tiles *tuned_tiles);
+
 /* Whether every row of the slab was recalled. Any number of threads may ask. */
 bool bm_tuned_tiles_has(const bm_tuned_tiles *tuned_tiles, const bm_item *item, int64_t slab);

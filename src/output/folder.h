@@ -13,6 +13,9 @@
 /* What weight files end in until they are whole. */
 #define BM_PARTIAL ".partial"
 
+/* What tuned rounding keeps of its backward pass until the folder is finished. */
+#define BM_GRADIENTS_FILE "bitmill.gradients" BM_PARTIAL
+
 /* The folder is apart from the source, and is new, empty, unfinished or `force`d. */
 bool bm_folder_check_place(const char *folder, const bm_store *source, bool force, bm_error *err);
 

@@ -28,7 +28,7 @@ typedef struct bm_copy {
 typedef struct bm_progress_record {
     bm_copy source;         /* as this part saw it; zero if it has recorded nothing */
     int64_t rows[BM_LANES]; /* from the start of each of its lanes, this many are durable; see schedule.h */
-    int64_t layers;         /* so are the matrices that `tuned` put, of this many layers */
+    int64_t layers;         /* so are this many layers of `tuned`: first any that go backward, then those it rounds */
     int fidelity;           /* the worst of those rows', where codes are converted: 0 exact, 1 rounded, 2 requantized */
     bool done;
 } bm_progress_record;

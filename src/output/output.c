@@ -1,5 +1,6 @@
 #include "output/output.h"
 
+#include "base/quantity.h"
 #include "base/sizes.h"
 #include "base/system.h"
 #include "output/copies.h"
@@ -36,7 +37,8 @@ static bool name_files(bm_output *output, bm_error *err) {
             !(one->partial = bm_arena_format(&output->arena, err, "%s" BM_PARTIAL, one->whole)))
             return false;
     }
-    return output->files != NULL;
+    return output->files &&
+           (output->gradients_path = bm_path_join(&output->arena, output->to->folder, BM_GRADIENTS_FILE, err));
 }
 
 bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destination, bm_error *err) {
@@ -62,6 +64,21 @@ bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destinatio
         return NULL;
     }
     return output;
+}
+
+bool bm_output_is_unfinished(const char *folder, const bm_digest *job) {
+    bm_arena arena = {0};
+    bm_error ignored;
+    bm_file journal = {0};
+    bm_journal_header header;
+    const char *path = bm_path_join(&arena, folder, BM_UNFINISHED_FILE, &ignored);
+    bool found =
+        path && bm_path_kind_of(path) == BM_PATH_FILE &&
+        (!job || (bm_file_open(&journal, path, &ignored) && bm_journal_read_header(&journal, &header, &ignored) &&
+                  bm_equal(header.job.text, job->text)));
+    bm_file_close(&journal);
+    bm_arena_free(&arena);
+    return found;
 }
 
 bm_progress_record bm_output_progress(const bm_output *output) {
@@ -126,6 +143,37 @@ bool bm_output_read_packed(const bm_output *output, const bm_item *item, const b
     return true;
 }
 
+static bool create_gradients(bm_output *output, int64_t bytes, bm_error *err) {
+    const char *folder = output->to->folder;
+    int64_t free_bytes = 0, needed = bytes + output->plan->file_bytes;
+    bool ok = bm_file_create(&output->gradients, output->gradients_path, bytes, err) && bm_sync_folder(folder, err) &&
+              bm_free_disk(folder, &free_bytes, err);
+    bm_file_close(&output->gradients);
+    return ok && (needed <= free_bytes || bm_fail(err, BITMILL_ERROR_IO,
+                                                  "%s: the output and its gradients need %s, and the disk has %s free; "
+                                                  "free some space, or start again with --force --effort fast",
+                                                  folder, bm_show_size(needed).text, bm_show_size(free_bytes).text));
+}
+
+const bm_file *bm_output_gradients(bm_output *output, int64_t bytes, bm_error *err) {
+    if (!output->progress.layers && !create_gradients(output, bytes, err))
+        return NULL;
+    bool there = bm_path_kind_of(output->gradients_path) == BM_PATH_FILE;
+    if (there && !bm_file_open_to_write(&output->gradients, output->gradients_path, true, err))
+        return NULL;
+    if (there && output->gradients.size == bytes)
+        return &output->gradients;
+    bm_error_set(err, BITMILL_ERROR_INPUT,
+                 "%s is missing or cut short, so the earlier run's work is discarded; run the command again",
+                 output->gradients_path);
+    return NULL;
+}
+
+static bool remove_gradients(const bm_output *output, bm_error *err) {
+    return unlink(output->gradients_path) == 0 || errno == ENOENT ||
+           bm_fail_system(err, errno, "%s: cannot remove", output->gradients_path);
+}
+
 /* Locks keep other runs away, but some shared file systems have none, and nothing keeps people away. */
 static bool check_undisturbed(const bm_output *output, bm_error *err) {
     bm_journal_header header;
@@ -152,7 +200,8 @@ bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *
         if (output->flush_failed)
             return false;
     }
-    if (!check_undisturbed(output, err) ||
+    output->flush_failed = output->gradients.path && !bm_file_sync(&output->gradients, err);
+    if (output->flush_failed || !check_undisturbed(output, err) ||
         !bm_journal_write(&output->journal, &output->header, output->to->part, &progress, err))
         return false;
     output->progress = progress;
@@ -180,7 +229,7 @@ static bool complete_folder(bm_output *output, const bm_text *card, bm_error *er
             !bm_file_sync(&output->files[i].file, err))
             return false;
     }
-    if (!bm_documents_copy_side_files(&output->side_files, card, folder, err))
+    if (!remove_gradients(output, err) || !bm_documents_copy_side_files(&output->side_files, card, folder, err))
         return false;
     for (const bm_weight_file *one = output->files; one < output->files + plan->files.count; one++)
         if (rename(one->partial, one->whole) != 0 && !(errno == ENOENT && bm_path_kind_of(one->whole) == BM_PATH_FILE))
@@ -214,6 +263,9 @@ void bm_output_close(bm_output *output, bool abandon) {
         if (removes && output->files[i].partial)
             unlink(output->files[i].partial);
     }
+    bm_file_close(&output->gradients);
+    if (removes && output->gradients_path)
+        unlink(output->gradients_path);
     if (removes)
         unlink(output->journal.path);
     bm_file_close(&output->journal);

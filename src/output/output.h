@@ -24,6 +24,9 @@ typedef struct bm_destination {
  * the weight files. The plan and the destination outlive it. */
 bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destination, bm_error *err);
 
+/* Whether the folder is unfinished; and if `job` is not NULL, whether that job began it. It takes no lock. */
+bool bm_output_is_unfinished(const char *folder, const bm_digest *job);
+
 /* How far this part has durably come. */
 bm_progress_record bm_output_progress(const bm_output *output);
 
@@ -39,6 +42,10 @@ bool bm_output_is_busy(const bm_output *output, const bm_item *item);
 /* Reading back, for a job of one part only. */
 bool bm_output_read(const bm_output *output, int32_t tensor, int64_t offset, void *data, int64_t bytes, bm_error *err);
 bool bm_output_read_packed(const bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err);
+
+/* Gives a file of `bytes` for a job of one part to keep its gradients in. It is new, and zero, unless the job has
+ * recorded a layer. Each record makes it durable, and it goes when the folder is finished. NULL after a failure. */
+const bm_file *bm_output_gradients(bm_output *output, int64_t bytes, bm_error *err);
 
 /* Makes all that was written durable, and then records that it was. */
 bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *err);

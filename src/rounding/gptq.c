@@ -88,13 +88,17 @@ static bool put_in_order(const rounding *r, const float *from, float *to, bm_err
     return bm_device_apply(r->device, gather, err);
 }
 
+bool bm_tuner_divide(const bm_tuner *tuner, const bm_device *device, bm_view drift, bm_error *err) {
+    const bm_view factor = bm_tuner_view(tuner, tuner->canceller);
+    return bm_device_solve(device, factor, bm_view_transpose(drift), err) &&
+           bm_device_solve(device, bm_view_transpose(factor), bm_view_transpose(drift), err);
+}
+
 /* targets += cancelling * drift / Hessian */
 static bool cancel_drift(const rounding *r, const float *drift, bm_error *err) {
-    const bm_view factor = bm_tuner_view(r->tuner, r->tuner->canceller);
+
     const bm_view correction = whole_rows(&r->band, r->band.errors);
-    return put_in_order(r, drift, correction.data, err) &&
-           bm_device_solve(r->device, factor, bm_view_transpose(correction), err) &&
-           bm_device_solve(r->device, bm_view_transpose(factor), bm_view_transpose(correction), err) &&
+    return put_in_order(r, drift, correction.data, err) && bm_tuner_divide(r->tuner, r->device, correction, err) &&
            bm_device_add(r->device, whole_rows(&r->band, r->band.targets), r->tuner->tuning.cancelling, correction,
                          err);
 }
@@ -182,11 +186,12 @@ static bool fetch_tile(const rounding *r, const bm_tile *tile, bm_error *err) {
 
 typedef struct {
     const bm_tuner *tuner;
-    bm_device device; /* the tuner's, but on the CPU with no pool, since each band is a task of that */
     const float *values, *drift;
+    bool ordered; /* the columns of `values` are in the tuner's order already */
     bm_tile *tile;
-    bm_band largest; /* with no arrays */
-    float *memory;   /* a largest band for each worker */
+    bm_device device; /* the tuner's, but on the CPU with no pool, since each band is a task of that */
+    bm_band largest;  /* with no arrays */
+    float *memory;    /* a largest band for each worker */
     int64_t band_floats;
 } job;
 
@@ -198,7 +203,9 @@ static bool round_band(void *context, int64_t index, int worker, bm_error *err) 
     rounding r = {&j->device, j->tuner, j->largest};
     lay_out(&r.band, j->memory + worker * j->band_floats);
     r.band.rows = tile.rows;
-    bool ok = put_in_order(&r, j->values + skipped, r.band.targets, err) &&
+    const bm_view values = whole_rows(&r.band, j->values + skipped);
+    bool ok = (j->ordered ? bm_device_assign(r.device, whole_rows(&r.band, r.band.targets), values, err)
+                          : put_in_order(&r, values.data, r.band.targets, err)) &&
               (!j->drift || !j->tuner->canceller || cancel_drift(&r, j->drift + skipped, err)) &&
               each_block(&r, sweep_block, err) && check_finite(&r, err);
     for (int pass = 0; ok && pass < tuning->descents; pass++)
@@ -207,14 +214,16 @@ static bool round_band(void *context, int64_t index, int worker, bm_error *err) 
            fetch_tile(&r, &tile, err);
 }
 
-bool bm_round_tuned(const bm_kernels *kernels, const bm_tuner *tuner, const float *values, const float *drift,
-                    float peak, bm_tile *tile, bm_error *err) {
+static bool round_tile(const bm_kernels *kernels, job j, int64_t task_rows, float peak, bm_error *err) {
+    const bm_tuner *tuner = j.tuner;
+    bm_tile *tile = j.tile;
     bm_candidates_prepare_tile(tile, peak);
     bm_pool *pool = bm_device_pool(&tuner->device);
-    job j = {tuner, pool ? bm_cpu_device(NULL) : tuner->device, values, drift, .tile = tile};
-    j.largest = (bm_band){*tile->grid,       tile->tensor_scale, bm_min(bm_max(tile->rows, 1), band_rows(&j.device)),
-                          tile->cols,        tile->groups,       tuner->factors,
-                          .kernels = kernels};
+    j.device = pool ? bm_cpu_device(NULL) : tuner->device;
+    const int64_t most = bm_device_is_cpu(&j.device) ? task_rows : ACCELERATOR_ROWS;
+    j.largest =
+        (bm_band){*tile->grid,    tile->tensor_scale, bm_min(bm_max(tile->rows, 1), most), tile->cols, tile->groups,
+                  tuner->factors, .kernels = kernels};
     j.band_floats = lay_out(&j.largest, NULL);
     const int64_t bands = bm_ceil_div(tile->rows, j.largest.rows);
     const int workers = pool ? (int)bm_min(bm_pool_size(pool), bm_max(bands, 1)) : 1;
@@ -225,4 +234,14 @@ bool bm_round_tuned(const bm_kernels *kernels, const bm_tuner *tuner, const floa
         ok = round_band(&j, i, 0, err);
     bm_device_release(&j.device, j.memory);
     return ok;
+}
+
+bool bm_round_tuned(const bm_kernels *kernels, const bm_tuner *tuner, const float *values, const float *drift,
+                    float peak, bm_tile *tile, bm_error *err) {
+    return round_tile(kernels, (job){tuner, values, drift, .tile = tile}, BM_TUNER_ROWS, peak, err);
+}
+
+bool bm_round_targets(const bm_kernels *kernels, const bm_tuner *tuner, const float *targets, int64_t task_rows,
+                      float peak, bm_tile *tile, bm_error *err) {
+    return round_tile(kernels, (job){tuner, targets, .ordered = true, .tile = tile}, task_rows, peak, err);
 }

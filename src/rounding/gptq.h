@@ -24,6 +24,9 @@ typedef struct bm_tuning {
 /* The settings that serve the scheme best. `closes_block` is for output and down projections. */
 bm_tuning bm_tuning_for(bm_scheme scheme, bool closes_block);
 
+/* The median of those values that are above zero, or 1 if none is. It spoils them. */
+float bm_positive_median(float *values, int64_t count);
+
 /* The factorised Hessian, on a device. It serves every matrix with these inputs and this group size. */
 typedef struct bm_tuner bm_tuner;
 

@@ -59,14 +59,13 @@ static void list_blocks(bm_tuner *tuner, const int32_t *order, int64_t size) {
     }
 }
 
-/* Of the inputs that were ever seen; the mean would be that of a few huge channels. It reorders `strengths`. */
-static float median_strength(float *strengths, int64_t cols) {
-    size_t count = 0;
-    for (int64_t i = 0; i < cols; i++)
-        if (strengths[i] > 0)
-            strengths[count++] = strengths[i];
-    bm_sort(strengths, count, sizeof *strengths, compare_floats);
-    return count ? strengths[count / 2] : 1;
+float bm_positive_median(float *values, int64_t count) {
+    size_t kept = 0;
+    for (int64_t i = 0; i < count; i++)
+        if (values[i] > 0)
+            values[kept++] = values[i];
+    bm_sort(values, kept, sizeof *values, compare_floats);
+    return kept ? values[kept / 2] : 1;
 }
 
 /* The diagonal goes by way of `pivots`, with NaN for any row that is not finite. */
@@ -97,7 +96,7 @@ static bool put_in_order(bm_tuner *tuner, bm_view hessian, int64_t size, float *
                               err);
     if (ok) {
         list_blocks(tuner, order, size);
-        *median = median_strength(strengths, cols);
+        *median = bm_positive_median(strengths, cols); /* the mean would be that of a few huge channels */
     }
     free(strengths);
     free(order);

@@ -1,4 +1,4 @@
-/* The inside of a tuner, for tuner.c, which makes one, and tuned.c, which rounds with it. */
+/* The inside of a tuner, for hessian.c, which makes one, and gptq.c and two_sided.c, which round with it. */
 #pragma once
 
 #include "rounding/band.h"
@@ -21,3 +21,11 @@ static inline bm_view bm_tuner_view(const bm_tuner *tuner, const float *square) 
 static inline bm_view bm_tuner_corner(const bm_tuner *tuner, const float *square, const bm_column_block *block) {
     return bm_view_part(bm_tuner_view(tuner, square), block->first, block->size, block->first, block->size);
 }
+
+/* Replaces `drift`, whose columns are in the tuner's order, by drift / Hessian under `cancel_damping`. */
+bool bm_tuner_divide(const bm_tuner *tuner, const bm_device *device, bm_view drift, bm_error *err);
+
+/* As bm_round_tuned, for targets that need no correction and whose columns are in the tuner's order. On the CPU, a
+ * thread takes `task_rows` at a time, at most BM_TUNER_ROWS. */
+bool bm_round_targets(const bm_kernels *kernels, const bm_tuner *tuner, const float *targets, int64_t task_rows,
+                      float peak, bm_tile *tile, bm_error *err);

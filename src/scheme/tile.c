@@ -47,6 +47,13 @@ bm_tile bm_tile_rows(const bm_tile *tile, int64_t first, int64_t count) {
     return part;
 }
 
+void bm_tile_copy_row(const bm_tile *to, int64_t to_row, const bm_tile *from, int64_t from_row) {
+    const bm_tile target = bm_tile_rows(to, to_row, 1), source = bm_tile_rows(from, from_row, 1);
+    memcpy(target.codes, source.codes, (size_t)source.cols);
+    memcpy(target.scales, source.scales, (size_t)source.groups * sizeof(float));
+    memcpy(target.offsets, source.offsets, (size_t)source.groups * sizeof(float));
+}
+
 bool bm_tile_next_strip(const bm_tile *tile, bm_strip *strip) {
     strip->group += (int64_t)strip->groups;
     strip->weight += (int64_t)(strip->groups * strip->size);

@@ -26,6 +26,9 @@ bm_tile bm_tile_at(void *memory, const bm_grid *grid, int64_t rows, int64_t cols
 /* Some rows of a tile, sharing its memory and its scratch. */
 bm_tile bm_tile_rows(const bm_tile *tile, int64_t first, int64_t count);
 
+/* Between two tiles of one grid and width. */
+void bm_tile_copy_row(const bm_tile *to, int64_t to_row, const bm_tile *from, int64_t from_row);
+
 /* Some of a tile's groups, all of one size and back to back: few enough to work on in the first-level cache. */
 enum { BM_STRIP_GROUPS = 256 };
 typedef struct bm_strip {

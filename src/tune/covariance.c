@@ -8,10 +8,11 @@ enum { BATCH = 1024 }; /* rows in one product */
 typedef struct {
     bm_covariance *covariance;
     bm_workspace *space;
-    const float *weights;      /* the host's; NULL for all alike */
-    const bm_product *product; /* NULL unless its sums are wanted */
-    bm_view total;             /* += errorsᵀ inputs */
-    bm_upload shares, bias;    /* `weights`, and the product's bias */
+    const float *weights;             /* the host's; NULL for all alike */
+    const bm_product *product;        /* NULL unless its sums are wanted */
+    const float *emphases;            /* the host's, for those sums; NULL for all alike */
+    bm_view total;                    /* += errorsᵀ inputs */
+    bm_upload shares, stresses, bias; /* `weights`, `emphases`, and the product's bias */
 
     /* The current batch. */
     int64_t first;
@@ -31,7 +32,9 @@ static bool find_lacking(const summing *s, const float *shares, bm_error *err) {
     const bm_product *product = s->product;
     const bm_device *device = &s->space->device;
     const int32_t *tokens = product->tokens ? product->tokens[0] : NULL;
-    const bm_row_op subtract = {BM_ROWS_COMBINE, s->errors, s->errors, s->spare, 1 / product->step->gain, .beta = -1};
+    const float *stresses = s->emphases ? (const float *)s->stresses.address + s->first : NULL;
+    const bm_row_op subtract = {BM_ROWS_COMBINE,         s->errors,  s->errors,          s->spare,
+                                1 / product->step->gain, .beta = -1, .factors = stresses};
     const bm_row_op unbias = {BM_ROWS_SCATTER, s->errors,
                               bm_view_repeat(s->bias.address, s->errors.rows, s->errors.cols), .alpha = -1,
                               .factors = shares};
@@ -84,10 +87,12 @@ static bool sum_up(summing *s, const bm_tape *in, bm_error *err) {
     s->errors = bm_view_of(memory + batch * m->cols, batch, width);
     s->spare = bm_view_of(s->errors.data + batch * width, batch, width);
     bool ok = bm_upload_open(&s->shares, device, s->weights, m->tokens, sizeof(float), err) &&
+              bm_upload_open(&s->stresses, device, s->emphases, m->tokens, sizeof(float), err) &&
               bm_upload_open(&s->bias, device, s->product ? s->product->bias : NULL, width, sizeof(float), err) &&
               take_zeros(s->space, m->cols, &m->hessian, err) &&
               bm_sweep_run(&(bm_sweep){{&in[0], &in[1]}, .on_device = true}, add_stretch, s, err);
     bm_upload_close(&s->shares, device);
+    bm_upload_close(&s->stresses, device);
     bm_upload_close(&s->bias, device);
     bm_give_on_device(s->space, memory);
     return ok;
@@ -101,12 +106,11 @@ bool bm_covariance_of_inputs(bm_covariance *covariance, const bm_tape *in, int64
 }
 
 /* Eᵀ X̃ = lackingᵀ X̃ - W X̃ᵀ X̃, which spares a product over all tokens. */
-bool bm_covariance_of_sums(bm_covariance *covariance, const bm_product *product, const float *values, float *drift,
-                           bm_error *err) {
+bool bm_covariance_of_sums(bm_covariance *covariance, const bm_product *product, const float *weights,
+                           const float *emphases, const float *values, float *drift, bm_error *err) {
     int64_t rows = product->matrix->rows, cols = product->matrix->cols;
     *covariance = (bm_covariance){.cols = cols, .tokens = product->routed ? product->routed[0] : product->in->rows};
-    summing s = {covariance, product->in->space, product->shares ? product->shares[0] : NULL, product,
-                 .total = bm_view_of(drift, rows, cols)};
+    summing s = {covariance, product->in->space, weights, product, emphases, .total = bm_view_of(drift, rows, cols)};
     return bm_device_fill(&s.space->device, s.total, 0, err) && sum_up(&s, product->in, err) &&
            bm_device_multiply(&s.space->device, BM_F32, -1, bm_view_of(values, rows, cols),
                               square(covariance, covariance->hessian), 1, s.total, err);

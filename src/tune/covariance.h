@@ -18,9 +18,10 @@ bool bm_covariance_of_inputs(bm_covariance *covariance, const bm_tape *in, int64
                              bm_error *err);
 
 /* Of a product that adds to a running sum, when stream 0 has added to its own. `drift`, [rows][cols], gets Eᵀ X̃, where
- * E is all that stream 1's sum would still lack after adding the product with `values`. */
-bool bm_covariance_of_sums(bm_covariance *covariance, const bm_product *product, const float *values, float *drift,
-                           bm_error *err);
+ * E is all that stream 1's sum would still lack after adding the product with `values`. A row's equation is multiplied
+ * by its entry in `emphases`, and `weights` are those times the rows' shares; each may be NULL, for ones. */
+bool bm_covariance_of_sums(bm_covariance *covariance, const bm_product *product, const float *weights,
+                           const float *emphases, const float *values, float *drift, bm_error *err);
 
 /* Adds `other`, scaled to count as this many tokens of its own average weight. */
 bool bm_covariance_borrow(bm_covariance *covariance, const bm_device *device, const bm_covariance *other, double tokens,
@@ -28,6 +29,11 @@ bool bm_covariance_borrow(bm_covariance *covariance, const bm_device *device, co
 
 /* The same with only a diagonal: the mean squares of all rows of `in`, filler rows included. */
 bool bm_covariance_borrow_squares(bm_covariance *covariance, const bm_tape *in, double tokens, bm_error *err);
+
+/* What dampings are multiplied by, for a covariance of this side: the fewer tokens, the less they are trusted. */
+static inline float bm_doubt(int64_t side, int64_t tokens) {
+    return 1 + (float)side / (float)(tokens > side / 4 ? tokens : side / 4 + 1);
+}
 
 void bm_covariance_free(bm_covariance *covariance, bm_workspace *space);
 

@@ -1,0 +1,149 @@
+#include "tune/job.h"
+
+#include "base/sizes.h"
+#include "engine/backward.h"
+#include "measure/calibrate.h"
+#include "rounding/search.h"
+#include "tune/covariance.h"
+#include "tune/curvature.h"
+#include "tune/untuned.h"
+
+enum {
+    FILLER_ROWS = 256, /* rows that every expert sees, so that one with no tokens still shows the sizes of its inputs */
+    BAND_MULTIPLE = 128, /* at which the rows of a matrix can be put in parts */
+    ROUNDING_COST = 3000 /* operations that the search for scales is worth, for each weight */
+};
+
+const bm_grid *bm_tuning_grid(const bm_tuning_job *job, const bm_operand *matrix) {
+    const bm_grid *grid = bm_tuned_tiles_grid(job->tuned_tiles, matrix->weight, matrix->expert);
+    bool in_bands = matrix->first_row || matrix->rows < matrix->weight->module.rows;
+    bool aligned = !in_bands || matrix->weight->module.layer < 0 || matrix->rows % BAND_MULTIPLE == 0;
+    return grid && bm_search_covers(grid) && aligned ? grid : NULL;
+}
+
+bool bm_tuning_covers(const void *job, const bm_operand *matrix) {
+    return bm_tuning_grid(job, matrix) != NULL;
+}
+
+bm_pass bm_tuning_pass(const bm_tuning_job *job) {
+    return (bm_pass){.ids = job->text->ids,
+                     job->text->windows,
+                     job->text->length,
+                     .streams = 2,
+                     .one_routing = true,
+                     .filler_rows = FILLER_ROWS};
+}
+
+bm_pass bm_tuning_backward_pass(const bm_tuning_job *job) {
+    return (bm_pass){
+        .ids = job->text->ids, job->text->windows, job->text->length, .filler_rows = job->effort->filler_rows};
+}
+
+/* ---- The cost ---- */
+
+typedef struct {
+    const bm_tuning_job *job;
+    bm_tuning_cost *cost;
+    int64_t tokens;
+    int64_t rounding, recording; /* the most bytes that one matrix takes beside each pass's */
+} costing;
+
+static int64_t bytes_of(int64_t floats) {
+    return floats * (int64_t)sizeof(float);
+}
+
+/* Gives the bytes that rounding the matrix's rows against each other takes outside the workspace. An expert's are
+ * rounded while the coupling of its layer's down projections is held. */
+static int64_t add_gradient_cost(costing *c, const bm_step *step, const bm_operand *matrix, const bm_grid *grid,
+                                 double fed) {
+    const bm_effort *effort = c->job->effort;
+    const bm_row_cuts cuts = bm_curvature_cuts(effort, step, matrix);
+    const bool shared = bm_curvature_is_shared(step, matrix);
+    const double area = (double)matrix->rows * (double)cuts.block, count = (double)bm_max(step->experts, 1);
+    c->cost->token_operations += (shared ? (double)c->tokens : count * fed) * area;
+    c->cost->operations += count * area * (double)matrix->cols;
+    c->recording = bm_max(c->recording, bytes_of(bm_curvature_add_floats(c->tokens, matrix->rows, cuts.block)));
+    const bm_operand *down = step->experts && !shared ? step->linears[BM_DOWN].matrix : NULL;
+    return bm_coupling_bytes(matrix->rows, cuts.block) + bytes_of(cuts.block * cuts.block) +
+           (down ? bm_coupling_bytes(down->rows, bm_curvature_cuts(effort, step, down).block) : 0) +
+           bm_two_sided_bytes(grid, matrix->rows, matrix->cols, cuts.block, cuts.waves);
+}
+
+/* Adds `count` matrices like this one, each `fed` so many tokens. `step` is NULL for the embedding and the head. */
+static void add_cost(costing *c, const bm_step *step, const bm_operand *matrix, int64_t count, double fed) {
+    const bm_tuning_job *job = c->job;
+    const bm_grid *grid = bm_tuned_tiles_grid(job->tuned_tiles, matrix->weight, matrix->expert);
+    const int64_t tile = grid ? bm_tile_bytes(grid, matrix->rows, matrix->cols) : 0;
+    if (!bm_tuning_grid(job, matrix)) {
+        c->rounding = bm_max(c->rounding, job->effort->whole_damage ? tile : 0);
+        return;
+    }
+    double rows = (double)matrix->rows, cols = (double)matrix->cols;
+    c->cost->token_operations += (double)count * fed * 1.5 * cols * cols;
+    c->cost->operations += (double)count * cols * (cols * cols + rows * (8 * cols + ROUNDING_COST));
+    int64_t squares = (matrix->expert < 0 ? 2 : 4) * matrix->cols * matrix->cols;
+    int64_t work = bm_covariance_work_floats(c->tokens, matrix->rows, matrix->cols);
+    const bm_device device = bm_machine_device(job->machine);
+    int64_t outside =
+        bm_tuner_bytes(&device, grid->scheme, matrix->rows, matrix->cols, bm_pool_size(job->machine->pool));
+    if (step && job->effort->gradients) {
+        outside += add_gradient_cost(c, step, matrix, grid, fed);
+        work += 5 * c->tokens; /* emphases and weights */
+    }
+    c->cost->outside = bm_max(c->cost->outside, outside);
+    c->rounding = bm_max(c->rounding, bytes_of(squares + bm_operand_floats(matrix) + work) + tile + outside);
+}
+
+static void add_matrices(costing *c) {
+    const bm_network *network = c->job->network;
+    for (const bm_stage *stage = network->stages; stage < network->stages + network->stage_count; stage++)
+        for (const bm_step *step = stage->steps.items; step < stage->steps.items + stage->steps.count; step++) {
+            double share = step->experts ? (double)step->in[BM_IN_CHOICES].width / step->experts : 1;
+            for (int i = 0; i < bm_step_projections(step); i++)
+                add_cost(c, step, step->linears[i].matrix, bm_max(step->experts, 1), (double)c->tokens * share);
+        }
+    bm_operand embedding = *network->head[0];
+    embedding.weight = network->embedding->weight;
+    add_cost(c, NULL, &embedding, network->head_slices, 0);
+    if (!bm_has_tied_head(network))
+        add_cost(c, NULL, network->head[0], network->head_slices, 0);
+}
+
+/* The layers run forward, most of each runs again, and all go backward; the head's logits are found and taken back. */
+static bool add_backward_pass(costing *c, bm_error *err) {
+    const bm_tuning_job *job = c->job;
+    const bm_network *network = job->network;
+    const bm_pass pass = bm_tuning_backward_pass(job);
+    bm_curvature curvature;
+    bool ok = bm_curvature_lay_out(&curvature, network, job->effort, c->tokens, bm_tuning_covers, job, err);
+    c->cost->file_bytes = bytes_of(curvature.floats);
+    bm_curvature_free(&curvature);
+    c->cost->token_operations +=
+        2 * (double)c->tokens *
+        (2.75 * (double)network->active_floats + 2 * (double)(network->vocabulary * network->hidden));
+    c->cost->reserve =
+        bm_max(c->cost->reserve, bm_backward_bytes(network, job->machine, &pass) + c->recording + bytes_of(c->tokens)) +
+        network->operand_count * (int64_t)sizeof(bm_curvature_place);
+    return ok;
+}
+
+bool bm_tuning_cost_of(const bm_tuning_job *job, bm_tuning_cost *cost, bm_error *err) {
+    const bm_network *network = job->network;
+    bm_simulation simulation = {0};
+    bm_pass pass = bm_tuning_pass(job);
+    costing c = {job, cost, .tokens = pass.sequences * pass.length};
+    *cost = (bm_tuning_cost){.token_operations = 2 * 2 * (double)c.tokens * (double)network->active_floats};
+    bool ok = !job->effort->whole_damage || bm_simulate_output(&simulation, job->tuned_tiles, err);
+    pass.simulation = &simulation;
+    add_matrices(&c);
+    cost->reserve =
+        bm_pass_bytes(network, job->machine, &pass) + bm_max(c.rounding, bm_gatherer_bytes(network, c.tokens));
+    bm_simulation_close(&simulation);
+    ok = ok && (!job->effort->gradients || add_backward_pass(&c, err));
+    int64_t products = job->products == BM_BF16 && !job->machine->accelerator
+                           ? bm_bf16_products_bytes(bm_pool_size(job->machine->pool))
+                           : 0;
+    cost->reserve += products;
+    cost->outside += products;
+    return ok;
+}

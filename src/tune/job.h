@@ -1,0 +1,42 @@
+/* One run of tuned rounding: what it is given, and what it will take. */
+#pragma once
+
+#include "engine/batch.h"
+#include "engine/pass.h"
+#include "mill/tuned_tiles.h"
+#include "tune/effort.h"
+
+typedef struct bm_tuning_job {
+    const bm_network *network;
+    const bm_machine *machine;
+    const bm_batch *text;
+    const bm_effort *effort;
+    bm_dtype products; /* BM_F32 or BM_BF16: the operands of the products over all tokens */
+    bm_tuned_tiles *tuned_tiles;
+    bm_output *output; /* records each finished layer. Those that it has already are read back, not tuned again */
+} bm_tuning_job;
+
+/* The matrix's grid if the job tunes it, and otherwise NULL. */
+const bm_grid *bm_tuning_grid(const bm_tuning_job *job, const bm_operand *matrix);
+
+/* The same as a bm_is_tuned, whose context is the job. */
+bool bm_tuning_covers(const void *job, const bm_operand *matrix);
+
+/* The job's two passes, with no loader, hook or simulation yet. */
+bm_pass bm_tuning_pass(const bm_tuning_job *job);
+bm_pass bm_tuning_backward_pass(const bm_tuning_job *job);
+
+static inline bool bm_has_tied_head(const bm_network *network) {
+    return network->embedding->weight == network->head[0]->weight;
+}
+
+typedef struct bm_tuning_cost {
+    int64_t reserve;    /* bytes of a workspace */
+    int64_t outside;    /* those of them that are not taken from it, so that its idle buffers must leave them room */
+    int64_t file_bytes; /* of its gradients */
+    double operations;  /* floating-point in F32, or what takes as long */
+    double token_operations; /* those of the products over all tokens, beside the rest */
+} bm_tuning_cost;
+
+/* From shapes alone: it needs only the text's sizes, and no output. */
+bool bm_tuning_cost_of(const bm_tuning_job *job, bm_tuning_cost *cost, bm_error *err);

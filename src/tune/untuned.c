@@ -1,0 +1,62 @@
+#include "tune/untuned.h"
+
+#include "base/sizes.h"
+#include "rounding/nearest.h"
+#include "rounding/search.h"
+
+/* Static scales come from the very pass that is to follow them, so each activation is scaled by its own peak. */
+static bm_coarsening with_own_peak(bm_coarsening how) {
+    how.own_peak = how.peak > 0;
+    return how;
+}
+
+bool bm_simulate_output(bm_simulation *simulation, const bm_tuned_tiles *tuned_tiles, bm_error *err) {
+    const bm_plan *plan = bm_tuned_tiles_plan(tuned_tiles);
+    const bm_source *source = plan->source;
+    const int64_t caches = plan->wishes->fp8_kv_cache ? 2 * (int64_t)source->layer_count : 0;
+    *simulation = (bm_simulation){
+        source, .inputs = bm_allocate_zeroed((int64_t)source->weights.count, sizeof(bm_coarsening), err)};
+    if (!simulation->inputs || (caches && !(simulation->caches = bm_allocate(caches, sizeof(bm_coarsening), err))))
+        return false;
+    for (size_t i = 0; i < source->weights.count; i++) {
+        const bm_weight *weight = &source->weights.items[i];
+        const bm_grid *grid = weight->module.is_matrix ? bm_tuned_tiles_grid(tuned_tiles, weight, -1) : NULL;
+        if (grid)
+            simulation->inputs[i] = with_own_peak(bm_coarsening_of_inputs(grid, 1));
+    }
+    for (int64_t i = 0; i < caches; i++)
+        simulation->caches[i] = with_own_peak(bm_coarsening_of_cache(1));
+    return true;
+}
+
+/* A part of a matrix can be rounded alone if no scale reaches beyond it. */
+static bool stands_alone(const bm_operand *matrix, const bm_grid *grid) {
+    return matrix->rows == matrix->weight->module.rows || !grid->scheme.block_rows ||
+           matrix->rows % grid->scheme.block_rows == 0;
+}
+
+bool bm_foresee_rounding(bm_tuned_tiles *tuned_tiles, bm_workspace *space, const bm_operand *matrix, float *values,
+                         bm_error *err) {
+    const bm_kernels *kernels = space->machine->kernels;
+    const bm_grid *grid = bm_tuned_tiles_grid(tuned_tiles, matrix->weight, matrix->expert);
+    if (!grid)
+        return matrix->expert >= 0 || matrix->rows < matrix->weight->module.rows ||
+               bm_tuned_tiles_foresee_split(tuned_tiles, matrix->weight, values, err);
+    if (bm_search_covers(grid) || !stands_alone(matrix, grid))
+        return true;
+    float peak = 0;
+    if (bm_grid_needs_peak(grid) && !bm_tuned_tiles_peak(tuned_tiles, matrix->weight, matrix->expert, &peak, err))
+        return false;
+    float *memory = bm_take(space, bm_ceil_div(bm_tile_bytes(grid, matrix->rows, matrix->cols), sizeof(float)), err);
+    if (!memory)
+        return false;
+    bm_tile tile = bm_tile_at(memory, grid, matrix->rows, matrix->cols);
+    bool ok =
+        bm_round_nearest(kernels, values, BM_F32, peak, &tile) ||
+        bm_fail(err, BITMILL_ERROR_INPUT, "%s: its weights are too large for %s scales; keep it as it is, with --set",
+                matrix->weight->module.name, bm_dtype_name(grid->scale_type));
+    if (ok)
+        bm_tile_decode(kernels, &tile, values);
+    bm_give(space, memory);
+    return ok;
+}

@@ -1,0 +1,14 @@
+/* The damage that tuned rounding does not choose, but that later matrices can cancel if the second stream bears it. */
+#pragma once
+
+#include "engine/simulation.h"
+#include "mill/tuned_tiles.h"
+
+/* Fills `simulation` with what runtimes will do to the output's activations and KV cache. bm_simulation_close follows,
+ * whatever happens. */
+bool bm_simulate_output(bm_simulation *simulation, const bm_tuned_tiles *tuned_tiles, bm_error *err);
+
+/* Replaces the values of a matrix that is not tuned by those that the mill will write: FP8, or the parts of a split
+ * matrix. It takes the matrix's tile from the reserve. */
+bool bm_foresee_rounding(bm_tuned_tiles *tuned_tiles, bm_workspace *space, const bm_operand *matrix, float *values,
+                         bm_error *err);
