@@ -63,7 +63,7 @@ def _in_torch(loaded: tuple[Any, Mapping[str, Any]], tokens: list[int]) -> Array
         return _pick(model(torch.tensor([tokens[:-1]]), use_cache=False).logits[0].float().numpy(), tokens)
 
 
-def _load_in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
+def _load_in_transformers(checkpoint: Path, tokens: list[int], dtype: str | None) -> Array:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.from_pretrained(checkpoint)
@@ -71,7 +71,7 @@ def _load_in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
     method = settings.get("quant_method", "")
     if method in ("gptq", "awq"):
         settings["backend"] = {"gptq": "torch", "awq": "torch_awq"}[method]  # the others compile C++ on first use
-    dtype = "bfloat16" if method == "compressed-tensors" else "float16"  # what each decodes to
+    dtype = dtype or ("bfloat16" if method == "compressed-tensors" else "float16")  # what each decodes to
     options = {"dtype": dtype, "device_map": "cpu", "output_loading_info": True}
     return _in_torch(AutoModelForCausalLM.from_pretrained(checkpoint, config=config, **options), tokens)
 
@@ -84,8 +84,8 @@ def _in_own_process(load: Callable[..., Array], *arguments: object) -> Array:
         return process.submit(load, *arguments).result()
 
 
-def in_transformers(checkpoint: Path, tokens: list[int]) -> Array:
-    return _in_own_process(_load_in_transformers, checkpoint, tokens)
+def in_transformers(checkpoint: Path, tokens: list[int], dtype: str | None = None) -> Array:
+    return _in_own_process(_load_in_transformers, checkpoint, tokens, dtype)
 
 
 def _run_tower(checkpoint: Path) -> Array:
