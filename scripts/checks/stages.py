@@ -131,7 +131,7 @@ STAGES = [
     ),
     Stage(
         "long-peers",
-        "larger models, every vendor's tool, and vLLM",
+        "larger models, every vendor's tool, vLLM and SGLang",
         lambda: [pytest("peers", "long", "tests/peers")],
         ("build",),
         program(RELEASE),

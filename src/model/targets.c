@@ -4,10 +4,16 @@
 
 #include <stdlib.h>
 
-static const bm_field TARGET_FIELDS[] = {
-    {"tested", BM_JSON_ARRAY, false}, {"format", BM_JSON_STRING, false},       {"units", BM_JSON_ARRAY, false},
-    {"floats", BM_JSON_ARRAY, false}, {"refuses", BM_JSON_ARRAY, false},       {"renames", BM_JSON_ARRAY, false},
-    {"packs", BM_JSON_ARRAY, false},  {"no_kv_scales", BM_JSON_STRING, false}, {0}};
+static const bm_field TARGET_FIELDS[] = {{"tested", BM_JSON_ARRAY, false},
+                                         {"format", BM_JSON_STRING, false},
+                                         {"units", BM_JSON_ARRAY, false},
+                                         {"floats", BM_JSON_ARRAY, false},
+                                         {"refuses", BM_JSON_ARRAY, false},
+                                         {"renames", BM_JSON_ARRAY, false},
+                                         {"packs", BM_JSON_ARRAY, false},
+                                         {"no_kv_scales", BM_JSON_STRING, false},
+                                         {"joins_shared_experts", BM_JSON_ARRAY, false},
+                                         {0}};
 
 static const bm_field LIMIT_FIELDS[] = {{"why", BM_JSON_STRING, true},
                                         {"match", BM_JSON_STRING, false},
@@ -41,6 +47,7 @@ bool bm_targets_check(const bm_json *section, bm_error *err) {
     for (bm_json_member target = bm_json_first(section); target.key; target = bm_json_next(target))
         if (!bm_json_conforms(target.value, TARGET_FIELDS, "it", err) ||
             !bm_json_all_strings(bm_json_get(target.value, "tested"), "\"tested\"", err) ||
+            !bm_json_all_strings(bm_json_get(target.value, "joins_shared_experts"), "\"joins_shared_experts\"", err) ||
             !bm_json_all_strings(bm_json_get(target.value, "packs"), "\"packs\"", err) ||
             !check_limits(bm_json_get(target.value, "floats"), true, err) ||
             !check_limits(bm_json_get(target.value, "refuses"), false, err))
@@ -95,8 +102,7 @@ static bool any_glob_fits(const bm_json *globs, const char *word) {
     return false;
 }
 
-/* From the file of highest precedence that has the key. */
-static const bm_json *setting(const bm_family_targets *targets, const char *runtime, const char *key) {
+const bm_json *bm_targets_setting(const bm_family_targets *targets, const char *runtime, const char *key) {
     for (size_t i = 0; i < targets->sections.count; i++) {
         const bm_target_section *section = &targets->sections.items[i];
         if (bm_equal(section->runtime, runtime) && bm_json_has(section->json, key))
@@ -106,15 +112,15 @@ static const bm_json *setting(const bm_family_targets *targets, const char *runt
 }
 
 const char *bm_targets_format(const bm_family_targets *targets, const char *runtime) {
-    return bm_json_string(setting(targets, runtime, "format"));
+    return bm_json_string(bm_targets_setting(targets, runtime, "format"));
 }
 
 bool bm_targets_packs(const bm_family_targets *targets, const char *runtime, bm_role role) {
-    return any_glob_fits(setting(targets, runtime, "packs"), BM_ROLE_NAMES[role]);
+    return any_glob_fits(bm_targets_setting(targets, runtime, "packs"), BM_ROLE_NAMES[role]);
 }
 
 const char *bm_targets_no_kv_scales(const bm_family_targets *targets, const char *runtime) {
-    const char *why = bm_json_string(setting(targets, runtime, "no_kv_scales"));
+    const char *why = bm_json_string(bm_targets_setting(targets, runtime, "no_kv_scales"));
     return why && *why ? why : NULL;
 }
 

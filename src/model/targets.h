@@ -38,6 +38,9 @@ bool bm_targets_check(const bm_json *section, bm_error *err);
 bool bm_targets_add(bm_family_targets *targets, const bm_json *section, bm_error *err);
 void bm_targets_free(bm_family_targets *targets);
 
+/* A key of the runtime's section, from the file of highest precedence that has it; or NULL. */
+const bm_json *bm_targets_setting(const bm_family_targets *targets, const char *runtime, const char *key);
+
 /* The format that the runtime alone implies for this family, or NULL for the runtime's usual one. */
 const char *bm_targets_format(const bm_family_targets *targets, const char *runtime);
 

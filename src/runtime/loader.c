@@ -11,7 +11,7 @@ enum {
     BY_FUSED_NAME = BM_NO_MEMBERS | BM_NO_SINGLE_EXPERTS | BM_IN_FILE_ORDER,
 };
 
-/* vLLM's rows are run on 0.36. SGLang's are from 1.0's source, and were never run. */
+/* vLLM's rows are run on 0.36. SGLang's are from 1.0's source. */
 static const struct reading {
     const char *runtimes;
     const bm_dialect *dialect;

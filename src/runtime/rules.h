@@ -33,7 +33,7 @@ struct bm_runtime {
     const bm_format *format;
     bool fuses_units;
     bool joins_experts; /* in compressed-tensors, all of a model's take one scheme, and only if published one by one */
-    bool unverified;    /* its rules were read in its source, and no model was loaded */
+    bool unverified;    /* no test has compared what it computes, so it never stands in for another */
 
     /* Rules that the table cannot hold; each may be NULL. `takes_matrix` is asked about packed matrices that the table
      * allows, and `takes_output` about an output whose matrices all passed. The error gives the cause. */

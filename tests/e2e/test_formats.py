@@ -261,7 +261,7 @@ def test_modelopt_writes_both_forms_of_a_mixed_config(tmp_path: Path) -> None:
         read_json(out / "hf_quant_config.json")["quantization"],
         read_json(out / "config.json")["quantization_config"],
     )
-    fp8 = {f"model.layers.0.self_attn.{letter}_proj": {"quant_algo": "FP8"} for letter in "qkvo"}
+    fp8 = {f"model.layers.0.self_attn.{leaf}_proj": {"quant_algo": "FP8"} for leaf in ("q", "qkv", "k", "v", "o")}
     nvfp4 = {f"model.layers.{layer}.mlp.experts": {"quant_algo": "W4A16_NVFP4", "group_size": 16} for layer in (0, 1)}
     assert body["quantized_layers"] == form["quantized_layers"] == fp8 | nvfp4
     assert body["exclude_modules"] == form["ignore"]

@@ -20,7 +20,7 @@ from support.models import make_model
         ("llama", "--runtime vllm --set head=fp8-block", "the head"),
         ("llama", "--runtime vllm --tp 4", "multiple of 128"),
         ("llama", "--runtime vllm --tp 3", "attention heads"),
-        ("llama", "--runtime sglang --format modelopt --scheme fp8-channel", "unverified"),
+        ("llama", "--runtime sglang --format modelopt --scheme fp8-channel", "SGLang 1.0 does not load"),
         ("llama", "--runtime transformers --format modelopt", "the format modelopt"),
         ("llama", "--runtime transformers --format gptq --set attention=int8-g128", "one scheme"),
         ("llama", "--runtime transformers --format gptq --set *.1.*.o_proj=keep", "o_proj"),

@@ -134,15 +134,17 @@ static void prune(bm_amendment *amendment) {
     bm_prune_keys(amendment, bm_json_get(amendment->manifest, "extra_config"));
 }
 
-/* vLLM asks for a layer's experts under the name of their block. */
+/* Runtimes ask for a layer's experts under the name of their block, and some of their models for a fused module under
+ * its own name only. */
 static bool declare(bm_amendment *amendment, const bm_entry *entry) {
     const bm_module *module = entry->module;
     bool is_end = module->role == BM_ROLE_EMBEDDING || module->role == BM_ROLE_HEAD;
     if (is_end && !bm_scheme_is_packed(entry->scheme))
         return true;
     bm_json *extra = bm_member(amendment->manifest, "extra_config", bm_json_new_object);
-    if (module->block && !bm_json_has(extra, module->block))
-        put_setting(bm_json_put(extra, module->block, bm_json_new_object()), entry->scheme);
+    const char *unit = module->block ? module->block : module->fused;
+    if (unit && !bm_json_has(extra, unit))
+        put_setting(bm_json_put(extra, unit, bm_json_new_object()), entry->scheme);
     if (module->renamed && !bm_json_has(extra, module->renamed))
         put_setting(bm_json_put(extra, module->renamed, bm_json_new_object()), entry->scheme);
     if (!entry->stack)

@@ -78,7 +78,7 @@ static void prune(bm_amendment *amendment) {
     bm_prune_keys(amendment, bm_json_get(body_of(amendment), LAYERS));
 }
 
-/* vLLM finds the members of q/k/v and gate/up unaided; for any other fusion it may need the fused name. */
+/* A fused module is listed under its own name too: only some of a runtime's models know their members. */
 static bool declare(bm_amendment *amendment, const bm_entry *entry) {
     const bm_module *module = entry->module;
     const char *name = module->block ? module->block : entry->name;
@@ -87,9 +87,7 @@ static bool declare(bm_amendment *amendment, const bm_entry *entry) {
                    ? bm_append_once(amendment, bm_member(body_of(amendment), EXCLUSIONS, bm_json_new_array), name)
                    : exclude(amendment, name);
     bm_json *layers = bm_json_get(body_of(amendment), LAYERS);
-    bool usual =
-        module->block || !module->fused || bm_has_word("qkv_proj gate_up_proj", bm_after_last(module->fused, '.'));
-    const char *keys[] = {name, usual ? NULL : module->fused};
+    const char *keys[] = {name, module->block ? NULL : module->fused};
     for (size_t i = 0; layers && i < BM_COUNT(keys); i++)
         if (keys[i] && !bm_json_has(layers, keys[i]))
             put_algorithm(bm_json_put(layers, keys[i], bm_json_new_object()), entry->scheme);
