@@ -201,7 +201,9 @@ static bool cast_rows(bm_worker *worker, const bm_piece *piece, int64_t first, i
     if (piece->item->action == BM_CAST ? !read_to_cast(worker, piece, first, rows, &peak, err)
                                        : !fill_tile(worker, piece, first, rows, measure, &tile, err))
         return false;
-    if (piece->item->action != BM_CAST)
+    if (piece->item->action == BM_CAST)
+        bm_erasure_add(&worker->seen, &(bm_erasure){rows, .peak = peak});
+    else
         peak = bm_tile_decode(worker->kernels, &tile, bm_worker_values(worker));
     return narrow(worker, piece, peak, rows * piece->item->slabs->cols, bytes, err);
 }

@@ -11,6 +11,9 @@
 /* No more than rounding costs any other weight. */
 #define TOLERATED_CLIPPING 1.25F
 
+/* Four of F16's least steps. A matrix with no larger weight keeps a bit or two of each, or nothing. */
+#define LEAST_F16_PEAK 0x1p-22F
+
 struct bm_ruin {
     const bm_plan *plan;
     bm_observer *observer;
@@ -20,8 +23,12 @@ struct bm_ruin {
     bm_erasure *slabs;    /* of the items that are rounded */
 };
 
+static bool is_cast_to_f16(const bm_item *item) {
+    return item->action == BM_CAST && item->weight->module.is_matrix && item->encoding.parts[0].dtype == BM_F16;
+}
+
 static int64_t rounded_slabs(const bm_item *item) {
-    return item->action == BM_ROUND ? item->slab_count : 0;
+    return item->action == BM_ROUND || is_cast_to_f16(item) ? item->slab_count : 0;
 }
 
 int64_t bm_ruin_bytes(const bm_plan *plan) {
@@ -66,7 +73,8 @@ static bool is_clipped(const bm_item *item, const bm_erasure *seen) {
 /* `least_rows` of the matrix must have been seen for its sample to count. */
 static bool is_ruined(const bm_item *item, const bm_erasure *seen, int64_t least_rows) {
     bool dead = item->weight->module.block && seen->peak < DEAD_EXPERT_WEIGHT;
-    return is_clipped(item, seen) || (seen->rows >= least_rows && !dead && bm_is_erased(seen));
+    bool erased = is_cast_to_f16(item) ? seen->peak > 0 && seen->peak < LEAST_F16_PEAK : bm_is_erased(seen);
+    return is_clipped(item, seen) || (seen->rows >= least_rows && !dead && erased);
 }
 
 /* `item` is the first of the `ruined`. */
@@ -76,6 +84,11 @@ static bool report(bm_ruin *ruin, const bm_item *item, const bm_erasure *seen, c
     bm_name cause = clipped ? bm_name_of("and it holds none over %g", (double)LARGEST_UNSCALED_NVFP4)
                             : bm_name_of("and half of the rows or more come out as zeros or noise");
     atomic_store(&ruin->found, true);
+    if (is_cast_to_f16(item))
+        return bm_unsound(
+            ruin->observer, err, BITMILL_ERROR_INPUT,
+            "%s: F16 erases %s: the largest weight is %.3g, and F16 holds none under 6e-08; store it in BF16",
+            ruin->plan->source->store->path, bm_tally_show(ruined).text, (double)seen->peak);
     return bm_unsound(ruin->observer, err, BITMILL_ERROR_INPUT,
                       "%s: %s in %s %s %s: the largest weight is %.3g, %s; %s with --set %s, or choose another scheme",
                       ruin->plan->source->store->path, bm_scheme_show(grid->scheme).text, ruin->plan->format->name,
@@ -85,7 +98,7 @@ static bool report(bm_ruin *ruin, const bm_item *item, const bm_erasure *seen, c
 }
 
 bool bm_ruin_add(bm_ruin *ruin, const bm_item *item, int64_t slab, const bm_erasure *seen, bm_error *err) {
-    if (item->action != BM_ROUND)
+    if (!rounded_slabs(item))
         return true;
     bm_erasure *sum = &ruin->slabs[ruin->firsts[item - ruin->plan->items.items] + slab];
     pthread_mutex_lock(&ruin->lock);

@@ -51,14 +51,18 @@ static bool refuse_folder(const bm_store *store, bm_error *err) {
                    store->path);
 }
 
+/* Asked before anything is read, since any file of such a folder may be cut short. */
+static bool is_finished(const bm_place *place, bm_error *err) {
+    return !bm_place_has(place, BM_UNFINISHED_FILE) ||
+           bm_fail(err, BITMILL_ERROR_INPUT,
+                   "%s: an unfinished output of bitmill (it holds " BM_UNFINISHED_FILE
+                   "); run the command that made it again",
+                   place->label);
+}
+
 static bool read_tensors(const bm_opening *opening, bm_error *err) {
     const bm_store *store = opening->store;
     const bm_place *place = &store->place;
-    if (bm_place_has(place, BM_UNFINISHED_FILE))
-        return bm_fail(err, BITMILL_ERROR_INPUT,
-                       "%s: an unfinished output of bitmill (it holds " BM_UNFINISHED_FILE
-                       "); run the command that made it again",
-                       place->label);
     bool has_manifest = bm_place_has(place, "manifest.json");
     if (place->only && has_manifest && bm_equal(place->only, "weights.bin"))
         return bm_read_aligned(opening, err);
@@ -115,7 +119,7 @@ bm_store *bm_store_open_with(const char *path, bm_store_options options, bm_obse
     store->tolerant = options.tolerant;
     store->path = bm_arena_copy(&store->arena, path, err);
     bool ok =
-        store->path && bm_place_open(&store->place, path, observer, err) &&
+        store->path && bm_place_open(&store->place, path, observer, err) && is_finished(&store->place, err) &&
         load_json(store, "config.json", &store->config, observer, err) && read_tensors(&opening, err) &&
         (store->tensors.count || options.tolerant || bm_fail(err, BITMILL_ERROR_INPUT, "%s: holds no tensors", path)) &&
         (!store->place.repository || bm_settle_hub_store(store, &options, err));

@@ -93,3 +93,12 @@ def test_the_part_that_finishes_knows_what_another_found(tmp_path: Path) -> None
     bitmill(*refused, "--part", "2/2")
     assert "an earlier run" in refusal(*refused, "--part", "1/2")
     assert not (tmp_path / "refused/config.json").exists()
+
+
+def test_a_cast_to_f16_may_not_flush_a_matrix(tmp_path: Path) -> None:
+    name, cast = "model.layers.0.mlp.up_proj", ("--format", "dense", "--dtype", "f16")
+    tiny = altered(make_model(), name, 1e-7).save(tmp_path / "tiny")
+    for command in ("quantize", "convert"):
+        job = (command, tiny, "-o", tmp_path / "out", *cast, *["--allow-loss"] * (command == "convert"))
+        assert f"F16 erases {name}" in refusal(*job)
+    quantize(altered(make_model(), name, 1e-3).save(tmp_path / "small"), tmp_path / "out", *cast)
