@@ -25,8 +25,31 @@ struct candidate {
 
 /* ---- Candidates: rounding/proposals.c for one of them ---- */
 
-static __device__ int count_candidates(bm_kind kind) {
-    return kind == BM_NVFP4 ? BM_NVFP4_CANDIDATES : kind == BM_MXFP4 ? BM_MXFP4_CANDIDATES : BM_MOST_CANDIDATES;
+static __device__ int count_candidates(bm_scheme scheme) {
+    if (scheme.super_group)
+        return bm_count_sub_scales(scheme);
+    return scheme.kind == BM_NVFP4       ? BM_NVFP4_CANDIDATES
+           : scheme.kind == BM_MXFP4     ? BM_MXFP4_CANDIDATES
+           : scheme.kind == BM_NONLINEAR ? BM_TABLE_CANDIDATES
+                                         : BM_MOST_CANDIDATES;
+}
+
+static __device__ candidate list_sub_scale(const bm_band &band, int k, float low, float high) {
+    const bm_scheme scheme = band.grid.scheme;
+    const bm_scale_pair super = bm_band_super(&band, blockIdx.x, band.block.group);
+    const bm_window window = bm_window_of(scheme);
+    const float most = bm_most_units(scheme), units = bm_usual_scale(scheme, low, high).scale / super.scale;
+    candidate c = {};
+    if (bm_scheme_has_biases(scheme)) {
+        c.scale = super.scale * bm_in_window(units, k / window.other, window.usual, 1, most);
+        c.bias = 0 - super.offset * bm_sub_offset(window, most, c.scale * bm_scheme_top(scheme), low, high,
+                                                  super.offset, k % window.other);
+    } else {
+        c.scale = super.scale * bm_signed_sub_scale(window, most, units, bm_usual_sign(low, high), k);
+    }
+    c.step = c.scale;
+    c.zero_point = bm_scheme_middle(scheme);
+    return c;
 }
 
 static __device__ candidate list_candidate(const bm_band &band, int k, float low, float high) {
@@ -39,6 +62,8 @@ static __device__ candidate list_candidate(const bm_band &band, int k, float low
         c.scale = bm_from_e4m3(bm_nvfp4_scale_code(first, k));
     } else if (kind == BM_MXFP4) {
         c.scale = bm_mxfp4_scale(k, low, high);
+    } else if (kind == BM_NONLINEAR) {
+        c.scale = bm_settle_scale(grid, bm_symmetric_scale(bm_table_ratio(k), true, low, high));
     } else if (kind == BM_INT) {
         c.scale =
             bm_settle_scale(grid, bm_symmetric_scale(bm_symmetric_ratio(grid, k), grid->signed_scales, low, high));
@@ -63,7 +88,8 @@ static __device__ void score_floats(const bm_grid *grid, group g, candidate &c) 
     }
 }
 
-static __device__ void refit_integers(const bm_grid *grid, group g, candidate &c) {
+/* Two-level scales are only scored: they were listed as they will be stored. */
+static __device__ void refit(const bm_grid *grid, group g, candidate &c) {
     const float inverse = 1 / c.scale;
     bm_sums s = {};
     float total = 0, fitted = 0;
@@ -77,7 +103,10 @@ static __device__ void refit_integers(const bm_grid *grid, group g, candidate &c
         s.ll += weight * level * level;
         total += weight;
     }
-    if (bm_scheme_has_biases(grid->scheme)) {
+    if (grid->scheme.super_group) {
+        fitted = c.scale;
+        c.error = c.scale * c.scale * s.rr;
+    } else if (bm_scheme_has_biases(grid->scheme)) {
         fitted = bm_settle_scale(grid, bm_fitted_affine_scale(c.scale, s, 1 / total));
         const float moved = bm_round_to(bm_fitted_bias(c.scale, c.bias, fitted, s, 1 / total), grid->scale_type);
         c.error = bm_error_at_scale_and_bias(c.scale, fitted, moved - c.bias, s, total);
@@ -102,18 +131,18 @@ static __device__ int best_of(const candidate *all, int first, int count) {
 /* Every thread of the block calls it. Leaves the best `wanted` candidates first in `all`, and gives how many it left.
  */
 static __device__ int propose(const bm_band &band, group g, int wanted, candidate *all) {
-    const int count = count_candidates(band.grid.scheme.kind), k = (int)threadIdx.x;
+    const int count = count_candidates(band.grid.scheme), k = (int)threadIdx.x;
     if (k < count) {
         float low = g.values[0], high = low;
         for (int col = 1; col < g.size; col++) {
             low = bm_lesser(low, g.values[col]);
             high = bm_greater(high, g.values[col]);
         }
-        candidate c = list_candidate(band, k, low, high);
-        if (bm_scheme_is_integer(band.grid.scheme))
-            refit_integers(&band.grid, g, c);
-        else
+        candidate c = band.supers ? list_sub_scale(band, k, low, high) : list_candidate(band, k, low, high);
+        if (bm_scheme_has_byte_scales(band.grid.scheme))
             score_floats(&band.grid, g, c);
+        else
+            refit(&band.grid, g, c);
         all[k] = c;
     }
     __syncthreads();
@@ -230,6 +259,9 @@ cudaError_t bm_launch_band_step(cudaStream_t stream, int step, const bm_band *ba
         break;
     case BM_BAND_ENCODE:
         each_row<bm_encode_row><<<row_blocks, ROW_WARPS * WARP, 0, stream>>>(*band);
+        break;
+    case BM_BAND_CHOOSE_SUPERS:
+        each_row<bm_choose_row_supers><<<row_blocks, ROW_WARPS * WARP, 0, stream>>>(*band);
         break;
     case BM_BAND_RESTORE:
         each_row<bm_restore_gain><<<row_blocks, ROW_WARPS * WARP, 0, stream>>>(*band);

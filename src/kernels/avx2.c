@@ -44,6 +44,12 @@ INLINE halves to_f16(floats values) {
     return (halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
 }
 
+INLINE floats look_up(const float *table, ints indexes) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), (__m256i)indexes),
+                            _mm256_permutevar8x32_ps(load(table + LANES), (__m256i)indexes),
+                            (floats)((words)indexes << 28));
+}
+
 INLINE words load_bytes(const uint8_t *from) {
     return (words)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
 }

@@ -47,6 +47,10 @@ INLINE halves to_f16(floats values) {
     return (halves)_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
 }
 
+INLINE floats look_up(const float *table, ints indexes) {
+    return _mm512_permutexvar_ps((__m512i)indexes, load(table));
+}
+
 INLINE words load_bytes(const uint8_t *from) {
     return (words)_mm512_cvtepu8_epi32(load_block(from));
 }

@@ -8,21 +8,21 @@
 
 #include <stddef.h>
 
-/* What a code stands for before it is scaled. */
-typedef enum bm_element { BM_INTEGER, BM_E2M1, BM_E4M3, BM_ELEMENT_COUNT } bm_element;
-enum { BM_TRIAL_ELEMENTS = BM_E2M1 + 1 };
+/* What a code stands for before it is scaled. numbers.h has the levels of all but the integers. */
+typedef enum bm_element { BM_INTEGER, BM_E2M1, BM_TABLE, BM_E4M3, BM_ELEMENT_COUNT } bm_element;
+enum { BM_TRIAL_ELEMENTS = BM_TABLE + 1 };
 
 /* Groups of weights that lie back to back, and how their values and codes correspond. With T the rounding to
  * `working_type`:
  *
- *   integer   code = clamp(rint(T((w - bias) / scale)) + zero point, 0, top)    w = (code - zero point) * scale + bias
- *   float     code = nearest(T(w / scale)), saturating                          w = number(code) * scale          */
+ *   integer   code = clamp(rint(T((w - bias) / scale)) + zero point, bottom, top)  w = (code - zero point) * scale +
+ * bias others    code = nearest(T(w / scale)), saturating                             w = number(code) * scale       */
 typedef struct bm_coding {
     size_t groups, size;
     const float *scales;      /* [groups], like the next two */
     const float *zero_points; /* whole numbers from 0 to `top`, or NULL for `middle` */
     const float *biases;      /* or NULL */
-    float middle, top;
+    float bottom, middle, top;
     bm_dtype working_type; /* BF16, F16 or F32 */
     bool zero_point_first; /* the integer is rint(T(T(…) + zero point - middle)) + middle */
 } bm_coding;
@@ -36,8 +36,8 @@ typedef struct bm_trials {
     const float *panel;
     const float *weights; /* [size]: how much each column's squared error counts */
     size_t size, count;
-    const float *scales, *zero_points, *biases; /* the last two are zeros for E2M1 */
-    float top;
+    const float *scales, *zero_points, *biases; /* the last two are zeros but for integers */
+    float bottom, top;                          /* the range of an integer's codes */
 } bm_trials;
 
 /* Weighted sums of each weight's level (its code less the zero point) and residue, (w - bias) / scale - level. */
@@ -75,8 +75,8 @@ typedef struct bm_kernels {
     /* The weighted sum of squared errors that encoding and decoding would leave. */
     void (*errors[BM_TRIAL_ELEMENTS])(const bm_trials *trials, float *errors);
 
-    /* For integers: what it takes to refit each trial by least squares. Divides by multiplying with 1 / scale. */
-    void (*moments)(const bm_trials *trials, const bm_moments *sums);
+    /* What it takes to refit each trial by least squares. Divides by multiplying with 1 / scale. */
+    void (*moments[BM_TRIAL_ELEMENTS])(const bm_trials *trials, const bm_moments *sums);
 
     /* Rounds at most BM_SWEEP_COLUMNS columns from last to first, each after adding the later ones' errors: column j
      * takes feedback[j * size + i] of column i's. `errors` weighs what each rounding itself lost. Unless NULL, `levels`

@@ -53,6 +53,11 @@ INLINE halves to_f16(floats values) {
     return vreinterpret_u16_f16(vcvt_f16_f32(values));
 }
 
+INLINE floats look_up(const float *table, ints indexes) {
+    const words byte_indexes = (words)indexes * 0x04040404 + 0x03020100;
+    return (floats)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)table), (uint8x16_t)byte_indexes);
+}
+
 INLINE words load_bytes(const uint8_t *from) {
     return vmovl_u16(vget_low_u16(vmovl_u8(load_four(from))));
 }

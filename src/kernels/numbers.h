@@ -118,6 +118,37 @@ BM_INLINE uint8_t bm_to_e8m0(float value) {
     return (uint8_t)(bm_bits_of(value) >> 23);
 }
 
+/* ---- The table element: IQ4's 16 levels, which lie closer together near zero. Zero is not among them. ---- */
+
+#define BM_TABLE_LEAST (-127.0f)
+#define BM_TABLE_MOST 113.0f
+
+BM_INLINE const float *bm_table_levels(void) {
+    static const float LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    return LEVELS;
+}
+
+/* Halfway from each level to the next. Cut the line into cells 13.5 wide, with cell 8 starting at zero, and cell k
+ * holds midpoint k and no other. So the nearest level to a value in cell k is k or k + 1. Cells 0 and 14 take in the
+ * ends. */
+BM_INLINE const float *bm_table_midpoints(void) {
+    static const float MIDPOINTS[16] = {-115.5f, -93.5f, -74,   -57,   -42, -28.5f, -16, -4.5f,
+                                        7,       19,     31.5f, 45.5f, 61,  79,     101};
+    return MIDPOINTS;
+}
+
+#define BM_TABLE_CELLS_PER_STEP (1 / 13.5f)
+
+BM_INLINE float bm_from_table(uint8_t code) {
+    return bm_table_levels()[code & 15];
+}
+
+/* Saturates. A tie goes down. */
+BM_INLINE uint8_t bm_to_table(float value) {
+    const int cell = (int)bm_clamp(value * BM_TABLE_CELLS_PER_STEP + 8, 0, 14);
+    return (uint8_t)(cell + (value > bm_table_midpoints()[cell]));
+}
+
 /* `value` as `dtype` would hold it. */
 BM_INLINE float bm_round_to(float value, bm_dtype dtype) {
     switch (dtype) {

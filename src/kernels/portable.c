@@ -82,7 +82,7 @@ static void encode_integers(const bm_coding *coding, const float *values, uint8_
             float steps = bm_round_to((values[i] - bias) / c.scales[g], c.working_type);
             float code = c.zero_point_first ? bm_rint(bm_round_to(steps + (zero - c.middle), c.working_type)) + c.middle
                                             : bm_rint(steps) + zero;
-            codes[i] = (uint8_t)bm_clamp(code, 0, c.top);
+            codes[i] = (uint8_t)bm_clamp(code, c.bottom, c.top);
         }
     }
 }
@@ -92,6 +92,13 @@ static void encode_e2m1(const bm_coding *coding, const float *values, uint8_t *c
     for (size_t g = 0; g < c.groups; g++, values += c.size, codes += c.size)
         for (size_t i = 0; i < c.size; i++)
             codes[i] = bm_to_e2m1(bm_round_to(values[i] / c.scales[g], c.working_type));
+}
+
+static void encode_table(const bm_coding *coding, const float *values, uint8_t *codes) {
+    const bm_coding c = *coding;
+    for (size_t g = 0; g < c.groups; g++, values += c.size, codes += c.size)
+        for (size_t i = 0; i < c.size; i++)
+            codes[i] = bm_to_table(bm_round_to(values[i] / c.scales[g], c.working_type));
 }
 
 static void encode_e4m3(const bm_coding *coding, const float *values, uint8_t *codes) {
@@ -126,6 +133,10 @@ static inline float decode_floats(const bm_coding *c, const uint8_t *codes, floa
 
 static float decode_e2m1(const bm_coding *coding, const uint8_t *codes, float *values) {
     return decode_floats(coding, codes, values, bm_from_e2m1);
+}
+
+static float decode_table(const bm_coding *coding, const uint8_t *codes, float *values) {
+    return decode_floats(coding, codes, values, bm_from_table);
 }
 
 static float decode_e4m3(const bm_coding *coding, const uint8_t *codes, float *values) {
@@ -193,11 +204,11 @@ const bm_kernels BM_PORTABLE = {
     .narrow = {narrow_bf16, narrow_f16, narrow_f32, narrow_e4m3, narrow_e8m0},
     .round_to = {round_to_bf16, round_to_f16, round_to_f32, round_to_e4m3, round_to_e8m0},
     .ranges = ranges,
-    .encode = {encode_integers, encode_e2m1, encode_e4m3},
-    .decode = {decode_integers, decode_e2m1, decode_e4m3},
-    .errors = {bm_integer_errors, bm_e2m1_errors},
-    .moments = bm_integer_moments,
-    .sweep = {bm_integer_sweep, bm_e2m1_sweep},
+    .encode = {encode_integers, encode_e2m1, encode_table, encode_e4m3},
+    .decode = {decode_integers, decode_e2m1, decode_table, decode_e4m3},
+    .errors = {bm_integer_errors, bm_e2m1_errors, bm_table_errors},
+    .moments = {bm_integer_moments, bm_e2m1_moments, bm_table_moments},
+    .sweep = {bm_integer_sweep, bm_e2m1_sweep, bm_table_sweep},
     .pack = pack,
     .unpack = unpack,
     .pack_eight_rows = pack_eight_rows,

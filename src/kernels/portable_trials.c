@@ -10,7 +10,9 @@ static inline float value_at(const bm_trials *t, size_t i, size_t col) {
 static inline float level_of(const bm_trials *t, size_t i, float steps, bm_element element) {
     if (element == BM_E2M1)
         return bm_from_e2m1(bm_to_e2m1(steps));
-    return bm_rint(bm_clamp(steps, -t->zero_points[i], t->top - t->zero_points[i]));
+    if (element == BM_TABLE)
+        return bm_from_table(bm_to_table(steps));
+    return bm_rint(bm_clamp(steps, t->bottom - t->zero_points[i], t->top - t->zero_points[i]));
 }
 
 static inline void errors_of(const bm_trials *t, float *errors, bm_element element) {
@@ -25,20 +27,12 @@ static inline void errors_of(const bm_trials *t, float *errors, bm_element eleme
     }
 }
 
-void bm_integer_errors(const bm_trials *trials, float *errors) {
-    errors_of(trials, errors, BM_INTEGER);
-}
-
-void bm_e2m1_errors(const bm_trials *trials, float *errors) {
-    errors_of(trials, errors, BM_E2M1);
-}
-
-void bm_integer_moments(const bm_trials *trials, const bm_moments *sums) {
+static inline void moments_of(const bm_trials *trials, const bm_moments *sums, bm_element element) {
     for (size_t i = 0; i < trials->count * BM_PANEL_ROWS; i++) {
         float inverse = 1 / trials->scales[i], r = 0, l = 0, rr = 0, rl = 0, ll = 0;
         for (size_t col = 0; col < trials->size; col++) {
             float steps = (value_at(trials, i, col) - trials->biases[i]) * inverse;
-            float level = level_of(trials, i, steps, BM_INTEGER), residue = steps - level;
+            float level = level_of(trials, i, steps, element), residue = steps - level;
             float weighted_residue = trials->weights[col] * residue, weighted_level = trials->weights[col] * level;
             r += weighted_residue;
             l += weighted_level;
@@ -72,10 +66,17 @@ static inline void sweep(const bm_trials *t, const float *feedback, float *error
     }
 }
 
-void bm_integer_sweep(const bm_trials *trials, const float *feedback, float *errors, float *levels) {
-    sweep(trials, feedback, errors, levels, BM_INTEGER);
-}
+#define TRIALS(name, element)                                                                              \
+    void bm_##name##_errors(const bm_trials *trials, float *errors) {                                      \
+        errors_of(trials, errors, element);                                                                \
+    }                                                                                                      \
+    void bm_##name##_moments(const bm_trials *trials, const bm_moments *sums) {                            \
+        moments_of(trials, sums, element);                                                                 \
+    }                                                                                                      \
+    void bm_##name##_sweep(const bm_trials *trials, const float *feedback, float *errors, float *levels) { \
+        sweep(trials, feedback, errors, levels, element);                                                  \
+    }
 
-void bm_e2m1_sweep(const bm_trials *trials, const float *feedback, float *errors, float *levels) {
-    sweep(trials, feedback, errors, levels, BM_E2M1);
-}
+TRIALS(integer, BM_INTEGER)
+TRIALS(e2m1, BM_E2M1)
+TRIALS(table, BM_TABLE)

@@ -83,6 +83,8 @@ static int64_t number_of_rule(bm_plain_rule rule) {
         return 2;
     case BM_RULE_MODELOPT:
         return 3;
+    case BM_RULE_GGML:
+        return 4;
     case BM_RULE_COUNT:
         break;
     }

@@ -5,7 +5,7 @@
  * weakest first. Sweeps run from the last column to the first. */
 #pragma once
 
-#include "rounding/proposals.h"
+#include "rounding/supers.h"
 
 enum { BM_SHORTLIST = 6 }; /* candidates of a group that are each given a sweep */
 
@@ -28,16 +28,16 @@ typedef struct bm_factors {
 typedef struct bm_band {
     bm_grid grid;
     float tensor_scale;
-    int64_t rows, cols, groups;
+    int64_t rows, cols, groups, supers;
     bm_factors factors;
 
     /* [rows][cols] */
     float *targets;
-    float *levels; /* codes less the zero point, or E2M1 numbers */
+    float *levels; /* codes less the zero point, or the numbers that other codes stand for */
     float *errors; /* targets less what the levels stand for */
 
     /* The result, as in bm_tile. */
-    float *scales, *offsets;
+    float *scales, *offsets, *super_scales, *super_offsets;
     uint8_t *codes;
 
     /* The current block, and what products found for it, each [rows][block.size]. */
@@ -52,11 +52,12 @@ typedef struct bm_band {
 } bm_band;
 
 typedef enum bm_band_step {
-    BM_BAND_CHOOSE,  /* a group of several blocks gets its scale, by the weighted search, before any is swept */
-    BM_BAND_SWEEP,   /* the block's levels and errors from its aims; its scale too, if it is a whole group */
-    BM_BAND_DESCEND, /* the block's scale and levels, each moved to where the loss is least given all the others */
-    BM_BAND_ENCODE,  /* codes from levels */
-    BM_BAND_RESTORE  /* each row's gain; `levels` holds targets H by then */
+    BM_BAND_CHOOSE,       /* a group of several blocks gets its scale, by the weighted search, before any is swept */
+    BM_BAND_SWEEP,        /* the block's levels and errors from its aims; its scale too, if it is a whole group */
+    BM_BAND_DESCEND,      /* the block's scale and levels, each moved to where the loss is least given all the others */
+    BM_BAND_ENCODE,       /* codes from levels */
+    BM_BAND_RESTORE,      /* each row's gain; `levels` holds targets H by then */
+    BM_BAND_CHOOSE_SUPERS /* every super-group gets its d and m from its targets, before any block is swept */
 } bm_band_step;
 
 /* How the levels of one group of one row become values. */
@@ -72,16 +73,40 @@ BM_INLINE bm_group_params bm_band_params(const bm_band *band, int64_t row, int64
     return params;
 }
 
+/* With two levels, the d and m over a group. */
+BM_INLINE bm_scale_pair bm_band_super(const bm_band *band, int64_t row, int64_t group) {
+    const int64_t at = row * band->supers + group * band->supers / band->groups;
+    const bm_scale_pair super = {band->super_scales[at], band->super_offsets[at]};
+    return super;
+}
+
+/* The nearest scale, and bias, that a row's group in the current block can store. */
+BM_INLINE float bm_band_settle_scale(const bm_band *band, int64_t row, float scale) {
+    return band->supers
+               ? bm_settle_sub_scale(band->grid.scheme, bm_band_super(band, row, band->block.group).scale, scale)
+               : bm_settle_scale(&band->grid, scale);
+}
+
+BM_INLINE float bm_band_settle_bias(const bm_band *band, int64_t row, float bias) {
+    return band->supers
+               ? bm_settle_sub_bias(band->grid.scheme, bm_band_super(band, row, band->block.group).offset, bias)
+               : bm_round_to(bias, band->grid.scale_type);
+}
+
 /* The level nearest to `steps`. */
 BM_INLINE float bm_level_near(const bm_grid *grid, float steps, float zero_point) {
     if (bm_grid_element(grid) == BM_E2M1)
         return bm_from_e2m1(bm_to_e2m1(steps));
-    return bm_rint(bm_clamp(steps, -zero_point, bm_scheme_top(grid->scheme) - zero_point));
+    if (bm_grid_element(grid) == BM_TABLE)
+        return bm_from_table(bm_to_table(steps));
+    return bm_rint(bm_clamp(steps, (float)grid->least_code - zero_point, bm_scheme_top(grid->scheme) - zero_point));
 }
 
 /* The code of a level. */
 BM_INLINE uint8_t bm_code_of(bm_element element, float level, float zero_point) {
-    return element == BM_E2M1 ? bm_to_e2m1(level) : (uint8_t)(level + zero_point);
+    return element == BM_E2M1    ? bm_to_e2m1(level)
+           : element == BM_TABLE ? bm_to_table(level)
+                                 : (uint8_t)(level + zero_point);
 }
 
 /* One row of a band, as one of `lanes` threads sees it. All of them make each decision, and each writes every `lanes`th
@@ -98,6 +123,30 @@ BM_INLINE void bm_update_errors(bm_band_row r) {
     const int64_t start = r.row * band->cols + band->block.first, end = start + band->block.size;
     for (int64_t at = start + r.lane; at < end; at += r.lanes)
         band->errors[at] = band->targets[at] - (band->levels[at] * params.step + params.bias);
+}
+
+/* Since this comes before the sweep, the groups of a super-group need not lie together in the tuner's order. Their
+ * ranges pass through the scales and offsets. */
+BM_INLINE void bm_choose_row_supers(bm_band_row r) {
+    const bm_band *band = r.band;
+    const int64_t size = band->grid.scheme.group, groups = band->groups / band->supers;
+    const float *targets = band->targets + r.row * band->cols;
+    float *lows = band->scales + r.row * band->groups, *highs = band->offsets + r.row * band->groups;
+    for (int64_t first = r.lane * size; first < band->cols; first += r.lanes * size) {
+        float low = targets[first], high = low;
+        for (int64_t i = first + 1; i < first + size; i++) {
+            low = bm_lesser(low, targets[i]);
+            high = bm_greater(high, targets[i]);
+        }
+        lows[band->factors.order[first] / size] = low;
+        highs[band->factors.order[first] / size] = high;
+    }
+    BM_MEET();
+    for (int64_t s = r.lane; s < band->supers; s += r.lanes) {
+        const bm_scale_pair super = bm_choose_super(&band->grid, lows + s * groups, highs + s * groups);
+        band->super_scales[r.row * band->supers + s] = super.scale;
+        band->super_offsets[r.row * band->supers + s] = super.offset;
+    }
 }
 
 BM_INLINE void bm_encode_row(bm_band_row r) {

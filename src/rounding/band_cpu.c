@@ -34,6 +34,7 @@ static void sweep_panel(const bm_band *band, int64_t row, int64_t rows, bm_candi
     bm_fill_panel(kernels, band->aims + row * block->size, block->size, rows, block->size, panel);
     bm_candidates_take(candidates, panel, band->factors.pivots + block->first, (size_t)block->size);
     if (block->size == block->group_size) {
+        bm_candidates_take_supers(candidates, tile, row, rows, block->group);
         bm_candidates_propose(candidates);
         bm_candidates_keep_best(candidates, BM_SHORTLIST);
         kernels->sweep[element](&candidates->trials, feedback, candidates->errors, NULL);
@@ -56,8 +57,11 @@ static void each_panel(const bm_band *band, panel_step *step) {
                     band->rows,
                     band->cols,
                     band->groups,
+                    band->supers,
                     .scales = band->scales,
                     .offsets = band->offsets,
+                    .super_scales = band->super_scales,
+                    .super_offsets = band->super_offsets,
                     .tensor_scale = band->tensor_scale};
     bm_candidates candidates;
     bm_candidates_start(&candidates, band->kernels, &tile);
@@ -67,6 +71,11 @@ static void each_panel(const bm_band *band, panel_step *step) {
 
 static void choose(const bm_band *band) {
     each_panel(band, choose_panel);
+}
+
+static void choose_supers(const bm_band *band) {
+    for (int64_t row = 0; row < band->rows; row++)
+        bm_choose_row_supers((bm_band_row){band, row, 0, 1});
 }
 
 static void sweep(const bm_band *band) {
@@ -92,10 +101,8 @@ static void restore(const bm_band *band) {
 }
 
 void bm_band_run_on_cpu(bm_band_step step, const bm_band *band) {
-    static void (*const STEPS[])(const bm_band *) = {[BM_BAND_CHOOSE] = choose,
-                                                     [BM_BAND_SWEEP] = sweep,
-                                                     [BM_BAND_DESCEND] = descend,
-                                                     [BM_BAND_ENCODE] = encode,
-                                                     [BM_BAND_RESTORE] = restore};
+    static void (*const STEPS[])(const bm_band *) = {
+        [BM_BAND_CHOOSE] = choose, [BM_BAND_SWEEP] = sweep,     [BM_BAND_DESCEND] = descend,
+        [BM_BAND_ENCODE] = encode, [BM_BAND_RESTORE] = restore, [BM_BAND_CHOOSE_SUPERS] = choose_supers};
     STEPS[step](band);
 }

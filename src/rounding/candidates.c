@@ -26,6 +26,7 @@ void bm_candidates_start(bm_candidates *candidates, const bm_kernels *kernels, c
     candidates->trials = (bm_trials){.scales = grid->scale_type == BM_F8_E4M3 ? candidates->steps : candidates->scales,
                                      .zero_points = candidates->zero_points,
                                      .biases = candidates->biases,
+                                     .bottom = (float)grid->least_code,
                                      .top = bm_scheme_top(grid->scheme)};
     for (size_t i = 0; i < BM_CANDIDATE_LANES; i++) {
         candidates->zero_points[i] = middle;
@@ -56,6 +57,16 @@ void bm_candidates_take(bm_candidates *candidates, const float *panel, const flo
     candidates->trials.panel = panel;
     candidates->trials.weights = weights;
     candidates->trials.size = size;
+}
+
+void bm_candidates_take_supers(bm_candidates *candidates, const bm_tile *tile, int64_t first_row, int64_t rows,
+                               int64_t group) {
+    const int64_t super = group * tile->supers / tile->groups;
+    for (int64_t row = 0; tile->supers && row < ROWS; row++) {
+        const int64_t at = (first_row + (row < rows ? row : 0)) * tile->supers + super;
+        candidates->super_scales[row] = tile->super_scales[at];
+        candidates->super_offsets[row] = tile->super_offsets[at];
+    }
 }
 
 static void swap(float *values, int32_t a, int32_t b) {

@@ -1,7 +1,7 @@
 /* Candidate scales for one panel, shared by the roundings that search. */
 #pragma once
 
-#include "rounding/proposals.h"
+#include "rounding/supers.h"
 #include "scheme/tile.h"
 
 enum { BM_CANDIDATE_LANES = BM_MOST_CANDIDATES * BM_PANEL_ROWS };
@@ -12,6 +12,7 @@ typedef struct bm_candidates {
     float tensor_scale;
     bm_trials trials; /* the panel, and the arrays below as the kernels take them */
     float lows[BM_PANEL_ROWS], highs[BM_PANEL_ROWS];
+    float super_scales[BM_PANEL_ROWS], super_offsets[BM_PANEL_ROWS]; /* of the rows' super-groups, with two levels */
 
     /* [trials.count][BM_PANEL_ROWS]. A step is a scale under the tensor scale. */
     float scales[BM_CANDIDATE_LANES], steps[BM_CANDIDATE_LANES];
@@ -31,6 +32,10 @@ void bm_fill_panel(const bm_kernels *kernels, const float *values, int64_t strid
 
 /* Takes up a panel and its columns' weights, both borrowed, and finds its rows' ranges. */
 void bm_candidates_take(bm_candidates *candidates, const float *panel, const float *weights, size_t size);
+
+/* With two levels, takes up the super-scales that the tile holds over one group of some rows. */
+void bm_candidates_take_supers(bm_candidates *candidates, const bm_tile *tile, int64_t first_row, int64_t rows,
+                               int64_t group);
 
 /* Lists candidates that the grid can store, each with its weighted error. */
 void bm_candidates_propose(bm_candidates *candidates);

@@ -14,11 +14,10 @@ static const struct {
     const char *scheme;
     bm_dtype scale_type;
     bm_tensor_scale tensor_scale;
-} GRIDS[] = {{"int4-g64", BM_F16, BM_NO_TENSOR_SCALE},
-             {"affine3-g32", BM_BF16, BM_NO_TENSOR_SCALE},
-             {"uint4-channel", BM_F32, BM_NO_TENSOR_SCALE},
-             {"nvfp4", BM_F8_E4M3, BM_TENSOR_SCALE_DIVIDES},
-             {"mxfp4", BM_F8_E8M0, BM_NO_TENSOR_SCALE}};
+} GRIDS[] = {{"int4-g64", BM_F16, BM_NO_TENSOR_SCALE},      {"affine3-g32", BM_BF16, BM_NO_TENSOR_SCALE},
+             {"uint4-channel", BM_F32, BM_NO_TENSOR_SCALE}, {"nvfp4", BM_F8_E4M3, BM_TENSOR_SCALE_DIVIDES},
+             {"mxfp4", BM_F8_E8M0, BM_NO_TENSOR_SCALE},     {"iq4_nl", BM_F16, BM_NO_TENSOR_SCALE},
+             {"q2_k", BM_F16, BM_NO_TENSOR_SCALE},          {"q3_k", BM_F16, BM_NO_TENSOR_SCALE}};
 
 /* The job's numbers. A copy lies on the device, where only the addresses of its members are taken. */
 typedef struct {
@@ -72,8 +71,9 @@ static bool compute(const bm_device *device, trial *far, bm_error *err) {
 /* The inputs serve as a drift too. */
 static bool round_on_grid(const bm_device *device, const bm_kernels *kernels, const trial *far, size_t index,
                           float *rounded, bm_error *err) {
-    const bm_grid grid = {bm_scheme_named(GRIDS[index].scheme), .scale_type = GRIDS[index].scale_type,
-                          GRIDS[index].tensor_scale, .signed_scales = true};
+    bm_grid grid = {bm_scheme_named(GRIDS[index].scheme), .scale_type = GRIDS[index].scale_type,
+                    GRIDS[index].tensor_scale, .signed_scales = true};
+    grid.scheme.super_group = grid.scheme.super_group ? COLS : 0; /* a row here is shorter than a real one */
     void *memory = bm_allocate(bm_tile_bytes(&grid, ROWS, COLS), 1, err);
     if (!memory)
         return false;

@@ -33,10 +33,10 @@ BM_INLINE void bm_refit_params(bm_band_row r, const float *levels, float *pull) 
     const float wanted = band->scales[at] * (1 + growth / old.step);
     if (!isfinite(wanted))
         return;
-    const float scale = bm_settle_scale(&band->grid, wanted);
+    const float scale = bm_band_settle_scale(band, r.row, wanted);
     const float grown = bm_grid_step(&band->grid, scale, band->tensor_scale) - old.step;
     const float bias =
-        affine ? bm_round_to(old.bias + (bias_pull - coupling * grown) / bias_cost, band->grid.scale_type) : 0;
+        affine ? bm_band_settle_bias(band, r.row, old.bias + (bias_pull - coupling * grown) / bias_cost) : 0;
     const float moved = bias - old.bias;
     const float gain = grown * (2 * step_pull - grown * step_cost - 2 * moved * coupling) +
                        moved * (2 * bias_pull - moved * bias_cost);

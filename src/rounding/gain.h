@@ -15,6 +15,20 @@ BM_INLINE bool bm_stays_finite(const float *values, int64_t count, float factor,
     return isfinite(bm_round_to(peak * factor * 1.01f, dtype)); /* they may be rounded twice */
 }
 
+/* With two levels, the gain goes into each d or m, and the groups keep their integers. */
+BM_INLINE void bm_grow_supers(bm_band_row r, float factor, float *all_supers, float *all_multiples) {
+    const bm_band *band = r.band;
+    const int64_t groups = band->groups / band->supers;
+    for (int64_t s = r.row * band->supers + r.lane; s < (r.row + 1) * band->supers; s += r.lanes) {
+        const float old = all_supers[s], grown = bm_round_to(factor * old, band->grid.scale_type);
+        if (!isfinite(grown) || grown == 0)
+            continue;
+        all_supers[s] = grown;
+        for (int64_t g = s * groups; g < (s + 1) * groups; g++)
+            all_multiples[g] = bm_rint(all_multiples[g] / old) * grown;
+    }
+}
+
 /* Scales the row so that, under the Hessian, its error is orthogonal to its target. */
 BM_INLINE void bm_restore_gain(bm_band_row r) {
     const bm_band *band = r.band;
@@ -28,6 +42,12 @@ BM_INLINE void bm_restore_gain(bm_band_row r) {
         !bm_stays_finite(offsets, biases, factor, band->grid.scale_type))
         return;
     BM_MEET();
+    if (band->supers) {
+        bm_grow_supers(r, factor, band->super_scales, band->scales);
+        if (biases)
+            bm_grow_supers(r, factor, band->super_offsets, band->offsets);
+        return;
+    }
     for (int64_t i = r.lane; i < groups; i += r.lanes)
         scales[i] = bm_settle_scale(&band->grid, factor * scales[i]);
     for (int64_t i = r.lane; i < biases; i += r.lanes)

@@ -35,6 +35,8 @@ static int64_t lay_out(bm_band *band, float *memory) {
                  {&band->errors, whole},
                  {&band->scales, band->rows * band->groups},
                  {&band->offsets, band->rows * band->groups},
+                 {&band->super_scales, band->rows * band->supers},
+                 {&band->super_offsets, band->rows * band->supers},
                  {&codes, bm_ceil_div(whole, sizeof(float))},
                  {&band->aims, block},
                  {&band->level_pushes, block},
@@ -49,7 +51,10 @@ static int64_t lay_out(bm_band *band, float *memory) {
 
 int64_t bm_tuner_bytes(const bm_device *device, bm_scheme scheme, int64_t rows, int64_t cols, int threads) {
     enum { PER_COLUMN = 128, STACK = 128 << 10 }; /* the order, the blocks and sorting; candidates and a sweep */
-    bm_band band = {.rows = bm_min(rows, band_rows(device)), .cols = cols, .groups = bm_scheme_groups(scheme, cols)};
+    bm_band band = {.rows = bm_min(rows, band_rows(device)),
+                    .cols = cols,
+                    .groups = bm_scheme_groups(scheme, cols),
+                    .supers = bm_scheme_supers(scheme, cols)};
     const int64_t bands = bm_device_is_cpu(device) ? threads : 1;
     return (3 * cols * cols + bands * lay_out(&band, NULL)) * (int64_t)sizeof(float) + cols * PER_COLUMN +
            bands * STACK;
@@ -177,6 +182,10 @@ static bool restore_gains(const rounding *r, bm_error *err) {
 
 static bool fetch_tile(const rounding *r, const bm_tile *tile, bm_error *err) {
     const int64_t scale_bytes = tile->rows * tile->groups * (int64_t)sizeof(float);
+    const int64_t super_bytes = tile->rows * tile->supers * (int64_t)sizeof(float);
+    if (super_bytes && (!bm_device_download(r->device, tile->super_scales, r->band.super_scales, super_bytes, err) ||
+                        !bm_device_download(r->device, tile->super_offsets, r->band.super_offsets, super_bytes, err)))
+        return false;
     return bm_device_download(r->device, tile->codes, r->band.codes, tile->rows * tile->cols, err) &&
            bm_device_download(r->device, tile->scales, r->band.scales, scale_bytes, err) &&
            bm_device_download(r->device, tile->offsets, r->band.offsets, scale_bytes, err);
@@ -207,7 +216,8 @@ static bool round_band(void *context, int64_t index, int worker, bm_error *err) 
     bool ok = (j->ordered ? bm_device_assign(r.device, whole_rows(&r.band, r.band.targets), values, err)
                           : put_in_order(&r, values.data, r.band.targets, err)) &&
               (!j->drift || !j->tuner->canceller || cancel_drift(&r, j->drift + skipped, err)) &&
-              each_block(&r, sweep_block, err) && check_finite(&r, err);
+              (!tile.supers || run_step(&r, BM_BAND_CHOOSE_SUPERS, err)) && each_block(&r, sweep_block, err) &&
+              check_finite(&r, err);
     for (int pass = 0; ok && pass < tuning->descents; pass++)
         ok = each_block(&r, descend_block, err);
     return ok && run_step(&r, BM_BAND_ENCODE, err) && (!tuning->restores || restore_gains(&r, err)) &&
@@ -221,9 +231,9 @@ static bool round_tile(const bm_kernels *kernels, job j, int64_t task_rows, floa
     bm_pool *pool = bm_device_pool(&tuner->device);
     j.device = pool ? bm_cpu_device(NULL) : tuner->device;
     const int64_t most = bm_device_is_cpu(&j.device) ? task_rows : ACCELERATOR_ROWS;
-    j.largest =
-        (bm_band){*tile->grid,    tile->tensor_scale, bm_min(bm_max(tile->rows, 1), most), tile->cols, tile->groups,
-                  tuner->factors, .kernels = kernels};
+    j.largest = (bm_band){*tile->grid,    tile->tensor_scale, bm_min(bm_max(tile->rows, 1), most),
+                          tile->cols,     tile->groups,       tile->supers,
+                          tuner->factors, .kernels = kernels};
     j.band_floats = lay_out(&j.largest, NULL);
     const int64_t bands = bm_ceil_div(tile->rows, j.largest.rows);
     const int workers = pool ? (int)bm_min(bm_pool_size(pool), bm_max(bands, 1)) : 1;

@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "kernels/numbers.h"
+#include "rounding/panels.h"
 #include "rounding/rules.h"
 
 /* Leaves in each group's scale and offset the least and greatest value of the block of rows that shares them. */
@@ -59,6 +60,8 @@ static bool round_strip(bm_rule_args *ruling, const float *values, bm_strip stri
 
 bool bm_round_nearest(const bm_kernels *kernels, float *values, bm_dtype exact_in, float peak, bm_tile *tile) {
     const bm_grid *grid = tile->grid;
+    if (bm_grid_is_always_searched(grid))
+        return bm_search_panels(kernels, values, peak, NULL, bm_candidates_propose, tile);
     if (!bm_round_inputs(kernels, values, exact_in, tile))
         return false;
     peak = bm_grid_needs_peak(grid) ? bm_round_to(peak, grid->input_type) : 0;

@@ -18,6 +18,14 @@ static void list_symmetric(bm_candidates *c) {
     bm_settle_scales(c->kernels, c->grid, c->scales, lanes(c));
 }
 
+static void list_table(bm_candidates *c) {
+    c->trials.count = BM_TABLE_CANDIDATES;
+    for (int k = 0; k < BM_TABLE_CANDIDATES; k++)
+        for (int row = 0; row < ROWS; row++)
+            c->scales[k * ROWS + row] = bm_symmetric_scale(bm_table_ratio(k), true, c->lows[row], c->highs[row]);
+    bm_settle_scales(c->kernels, c->grid, c->scales, lanes(c));
+}
+
 /* Leaves the low end of each trimmed range as its bias. */
 static void list_trimmed(bm_candidates *c) {
     c->trials.count = (size_t)BM_TRIMS * BM_TRIMS;
@@ -56,7 +64,7 @@ static void refit_scales(bm_candidates *c) {
     const size_t count = lanes(c);
     sums s;
     float fitted[BM_CANDIDATE_LANES];
-    c->kernels->moments(&c->trials, &(bm_moments){s.r, s.l, s.rr, s.rl, s.ll});
+    c->kernels->moments[bm_grid_element(c->grid)](&c->trials, &(bm_moments){s.r, s.l, s.rr, s.rl, s.ll});
     for (size_t i = 0; i < count; i++)
         fitted[i] = bm_fitted_scale(c->scales[i], sums_at(&s, i));
     bm_settle_scales(c->kernels, c->grid, fitted, count);
@@ -73,7 +81,7 @@ static void refit_scales_and_biases(bm_candidates *c) {
     for (size_t col = 0; col < c->trials.size; col++)
         total += c->trials.weights[col];
     const float per_total = 1 / total;
-    c->kernels->moments(&c->trials, &(bm_moments){s.r, s.l, s.rr, s.rl, s.ll});
+    c->kernels->moments[bm_grid_element(c->grid)](&c->trials, &(bm_moments){s.r, s.l, s.rr, s.rl, s.ll});
     for (size_t i = 0; i < count; i++)
         fitted[i] = bm_fitted_affine_scale(c->scales[i], sums_at(&s, i), per_total);
     bm_settle_scales(c->kernels, c->grid, fitted, count);
@@ -111,6 +119,45 @@ static void list_mxfp4(bm_candidates *c) {
             c->scales[k * ROWS + row] = bm_mxfp4_scale(k, c->lows[row], c->highs[row]);
 }
 
+BM_WIDE static void list_sub_scales(bm_candidates *c) {
+    const bm_scheme scheme = c->grid->scheme;
+    const bm_window window = bm_window_of(scheme);
+    const float most = bm_most_units(scheme), top = bm_scheme_top(scheme);
+    const int count = bm_count_sub_scales(scheme);
+    const bool biases = bm_scheme_has_biases(scheme);
+    float units[ROWS], signs[ROWS];
+    for (int row = 0; row < ROWS; row++) {
+        units[row] = bm_usual_scale(scheme, c->lows[row], c->highs[row]).scale / c->super_scales[row];
+        signs[row] = bm_usual_sign(c->lows[row], c->highs[row]);
+    }
+    c->trials.count = (size_t)count;
+    for (int k = 0; !biases && k < count; k++) {
+#pragma GCC unroll 1 /* so that this loop is the one vectorised */
+        for (int row = 0; row < ROWS; row++)
+            c->scales[k * ROWS + row] =
+                c->super_scales[row] * bm_signed_sub_scale(window, most, units[row], signs[row], k);
+    }
+    for (int k = 0; biases && k < count; k++) {
+        const int of_scale = k / window.other, of_bias = k % window.other;
+#pragma GCC unroll 1
+        for (int row = 0; row < ROWS; row++) {
+            const float scale = c->super_scales[row] * bm_in_window(units[row], of_scale, window.usual, 1, most);
+            const float m = c->super_offsets[row];
+            c->scales[k * ROWS + row] = scale;
+            c->biases[k * ROWS + row] =
+                0 - m * bm_sub_offset(window, most, scale * top, c->lows[row], c->highs[row], m, of_bias);
+        }
+    }
+}
+
+/* As `score`, but through the moments, which multiply where that divides. */
+static void score_as_listed(bm_candidates *c) {
+    sums s;
+    c->kernels->moments[bm_grid_element(c->grid)](&c->trials, &(bm_moments){s.r, s.l, s.rr, s.rl, s.ll});
+    for (size_t i = 0, count = lanes(c); i < count; i++)
+        c->errors[i] = c->scales[i] * c->scales[i] * s.rr[i];
+}
+
 static void score(bm_candidates *c) {
     c->kernels->errors[bm_grid_element(c->grid)](&c->trials, c->errors);
 }
@@ -122,7 +169,13 @@ void bm_candidates_propose(bm_candidates *candidates) {
                                 [BM_UINT] = {list_with_zero_points, refit_scales},
                                 [BM_AFFINE] = {list_trimmed, refit_scales_and_biases},
                                 [BM_NVFP4] = {list_nvfp4, score},
-                                [BM_MXFP4] = {list_mxfp4, score}};
+                                [BM_MXFP4] = {list_mxfp4, score},
+                                [BM_NONLINEAR] = {list_table, refit_scales}};
+    if (candidates->grid->scheme.super_group) {
+        list_sub_scales(candidates);
+        score_as_listed(candidates);
+        return;
+    }
     OF_KIND[candidates->grid->scheme.kind].list(candidates);
     OF_KIND[candidates->grid->scheme.kind].weigh(candidates);
 }

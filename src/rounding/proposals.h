@@ -10,7 +10,8 @@ enum {
     BM_TRIMS = 6,       /* of each end of a range */
     BM_USUAL_SIGN = 24, /* symmetric candidates that turn the grid's longer side toward the peak */
     BM_NVFP4_CANDIDATES = 11,
-    BM_MXFP4_CANDIDATES = 3
+    BM_MXFP4_CANDIDATES = 3,
+    BM_TABLE_CANDIDATES = 24
 };
 
 /* ---- Scales that a grid can store ---- */
@@ -20,7 +21,7 @@ BM_INLINE float bm_least_scale(bm_dtype scale_type) {
 }
 
 BM_INLINE bool bm_scales_may_be_negative(const bm_grid *grid) {
-    return grid->signed_scales && bm_scheme_is_integer(grid->scheme);
+    return grid->signed_scales && !bm_scheme_has_byte_scales(grid->scheme);
 }
 
 BM_INLINE float bm_away_from_zero(float scale, float least, bool may_be_negative) {
@@ -29,7 +30,7 @@ BM_INLINE float bm_away_from_zero(float scale, float least, bool may_be_negative
 
 /* vLLM loads such F16 scales in the activations' type, so they must be exact in BF16 too. */
 BM_INLINE bool bm_scales_pass_through_bf16(const bm_grid *grid) {
-    return grid->scale_type == BM_F16 && !bm_scheme_has_biases(grid->scheme);
+    return grid->scale_type == BM_F16 && !bm_scheme_has_biases(grid->scheme) && grid->rule != BM_RULE_GGML;
 }
 
 /* Rounds a scale to one that the grid stores and its runtimes keep exactly; never to zero. */
@@ -78,6 +79,13 @@ BM_INLINE float bm_symmetric_scale(float ratio, bool signed_scales, float low, f
     return bm_peak_of_range(low, high) * (signed_scales && high > -low ? -ratio : ratio);
 }
 
+/* BM_NONLINEAR: likewise. The table is lopsided, so either end of it may serve the peak best. */
+BM_INLINE float bm_table_ratio(int k) {
+    const int half = BM_TABLE_CANDIDATES / 2;
+    return k < half ? -1 / (BM_TABLE_LEAST * bm_between(0.72f, 1.2f, k, half))
+                    : -1 / (BM_TABLE_MOST * bm_between(0.78f, 1.25f, k - half, half));
+}
+
 /* BM_AFFINE and BM_UINT, in shares of a group's range: the scale, and how far above `low` the grid starts. */
 typedef struct bm_trim {
     float scale, start;
@@ -121,7 +129,7 @@ BM_INLINE float bm_mxfp4_scale(int k, float low, float high) {
     return bm_greater(power / (float)(2 << k), 0x1p-60f);
 }
 
-/* ---- Refitting an integer candidate by least squares, with its codes held ---- */
+/* ---- Refitting a candidate by least squares, with its codes held ---- */
 
 /* One candidate's bm_moments: weighted sums of residues r and levels l. */
 typedef struct bm_sums {

@@ -182,6 +182,36 @@ static void modelopt_nvfp4(bm_rule_args *r) {
     round_to(r, r->scales, BM_F8_E4M3);
 }
 
+/* llama.cpp's Q4_0 and Q5_0 put the peak on the lowest code, whatever its sign. Q8_0 has no such spare code. */
+static void ggml_int(bm_rule_args *r) {
+    const float inverse_middle = 1 / middle_of(r);
+    if (r->grid->least_code)
+        divide_peaks(r, middle_of(r) - 1);
+    else
+        for (size_t i = 0; i < r->count; i++)
+            r->scales[i] = (r->highs[i] < -r->lows[i] ? -r->lows[i] : -r->highs[i]) * inverse_middle;
+    round_to(r, r->scales, r->grid->scale_type);
+}
+
+static void ggml_affine(bm_rule_args *r) {
+    const float top = top_of(r);
+    for (size_t i = 0; i < r->count; i++) {
+        r->scales[i] = (r->highs[i] - r->lows[i]) / top;
+        r->offsets[i] = r->lows[i];
+    }
+    round_to(r, r->scales, r->grid->scale_type);
+    round_to(r, r->offsets, r->grid->scale_type);
+    for (size_t i = 0; i < r->count; i++) /* a bias that overflows is reported by way of its scale */
+        r->scales[i] = isfinite(r->offsets[i]) ? r->scales[i] : INFINITY;
+}
+
+/* The power of two that puts the peak between 4 and 8. */
+static void ggml_power(bm_rule_args *r) {
+    divide_peaks(r, 4);
+    for (size_t i = 0; i < r->count; i++)
+        r->scales[i] = bm_greater(bm_float_of(bm_bits_of(r->scales[i]) & BM_INFINITY_BITS), 0x1p-127f);
+}
+
 typedef void rule(bm_rule_args *ruling);
 
 void bm_apply_rule(bm_rule_args *ruling) {
@@ -194,9 +224,13 @@ void bm_apply_rule(bm_rule_args *ruling) {
         [BM_AFFINE] = {mlx_affine, mlx_affine},         [BM_FP8] = {modelopt_fp8, compressed_fp8},
         [BM_MXFP4] = {ceiling_power, compressed_power}, [BM_MXFP8] = {ceiling_power, compressed_power},
     };
+    static rule *const OF_GGML[BM_KIND_COUNT] = {
+        [BM_INT] = ggml_int, [BM_AFFINE] = ggml_affine, [BM_MXFP4] = ggml_power};
     const bm_grid *grid = ruling->grid;
     if (grid->scheme.kind == BM_NVFP4)
         OF_NVFP4[grid->tensor_scale](ruling);
+    else if (grid->rule == BM_RULE_GGML)
+        OF_GGML[grid->scheme.kind](ruling);
     else if (grid->scheme.kind == BM_FP8 && grid->scale_type == BM_F8_E8M0)
         ceiling_power(ruling);
     else

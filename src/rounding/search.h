@@ -5,7 +5,8 @@
 
 #include "scheme/tile.h"
 
-/* Whether there is anything to search: integers and FP4, with scales for each row. Other grids are rounded plainly. */
+/* Whether there is anything to search: any element but E4M3, with scales for each row. Other grids are rounded plainly.
+ */
 bool bm_search_covers(const bm_grid *grid);
 bool bm_optiq_covers(const bm_grid *grid);
 

@@ -12,6 +12,7 @@ typedef enum bm_plain_rule {
     BM_RULE_AUTOROUND,          /* int, uint; in F32 */
     BM_RULE_COMPRESSED_TENSORS, /* int, uint, fp8, nvfp4, mxfp4, mxfp8; in the input type */
     BM_RULE_MODELOPT,           /* fp8, nvfp4, mxfp8 */
+    BM_RULE_GGML,               /* GGUF's types; its scales, but the nearest codes under them as they are stored */
     BM_RULE_COUNT
 } bm_plain_rule;
 
@@ -25,16 +26,23 @@ typedef struct bm_grid {
     bm_scheme scheme;
     bm_plain_rule rule;
     bm_dtype input_type; /* the vendor holds weights in this type, so `nearest` is given values that it holds exactly */
-    bm_dtype scale_type; /* of scales and affine biases: BF16, F16, F32, F8_E4M3 or F8_E8M0 */
+    bm_dtype scale_type; /* of scales and affine biases: BF16, F16, F32, F8_E4M3 or F8_E8M0; with two levels, of the
+                            super-scales */
     bm_tensor_scale tensor_scale; /* of NVFP4; a stored input scale goes the same way */
     int32_t least_zero_point;     /* 1 where the format stores the zero point less one */
     bool signed_scales;           /* whether the format's runtimes take negative scales */
+    int32_t least_code;           /* 1 where kernels negate a code, and so the lowest has to stay unused */
 } bm_grid;
 
 /* Whether rounding needs the largest magnitude of the whole matrix before it starts. */
 static inline bool bm_grid_needs_peak(const bm_grid *grid) {
     return grid->tensor_scale != BM_NO_TENSOR_SCALE ||
            (bm_scheme_is_quantized(grid->scheme) && grid->scheme.block_rows == 0);
+}
+
+/* Whether the vendor has no plain rule, but searches for scales even with no data. Then `nearest` does too. */
+static inline bool bm_grid_is_always_searched(const bm_grid *grid) {
+    return grid->scheme.super_group || bm_scheme_element(grid->scheme) == BM_TABLE;
 }
 
 /* Of every group of a row but the last, which may be shorter. */

@@ -6,15 +6,16 @@
 #include "kernels/numbers.h"
 
 typedef enum bm_kind {
-    BM_KEEP,   /* as in the source; a wish, never an encoding */
-    BM_PLAIN,  /* no scales: each element is its value */
-    BM_INT,    /* (code - 2^(bits-1)) * scale */
-    BM_UINT,   /* (code - zero point) * scale */
-    BM_AFFINE, /* code * scale + bias */
-    BM_FP8,    /* E4M3 * scale */
-    BM_NVFP4,  /* E2M1 * E4M3 scale, and usually a tensor scale */
-    BM_MXFP4,  /* E2M1 * power of two */
-    BM_MXFP8,  /* E4M3 * power of two */
+    BM_KEEP,      /* as in the source; a wish, never an encoding */
+    BM_PLAIN,     /* no scales: each element is its value */
+    BM_INT,       /* (code - 2^(bits-1)) * scale */
+    BM_UINT,      /* (code - zero point) * scale */
+    BM_AFFINE,    /* code * scale + bias */
+    BM_FP8,       /* E4M3 * scale */
+    BM_NVFP4,     /* E2M1 * E4M3 scale, and usually a tensor scale */
+    BM_MXFP4,     /* E2M1 * power of two */
+    BM_MXFP8,     /* E4M3 * power of two */
+    BM_NONLINEAR, /* table[code] * scale: GGUF's IQ4 */
     BM_KIND_COUNT
 } bm_kind;
 
@@ -46,6 +47,7 @@ BM_INLINE const bm_kind_traits *bm_traits_of(bm_kind kind) {
         {BM_E2M1, BM_NO_OFFSET, BM_F8_E4M3, 8, BM_E2M1_MAX, 0.5f},    /* BM_NVFP4 */
         {BM_E2M1, BM_NO_OFFSET, BM_F8_E8M0, 8, BM_E2M1_MAX, 0.5f},    /* BM_MXFP4 */
         {BM_E4M3, BM_NO_OFFSET, BM_F8_E8M0, 8, BM_E4M3_MAX, 0x1p-9f}, /* BM_MXFP8 */
+        {BM_TABLE, BM_NO_OFFSET, BM_F32, 16, -BM_TABLE_LEAST, 11},    /* BM_NONLINEAR */
     };
     return &KINDS[kind];
 }

@@ -8,10 +8,10 @@ enum { USUAL_GROUP = 64, USUAL_ROW = 4096 };
 #define RANGE_EXPONENT 0.15
 #define DAMAGE_EXPONENT 1.15
 
-/* Integers: the span of the grid in standard deviations, in groups of 64. Floats: the relative squared error. */
+/* Integers: the span of the grid in standard deviations, in groups of 64. Others: the relative squared error. */
 static const double SPAN[BM_KIND_COUNT] = {[BM_INT] = 5.2, [BM_UINT] = 5.0, [BM_AFFINE] = 4.9};
 static const double FLOAT_ERROR[BM_KIND_COUNT] = {
-    [BM_FP8] = 0.0007, [BM_NVFP4] = 0.009, [BM_MXFP4] = 0.014, [BM_MXFP8] = 0.00073};
+    [BM_FP8] = 0.0007, [BM_NVFP4] = 0.009, [BM_MXFP4] = 0.014, [BM_MXFP8] = 0.00073, [BM_NONLINEAR] = 0.0076};
 
 static double squared_error(bm_scheme scheme) {
     if (!bm_scheme_is_integer(scheme))

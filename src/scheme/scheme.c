@@ -7,21 +7,39 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#define IN_BLOCKS(KIND, BITS, GROUP, SUPER_GROUP, SCALE_BITS) \
+    { KIND, BITS, GROUP, .block_rows = 1, .super_group = (SUPER_GROUP), .scale_bits = (SCALE_BITS), .in_blocks = true }
+
 static const struct {
     const char *name;
     bm_scheme scheme;
+    int32_t block_id; /* of the GGUF type with these values, or 0 */
 } FIXED[] = {
-    {"keep", {.kind = BM_KEEP}},
-    {"bf16", {.kind = BM_PLAIN, .bits = 16, .block_rows = 1, .dtype = BM_BF16}},
-    {"f16", {.kind = BM_PLAIN, .bits = 16, .block_rows = 1, .dtype = BM_F16}},
-    {"f32", {.kind = BM_PLAIN, .bits = 32, .block_rows = 1, .dtype = BM_F32}},
-    {"nvfp4", {.kind = BM_NVFP4, .bits = 4, .group = 16, .block_rows = 1}},
-    {"nvfp4-a4", {.kind = BM_NVFP4, .bits = 4, .group = 16, .block_rows = 1, .activations = BM_ACTIVATIONS_STATIC}},
-    {"mxfp4", {.kind = BM_MXFP4, .bits = 4, .group = 32, .block_rows = 1}},
-    {"mxfp8", {.kind = BM_MXFP8, .bits = 8, .group = 32, .block_rows = 1}},
-    {"fp8", {.kind = BM_FP8, .bits = 8, .activations = BM_ACTIVATIONS_STATIC}},
-    {"fp8-channel", {.kind = BM_FP8, .bits = 8, .block_rows = 1, .activations = BM_ACTIVATIONS_DYNAMIC}},
-    {"fp8-block", {.kind = BM_FP8, .bits = 8, .group = 128, .block_rows = 128, .activations = BM_ACTIVATIONS_DYNAMIC}},
+    {"keep", {.kind = BM_KEEP}, 0},
+    {"bf16", {.kind = BM_PLAIN, .bits = 16, .block_rows = 1, .dtype = BM_BF16}, 0},
+    {"f16", {.kind = BM_PLAIN, .bits = 16, .block_rows = 1, .dtype = BM_F16}, 0},
+    {"f32", {.kind = BM_PLAIN, .bits = 32, .block_rows = 1, .dtype = BM_F32}, 0},
+    {"nvfp4", {.kind = BM_NVFP4, .bits = 4, .group = 16, .block_rows = 1}, BM_GGUF_NVFP4},
+    {"nvfp4-a4", {.kind = BM_NVFP4, .bits = 4, .group = 16, .block_rows = 1, .activations = BM_ACTIVATIONS_STATIC}, 0},
+    {"mxfp4", {.kind = BM_MXFP4, .bits = 4, .group = 32, .block_rows = 1}, BM_GGUF_MXFP4},
+    {"mxfp8", {.kind = BM_MXFP8, .bits = 8, .group = 32, .block_rows = 1}, 0},
+    {"fp8", {.kind = BM_FP8, .bits = 8, .activations = BM_ACTIVATIONS_STATIC}, 0},
+    {"fp8-channel", {.kind = BM_FP8, .bits = 8, .block_rows = 1, .activations = BM_ACTIVATIONS_DYNAMIC}, 0},
+    {"fp8-block",
+     {.kind = BM_FP8, .bits = 8, .group = 128, .block_rows = 128, .activations = BM_ACTIVATIONS_DYNAMIC},
+     0},
+    {"q4_0", IN_BLOCKS(BM_INT, 4, 32, 0, 0), BM_Q4_0},
+    {"q4_1", IN_BLOCKS(BM_AFFINE, 4, 32, 0, 0), BM_Q4_1},
+    {"q5_0", IN_BLOCKS(BM_INT, 5, 32, 0, 0), BM_Q5_0},
+    {"q5_1", IN_BLOCKS(BM_AFFINE, 5, 32, 0, 0), BM_Q5_1},
+    {"q8_0", IN_BLOCKS(BM_INT, 8, 32, 0, 0), BM_Q8_0},
+    {"q2_k", IN_BLOCKS(BM_AFFINE, 2, 16, 256, 4), BM_Q2_K},
+    {"q3_k", IN_BLOCKS(BM_INT, 3, 16, 256, 6), BM_Q3_K},
+    {"q4_k", IN_BLOCKS(BM_AFFINE, 4, 32, 256, 6), BM_Q4_K},
+    {"q5_k", IN_BLOCKS(BM_AFFINE, 5, 32, 256, 6), BM_Q5_K},
+    {"q6_k", IN_BLOCKS(BM_INT, 6, 16, 256, 8), BM_Q6_K},
+    {"iq4_nl", IN_BLOCKS(BM_NONLINEAR, 4, 32, 0, 0), BM_IQ4_NL},
+    {"iq4_xs", IN_BLOCKS(BM_NONLINEAR, 4, 32, 256, 6), BM_IQ4_XS},
 };
 
 static const char *const INTEGER_KINDS[BM_KIND_COUNT] = {[BM_INT] = "int", [BM_UINT] = "uint", [BM_AFFINE] = "affine"};
@@ -33,6 +51,20 @@ bm_scheme bm_scheme_plain(bm_dtype dtype) {
 
 bm_scheme bm_scheme_integer(bm_kind kind, int bits, int group) {
     return (bm_scheme){.kind = kind, .bits = bits, .group = group, .block_rows = 1};
+}
+
+const bm_block_type *bm_block_type_of(bm_scheme scheme) {
+    for (size_t i = 0; i < BM_COUNT(FIXED); i++)
+        if (FIXED[i].block_id && bm_scheme_same_values(scheme, FIXED[i].scheme))
+            return bm_block_type_by_id(FIXED[i].block_id);
+    return NULL;
+}
+
+bm_scheme bm_block_scheme(const bm_block_type *type) {
+    for (size_t i = 0; i < BM_COUNT(FIXED); i++)
+        if (FIXED[i].block_id == type->id)
+            return FIXED[i].scheme;
+    return (bm_scheme){0};
 }
 
 /* Takes `label` and a number from 1 to `most` off the front of `*at`. */
@@ -71,7 +103,7 @@ static bool parse_stem(const char *stem, bm_scheme *scheme) {
 }
 
 static bool parse_suffix(const char *suffix, bm_scheme *scheme) {
-    if (!bm_scheme_is_quantized(*scheme))
+    if (!bm_scheme_is_quantized(*scheme) || (scheme->in_blocks && !bm_equal(suffix, "decoded")))
         return false;
     for (size_t i = 0; i < BM_COUNT(ACTIVATIONS); i++) {
         if (bm_equal(suffix, ACTIVATIONS[i])) {
@@ -91,13 +123,17 @@ bool bm_scheme_parse(const char *text, bm_scheme *scheme, bm_error *err) {
         lower.text[i] = (char)tolower((unsigned char)text[i]);
     char *rest = NULL;
     const char *stem = strtok_r(lower.text, ":", &rest);
+    const bm_block_type *type = ok && stem ? bm_block_type_named(stem) : NULL;
+    if (type && !bm_scheme_is_quantized(bm_block_scheme(type)))
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "bitmill does not write GGUF's %s; its smallest types are q2_k, q3_k and iq4_xs", type->name);
     ok = ok && stem && parse_stem(stem, scheme);
     for (const char *suffix; ok && (suffix = strtok_r(NULL, ":", &rest));)
         ok = parse_suffix(suffix, scheme);
     return ok || bm_fail(err, BITMILL_ERROR_USAGE,
                          "unknown scheme '%.100s'; write intB-gG, uintB-gG or affineB-gG (such as int4-g128, with B "
                          "from 2 to 8, or -channel for -gG), or one of nvfp4, nvfp4-a4, mxfp4, mxfp8, fp8, "
-                         "fp8-channel, fp8-block, bf16, f16, f32, keep",
+                         "fp8-channel, fp8-block, bf16, f16, f32, keep, or a GGUF type such as q4_k, iq4_xs or q8_0",
                          text);
 }
 
@@ -112,7 +148,7 @@ static bm_activations show_stem(bm_scheme scheme, bm_scheme_text *shown) {
     const size_t size = sizeof shown->text;
     size_t best = BM_COUNT(FIXED);
     for (size_t i = 0; i < BM_COUNT(FIXED); i++)
-        if (bm_scheme_same_values(scheme, FIXED[i].scheme) &&
+        if (bm_scheme_same_values(scheme, FIXED[i].scheme) && scheme.in_blocks == FIXED[i].scheme.in_blocks &&
             (best == BM_COUNT(FIXED) || scheme.activations == FIXED[i].scheme.activations))
             best = i;
     if (best < BM_COUNT(FIXED)) {
@@ -145,16 +181,18 @@ bm_scheme_text bm_scheme_show(bm_scheme scheme) {
 
 bool bm_scheme_same_values(bm_scheme a, bm_scheme b) {
     return a.kind == b.kind && a.bits == b.bits && a.group == b.group && a.block_rows == b.block_rows &&
-           (a.kind != BM_PLAIN || a.dtype == b.dtype);
+           a.super_group == b.super_group && a.scale_bits == b.scale_bits && (a.kind != BM_PLAIN || a.dtype == b.dtype);
 }
 
 bool bm_scheme_equal(bm_scheme a, bm_scheme b) {
     return bm_scheme_same_values(a, b) && a.activations == b.activations && a.f32_scales == b.f32_scales &&
-           a.decoded == b.decoded;
+           a.decoded == b.decoded && a.in_blocks == b.in_blocks;
 }
 
 double bm_scheme_width(bm_scheme scheme) {
     double shared_by = (double)scheme.group * scheme.block_rows;
     double overhead = shared_by > 0 ? bm_traits_of(scheme.kind)->group_bits / shared_by : 0;
+    if (scheme.super_group)
+        overhead = (1 + bm_scheme_has_biases(scheme)) * (scheme.scale_bits / shared_by + 16.0 / scheme.super_group);
     return scheme.kind == BM_KEEP ? 64 : scheme.bits + overhead;
 }

@@ -1,6 +1,7 @@
 /* A scheme says which values a weight can take, whatever the format and however they are chosen. */
 #pragma once
 
+#include "base/blocks.h"
 #include "base/error.h"
 #include "scheme/kind.h"
 
@@ -23,6 +24,15 @@ typedef struct bm_scheme {
     bm_dtype dtype;  /* BM_PLAIN only */
     bool f32_scales; /* ":f32" */
     bool decoded;    /* ":decoded": rounded by this scheme, then stored as plain BF16 */
+
+    /* Two levels of scales, as in GGUF's K types. The columns of a super-group share an F16 super-scale d, and where
+     * groups have biases, a super-offset m. A group stores only integers of `scale_bits` bits:
+     *
+     *   without biases   scale = d * a, with a signed
+     *   with biases      scale = d * a and bias = -m * b, with a and b unsigned */
+    int32_t super_group; /* 0 for one level; it divides the row */
+    int32_t scale_bits;
+    bool in_blocks; /* it goes by the name of a GGUF type, which no other format stores: "q4_0", not "int4-g32" */
 } bm_scheme;
 
 typedef struct bm_scheme_text {
@@ -32,6 +42,12 @@ typedef struct bm_scheme_text {
 /* The names are those of docs/formats.md. bm_scheme_show gives a name that parses back to the same scheme. */
 bool bm_scheme_parse(const char *text, bm_scheme *scheme, bm_error *err);
 bm_scheme_text bm_scheme_show(bm_scheme scheme);
+
+/* The GGUF type that holds the scheme's values, or NULL. */
+const bm_block_type *bm_block_type_of(bm_scheme scheme);
+
+/* The reverse; `keep` for a type that bitmill cannot decode. */
+bm_scheme bm_block_scheme(const bm_block_type *type);
 
 bm_scheme bm_scheme_plain(bm_dtype dtype);
 
@@ -104,6 +120,11 @@ static inline bool bm_scheme_is_packed(bm_scheme scheme) {
 /* Scales in one row of `cols` weights. The last group may be short. */
 static inline int64_t bm_scheme_groups(bm_scheme scheme, int64_t cols) {
     return scheme.group ? (cols + scheme.group - 1) / scheme.group : 1;
+}
+
+/* Super-scales in such a row. */
+BM_INLINE int64_t bm_scheme_supers(bm_scheme scheme, int64_t cols) {
+    return scheme.super_group ? cols / scheme.super_group : 0;
 }
 
 /* Roughly the stored bits per weight, for ranking schemes; `keep` ranks above all. */

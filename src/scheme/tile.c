@@ -15,27 +15,36 @@ static int64_t scale_bytes(const bm_grid *grid, int64_t rows, int64_t cols) {
     return bm_round_up(rows * bm_scheme_groups(grid->scheme, cols) * (int64_t)sizeof(float), LINE);
 }
 
-/* Packing's scratch is two floats a group, and the codes again with rows and columns padded to whole words.
+static int64_t super_bytes(const bm_grid *grid, int64_t rows, int64_t cols) {
+    return bm_round_up(rows * bm_scheme_supers(grid->scheme, cols) * (int64_t)sizeof(float), LINE);
+}
+
+/* In memory: codes | scales | offsets | super-scales | super-offsets | scratch.
+ * Packing's scratch is two floats a group, and the codes again with rows and columns padded to whole words.
  * A search's is a panel, and a float a column. */
 int64_t bm_tile_bytes(const bm_grid *grid, int64_t rows, int64_t cols) {
     int64_t packing = 2 * scale_bytes(grid, rows, cols) + code_bytes(rows + 4, cols + 4);
     int64_t searching = (BM_PANEL_ROWS * bm_grid_group_size(grid, cols) + cols) * (int64_t)sizeof(float);
-    return code_bytes(rows, cols) + 2 * scale_bytes(grid, rows, cols) + bm_round_up(bm_max(packing, searching), LINE);
+    return code_bytes(rows, cols) + 2 * (scale_bytes(grid, rows, cols) + super_bytes(grid, rows, cols)) +
+           bm_round_up(bm_max(packing, searching), LINE);
 }
 
 bm_tile bm_tile_at(void *memory, const bm_grid *grid, int64_t rows, int64_t cols) {
     uint8_t *scales = (uint8_t *)memory + code_bytes(rows, cols);
-    int64_t bytes = scale_bytes(grid, rows, cols);
+    int64_t bytes = scale_bytes(grid, rows, cols), supers = super_bytes(grid, rows, cols);
     return (bm_tile){.grid = grid,
                      .rows = rows,
                      .cols = cols,
                      .groups = bm_scheme_groups(grid->scheme, cols),
+                     .supers = bm_scheme_supers(grid->scheme, cols),
                      .codes = memory,
                      .scales = (float *)scales,
                      .offsets = (float *)(scales + bytes),
+                     .super_scales = (float *)(scales + 2 * bytes),
+                     .super_offsets = (float *)(scales + 2 * bytes + supers),
                      .tensor_scale = 1,
                      .input_scale = 1,
-                     .scratch = scales + 2 * bytes};
+                     .scratch = scales + 2 * (bytes + supers)};
 }
 
 bm_tile bm_tile_rows(const bm_tile *tile, int64_t first, int64_t count) {
@@ -44,6 +53,8 @@ bm_tile bm_tile_rows(const bm_tile *tile, int64_t first, int64_t count) {
     part.codes += first * tile->cols;
     part.scales += first * tile->groups;
     part.offsets += first * tile->groups;
+    part.super_scales += first * tile->supers;
+    part.super_offsets += first * tile->supers;
     return part;
 }
 
@@ -52,6 +63,8 @@ void bm_tile_copy_row(const bm_tile *to, int64_t to_row, const bm_tile *from, in
     memcpy(target.codes, source.codes, (size_t)source.cols);
     memcpy(target.scales, source.scales, (size_t)source.groups * sizeof(float));
     memcpy(target.offsets, source.offsets, (size_t)source.groups * sizeof(float));
+    memcpy(target.super_scales, source.super_scales, (size_t)source.supers * sizeof(float));
+    memcpy(target.super_offsets, source.super_offsets, (size_t)source.supers * sizeof(float));
 }
 
 bool bm_tile_next_strip(const bm_tile *tile, bm_strip *strip) {
@@ -86,13 +99,14 @@ static bm_coding coding_of(const bm_tile *tile, bm_strip strip, float *steps) {
                        .zero_points = bm_scheme_has_zero_points(grid.scheme) ? offsets : NULL,
                        .biases = bm_scheme_has_biases(grid.scheme) ? offsets : NULL,
                        .middle = bm_scheme_has_biases(grid.scheme) ? 0 : (float)(1 << (grid.scheme.bits - 1)),
+                       .bottom = (float)grid.least_code,
                        .top = bm_scheme_top(grid.scheme),
                        .working_type = BM_F32};
 }
 
 bm_coding bm_tile_coding_to_encode(const bm_tile *tile, bm_strip strip, float *steps) {
     bm_coding coding = coding_of(tile, strip, steps);
-    if (tile->grid->scale_type == BM_F8_E4M3) { /* such a scale can round to zero */
+    if (tile->grid->scale_type == BM_F8_E4M3 || tile->grid->rule == BM_RULE_GGML) { /* a scale may be zero */
         for (size_t g = 0; g < strip.groups; g++)
             steps[g] = coding.scales[g] == 0 ? INFINITY : coding.scales[g];
         coding.scales = steps;
@@ -145,6 +159,12 @@ static bool within_limits(const bm_grid *grid, const float *before, const float 
 }
 
 bool bm_tile_regrid(const bm_kernels *kernels, bm_tile *tile, const bm_grid *grid) {
+    if (grid->least_code && memchr(tile->codes, 0, (size_t)(tile->rows * tile->cols)))
+        return false;
+    if (grid->scheme.super_group) { /* only one format has such scales */
+        tile->grid = grid;
+        return true;
+    }
     size_t count = (size_t)(tile->rows * tile->groups);
     float *scales = tile->scratch, *offsets = scales + count;
     bool folds = grid->tensor_scale == BM_NO_TENSOR_SCALE && tile->grid->tensor_scale != BM_NO_TENSOR_SCALE;

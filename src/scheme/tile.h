@@ -6,13 +6,17 @@
 
 typedef struct bm_tile {
     const bm_grid *grid;
-    int64_t rows, cols, groups;
-    int64_t first_col;  /* in the matrix; above 0 only in a band, which packing.h describes */
-    uint8_t *codes;     /* [rows][cols], one a byte: an unsigned integer, or the bits of an E2M1 or E4M3 number */
-    float *scales;      /* [rows][groups], each exact in the grid's scale type; rows that share a scale each hold it */
-    float *offsets;     /* [rows][groups]: zero points of BM_UINT, biases of BM_AFFINE; otherwise unspecified */
-    float tensor_scale; /* as stored; 1 where the grid has none */
-    float input_scale;  /* as stored, with static activations */
+    int64_t rows, cols, groups, supers;
+    int64_t first_col; /* in the matrix; above 0 only in a band, which packing.h describes */
+    uint8_t *codes; /* [rows][cols], one a byte: an unsigned integer, or the bits of an E2M1 or E4M3 number, or a place
+                       in the table */
+    float *scales;  /* [rows][groups], each exact in the grid's scale type; rows that share a scale each hold it */
+    float *offsets; /* [rows][groups]: zero points of BM_UINT, biases of BM_AFFINE; otherwise unspecified */
+    /* With two levels, [rows][supers]: each super-group's d and m, exact in the scale type. `scales` and `offsets`
+     * then hold whole multiples of them, so decoding needs only those. */
+    float *super_scales, *super_offsets;
+    float tensor_scale;      /* as stored; 1 where the grid has none */
+    float input_scale;       /* as stored, with static activations */
     const int32_t *group_of; /* [cols], borrowed; NULL unless a GPTQ source has its columns out of group order */
     void *scratch;           /* for whatever rounds, packs or unpacks this tile */
 } bm_tile;

@@ -16,7 +16,8 @@ bm_holding bm_scheme_holds(bm_scheme to, bm_scheme from) {
         return BM_CANNOT_HOLD;
     if (bm_scheme_same_values(to, from))
         return BM_HOLDS;
-    if (to.bits < from.bits || !divides(to.group, from.group) || !divides(to.block_rows, from.block_rows))
+    if (to.super_group || to.bits < from.bits || !divides(to.group, from.group) ||
+        !divides(to.block_rows, from.block_rows))
         return BM_CANNOT_HOLD;
     if (bm_scheme_is_integer(from) && bm_scheme_is_integer(to)) {
         bool zero_is_free = bm_scheme_has_biases(to) || (bm_scheme_has_zero_points(to) && !bm_scheme_has_biases(from));
@@ -130,6 +131,8 @@ bool bm_tile_translate(const bm_kernels *kernels, const bm_tile *from, bm_tile *
         memcpy(to->codes, from->codes, (size_t)(to->rows * to->cols));
     to->tensor_scale = from->tensor_scale;
     to->input_scale = from->input_scale;
+    memcpy(to->super_scales, from->super_scales, (size_t)(to->rows * to->supers) * sizeof(float));
+    memcpy(to->super_offsets, from->super_offsets, (size_t)(to->rows * to->supers) * sizeof(float));
     spread(from, from->scales, to, to->scales);
     if (bm_scheme_has_offsets(from->grid->scheme))
         spread(from, from->offsets, to, to->offsets);

@@ -37,8 +37,10 @@ static bool any_sign(const float *values, size_t count) {
     return seen >> 31;
 }
 
+/* Blocks hold their scales beside their codes. */
 static const bm_tensor *part_of(const bm_stored *stored, bm_content content) {
-    return stored->parts[bm_encoding_find(&stored->encoding, content)];
+    const int part = bm_encoding_find(&stored->encoding, content);
+    return stored->parts[part < 0 ? 0 : part];
 }
 
 bool bm_watch_tile(bm_watch *watch, const bm_kernels *kernels, const bm_stored *stored, const bm_tile *tile,

@@ -135,7 +135,8 @@ static bool round_band(void *session, int step, const bm_band *band, bm_error *e
                         &own.errors,          &own.scales,
                         &own.offsets,         &own.aims,
                         &own.pulls,           &own.level_pushes,
-                        &own.scratch};
+                        &own.scratch,         &own.super_scales,
+                        &own.super_offsets};
     for (size_t i = 0; i < BM_COUNT(arrays); i++)
         *arrays[i] = unsealed(*arrays[i]);
     own.factors.order = unsealed(own.factors.order);

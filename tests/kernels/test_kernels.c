@@ -81,6 +81,7 @@ static void roll_scales(call *c, size_t count, int bits) {
         c->scales[i] = c->flavour == SUBNORMALS ? power * 0x1p-119f
                        : round                  ? power
                                                 : power * (1.5f + roll_uniform(&c->dice) / 2);
+        c->scales[i] *= c->variant == BM_TABLE && c->flavour != SUBNORMALS ? 0x1p-4f : 1; /* its levels reach 127 */
         c->zero_points[i] = (float)roll_below(&c->dice, 1u << bits);
         c->biases[i] = c->scales[i] * (float)roll_below(&c->dice, 9) * -0.5f;
     }
@@ -88,13 +89,16 @@ static void roll_scales(call *c, size_t count, int bits) {
 
 static bm_coding roll_coding(call *c, int *bits) {
     static const size_t SIZES[] = {16, 16, 32, 64, 128, 48, 1, 7, 24, 100};
-    *bits = c->variant == BM_E2M1 ? 4 : c->variant == BM_E4M3 ? 8 : 2 + (int)roll_below(&c->dice, 7);
+    *bits = c->variant == BM_E2M1 || c->variant == BM_TABLE ? 4
+            : c->variant == BM_E4M3                         ? 8
+                                                            : 2 + (int)roll_below(&c->dice, 7);
     bm_coding coding = {.scales = c->scales, .middle = (float)(1 << (*bits - 1)), .top = (float)((1 << *bits) - 1)};
     coding.size = SIZES[roll_below(&c->dice, BM_COUNT(SIZES))];
     coding.groups = roll_below(&c->dice, (uint32_t)bm_min(40, MOST / (int64_t)coding.size));
     coding.zero_points = roll_below(&c->dice, 2) ? c->zero_points : NULL;
     coding.biases = roll_below(&c->dice, 2) ? c->biases : NULL;
     coding.working_type = (bm_dtype)roll_below(&c->dice, 3);
+    coding.bottom = (float)roll_below(&c->dice, 2);
     coding.zero_point_first = roll_below(&c->dice, 2);
     roll_scales(c, coding.groups, *bits);
     return coding;
@@ -135,6 +139,7 @@ static bm_trials roll_trials(call *c) {
     const uint32_t longest = roll_below(&c->dice, 4) ? 40 : BM_SWEEP_COLUMNS;
     trials.size = roll_below(&c->dice, 8) ? 1 + roll_below(&c->dice, longest) : BM_SWEEP_COLUMNS;
     trials.count = roll_below(&c->dice, 4);
+    trials.bottom = (float)roll_below(&c->dice, 2);
     trials.top = (float)((1 << bits) - 1);
     trials.panel = roll_input(c, trials.size * BM_PANEL_ROWS);
     for (size_t i = 0; i < trials.size; i++)
@@ -151,7 +156,7 @@ static void errors(call *c) {
 static void moments(call *c) {
     bm_trials trials = roll_trials(c);
     float *f = c->floats;
-    c->kernels->moments(&trials, &(bm_moments){f, f + 100, f + 200, f + 300, f + 400});
+    c->kernels->moments[c->variant](&trials, &(bm_moments){f, f + 100, f + 200, f + 300, f + 400});
 }
 
 static void sweep(call *c) {
@@ -248,7 +253,7 @@ static const struct kernel {
     KERNEL(encode, 0, BM_ELEMENT_COUNT),
     KERNEL(decode, 0, BM_ELEMENT_COUNT),
     KERNEL(errors, 0, BM_TRIAL_ELEMENTS),
-    KERNEL(moments, 0, 1),
+    KERNEL(moments, 0, BM_TRIAL_ELEMENTS),
     KERNEL(sweep, 0, BM_TRIAL_ELEMENTS),
     KERNEL(pack, 1, 8),
     KERNEL(unpack, 1, 8),

@@ -23,7 +23,7 @@ static bool write_tile(const char *path, const bm_tile *tile) {
 }
 
 int main(int argc, char **argv) {
-    static const char *const RULES[BM_RULE_COUNT] = {"mlx", "autoround", "compressed-tensors", "modelopt"};
+    static const char *const RULES[BM_RULE_COUNT] = {"mlx", "autoround", "compressed-tensors", "modelopt", "ggml"};
     bm_dtype dtype;
     if (argc != 8 || !bm_dtype_from_name(argv[3], &dtype))
         return 2;

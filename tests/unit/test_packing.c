@@ -1,5 +1,6 @@
 #include "tiles.h"
 
+#include "format/packing/blocks.h"
 #include "format/packing/packing.h"
 #include "rounding/nearest.h"
 
@@ -32,7 +33,7 @@ static bm_encoding encoding_of(bm_grid grid, struct layout layout) {
         encoding.parts[2] = (bm_part){.content = BM_OFFSETS, .dtype = scale_type, .arrangement = scales};
     else if (bm_scheme_is_integer(grid.scheme))
         encoding.parts[2] =
-            (bm_part){"", BM_OFFSETS, layout.zero_type, layout.zero_points, BM_NATURAL, layout.less_one};
+            (bm_part){"", BM_OFFSETS, layout.zero_type, layout.zero_points, .less_one = layout.less_one};
     return encoding;
 }
 
@@ -84,7 +85,10 @@ static void check_rows(const bm_tile *matrix, const bm_packed *whole, int64_t fi
 static void check_round_trip(const bm_encoding *encoding, dice *d) {
     const bm_kernels kernels = kernels_of(NULL);
     const int64_t rows = 1 + roll_below(d, 100), alignment = bm_row_alignment(encoding);
-    const int64_t cols = roll_below(d, 2) ? 32 * (1 + roll_below(d, 8)) : 1 + roll_below(d, 200);
+    const bm_block_type *block = encoding->parts[0].block;
+    const int64_t cols = block              ? block->weights * (1 + roll_below(d, 3))
+                         : roll_below(d, 2) ? 32 * (1 + roll_below(d, 8))
+                                            : 1 + roll_below(d, 200);
     float peak, *values = new_values(roll(d), roll_below(d, 4) ? BELL : ONE_SIGNED, rows * cols, &peak);
     bm_tile matrix = new_tile(&encoding->grid, rows, cols);
     assert_true(bm_round_nearest(&kernels, values, BM_BF16, peak, &matrix));
@@ -120,8 +124,27 @@ static void every_grid_survives_by_rows(void **state) {
     dice d = {2};
     for (size_t round = 0; round < 10 * BM_COUNT(TEST_GRIDS); round++) {
         const bm_encoding encoding = encoding_of(test_grid(round % BM_COUNT(TEST_GRIDS)), LAYOUTS[1]);
-        check_round_trip(&encoding, &d);
+        if (encoding.grid.rule != BM_RULE_GGML)
+            check_round_trip(&encoding, &d);
     }
+}
+
+static void every_gguf_type_survives_in_blocks(void **state) {
+    (void)state;
+    dice d = {3};
+    int types = 0;
+    for (int id = 0; id < 64; id++) {
+        bm_encoding encoding;
+        const bm_block_type *type = bm_block_type_by_id(id);
+        if (!type || !bm_layout_gguf(bm_block_scheme(type), &encoding))
+            continue;
+        types++;
+        assert_true(bm_scheme_width(encoding.grid.scheme) == 8.0 * type->bytes / type->weights);
+        assert_true(bm_scheme_equal(bm_scheme_named(bm_scheme_show(encoding.grid.scheme).text), encoding.grid.scheme));
+        for (int round = 0; round < 5; round++)
+            check_round_trip(&encoding, &d);
+    }
+    assert_int_equal(types, 14);
 }
 
 /* Codes that count 0 to 7 along both rows and columns, under the midpoint as zero point. */
@@ -182,9 +205,8 @@ static void gptq_borrows_and_group_indices_are_read(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(integers_survive_every_layout_and_width),
-        cmocka_unit_test(every_grid_survives_by_rows),
-        cmocka_unit_test(words_are_those_of_gptq_and_awq),
+        cmocka_unit_test(integers_survive_every_layout_and_width), cmocka_unit_test(every_grid_survives_by_rows),
+        cmocka_unit_test(every_gguf_type_survives_in_blocks),      cmocka_unit_test(words_are_those_of_gptq_and_awq),
         cmocka_unit_test(gptq_borrows_and_group_indices_are_read),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -66,14 +66,15 @@ static void tiles_are_on_their_grid_and_the_same_everywhere(void **state) {
     }
 }
 
-/* Against the variance of BELL, 0.02², a uniform grid over ±2.5 deviations errs by about 2.1 / 4^bits. */
+/* Against the variance of BELL, 0.02², a uniform grid over ±2.5 deviations errs by about 2.1 / 4^bits. No
+ * rounding of normal values gets below 1 / 4^bits, searched or not. */
 static void plain_rounding_errs_as_its_width_predicts(void **state) {
     (void)state;
     for (size_t g = 0; g < BM_COUNT(TEST_GRIDS); g++) {
         const bm_grid grid = test_grid(g);
         int bits = bm_grid_element(&grid) == BM_E4M3 ? 6 : grid.scheme.bits;
         double share = error_of(NEAREST, &grid, BELL, NULL) / (WEIGHTS * 4e-4) * pow(4, bits);
-        if (!(share > 1.3 && share < 5))
+        if (!(share > (bm_grid_is_always_searched(&grid) ? 1 : 1.3) && share < 5))
             fail_msg("%s under rule %d errs by %g / 4^bits", TEST_GRIDS[g].scheme, grid.rule, share);
     }
 }

@@ -6,6 +6,7 @@
 #include "../kernels/inputs.h"
 #include "base/memory.h"
 #include "base/sizes.h"
+#include "format/packing/blocks.h"
 #include "scheme/tile.h"
 
 #include <stdlib.h>
@@ -26,6 +27,9 @@ static inline bm_kernels kernels_of(const char *level) {
 
 /* As the vendor's format has it, for a BF16 model. */
 static inline bm_grid grid_of(bm_plain_rule rule, const char *scheme) {
+    bm_encoding blocks;
+    if (rule == BM_RULE_GGML && bm_layout_gguf(bm_scheme_named(scheme), &blocks))
+        return blocks.grid;
     bm_grid grid = {.scheme = bm_scheme_named(scheme), .rule = rule, .input_type = BM_BF16, .scale_type = BM_BF16};
     grid.signed_scales = rule == BM_RULE_MLX || rule == BM_RULE_AUTOROUND;
     if (rule == BM_RULE_AUTOROUND)
@@ -67,17 +71,37 @@ static inline void assert_same_tiles(const bm_tile *a, const bm_tile *b) {
     assert_true(a->tensor_scale == b->tensor_scale);
 }
 
+/* Whether `value` is from `least` to `most` whole units, each of which F16 holds. */
+static inline bool is_in_units(float value, float unit, int least, int most) {
+    const float units = rintf(value / unit);
+    return unit == bm_round_to(unit, BM_F16) && value == units * unit && units >= (float)least && units <= (float)most;
+}
+
+static inline bool is_on_two_levels(const bm_tile *tile, int64_t group) {
+    const int64_t super = group * tile->supers / tile->groups;
+    const int count = 1 << tile->grid->scheme.scale_bits;
+    if (!bm_scheme_has_biases(tile->grid->scheme))
+        return is_in_units(tile->scales[group], tile->super_scales[super], -count / 2, count / 2 - 1);
+    return is_in_units(tile->scales[group], tile->super_scales[super], 0, count - 1) &&
+           is_in_units(-tile->offsets[group], tile->super_offsets[super], 0, count - 1);
+}
+
 /* Everything in the tile can be stored as it is. */
 static inline void assert_on_grid(const bm_tile *tile) {
     const bm_grid *grid = tile->grid;
     const int top = (1 << grid->scheme.bits) - 1;
     int faults = 0;
     for (int64_t i = 0; i < tile->rows * tile->cols; i++)
-        faults += tile->codes[i] > top || (bm_grid_element(grid) == BM_E4M3 && (tile->codes[i] & 0x7F) == 0x7F);
+        faults += tile->codes[i] > top || tile->codes[i] < grid->least_code ||
+                  (bm_grid_element(grid) == BM_E4M3 && (tile->codes[i] & 0x7F) == 0x7F);
     for (int64_t i = 0; i < tile->rows * tile->groups; i++) {
+        if (tile->supers) {
+            faults += !is_on_two_levels(tile, i);
+            continue;
+        }
         float scale = tile->scales[i], offset = tile->offsets[i];
         faults += !isfinite(scale) || scale != bm_round_to(scale, grid->scale_type);
-        faults += scale < 0 && !(grid->signed_scales && bm_scheme_is_integer(grid->scheme));
+        faults += scale < 0 && !(grid->signed_scales && !bm_scheme_has_byte_scales(grid->scheme));
         if (grid->scheme.kind == BM_AFFINE)
             faults += !isfinite(offset) || offset != bm_round_to(offset, grid->scale_type);
         if (grid->scheme.kind == BM_UINT)
@@ -135,10 +159,22 @@ static const struct test_grid {
     {BM_RULE_MODELOPT, "fp8", 0},
     {BM_RULE_MODELOPT, "fp8-channel", 0},
     {BM_RULE_MODELOPT, "mxfp8", 0},
+    {BM_RULE_GGML, "q4_0", 0},
+    {BM_RULE_GGML, "q5_1", 0},
+    {BM_RULE_GGML, "q8_0", 0},
+    {BM_RULE_GGML, "q2_k", 0},
+    {BM_RULE_GGML, "q3_k", 0},
+    {BM_RULE_GGML, "q4_k", 0},
+    {BM_RULE_GGML, "q5_k", 0},
+    {BM_RULE_GGML, "q6_k", 0},
+    {BM_RULE_GGML, "iq4_nl", 0},
+    {BM_RULE_GGML, "iq4_xs", 0},
+    {BM_RULE_GGML, "mxfp4", 0},
 };
 
 static inline bm_grid test_grid(size_t index) {
     bm_grid grid = grid_of(TEST_GRIDS[index].rule, TEST_GRIDS[index].scheme);
+    grid.scheme.super_group = grid.scheme.super_group ? 96 : 0; /* which divides the tests' rows */
     grid.least_zero_point = TEST_GRIDS[index].least_zero_point;
     return grid;
 }

@@ -46,9 +46,9 @@ static bool encode(const bm_request *request, bm_encoding *encoding, bm_error *e
 }
 
 static bm_scheme adapt(bm_scheme scheme, bm_scheme base) {
-    if (!bm_scheme_is_packed(scheme) || !objection(scheme))
+    if (!bm_scheme_is_packed(scheme) || !(objection(scheme) || scheme.in_blocks))
         return scheme;
-    if (bm_scheme_is_integer(scheme))
+    if (bm_scheme_is_integer(scheme) || scheme.in_blocks)
         return bm_adapt_integer(scheme, base, scheme.kind == BM_UINT ? BM_UINT : BM_INT, WIDTHS);
     scheme.f32_scales = false;
     scheme.activations = scheme.kind == BM_FP8 ? BM_ACTIVATIONS_DYNAMIC : BM_ACTIVATIONS_FLOAT;

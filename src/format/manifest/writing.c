@@ -1,5 +1,6 @@
 #include "format/manifest/writing.h"
 
+#include "format/packing/blocks.h"
 #include <ctype.h>
 #include <stdio.h>
 
@@ -8,8 +9,19 @@ bool bm_cannot_store(const char *format, const bm_request *request, const char *
                    bm_scheme_show(request->scheme).text, why);
 }
 
+bool bm_require_whole_blocks(const bm_request *request, bm_error *err) {
+    const bm_block_type *type = bm_block_type_of(request->scheme);
+    return request->cols % type->weights == 0 ||
+           bm_fail(err, BITMILL_ERROR_INPUT, "the blocks of %d weights of %s do not divide its width of %lld%s",
+                   type->weights, bm_scheme_show(request->scheme).text, (long long)request->cols,
+                   request->cols % 32 ? "" : "; those of iq4_nl, q5_0 and q8_0 do");
+}
+
 bool bm_require_whole_groups(const bm_request *request, bm_error *err) {
     int32_t group = request->scheme.group;
+    if (request->scheme.in_blocks)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "only GGUF stores %s; pass --format gguf",
+                       bm_scheme_show(request->scheme).text);
     if (!group || request->cols % group == 0 || request->scheme.kind == BM_FP8)
         return true;
     int32_t smaller = 128;
@@ -47,6 +59,12 @@ bool bm_require_qweight(const char *format, const bm_request *request, unsigned 
 
 bool bm_encode_decoded(const bm_request *request, bm_encoding *encoding, bm_error *err) {
     bm_scheme scheme = request->scheme;
+    bm_encoding blocks;
+    if (scheme.in_blocks && bm_layout_gguf(scheme, &blocks)) {
+        *encoding = bm_encoding_plain(BM_BF16, ".weight");
+        encoding->grid = blocks.grid;
+        return bm_require_whole_blocks(request, err);
+    }
     bool grouped_integer = (scheme.kind == BM_INT || scheme.kind == BM_UINT) && scheme.block_rows == 1;
     bm_dtype floats = scheme.f32_scales ? BM_F32 : request->dtype;
     bm_encoding packed = scheme.kind == BM_AFFINE ? bm_layout_mlx(scheme, floats)

@@ -15,6 +15,9 @@ bool bm_cannot_store(const char *format, const bm_request *request, const char *
 
 /* Each fails with the reason. */
 bool bm_require_whole_groups(const bm_request *request, bm_error *err);
+
+/* GGUF's counterpart, for a scheme that has a block type. The one above refuses the schemes that only GGUF has. */
+bool bm_require_whole_blocks(const bm_request *request, bm_error *err);
 bool bm_require_linear(const char *format, const bm_request *request, bm_error *err);
 
 /* Integer weights with F16 scales and float activations, in a linear layer whose sides are multiples of `side`. */

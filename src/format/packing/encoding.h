@@ -45,6 +45,7 @@ typedef enum bm_arrangement {
     BM_BY_COLUMNS,       /* [G, N], a stream along N */
     BM_BY_COLUMNS_AWQ,   /* [K, N/8] or [G, N/8]: each word holds rows 0, 2, 4, 6, 1, 3, 5, 7 of eight */
     BM_WORDS_DOWN_ROWS,  /* [ceil(N*b/32), G]: the words of BM_BY_COLUMNS, transposed */
+    BM_IN_BLOCKS,        /* [N, bytes of a row]: GGUF's blocks, which hold the scales and offsets too; see blocks.c */
     BM_WHOLE             /* not divided by rows: the contents from BM_TENSOR_SCALE on, and one scale a tensor */
 } bm_arrangement;
 
@@ -62,7 +63,8 @@ typedef struct bm_part {
     bm_dtype dtype;
     bm_arrangement arrangement;
     bm_dimensions dimensions;
-    bool less_one; /* zero points are stored less one */
+    bool less_one;              /* zero points are stored less one */
+    const bm_block_type *block; /* of BM_IN_BLOCKS */
 } bm_part;
 
 typedef struct bm_encoding {

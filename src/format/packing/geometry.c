@@ -23,6 +23,8 @@ static bm_layout layout_of(const bm_encoding *encoding, int part, int64_t cols) 
     case BM_BY_ROWS_BYTES:
     case BM_BY_ROWS_SIGNED:
         return (bm_layout){width, 1, width * element / 8, 1, sharing};
+    case BM_IN_BLOCKS:
+        return (bm_layout){width, 1, cols / p->block->weights * p->block->bytes, 1, 1};
     case BM_WORDS_BY_COLUMNS:
         return (bm_layout){width, bm_ceil_div(width * field, element), element / 8, 1, 1};
     case BM_BY_COLUMNS:

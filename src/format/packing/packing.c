@@ -3,6 +3,7 @@
 #include "format/packing/geometry.h"
 
 #include "base/sizes.h"
+#include "format/packing/blocks.h"
 
 #include <string.h>
 
@@ -154,7 +155,9 @@ void bm_pack(const bm_kernels *kernels, const bm_tile *tile, int64_t row, const 
     for (int i = 0; i < packed->encoding->part_count && tile->rows > 0; i++) {
         const bm_part_rows place = bm_place_of(packed, i, row, tile);
         const bm_content content = place.part->content;
-        if (content == BM_CODES)
+        if (place.part->block)
+            bm_pack_blocks(kernels, tile, place.part->block, place.data);
+        else if (content == BM_CODES)
             bm_pack_fields(kernels, tile->codes, tile->grid->scheme.bits, tile->scratch, &place);
         else if (bm_part_holds_floats(packed->encoding, place.part))
             pack_floats(kernels, tile, content == BM_SCALES ? tile->scales : tile->offsets, &place);
@@ -175,7 +178,9 @@ bool bm_unpack(const bm_kernels *kernels, const bm_packed *packed, int64_t row, 
     for (int i = 0; i < packed->encoding->part_count && tile->rows > 0; i++) {
         const bm_part_rows place = bm_place_of(packed, i, row, tile);
         const bm_content content = place.part->content;
-        if (content == BM_CODES)
+        if (place.part->block)
+            bm_unpack_blocks(kernels, place.data, place.part->block, tile);
+        else if (content == BM_CODES)
             bm_unpack_fields(kernels, &place, tile->grid->scheme.bits, tile->scratch, tile->codes);
         else if (bm_part_holds_floats(packed->encoding, place.part))
             unpack_floats(kernels, &place, tile, content == BM_SCALES ? tile->scales : tile->offsets);

@@ -73,7 +73,7 @@ static void ranges(const float *values, size_t groups, size_t size, float *lows,
 
 INLINE void encode_integers_as(const bm_coding c, const float *values, uint8_t *codes, bm_dtype working_type,
                                bool zero_point_first) {
-    const floats middle = splat(c.middle), least = splat(ROUNDER), most = splat(ROUNDER + c.top);
+    const floats middle = splat(c.middle), least = splat(ROUNDER + c.bottom), most = splat(ROUNDER + c.top);
     for (size_t g = 0; g < c.groups; g++) {
         const floats scale = splat(c.scales[g]), bias = c.biases ? splat(c.biases[g]) : splat(0);
         const floats zero = c.zero_points ? splat(c.zero_points[g]) : middle;
@@ -98,7 +98,7 @@ INLINE void encode_floats_as(const bm_coding c, const float *values, uint8_t *co
             words run[RUN_VECTORS];
             for (size_t v = 0; v < RUN_VECTORS; v++) {
                 floats steps = round_to_working(load(values + v * LANES) / scale, working_type);
-                run[v] = element == BM_E2M1 ? to_e2m1(steps) : to_e4m3(steps);
+                run[v] = element == BM_E2M1 ? to_e2m1(steps) : element == BM_TABLE ? to_table(steps) : to_e4m3(steps);
             }
             store_bytes(codes, run);
         }
@@ -165,6 +165,8 @@ INLINE float decode_as(const bm_coding *coding, const uint8_t *codes, float *val
                 floats decoded;
                 if (element == BM_INTEGER)
                     decoded = (__builtin_convertvector((ints)load_bytes(codes + at), floats) - zero) * scale + bias;
+                else if (element == BM_TABLE)
+                    decoded = from_table(load_bytes(codes + at)) * scale;
                 else
                     decoded = load_e2m1(codes + at) * scale;
                 peaks = raise_peaks(peaks, decoded);
@@ -185,14 +187,17 @@ INLINE float decode_as(const bm_coding *coding, const uint8_t *codes, float *val
 
 CODING(integers, BM_INTEGER)
 CODING(e2m1, BM_E2M1)
+CODING(table, BM_TABLE)
 CODING(e4m3, BM_E4M3)
 
 INLINE void add_coding(bm_kernels *k) {
     k->ranges = ranges;
     k->encode[BM_INTEGER] = encode_integers;
     k->encode[BM_E2M1] = encode_e2m1;
+    k->encode[BM_TABLE] = encode_table;
     k->encode[BM_E4M3] = encode_e4m3;
     k->decode[BM_INTEGER] = decode_integers;
     k->decode[BM_E2M1] = decode_e2m1;
+    k->decode[BM_TABLE] = decode_table;
     k->decode[BM_E4M3] = decode_e4m3;
 }

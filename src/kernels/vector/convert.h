@@ -42,6 +42,15 @@ INLINE words to_e2m1(floats values) {
     return to_fields(values, BM_E2M1_MAX, 1, 1) | ((words)(values < 0) & 8);
 }
 
+INLINE words to_table(floats values) {
+    const ints cells = __builtin_convertvector(clamp(values * BM_TABLE_CELLS_PER_STEP + 8, splat(0), splat(14)), ints);
+    return (words)(cells - (values > look_up(bm_table_midpoints(), cells)));
+}
+
+INLINE floats from_table(words codes) {
+    return look_up(bm_table_levels(), (ints)codes);
+}
+
 /* A small float's fields, put at the same place in an F16, stand for the same number over a power of two. */
 INLINE floats load_e4m3(const uint8_t *from) {
     halves bits = load_signed_bytes(from) << 7 & 0xBF80;

@@ -32,6 +32,9 @@ INLINE floats nearest_whole(floats values);
 INLINE floats from_f16(halves bits);
 INLINE halves to_f16(floats values);
 
+/* Each lane's entry of a table of 16. */
+INLINE floats look_up(const float *table, ints indexes);
+
 /* Loads LANES elements. */
 INLINE words load_bytes(const uint8_t *from);
 INLINE halves load_signed_bytes(const uint8_t *from);

@@ -3,6 +3,13 @@
 
 #include "kernels/vector/convert.h"
 
+/* `lowest` and `highest` bound an integer's level. */
+INLINE floats level_near(floats steps, floats lowest, floats highest, bm_element element) {
+    if (element == BM_E2M1)
+        return with_sign_of(steps, round_to_magnitudes(magnitude(steps), BM_E2M1));
+    return element == BM_TABLE ? from_table(to_table(steps)) : nearest_whole(clamp(steps, lowest, highest));
+}
+
 INLINE void errors_as(const bm_trials t, float *errors, bm_element element) {
     for (size_t first = 0; first < t.count * BM_PANEL_ROWS; first += LANES) {
         const float *column = t.panel + first % BM_PANEL_ROWS;
@@ -12,7 +19,10 @@ INLINE void errors_as(const bm_trials t, float *errors, bm_element element) {
         for (size_t col = 0; col < t.size; col++, column += BM_PANEL_ROWS) {
             floats values = load(column), error;
             if (element == BM_INTEGER)
-                error = values - (nearest_whole(clamp((values - bias) / scale, -zero, t.top - zero)) * scale + bias);
+                error = values -
+                        (level_near((values - bias) / scale, t.bottom - zero, t.top - zero, element) * scale + bias);
+            else if (element == BM_TABLE)
+                error = values - from_table(to_table(values / scale)) * scale;
             else
                 error = magnitude(values) - round_to_magnitudes(magnitude(values / scale), element) * magnitude(scale);
             sum += t.weights[col] * (error * error);
@@ -21,24 +31,15 @@ INLINE void errors_as(const bm_trials t, float *errors, bm_element element) {
     }
 }
 
-static void integer_errors(const bm_trials *trials, float *errors) {
-    errors_as(*trials, errors, BM_INTEGER);
-}
-
-static void e2m1_errors(const bm_trials *trials, float *errors) {
-    errors_as(*trials, errors, BM_E2M1);
-}
-
-static void moments(const bm_trials *trials, const bm_moments *sums) {
-    const bm_trials t = *trials;
+INLINE void moments_as(const bm_trials t, const bm_moments *sums, bm_element element) {
     for (size_t first = 0; first < t.count * BM_PANEL_ROWS; first += LANES) {
         const float *column = t.panel + first % BM_PANEL_ROWS;
         const floats inverse = 1 / load(t.scales + first), bias = load(t.biases + first);
-        const floats lowest = -load(t.zero_points + first), highest = t.top + lowest;
+        const floats zero = load(t.zero_points + first), lowest = t.bottom - zero, highest = t.top - zero;
         floats r = {0}, l = {0}, rr = {0}, rl = {0}, ll = {0};
         for (size_t col = 0; col < t.size; col++, column += BM_PANEL_ROWS) {
             floats steps = (load(column) - bias) * inverse;
-            floats level = nearest_whole(clamp(steps, lowest, highest)), residue = steps - level;
+            floats level = level_near(steps, lowest, highest, element), residue = steps - level;
             floats weighted_residue = t.weights[col] * residue, weighted_level = t.weights[col] * level;
             r += weighted_residue;
             l += weighted_level;
@@ -76,8 +77,7 @@ INLINE void sweep_two(const bm_trials t, const size_t at[TOGETHER], const float 
         for (size_t v = 0; v < TOGETHER; v++) {
             floats bias = load(t.biases + at[v]), zero = load(t.zero_points + at[v]);
             floats steps = (aim[v] - bias) * inverse[v];
-            floats level = element == BM_INTEGER ? nearest_whole(clamp(steps, -zero, t.top - zero))
-                                                 : with_sign_of(steps, round_to_magnitudes(magnitude(steps), BM_E2M1));
+            floats level = level_near(steps, t.bottom - zero, t.top - zero, element);
             floats value = level * load(t.scales + at[v]) + bias;
             left[col][v] = load(column + v % PANEL_VECTORS * LANES) - value;
             sum[v] += t.weights[col] * ((aim[v] - value) * (aim[v] - value));
@@ -98,18 +98,29 @@ INLINE void sweep_as(const bm_trials t, const float *feedback, float *errors, fl
     }
 }
 
-static void integer_sweep(const bm_trials *trials, const float *feedback, float *errors, float *levels) {
-    sweep_as(*trials, feedback, errors, levels, BM_INTEGER);
-}
+#define TRIALS(name, element)                                                                                \
+    static void name##_errors(const bm_trials *trials, float *errors) {                                      \
+        errors_as(*trials, errors, element);                                                                 \
+    }                                                                                                        \
+    static void name##_moments(const bm_trials *trials, const bm_moments *sums) {                            \
+        moments_as(*trials, sums, element);                                                                  \
+    }                                                                                                        \
+    static void name##_sweep(const bm_trials *trials, const float *feedback, float *errors, float *levels) { \
+        sweep_as(*trials, feedback, errors, levels, element);                                                \
+    }
 
-static void e2m1_sweep(const bm_trials *trials, const float *feedback, float *errors, float *levels) {
-    sweep_as(*trials, feedback, errors, levels, BM_E2M1);
-}
+TRIALS(integer, BM_INTEGER)
+TRIALS(e2m1, BM_E2M1)
+TRIALS(table, BM_TABLE)
 
 INLINE void add_trials(bm_kernels *k) {
     k->errors[BM_INTEGER] = integer_errors;
     k->errors[BM_E2M1] = e2m1_errors;
-    k->moments = moments;
+    k->errors[BM_TABLE] = table_errors;
+    k->moments[BM_INTEGER] = integer_moments;
+    k->moments[BM_E2M1] = e2m1_moments;
+    k->moments[BM_TABLE] = table_moments;
     k->sweep[BM_INTEGER] = integer_sweep;
     k->sweep[BM_E2M1] = e2m1_sweep;
+    k->sweep[BM_TABLE] = table_sweep;
 }
