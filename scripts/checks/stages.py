@@ -119,6 +119,7 @@ STAGES = [
     Stage("format", "clang-format", lambda: [["clang-format", "--dry-run", "--Werror", *sources(".c", ".h", ".cu")]]),
     Stage("layers", "no include points to a later folder", lambda: [[sys.executable, "-m", "checks.layers"]]),
     Stage("names", "no type name has two meanings", lambda: [[sys.executable, "-m", "checks.names"]]),
+    Stage("vendors", "shared code names no format or family", lambda: [[sys.executable, "-m", "checks.vendors"]]),
     Stage("links", "the manual's links lead somewhere", lambda: [[sys.executable, "-m", "checks.links"]]),
     Stage("ruff", "Python's lint and layout", lambda: [["ruff", "check", "."], ["ruff", "format", "--diff", "."]]),
     Stage("mypy", "Python's types", lambda: [["mypy", *sources(".py")]]),
@@ -154,8 +155,8 @@ STAGES = [
 
 GROUPS = {
     "ci": [stage.name for stage in STAGES if not stage.name.startswith(("long-", "quick-"))],
-    "quick": ["format", "layers", "names", "links", "ruff", "unit", "quick-e2e"],
-    "lint": ["format", "layers", "names", "links", "ruff", "mypy", "tidy"],
+    "quick": ["format", "layers", "names", "vendors", "links", "ruff", "unit", "quick-e2e"],
+    "lint": ["format", "layers", "names", "vendors", "links", "ruff", "mypy", "tidy"],
     "sanitize": ["sanitize-unit", "sanitize-e2e", "races", "fuzz"],
     "long": ["long-e2e", "long-peers", "long-failures"],
 }

@@ -117,7 +117,7 @@ static bool list_pairs(bm_audit *audit, bm_pairs *pairs, const bm_weight *weight
 
 bool bm_check_against(bm_audit *audit, bm_error *err) {
     const bm_source *model = audit->model;
-    bm_pairs pairs = {.model = model, .source = audit->original, .will_shift = bm_mlx_will_shift(model)};
+    bm_pairs pairs = {.model = model, .source = audit->original, .will_shift = bm_runtime_will_shift(model)};
     bool ok = true, passed_over = false;
     for (size_t i = 0; ok && i < model->weights.count; i++) {
         const bm_weight *weight = &model->weights.items[i];

@@ -19,18 +19,19 @@ static bool add_entry(bm_audit *audit, const bm_weight *weight, const bm_stored 
     return true;
 }
 
-/* A matrix that mlx-lm has split by head is two stored modules. */
+/* A matrix that a naming has split by head is two stored modules. */
 static bool list_entries(bm_audit *audit, bm_error *err) {
     const bm_source *model = audit->model;
     bm_map by_name = {0};
     bool ok = true;
-    for (size_t i = 0; ok && model->from_mlx && i < model->stored.count; i++)
+    for (size_t i = 0; ok && model->naming && i < model->stored.count; i++)
         ok = model->stored.items[i].fault || bm_map_put(&by_name, model->stored.items[i].name, (int64_t)i, err);
     for (size_t i = 0; ok && i < model->weights.count; i++) {
         const bm_weight *weight = &model->weights.items[i];
         if (!weight->module.is_matrix || (weight->stored->format && bm_is_set_aside(model, weight)))
             continue;
-        int64_t second = weight->module.mlx_paths[1] ? bm_map_get(&by_name, weight->module.mlx_paths[1]) : -1;
+        const char *half = bm_naming_path(model->naming, &weight->module, 1);
+        int64_t second = half ? bm_map_get(&by_name, half) : -1;
         ok = add_entry(audit, weight, weight->stored, err) &&
              (second < 0 || add_entry(audit, weight, &model->stored.items[second], err));
     }
@@ -54,7 +55,7 @@ bool bm_audit_headers(bm_audit *audit, bm_error *err) {
     if (!prepare(audit, err))
         return false;
     bm_check_files(audit);
-    bm_check_mlx_layout(audit);
+    bm_check_transforms(audit);
     bm_check_drift(audit);
     if (!audit->original)
         bm_report_skipped(&audit->findings, "what was lost or altered since the source: T1 T2 X1 X2 X3 P2",
@@ -97,7 +98,7 @@ static const struct {
 static bool audit_source(bm_audit *audit, bool samples, bm_error *err) {
     const bm_source *source = audit->model;
     bm_check_markers(audit);
-    bm_check_mlx_layout(audit);
+    bm_check_transforms(audit);
     if (!bm_check_complete(audit, err) || !bm_check_side_files(audit, err) || (samples && !bm_check_holes(audit, err)))
         return false;
     return !source->declaration ||

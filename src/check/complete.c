@@ -33,21 +33,20 @@ static bool is_faulty(const bm_source *model, const char *module) {
     return false;
 }
 
-/* mlx-lm has no place for MTP, and bitmill sets all towers aside for it in a file of their own. */
-static bool is_left_out_of_mlx(const bm_source *model, bm_role role) {
-    return model->from_mlx &&
-           (role == BM_ROLE_MTP || (bm_role_is_tower(role) && bm_store_has_file(model->store, BM_ASIDE_FILE)));
+/* Such a runtime has no place for MTP, and bitmill sets all towers aside for it in a file of their own. */
+static bool is_left_out_by_naming(const bm_source *model, bm_role role) {
+    const char *aside = model->naming ? model->naming->convention->aside_file : NULL;
+    return aside && (role == BM_ROLE_MTP || (bm_role_is_tower(role) && bm_store_has_file(model->store, aside)));
 }
 
 static void check_promises(bm_audit *audit) {
     const bm_source *model = audit->model, *original = audit->original;
-    bool aligned = model->store->container == BM_ALIGNED; /* its consumers have their own model code and config */
-    for (size_t i = 0; !aligned && i < BM_PROMISE_COUNT; i++) {
+    for (size_t i = 0; !model->store->container->own_model_code && i < BM_PROMISE_COUNT; i++) {
         bm_role role = BM_PROMISES[i].role;
         if (!promises(model, i) || has_role(model, role))
             continue;
         bool inherited = original && !has_role(original, role);
-        bm_severity severity = is_left_out_of_mlx(model, role)      ? BM_NOTE
+        bm_severity severity = is_left_out_by_naming(model, role)   ? BM_NOTE
                                : inherited || !model->family->known ? BM_WARNING
                                                                     : BM_ERROR;
         bm_report(&audit->findings, role == BM_ROLE_MTP ? BM_NO_MTP : BM_PART_MISSING, severity, BM_PROMISES[i].key,
@@ -66,7 +65,7 @@ static bool has_other_head(const bm_source *model) {
 
 static void check_embedding_and_head(bm_audit *audit) {
     const bm_source *model = audit->model;
-    if (model->store->container == BM_ALIGNED)
+    if (model->store->container->own_model_code)
         return;
     bm_purpose purpose = bm_source_purpose(model);
     if (!model->embedding)
@@ -209,15 +208,15 @@ static bm_severity severity_of_loss(const bm_audit *audit, const bm_weight *weig
     const bm_source *model = audit->model;
     const bm_module *module = &weight->module;
     bm_name tensor = bm_module_tensor(module);
-    bool by_design = is_left_out_of_mlx(model, module->role) ||
-                     (model->from_mlx && bm_family_has(model->family, BM_SET_MLX_DROP, tensor.text));
+    bool by_design =
+        is_left_out_by_naming(model, module->role) || bm_naming_has(model->naming, BM_NAMING_DROP, tensor.text);
     bool no_weight = bm_ends_with(tensor.text, "_scale") || bm_ends_with(tensor.text, ".inv_freq") ||
                      (!module->is_matrix && weight->rank == 4 && bm_ends_with(tensor.text, ".bias")); /* a mask */
     if (by_design || no_weight)
         return BM_NOTE;
     bool on_purpose = bm_role_is_tower(module->role) && promises_role(audit->original, module->role) &&
                       !promises_role(model, module->role);
-    return on_purpose || model->store->container == BM_ALIGNED ? BM_WARNING : BM_ERROR;
+    return on_purpose || model->store->container->own_model_code ? BM_WARNING : BM_ERROR;
 }
 
 static bool check_lost(bm_audit *audit, bm_error *err) {

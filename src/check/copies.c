@@ -38,7 +38,7 @@ static void compare(bm_audit *audit, const char *where, const bm_json *json) {
         bm_report(&audit->findings, fault, unread ? BM_WARNING : BM_ERROR, where, "%s", cause.message);
         return;
     }
-    bool release = copy && copy->dialect == &BM_DIALECT_FP8 && bm_has_word("fp8 modelopt int4-map", own->facts.kind);
+    bool release = copy && bm_declaration_is(copy, BM_RELEASE) && bm_declaration_is(own, BM_OVER_RELEASE);
     bm_name found = copy && !release ? difference(audit, copy) : bm_name_of("%s", "");
     if (*found.text)
         bm_report(&audit->findings, fault,
@@ -52,11 +52,11 @@ static void check_presence(bm_audit *audit) {
     const bm_source *model = audit->model;
     const char *kind = model->declaration->facts.kind;
     const char *own_key = model->declaration->dialect->own_key, *key = own_key ? own_key : "quantization_config";
-    if (bm_has_word("int4-map aligned", kind) || bm_json_get(model->config, key) ||
+    if (bm_declaration_is(model->declaration, BM_APART_FROM_CONFIG) || bm_json_get(model->config, key) ||
         bm_json_get(model->text_config, key) || bm_json_get(model->config, "compression_config"))
         return;
-    bool vllm_finds_it =
-        bm_has_word("modelopt gptq awq", kind) && !(audit->runtime && !bm_runtime_fuses_units(audit->runtime));
+    bool vllm_finds_it = bm_declaration_is(model->declaration, BM_FOUND_BESIDE_CONFIG) &&
+                         !(audit->runtime && !bm_runtime_fuses_units(audit->runtime));
     bm_report(&audit->findings, BM_UNDECLARED, vllm_finds_it ? BM_WARNING : BM_ERROR, "config.json",
               "it has no \"%s\", where %s loaders look for the settings of %s", key, vllm_finds_it ? "some" : "its",
               kind);

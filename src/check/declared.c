@@ -3,21 +3,10 @@
 
 #include "runtime/loader.h"
 
-static bool is_kind(const bm_declaration *declaration, const char *kinds) {
-    return bm_has_word(kinds, declaration->facts.kind);
-}
-
-/* Whether the tensors are in a layout that the declared format's loaders read. */
-static bool is_at_home(const bm_declaration *declaration, const bm_stored *stored) {
-    if (is_kind(declaration, "fp8 int4-map") && bm_has_word("fp8 mxfp4", stored->format))
-        return true;
-    return bm_equal(declaration->facts.kind, stored->format);
-}
-
 /* NVIDIA's DeepSeek-V4 keeps the release's FP8 modules, and the release's config.json that declares them. */
 static bool is_left_from_release(const bm_audit *audit, const bm_stored *stored) {
-    const bm_json *settings = bm_json_get(audit->model->config, "quantization_config");
-    return bm_has_word("fp8 mxfp4", stored->format) && bm_method_is(settings, "fp8");
+    const bm_dialect *release = bm_dialect_of(bm_json_get(audit->model->config, "quantization_config"));
+    return release && release->traits & BM_RELEASE && bm_dialect_reads(release, stored->format);
 }
 
 static bool holds(const bm_declaration *declaration, const bm_ruling *ruling, const bm_entry *entry) {
@@ -25,7 +14,7 @@ static bool holds(const bm_declaration *declaration, const bm_ruling *ruling, co
     bm_scheme declared = ruling->verdict.scheme;
     bool is_static = entry->scheme.activations == BM_ACTIVATIONS_STATIC;
     /* An expert without its input scale is V1, and ModelOpt's loaders ignore one too many. */
-    if ((entry->module->block && !is_static) || (is_static && is_kind(declaration, "modelopt")))
+    if ((entry->module->block && !is_static) || (is_static && bm_declaration_is(declaration, BM_LOADERS_DEFINE_IT)))
         lenient.scheme.activations = declared.activations;
     if (declared.kind == BM_FP8 && bm_scheme_groups(declared, entry->cols) == 1 && entry->scheme.kind == BM_FP8 &&
         entry->rows == 1 && !entry->scheme.group)
@@ -35,9 +24,9 @@ static bool holds(const bm_declaration *declaration, const bm_ruling *ruling, co
 
 static bm_fault_id fault_of(const bm_declaration *declaration, const bm_ruling *ruling, const bm_entry *entry,
                             bool as_written_holds) {
-    if (is_kind(declaration, "mlx"))
-        return BM_MLX_OVERRIDE;
-    if (is_kind(declaration, "int4-map aligned"))
+    if (bm_declaration_is(declaration, BM_BY_OVERRIDES))
+        return BM_OVERRIDE_WRONG;
+    if (bm_declaration_is(declaration, BM_APART_FROM_CONFIG))
         return BM_OTHER_SCHEME;
     if (!bm_scheme_is_packed(entry->scheme))
         return BM_FLOAT_NOT_EXCLUDED;
@@ -69,12 +58,12 @@ static void check_entry(bm_audit *audit, const bm_entry *entry, bool names_route
     if (as_written && as_loaded)
         return;
     /* The code of the models that are released in FP8 knows exceptions that their configs leave out. */
-    if (is_kind(declaration, "fp8") && !written.clause &&
+    if (bm_declaration_is(declaration, BM_RELEASE) && !written.clause &&
         bm_scheme_is_packed(entry->scheme) != bm_scheme_is_packed(written.verdict.scheme))
         return;
     /* Whether a router is a linear layer is up to each runtime's code for the model, so a config may pass over all. */
     bool sure = bm_scheme_is_packed(entry->scheme) || entry->module->role != BM_ROLE_ROUTER || names_routers;
-    bool by_loader = audit->runtime || is_kind(declaration, "modelopt");
+    bool by_loader = audit->runtime || bm_declaration_is(declaration, BM_LOADERS_DEFINE_IT);
     bool grave = sure && !(by_loader ? as_loaded : as_written);
     bool show_loaded = !as_loaded && (by_loader || as_written);
     report(audit, entry, show_loaded ? &loaded : &written, show_loaded ? audit->loader : NULL,
@@ -95,12 +84,12 @@ static void check_width(bm_audit *audit, const bm_entry *entry, int64_t hidden) 
 }
 
 static void check_packing(bm_audit *audit, const bm_stored *stored) {
-    const char *packing = bm_json_get_string(audit->model->declaration->facts.manifest, "packing_format");
-    bool awq = stored->encoding.parts[0].arrangement == BM_BY_COLUMNS_AWQ;
-    if (bm_equal(stored->format, "autoround") && awq != (packing && strstr(packing, "awq")))
-        bm_report(&audit->findings, BM_OTHER_SCHEME, BM_ERROR, stored->name,
-                  "it is packed as in %s, but \"packing_format\" is %s", awq ? "AWQ" : "GPTQ",
-                  packing ? packing : "absent");
+    const bm_declaration *declaration = audit->model->declaration;
+    if (!declaration->dialect->misfit || !bm_equal(stored->format, declaration->facts.kind))
+        return;
+    bm_name misfit = declaration->dialect->misfit(&stored->encoding, declaration->facts.manifest);
+    if (*misfit.text)
+        bm_report(&audit->findings, BM_OTHER_SCHEME, BM_ERROR, stored->name, "%s", misfit.text);
 }
 
 /* A draft (MTP) model is built apart from the main one, and may be asked about under its fused names only. */
@@ -108,7 +97,7 @@ static void note_draft(bm_audit *audit, const bm_entry *entry) {
     bm_declaration *declaration = audit->model->declaration;
     const bm_module *module = entry->module;
     if (audit->runtime && bm_equal(bm_runtime_name(audit->runtime), "sglang") && module->role == BM_ROLE_MTP &&
-        module->fused && !module->block && is_kind(declaration, "compressed-tensors") &&
+        module->fused && !module->block && bm_declaration_is(declaration, BM_DRAFTS_BY_UNIT) &&
         bm_clauses_find_own(&declaration->exclusions, module) &&
         !bm_clauses_find(&declaration->exclusions, module->fused))
         bm_report(&audit->findings, BM_DRAFT_BY_PARTS, BM_NOTE, entry->name,
@@ -122,7 +111,7 @@ static void note_idle_entries(bm_audit *audit) {
         if (!model->weights.items[i].module.is_matrix)
             bm_declaration_resolve(model->declaration, &model->weights.items[i].module);
     bm_tally idle = bm_declaration_unmatched(model->declaration);
-    if (!idle.count || is_kind(model->declaration, "aligned"))
+    if (!idle.count || bm_declaration_is(model->declaration, BM_LISTS_EVERY_TENSOR))
         return;
     bm_report(&audit->findings, BM_IDLE_ENTRY, BM_NOTE, idle.first, "this entry of the config matches no module");
     audit->findings.found[BM_IDLE_ENTRY][BM_NOTE].count = idle.count;
@@ -141,7 +130,8 @@ static bool check_stored(bm_audit *audit) {
             bm_report(&audit->findings, BM_UNDECLARED, BM_ERROR, stored->name,
                       "it is stored as %s, but no config declares any quantization",
                       bm_scheme_show(stored->encoding.grid.scheme).text);
-        else if (stored->format && !is_at_home(model->declaration, stored) && !is_left_from_release(audit, stored))
+        else if (stored->format && !bm_dialect_reads(model->declaration->dialect, stored->format) &&
+                 !is_left_from_release(audit, stored))
             bm_report(&audit->findings, BM_FOREIGN_LAYOUT, BM_ERROR, stored->name,
                       "it is stored as %s in the layout of %s, but the config declares %s",
                       bm_scheme_show(stored->encoding.grid.scheme).text, stored->format,
@@ -160,7 +150,8 @@ bool bm_check_declared(bm_audit *audit, bm_error *err) {
         bm_report_skipped(&audit->findings, "all others, on modules that cannot be decoded", "see C1");
     if (!declaration)
         return true;
-    if (!quantized && bm_scheme_is_packed(declaration->facts.base) && !is_kind(declaration, "int4-map")) {
+    if (!quantized && bm_scheme_is_packed(declaration->facts.base) &&
+        !bm_declaration_is(declaration, BM_MAY_BE_ALL_FLOATS)) {
         bm_report(&audit->findings, BM_STALE_CONFIG, BM_ERROR, "config.json",
                   "it declares %s in the format %s, but no tensor is quantized",
                   bm_scheme_show(declaration->facts.base).text, declaration->facts.kind);
@@ -173,7 +164,7 @@ bool bm_check_declared(bm_audit *audit, bm_error *err) {
     for (size_t i = 0; i < audit->entries.count; i++) {
         const bm_stored *stored = bm_entry_stored(audit, i);
         if (!stored->format || bm_equal(stored->format, declaration->facts.kind) ||
-            (is_kind(declaration, "fp8") && is_at_home(declaration, stored)))
+            (bm_declaration_is(declaration, BM_RELEASE) && bm_dialect_reads(declaration->dialect, stored->format)))
             check_entry(audit, &audit->entries.items[i], names_routers);
         else
             bm_declaration_resolve(model->declaration, audit->entries.items[i].module);

@@ -230,7 +230,7 @@ void bm_check_drift(bm_audit *audit) {
     if (!original)
         return;
     compare_stored_types(audit);
-    if (!model->config || !original->config || model->store->container == BM_ALIGNED)
+    if (!model->config || !original->config || model->store->container->own_model_code)
         return;
     compare_sections(&(walk){&audit->findings, model->config, 0}, "", (bm_json *)model->config, original->config);
     compare_declared_types(audit);

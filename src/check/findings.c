@@ -29,7 +29,7 @@ static const struct {
     [BM_IDLE_ENTRY] = {"C2", "none, unless it is a misspelling", "remove it, or correct its name"},
     [BM_DRAFT_BY_PARTS] = {"C2", "none in SGLang 1.0; earlier releases are reported to leave it unloaded",
                            "add the fused name to \"ignore\""},
-    [BM_MLX_OVERRIDE] = {"C3", "mlx-lm up to 0.31 and mlx-vlm stop on a shape or an unexpected tensor", NEW_CONFIG},
+    [BM_OVERRIDE_WRONG] = {"C3", "mlx-lm up to 0.31 and mlx-vlm stop on a shape or an unexpected tensor", NEW_CONFIG},
     [BM_UNREAD_COPY_DIFFERS] = {"C3", "tools that read the second copy get it wrong", NEW_CONFIG},
     [BM_EXPERT_NAMES] = {"C4", "the loader stops, or skips them in silence and runs on uninitialised weights",
                          "convert the checkpoint, which writes experts under the runtime's names"},

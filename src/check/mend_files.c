@@ -12,24 +12,14 @@
 
 static const bm_fault_id CONFIG_FAULTS[] = {BM_UNDECLARED,         BM_OTHER_SCHEME,        BM_COPIES_DIFFER,
                                             BM_FLOAT_NOT_EXCLUDED, BM_PACKED_EXCLUDED,     BM_TARGETS_MISLEAD,
-                                            BM_MLX_OVERRIDE,       BM_UNREAD_COPY_DIFFERS, BM_STALE_CONFIG,
+                                            BM_OVERRIDE_WRONG,     BM_UNREAD_COPY_DIFFERS, BM_STALE_CONFIG,
                                             BM_FOREIGN_LAYOUT,     BM_STRAY_FIELD};
 
 /* Composing labels the layouts that bitmill writes. These tensors are another tool's, and keep theirs. */
 static void label_layout(const bm_mending *mending, const bm_stored *sample, bm_json *settings) {
-    bool awq = sample->encoding.parts[0].arrangement == BM_BY_COLUMNS_AWQ, less_one = mending->zeros_less_one;
-    if (bm_method_is(settings, "auto-round")) {
-        bm_json_put_string(settings, "packing_format",
-                           awq        ? "auto_round:auto_awq"
-                           : less_one ? "auto_round:auto_gptq"
-                                      : "auto_round");
-    } else if (BM_DIALECT_GPTQ.detect(settings)) {
-        bm_json_put_string(settings, "checkpoint_format", less_one ? "gptq" : "gptq_v2");
-        if (bm_json_has(settings, "format"))
-            bm_json_put_string(settings, "format", less_one ? "gptq" : "gptq_v2");
-        if (sample->reordered)
-            bm_json_put_boolean(settings, "desc_act", true);
-    }
+    const bm_dialect *dialect = bm_dialect_of(settings);
+    if (dialect && dialect->label)
+        dialect->label(&sample->encoding, mending->zeros_less_one, sample->reordered, settings);
 }
 
 /* The scheme of more than half of the packed entries, if there is one; otherwise some entry's. */
@@ -57,7 +47,7 @@ static const bm_format *format_for(const bm_mending *mending, const bm_stored *s
         bm_error_set(why, BITMILL_ERROR_INPUT, "bitmill does not write the config of a release in %s", sample->format);
     else
         *why = (bm_error){0};
-    const bm_format *format = why->status ? NULL : bm_format_find(sample ? sample->format : "dense", why);
+    const bm_format *format = why->status ? NULL : sample ? bm_format_find(sample->format, why) : bm_format_of_floats();
     bm_scheme base = main_scheme(mending);
     for (size_t i = 0; format && i < audit->entries.count; i++) {
         const bm_entry *entry = &mending->entries.items[i];
@@ -67,7 +57,7 @@ static const bm_format *format_for(const bm_mending *mending, const bm_stored *s
         bm_encoding encoding;
         if (!stored->format)
             continue;
-        bool at_home = bm_equal(stored->format, format->name) && (!stored->reordered || bm_equal(format->name, "gptq"));
+        bool at_home = bm_equal(stored->format, format->name) && (!stored->reordered || format->keeps_column_order);
         bool declarable = at_home ? format->encode(&request, &encoding, why) || bm_fail_within(why, "%s", entry->name)
                                   : bm_fail(why, BITMILL_ERROR_INPUT, "%s cannot declare the layout of %s",
                                             format->name, entry->name);
@@ -143,7 +133,8 @@ static bool mend_documents(bm_mending *mending, bm_error *err) {
     for (size_t i = 0; i < audit->entries.count; i++)
         if (bm_entry_stored(audit, i)->format && (!sample || bm_entry_stored(audit, i)->reordered))
             sample = bm_entry_stored(audit, i);
-    bool wanted = mending->restored_matrices && model->declaration && !bm_has_word("mlx int4-map fp8", model->format);
+    bool wanted = mending->restored_matrices && model->declaration &&
+                  !bm_declaration_is(model->declaration, BM_FLOATS_NEED_NO_WORD);
     for (size_t i = 0; i < BM_COUNT(CONFIG_FAULTS); i++)
         wanted |= bm_found(&audit->findings, CONFIG_FAULTS[i]) > 0;
     bm_error why;
@@ -189,7 +180,7 @@ static bool keep_weights_aside(bm_mending *mending, bm_error *err) {
     for (size_t i = 0; !store->place.only && i < store->place.names.count; i++) {
         const char *name = store->place.names.items[i];
         bool aside = bm_ends_with(name, ".safetensors") && !bm_starts_with(name, "model") &&
-                     (bm_equal(name, BM_ASIDE_FILE) || bm_contains_any(name, TOWERS)) &&
+                     (bm_is_output_weights(name) || bm_contains_any(name, TOWERS)) &&
                      bm_file_kind_of(name) != BM_FILE_PRIVATE && !bm_store_link_strays(store, name);
         for (size_t j = 0; aside && j < store->files.count; j++)
             aside = !bm_equal(store->files.items[j].name, name);

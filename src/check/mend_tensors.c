@@ -160,20 +160,17 @@ static void mend_zeros(bm_mending *mending) {
 /* The tensor's name in the model; empty if the model's format would also change its layout. */
 static bm_name restored_name(const bm_audit *audit, const bm_weight *weight) {
     const bm_module *module = &weight->module;
-    const bm_family *family = audit->model->family;
+    const bm_naming *naming = audit->model->naming, *before = audit->original->naming;
     bm_name published = bm_module_tensor(module), none = bm_name_of("%s", "");
     if (weight->stored->format && (module->stack || !bm_matrix_is_direct(&weight->matrix)))
         return none;
-    if (audit->model->from_mlx == audit->original->from_mlx)
+    if ((naming ? naming->convention : NULL) == (before ? before->convention : NULL))
         return weight->stored->format ? bm_name_of("%s.weight", weight->stored->name)
                                       : bm_name_of("%s", weight->stored->parts[0]->name);
-    if (module->block || module->mlx_paths[1] || weight->matrix.transposed || audit->original->from_mlx)
+    if (module->block || weight->matrix.transposed || before || bm_naming_transforms(naming, published.text))
         return none;
-    for (int set = BM_SET_MLX_ADD_ONE; set <= BM_SET_MLX_INT32; set++)
-        if (bm_family_has(family, (bm_family_set)set, published.text))
-            return none;
     bm_text renamed = {0};
-    bm_family_to_mlx(family, published.text, &renamed);
+    bm_naming_rename(naming, published.text, &renamed);
     bm_name name = renamed.failed ? none : bm_name_of("%s", bm_text_string(&renamed));
     bm_text_free(&renamed);
     return name;

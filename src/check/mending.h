@@ -39,7 +39,7 @@ void bm_note_repair(bm_mending *mending, bm_fault_id fault, int64_t count, bool 
 
 /* Whether the model's file `file` is a tower's that lies in a subfolder, as OptiQ's MTP layer does. */
 static inline bool bm_is_in_subfolder(const bm_audit *audit, int32_t file) {
-    return audit->model->from_mlx && strchr(audit->model->store->files.items[file].name, '/');
+    return audit->model->naming && strchr(audit->model->store->files.items[file].name, '/');
 }
 
 /* mend_tensors.c: F2, V1, V3 and T1. */

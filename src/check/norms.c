@@ -7,7 +7,8 @@
 #include <stdlib.h>
 
 static bool has_offset_norms(const bm_source *model) {
-    return model->from_mlx && model->family->sets[BM_SET_MLX_ADD_ONE];
+    return model->naming && model->naming->convention->shifts_on_loading &&
+           model->naming->sets[BM_NAMING_ADD_ONE].count;
 }
 
 static const bm_weight *find_convolution(const bm_source *model, bool converted) {
@@ -15,24 +16,24 @@ static const bm_weight *find_convolution(const bm_source *model, bool converted)
         const bm_weight *weight = &model->weights.items[i];
         const bm_tensor *tensor = weight->stored->parts[0];
         if (tensor->rank == 3 && (tensor->shape[2] == 1) == converted && !bm_role_is_tower(weight->module.role) &&
-            bm_family_has(model->family, BM_SET_MLX_CONV, bm_module_tensor(&weight->module).text))
+            bm_naming_has(model->naming, BM_NAMING_CONV, bm_module_tensor(&weight->module).text))
             return weight;
     }
     return NULL;
 }
 
-bool bm_mlx_will_shift(const bm_source *model) {
+bool bm_runtime_will_shift(const bm_source *model) {
     return has_offset_norms(model) && find_convolution(model, false);
 }
 
-void bm_check_mlx_layout(bm_audit *audit) {
+void bm_check_transforms(bm_audit *audit) {
     const bm_source *model = audit->model;
     const bm_weight *converted = has_offset_norms(model) ? find_convolution(model, true) : NULL;
     const bm_weight *published = converted ? find_convolution(model, false) : NULL;
     if (published)
         bm_report(&audit->findings, BM_NORMS_SHIFTED, BM_ERROR, published->stored->parts[0]->name,
-                  "it is in PyTorch's layout and %s is in MLX's; for this one, mlx-lm adds 1 to every norm",
-                  converted->stored->name);
+                  "it is in PyTorch's layout and %s is in %s's; for this one, %s adds 1 to every norm",
+                  converted->stored->name, model->naming->convention->library, model->naming->convention->runtime);
     for (size_t i = 0; converted && i < model->weights.count; i++)
         if (model->weights.items[i].module.role == BM_ROLE_MTP && !bm_is_set_aside(model, &model->weights.items[i]))
             bm_report(&audit->findings, BM_MTP_SHIFTS_NORMS, BM_WARNING, model->weights.items[i].stored->parts[0]->name,
@@ -66,11 +67,11 @@ bool bm_check_norms(bm_audit *audit, bm_error *err) {
         ok = add_up(reader, weight, &sum, err);
     }
     bm_reader_free(reader);
-    double loaded = first ? sum / count + 1 + bm_mlx_will_shift(model) : 1;
+    double loaded = first ? sum / count + 1 + bm_runtime_will_shift(model) : 1;
     if (ok && first && (loaded < 0.4 || loaded > 1.8))
         bm_report(&audit->findings, BM_NORMS_SHIFTED, BM_WARNING, first->stored->parts[0]->name,
-                  "as mlx-lm loads them, the layers' norms have a mean of %.2f, where about 1 is usual; --source would "
+                  "as %s loads them, the layers' norms have a mean of %.2f, where about 1 is usual; --source would "
                   "settle it",
-                  loaded);
+                  model->naming->convention->runtime, loaded);
     return ok;
 }

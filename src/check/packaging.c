@@ -141,7 +141,7 @@ static void check_code(bm_audit *audit, const bm_json *value) {
         *dot = '/'; /* a module in a package */
     bool inherited = audit->original && !bm_store_has_file(audit->original->store, file.text);
     if (bm_path_is_contained(file.text) && !bm_store_has_file(audit->model->store, file.text))
-        bm_report(&audit->findings, BM_SIDE_FILE_LOST, inherited || audit->model->from_mlx ? BM_WARNING : BM_ERROR,
+        bm_report(&audit->findings, BM_SIDE_FILE_LOST, inherited || audit->model->naming ? BM_WARNING : BM_ERROR,
                   file.text, "\"auto_map\" names it, but it is not there");
 }
 
@@ -169,7 +169,7 @@ static bool compare_with_source(bm_audit *audit, bm_error *err) {
 /* Bare tensors make no claim to be a model that loads. Beside a tokenizer they do. */
 static void check_config_is_there(bm_audit *audit) {
     const bm_store *store = audit->model->store;
-    if (!store->config && !store->place.only && store->container != BM_ALIGNED && has_tokenizer(store))
+    if (!store->config && !store->place.only && !store->container->own_model_code && has_tokenizer(store))
         bm_report(&audit->findings, BM_SIDE_FILE_LOST, BM_ERROR, "config.json",
                   "it is not there, and no runtime loads a model without it");
 }

@@ -106,7 +106,7 @@ static bool lay_out(bm_mending *mending, bm_error *err) {
         shards += (!i || patches[i].tensor.file != patches[i - 1].tensor.file) &&
                   !name_apart(mending, patches[i].tensor.file);
     bm_json *metadata = bm_json_new_object();
-    bm_json_put_string(metadata, "format", plan->source->from_mlx ? "mlx" : "pt");
+    bm_json_put_string(metadata, "format", plan->source->naming ? plan->source->naming->convention->framework : "pt");
     bool ok = bm_json_check(metadata, err);
     for (size_t i = 0, first = 0; ok && i < count; i++) {
         bm_tensor *tensor = BM_PUSH(&plan->tensors, err);
@@ -278,7 +278,7 @@ static bool list_written(const bm_plan *plan, bm_written *written, bm_error *err
 bool bm_repair(const bm_audit *audit, const char *folder, bool force, bm_json *repairs, bm_written *written,
                bm_error *err) {
     bm_mending mending = {
-        .audit = audit, .repairs = repairs, .plan = {.source = audit->model, .format = bm_format_find("dense", err)}};
+        .audit = audit, .repairs = repairs, .plan = {.source = audit->model, .format = bm_format_of_floats()}};
     bm_plan *plan = &mending.plan;
     bool ok = start(&mending, err) && bm_mend_tensors(&mending, err) && bm_mend_files(&mending, err) &&
               lay_out(&mending, err) && list_written(plan, written, err) &&

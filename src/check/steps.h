@@ -13,7 +13,7 @@ bool bm_check_copies(bm_audit *audit, bm_error *err);                /* copies.c
 bool bm_check_structure(bm_audit *audit, bm_error *err);             /* structure.c: C4, F1, S1, G1, G2 */
 bool bm_check_complete(bm_audit *audit, bm_error *err);              /* complete.c: T1 and V1 */
 bool bm_check_described(bm_audit *audit, bool *done, bm_error *err); /* described.c: T1 and T3, if it can */
-void bm_check_mlx_layout(bm_audit *audit);                           /* norms.c: X3 */
+void bm_check_transforms(bm_audit *audit);                           /* norms.c: X3 */
 void bm_check_files(bm_audit *audit);                                /* packaging.c: P1 */
 bool bm_check_named_files(bm_audit *audit, bm_error *err);           /* packaging.c: P1 */
 bool bm_check_side_files(bm_audit *audit, bm_error *err);            /* packaging.c: P2 */
@@ -46,8 +46,8 @@ static inline const bm_tensor *bm_stored_part(const bm_stored *stored, bm_conten
  * frees it. */
 size_t *bm_scale_leaders(const bm_audit *audit, bm_error *err);
 
-/* Whether mlx-lm will add 1 to the model's norms, as it does if a convolution is still in PyTorch's layout. */
-bool bm_mlx_will_shift(const bm_source *model);
+/* Whether the runtime will add 1 to the model's norms, as it does if a convolution is still in PyTorch's layout. */
+bool bm_runtime_will_shift(const bm_source *model);
 
 /* Whether an expert is declared to have static activations, and has no scale for them. */
 bool bm_lacks_input_scale(const bm_audit *audit, const bm_entry *entry);
@@ -58,9 +58,9 @@ int64_t bm_restore_config(const bm_audit *audit, bm_json *config);
 /* A damaged file counts as absent, and is a finding unless `findings` is NULL. */
 bool bm_load_side_json(const bm_store *store, const char *name, bm_findings *findings, bm_json **json, bm_error *err);
 
-/* Whether a weight is a tower's, in a file that the model's loader does not open: mlx-lm takes model*.safetensors. */
+/* Whether a weight is a tower's, in a file that the model's loader does not open: it takes model*.safetensors. */
 static inline bool bm_is_set_aside(const bm_source *model, const bm_weight *weight) {
-    return model->from_mlx && bm_role_is_tower(weight->module.role) &&
+    return model->naming && model->naming->convention->aside_file && bm_role_is_tower(weight->module.role) &&
            !bm_starts_with(model->store->files.items[weight->stored->parts[0]->file].name, "model");
 }
 

@@ -25,15 +25,16 @@ static void check_expert_name(bm_audit *audit, const bm_entry *entry, const bm_s
     const bm_family *family = audit->model->family;
     if (!module->block || !audit->format || !bm_format_runtime(audit->format))
         return;
-    if (audit->format->naming == BM_NAMES_MLX) {
+    if (audit->format->convention) {
         if (!entry->stack && !bm_role_is_tower(module->role))
             bm_report(&audit->findings, BM_EXPERT_NAMES, BM_WARNING, entry->name,
-                      "it is one expert, but mlx-lm stacks quantized experts on loading only for some models, and "
+                      "it is one expert, but %s stacks quantized experts on loading only for some models, and "
                       "otherwise expects %s",
-                      module->mlx_paths[0]);
+                      audit->format->convention->runtime,
+                      bm_naming_path(bm_family_naming(family, audit->format->convention), module, 0));
         return;
     }
-    if (audit->format->naming == BM_NAMES_INTERLEAVED) {
+    if (audit->format->experts == BM_EXPERTS_INTERLEAVED) {
         if (!entry->stack || !bm_ends_with(stored->parts[0]->name, "_blocks"))
             bm_report(
                 &audit->findings, BM_EXPERT_NAMES, BM_ERROR, stored->parts[0]->name,
@@ -55,8 +56,9 @@ static void check_sensitive(bm_audit *audit, const bm_entry *entry) {
     const bm_module *module = entry->module;
     bm_scheme_text shown = bm_scheme_show(entry->scheme);
     const char *scheme = shown.text;
-    bool mlx = audit->model->from_mlx;
-    bool usual = mlx && entry->scheme.bits == 4; /* as mlx-lm's own converter leaves both */
+    const bm_naming *naming = audit->model->naming;
+    bool packs = naming && naming->convention->packs_routers;
+    bool usual = naming && entry->scheme.bits == 4; /* as the runtime's own converter leaves both */
     if ((module->role == BM_ROLE_EMBEDDING || module->role == BM_ROLE_HEAD) && entry->scheme.bits <= 4)
         bm_report(&audit->findings, BM_NARROW_END, usual ? BM_NOTE : BM_WARNING, entry->name,
                   "the %s is stored as %s, where more than 4 bits are advisable", BM_ROLE_NAMES[module->role], scheme);
@@ -65,12 +67,12 @@ static void check_sensitive(bm_audit *audit, const bm_entry *entry) {
     const bm_runtime *runtime = audit->runtime;
     bool in_floats = runtime && bm_runtime_fuses_units(runtime) &&
                      !bm_targets_packs(&audit->model->family->targets, bm_runtime_name(runtime), module->role);
-    bool unloadable = mlx ? bm_family_has(audit->model->family, BM_SET_MLX_FLOAT, bm_module_tensor(module).text)
-                          : audit->loader && (!module->is_linear || in_floats);
-    if (unloadable || !mlx || entry->scheme.bits < 8)
+    bool unloadable = packs ? bm_naming_has(naming, BM_NAMING_FLOAT, bm_module_tensor(module).text)
+                            : audit->loader && (!module->is_linear || in_floats);
+    if (unloadable || !packs || entry->scheme.bits < 8)
         bm_report(&audit->findings, BM_PACKED_ROUTER, unloadable ? BM_ERROR : BM_WARNING, entry->name,
                   "this router or gate is stored as %s, and should be as in the source%s", scheme,
-                  mlx && !unloadable ? ", or at 8 bits" : "");
+                  packs && !unloadable ? ", or at 8 bits" : "");
 }
 
 static void check_group(bm_audit *audit, const bm_entry *entry) {
@@ -83,6 +85,12 @@ static void check_group(bm_audit *audit, const bm_entry *entry) {
                   "it has groups of %d, and MLX takes 32, 64 or 128", group);
 }
 
+static bool keeps_column_order(const bm_stored *stored) {
+    bm_error release;
+    const bm_format *format = bm_format_find(stored->format, &release);
+    return format && format->keeps_column_order;
+}
+
 static void check_kernel(bm_audit *audit, const bm_entry *entry, const bm_stored *stored) {
     bm_error cause;
     if (!audit->loader || (!audit->format && !audit->runtime) || entry->module->role == BM_ROLE_ROUTER)
@@ -92,7 +100,7 @@ static void check_kernel(bm_audit *audit, const bm_entry *entry, const bm_stored
     if (audit->format && !(bm_target_loads_model(&target, &cause) && bm_target_accepts(&target, entry, &cause)))
         bm_report(&audit->findings, BM_NO_KERNEL, error_if_asked(audit), entry->name, "%s", cause.message);
     else if (stored->reordered &&
-             (bm_equal(bm_runtime_name(audit->loader), "vllm") || (!vllm_like && !bm_equal(stored->format, "gptq"))))
+             (bm_equal(bm_runtime_name(audit->loader), "vllm") || (!vllm_like && !keeps_column_order(stored))))
         bm_report(&audit->findings, BM_NO_KERNEL, error_if_asked(audit), entry->name,
                   "its columns are in activation order, and %s loads only groups of neighbouring columns",
                   bm_runtime_release(audit->loader));
@@ -106,7 +114,7 @@ static bool load_alike(const bm_entry *a, const bm_entry *b) {
 }
 
 static bool check_units(bm_audit *audit, bm_error *err) {
-    bool fused = audit->loader && bm_runtime_fuses_units(audit->loader) && !audit->model->from_mlx;
+    bool fused = audit->loader && bm_runtime_fuses_units(audit->loader) && !audit->model->naming;
     bm_map firsts = {0};
     bool ok = true;
     for (size_t i = 0; ok && fused && i < audit->entries.count; i++) {
@@ -145,7 +153,7 @@ static bool cuts(bm_audit *audit, int ranks, bool report) {
 
 static void check_ranks(bm_audit *audit) {
     bm_error ignored;
-    if (!audit->loader && audit->ranks && bm_equal(audit->model->format, "dense"))
+    if (!audit->loader && audit->ranks && audit->format == bm_format_of_floats())
         audit->loader = bm_runtime_find("vllm", &ignored);
     if (!audit->loader || !ruling_format(audit))
         return;
@@ -171,7 +179,7 @@ bool bm_check_structure(bm_audit *audit, bm_error *err) {
     if (!check_units(audit, err))
         return false;
     check_ranks(audit);
-    if (!audit->loader && !bm_equal(audit->model->format, "dense"))
+    if (!audit->loader && audit->format != bm_format_of_floats())
         bm_report_skipped(&audit->findings, "whether a runtime loads it: C4 F1 G1 G2",
                           "no stock runtime loads this format");
     else if (!audit->format)
@@ -180,7 +188,7 @@ bool bm_check_structure(bm_audit *audit, bm_error *err) {
     if (!audit->model->family->known)
         bm_report_skipped(&audit->findings, "its experts' names and its norms: C4 X3",
                           "the model's family is not known; --family describes one");
-    if (!audit->model->family->known && audit->model->from_mlx)
+    if (!audit->model->family->known && audit->model->naming)
         bm_report_skipped(&audit->findings, "whether its loader looks up overrides under the tensors' names: C3",
                           "some rename modules first, and the model's family is not known");
     return true;

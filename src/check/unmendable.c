@@ -54,9 +54,9 @@ static bool refuse_hidden_losses(const bm_audit *audit, bm_error *err) {
 bool bm_repair_may_start(const bm_audit *audit, bm_error *err) {
     const bm_store *store = audit->model->store;
     const bm_flaw *missing = &store->flaws[BM_FLAW_MISSING_FILE], *cut = &store->flaws[BM_FLAW_SHORT_FILE];
-    if (store->container != BM_SAFETENSORS)
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
-                       "%s: --fix mends safetensors checkpoints, not the aligned container", store->path);
+    if (!store->container->mendable)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s: --fix mends safetensors checkpoints, not %s", store->path,
+                       store->container->name);
     /* A fresh index would hide the loss. */
     bool lacks_shard = missing->count && store->flaws[BM_FLAW_MISPLACED_TENSOR].count == 0 &&
                        bm_glob_match("*-of-*", missing->subject);

@@ -79,7 +79,7 @@ const char *bm_doubt_of_description(const bm_source *source, const bm_forward *f
         return "its family is new to bitmill";
     if (!forward->section || !forward->stated)
         return "its family file has no \"forward\" section";
-    if (source->store->container == BM_ALIGNED)
+    if (source->store->container->own_model_code)
         return "the consumers of an aligned container have model code of their own";
     if (architecture && bm_contains_any(architecture, DRAFT_WORDS))
         return "it is a draft model, whose tensors differ from its type's";

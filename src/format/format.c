@@ -17,11 +17,15 @@ const bm_format *bm_format_find(const char *name, bm_error *err) {
     return index < 0 ? NULL : FORMATS[index];
 }
 
+const bm_format *bm_format_of_floats(void) {
+    return &BM_FORMAT_DENSE;
+}
+
 bool bm_format_suits(const bm_format *format, const bm_family *family) {
     for (size_t i = 0; i < family->stacks.count; i++)
         if (family->stacks.items[i].published && family->stacks.items[i].interleaved)
             return true;
-    return format->naming != BM_NAMES_INTERLEAVED;
+    return format->experts != BM_EXPERTS_INTERLEAVED;
 }
 
 void bm_strip_quantization(bm_json *config) {

@@ -10,20 +10,17 @@
 typedef struct bm_format bm_format;
 typedef struct bm_declaration bm_declaration;
 
-/* mlx-lm opens only model*.safetensors, and fails on a tensor for which it has no place. */
-#define BM_ASIDE_FILE "unloaded.safetensors"
-
-typedef enum bm_naming {
-    BM_NAMES_PER_EXPERT,  /* the source's; quantized experts as 2-D modules "<block>.<expert>.<leaf>" */
-    BM_NAMES_STACKED,     /* the source's; experts as "<block>.<leaf>", [experts, rows, cols] */
-    BM_NAMES_INTERLEAVED, /* the source's; experts in the family's published stacks, gate and up row by row */
-    BM_NAMES_MLX          /* mlx-lm's, with its changes of layout */
-} bm_naming;
+/* How quantized experts are stored. */
+typedef enum bm_expert_layout {
+    BM_EXPERTS_SEPARATE,   /* as 2-D modules "<block>.<expert>.<leaf>" */
+    BM_EXPERTS_STACKED,    /* as "<block>.<leaf>" or the naming's word for that, [experts, rows, cols] */
+    BM_EXPERTS_INTERLEAVED /* in the family's published stacks, gate and up row by row */
+} bm_expert_layout;
 
 /* One matrix, or stack of them, to be stored. */
 typedef struct bm_request {
     const bm_module *module;
-    int64_t rows, cols; /* as they will be stored, which MLX's split of a matrix can change */
+    int64_t rows, cols; /* as they will be stored, which a naming's split of a matrix can change */
     bm_scheme scheme;   /* quantized */
     bm_scheme base;     /* the plan's main scheme, for formats that fix some choices for the whole model */
     bm_dtype dtype;     /* the model's float type in the output: BF16, F16 or F32 */
@@ -53,8 +50,8 @@ typedef struct bm_contents {
     const char *family;     /* the family's name */
     const char *base_model; /* a name for the source that is no local path */
     int64_t alignment;      /* of an aligned container */
-    double optiq_target;    /* above 0 if OptiQ's allocator made the plan */
-    int optiq_bits[2];      /* that allocator's narrowest and widest candidates; 0 for those in use */
+    double nominal_bpw;     /* above 0 if a vendor's allocator made the plan: its target, by its own count */
+    int nominal_bits[2];    /* that allocator's narrowest and widest candidates; 0 for those in use */
 
     const bm_declaration *source; /* what the source declares, or NULL */
 
@@ -81,14 +78,18 @@ struct bm_format {
     const char *name;
     const char *default_scheme;
     bm_kind bits_kind; /* what --bits means; BM_KEEP if nothing */
-    bm_container container;
-    bm_naming naming;
-    bool fuses_units;         /* its runtimes need a unit's members to share one scheme and one tensor scale */
-    bool quantizes_ends;      /* embedding and head get the chosen scheme by default */
-    bool experts_only;        /* it quantizes routed experts, all of a model's or none, and nothing else */
-    const char *metadata;     /* the "format" in a safetensors header: "pt" or "mlx" */
-    const char *kv_scales[2]; /* what follows "<attention>." in the names of K and V scales; NULL if it has none */
-    int kv_scale_rank;        /* 0 or 1: the shape of one */
+    const bm_container *container;
+    const bm_convention *convention; /* whose names and layouts it has; NULL for the published ones */
+    bm_expert_layout experts;
+    bool keeps_column_order;      /* it can declare columns that are out of group order */
+    bool keeps_f32_scales;        /* its F32 scales in a 16-bit model are a choice, which a recipe passes on */
+    const char *nominal_rounding; /* if it records a nominal_bpw, the rounding that goes with one; otherwise NULL */
+    bool fuses_units;             /* its runtimes need a unit's members to share one scheme and one tensor scale */
+    bool quantizes_ends;          /* embedding and head get the chosen scheme by default */
+    bool experts_only;            /* it quantizes routed experts, all of a model's or none, and nothing else */
+    const char *metadata;         /* the "format" in a safetensors header: "pt" or "mlx" */
+    const char *kv_scales[2];     /* what follows "<attention>." in the names of K and V scales; NULL if it has none */
+    int kv_scale_rank;            /* 0 or 1: the shape of one */
 
     /* How the format stores this, or an error that says why it cannot and what it can. The caller names the module.
      * A ":decoded" scheme gives the grid to round on, and one plain BF16 part. */
@@ -107,6 +108,9 @@ const bm_format *bm_format_at(size_t index);
 
 /* A wrong name is a usage error that lists the choices. */
 const bm_format *bm_format_find(const char *name, bm_error *err);
+
+/* The format of a model that is not quantized. */
+const bm_format *bm_format_of_floats(void);
 
 /* Whether the format has names for this family's tensors. */
 bool bm_format_suits(const bm_format *format, const bm_family *family);

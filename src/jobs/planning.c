@@ -12,8 +12,6 @@
 
 #include <stdlib.h>
 
-static const char OPTIQ_CANDIDATES[] = "4,8";
-#define OPTIQ_TARGET 5.0
 #define MOST_TARGET_BPW 64.0
 
 static bool fail_without_format(const char *others, bm_error *err) {
@@ -32,8 +30,8 @@ static bool choose_format(bm_plan_options *wishes, const bm_options *options, bm
         wishes->format = bm_format_find(options->format, err);
     else if (!wishes->format && wishes->runtime)
         wishes->format = bm_runtime_format(wishes->runtime);
-    else if (!wishes->format && bm_equal(options->allocator, "optiq"))
-        wishes->format = bm_format_find("mlx", err);
+    else if (!wishes->format && bm_allocator_is_vendors(bm_allocator_named(options->allocator)))
+        wishes->format = bm_format_find(BM_ALLOCATORS[bm_allocator_named(options->allocator)].format, err);
     return wishes->format || fail_without_format(", --runtime (vllm, sglang, transformers, mlx) or --recipe FILE", err);
 }
 
@@ -117,33 +115,28 @@ static bool read_candidates(bm_plan_options *wishes, const char *list, bm_error 
     return true;
 }
 
-static bool choose_optiq(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
+static bool choose_vendors(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
+    wishes->allocator = bm_allocator_named(options->allocator);
+    const bm_allocator_traits *allocator = &BM_ALLOCATORS[wishes->allocator];
     if (options->target_size || options->measurements)
         return bm_fail(err, BITMILL_ERROR_USAGE,
-                       "--allocator optiq aims at --target-bpw by its own count, and measures nothing; "
-                       "for --target-size or --measurements, leave it out");
-    if (wishes->format->naming != BM_NAMES_MLX || options->recipe)
+                       "--allocator %s aims at --target-bpw by its own count, and measures nothing; "
+                       "for --target-size or --measurements, leave it out",
+                       allocator->name);
+    if (!bm_equal(wishes->format->name, allocator->format) || options->recipe)
         return bm_fail(err, BITMILL_ERROR_USAGE,
-                       "--allocator optiq makes an mlx plan of its own; leave out --recipe, and any other "
-                       "format. To carry its widths over, save it with `plan -o` and use that as the recipe");
-    wishes->allocator = BM_ALLOCATOR_OPTIQ;
-    wishes->optiq_target = options->target_bpw > 0 ? options->target_bpw : OPTIQ_TARGET;
-    if (!read_candidates(wishes, options->candidates ? options->candidates : OPTIQ_CANDIDATES, err))
-        return false;
-    const bm_scheme *schemes = wishes->candidates.items;
-    for (size_t i = 0; i < wishes->candidates.count; i++)
-        if ((bm_scheme_is_quantized(schemes[i]) ? schemes[i].kind != BM_AFFINE : i == 0) ||
-            (i && schemes[i].bits == schemes[i - 1].bits))
-            return bm_fail(
-                err, BITMILL_ERROR_USAGE,
-                "--allocator optiq chooses among affine schemes of different widths, such as --candidates 2,4");
-    return true;
+                       "--allocator %s makes an %s plan of its own; leave out --recipe, and any other "
+                       "format. To carry its widths over, save it with `plan -o` and use that as the recipe",
+                       allocator->name, allocator->format);
+    wishes->nominal_bpw = options->target_bpw > 0 ? options->target_bpw : allocator->target;
+    return read_candidates(wishes, options->candidates ? options->candidates : allocator->candidates, err) &&
+           allocator->vet(wishes, err);
 }
 
 static bool choose_allocator(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
     bool by_bits = options->target_bpw > 0;
-    if (bm_equal(options->allocator, "optiq"))
-        return choose_optiq(wishes, options, err);
+    if (bm_allocator_is_vendors(bm_allocator_named(options->allocator)))
+        return choose_vendors(wishes, options, err);
     if (!by_bits && !options->target_size)
         return !(options->allocator || options->candidates || options->measurements) ||
                bm_fail(err, BITMILL_ERROR_USAGE,
@@ -176,17 +169,14 @@ static bool add_rules(bm_plan_options *wishes, const bm_options *options, bm_err
 }
 
 static void choose_rounding(bm_plan_options *wishes, const bm_options *options) {
-    static const char *const NAMES[] = {[BM_NEAREST] = "nearest",
-                                        [BM_OPTIQ_SEARCH] = "optiq",
-                                        [BM_SEARCH] = "search",
-                                        [BM_WEIGHTED] = "weighted",
-                                        [BM_TUNED] = "tuned"};
-    bool as_optiq = wishes->optiq_target > 0 && wishes->format->naming == BM_NAMES_MLX;
-    wishes->method = options->text ? BM_TUNED : options->stats ? BM_WEIGHTED : as_optiq ? BM_OPTIQ_SEARCH : BM_NEAREST;
-    for (size_t i = 0; i < BM_COUNT(NAMES); i++)
-        if (bm_equal(options->rounding, NAMES[i]))
+    const char *name = options->rounding;
+    wishes->method = options->text ? BM_TUNED : options->stats ? BM_WEIGHTED : BM_NEAREST;
+    if (!name && wishes->method == BM_NEAREST && bm_nominal_bpw(wishes) > 0)
+        name = wishes->format->nominal_rounding;
+    for (int i = 0; i < BM_METHOD_COUNT; i++)
+        if (bm_equal(name, BM_METHODS[i].name))
             wishes->method = (bm_method)i;
-    wishes->rounding = NAMES[wishes->method];
+    wishes->rounding = BM_METHODS[wishes->method].name;
     wishes->calibrated = wishes->method >= BM_WEIGHTED || options->text || options->stats;
 }
 

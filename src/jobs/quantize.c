@@ -25,7 +25,7 @@ static void announce(const bm_plan *plan, const bm_machine *machine) {
         (double)bytes / BYTES_PER_SECOND / threads * (plan->wishes->method == BM_NEAREST ? 1 : SEARCH_SLOWDOWN);
     bm_note(machine->observer, "%s to %s of %s: %s rounding%s; %d thread%s on %s kernels, %s %s if the %s keeps up",
             bm_show_size(bytes).text, bm_show_size(plan->file_bytes).text, plan->format->name, plan->wishes->rounding,
-            plan->wishes->allocator ? bm_name_of(", %s allocator", BM_ALLOCATOR_NAMES[plan->wishes->allocator]).text
+            plan->wishes->allocator ? bm_name_of(", %s allocator", BM_ALLOCATORS[plan->wishes->allocator].name).text
                                     : "",
             threads, threads == 1 ? "" : "s", machine->kernels->name, seconds < 1 ? "under" : "about",
             bm_show_seconds(seconds < 1 ? 1 : seconds).text, bm_store_is_remote(store) ? "network" : "disk");

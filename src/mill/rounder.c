@@ -1,13 +1,11 @@
 #include "mill/rounder.h"
 
-#include "rounding/nearest.h"
 #include "rounding/search.h"
 
 static bool round_values(const bm_worker *worker, bm_dtype exact_in, float peak, bm_tile *tile) {
-    bm_method method = worker->plan->wishes->method;
-    if (method == BM_NEAREST || method == BM_OPTIQ_SEARCH)
-        return (method == BM_NEAREST ? bm_round_nearest : bm_round_optiq)(worker->kernels, bm_worker_values(worker),
-                                                                          exact_in, peak, tile);
+    const bm_method_traits *method = &BM_METHODS[worker->plan->wishes->method];
+    if (method->round)
+        return method->round(worker->kernels, bm_worker_values(worker), exact_in, peak, tile);
     return bm_round_search(worker->kernels, bm_worker_values(worker), exact_in, peak, worker->importance, tile);
 }
 

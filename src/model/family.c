@@ -11,7 +11,6 @@ extern const char *const BM_FAMILY_FILES[];
 
 static const char ROOT_FAMILY[] = "common";
 
-const char *const BM_MLX_LATENT_LEAVES[2] = {"embed_q", "unembed_out"};
 const char *const BM_TEXT_SECTIONS[] = {"text_config", "llm_config", "language_config", NULL};
 
 const bm_json *bm_text_config(const bm_json *config) {
@@ -109,8 +108,9 @@ static bool assemble(assembly *work, const bm_json *config, const bm_names *file
         family->name = outer ? outer : "unknown";
     if (!add_named(work, ROOT_FAMILY, err))
         return false;
-    if (family->mlx_loader && (!*family->mlx_loader || !bm_equal(type, outer)))
-        family->mlx_loader = NULL;
+    for (bm_naming *naming = family->namings; naming < family->namings + BM_CONVENTION_COUNT; naming++)
+        if (naming->loader && (!*naming->loader || !bm_equal(type, outer)))
+            naming->loader = NULL;
     for (size_t i = 0; i < user_files; i++)
         if (!work->added[i])
             family->unused_file = files->items[user_files - 1 - i];
@@ -125,6 +125,8 @@ bm_family *bm_family_for(const bm_json *config, const bm_names *files, bm_error 
     bm_family *family = bm_allocate_zeroed(1, sizeof *family, err);
     if (!family)
         return NULL;
+    for (int i = 0; i < BM_CONVENTION_COUNT; i++)
+        family->namings[i].convention = &BM_CONVENTIONS[i];
     family->data = bm_json_new_array();
     family->user_files = files ? *files : (bm_names){0};
     assembly work = {.family = family};
@@ -151,13 +153,21 @@ void bm_family_free(bm_family *family) {
     free(family->roles.items);
     free(family->units.items);
     free(family->stacks.items);
-    free(family->mlx_renames.items);
+    for (int i = 0; i < BM_CONVENTION_COUNT; i++)
+        bm_naming_free(&family->namings[i]);
     bm_json_free(family->data);
     free(family);
 }
 
 bool bm_family_has(const bm_family *family, bm_family_set set, const char *tensor) {
     return family->sets[set] && bm_regex_search(family->sets[set], tensor);
+}
+
+bool bm_family_spares(const bm_family *family, const char *tensor) {
+    for (int i = 0; i < BM_CONVENTION_COUNT; i++)
+        if (bm_naming_has(&family->namings[i], BM_NAMING_DROP, tensor))
+            return true;
+    return false;
 }
 
 bool bm_unit_has(const bm_unit_rule *unit, const char *leaf) {
@@ -172,38 +182,4 @@ bm_projection bm_family_projection(const bm_family *family, const char *leaf) {
             if (bm_equal(leaf, spellings[i][projection]))
                 return (bm_projection)projection;
     return BM_NO_PROJECTION;
-}
-
-bm_name bm_family_mlx_stack(const bm_family *family, const bm_module *expert) {
-    const char *container = bm_after_last(expert->block, '.');
-    const char *leaf = expert->projection == BM_NO_PROJECTION ? expert->leaf : BM_PROJECTION_NAMES[expert->projection];
-    return bm_name_of("%.*s%s.%s.%s", (int)(container - expert->block), expert->block, family->mlx_experts, leaf,
-                      expert->is_matrix ? "weight" : "bias");
-}
-
-/* Every rename that fits applies, each to the result of those before it. */
-static void rename_all(const bm_family *family, const char *name, bool to_mlx, bm_text *out) {
-    bm_text names[2] = {{0}};
-    int turn = 0;
-    for (size_t i = 0; i < family->mlx_renames.count; i++) {
-        const bm_rename *rename = &family->mlx_renames.items[i];
-        bm_text_clear(&names[turn]);
-        if (bm_rewrite(to_mlx ? rename->from : rename->to, to_mlx ? rename->to : rename->from, name, &names[turn])) {
-            name = bm_text_string(&names[turn]);
-            turn = !turn;
-        }
-    }
-    bm_text_append(out, name);
-    for (size_t i = 0; i < BM_COUNT(names); i++) {
-        out->failed |= names[i].failed;
-        bm_text_free(&names[i]);
-    }
-}
-
-void bm_family_to_mlx(const bm_family *family, const char *name, bm_text *out) {
-    rename_all(family, name, true, out);
-}
-
-void bm_family_from_mlx(const bm_family *family, const char *name, bm_text *out) {
-    rename_all(family, name, false, out);
 }

@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/pattern.h"
+#include "model/naming.h"
 #include "model/targets.h"
 
 typedef struct bm_role_rule {
@@ -30,10 +31,6 @@ typedef struct bm_stack_rule {
     bool published; /* the family's float checkpoints hold experts so, and its loaders expect that */
 } bm_stack_rule;
 
-typedef struct bm_rename {
-    const char *from, *to; /* templates for bm_rewrite */
-} bm_rename;
-
 /* Sets of tensors, each a regular expression over the published names; NULL for none. */
 typedef enum bm_family_set {
     BM_SET_NOT_MATRIX,    /* two-dimensional weights that are no linear layer's */
@@ -44,14 +41,6 @@ typedef enum bm_family_set {
     BM_SET_SPLITS_INPUTS, /* see bm_module */
     BM_SET_WRITES_RESIDUAL,
     BM_SET_REPLICATED,
-    BM_SET_MLX_DROP,    /* mlx-lm has no place for them */
-    BM_SET_MLX_FLOAT,   /* matrices that mlx-lm cannot load quantized */
-    BM_SET_MLX_ROUTER,  /* other matrices that it treats as routers */
-    BM_SET_MLX_ADD_ONE, /* norms that are published as offsets from 1 */
-    BM_SET_MLX_CONV,    /* [channels, 1, taps], which mlx-lm holds as [channels, taps, 1] */
-    BM_SET_MLX_LATENT,  /* kv_b_proj, which mlx-lm splits by head into embed_q and unembed_out */
-    BM_SET_MLX_GROUPED, /* matrices that mlx-lm holds as a stack of `o_groups` */
-    BM_SET_MLX_INT32,   /* integer tables that it holds as I32 */
     BM_SET_COUNT
 } bm_family_set;
 
@@ -61,14 +50,10 @@ typedef struct bm_family {
     BM_LIST(bm_role_rule) roles; /* first match wins */
     BM_LIST(bm_unit_rule) units;
     BM_LIST(bm_stack_rule) stacks;
-    BM_LIST(bm_rename) mlx_renames;
+    bm_naming namings[BM_CONVENTION_COUNT];
     bm_family_targets targets;
     bm_regex *sets[BM_SET_COUNT];
     const char *expert_leaves[BM_PROJECTION_COUNT]; /* as its runtimes name a separate expert's projections */
-    const char *mlx_experts;                        /* what replaces "experts" in a stack's MLX name */
-    const char *mlx_router;                         /* the scheme that mlx-lm gives routers, or NULL */
-    const char *mlx_loader;                         /* "mlx-lm", another package, or NULL if none is known */
-    bool mlx_needs_head;                            /* mlx-lm wants a head even where it is tied */
     bool wrapped;                                   /* only the type of its language model is in a list */
     const char *unused_file;                        /* borrowed: a --family file that is for other models, or NULL */
     bm_names user_files;                            /* borrowed: the paths of the --family files */
@@ -81,15 +66,13 @@ void bm_family_free(bm_family *family);
 
 bool bm_family_has(const bm_family *family, bm_family_set set, const char *tensor);
 
-/* Append a tensor's name in mlx-lm, and the reverse. Stacking is not theirs to do. */
-void bm_family_to_mlx(const bm_family *family, const char *name, bm_text *out);
-void bm_family_from_mlx(const bm_family *family, const char *name, bm_text *out);
+/* NULL for no convention, which means the published names. */
+static inline const bm_naming *bm_family_naming(const bm_family *family, const bm_convention *convention) {
+    return convention ? &family->namings[convention - BM_CONVENTIONS] : NULL;
+}
 
-/* An expert's stack in mlx-lm, before renames: "model.layers.3.mlp.switch_mlp.gate_proj.weight", or its ".bias". */
-bm_name bm_family_mlx_stack(const bm_family *family, const bm_module *expert);
-
-/* The two modules that mlx-lm makes of a BM_SET_MLX_LATENT matrix: for keys, then for values. */
-extern const char *const BM_MLX_LATENT_LEAVES[2];
+/* Whether some runtime does without the tensor, so that it is no weight of the model's. */
+bool bm_family_spares(const bm_family *family, const char *tensor);
 
 /* Which projection of an MLP a module with this last segment is, if any. */
 bm_projection bm_family_projection(const bm_family *family, const char *leaf);

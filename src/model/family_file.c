@@ -3,7 +3,6 @@
 #include "base/schema.h"
 #include "base/sizes.h"
 #include "model/forward.h"
-#include "scheme/scheme.h"
 
 enum { NEWEST_VERSION = 1, MOST_STARS = 3 };
 
@@ -28,13 +27,7 @@ static const bm_field FILE_FIELDS[] = {{"bitmill_family", BM_JSON_INTEGER, true}
                                        {"forward", BM_JSON_OBJECT, false},
                                        {0}};
 
-static const bm_field MLX_FIELDS[] = {{"loader", BM_JSON_STRING, false},      {"renames", BM_JSON_ARRAY, false},
-                                      {"experts", BM_JSON_STRING, false},     {"router", BM_JSON_STRING, false},
-                                      {"drop", BM_JSON_STRING, false},        {"router_also", BM_JSON_STRING, false},
-                                      {"needs_head", BM_JSON_BOOLEAN, false}, {"float", BM_JSON_STRING, false},
-                                      {"add_one", BM_JSON_STRING, false},     {"conv", BM_JSON_STRING, false},
-                                      {"latent", BM_JSON_STRING, false},      {"grouped", BM_JSON_STRING, false},
-                                      {"int32", BM_JSON_STRING, false},       {0}};
+static const bm_field NAMING_FIELDS[] = {BM_NAMING_FIELDS, {0}};
 
 static const bm_field ROLE_FIELDS[] = {
     {"role", BM_JSON_STRING, true}, {"match", BM_JSON_STRING, true}, {"beside", BM_JSON_STRING, false}, {0}};
@@ -50,30 +43,19 @@ static const bm_field STACK_FIELDS[] = {{"tensor", BM_JSON_STRING, true},       
 /* In the order of bm_projection, and then the fused pair. */
 static const char *const STACK_CONTENTS[] = {"gate", "up", "down", "gate-up"};
 
-static const struct {
-    const char *key;
-    bool under_mlx;
-} SETS[BM_SET_COUNT] = {[BM_SET_NOT_MATRIX] = {"not_matrix", false},
-                        [BM_SET_BARE] = {"bare", false},
-                        [BM_SET_TRANSPOSED] = {"transposed", false},
-                        [BM_SET_PRECISE] = {"precise", false},
-                        [BM_SET_BIASED] = {"biased", false},
-                        [BM_SET_SPLITS_INPUTS] = {"splits_inputs", false},
-                        [BM_SET_WRITES_RESIDUAL] = {"writes_residual", false},
-                        [BM_SET_REPLICATED] = {"replicated", false},
-                        [BM_SET_MLX_DROP] = {"drop", true},
-                        [BM_SET_MLX_FLOAT] = {"float", true},
-                        [BM_SET_MLX_ROUTER] = {"router_also", true},
-                        [BM_SET_MLX_ADD_ONE] = {"add_one", true},
-                        [BM_SET_MLX_CONV] = {"conv", true},
-                        [BM_SET_MLX_LATENT] = {"latent", true},
-                        [BM_SET_MLX_GROUPED] = {"grouped", true},
-                        [BM_SET_MLX_INT32] = {"int32", true}};
+static const char *const SET_KEYS[BM_SET_COUNT] = {[BM_SET_NOT_MATRIX] = "not_matrix",
+                                                   [BM_SET_BARE] = "bare",
+                                                   [BM_SET_TRANSPOSED] = "transposed",
+                                                   [BM_SET_PRECISE] = "precise",
+                                                   [BM_SET_BIASED] = "biased",
+                                                   [BM_SET_SPLITS_INPUTS] = "splits_inputs",
+                                                   [BM_SET_WRITES_RESIDUAL] = "writes_residual",
+                                                   [BM_SET_REPLICATED] = "replicated"};
 
 static const char *set_pattern(const bm_json *file, int set) {
-    if (set == BM_SET_WRITES_RESIDUAL && !bm_json_get(file, SETS[set].key)) /* in most models the two coincide */
+    if (set == BM_SET_WRITES_RESIDUAL && !bm_json_get(file, SET_KEYS[set])) /* in most models the two coincide */
         set = BM_SET_SPLITS_INPUTS;
-    return bm_json_get_string(SETS[set].under_mlx ? bm_json_get(file, "mlx") : file, SETS[set].key);
+    return bm_json_get_string(file, SET_KEYS[set]);
 }
 
 static int count_stars(const char *text) {
@@ -140,12 +122,24 @@ static bool check_targets(const bm_json *section, bm_error *err) {
     return ok;
 }
 
+/* A convention's section stands under "targets", or at the top of the file. */
+static bool check_namings(const bm_json *file, bm_error *err) {
+    for (int i = 0; i < BM_CONVENTION_COUNT; i++) {
+        const char *key = BM_CONVENTIONS[i].target;
+        const bm_json *sections[] = {bm_json_get(file, key), bm_json_get(bm_json_get(file, "targets"), key)};
+        if (sections[0] && !bm_json_conforms(sections[0], NAMING_FIELDS, bm_name_of("\"%s\"", key).text, err))
+            return false;
+        for (size_t j = 0; j < BM_COUNT(sections); j++)
+            if (!check_each(bm_json_get(sections[j], "renames"), check_rename, err) ||
+                !bm_naming_check(sections[j], err))
+                return false;
+    }
+    return true;
+}
+
 static bool check_members(const bm_json *file, bm_error *err) {
-    const bm_json *mlx = bm_json_get(file, "mlx"), *leaves = bm_json_get(file, "expert_names");
-    const char *router = bm_json_get_string(mlx, "router");
-    bm_scheme scheme;
-    if (!bm_json_conforms(file, FILE_FIELDS, "the family", err) ||
-        (mlx && !bm_json_conforms(mlx, MLX_FIELDS, "\"mlx\"", err)))
+    const bm_json *leaves = bm_json_get(file, "expert_names");
+    if (!bm_json_conforms(file, FILE_FIELDS, "the family", err))
         return false;
     if (leaves && bm_json_count(leaves) != BM_PROJECTION_COUNT)
         return bm_fail(err, BITMILL_ERROR_INPUT, "\"expert_names\" needs three names: gate, up and down");
@@ -153,12 +147,13 @@ static bool check_members(const bm_json *file, bm_error *err) {
         if (set_pattern(file, set) && !check_pattern(set_pattern(file, set), err))
             return false;
     return bm_json_all_strings(bm_json_get(file, "model_types"), "\"model_types\"", err) &&
-           bm_json_all_strings(leaves, "\"expert_names\"", err) && (!router || bm_scheme_parse(router, &scheme, err)) &&
+           bm_json_all_strings(leaves, "\"expert_names\"", err) &&
            check_each(bm_json_get(file, "roles"), check_role, err) &&
            check_each(bm_json_get(file, "units"), check_unit, err) &&
            check_each(bm_json_get(file, "stacks"), check_stack, err) &&
-           check_each(bm_json_get(mlx, "renames"), check_rename, err) &&
-           bm_forward_check(bm_json_get(file, "forward"), err) && check_targets(bm_json_get(file, "targets"), err);
+
+           bm_forward_check(bm_json_get(file, "forward"), err) && check_targets(bm_json_get(file, "targets"), err) &&
+           check_namings(file, err);
 }
 
 bool bm_family_file_check(const bm_json *file, bm_error *err) {
@@ -220,13 +215,12 @@ static bool add_stacks(const bm_json *rules, bm_family *family, bm_error *err) {
     return true;
 }
 
-static bool add_renames(const bm_json *pairs, bm_family *family, bm_error *err) {
-    for (size_t i = 0; i < bm_json_count(pairs); i++) {
-        const bm_json *pair = bm_json_at(pairs, i);
-        bm_rename *rename = BM_PUSH(&family->mlx_renames, err);
-        if (!rename)
+static bool add_namings(const bm_json *file, bm_family *family, bm_error *err) {
+    for (bm_naming *naming = family->namings; naming < family->namings + BM_CONVENTION_COUNT; naming++) {
+        const char *key = naming->convention->target;
+        if (!bm_naming_add(naming, bm_json_get(bm_json_get(file, "targets"), key), err) ||
+            !bm_naming_add(naming, bm_json_get(file, key), err))
             return false;
-        *rename = (bm_rename){bm_json_string(bm_json_at(pair, 0)), bm_json_string(bm_json_at(pair, 1))};
     }
     return true;
 }
@@ -237,12 +231,7 @@ static void fill_gap(const char **setting, const bm_json *value) {
 }
 
 bool bm_family_file_add(const bm_json *file, bm_family *family, bm_text sets[BM_SET_COUNT], bm_error *err) {
-    const bm_json *mlx = bm_json_get(file, "mlx");
     fill_gap(&family->name, bm_json_get(file, "name"));
-    fill_gap(&family->mlx_experts, bm_json_get(mlx, "experts"));
-    fill_gap(&family->mlx_router, bm_json_get(mlx, "router"));
-    fill_gap(&family->mlx_loader, bm_json_get(mlx, "loader"));
-    family->mlx_needs_head |= bm_json_get_boolean(mlx, "needs_head", false);
     for (size_t i = 0; i < BM_PROJECTION_COUNT; i++)
         fill_gap(&family->expert_leaves[i], bm_json_at(bm_json_get(file, "expert_names"), i));
     for (int set = 0; set < BM_SET_COUNT; set++)
@@ -250,6 +239,5 @@ bool bm_family_file_add(const bm_json *file, bm_family *family, bm_text sets[BM_
             bm_text_format(&sets[set], "%s(?:%s)", sets[set].length ? "|" : "", set_pattern(file, set));
     return add_roles(bm_json_get(file, "roles"), family, err) && add_units(bm_json_get(file, "units"), family, err) &&
            add_targets(bm_json_get(file, "targets"), family, err) &&
-           add_stacks(bm_json_get(file, "stacks"), family, err) &&
-           add_renames(bm_json_get(mlx, "renames"), family, err);
+           add_stacks(bm_json_get(file, "stacks"), family, err) && add_namings(file, family, err);
 }

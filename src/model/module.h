@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "model/conventions.h"
 
 typedef enum bm_role {
     BM_ROLE_EMBEDDING,
@@ -41,7 +42,7 @@ static inline bool bm_role_is_tower(bm_role role) {
 }
 
 /* One matrix, or one projection of a stack of experts (so a fused gate and up are two modules), or any other tensor.
- * Names are those of the published model: where the source is an MLX checkpoint, its renames are undone. */
+ * Names are those of the published model: where the source has a runtime's names, they are undone. */
 typedef struct bm_module {
     const char *name; /* without ".weight": "model.layers.3.self_attn.q_proj", "….input_linear", "….q_proj.bias" */
     const char *suffix; /* ".weight" or "": what makes `name` a tensor's name */
@@ -63,11 +64,11 @@ typedef struct bm_module {
     int32_t stack;            /* if stored stacked, how many; otherwise 0 */
 
     /* Other names, each NULL where there is none. */
-    const char *fused;        /* the unit that vLLM joins it into: "….self_attn.qkv_proj", or `block` */
-    const char *fused_alias;  /* another fused name that manifests use for it */
-    const char *renamed;      /* what vLLM calls that unit, or else the matrix, where it changes the name */
-    const char *stacked;      /* of an expert: "<block>.<leaf>" */
-    const char *mlx_paths[2]; /* of a matrix: its module in mlx-lm, and a second where mlx-lm splits it */
+    const char *fused;       /* the unit that vLLM joins it into: "….self_attn.qkv_proj", or `block` */
+    const char *fused_alias; /* another fused name that manifests use for it */
+    const char *renamed;     /* what vLLM calls that unit, or else the matrix, where it changes the name */
+    const char *stacked;     /* of an expert: "<block>.<leaf>" */
+    const char *paths[BM_CONVENTION_COUNT][2]; /* of a matrix: see bm_naming_path */
 } bm_module;
 
 /* A module's or tensor's name, built on the stack. It has room for any that a store takes, and a short addition. */

@@ -1,19 +1,19 @@
 #include "model/targets.h"
 
 #include "base/schema.h"
+#include "model/naming.h"
 
 #include <stdlib.h>
 
-static const bm_field TARGET_FIELDS[] = {{"tested", BM_JSON_ARRAY, false},
-                                         {"format", BM_JSON_STRING, false},
-                                         {"units", BM_JSON_ARRAY, false},
-                                         {"floats", BM_JSON_ARRAY, false},
-                                         {"refuses", BM_JSON_ARRAY, false},
-                                         {"renames", BM_JSON_ARRAY, false},
-                                         {"packs", BM_JSON_ARRAY, false},
-                                         {"no_kv_scales", BM_JSON_STRING, false},
-                                         {"joins_shared_experts", BM_JSON_ARRAY, false},
-                                         {0}};
+/* clang-format off */
+#define COMMON_FIELDS                                                                                         \
+    {"tested", BM_JSON_ARRAY, false}, {"format", BM_JSON_STRING, false}, {"units", BM_JSON_ARRAY, false},     \
+    {"floats", BM_JSON_ARRAY, false}, {"refuses", BM_JSON_ARRAY, false}, {"packs", BM_JSON_ARRAY, false},     \
+    {"no_kv_scales", BM_JSON_STRING, false}, {"joins_shared_experts", BM_JSON_ARRAY, false}
+/* clang-format on */
+
+static const bm_field TARGET_FIELDS[] = {COMMON_FIELDS, {"renames", BM_JSON_ARRAY, false}, {0}};
+static const bm_field CONVENTION_FIELDS[] = {COMMON_FIELDS, BM_NAMING_FIELDS, {0}};
 
 static const bm_field LIMIT_FIELDS[] = {{"why", BM_JSON_STRING, true},
                                         {"match", BM_JSON_STRING, false},
@@ -45,7 +45,8 @@ static bool check_limits(const bm_json *rules, bool keeps_floats, bm_error *err)
 
 bool bm_targets_check(const bm_json *section, bm_error *err) {
     for (bm_json_member target = bm_json_first(section); target.key; target = bm_json_next(target))
-        if (!bm_json_conforms(target.value, TARGET_FIELDS, "it", err) ||
+        if (!bm_json_conforms(target.value, bm_convention_find(target.key) ? CONVENTION_FIELDS : TARGET_FIELDS, "it",
+                              err) ||
             !bm_json_all_strings(bm_json_get(target.value, "tested"), "\"tested\"", err) ||
             !bm_json_all_strings(bm_json_get(target.value, "joins_shared_experts"), "\"joins_shared_experts\"", err) ||
             !bm_json_all_strings(bm_json_get(target.value, "packs"), "\"packs\"", err) ||

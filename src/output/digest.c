@@ -108,6 +108,8 @@ static method_key key_of_method(bm_method method) {
         return (method_key){3, "weighted"};
     case BM_TUNED:
         return (method_key){4, "tuned"};
+    case BM_METHOD_COUNT:
+        break;
     }
     return (method_key){-1, ""};
 }

@@ -2,7 +2,6 @@
 
 #include "base/sizes.h"
 #include "output/folder.h"
-#include "store/safetensors.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -122,8 +121,8 @@ static bool save_index(const bm_plan *plan, bm_arena *arena, const char *folder,
         return false;
     for (size_t i = 0; i < plan->files.count; i++)
         names[i] = plan->files.items[i].name;
-    bm_safetensors_index(plan->tensors.items, plan->tensors.count, names, plan->parameters, text);
-    return save(arena, folder, BM_SAFETENSORS_INDEX, text, err);
+    plan->format->container->write_index(plan->tensors.items, plan->tensors.count, names, plan->parameters, text);
+    return save(arena, folder, plan->format->container->index, text, err);
 }
 
 bool bm_documents_write(const bm_plan *plan, const char *folder, bm_error *err) {
@@ -132,7 +131,7 @@ bool bm_documents_write(const bm_plan *plan, const char *folder, bm_error *err) 
     bool ok = true;
     for (int i = 1; ok && i < plan->documents.count; i++)
         ok = save_document(&arena, folder, &plan->documents.items[i], &text, err);
-    ok = ok && (plan->format->container != BM_SAFETENSORS || save_index(plan, &arena, folder, &text, err)) &&
+    ok = ok && (!plan->format->container->index || save_index(plan, &arena, folder, &text, err)) &&
          bm_sync_folder(folder, err) && save_document(&arena, folder, &plan->documents.items[0], &text, err);
     bm_text_free(&text);
     bm_arena_free(&arena);

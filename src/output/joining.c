@@ -28,7 +28,7 @@ static bool find_older(const bm_output *output, bool resumes, bm_older *older, b
     bm_intent intent = {.folder = output->to->folder,
                         .copied = &output->side_files,
                         .inputs = output->to->inputs,
-                        .aligned = output->plan->format->container == BM_ALIGNED,
+                        .aligned = output->plan->format->container->manifest != NULL,
                         .begun = output->header.parts > 0,
                         .resumes = resumes};
     return bm_older_find(older, &intent, err);

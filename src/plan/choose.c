@@ -22,15 +22,14 @@ static bool takes_base(const bm_plan *plan, const bm_weight *weight) {
 }
 
 static void choose_by_role(bm_plan *plan, const bm_weight *weight, bm_choice *choice) {
-    const bm_family *family = plan->source->family;
+    const bm_naming *naming = bm_plan_naming_of(plan, weight);
     const bm_module *module = &weight->module;
     *choice = (bm_choice){.reason = BY_ROLE};
     if (takes_base(plan, weight))
         choice->wish = plan->base;
-    else if (module->is_matrix && bm_plan_as_mlx(plan, weight) && family->mlx_router &&
-             (module->role == BM_ROLE_ROUTER ||
-              bm_family_has(family, BM_SET_MLX_ROUTER, bm_module_tensor(module).text)))
-        *choice = (bm_choice){.wish = bm_scheme_named(family->mlx_router), .reason = "as mlx-lm does for routers"};
+    else if (module->is_matrix && naming && naming->router &&
+             (module->role == BM_ROLE_ROUTER || bm_plan_names_in(plan, weight, BM_NAMING_ROUTER)))
+        *choice = (bm_choice){.wish = bm_scheme_named(naming->router), .reason = "as mlx-lm does for routers"};
 }
 
 /* ---- Recipes ---- */
@@ -80,9 +79,10 @@ static void follow_example(const bm_source *example, const bm_module *module, bm
     if (bm_scheme_is_quantized(stored) ? !bm_scheme_same_values(stored, verdict->scheme)
                                        : bm_scheme_is_quantized(verdict->scheme))
         *verdict = (bm_verdict){.scheme = stored, .entry = twin->module.name};
+    bm_error release;
+    const bm_format *format = twin->stored->format ? bm_format_find(twin->stored->format, &release) : NULL;
     verdict->scheme.f32_scales |= bm_scheme_is_integer(stored) && twin->stored->encoding.grid.scale_type == BM_F32 &&
-                                  example->dtype != BM_F32 &&
-                                  bm_has_word("mlx compressed-tensors", twin->stored->format);
+                                  example->dtype != BM_F32 && format && format->keeps_f32_scales;
 }
 
 static void choose_by_recipe(bm_plan *plan, const bm_weight *weight, bm_choice *choice, carried *log) {
@@ -117,7 +117,7 @@ static void report_recipe(const bm_plan *plan, bm_observer *observer) {
     if (dropped.count)
         bm_warn(observer, "the recipe leaves tensors out: %s; keep one with --set NAME=keep",
                 bm_tally_show(&dropped).text);
-    if (facts->method && plan->wishes->method != BM_OPTIQ_SEARCH)
+    if (facts->method && !BM_METHODS[plan->wishes->method].covers)
         bm_note(observer,
                 "the recipe's own model was rounded by %s, and this one will be by %s, so its values will differ",
                 facts->method, plan->wishes->rounding);
@@ -185,7 +185,7 @@ bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err) {
     }
     if (wishes->converts && !bm_plan_choose_conversion(plan, err))
         return false;
-    if (wishes->allocator == BM_ALLOCATOR_OPTIQ && !bm_plan_allocate_optiq(plan, observer, err))
+    if (bm_allocator_is_vendors(wishes->allocator) && !BM_ALLOCATORS[wishes->allocator].allocate(plan, observer, err))
         return false;
     if (!apply_rules(plan, &log, observer, err))
         return false;

@@ -16,7 +16,7 @@ static bool unties_head(const bm_plan *plan) {
     if (!head || head->dropped)
         return false;
     if (source->tied)
-        return bm_scheme_is_packed(head->scheme) && plan->format->naming != BM_NAMES_MLX;
+        return bm_scheme_is_packed(head->scheme) && !bm_plan_naming(plan);
     return bm_source_loaders_tie(source);
 }
 
@@ -77,7 +77,7 @@ static size_t list_entries(const bm_plan *plan, bm_entry *entries) {
     for (size_t i = 0; i < plan->items.count; i++) {
         const bm_item *item = &plan->items.items[i];
         const bm_module *module = &item->weight->module;
-        bool as_stored = item->encoding.grid.scheme.kind == BM_PLAIN && !module->mlx_paths[1];
+        bool as_stored = item->encoding.grid.scheme.kind == BM_PLAIN && !item->halved;
         if (module->is_matrix && !bm_item_is_cache_scale(item))
             entries[count++] =
                 (bm_entry){.name = item->name,
@@ -96,7 +96,7 @@ bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
     if (!entries)
         return false;
     bm_name label = bm_source_label(plan->source);
-    size_t widths = wishes->allocator == BM_ALLOCATOR_OPTIQ ? wishes->candidates.count : 0;
+    size_t widths = bm_allocator_is_vendors(wishes->allocator) ? wishes->candidates.count : 0;
     bm_contents contents = {.entries = entries,
                             .entry_count = list_entries(plan, entries),
                             .tensors = plan->tensors.items,
@@ -107,12 +107,12 @@ bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
                             .family = plan->source->family->name,
                             .base_model = label.text,
                             .alignment = plan->alignment,
-                            .optiq_target = plan->format->naming == BM_NAMES_MLX ? wishes->optiq_target : 0,
+                            .nominal_bpw = bm_nominal_bpw(wishes),
                             .source = plan->source->declaration,
                             .recipe = wishes->recipe};
     for (size_t end = 0; widths && end < 2; end++) {
         bm_scheme candidate = wishes->candidates.items[end ? widths - 1 : 0];
-        contents.optiq_bits[end] = bm_scheme_is_quantized(candidate) ? candidate.bits : 16;
+        contents.nominal_bits[end] = bm_scheme_is_quantized(candidate) ? candidate.bits : 16;
     }
     bool ok = start_config(plan, err) && plan->format->compose(&contents, &plan->documents, err) &&
               bm_plan_consult_runtimes(plan, &contents, observer, err);

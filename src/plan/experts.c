@@ -66,8 +66,9 @@ static bool add_stacked(const block *all, bm_error *err) {
             continue;
         if (!gather(all, weight, all->slabs, err))
             return false;
-        bm_name tensor = bm_plan_as_mlx(all->plan, weight) ? bm_family_mlx_stack(all->plan->source->family, module)
-                                                           : bm_name_of("%s.%s", module->stacked, suffix_of(module));
+        const bm_naming *naming = bm_plan_naming_of(all->plan, weight);
+        bm_name tensor =
+            naming ? bm_naming_stack(naming, module) : bm_name_of("%s.%s", module->stacked, suffix_of(module));
         bm_draft draft = bm_draft_of(tensor, weight, all->slabs, all->experts, true);
         if (!bm_plan_rename(all->plan, weight, &draft.tensor, err) || !bm_plan_add_item(all->plan, &draft, err))
             return false;
@@ -191,7 +192,7 @@ static bool add_as_published(const block *all, bm_error *err) {
 /* Runtimes take float experts only as the model was published, and quantized ones as the format's naming says. */
 static bool add_as_loaders_expect(const block *all, bm_error *err) {
     const bm_source *source = all->plan->source;
-    bool whole = true, untouched = !source->from_mlx && source->store->container == BM_SAFETENSORS, publishable = true;
+    bool whole = true, untouched = !source->naming && !source->store->container->own_model_code, publishable = true;
     for (const bm_weight *weight = all->first; weight < all->end; weight++) {
         whole &= is_kept(all, weight) && bm_plan_choice(all->plan, weight)->scheme.kind == BM_PLAIN;
         untouched &= bm_weight_scheme(weight).kind == BM_PLAIN;
@@ -199,7 +200,7 @@ static bool add_as_loaders_expect(const block *all, bm_error *err) {
     }
     if (whole && untouched && all->end[-1].module.stack)
         return add_as_stored(all, err);
-    if (all->plan->format->naming == BM_NAMES_INTERLEAVED)
+    if (all->plan->format->experts == BM_EXPERTS_INTERLEAVED)
         return publishable ? add_as_published(all, err)
                            : bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                                      "%s has tensors for which the family has no stack, and so %s no name",
@@ -213,7 +214,7 @@ bool bm_plan_add_experts(bm_plan *plan, const bm_weight *first, const bm_weight 
         all.experts = bm_max(all.experts, bm_max(weight->module.stack, weight->module.expert + 1));
     if (!(all.slabs = bm_allocate(2 * all.experts, sizeof *all.slabs, err)))
         return false;
-    bool stacks = plan->format->naming == BM_NAMES_STACKED || bm_plan_as_mlx(plan, first);
+    bool stacks = plan->format->experts == BM_EXPERTS_STACKED && bm_plan_naming_of(plan, first) == bm_plan_naming(plan);
     bool ok = stacks ? add_stacked(&all, err) : add_as_loaders_expect(&all, err);
     free(all.slabs);
     return ok;

@@ -15,10 +15,8 @@ bm_draft bm_draft_of(bm_name tensor, const bm_weight *weight, const bm_matrix *s
 }
 
 bool bm_plan_rename(const bm_plan *plan, const bm_weight *weight, bm_name *tensor, bm_error *err) {
-    if (!bm_plan_as_mlx(plan, weight))
-        return true;
     bm_text renamed = {0};
-    bm_family_to_mlx(plan->source->family, tensor->text, &renamed);
+    bm_naming_rename(bm_plan_naming_of(plan, weight), tensor->text, &renamed);
     bool ok = bm_text_check(&renamed, err);
     *tensor = bm_name_of("%s", bm_text_string(&renamed));
     bm_text_free(&renamed);
@@ -85,7 +83,8 @@ bool bm_plan_add_item(bm_plan *plan, const bm_draft *draft, bm_error *err) {
                       .interleaved = draft->interleaved,
                       .rank = draft->rank,
                       .leader = (int32_t)plan->items.count - 1,
-                      .aside = plan->format->naming == BM_NAMES_MLX && !bm_plan_as_mlx(plan, draft->weight)};
+                      .halved = bm_plan_halves(plan, draft->weight),
+                      .aside = bm_plan_naming(plan) && !bm_plan_naming_of(plan, draft->weight)};
     memcpy(item->shape, draft->shape, sizeof item->shape);
     return encode(plan, draft, item, err);
 }

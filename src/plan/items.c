@@ -15,23 +15,25 @@ static bool add_latent_halves(bm_plan *plan, const bm_weight *weight, bm_latent_
             slabs[head] = half ? rows : bm_matrix_transpose(rows);
         }
         bm_draft draft =
-            bm_draft_of(bm_name_of("%s.weight", weight->module.mlx_paths[half]), weight, slabs, split.heads, true);
+            bm_draft_of(bm_name_of("%s.weight", bm_naming_path(bm_plan_naming(plan), &weight->module, half)), weight,
+                        slabs, split.heads, true);
         ok = bm_plan_add_item(plan, &draft, err);
     }
     free(slabs);
     return ok;
 }
 
-static bool reshape_for_mlx(const bm_plan *plan, bm_draft *draft, bm_matrix *slab, bm_error *err) {
+static bool transform(const bm_plan *plan, bm_draft *draft, bm_matrix *slab, bm_error *err) {
     const bm_source *source = plan->source;
+    const bm_naming *naming = bm_plan_naming(plan);
     const char *tensor = draft->tensor.text;
-    if (draft->rank == 1 && bm_family_has(source->family, BM_SET_MLX_ADD_ONE, tensor))
+    if (draft->rank == 1 && bm_naming_has(naming, BM_NAMING_ADD_ONE, tensor))
         slab->addend += 1;
-    if (draft->rank == 3 && draft->shape[1] == 1 && bm_family_has(source->family, BM_SET_MLX_CONV, tensor)) {
+    if (draft->rank == 3 && draft->shape[1] == 1 && bm_naming_has(naming, BM_NAMING_CONV, tensor)) {
         draft->shape[1] = draft->shape[2];
         draft->shape[2] = 1;
     }
-    if (!draft->weight->module.is_matrix || !bm_family_has(source->family, BM_SET_MLX_GROUPED, tensor))
+    if (!draft->weight->module.is_matrix || !bm_naming_has(naming, BM_NAMING_GROUPED, tensor))
         return true;
     int64_t groups = bm_source_setting(source, "o_groups", 0);
     if (!groups || slab->rows % groups)
@@ -56,8 +58,8 @@ static bool add_single(bm_plan *plan, const bm_weight *weight, bm_name tensor, b
         return add_latent_halves(plan, weight, split, err);
     if (kv_owner)
         draft.tensor = bm_name_of("%.*s.%s", (int)kv_owner, module->name, plan->format->kv_scales[which]);
-    if (bm_plan_as_mlx(plan, weight))
-        return reshape_for_mlx(plan, &draft, &slab, err) && bm_plan_rename(plan, weight, &draft.tensor, err) &&
+    if (bm_plan_naming_of(plan, weight))
+        return transform(plan, &draft, &slab, err) && bm_plan_rename(plan, weight, &draft.tensor, err) &&
                bm_plan_add_item(plan, &draft, err);
     if (module->is_matrix && bm_plan_choice(plan, weight)->scheme.kind == BM_PLAIN &&
         bm_family_has(plan->source->family, BM_SET_TRANSPOSED, tensor.text)) {
@@ -154,8 +156,8 @@ bool bm_plan_list_items(bm_plan *plan, bm_error *err) {
                                          add_single(plan, weight, bm_module_tensor(&weight->module), err)))
             return false;
     }
-    bool headless = plan->format->naming == BM_NAMES_MLX && source->family->mlx_needs_head && source->tied &&
-                    !source->head && !bm_plan_choice(plan, source->embedding)->dropped;
+    bool headless =
+        bm_plan_needs_head(plan) && source->tied && !source->head && !bm_plan_choice(plan, source->embedding)->dropped;
     return (!headless || add_single(plan, source->embedding, bm_name_of("lm_head.weight"), err)) &&
            add_cache_scales(plan, err) && share_tensor_scales(plan, err);
 }

@@ -6,9 +6,6 @@
 
 #include <stdlib.h>
 
-/* What a tensor costs in a header besides its name, about. The true size is checked afterwards. */
-enum { HEADER_BYTES_PER_TENSOR = 80 };
-
 typedef struct candidates {
     bm_scheme schemes[BM_MOST_OPTIONS];
     int count;
@@ -58,7 +55,7 @@ static void offer_floats(const bm_plan *plan, candidates *list) {
 
 static candidates list_candidates(const bm_plan *plan) {
     candidates list = {0};
-    if (plan->wishes->candidates.count && plan->wishes->allocator != BM_ALLOCATOR_OPTIQ) {
+    if (plan->wishes->candidates.count && !bm_allocator_is_vendors(plan->wishes->allocator)) {
         offer_listed(plan, &list);
         return list;
     }
@@ -83,9 +80,10 @@ static int64_t shape_bytes(const bm_plan *plan, const bm_module *module, int64_t
                                         : (int)bm_scheme_width(scheme)) /
                8;
     int64_t bytes = bm_encoded_bytes(&encoding, 0, rows, cols);
-    bool own_tensors = !module->block || plan->format->naming == BM_NAMES_PER_EXPERT;
-    int64_t listed = own_tensors && !plan->wishes->target_is_data && plan->format->container == BM_SAFETENSORS
-                         ? (encoding.part_count - 1) * (HEADER_BYTES_PER_TENSOR + (int64_t)strlen(module->name))
+    bool own_tensors = !module->block || plan->format->experts == BM_EXPERTS_SEPARATE;
+    int64_t entry = plan->format->container->entry_bytes; /* an estimate: the true size is checked afterwards */
+    int64_t listed = own_tensors && !plan->wishes->target_is_data && entry
+                         ? (encoding.part_count - 1) * (entry + (int64_t)strlen(module->name))
                          : 0;
     return stack * bytes + (module->block ? stack : 1) * listed;
 }

@@ -6,8 +6,6 @@
 
 #include <stdlib.h>
 
-const char *const BM_ALLOCATOR_NAMES[BM_ALLOCATOR_COUNT] = {NULL, "optiq", "rules", "measured"};
-
 static bm_rule *add_rule(bm_plan_options *wishes, const char *selector, size_t length, const char *label,
                          bm_error *err) {
     bm_rule *rule = label ? BM_PUSH(&wishes->rules, err) : NULL;
@@ -95,7 +93,7 @@ bool bm_plan_options_read_recipe(bm_plan_options *wishes, const char *path, cons
     wishes->base = wishes->recipe_base = facts->base;
     wishes->fp8_kv_cache = facts->fp8_kv_cache;
     wishes->alignment = facts->alignment;
-    wishes->optiq_target = facts->optiq_target;
+    wishes->nominal_bpw = facts->nominal_bpw;
     return true;
 }
 

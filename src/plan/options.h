@@ -1,6 +1,7 @@
 /* What was asked for, by options, a recipe or a saved plan, before any model is looked at. */
 #pragma once
 
+#include "plan/methods.h"
 #include "plan/selector.h"
 #include "runtime/runtime.h"
 #include "source/source.h"
@@ -13,21 +14,6 @@ typedef struct bm_rule {
     bool drop;
     bool saved; /* from a plan's file, which may have been written for another model */
 } bm_rule;
-
-/* From BM_ALLOCATOR_RULES on, they fill a target and never exceed it. */
-typedef enum bm_allocator {
-    BM_NO_ALLOCATOR,
-    BM_ALLOCATOR_OPTIQ,
-    BM_ALLOCATOR_RULES,
-    BM_ALLOCATOR_MEASURED,
-    BM_ALLOCATOR_COUNT
-} bm_allocator;
-
-/* NULL for none. */
-extern const char *const BM_ALLOCATOR_NAMES[BM_ALLOCATOR_COUNT];
-
-/* From BM_WEIGHTED on, they need statistics. */
-typedef enum bm_method { BM_NEAREST, BM_OPTIQ_SEARCH, BM_SEARCH, BM_WEIGHTED, BM_TUNED } bm_method;
 
 /* Zero-initialise. It owns all that it points to but formats and runtimes. */
 typedef struct bm_plan_options {
@@ -46,7 +32,7 @@ typedef struct bm_plan_options {
     bool converts, allows_loss; /* values are to stay as they are; unless they cannot */
 
     bm_allocator allocator;
-    double optiq_target; /* above 0 if OptiQ's allocator is to make the plan, or made the recipe */
+    double nominal_bpw; /* above 0 if a vendor's allocator is to make the plan, or made the recipe */
     BM_LIST(bm_scheme) candidates;
     unsigned bare_widths; /* a bit for each width that is among them as a number, and so follows the base's group */
     bool group_fixed;     /* the usual candidates keep the base's group */
@@ -66,6 +52,11 @@ typedef struct bm_plan_options {
     bool calibrated;      /* there will be statistics */
     bm_arena arena;
 } bm_plan_options;
+
+/* 0 if the format has no place for it. */
+static inline double bm_nominal_bpw(const bm_plan_options *wishes) {
+    return wishes->format->nominal_rounding ? wishes->nominal_bpw : 0;
+}
 
 /* `text` is "SELECTOR=SCHEME", where the scheme may be "drop". `origin` starts its label. */
 bool bm_plan_options_add_rule(bm_plan_options *wishes, const char *text, const char *origin, bool saved, bm_error *err);

@@ -1,5 +1,6 @@
 /* OptiQ's static allocator (mlx-optiq 0.7.7), step for step, so that it derives the same maps. docs/recipes.md has the
  * method. It works on mlx-lm's modules, in the reverse of their order of definition, and scores them by name alone. */
+#include "plan/optiq.h"
 #include "base/sizes.h"
 #include "plan/steps.h"
 
@@ -32,7 +33,7 @@ static int bits_at(const allocation *work, size_t level) {
 
 static bool is_quantizable(const bm_plan *plan, const bm_weight *weight, const allocation *work) {
     bm_error ignored;
-    return weight->module.is_matrix && bm_plan_as_mlx(plan, weight) &&
+    return weight->module.is_matrix && bm_plan_naming_of(plan, weight) &&
            !(weight == plan->source->head && plan->source->tied) &&
            bm_plan_can_store(plan, weight, work->widths[0], &ignored);
 }
@@ -41,15 +42,17 @@ static bool list_modules(const bm_plan *plan, allocation *work, bm_error *err) {
     for (size_t i = plan->source->weights.count; i-- > 0;) {
         const bm_weight *weight = &plan->source->weights.items[i];
         const bm_module *module = &weight->module;
-        if (module->role == BM_ROLE_EMBEDDING || module->mlx_paths[1] || !is_quantizable(plan, weight, work))
+        if (module->role == BM_ROLE_EMBEDDING || module->paths[BM_CONVENTION_MLX][1] ||
+            !is_quantizable(plan, weight, work))
             continue;
-        int64_t index = work->modules.items ? bm_map_get(&work->by_path, module->mlx_paths[0]) : -1;
+        int64_t index = work->modules.items ? bm_map_get(&work->by_path, module->paths[BM_CONVENTION_MLX][0]) : -1;
         if (index < 0) {
             index = (int64_t)work->modules.count;
             candidate *added = BM_PUSH(&work->modules, err);
-            if (!added || !bm_map_put(&work->by_path, module->mlx_paths[0], index, err))
+            if (!added || !bm_map_put(&work->by_path, module->paths[BM_CONVENTION_MLX][0], index, err))
                 return false;
-            *added = (candidate){module->mlx_paths[0], bm_name_of(".%s.", module->mlx_paths[0]), .block = -1};
+            *added = (candidate){module->paths[BM_CONVENTION_MLX][0],
+                                 bm_name_of(".%s.", module->paths[BM_CONVENTION_MLX][0]), .block = -1};
             for (char *at = added->lower.text; *at; at++)
                 *at = (char)tolower((unsigned char)*at);
             added->block = strstr(added->lower.text, ".layers.") ? module->layer : -1;
@@ -179,12 +182,23 @@ static void assign(bm_plan *plan, const allocation *work) {
         plan->choices[i] = (bm_choice){.reason = "OptiQ's static allocator", .rank = BM_RANK_RECIPE};
         if (!is_quantizable(plan, weight, work))
             continue;
-        int64_t index = bm_map_get(&work->by_path, weight->module.mlx_paths[0]);
+        int64_t index = bm_map_get(&work->by_path, weight->module.paths[BM_CONVENTION_MLX][0]);
         plan->choices[i].wish = work->widths[index < 0 ? highest : work->modules.items[index].level];
     }
 }
 
-bool bm_plan_allocate_optiq(bm_plan *plan, bm_observer *observer, bm_error *err) {
+bool bm_optiq_vet(const bm_plan_options *wishes, bm_error *err) {
+    const bm_scheme *schemes = wishes->candidates.items;
+    for (size_t i = 0; i < wishes->candidates.count; i++)
+        if ((bm_scheme_is_quantized(schemes[i]) ? schemes[i].kind != BM_AFFINE : i == 0) ||
+            (i && schemes[i].bits == schemes[i - 1].bits))
+            return bm_fail(
+                err, BITMILL_ERROR_USAGE,
+                "--allocator optiq chooses among affine schemes of different widths, such as --candidates 2,4");
+    return true;
+}
+
+bool bm_optiq_allocate(bm_plan *plan, bm_observer *observer, bm_error *err) {
     allocation work = {.widths = plan->wishes->candidates.items, .width_count = plan->wishes->candidates.count};
     bool ok = list_modules(plan, &work, err) &&
               (work.modules.count ||
@@ -197,7 +211,7 @@ bool bm_plan_allocate_optiq(bm_plan *plan, bm_observer *observer, bm_error *err)
     }
     if (ok && work.width_count > 1) {
         raise_floor(&work);
-        spend(&work, plan->wishes->optiq_target);
+        spend(&work, plan->wishes->nominal_bpw);
         break_runs(&work);
     }
     if (ok) {

@@ -38,14 +38,9 @@ typedef struct bm_item {
     bm_action action;
     int32_t tensors[BM_MAX_PARTS]; /* each part's place in the plan's tensors */
     int32_t leader;                /* the first of the items that share its tensor scale; itself if none do */
+    bool halved;                   /* it is one half of a matrix that the naming splits by head */
     bool aside;                    /* goes in a file that the format's loaders do not open */
 } bm_item;
-
-typedef struct bm_planned_file {
-    const char *name;
-    bm_text header;
-    int64_t bytes; /* all of it */
-} bm_planned_file;
 
 typedef struct bm_side_file {
     const bm_place *place;
@@ -67,7 +62,7 @@ typedef struct bm_plan {
 
     BM_LIST(bm_item) items; /* in the order of the model's definition */
     bm_tensors tensors;     /* in the order of the files */
-    BM_LIST(bm_planned_file) files;
+    bm_planned_files files;
     bm_documents documents;
     BM_LIST(bm_side_file) side_files;      /* if any, they are copied in place of the source's */
     int64_t parameters, bytes, file_bytes; /* `bytes` counts tensor data */
@@ -80,6 +75,11 @@ void bm_plan_clear(bm_plan *plan); /* frees what it holds */
 
 static inline bm_choice *bm_plan_choice(const bm_plan *plan, const bm_weight *weight) {
     return &plan->choices[weight - plan->source->weights.items];
+}
+
+/* The output's naming; NULL for the published names. */
+static inline const bm_naming *bm_plan_naming(const bm_plan *plan) {
+    return bm_family_naming(plan->source->family, plan->format->convention);
 }
 
 static inline int64_t bm_item_rows(const bm_item *item) {
@@ -95,9 +95,9 @@ static inline bool bm_item_inherits_input_scale(const bm_item *item) {
     return item->action == BM_REPACK && bm_weight_scheme(item->weight).activations == BM_ACTIVATIONS_STATIC;
 }
 
-/* Where mlx-lm splits a matrix by head, the halves read other inputs than it does. */
+/* Where a naming splits a matrix by head, the halves read other inputs than it does. */
 static inline bool bm_item_has_other_inputs(const bm_item *item) {
-    return item->weight->module.mlx_paths[1] && item->rank == 3;
+    return item->halved;
 }
 
 /* Of all its parts. */

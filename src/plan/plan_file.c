@@ -44,10 +44,10 @@ static bool read_settings(const bm_json *json, bm_plan_options *wishes, bm_error
     wishes->fp8_kv_cache = kv_cache != NULL;
     wishes->shard_size = bm_json_get_integer(json, "shard_size", 0);
     wishes->alignment = bm_json_get_integer(json, "alignment", 0);
-    wishes->optiq_target = bm_json_get_real(json, "optiq_target_bpw", 0);
+    wishes->nominal_bpw = bm_json_get_real(json, "optiq_target_bpw", 0);
     if (wishes->alignment < 0 || wishes->alignment > LARGEST_ALIGNMENT || (wishes->alignment & (wishes->alignment - 1)))
         return bm_fail(err, BITMILL_ERROR_INPUT, "\"alignment\" must be a power of two, up to %d", LARGEST_ALIGNMENT);
-    return (wishes->shard_size >= 0 && wishes->optiq_target >= 0 && wishes->optiq_target <= 32) ||
+    return (wishes->shard_size >= 0 && wishes->nominal_bpw >= 0 && wishes->nominal_bpw <= 32) ||
            bm_fail(err, BITMILL_ERROR_INPUT,
                    "\"shard_size\" must be positive, and \"optiq_target_bpw\" a number of bits");
 }
@@ -107,8 +107,8 @@ bool bm_plan_file_write(const bm_plan *plan, const char *path, bm_error *err) {
         bm_json_put_integer(file, "shard_size", wishes->shard_size);
     if (plan->alignment)
         bm_json_put_integer(file, "alignment", plan->alignment);
-    if (wishes->optiq_target > 0 && plan->format->naming == BM_NAMES_MLX)
-        bm_json_put_real(file, "optiq_target_bpw", wishes->optiq_target);
+    if (wishes->nominal_bpw > 0 && plan->format->nominal_rounding)
+        bm_json_put_real(file, "optiq_target_bpw", wishes->nominal_bpw);
     bool ok = bm_plan_as_rules(plan, bm_json_put(file, "rules", bm_json_new_array()), err) &&
               put_manifest(plan, file, err) && bm_json_save(file, path, err);
     bm_json_free(file);

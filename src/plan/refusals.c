@@ -23,12 +23,12 @@ bool bm_plan_leaves_out(const bm_plan *plan, bm_role role) {
 static bool is_spare(const bm_plan *plan, const bm_weight *weight, const bool *gone) {
     const bm_source *source = plan->source;
     const bm_module *module = &weight->module;
-    if (plan->format->container == BM_ALIGNED) /* its consumers have model code of their own */
+    if (plan->format->container->own_model_code)
         return true;
     if (weight == source->head)
-        return source->tied && !(plan->format->naming == BM_NAMES_MLX && source->family->mlx_needs_head);
+        return source->tied && !bm_plan_needs_head(plan);
     return gone[module->role] || module->role == BM_ROLE_OTHER || bm_kv_scale_owner(module, &(int){0}) ||
-           bm_family_has(source->family, BM_SET_MLX_DROP, bm_module_tensor(module).text);
+           bm_family_spares(source->family, bm_module_tensor(module).text);
 }
 
 static bool vet_drops(const bm_plan *plan, const bool *strays, bm_observer *observer, bm_error *err) {
@@ -49,9 +49,9 @@ static bool vet_drops(const bm_plan *plan, const bool *strays, bm_observer *obse
         return true;
     if (first->rank == BM_RANK_FORCED)
         return bm_unsound(observer, err, BITMILL_ERROR_UNSUPPORTED,
-                          "%s is not tied to the embedding, which mlx-lm takes as this family's head; choose another "
+                          "%s is not tied to the embedding, which %s takes as this family's head; choose another "
                           "format",
-                          missed.first);
+                          missed.first, plan->format->convention ? plan->format->convention->runtime : "the runtime");
     return bm_unsound(observer, err, BITMILL_ERROR_INPUT,
                       "%s leaves out %s, which config.json still describes, so a runtime would fail or use random "
                       "weights; drop only a whole part that the model runs without: mtp, vision or audio",
@@ -61,7 +61,7 @@ static bool vet_drops(const bm_plan *plan, const bool *strays, bm_observer *obse
 /* An aligned container's consumers have model code of their own, which may have a place for more tensors. */
 static bool vet_strays(const bm_plan *plan, const bool *strays, bm_observer *observer, bm_error *err) {
     bm_tally kept = {0};
-    for (size_t i = 0; plan->format->container != BM_ALIGNED && i < plan->source->weights.count; i++)
+    for (size_t i = 0; !plan->format->container->own_model_code && i < plan->source->weights.count; i++)
         if (strays[i] && !plan->choices[i].dropped)
             bm_tally_add(&kept, plan->source->weights.items[i].module.name);
     return !kept.count ||
@@ -72,25 +72,26 @@ static bool vet_strays(const bm_plan *plan, const bool *strays, bm_observer *obs
                       kept.count > 1 ? " and the like" : "");
 }
 
-/* MLX's converters rename, transpose and shift tensors. Only what a family describes is undone, and that is its
+/* A runtime's converters rename, transpose and shift tensors. Only what a family describes is undone, and that is its
  * language model. What bitmill set aside is as its source had it. */
-static bool vet_mlx_towers(const bm_plan *plan, bm_observer *observer, bm_error *err) {
+static bool vet_renamed_towers(const bm_plan *plan, bm_observer *observer, bm_error *err) {
     const bm_source *source = plan->source;
     bm_tally foreign = {0};
     bm_role role = BM_ROLE_OTHER;
-    for (size_t i = 0; source->from_mlx && plan->format->naming != BM_NAMES_MLX && i < source->weights.count; i++) {
+    for (size_t i = 0; source->naming && source->naming != bm_plan_naming(plan) && i < source->weights.count; i++) {
         const bm_weight *weight = &source->weights.items[i];
         if (!bm_role_is_tower(weight->module.role) || plan->choices[i].dropped ||
-            bm_ends_with(bm_store_file_of(source->store, weight->stored->parts[0]), BM_ASIDE_FILE))
+            bm_ends_with(bm_store_file_of(source->store, weight->stored->parts[0]),
+                         source->naming->convention->aside_file))
             continue;
         role = foreign.count ? role : weight->module.role;
         bm_tally_add(&foreign, weight->module.name);
     }
     return !foreign.count ||
            bm_unsound(observer, err, BITMILL_ERROR_UNSUPPORTED,
-                      "names and layouts that MLX's converter changed stay changed, and other runtimes would misread "
+                      "names and layouts that %s's converter changed stay changed, and other runtimes would misread "
                       "them: %s; start from the original model, or pass --drop %s",
-                      bm_tally_show(&foreign).text, BM_ROLE_NAMES[role]);
+                      source->naming->convention->library, bm_tally_show(&foreign).text, BM_ROLE_NAMES[role]);
 }
 
 /* A rule that casts the body's matrices asks for floats in so many words, as for an MLX model in BF16. */
@@ -110,7 +111,7 @@ static bool vet_purpose(const bm_plan *plan, bm_observer *observer, bm_error *er
 bool bm_plan_vet(const bm_plan *plan, bm_observer *observer, bm_error *err) {
     bool *strays = bm_find_strays(plan->source, err);
     bool ok = strays && vet_drops(plan, strays, observer, err) && vet_strays(plan, strays, observer, err) &&
-              vet_mlx_towers(plan, observer, err) && vet_purpose(plan, observer, err);
+              vet_renamed_towers(plan, observer, err) && vet_purpose(plan, observer, err);
     free(strays);
     return ok;
 }

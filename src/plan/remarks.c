@@ -4,7 +4,8 @@
 
 void bm_plan_remark_on_source(const bm_plan *plan, bm_observer *observer) {
     const bm_source *source = plan->source;
-    bool for_mlx = plan->format->naming == BM_NAMES_MLX;
+    const bm_naming *naming = bm_plan_naming(plan);
+    const bm_convention *convention = plan->format->convention;
     if (!source->family->known)
         bm_note(observer,
                 "the family '%.100s' is new to bitmill, so roles come from names, shapes and the config; check "
@@ -13,14 +14,17 @@ void bm_plan_remark_on_source(const bm_plan *plan, bm_observer *observer) {
     if (source->doubtful.count)
         bm_note(observer, "in doubt, and so kept unless a rule says otherwise: %s",
                 bm_tally_show(&source->doubtful).text);
-    if (for_mlx && !source->family->mlx_loader)
+    if (naming && convention->has_loaders && !naming->loader)
         bm_warn(observer,
-                "no MLX loader is known for this model, so one may expect other names and layouts than those written");
-    else if (for_mlx && !bm_equal(source->family->mlx_loader, "mlx-lm"))
-        bm_note(observer, "mlx-lm alone does not load this family; %s does", source->family->mlx_loader);
-    if (source->from_mlx && !for_mlx && !source->family->known)
-        bm_warn(observer, "any names, layouts or values that MLX's converter changed stay changed, and other runtimes "
-                          "may misread them; start from the original model if you can");
+                "no %s loader is known for this model, so one may expect other names and layouts than those written",
+                convention->library);
+    else if (naming && convention->has_loaders && !bm_equal(naming->loader, convention->runtime))
+        bm_note(observer, "%s alone does not load this family; %s does", convention->runtime, naming->loader);
+    if (source->naming && source->naming != naming && !source->family->known)
+        bm_warn(observer,
+                "any names, layouts or values that %s's converter changed stay changed, and other runtimes "
+                "may misread them; start from the original model if you can",
+                source->naming->convention->library);
 }
 
 /* Remarks that the schemes alone do not make plain. */
@@ -54,20 +58,20 @@ static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
         bm_note(observer, "quantized in the source, and widened to %s: %s", bm_dtype_name(plan->dtype),
                 bm_tally_show(&widened).text);
     if (aside.count)
-        bm_note(observer, "kept in %s, which mlx-lm does not open: %s", plan->files.items[plan->files.count - 1].name,
-                bm_tally_show(&aside).text);
+        bm_note(observer, "kept in %s, which %s does not open: %s", plan->format->convention->aside_file,
+                plan->format->convention->runtime, bm_tally_show(&aside).text);
 }
 
 static void remark_on_scales(const bm_plan *plan, bm_observer *observer) {
     for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++) {
         const bm_grid *grid = &item->encoding.grid;
         if (item->action != BM_REPACK || !bm_scheme_has_biases(grid->scheme) || grid->scale_type == plan->dtype ||
-            plan->format->naming != BM_NAMES_MLX)
+            !plan->format->convention || !plan->format->convention->computes_in_scales)
             continue;
         bm_note(
             observer,
-            "scales stay %s in a %s model, so MLX will compute in F32, which is slower; --dtype casts both to one type",
-            bm_dtype_name(grid->scale_type), bm_dtype_name(plan->dtype));
+            "scales stay %s in a %s model, so %s will compute in F32, which is slower; --dtype casts both to one type",
+            bm_dtype_name(grid->scale_type), bm_dtype_name(plan->dtype), plan->format->convention->library);
         return;
     }
 }

@@ -152,11 +152,12 @@ void bm_selectors_pick(bm_selectors *selectors, const bm_module *module, bm_pick
     if (!selectors->by_name.entries.count)
         return;
     picking state = {.selectors = selectors, .picker = picker};
-    const char *names[] = {module->name,         module->is_matrix ? module->stacked : NULL,
-                           module->fused,        module->fused_alias,
-                           module->mlx_paths[0], module->mlx_paths[1]};
+    const char *names[] = {module->name, module->is_matrix ? module->stacked : NULL, module->fused,
+                           module->fused_alias};
     for (size_t i = 0; i < BM_COUNT(names); i++)
         try_name(names[i], &state);
+    for (int i = 0; i < 2 * BM_CONVENTION_COUNT; i++)
+        try_name(module->paths[i / 2][i % 2], &state);
     if (*module->suffix)
         try_name(bm_module_tensor(module).text, &state);
     if (module->stack && module->is_matrix)

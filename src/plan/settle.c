@@ -8,7 +8,7 @@
 bool bm_plan_latent_split(const bm_plan *plan, const bm_weight *weight, bm_latent_split *split, bm_error *err) {
     const bm_source *source = plan->source;
     *split = (bm_latent_split){0};
-    if (!bm_plan_as_mlx(plan, weight) || !weight->module.mlx_paths[1])
+    if (!bm_plan_halves(plan, weight))
         return true;
     *split = (bm_latent_split){
         bm_source_setting(source, "num_attention_heads", 0),
@@ -27,28 +27,38 @@ static bool publishes_stacks(const bm_family *family) {
     return false;
 }
 
-/* Why the model's loaders could not take the weight in this scheme, whatever the format holds; or NULL. */
-static const char *family_objection(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme) {
+static bool loads_as_published(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, bm_error *err) {
     const bm_family *family = plan->source->family;
     const bm_module *module = &weight->module;
-    bool as_mlx = bm_plan_as_mlx(plan, weight);
-    bool has_loaders = bm_format_runtime(plan->format) || plan->format == &BM_FORMAT_DENSE;
-    if (!as_mlx && scheme.decoded) {
+    bool has_loaders = bm_format_runtime(plan->format) || plan->format == bm_format_of_floats();
+    if (scheme.decoded) {
         bool restacked = module->block && has_loaders && publishes_stacks(family);
-        return restacked || bm_family_has(family, BM_SET_TRANSPOSED, bm_module_tensor(module).text)
-                   ? "its loaders take floats only stacked or transposed, which \":decoded\" does not write; "
-                     "quantize without it, and convert the result to dense"
-                   : NULL;
+        return !(restacked || bm_family_has(family, BM_SET_TRANSPOSED, bm_module_tensor(module).text)) ||
+               bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "its loaders take floats only stacked or transposed, which \":decoded\" does not write; "
+                       "quantize without it, and convert the result to dense");
     }
-    if (!as_mlx && has_loaders && plan->source->tied && weight == plan->source->embedding)
-        return "the head is tied to it, and outside MLX loaders cannot share a packed embedding";
-    if (!as_mlx || scheme.decoded || module->block)
-        return NULL;
-    if (module->role == BM_ROLE_HEAD && bm_json_get_boolean(plan->source->text_config, "norm_head", false))
-        return "config.json sets \"norm_head\", so mlx-lm would divide the head's packed codes by their norm";
-    return bm_family_has(family, BM_SET_MLX_FLOAT, bm_module_tensor(module).text)
-               ? "mlx-lm holds it as a plain parameter, which cannot be quantized"
-               : NULL;
+    return !(has_loaders && plan->source->tied && weight == plan->source->embedding) ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                   "the head is tied to it, and outside MLX loaders cannot share a packed embedding");
+}
+
+/* Whether the model's loaders could take the weight in this scheme, whatever the format holds. */
+static bool family_allows(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, bm_error *err) {
+    const bm_naming *naming = bm_plan_naming_of(plan, weight);
+    if (!naming)
+        return loads_as_published(plan, weight, scheme, err);
+    const bm_convention *convention = naming->convention;
+    if (scheme.decoded || weight->module.block)
+        return true;
+    if (weight->module.role == BM_ROLE_HEAD && convention->plain_head_key &&
+        bm_json_get_boolean(plan->source->text_config, convention->plain_head_key, false))
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "config.json sets \"%s\", so %s would divide the head's packed codes by their norm",
+                       convention->plain_head_key, convention->runtime);
+    return !bm_plan_names_in(plan, weight, BM_NAMING_FLOAT) ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s holds it as a plain parameter, which cannot be quantized",
+                   convention->runtime);
 }
 
 static bool can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, const bm_encoding *kept,
@@ -57,10 +67,7 @@ static bool can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme sc
     bm_request request = {module, module->rows, module->cols, scheme, plan->base, plan->dtype, kept};
     bm_encoding encoding;
     bm_latent_split split;
-    const char *objection = family_objection(plan, weight, scheme);
-    if (objection)
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s", objection);
-    if (!bm_plan_latent_split(plan, weight, &split, err))
+    if (!family_allows(plan, weight, scheme, err) || !bm_plan_latent_split(plan, weight, &split, err))
         return false;
     bm_request keys = request;
     keys.rows = module->cols;
@@ -81,7 +88,7 @@ bool bm_plan_would_load(const bm_plan *plan, const bm_weight *weight, bm_scheme 
     const bm_module *module = &weight->module;
     bm_target target = bm_plan_target(plan, bm_plan_runtime(plan));
     target.ranks = ranks;
-    int64_t stack = plan->format->naming == BM_NAMES_PER_EXPERT ? 0 : module->stack;
+    int64_t stack = plan->format->experts == BM_EXPERTS_SEPARATE ? 0 : module->stack;
     bm_entry entry = {module->name, module, scheme, stack, module->rows, module->cols};
     bm_error ignored;
     return !target.runtime || bm_target_accepts(&target, &entry, &ignored);
@@ -109,13 +116,11 @@ static const char *homeless(const bm_plan *plan, const bm_weight *weight) {
     int which = 0;
     if (bm_kv_scale_owner(&weight->module, &which) && !plan->fp8_kv_cache)
         return "the output has no FP8 KV cache";
-    if (!bm_plan_as_mlx(plan, weight) || weight->module.block)
+    if (!bm_plan_naming_of(plan, weight) || weight->module.block)
         return NULL;
-    if (weight == source->head && source->tied && !source->family->mlx_needs_head)
+    if (weight == source->head && source->tied && !bm_plan_needs_head(plan))
         return "it is tied to the embedding";
-    return bm_family_has(source->family, BM_SET_MLX_DROP, bm_module_tensor(&weight->module).text)
-               ? "mlx-lm computes it anew"
-               : NULL;
+    return bm_plan_names_in(plan, weight, BM_NAMING_DROP) ? "the runtime computes it anew" : NULL;
 }
 
 void bm_plan_drop_homeless(bm_plan *plan, bm_observer *observer) {
@@ -141,9 +146,9 @@ int32_t *bm_plan_find_units(const bm_plan *plan, bm_error *err) {
     bm_map firsts = {0};
     for (size_t i = 0; units && i < source->weights.count; i++) {
         const bm_module *module = &source->weights.items[i].module;
-        const char *unit = plan->format->fuses_units                     ? module->fused
-                           : plan->format->naming != BM_NAMES_PER_EXPERT ? module->stacked
-                                                                         : NULL;
+        const char *unit = plan->format->fuses_units                      ? module->fused
+                           : plan->format->experts != BM_EXPERTS_SEPARATE ? module->stacked
+                                                                          : NULL;
         bool member = unit && module->is_matrix && !plan->choices[i].dropped;
         int64_t first = member ? bm_map_get(&firsts, unit) : -1;
         units[i] = (int32_t)(first < 0 ? (int64_t)i : first);
@@ -286,15 +291,14 @@ static bm_scheme plain_form(const bm_plan *plan, const bm_weight *weight) {
         return bm_scheme_plain(plan->dtype);
     if (plan->wishes->casts && bm_dtype_is_plain_float(dtype) && !bm_plan_is_precise(plan, weight))
         dtype = plan->dtype;
-    if (dtype == BM_I64 && bm_plan_as_mlx(plan, weight) &&
-        bm_family_has(plan->source->family, BM_SET_MLX_INT32, bm_module_tensor(&weight->module).text))
+    if (dtype == BM_I64 && bm_plan_names_in(plan, weight, BM_NAMING_INT32))
         dtype = BM_I32;
     return bm_scheme_plain(dtype);
 }
 
 bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight) {
     bm_scheme stored = bm_weight_scheme(weight);
-    bool split = bm_plan_as_mlx(plan, weight) && weight->module.mlx_paths[1], joined = !weight->matrix.stored;
+    bool split = bm_plan_halves(plan, weight), joined = !weight->matrix.stored;
     bm_error ignored;
     bool stays = bm_scheme_is_quantized(stored) && weight->module.is_matrix && !weight->stored->reordered &&
                  split == joined && can_store(plan, weight, stored, &weight->stored->encoding, &ignored);

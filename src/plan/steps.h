@@ -12,9 +12,6 @@ bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err);
 /* convert.c: the wishes of a conversion, and its main scheme, in place of the defaults. */
 bool bm_plan_choose_conversion(bm_plan *plan, bm_error *err);
 
-/* optiq.c: OptiQ's static allocator, in place of the defaults. */
-bool bm_plan_allocate_optiq(bm_plan *plan, bm_observer *observer, bm_error *err);
-
 /* fit.c: replaces the wishes that no rule fixed by those that best fill the target. */
 bool bm_plan_fit(bm_plan *plan, bm_observer *observer, bm_error *err);
 
@@ -86,12 +83,26 @@ bool bm_plan_would_load(const bm_plan *plan, const bm_weight *weight, bm_scheme 
  * loads them. */
 bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight);
 
-/* Whether the weight is written under mlx-lm's names and layouts. Towers are not: mlx-lm has no place for them. */
-static inline bool bm_plan_as_mlx(const bm_plan *plan, const bm_weight *weight) {
-    return plan->format->naming == BM_NAMES_MLX && !bm_role_is_tower(weight->module.role);
+/* The naming that the weight is written under. Towers keep their published names: namings describe language models. */
+static inline const bm_naming *bm_plan_naming_of(const bm_plan *plan, const bm_weight *weight) {
+    return bm_role_is_tower(weight->module.role) ? NULL : bm_plan_naming(plan);
 }
 
-/* How mlx-lm cuts a matrix by head: `rows[0]` rows for keys, to be transposed, and then `rows[1]` for values. */
+/* Whether the weight is in that set of its naming. */
+static inline bool bm_plan_names_in(const bm_plan *plan, const bm_weight *weight, bm_naming_set set) {
+    const bm_naming *naming = bm_plan_naming_of(plan, weight);
+    return naming && bm_naming_has(naming, set, bm_module_tensor(&weight->module).text);
+}
+
+static inline bool bm_plan_halves(const bm_plan *plan, const bm_weight *weight) {
+    return bm_naming_path(bm_plan_naming_of(plan, weight), &weight->module, 1) != NULL;
+}
+
+static inline bool bm_plan_needs_head(const bm_plan *plan) {
+    return bm_plan_naming(plan) && bm_plan_naming(plan)->needs_head;
+}
+
+/* How a naming cuts a matrix by head: `rows[0]` rows for keys, to be transposed, and then `rows[1]` for values. */
 typedef struct bm_latent_split {
     int64_t heads, rows[2];
 } bm_latent_split;

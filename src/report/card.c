@@ -13,26 +13,26 @@
 
 /* ---- The rounding ---- */
 
-typedef enum treatment { NEAREST, OPTIQ, SEARCH, WEIGHTED, TUNED, CARRIED, TREATMENTS } treatment;
+/* A treatment is a bm_method, or this. */
+enum { CARRIED = BM_METHOD_COUNT, TREATMENTS };
 
 /* A rounding that lacks its data for a matrix falls back on the next simpler one. */
-static treatment treatment_of(const bm_making *making, const bm_item *item, int64_t slab) {
+static int treatment_of(const bm_making *making, const bm_item *item, int64_t slab) {
     bm_method method = making->plan->wishes->method;
     if (item->action == BM_REPACK)
         return CARRIED;
     if (making->tuned_tiles && bm_tuned_tiles_has(making->tuned_tiles, item, slab))
-        return TUNED;
+        return BM_TUNED;
     if (method == BM_NEAREST || !bm_search_covers(&item->encoding.grid))
-        return NEAREST;
-    if (method == BM_OPTIQ_SEARCH)
-        return bm_optiq_covers(&item->encoding.grid) ? OPTIQ : NEAREST;
+        return BM_NEAREST;
+    if (BM_METHODS[method].covers)
+        return BM_METHODS[method].covers(&item->encoding.grid) ? (int)method : BM_NEAREST;
     bool weighted = method >= BM_WEIGHTED && making->statistics && !bm_item_has_other_inputs(item) &&
                     bm_statistics_cover(making->statistics, &item->weight->module);
-    return weighted ? WEIGHTED : SEARCH;
+    return weighted ? BM_WEIGHTED : BM_SEARCH;
 }
 
 void bm_describe_rounding(const bm_making *making, const char *quote, bm_text *out) {
-    static const char *const NAMES[] = {"nearest", "optiq", "search", "weighted", "tuned"};
     const bm_plan *plan = making->plan;
     int64_t counts[TREATMENTS] = {0};
     for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
@@ -43,7 +43,7 @@ void bm_describe_rounding(const bm_making *making, const char *quote, bm_text *o
     for (int kind = CARRIED; kind-- > 0;) {
         if (!counts[kind])
             continue;
-        bm_text_format(out, "%s%s%s%s for %s %s", separator, quote, NAMES[kind], quote,
+        bm_text_format(out, "%s%s%s%s for %s %s", separator, quote, BM_METHODS[kind].name, quote,
                        bm_show_count(counts[kind]).text, counts[kind] == 1 ? "matrix" : "matrices");
         separator = "; ";
     }
@@ -215,7 +215,8 @@ bool bm_card_mark_unsound(const bm_text *old, const bm_json *reasons, bm_text *c
 bool bm_card_compose(const bm_making *making, bm_observer *observer, bm_text *card, bm_error *err) {
     const bm_plan *plan = making->plan;
     bm_name base = bm_source_label(plan->source);
-    bm_card_facts facts = {base.text, bm_scheme_is_quantized(plan->base), plan->format->naming == BM_NAMES_MLX};
+    bm_card_facts facts = {base.text, bm_scheme_is_quantized(plan->base),
+                           plan->format->convention ? plan->format->convention->framework : NULL};
     bm_text section = {0};
     append_facts(making, base.text, &section);
     bool ok = append_recipe(plan, &section, err);

@@ -1,5 +1,6 @@
 #include "report/front_matter.h"
 
+#include "model/naming.h"
 #include "store/hub/repository.h"
 
 #include <ctype.h>
@@ -13,8 +14,8 @@ static const char STALE_TAGS[] =
     "bf16 fp16 w4a16 w4a4 w4a8 w8a8 w8a16 gptq gptqmodel awq autoround auto-round compressed-tensors llm-compressor "
     "llmcompressor modelopt bitsandbytes bnb exl2 exl3 optiq gguf ggml llama.cpp llama-cpp onnx transformers.js "
     "openvino coreml tflite tf jax tensorboard";
-static const char TAGS_STALE_IN_MLX[] = "transformers pytorch vllm sglang text-generation-inference";
-static const char TAGS_STALE_OUTSIDE_MLX[] = "mlx mlx-lm mlx-vlm";
+static const char TAGS_OF_PUBLISHED[] = "transformers pytorch vllm sglang text-generation-inference";
+static const char TAGS_OF_LIBRARIES[] = "mlx mlx-lm mlx-vlm";
 
 static bool is_fence(bm_excerpt line) {
     return bm_excerpt_begins(line, "---") && bm_excerpt_is_blank((bm_excerpt){line.start + strlen("---"), line.end});
@@ -87,14 +88,14 @@ static bool take_item(bm_excerpt *list, bool flow, bm_excerpt *item) {
 }
 
 /* `entry` is all of the source's "tags", and `list` its value; both may be empty. */
-static void append_tags(bm_excerpt entry, bm_excerpt list, bool mlx, bm_text *out) {
-    bool flow = bm_excerpt_begins(bm_excerpt_trim(list, " \t\r\n"), "["), has_mlx = false, changed = false;
+static void append_tags(bm_excerpt entry, bm_excerpt list, const char *library, bm_text *out) {
+    bool flow = bm_excerpt_begins(bm_excerpt_trim(list, " \t\r\n"), "["), tagged = false, changed = false;
     bm_text kept = {0};
     for (bm_excerpt item; take_item(&list, flow, &item);) {
         word tag = word_of(item);
-        bool stale = bm_has_word(STALE_TAGS, tag.text) ||
-                     bm_has_word(mlx ? TAGS_STALE_IN_MLX : TAGS_STALE_OUTSIDE_MLX, tag.text);
-        has_mlx |= bm_equal(tag.text, "mlx");
+        bool stale = bm_has_word(STALE_TAGS, tag.text) || (library && bm_has_word(TAGS_OF_PUBLISHED, tag.text)) ||
+                     (bm_has_word(TAGS_OF_LIBRARIES, tag.text) && !(library && bm_starts_with(tag.text, library)));
+        tagged |= !stale && bm_equal(tag.text, library);
         changed |= stale;
         if (stale)
             continue;
@@ -102,9 +103,9 @@ static void append_tags(bm_excerpt entry, bm_excerpt list, bool mlx, bm_text *ou
         bm_excerpt_append(item, &kept);
         bm_text_append(&kept, "\n");
     }
-    if (mlx && !has_mlx)
-        bm_text_append(&kept, "- mlx\n");
-    if (!changed && (!mlx || has_mlx))
+    if (library && !tagged)
+        bm_text_format(&kept, "- %s\n", library);
+    if (!changed && (!library || tagged))
         bm_excerpt_append(entry, out);
     else if (kept.length)
         bm_text_format(out, "tags:\n%s", kept.data);
@@ -127,6 +128,13 @@ static word key_of(bm_excerpt entry, bm_excerpt *value) {
     return word_of((bm_excerpt){entry.start, colon ? colon : entry.start});
 }
 
+static bool is_other_library(const char *name) {
+    for (int i = 0; i < BM_CONVENTION_COUNT; i++)
+        if (bm_starts_with(name, BM_CONVENTIONS[i].framework))
+            return true;
+    return false;
+}
+
 static bool tells_of_quantization(bm_excerpt matter) {
     for (bm_excerpt entry = {0, matter.start}, value; entry.end != matter.end;) {
         entry = entry_at(entry.end, matter.end);
@@ -147,24 +155,26 @@ static void append_entries(bm_excerpt matter, const bm_card_facts *facts, bm_tex
         word key = key_of(entry, &value);
         bool library = bm_equal(key.text, "library_name");
         bool replaced =
-            (library && facts->mlx) || (!keeps_base && bm_has_word("base_model base_model_relation", key.text));
+            (library && facts->library) || (!keeps_base && bm_has_word("base_model base_model_relation", key.text));
         has_tags |= bm_equal(key.text, "tags");
         if (bm_equal(key.text, "tags"))
-            append_tags(entry, value, facts->mlx, out);
-        else if (library && !facts->mlx && bm_starts_with(word_of(value).text, "mlx"))
+            append_tags(entry, value, facts->library, out);
+        else if (library && !facts->library && is_other_library(word_of(value).text))
             bm_text_append(out, "library_name: transformers\n");
         else if (!*key.text || !(replaced || bm_has_word(STALE_KEYS, key.text)))
             bm_excerpt_append(entry, out);
     }
-    if (facts->mlx)
-        bm_text_format(out, "%slibrary_name: mlx\n", has_tags ? "" : "tags:\n- mlx\n");
+    if (facts->library && !has_tags)
+        bm_text_format(out, "tags:\n- %s\n", facts->library);
+    if (facts->library)
+        bm_text_format(out, "library_name: %s\n", facts->library);
     if (names_base)
         bm_text_format(out, "base_model: %s\n%s", facts->base,
                        facts->quantized ? "base_model_relation: quantized\n" : "");
 }
 
 void bm_front_matter_append(bm_excerpt matter, const bm_card_facts *facts, bm_text *out) {
-    if (!matter.start && !facts->mlx && !bm_is_hub_name(facts->base))
+    if (!matter.start && !facts->library && !bm_is_hub_name(facts->base))
         return;
     static const char NONE[] = "";
     matter = matter.start ? matter : (bm_excerpt){NONE, NONE};

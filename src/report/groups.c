@@ -62,7 +62,7 @@ static bool gather(bm_groups *groups, const bm_source *source, const bm_choice *
 /* Their gate and up may share an item, which names only the first. */
 static bool may_share_item(const bm_plan *plan, const bm_group *group) {
     return group->module->block && !group->dropped &&
-           (group->scheme.kind == BM_PLAIN || plan->format->naming == BM_NAMES_INTERLEAVED);
+           (group->scheme.kind == BM_PLAIN || plan->format->experts == BM_EXPERTS_INTERLEAVED);
 }
 
 bool bm_groups_of_plan(bm_groups *groups, const bm_plan *plan, bm_error *err) {

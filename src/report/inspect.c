@@ -1,6 +1,7 @@
 #include "report/inspect.h"
 
 #include "base/quantity.h"
+#include "base/sizes.h"
 #include "report/shares.h"
 #include "report/table.h"
 
@@ -48,7 +49,7 @@ static void count_rules(const bm_plan_options *recipe, bm_json *result) {
 void bm_report_recipe(const bm_plan_options *recipe, bm_json *result) {
     const bm_declared *facts = recipe->recipe_decides ? bm_declaration_facts(recipe->recipe) : NULL;
     bm_json_put_string(result, "format", facts ? facts->kind : recipe->format->name);
-    bm_json_put_string(result, "kind", !facts ? "plan" : recipe->optiq_target > 0 ? "optiq" : "manifest");
+    bm_json_put_string(result, "kind", !facts ? "plan" : recipe->nominal_bpw > 0 ? "optiq" : "manifest");
     bm_json_put_integer(result, "entries", facts ? facts->entries : (int64_t)recipe->rules.count);
     bm_json_put_string(result, "scheme", bm_scheme_show(recipe->base).text);
     bm_json_put_string(result, "kv_cache", recipe->fp8_kv_cache ? "fp8" : NULL);
@@ -69,12 +70,13 @@ static void add_line(const bm_json *result, const char *key, const char *label, 
 }
 
 static void summarise_recipe(const bm_json *result, bm_text *out) {
-    const char *kind = bm_json_get_string(result, "kind");
-    bm_text_format(out, "%s for %s, with %s entries\n",
-                   bm_equal(kind, "plan")    ? "A saved plan"
-                   : bm_equal(kind, "optiq") ? "OptiQ's metadata"
-                                             : "A manifest",
-                   bm_json_get_string(result, "format"), bm_show_count(bm_json_get_integer(result, "entries", 0)).text);
+    static const char *const TITLES[][2] = {
+        {"plan", "A saved plan"}, {"optiq", "OptiQ's metadata"}, {"manifest", "A manifest"}};
+    size_t kind = 0;
+    while (kind + 1 < BM_COUNT(TITLES) && !bm_equal(TITLES[kind][0], bm_json_get_string(result, "kind")))
+        kind++;
+    bm_text_format(out, "%s for %s, with %s entries\n", TITLES[kind][1], bm_json_get_string(result, "format"),
+                   bm_show_count(bm_json_get_integer(result, "entries", 0)).text);
     add_line(result, "scheme", "Main scheme", out);
     add_line(result, "kv_cache", "KV cache", out);
     add_line(result, "method", "Rounded by", out);

@@ -20,7 +20,7 @@ static const loader LOADERS[] = {{"vllm", "vllm serve ", "", "--tensor-parallel-
 static const loader *loader_of(const bm_plan *plan) {
     const bm_runtime *runtime = bm_plan_runtime(plan);
     const char *name = runtime                                 ? bm_runtime_name(runtime)
-                       : bm_equal(plan->format->name, "dense") ? "transformers"
+                       : plan->format == bm_format_of_floats() ? "transformers"
                                                                : NULL;
     for (size_t i = 0; i < BM_COUNT(LOADERS); i++)
         if (bm_equal(LOADERS[i].runtime, name))
@@ -30,14 +30,15 @@ static const loader *loader_of(const bm_plan *plan) {
 
 static bool append_doubt(const bm_plan *plan, const loader *target, bm_text *out) {
     const bm_family *family = plan->source->family;
-    bool mlx = bm_equal(target->runtime, "mlx");
+    const bm_convention *convention = bm_convention_find(target->runtime);
+    const bm_naming *naming = convention && convention->has_loaders ? bm_family_naming(family, convention) : NULL;
     size_t before = out->length;
     if (!family->known || family->wrapped)
         bm_text_append(out, "Loading is unverified: this model's family is new to bitmill");
-    else if (mlx && !family->mlx_loader)
-        bm_text_append(out, "Loading is unverified: no MLX loader is known for this type of model");
-    else if (mlx && !bm_equal(family->mlx_loader, "mlx-lm"))
-        bm_text_format(out, "mlx-lm alone does not load this family; %s does", family->mlx_loader);
+    else if (naming && !naming->loader)
+        bm_text_format(out, "Loading is unverified: no %s loader is known for this type of model", convention->library);
+    else if (naming && !bm_equal(naming->loader, convention->runtime))
+        bm_text_format(out, "%s alone does not load this family; %s does", convention->runtime, naming->loader);
     else if (target->only_generates && bm_source_purpose(plan->source) != BM_PREDICTS_TOKENS)
         bm_text_append(out, "It writes no text, so load it as you would the base model");
     return out->length > before;

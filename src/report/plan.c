@@ -91,7 +91,7 @@ bool bm_report_plan(const bm_plan *plan, bm_json *result, bm_error *err) {
     bm_json_put_integer(result, "file_bytes", plan->file_bytes);
     bm_json_put_real(result, "bits_per_weight",
                      plan->parameters ? 8.0 * (double)plan->bytes / (double)plan->parameters : 0);
-    bm_json_put_string(result, "allocator", BM_ALLOCATOR_NAMES[plan->wishes->allocator]);
+    bm_json_put_string(result, "allocator", BM_ALLOCATORS[plan->wishes->allocator].name);
     bm_json_put_integer(result, "kv_cache_bytes_per_token", bm_plan_cache_bytes(plan, 1));
     bm_json_put_integer(result, "kv_cache_bytes_at_32768", bm_plan_cache_bytes(plan, 32768));
     if (plan->wishes->target_bytes)
@@ -106,7 +106,7 @@ static void add_module(const bm_plan *plan, size_t index, bool half, bm_json *mo
     const bm_choice *choice = &plan->choices[index];
     bm_json *module = bm_json_new_object();
     bm_json_put_string(module, "name",
-                       plan->source->from_mlx && weight->matrix.stored ? weight->stored->name : weight->module.name);
+                       plan->source->naming && weight->matrix.stored ? weight->stored->name : weight->module.name);
     if (half)
         bm_json_put_string(module, "part", weight->module.leaf);
     bm_json_put_string(module, "role", BM_ROLE_NAMES[weight->module.role]);

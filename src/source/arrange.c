@@ -1,4 +1,5 @@
-/* From the way that a module is stored to the logical weights in it: stacks cut up, and MLX's changes undone. */
+/* From the way that a module is stored to the logical weights in it: stacks cut up, and a naming's transforms undone.
+ */
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "source/survey.h"
@@ -123,7 +124,15 @@ static const bm_stack_rule *find_published_stack(bm_survey *survey, bm_weight *w
     return NULL;
 }
 
-/* "<parent>.experts.<projection>", or mlx-lm's spelling of that, or the bias of either. Leaves the block in `scratch`.
+static bool means_experts(const bm_family *family, const char *word) {
+    for (int i = 0; i < BM_CONVENTION_COUNT; i++)
+        if (bm_equal(word, family->namings[i].experts))
+            return true;
+    return bm_equal(word, "experts");
+}
+
+/* "<parent>.experts.<projection>", or a naming's spelling of that, or the bias of either. Leaves the block in
+ * `scratch`.
  */
 static bool find_plain_stack(bm_survey *survey, bm_weight *weight, bm_stack_rule *rule) {
     const bm_family *family = survey->source->family;
@@ -135,8 +144,7 @@ static bool find_plain_stack(bm_survey *survey, bm_weight *weight, bm_stack_rule
     name.text[bm_parent_length(name.text)] = 0;
     const char *container = bm_after_last(name.text, '.');
     bm_weight viewed = *weight;
-    if (rule->projection == BM_NO_PROJECTION ||
-        !(bm_equal(container, "experts") || bm_equal(container, family->mlx_experts)) ||
+    if (rule->projection == BM_NO_PROJECTION || !means_experts(family, container) ||
         !view_stack(survey->source, rule, &viewed))
         return false;
     *weight = viewed;
@@ -154,14 +162,14 @@ static bool is_beside_uncut_stack(const bm_survey *survey, const bm_weight *weig
 static bool try_stack(bm_survey *survey, bm_weight weight, bool *found, bm_error *err) {
     bm_source *source = survey->source;
     bm_stack_rule plain;
-    const bm_stack_rule *rule = source->from_mlx ? NULL : find_published_stack(survey, &weight);
+    const bm_stack_rule *rule = source->naming ? NULL : find_published_stack(survey, &weight);
     *found = !is_beside_uncut_stack(survey, &weight) && (rule || find_plain_stack(survey, &weight, &plain));
     if (!*found)
         return true;
     if (!bm_text_check(&survey->scratch, err) ||
         !(weight.module.block = bm_arena_copy(&source->arena, bm_text_string(&survey->scratch), err)))
         return false;
-    if (!rule && source->from_mlx &&
+    if (!rule && source->naming &&
         !(weight.module.name =
               bm_arena_format(&source->arena, err, "%s.%s%s", weight.module.block,
                               source->family->expert_leaves[plain.projection], plain.bias ? ".bias" : "")))
@@ -217,7 +225,7 @@ static bool push_single(bm_survey *survey, bm_weight weight, bm_error *err) {
     return describe_and_push(survey, weight, role, err);
 }
 
-/* ---- mlx-lm's changes of layout ---- */
+/* ---- A naming's transforms ---- */
 
 static const bm_stored *stored_beside(const bm_survey *survey, const char *name, const char *leaf) {
     int64_t index =
@@ -247,25 +255,24 @@ static bool join_latent(bm_survey *survey, bm_weight weight, const bm_stored *ke
 
 static bool try_latent(bm_survey *survey, const bm_weight *weight, bool *found, bm_error *err) {
     const char *name = weight->module.name;
-    const bm_stored *keys = stored_beside(survey, name, BM_MLX_LATENT_LEAVES[0]);
-    const bm_stored *values = stored_beside(survey, name, BM_MLX_LATENT_LEAVES[1]);
+    const bm_stored *keys = stored_beside(survey, name, survey->source->naming->convention->halves[0]);
+    const bm_stored *values = stored_beside(survey, name, survey->source->naming->convention->halves[1]);
     bm_name tensor = bm_name_of("%.*s.kv_b_proj.weight", bm_parent_length(name), name);
     *found = keys && values && (weight->stored == keys || weight->stored == values) &&
-             bm_family_has(survey->source->family, BM_SET_MLX_LATENT, tensor.text);
+             bm_naming_has(survey->source->naming, BM_NAMING_LATENT, tensor.text);
     return !*found || weight->stored == values || join_latent(survey, *weight, keys, values, tensor.text, err);
 }
 
-static void undo_mlx(const bm_survey *survey, const char *tensor, bm_weight *weight) {
-    const bm_family *family = survey->source->family;
-    if (weight->rank == 3 && holds_floats(weight->stored) && bm_family_has(family, BM_SET_MLX_GROUPED, tensor))
+static void undo_transforms(const bm_naming *naming, const char *tensor, bm_weight *weight) {
+    if (weight->rank == 3 && holds_floats(weight->stored) && bm_naming_has(naming, BM_NAMING_GROUPED, tensor))
         make_matrix(weight, bm_matrix_of(weight->stored));
-    if (weight->rank == 3 && weight->shape[2] == 1 && bm_family_has(family, BM_SET_MLX_CONV, tensor)) {
+    if (weight->rank == 3 && weight->shape[2] == 1 && bm_naming_has(naming, BM_NAMING_CONV, tensor)) {
         weight->shape[2] = weight->shape[1];
         weight->shape[1] = 1;
     }
-    if (weight->dtype == BM_I32 && bm_family_has(family, BM_SET_MLX_INT32, tensor))
+    if (weight->dtype == BM_I32 && bm_naming_has(naming, BM_NAMING_INT32, tensor))
         weight->dtype = BM_I64;
-    if (weight->rank == 1 && bm_family_has(family, BM_SET_MLX_ADD_ONE, tensor))
+    if (weight->rank == 1 && bm_naming_has(naming, BM_NAMING_ADD_ONE, tensor))
         weight->matrix.addend = -1;
 }
 
@@ -277,19 +284,19 @@ bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
     bool found = false, single = expert_number(tensor, &start, &end) >= 0;
     if (!start_weight(survey, stored, tensor, &weight, err) ||
         (!single && weight.rank >= 2 && !try_stack(survey, weight, &found, err)) ||
-        (!found && source->from_mlx && weight.rank == 3 && !try_latent(survey, &weight, &found, err)))
+        (!found && source->naming && weight.rank == 3 && !try_latent(survey, &weight, &found, err)))
         return false;
     if (found)
         return true;
-    bool as_mlx = source->from_mlx && !single && !bm_role_is_tower(bm_survey_role(survey, weight.module.name, true));
+    bool renamed = source->naming && !single && !bm_role_is_tower(bm_survey_role(survey, weight.module.name, true));
     if (weight.rank == 2 && holds_floats(stored) &&
         (bm_stored_is_quantized(stored) ||
          (*weight.module.suffix && !bm_family_has(source->family, BM_SET_NOT_MATRIX, tensor)))) {
         bool transposed =
-            !bm_stored_is_quantized(stored) && !as_mlx && bm_family_has(source->family, BM_SET_TRANSPOSED, tensor);
+            !bm_stored_is_quantized(stored) && !renamed && bm_family_has(source->family, BM_SET_TRANSPOSED, tensor);
         make_matrix(&weight, transposed ? bm_matrix_transpose(bm_matrix_of(stored)) : bm_matrix_of(stored));
     }
-    if (as_mlx)
-        undo_mlx(survey, tensor, &weight);
+    if (renamed)
+        undo_transforms(source->naming, tensor, &weight);
     return push_single(survey, weight, err);
 }

@@ -73,23 +73,30 @@ static bool find_units(const bm_survey *survey, bm_module *module, bm_error *err
     return true;
 }
 
-static bool find_mlx_paths(bm_survey *survey, bm_module *module, bm_error *err) {
+static bool find_path(bm_survey *survey, const bm_naming *naming, bm_module *module, bm_error *err) {
     bm_source *source = survey->source;
+    const char **paths = module->paths[naming->convention - BM_CONVENTIONS];
     bm_text *path = &survey->scratch;
     bm_text_clear(path);
-    bm_family_to_mlx(source->family,
-                     module->block ? bm_family_mlx_stack(source->family, module).text
-                                   : bm_name_of("%s.weight", module->name).text,
+    bm_naming_rename(naming,
+                     module->block ? bm_naming_stack(naming, module).text : bm_name_of("%s.weight", module->name).text,
                      path);
     if (!bm_text_check(path, err))
         return false;
     if (bm_ends_with(path->data, ".weight"))
         path->data[path->length - strlen(".weight")] = 0;
-    if (!bm_family_has(source->family, BM_SET_MLX_LATENT, bm_module_tensor(module).text))
-        return (module->mlx_paths[0] = bm_arena_copy(&source->arena, path->data, err)) != NULL;
-    for (size_t i = 0; i < BM_COUNT(module->mlx_paths); i++)
-        if (!(module->mlx_paths[i] = bm_arena_format(&source->arena, err, "%.*s.%s", bm_parent_length(path->data),
-                                                     path->data, BM_MLX_LATENT_LEAVES[i])))
+    if (!bm_naming_has(naming, BM_NAMING_LATENT, bm_module_tensor(module).text))
+        return (paths[0] = bm_arena_copy(&source->arena, path->data, err)) != NULL;
+    for (size_t i = 0; i < BM_COUNT(naming->convention->halves); i++)
+        if (!(paths[i] = bm_arena_format(&source->arena, err, "%.*s.%s", bm_parent_length(path->data), path->data,
+                                         naming->convention->halves[i])))
+            return false;
+    return true;
+}
+
+static bool find_paths(bm_survey *survey, bm_module *module, bm_error *err) {
+    for (int i = 0; i < BM_CONVENTION_COUNT; i++)
+        if (!find_path(survey, &survey->source->family->namings[i], module, err))
             return false;
     return true;
 }
@@ -126,7 +133,7 @@ bool bm_survey_describe(bm_survey *survey, bm_module *module, bm_role role, bm_e
     module->fused = module->block;
     module->is_followed = module->block && module->projection == BM_GATE;
     return (module->block || find_units(survey, module, err)) && find_renamed(survey, module, err) &&
-           find_mlx_paths(survey, module, err);
+           find_paths(survey, module, err);
 }
 
 typedef struct dimensions {

@@ -22,6 +22,14 @@ int64_t bm_source_setting(const bm_source *source, const char *keys, int64_t oth
     return otherwise;
 }
 
+static const bm_naming *find_naming(const bm_source *source) {
+    for (int i = 0; !source->store->container->own_model_code && i < BM_CONVENTION_COUNT; i++)
+        if (bm_equal(source->format, BM_CONVENTIONS[i].framework) ||
+            bm_equal(source->store->framework, BM_CONVENTIONS[i].framework))
+            return &source->family->namings[i];
+    return NULL;
+}
+
 /* Finds the source's format and float type, and refuses what cannot be decoded. */
 static bool take_stock(bm_source *source, bool tolerant, bm_error *err) {
     int64_t bytes[BM_F32 + 1] = {0};
@@ -42,8 +50,7 @@ static bool take_stock(bm_source *source, bool tolerant, bm_error *err) {
             source->dtype = (bm_dtype)dtype;
     const char *declared = source->declaration ? bm_declaration_facts(source->declaration)->kind : NULL;
     source->format = declared ? declared : format ? format : "dense";
-    source->from_mlx = source->store->container == BM_SAFETENSORS &&
-                       (bm_equal(source->format, "mlx") || bm_equal(source->store->framework, "mlx"));
+    source->naming = find_naming(source);
     return true;
 }
 
@@ -56,9 +63,8 @@ static bool publish_names(bm_survey *survey, bm_error *err) {
         bool plain = !stored->fault && !stored->format;
         bm_name tensor = plain ? bm_name_of("%s", stored->parts[0]->name) : bm_name_of("%s.weight", stored->name);
         bm_text_clear(&survey->scratch);
-        if (source->from_mlx)
-            bm_family_from_mlx(source->family, tensor.text, &survey->scratch);
-        const char *name = source->from_mlx ? bm_text_string(&survey->scratch) : tensor.text;
+        bm_naming_undo(source->naming, tensor.text, &survey->scratch);
+        const char *name = bm_text_string(&survey->scratch);
         if (!bm_text_check(&survey->scratch, err) || !(survey->tensors[i] = bm_arena_copy(&source->arena, name, err)))
             return false;
         int64_t other = bm_map_get(&survey->by_tensor, name);

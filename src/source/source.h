@@ -27,7 +27,7 @@ typedef struct bm_source {
     int32_t layer_count;               /* without MTP layers */
     int32_t expert_count;              /* routed experts in a layer that has them */
     bm_dtype dtype;                    /* of most of its plain floats */
-    bool from_mlx;                     /* it is stored under mlx-lm's names and layouts */
+    const bm_naming *naming;           /* under which it is stored; NULL for the published names and layouts */
     bool tied;                         /* the embedding serves as the head */
     const bm_weight *embedding, *head; /* NULL if not stored */
     bm_tally doubtful;                 /* weights that may be matrices, but of no known role or layout */

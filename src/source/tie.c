@@ -38,9 +38,9 @@ static bool compare(const bm_source *source, const bm_machine *machine, bool *di
     return ok;
 }
 
-/* A family whose head mlx-lm passes over is one that is tied unless its config says otherwise. */
+/* A family whose head a runtime passes over is one that is tied unless its config says otherwise. */
 static bool ties_by_nature(const bm_source *source) {
-    return bm_family_has(source->family, BM_SET_MLX_DROP, bm_module_tensor(&source->head->module).text);
+    return bm_family_spares(source->family, bm_module_tensor(&source->head->module).text);
 }
 
 bool bm_source_loaders_tie(const bm_source *source) {
@@ -51,8 +51,8 @@ bool bm_source_loaders_tie(const bm_source *source) {
 bool bm_source_untie(bm_source *source, const bm_machine *machine, bm_error *err) {
     if (!source->head || !source->embedding || !bm_source_loaders_tie(source))
         return true;
-    /* An MLX checkpoint may hold the one matrix twice, in two schemes. */
-    if (source->from_mlx && !bm_scheme_equal(bm_weight_scheme(source->head), bm_weight_scheme(source->embedding)))
+    /* Under a naming, a checkpoint may hold the one matrix twice, in two schemes. */
+    if (source->naming && !bm_scheme_equal(bm_weight_scheme(source->head), bm_weight_scheme(source->embedding)))
         return true;
     const bm_module *head = &source->head->module, *embedding = &source->embedding->module;
     bool different = head->rows != embedding->rows || head->cols != embedding->cols;

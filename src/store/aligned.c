@@ -2,6 +2,13 @@
 #include "store/opening.h"
 
 #include "base/quantity.h"
+#include "base/sizes.h"
+#include "base/sort.h"
+
+static const char MANIFEST[] = "manifest.json", WEIGHTS[] = "weights.bin";
+
+/* The page size of Apple silicon, so that Metal can map each tensor. */
+enum { DEFAULT_ALIGNMENT = 16384 };
 
 typedef struct {
     const char *file;
@@ -45,13 +52,12 @@ static void check_manifest(const bm_store *store, bm_scan *scan, const manifest 
                          (long long)store->alignment);
 }
 
-bool bm_read_aligned(const bm_opening *opening, bm_error *err) {
+static bool open_manifest(const bm_opening *opening, bm_error *err) {
     bm_store *store = opening->store;
-    store->container = BM_ALIGNED;
     bm_input input = {0};
     bm_text text = {0};
     manifest found = {0};
-    bool ok = bm_input_open(&input, &store->place, "manifest.json", err) &&
+    bool ok = bm_input_open(&input, &store->place, MANIFEST, err) &&
               bm_input_read_text(&input, BM_JSON_MAX_BYTES, &text, err);
     if (ok) {
         bm_scan scan = bm_scan_start(bm_span_of(&text), input.path, err);
@@ -65,3 +71,40 @@ bool bm_read_aligned(const bm_opening *opening, bm_error *err) {
     return ok && bm_opening_add_file(opening, found.file, err) &&
            bm_opening_check_spans(opening, store->files.items, 0, 0, err) && bm_opening_sort(opening, err);
 }
+
+static bool detect(const bm_store *store) {
+    return bm_place_has(&store->place, MANIFEST) && (!store->place.only || bm_equal(store->place.only, WEIGHTS));
+}
+
+/* Quantized modules by name, each with its parts in turn; then every other tensor by name. */
+static int compare_places(const void *left, const void *right) {
+    const bm_placing *a = left, *b = right;
+    bool a_packed = a->part_count > 1, b_packed = b->part_count > 1;
+    if (a_packed != b_packed)
+        return b_packed - a_packed;
+    int order = a_packed ? strcmp(a->module, b->module) : strcmp(a->tensor.name, b->tensor.name);
+    return order ? order : a->part - b->part;
+}
+
+static bool lay_out(bm_placement *layout, bm_error *err) {
+    bm_placing *placings = layout->placings.items;
+    bm_planned_file *file = BM_PUSH(layout->files, err);
+    if (!file || !bm_sort_under_cap(placings, layout->placings.count, sizeof *placings, compare_places, err))
+        return false;
+    file->name = WEIGHTS;
+    layout->alignment = layout->alignment ? layout->alignment : DEFAULT_ALIGNMENT;
+    for (size_t i = 0; i < layout->placings.count; i++) {
+        placings[i].tensor.offset = file->bytes;
+        file->bytes = bm_round_up(file->bytes + placings[i].tensor.bytes, layout->alignment);
+    }
+    return true;
+}
+
+const bm_container BM_CONTAINER_ALIGNED = {
+    .name = "the aligned container",
+    .manifest = MANIFEST,
+    .own_model_code = true,
+    .detect = detect,
+    .open = open_manifest,
+    .lay_out = lay_out,
+};

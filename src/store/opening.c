@@ -80,10 +80,9 @@ typedef struct {
 
 enum { MOST_FIELDS = 4 };
 
-static const field FIELDS[][MOST_FIELDS + 1] = {
-    [BM_SAFETENSORS] = {{"dtype", scan_dtype}, {"shape", scan_shape}, {"data_offsets", scan_span}},
-    [BM_ALIGNED] = {{"dtype", scan_dtype}, {"shape", scan_shape}, {"offset", scan_offset}, {"bytes", scan_bytes}},
-};
+static const field BY_ENDS[] = {{"dtype", scan_dtype}, {"shape", scan_shape}, {"data_offsets", scan_span}, {0}};
+static const field BY_SIZE[] = {
+    {"dtype", scan_dtype}, {"shape", scan_shape}, {"offset", scan_offset}, {"bytes", scan_bytes}, {0}};
 
 static void scan_fields(bm_scan *scan, const field *fields, bm_tensor *tensor) {
     bool seen[MOST_FIELDS] = {0};
@@ -143,7 +142,7 @@ void bm_opening_scan_tensor(const bm_opening *opening, bm_scan *scan, int32_t fi
     if (!tensor)
         return;
     *tensor = (bm_tensor){.name = name, .file = file};
-    scan_fields(scan, FIELDS[store->container], tensor);
+    scan_fields(scan, store->container->gapless ? BY_ENDS : BY_SIZE, tensor);
     if (!scan->failed)
         check_size(scan, tensor);
     else if (!strstr(scan->err->message, name))
@@ -176,7 +175,7 @@ static bool drop_cut_tensors(const bm_opening *opening, const bm_input *file, si
 bool bm_opening_check_spans(const bm_opening *opening, const bm_input *file, size_t first, int64_t start,
                             bm_error *err) {
     bm_store *store = opening->store;
-    bool packed = store->container == BM_SAFETENSORS;
+    bool packed = store->container->gapless;
     if (store->tensors.count > first && !bm_sort_under_cap(store->tensors.items + first, store->tensors.count - first,
                                                            sizeof(bm_tensor), compare_spans, err))
         return false;

@@ -10,9 +10,8 @@ typedef struct bm_opening {
     bm_observer *observer;
 } bm_opening;
 
-/* Each fills the store's files and tensors, and ends with bm_opening_sort. */
+/* The `open` of safetensors. Like every container's, it ends with bm_opening_sort. */
 bool bm_read_shards(const bm_opening *opening, bm_error *err);
-bool bm_read_aligned(const bm_opening *opening, bm_error *err);
 
 /* Adds these safetensors files to the store, and their tensors. */
 bool bm_read_safetensors(const bm_opening *opening, const char *const *names, size_t count, bm_error *err);
@@ -31,11 +30,11 @@ bool bm_opening_flaw(const bm_opening *opening, bm_flaw_kind kind, const char *s
 const bm_input *bm_opening_add_file(const bm_opening *opening, const char *name, bm_error *err);
 
 /* Reads the tensor whose name is the scanner's key, as one of the store's file `file`. Its place is given by
- * "data_offsets" in safetensors, and by "offset" and "bytes" in the aligned container. */
+ * "data_offsets" in a gapless container, and otherwise by "offset" and "bytes". */
 void bm_opening_scan_tensor(const bm_opening *opening, bm_scan *scan, int32_t file);
 
 /* Checks that the tensors from `first` on, which are those of `file`, neither overlap nor pass its end. In
- * safetensors they also fill it, from `start` on. */
+ * a gapless container they also fill it, from `start` on. */
 bool bm_opening_check_spans(const bm_opening *opening, const bm_input *file, size_t first, int64_t start,
                             bm_error *err);
 

@@ -1,13 +1,17 @@
 /* Writing the text of safetensors files. Both functions append to `out`; the caller ends with bm_text_check. */
 #pragma once
 
-#include "base/json.h"
-#include "store/tensor.h"
+#include "store/container.h"
 
 #define BM_SAFETENSORS_INDEX "model.safetensors.index.json"
 
-/* All that precedes the data: eight bytes of length, then JSON padded with spaces to a multiple of eight. The tensors
- * follow one another in the given order, whatever their `offset`. `metadata` is an object of strings, or NULL. */
+/* All that precedes the data: eight bytes of length, then JSON padded with spaces to a multiple of eight. The tensors,
+ * each `stride` bytes after the last, follow one another in that order, whatever their `offset`. `metadata` is an
+ * object of strings, or NULL. */
+void bm_safetensors_header_of(const bm_tensor *first, size_t stride, size_t count, const bm_json *metadata,
+                              bm_text *out);
+
+/* The same of an array. */
 void bm_safetensors_header(const bm_tensor *tensors, size_t count, const bm_json *metadata, bm_text *out);
 
 /* The index, as transformers spells it, with names in bytewise order. `file_names[tensor.file]` holds each tensor. Its

@@ -14,7 +14,8 @@ static void write_entry(const bm_tensor *tensor, int64_t offset, bm_text *out) {
     bm_text_format(out, "],\"data_offsets\":[%" PRId64 ",%" PRId64 "]}", offset, offset + tensor->bytes);
 }
 
-void bm_safetensors_header(const bm_tensor *tensors, size_t count, const bm_json *metadata, bm_text *out) {
+void bm_safetensors_header_of(const bm_tensor *first, size_t stride, size_t count, const bm_json *metadata,
+                              bm_text *out) {
     uint64_t length = 0;
     size_t start = out->length;
     bm_text_append_bytes(out, &length, sizeof length);
@@ -23,10 +24,12 @@ void bm_safetensors_header(const bm_tensor *tensors, size_t count, const bm_json
     if (metadata && !bm_json_write(metadata, (bm_json_style){0}, out, &ignored))
         out->failed = true;
     int64_t offset = 0;
-    for (size_t i = 0; i < count; offset += tensors[i++].bytes) {
+    for (size_t i = 0; i < count; i++) {
+        const bm_tensor *tensor = (const bm_tensor *)(const void *)((const char *)first + i * stride);
         if (i || metadata)
             bm_text_append(out, ",");
-        write_entry(&tensors[i], offset, out);
+        write_entry(tensor, offset, out);
+        offset += tensor->bytes;
     }
     bm_text_append(out, "}");
     bm_text_repeat(out, ' ', (8 - (out->length - start) % 8) % 8);
@@ -34,6 +37,10 @@ void bm_safetensors_header(const bm_tensor *tensors, size_t count, const bm_json
         length = out->length - start - sizeof length;
         memcpy(out->data + start, &length, sizeof length);
     }
+}
+
+void bm_safetensors_header(const bm_tensor *tensors, size_t count, const bm_json *metadata, bm_text *out) {
+    bm_safetensors_header_of(tensors, sizeof *tensors, count, metadata, out);
 }
 
 void bm_safetensors_index(const bm_tensor *tensors, size_t count, const char *const *file_names, int64_t parameters,

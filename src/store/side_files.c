@@ -243,7 +243,7 @@ static bool gather(gathering *g, bm_error *err) {
     if (place->only && !store->config)
         return true;
     bool ok = index_names(&g->top, &place->names, err) && index_names(&g->top, &place->folders, err) &&
-              (store->container != BM_ALIGNED || mark_seen(g, "manifest.json", err));
+              (!store->container->manifest || mark_seen(g, store->container->manifest, err));
     for (size_t i = 0; ok && i < store->files.count; i++)
         ok = mark_seen(g, store->files.items[i].name, err) != NULL;
     for (size_t i = 0; ok && i < place->names.count; i++)

@@ -3,10 +3,12 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "base/system.h"
-#include "store/named_files.h"
 #include "store/opening.h"
 
 #include <stdlib.h>
+
+/* In the order in which they are tried. */
+static const bm_container *const CONTAINERS[] = {&BM_CONTAINER_SAFETENSORS, &BM_CONTAINER_ALIGNED};
 
 static const char PICKLE[] = "are PyTorch pickles, which bitmill does not read because loading one can run code; "
                              "take the model's safetensors release, or save it again with transformers";
@@ -27,13 +29,6 @@ static bool refuse_foreign(const bm_store *store, const char *name, bm_error *er
             return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s: its weights (%s) %s", store->path, name,
                            FOREIGN[i].advice);
     return true;
-}
-
-static const char *first_ending(const bm_place *place, const char *suffix) {
-    for (size_t i = 0; i < place->names.count; i++)
-        if (bm_ends_with(place->names.items[i], suffix))
-            return place->names.items[i];
-    return NULL;
 }
 
 static bool refuse_folder(const bm_store *store, bm_error *err) {
@@ -61,20 +56,15 @@ static bool is_finished(const bm_place *place, bm_error *err) {
 }
 
 static bool read_tensors(const bm_opening *opening, bm_error *err) {
-    const bm_store *store = opening->store;
+    bm_store *store = opening->store;
     const bm_place *place = &store->place;
-    bool has_manifest = bm_place_has(place, "manifest.json");
-    if (place->only && has_manifest && bm_equal(place->only, "weights.bin"))
-        return bm_read_aligned(opening, err);
-    if (place->only) { /* its name only explains a failure: statistics may be saved under any */
-        bool ok = bm_read_shards(opening, err);
-        return (ok || refuse_foreign(store, place->only, err)) && ok;
-    }
-    const char *named = bm_named_main_file(store->config);
-    if ((named && bm_place_has(place, named)) || first_ending(place, ".safetensors") ||
-        first_ending(place, ".safetensors.index.json"))
-        return bm_read_shards(opening, err);
-    return has_manifest ? bm_read_aligned(opening, err) : refuse_folder(store, err);
+    for (size_t i = 0; !store->container && i < BM_COUNT(CONTAINERS); i++)
+        store->container = CONTAINERS[i]->detect(store) ? CONTAINERS[i] : NULL;
+    if (!store->container)
+        return refuse_folder(store, err);
+    bool ok = store->container->open(opening, err);
+    /* A lone file's name only explains a failure: statistics may be saved under any. */
+    return (ok || !place->only || store->container->manifest || refuse_foreign(store, place->only, err)) && ok;
 }
 
 static void warn_of_flaws(const bm_store *store, bm_observer *observer) {

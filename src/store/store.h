@@ -9,14 +9,13 @@
 #include "base/json.h"
 #include "base/map.h"
 #include "base/observer.h"
+#include "store/container.h"
 #include "store/place.h"
 #include "store/read_ahead.h"
 #include "store/tensor.h"
 
 /* A folder that holds this file is an output still being written, or abandoned. */
 #define BM_UNFINISHED_FILE "bitmill.unfinished"
-
-typedef enum bm_container { BM_SAFETENSORS, BM_ALIGNED } bm_container;
 
 /* How an index and its shards can disagree. The first four are refused unless the store is opened as `tolerant`. */
 typedef enum bm_flaw_kind {
@@ -41,7 +40,7 @@ typedef struct bm_flaw {
 typedef struct bm_store {
     const char *path;   /* as the user gave it, for messages */
     const char *folder; /* NULL for a model on a hub: read its files through the functions below, never by path */
-    bm_container container;
+    const bm_container *container;
     int64_t alignment; /* of an aligned container */
     BM_LIST(bm_input) files;
     bm_tensors tensors; /* in natural order of their names, whatever the sharding */

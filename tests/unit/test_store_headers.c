@@ -149,7 +149,7 @@ static void the_aligned_container_is_followed_by_its_offsets(void **state) {
     assert_refused(".", "without its manifest.json");
     put_json("manifest.json", MANIFEST("1", "weights.bin", "8"));
     bm_store *store = opened(".");
-    assert_true(store->container == BM_ALIGNED && store->alignment == 8);
+    assert_true(store->container == &BM_CONTAINER_ALIGNED && store->alignment == 8);
     char data[2];
     const bm_tensor *tensor = bm_store_find(store, "b");
     assert_true(tensor->dtype == BM_BF16 && bm_store_read(store, tensor, 0, data, 2, &err));

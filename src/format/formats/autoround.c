@@ -76,9 +76,32 @@ static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
     return applies ? bm_ruling_by(clause) : bm_ruling_in_blocks(declaration, module);
 }
 
+static bool is_packed_as_awq(const bm_encoding *encoding) {
+    return encoding->parts[0].arrangement == BM_BY_COLUMNS_AWQ;
+}
+
+static void label(const bm_encoding *encoding, bool less_one, bool reordered, bm_json *manifest) {
+    (void)reordered;
+    bm_json_put_string(manifest, "packing_format",
+                       is_packed_as_awq(encoding) ? "auto_round:auto_awq"
+                       : less_one                 ? "auto_round:auto_gptq"
+                                                  : "auto_round");
+}
+
+static bm_name misfit(const bm_encoding *encoding, const bm_json *manifest) {
+    const char *packing = bm_json_get_string(manifest, "packing_format");
+    bool awq = is_packed_as_awq(encoding);
+    if (awq == (packing && strstr(packing, "awq")))
+        return bm_name_of("%s", "");
+    return bm_name_of("it is packed as in %s, but \"packing_format\" is %s", awq ? "AWQ" : "GPTQ",
+                      packing ? packing : "absent");
+}
+
 const bm_dialect BM_DIALECT_AUTOROUND = {
     .kind = "autoround",
     .format = &BM_FORMAT_AUTOROUND,
+    .label = label,
+    .misfit = misfit,
     .detect = detect,
     .read = read_manifest,
     .resolve = resolve,
@@ -174,9 +197,10 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
 
 const bm_format BM_FORMAT_AUTOROUND = {
     .name = "autoround",
+    .container = &BM_CONTAINER_SAFETENSORS,
     .default_scheme = "int4-g128",
     .bits_kind = BM_INT,
-    .naming = BM_NAMES_PER_EXPERT,
+    .experts = BM_EXPERTS_SEPARATE,
     .fuses_units = true,
     .metadata = "pt",
     .encode = encode,

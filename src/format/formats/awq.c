@@ -47,6 +47,7 @@ static bm_scheme as_declared(bm_scheme scheme) {
 const bm_dialect BM_DIALECT_AWQ = {
     .kind = "awq",
     .format = &BM_FORMAT_AWQ,
+    .traits = BM_FOUND_BESIDE_CONFIG,
     .tensors_decide = true,
     .detect = detect,
     .read = read_manifest,
@@ -119,9 +120,10 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
 
 const bm_format BM_FORMAT_AWQ = {
     .name = "awq",
+    .container = &BM_CONTAINER_SAFETENSORS,
     .default_scheme = "uint4-g128",
     .bits_kind = BM_UINT,
-    .naming = BM_NAMES_PER_EXPERT,
+    .experts = BM_EXPERTS_SEPARATE,
     .fuses_units = true,
     .metadata = "pt",
     .encode = encode,

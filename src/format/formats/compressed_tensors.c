@@ -248,9 +248,11 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
 
 const bm_format BM_FORMAT_COMPRESSED_TENSORS = {
     .name = NAME,
+    .container = &BM_CONTAINER_SAFETENSORS,
+    .keeps_f32_scales = true,
     .default_scheme = "int4-g128",
     .bits_kind = BM_INT,
-    .naming = BM_NAMES_PER_EXPERT,
+    .experts = BM_EXPERTS_SEPARATE,
     .fuses_units = true,
     .metadata = "pt",
     .kv_scales = {"k_scale", "v_scale"},

@@ -202,6 +202,7 @@ static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
 const bm_dialect BM_DIALECT_COMPRESSED_TENSORS = {
     .kind = "compressed-tensors",
     .format = &BM_FORMAT_COMPRESSED_TENSORS,
+    .traits = BM_DRAFTS_BY_UNIT,
     .detect = detect,
     .read = read_manifest,
     .resolve = resolve,

@@ -20,8 +20,9 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
 
 const bm_format BM_FORMAT_DENSE = {
     .name = "dense",
+    .container = &BM_CONTAINER_SAFETENSORS,
     .default_scheme = "bf16",
-    .naming = BM_NAMES_PER_EXPERT,
+    .experts = BM_EXPERTS_SEPARATE,
     .metadata = "pt",
     .encode = encode,
     .adapt = adapt,

@@ -93,9 +93,20 @@ static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
                                                                                            : general;
 }
 
+static void label(const bm_encoding *encoding, bool less_one, bool reordered, bm_json *manifest) {
+    (void)encoding;
+    bm_json_put_string(manifest, "checkpoint_format", less_one ? "gptq" : "gptq_v2");
+    if (bm_json_has(manifest, "format"))
+        bm_json_put_string(manifest, "format", less_one ? "gptq" : "gptq_v2");
+    if (reordered)
+        bm_json_put_boolean(manifest, "desc_act", true);
+}
+
 const bm_dialect BM_DIALECT_GPTQ = {
     .kind = "gptq",
     .format = &BM_FORMAT_GPTQ,
+    .traits = BM_FOUND_BESIDE_CONFIG,
+    .label = label,
     .tensors_decide = true,
     .detect = detect,
     .read = read_manifest,
@@ -267,9 +278,11 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
 
 const bm_format BM_FORMAT_GPTQ = {
     .name = "gptq",
+    .container = &BM_CONTAINER_SAFETENSORS,
+    .keeps_column_order = true,
     .default_scheme = "int4-g128",
     .bits_kind = BM_INT,
-    .naming = BM_NAMES_PER_EXPERT,
+    .experts = BM_EXPERTS_SEPARATE,
     .fuses_units = true,
     .metadata = "pt",
     .encode = encode,

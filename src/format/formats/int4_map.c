@@ -47,6 +47,8 @@ static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
 const bm_dialect BM_DIALECT_INT4_MAP = {
     .kind = "int4-map",
     .format = &BM_FORMAT_INT4_MAP,
+    .traits = BM_APART_FROM_CONFIG | BM_FLOATS_NEED_NO_WORD | BM_OVER_RELEASE | BM_MAY_BE_ALL_FLOATS,
+    .also_reads = "fp8 mxfp4",
     .detect = detect,
     .read = read_manifest,
     .resolve = resolve,
@@ -177,9 +179,10 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
 
 const bm_format BM_FORMAT_INT4_MAP = {
     .name = "int4-map",
+    .container = &BM_CONTAINER_SAFETENSORS,
     .default_scheme = "uint4-g32",
     .bits_kind = BM_UINT,
-    .naming = BM_NAMES_PER_EXPERT,
+    .experts = BM_EXPERTS_SEPARATE,
     .metadata = "pt",
     .encode = encode,
     .adapt = adapt,

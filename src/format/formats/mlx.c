@@ -64,7 +64,8 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
 
 bm_ruling bm_mlx_resolve(bm_declaration *declaration, const bm_module *module) {
     /* Older checkpoints have the published name where mlx-lm now splits or renames. */
-    const char *names[] = {module->mlx_paths[0], module->mlx_paths[1], module->block ? NULL : module->name};
+    const char *names[] = {module->paths[BM_CONVENTION_MLX][0], module->paths[BM_CONVENTION_MLX][1],
+                           module->block ? NULL : module->name};
     bm_clause *found = NULL;
     for (size_t i = 0; i < BM_COUNT(names); i++) {
         bm_clause *clause = bm_clauses_named(&declaration->settings, names[i]);
@@ -87,6 +88,7 @@ static bool owns(const bm_store *store) {
 const bm_dialect BM_DIALECT_MLX = {
     .kind = "mlx",
     .format = &BM_FORMAT_MLX,
+    .traits = BM_BY_OVERRIDES | BM_FLOATS_NEED_NO_WORD | BM_SCALES_MEAN_QUANTIZED,
     .tensors_decide = true,
     .detect = detect,
     .read = read_manifest,
@@ -175,7 +177,7 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
     if (!main.kind)
         return true;
     const bm_json *recipe = bm_recipe_manifest(contents, &BM_DIALECT_MLX);
-    bool optiq = contents->optiq_target > 0 || bm_recipe_manifest(contents, &BM_DIALECT_OPTIQ);
+    bool optiq = contents->nominal_bpw > 0 || bm_recipe_manifest(contents, &BM_DIALECT_OPTIQ);
     bm_json *settings =
         bm_json_put(config, "quantization", recipe && !optiq ? bm_json_copy(recipe) : bm_json_new_object());
     if (optiq)
@@ -190,9 +192,13 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
 
 const bm_format BM_FORMAT_MLX = {
     .name = "mlx",
+    .container = &BM_CONTAINER_SAFETENSORS,
     .default_scheme = "affine4-g64",
     .bits_kind = BM_AFFINE,
-    .naming = BM_NAMES_MLX,
+    .convention = &BM_CONVENTIONS[BM_CONVENTION_MLX],
+    .experts = BM_EXPERTS_STACKED,
+    .keeps_f32_scales = true,
+    .nominal_rounding = "optiq",
     .quantizes_ends = true,
     .metadata = "mlx",
     .encode = encode,

@@ -243,8 +243,9 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
 
 const bm_format BM_FORMAT_MODELOPT = {
     .name = "modelopt",
+    .container = &BM_CONTAINER_SAFETENSORS,
     .default_scheme = "nvfp4",
-    .naming = BM_NAMES_PER_EXPERT,
+    .experts = BM_EXPERTS_SEPARATE,
     .fuses_units = true,
     .metadata = "pt",
     .kv_scales = {"k_proj.k_scale", "v_proj.v_scale"},

@@ -153,6 +153,7 @@ static bm_ruling resolve(bm_declaration *declaration, const bm_module *module) {
 const bm_dialect BM_DIALECT_MODELOPT = {
     .kind = "modelopt",
     .format = &BM_FORMAT_MODELOPT,
+    .traits = BM_OVER_RELEASE | BM_FILE_BEFORE_CONFIG | BM_FOUND_BESIDE_CONFIG | BM_LOADERS_DEFINE_IT,
     .detect = detect,
     .read = read_manifest,
     .resolve = resolve,

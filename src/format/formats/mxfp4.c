@@ -62,8 +62,9 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
 
 const bm_format BM_FORMAT_MXFP4 = {
     .name = "mxfp4",
+    .container = &BM_CONTAINER_SAFETENSORS,
     .default_scheme = "mxfp4",
-    .naming = BM_NAMES_INTERLEAVED,
+    .experts = BM_EXPERTS_INTERLEAVED,
     .fuses_units = true,
     .experts_only = true,
     .metadata = "pt",

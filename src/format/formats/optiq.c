@@ -27,7 +27,7 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
         *widest = scheme.bits > widest->bits ? scheme : *widest; /* what OptiQ gives the modules that it leaves out */
     }
     double target = bm_json_get_real(manifest, "target_bpw", 0);
-    declaration->facts.optiq_target = target > 0 ? target : widest->bits;
+    declaration->facts.nominal_bpw = target > 0 ? target : widest->bits;
     bm_scheme commonest = bm_commonest_scheme(&declaration->settings);
     for (size_t i = 0; i < declaration->settings.list.count; i++)
         if (declaration->settings.list.items[i].scheme.bits < 4)
@@ -38,6 +38,7 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
 const bm_dialect BM_DIALECT_OPTIQ = {
     .kind = "mlx",
     .format = &BM_FORMAT_MLX,
+    .traits = BM_BY_OVERRIDES | BM_FLOATS_NEED_NO_WORD,
     .detect = detect,
     .read = read_manifest,
     .resolve = bm_mlx_resolve,
@@ -89,8 +90,8 @@ static bool fill_table(const bm_contents *contents, const bm_json *recipe_rows, 
 }
 
 static void put_totals(const bm_contents *contents, const table *totals, bm_json *metadata) {
-    int low = contents->optiq_bits[0], high = contents->optiq_bits[1];
-    for (int bits = FLOAT_BITS; bits > 0 && !contents->optiq_bits[1]; bits--) {
+    int low = contents->nominal_bits[0], high = contents->nominal_bits[1];
+    for (int bits = FLOAT_BITS; bits > 0 && !contents->nominal_bits[1]; bits--) {
         high = !high && totals->modules[bits] ? bits : high;
         low = totals->modules[bits] ? bits : low;
     }
@@ -110,7 +111,7 @@ bool bm_optiq_compose(const bm_contents *contents, bm_documents *documents, bm_e
     bm_json_put_string(metadata, "base_model", contents->base_model ? contents->base_model : "");
     if (!recipe) {
         bm_json_put_string(metadata, "reference", "structural_rules");
-        bm_json_put_real(metadata, "target_bpw", contents->optiq_target);
+        bm_json_put_real(metadata, "target_bpw", contents->nominal_bpw);
     }
     if (!bm_json_equal(totals.rows, recipe_rows))
         put_totals(contents, &totals, metadata);

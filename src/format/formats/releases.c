@@ -73,6 +73,8 @@ static bm_ruling resolve_fp8(bm_declaration *declaration, const bm_module *modul
 const bm_dialect BM_DIALECT_FP8 = {
     .kind = "fp8",
     .format = &BM_FORMAT_COMPRESSED_TENSORS,
+    .traits = BM_RELEASE | BM_FLOATS_NEED_NO_WORD | BM_OVER_RELEASE | BM_FILE_BEFORE_CONFIG,
+    .also_reads = "fp8 mxfp4",
     .tensors_decide = true,
     .detect = detect_fp8,
     .read = read_fp8,

@@ -28,7 +28,7 @@ bm_declaration *bm_declaration_new(const bm_dialect *dialect, bm_json *manifest,
     return declaration;
 }
 
-static const bm_dialect *detect(const bm_json *manifest) {
+const bm_dialect *bm_dialect_of(const bm_json *manifest) {
     for (size_t i = 0; bm_json_type_of(manifest) == BM_JSON_OBJECT && i < BM_COUNT(DIALECTS); i++)
         if (DIALECTS[i]->detect(manifest))
             return DIALECTS[i];
@@ -47,7 +47,7 @@ static const bm_json *section_of(const bm_json *config) {
 
 /* DeepSeek-V4 says beside its quantization config how its experts are stored. */
 static bm_json *own_manifest(const bm_dialect *dialect, const bm_json *manifest, const bm_json *config) {
-    if (dialect != &BM_DIALECT_FP8 || !bm_equal(bm_json_get_string(config, "expert_dtype"), "fp4"))
+    if (!(dialect->traits & BM_RELEASE) || !bm_equal(bm_json_get_string(config, "expert_dtype"), "fp4"))
         return bm_json_share(manifest);
     bm_json *copy = bm_json_copy(manifest);
     bm_json_put_string(copy, "expert_dtype", "fp4");
@@ -58,9 +58,9 @@ bool bm_declaration_read(const bm_json *json, const char *name, bm_declaration *
     *declaration = NULL;
     const bm_json *section = section_of(json);
     bool is_config = bm_json_has(json, "model_type") || bm_json_has(json, "architectures");
-    const bm_dialect *dialect = is_config ? NULL : detect(json);
+    const bm_dialect *dialect = is_config ? NULL : bm_dialect_of(json);
     const bm_json *manifest = dialect || (!section && !is_config) ? json : section;
-    dialect = dialect ? dialect : detect(section);
+    dialect = dialect ? dialect : bm_dialect_of(section);
     const char *method = bm_json_get_string(manifest, "quant_method");
     if (dialect)
         *declaration = bm_declaration_new(dialect, own_manifest(dialect, manifest, json), err);
@@ -99,7 +99,8 @@ bool bm_declaration_read_copy(const bm_declaration *own, const bm_json *json, co
 static const bm_dialect *find_mislabelled(const bm_store *store) {
     const bm_json *section = section_of(store->config);
     for (size_t i = 0; bm_json_has(section, "quant_method") && i < BM_COUNT(DIALECTS); i++)
-        if (DIALECTS[i]->own_key && (!detect(section) || section == bm_json_get(store->config, DIALECTS[i]->own_key)) &&
+        if (DIALECTS[i]->own_key &&
+            (!bm_dialect_of(section) || section == bm_json_get(store->config, DIALECTS[i]->own_key)) &&
             DIALECTS[i]->owns(store))
             return DIALECTS[i];
     return NULL;
@@ -146,10 +147,10 @@ static bool read_ranked(const bm_store *store, bm_manifest_rank rank, bm_declara
 
 bool bm_declaration_of_store(const bm_store *store, bm_declaration **declaration, bm_error *err) {
     *declaration = NULL;
-    if (store->container == BM_ALIGNED)
-        return read_beside(store, "manifest.json", declaration, err);
-    const bm_dialect *in_config = detect(section_of(store->config));
-    bool config_first = in_config && in_config != &BM_DIALECT_FP8 && in_config != &BM_DIALECT_MODELOPT;
+    if (store->container->manifest)
+        return read_beside(store, store->container->manifest, declaration, err);
+    const bm_dialect *in_config = bm_dialect_of(section_of(store->config));
+    bool config_first = in_config && !(in_config->traits & BM_FILE_BEFORE_CONFIG);
     if ((!config_first && !read_ranked(store, BM_BEFORE_CONFIG, declaration, err)) ||
         (!*declaration && !read_beside(store, "config.json", declaration, err)) ||
         !read_ranked(store, BM_AFTER_CONFIG, declaration, err))
@@ -178,6 +179,13 @@ const bm_declared *bm_declaration_facts(const bm_declaration *declaration) {
     return &declaration->facts;
 }
 
+static bool is_stored_as_floats(bm_declaration *declaration, const bm_module *module) {
+    bool found = bm_clauses_named(&declaration->floats, module->name);
+    for (int i = 0; !found && i < BM_CONVENTION_COUNT; i++)
+        found = bm_clauses_named(&declaration->floats, module->paths[i][0]);
+    return found;
+}
+
 bm_verdict bm_declaration_resolve(bm_declaration *declaration, const bm_module *module) {
     bm_ruling ruling = declaration->dialect->resolve(declaration, module);
     bm_verdict verdict = ruling.verdict;
@@ -187,8 +195,7 @@ bm_verdict bm_declaration_resolve(bm_declaration *declaration, const bm_module *
     }
     if (!module->is_matrix && !verdict.casts)
         verdict.scheme = (bm_scheme){0};
-    else if (!ruling.clause && (bm_clauses_named(&declaration->floats, module->name) ||
-                                bm_clauses_named(&declaration->floats, module->mlx_paths[0])))
+    else if (!ruling.clause && is_stored_as_floats(declaration, module))
         verdict.scheme = bm_unquantized();
     return verdict;
 }

@@ -33,7 +33,7 @@ typedef struct bm_declared {
     bool other_kv_cache;    /* quantized, but not to FP8 */
     bool other_activations; /* some are quantized in a way that no scheme describes */
     int64_t alignment;      /* of an aligned container; otherwise 0 */
-    double optiq_target;    /* above 0 for OptiQ's metadata */
+    double nominal_bpw;     /* above 0 for the record of a vendor's allocator: its target, by its own count */
     const char *method;     /* how the original was rounded, if the manifest shows that it was not plainly; or NULL */
     const char *unwritable; /* a declared feature that bitmill can read in a source but does not write; or NULL */
     bm_stray_fields stray;

@@ -21,11 +21,10 @@ bm_ruling bm_ruling_in_blocks(bm_declaration *declaration, const bm_module *modu
 
 bm_ruling bm_resolve_entry(bm_declaration *declaration, const bm_entry *entry) {
     bm_module module = *entry->module;
-    module.name = module.mlx_paths[0] = entry->name;
-    module.mlx_paths[1] = NULL;
+    bm_module_name_everywhere(&module, entry->name);
     module.stack = module.block ? (int32_t)entry->stack : 0;
     bm_ruling ruling = declaration->dialect->resolve(declaration, &module);
-    if (declaration->dialect == &BM_DIALECT_MLX && !ruling.clause) /* whatever has scales is quantized */
+    if (bm_declaration_is(declaration, BM_SCALES_MEAN_QUANTIZED) && !ruling.clause)
         ruling.verdict.scheme = bm_scheme_is_packed(entry->scheme) ? declaration->facts.base : bm_unquantized();
     return ruling;
 }

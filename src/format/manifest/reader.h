@@ -12,10 +12,28 @@ typedef struct bm_ruling {
     bool doubtful; /* the manifest is silent, and its loaders differ */
 } bm_ruling;
 
+/* How a dialect's manifests and loaders differ from the plainest kind. */
+enum {
+    BM_BY_OVERRIDES = 1 << 0,          /* a module that differs is named by its path; there are no exclusions */
+    BM_FLOATS_NEED_NO_WORD = 1 << 1,   /* a matrix can be put back as floats without a change to the manifest */
+    BM_SCALES_MEAN_QUANTIZED = 1 << 2, /* the general setting holds for whatever has scales, and for nothing else */
+    BM_APART_FROM_CONFIG = 1 << 3,     /* it is a file of its own that names modules, and config.json says nothing */
+    BM_LISTS_EVERY_TENSOR = 1 << 4,    /* quantized or not */
+    BM_MAY_BE_ALL_FLOATS = 1 << 5,     /* it may describe a checkpoint that has no codes */
+    BM_RELEASE = 1 << 6,             /* of a maker's release, whose code knows exceptions that the config leaves out */
+    BM_OVER_RELEASE = 1 << 7,        /* a release's config may stay beside it */
+    BM_FILE_BEFORE_CONFIG = 1 << 8,  /* in config.json it gives way to a manifest in a file */
+    BM_FOUND_BESIDE_CONFIG = 1 << 9, /* servers find its file even where config.json says nothing */
+    BM_LOADERS_DEFINE_IT = 1 << 10,  /* its tool loads nothing; runtimes do, and ignore an input scale too many */
+    BM_DRAFTS_BY_UNIT = 1 << 11      /* a draft model may look its exclusions up by fused names only */
+};
+
 typedef struct bm_dialect {
     const char *kind;
     const bm_format *format;
-    bool tensors_decide; /* its loaders leave a module in float if it is stored so, whatever the manifest says */
+    unsigned traits;
+    const char *also_reads; /* the other formats whose layouts its loaders read, as words; or NULL */
+    bool tensors_decide;    /* its loaders leave a module in float if it is stored so, whatever the manifest says */
     bool (*detect)(const bm_json *manifest);
     bool (*read)(bm_declaration *declaration, bm_error *err); /* from facts.manifest */
     bm_ruling (*resolve)(bm_declaration *declaration, const bm_module *module);
@@ -25,6 +43,11 @@ typedef struct bm_dialect {
      * and whether a checkpoint's tensors can only be its own. */
     const char *own_key;
     bool (*owns)(const bm_store *store);
+
+    /* If not NULL, it has several layouts. `label` makes a manifest name this one, and `misfit` says how a manifest
+     * contradicts it, or nothing. */
+    void (*label)(const bm_encoding *encoding, bool zeros_less_one, bool reordered, bm_json *manifest);
+    bm_name (*misfit)(const bm_encoding *encoding, const bm_json *manifest);
 } bm_dialect;
 
 struct bm_declaration {
@@ -43,6 +66,17 @@ struct bm_declaration {
     bool reordered;      /* columns are out of group order */
     bm_arena arena;
 };
+
+/* The dialect of a manifest, or NULL. */
+const bm_dialect *bm_dialect_of(const bm_json *manifest);
+
+static inline bool bm_declaration_is(const bm_declaration *declaration, unsigned trait) {
+    return declaration->dialect->traits & trait;
+}
+
+static inline bool bm_dialect_reads(const bm_dialect *dialect, const char *layout) {
+    return bm_equal(dialect->kind, layout) || (dialect->also_reads && bm_has_word(dialect->also_reads, layout));
+}
 
 /* Reads a manifest of a known kind, and takes it even on failure. */
 bm_declaration *bm_declaration_new(const bm_dialect *dialect, bm_json *manifest, bm_error *err);

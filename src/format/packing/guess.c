@@ -17,12 +17,11 @@ static bool is_kind(const bm_recognition *state, const char *kind) {
 static void guess_module(const char *name, bm_module *module, bm_name *unit) {
     const char *leaf = bm_after_last(name, '.'), *experts = strstr(name, ".experts.");
     bool embedding = strstr(leaf, "embed") == leaf || bm_has_word("word_embeddings tok_embeddings wte wpe", leaf);
-    *module = (bm_module){.name = name,
-                          .suffix = ".weight",
+    *module = (bm_module){.suffix = ".weight",
                           .role = embedding ? BM_ROLE_EMBEDDING : BM_ROLE_MLP,
                           .is_matrix = true,
-                          .is_linear = !embedding,
-                          .mlx_paths = {name}};
+                          .is_linear = !embedding};
+    bm_module_name_everywhere(module, name);
     const char *end = experts ? experts + 1 : leaf, *ending = experts ? "experts" : NULL;
     if (!experts && bm_has_word("q_proj k_proj v_proj gate_proj up_proj", leaf))
         ending = leaf[1] == '_' ? "qkv_proj" : "gate_up_proj";

@@ -1,0 +1,24 @@
+#include "model/conventions.h"
+
+#include "base/text.h"
+
+const bm_convention BM_CONVENTIONS[BM_CONVENTION_COUNT] = {
+    [BM_CONVENTION_MLX] = {.target = "mlx",
+                           .runtime = "mlx-lm",
+                           .library = "MLX",
+                           .framework = "mlx",
+                           .halves = {"embed_q", "unembed_out"},
+                           .aside_file = "unloaded.safetensors", /* it opens only model*.safetensors */
+                           .plain_head_key = "norm_head",
+                           .has_loaders = true,
+                           .packs_routers = true,
+                           .computes_in_scales = true,
+                           .shifts_on_loading = true},
+};
+
+const bm_convention *bm_convention_find(const char *target) {
+    for (int i = 0; i < BM_CONVENTION_COUNT; i++)
+        if (bm_equal(BM_CONVENTIONS[i].target, target))
+            return &BM_CONVENTIONS[i];
+    return NULL;
+}

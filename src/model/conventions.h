@@ -1,0 +1,25 @@
+/* The runtimes that have names and layouts of their own: see naming.h. */
+#pragma once
+
+#include <stdbool.h>
+
+enum { BM_CONVENTION_MLX, BM_CONVENTION_COUNT };
+
+typedef struct bm_convention {
+    const char *target;         /* its key under "targets"; version 1 files also have that key at their top */
+    const char *runtime;        /* for messages: "mlx-lm" */
+    const char *library;        /* for messages: "MLX" */
+    const char *framework;      /* how a safetensors header and a model card call it */
+    const char *halves[2];      /* the modules that it makes of a BM_NAMING_LATENT matrix: for keys, then for values */
+    const char *aside_file;     /* for towers, since it fails on a tensor for which it has no place; or NULL */
+    const char *plain_head_key; /* a config key under which it normalises the head, which then cannot be packed */
+    bool has_loaders;           /* each model needs code of its own there, which the family's "loader" names */
+    bool packs_routers;         /* it loads a quantized router */
+    bool computes_in_scales;    /* its arithmetic takes the type of the scales */
+    bool shifts_on_loading;     /* it applies BM_NAMING_ADD_ONE itself if a convolution is still as published */
+} bm_convention;
+
+extern const bm_convention BM_CONVENTIONS[BM_CONVENTION_COUNT];
+
+/* NULL if no convention has this key. */
+const bm_convention *bm_convention_find(const char *target);

@@ -1,0 +1,86 @@
+/* Some runtimes do not take a model under its published names and layouts. A *convention* is what holds of one such
+ * runtime for every model, and a *naming* is one family under one convention, from "targets" in the family's file.
+ *
+ *   published name --bm_naming_rename--> the runtime's name      plan/items.c applies the transforms below,
+ *                  <--bm_naming_undo---                          and source/arrange.c undoes them
+ *
+ * Wherever a naming is asked for, NULL stands for the published names. */
+#pragma once
+
+#include "base/json.h"
+#include "base/memory.h"
+#include "base/pattern.h"
+#include "model/module.h"
+
+/* Sets of tensors, each a regular expression over the published names. */
+typedef enum bm_naming_set {
+    BM_NAMING_DROP,   /* the runtime has no place for them */
+    BM_NAMING_FLOAT,  /* matrices that it cannot load quantized */
+    BM_NAMING_ROUTER, /* other matrices that it treats as routers */
+
+    /* The transforms. */
+    BM_NAMING_ADD_ONE, /* norms that are published as offsets from 1 */
+    BM_NAMING_CONV,    /* [channels, 1, taps], which it holds as [channels, taps, 1] */
+    BM_NAMING_LATENT,  /* kv_b_proj, which it splits by head into the convention's halves */
+    BM_NAMING_GROUPED, /* matrices that it holds as a stack of `o_groups` */
+    BM_NAMING_INT32,   /* integer tables that it holds as I32 */
+    BM_NAMING_SETS
+} bm_naming_set;
+
+typedef struct bm_rename {
+    const char *from, *to; /* templates for bm_rewrite */
+} bm_rename;
+
+/* The family's data owns the strings. Zero-initialise, and set `convention`. */
+typedef struct bm_naming {
+    const bm_convention *convention;
+    BM_LIST(bm_rename) renames;
+    BM_LIST(bm_regex *) sets[BM_NAMING_SETS];
+    const char *experts; /* what replaces "experts" in a stack's name */
+    const char *router;  /* the scheme that its own converter gives routers, or NULL */
+    const char *loader;  /* the package that loads the family, or NULL if none is known */
+    bool needs_head;     /* it wants a head even where that is tied */
+} bm_naming;
+
+/* The keys that a convention's section of a family file may have, for a list of bm_field. */
+/* clang-format off */
+#define BM_NAMING_FIELDS                                                                                        \
+    {"loader", BM_JSON_STRING, false}, {"renames", BM_JSON_ARRAY, false}, {"experts", BM_JSON_STRING, false},   \
+    {"router", BM_JSON_STRING, false}, {"drop", BM_JSON_STRING, false}, {"router_also", BM_JSON_STRING, false}, \
+    {"needs_head", BM_JSON_BOOLEAN, false}, {"float", BM_JSON_STRING, false},                                   \
+    {"add_one", BM_JSON_STRING, false}, {"conv", BM_JSON_STRING, false}, {"latent", BM_JSON_STRING, false},     \
+    {"grouped", BM_JSON_STRING, false}, {"int32", BM_JSON_STRING, false}
+/* clang-format on */
+
+/* Checks the values of a section, which may be NULL. */
+bool bm_naming_check(const bm_json *section, bm_error *err);
+
+/* Adds a checked section behind what `naming` has already. */
+bool bm_naming_add(bm_naming *naming, const bm_json *section, bm_error *err);
+void bm_naming_free(bm_naming *naming);
+
+bool bm_naming_has(const bm_naming *naming, bm_naming_set set, const char *tensor);
+
+/* Whether the runtime holds the tensor in another layout or with other values. */
+bool bm_naming_transforms(const bm_naming *naming, const char *tensor);
+
+/* Append a tensor's name in the runtime, and the reverse. Stacking is not theirs to do. */
+void bm_naming_rename(const bm_naming *naming, const char *name, bm_text *out);
+void bm_naming_undo(const bm_naming *naming, const char *name, bm_text *out);
+
+/* An expert's stack, before renames: "model.layers.3.mlp.switch_mlp.gate_proj.weight", or its ".bias". */
+bm_name bm_naming_stack(const bm_naming *naming, const bm_module *expert);
+
+/* Half 0 is the matrix's module in the runtime. Half 1 is NULL unless the runtime splits it. */
+static inline const char *bm_naming_path(const bm_naming *naming, const bm_module *module, int half) {
+    return naming ? module->paths[naming->convention - BM_CONVENTIONS][half] : NULL;
+}
+
+/* Gives the module this one name under every convention. */
+static inline void bm_module_name_everywhere(bm_module *module, const char *name) {
+    module->name = name;
+    for (int i = 0; i < BM_CONVENTION_COUNT; i++) {
+        module->paths[i][0] = name;
+        module->paths[i][1] = NULL;
+    }
+}
