@@ -200,7 +200,7 @@ bool bm_trial_run(bm_trial *trial, bm_error *err) {
     const bm_batch *batch = trial->batch;
     int threads = bm_pool_size(trial->machine->pool);
     running run = {.trial = trial};
-    run.pass = (bm_pass){&run.loader, batch->ids, batch->windows, batch->length, .hook = {&run, on_product, NULL}};
+    run.pass = (bm_pass){&run.loader, batch->ids, batch->windows, batch->length, .hook = {&run, .product = on_product}};
     bool ok = bm_pass_check_length(trial->network, batch->length, err) &&
               (run.tiles = bm_allocate_zeroed(threads, sizeof *run.tiles, err)) &&
               (run.importance = bm_allocate(widest_input(trial->network->source), sizeof(float), err)) &&

@@ -1,5 +1,6 @@
 """--bits, --group-size, --set, --drop and --dtype."""
 
+import shlex
 from pathlib import Path
 
 import pytest
@@ -158,8 +159,8 @@ def test_the_advice_for_a_value_too_large_works(tmp_path: Path) -> None:
     model = make_model()
     model.put("model.norm.weight", model.draw(HIDDEN) + 1e6)
     source, options = model.save(tmp_path / "source"), ["--format", "mlx", "--dtype", "f16"]
-    advice = refusal("quantize", source, "-o", tmp_path / "out", *options).split("'")[-2]
-    quantize(source, tmp_path / "out", *options, "--set", advice)
+    advice = refusal("quantize", source, "-o", tmp_path / "out", *options).split("spare it with")[1]
+    quantize(source, tmp_path / "out", *options, *shlex.split(advice))
 
 
 def test_a_width_that_the_format_lacks_is_refused_beside_a_recipe(tmp_path: Path) -> None:
