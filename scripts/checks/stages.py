@@ -61,7 +61,7 @@ def cuda() -> list[Command]:
 FUZZ = f"-DBITMILL_FUZZ={'OFF' if sys.platform == 'darwin' else 'ON'}"  # Apple's clang has no libFuzzer
 
 # Each command and format once, the bytes of the release, and the manual's commands.
-QUICK = ("guides", "released", "formats", "choices", "command_line", "forward_section")
+QUICK = ("guides", "released", "formats", "choices", "command_line", "forward_section", "recipes", "soundness")
 
 # Stages start in this order as cores come free, so the slow ones stand early.
 STAGES = [
