@@ -198,8 +198,7 @@ static bool takes_compressed_tensors(const bm_target *target, const bm_contents 
         if (!bm_scheme_is_packed(scheme))
             continue;
         if (!uniform && scheme.kind == BM_FP8 && scheme.group && entry->module->fused && !entry->module->block)
-            return refuse(target, err,
-                          "loads %s as %s only where the model has no other scheme; use fp8-channel for it",
+            return refuse(target, err, "loads %s as %s only where the model has no other scheme; make it bf16",
                           entry->module->fused, bm_scheme_show(scheme).text);
         integer_expert = !integer_expert && is_routed(entry) && is_packed_integer(scheme) ? entry : integer_expert;
         no_integer = !no_integer && !is_packed_integer(scheme) ? entry : no_integer;

@@ -36,7 +36,7 @@ def trace_of_fault(checkpoint: Path, ranks: int) -> str:
 def test_the_verdict_is_sglangs_own(tmp_path: Path, model: str, width: str, plan: str) -> None:
     folder, words = source(model, width), plan.split()
     options = ["--runtime", "sglang", *words]
-    refusal = bitmill_json("plan", folder, *options).get("unsound")
+    refusal = [cause for cause in bitmill_json("plan", folder, *options).get("unsound", []) if "SGLang" in cause]
     is_static = any(word.rpartition("=")[2] in ("fp8", "nvfp4-a4") for word in words)
     calibration = ("--windows", 1, "--window", 8) if is_static else ()
     bitmill_json("quantize", folder, "-o", tmp_path / "out", *options, *QUICKLY, *calibration)
