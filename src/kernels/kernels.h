@@ -78,6 +78,10 @@ typedef struct bm_kernels {
     /* What it takes to refit each trial by least squares. Divides by multiplying with 1 / scale. */
     void (*moments[BM_TRIAL_ELEMENTS])(const bm_trials *trials, const bm_moments *sums);
 
+    /* The error that each trial leaves as it stands: its `residue_squared` alone, times its scale squared. It is about
+     * twice as fast as `errors`, whose last bits it does not give. */
+    void (*losses[BM_TRIAL_ELEMENTS])(const bm_trials *trials, float *errors);
+
     /* Rounds at most BM_SWEEP_COLUMNS columns from last to first, each after adding the later ones' errors: column j
      * takes feedback[j * size + i] of column i's. `errors` weighs what each rounding itself lost. Unless NULL, `levels`
      * gets the first trial's, as a panel. Divides as `moments` does. */

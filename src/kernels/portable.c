@@ -208,6 +208,7 @@ const bm_kernels BM_PORTABLE = {
     .decode = {decode_integers, decode_e2m1, decode_table, decode_e4m3},
     .errors = {bm_integer_errors, bm_e2m1_errors, bm_table_errors},
     .moments = {bm_integer_moments, bm_e2m1_moments, bm_table_moments},
+    .losses = {bm_integer_losses, bm_e2m1_losses, bm_table_losses},
     .sweep = {bm_integer_sweep, bm_e2m1_sweep, bm_table_sweep},
     .pack = pack,
     .unpack = unpack,

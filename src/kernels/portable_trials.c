@@ -48,6 +48,18 @@ static inline void moments_of(const bm_trials *trials, const bm_moments *sums, b
     }
 }
 
+static inline void losses_of(const bm_trials *t, float *errors, bm_element element) {
+    for (size_t i = 0; i < t->count * BM_PANEL_ROWS; i++) {
+        float inverse = 1 / t->scales[i], sum = 0;
+        for (size_t col = 0; col < t->size; col++) {
+            float steps = (value_at(t, i, col) - t->biases[i]) * inverse,
+                  residue = steps - level_of(t, i, steps, element);
+            sum += t->weights[col] * residue * residue;
+        }
+        errors[i] = t->scales[i] * t->scales[i] * sum;
+    }
+}
+
 static inline void sweep(const bm_trials *t, const float *feedback, float *errors, float *levels, bm_element element) {
     for (size_t i = 0; i < t->count * BM_PANEL_ROWS; i++) {
         float left[BM_SWEEP_COLUMNS], sum = 0, inverse = 1 / t->scales[i];
@@ -72,6 +84,9 @@ static inline void sweep(const bm_trials *t, const float *feedback, float *error
     }                                                                                                      \
     void bm_##name##_moments(const bm_trials *trials, const bm_moments *sums) {                            \
         moments_of(trials, sums, element);                                                                 \
+    }                                                                                                      \
+    void bm_##name##_losses(const bm_trials *trials, float *errors) {                                      \
+        losses_of(trials, errors, element);                                                                \
     }                                                                                                      \
     void bm_##name##_sweep(const bm_trials *trials, const float *feedback, float *errors, float *levels) { \
         sweep(trials, feedback, errors, levels, element);                                                  \

@@ -41,7 +41,7 @@ void bm_fill_panel(const bm_kernels *kernels, const float *values, int64_t strid
     kernels->transpose_words(values, (size_t)stride, panel, ROWS, (size_t)rows, (size_t)size);
 }
 
-void bm_candidates_take(bm_candidates *candidates, const float *panel, const float *weights, size_t size) {
+BM_WIDE static void find_ranges(bm_candidates *candidates, const float *panel, size_t size) {
     float lows[ROWS], highs[ROWS];
     memcpy(lows, panel, sizeof lows);
     memcpy(highs, panel, sizeof highs);
@@ -54,6 +54,10 @@ void bm_candidates_take(bm_candidates *candidates, const float *panel, const flo
     }
     memcpy(candidates->lows, lows, sizeof lows);
     memcpy(candidates->highs, highs, sizeof highs);
+}
+
+void bm_candidates_take(bm_candidates *candidates, const float *panel, const float *weights, size_t size) {
+    find_ranges(candidates, panel, size);
     candidates->trials.panel = panel;
     candidates->trials.weights = weights;
     candidates->trials.size = size;
@@ -76,7 +80,7 @@ static void swap(float *values, int32_t a, int32_t b) {
 }
 
 /* Moves each row's best of the candidates from lane `first` on to that lane. */
-static void bring_forward(bm_candidates *c, int32_t first) {
+BM_WIDE static void bring_forward(bm_candidates *c, int32_t first) {
     float least[ROWS];
     int32_t best[ROWS];
     for (size_t row = 0; row < ROWS; row++) {

@@ -150,14 +150,6 @@ BM_WIDE static void list_sub_scales(bm_candidates *c) {
     }
 }
 
-/* As `score`, but through the moments, which multiply where that divides. */
-static void score_as_listed(bm_candidates *c) {
-    sums s;
-    c->kernels->moments[bm_grid_element(c->grid)](&c->trials, &(bm_moments){s.r, s.l, s.rr, s.rl, s.ll});
-    for (size_t i = 0, count = lanes(c); i < count; i++)
-        c->errors[i] = c->scales[i] * c->scales[i] * s.rr[i];
-}
-
 static void score(bm_candidates *c) {
     c->kernels->errors[bm_grid_element(c->grid)](&c->trials, c->errors);
 }
@@ -173,7 +165,7 @@ void bm_candidates_propose(bm_candidates *candidates) {
                                 [BM_NONLINEAR] = {list_table, refit_scales}};
     if (candidates->grid->scheme.super_group) {
         list_sub_scales(candidates);
-        score_as_listed(candidates);
+        candidates->kernels->losses[bm_grid_element(candidates->grid)](&candidates->trials, candidates->errors);
         return;
     }
     OF_KIND[candidates->grid->scheme.kind].list(candidates);

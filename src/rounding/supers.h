@@ -12,7 +12,7 @@ typedef struct bm_scale_pair {
     float scale, offset;
 } bm_scale_pair;
 
-/* Where a type's best scales lie, as measured on trained weights. */
+/* Where a type's best scales lie, as measured by squared error on rows of trained models. */
 typedef struct bm_window {
     float levels;  /* that a group's peak, or with biases its range, usually spans at its best scale */
     float fill;    /* the share of the integers' range at which the widest group's usual scale is put */
@@ -22,8 +22,8 @@ typedef struct bm_window {
 
 BM_INLINE bm_window bm_window_of(bm_scheme scheme) {
     static const bm_window FROM_TWO_BITS[] = {
-        {3.7f, 1, 6, 6}, {4.2f, 0.95f, 16, 8}, {15.3f, 0.97f, 6, 6}, {31, 0.97f, 6, 6}, {31, 0.92f, 20, 12}};
-    const bm_window table = {120, 0.9f, 10, 10};
+        {3.7f, 0.92f, 6, 6}, {4.1f, 0.9f, 16, 8}, {15.1f, 0.97f, 6, 6}, {30.3f, 0.97f, 6, 6}, {29.5f, 0.98f, 20, 12}};
+    const bm_window table = {119, 0.93f, 10, 10};
     return bm_scheme_element(scheme) == BM_TABLE ? table : FROM_TWO_BITS[scheme.bits - 2];
 }
 

@@ -153,6 +153,11 @@ static void errors(call *c) {
     c->kernels->errors[c->variant](&trials, c->floats);
 }
 
+static void losses(call *c) {
+    bm_trials trials = roll_trials(c);
+    c->kernels->losses[c->variant](&trials, c->floats);
+}
+
 static void moments(call *c) {
     bm_trials trials = roll_trials(c);
     float *f = c->floats;
@@ -254,6 +259,7 @@ static const struct kernel {
     KERNEL(decode, 0, BM_ELEMENT_COUNT),
     KERNEL(errors, 0, BM_TRIAL_ELEMENTS),
     KERNEL(moments, 0, BM_TRIAL_ELEMENTS),
+    KERNEL(losses, 0, BM_TRIAL_ELEMENTS),
     KERNEL(sweep, 0, BM_TRIAL_ELEMENTS),
     KERNEL(pack, 1, 8),
     KERNEL(unpack, 1, 8),

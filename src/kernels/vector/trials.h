@@ -55,6 +55,22 @@ INLINE void moments_as(const bm_trials t, const bm_moments *sums, bm_element ele
     }
 }
 
+INLINE void losses_as(const bm_trials t, float *errors, bm_element element) {
+    for (size_t first = 0; first < t.count * BM_PANEL_ROWS; first += LANES) {
+        const float *column = t.panel + first % BM_PANEL_ROWS;
+        const floats scale = load(t.scales + first), inverse = 1 / scale, bias = load(t.biases + first);
+        const floats zero = load(t.zero_points + first), lowest = t.bottom - zero, highest = t.top - zero;
+        floats sum = {0};
+#pragma GCC unroll 4
+        for (size_t col = 0; col < t.size; col++, column += BM_PANEL_ROWS) {
+            floats steps = (load(column) - bias) * inverse,
+                   residue = steps - level_near(steps, lowest, highest, element);
+            sum += t.weights[col] * residue * residue;
+        }
+        store(errors + first, scale * scale * sum);
+    }
+}
+
 /* Two trials go together, so that one's sums advance while the other's wait. An odd last trial is done twice. */
 enum { PANEL_VECTORS = BM_PANEL_ROWS / LANES, TOGETHER = 2 * PANEL_VECTORS };
 
@@ -105,6 +121,9 @@ INLINE void sweep_as(const bm_trials t, const float *feedback, float *errors, fl
     static void name##_moments(const bm_trials *trials, const bm_moments *sums) {                            \
         moments_as(*trials, sums, element);                                                                  \
     }                                                                                                        \
+    static void name##_losses(const bm_trials *trials, float *errors) {                                      \
+        losses_as(*trials, errors, element);                                                                 \
+    }                                                                                                        \
     static void name##_sweep(const bm_trials *trials, const float *feedback, float *errors, float *levels) { \
         sweep_as(*trials, feedback, errors, levels, element);                                                \
     }
@@ -120,6 +139,9 @@ INLINE void add_trials(bm_kernels *k) {
     k->moments[BM_INTEGER] = integer_moments;
     k->moments[BM_E2M1] = e2m1_moments;
     k->moments[BM_TABLE] = table_moments;
+    k->losses[BM_INTEGER] = integer_losses;
+    k->losses[BM_E2M1] = e2m1_losses;
+    k->losses[BM_TABLE] = table_losses;
     k->sweep[BM_INTEGER] = integer_sweep;
     k->sweep[BM_E2M1] = e2m1_sweep;
     k->sweep[BM_TABLE] = table_sweep;
