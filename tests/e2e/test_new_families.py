@@ -133,3 +133,23 @@ def test_mlx_layouts_that_no_family_describes_are_warned_of_both_ways(tmp_path: 
     there = bitmill("quantize", stranger().save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "mlx")
     assert "no MLX loader is known" in there.stderr
     assert "MLX's converter" in bitmill("plan", tmp_path / "out", "--format", "gptq").stderr
+
+
+def test_writing_to_the_residual_stream_is_apart_from_how_a_matrix_is_cut(tmp_path: Path) -> None:
+    """KV-cache scales stand beside the attention matrix that closes the sublayer."""
+    model = make_model()
+    model.config["model_type"] = "stranger"
+    model.tensors = {name.replace("o_proj", "closer"): tensor for name, tensor in model.tensors.items()}
+    source, file = model.save(tmp_path / "source"), tmp_path / "family.json"
+    family = {"bitmill_family": 1, "name": "newcomer", "model_types": ["stranger"]}
+    family["roles"] = [{"role": "attention", "match": r"\.closer$"}]
+
+    def has_cache_scales(**sets: str) -> bool:
+        file.write_text(json.dumps(family | sets))
+        options = ["--format", "compressed-tensors", "--kv-cache", "fp8", "--allow-unsound", "--force"]
+        output = quantize(source, tmp_path / "out", "--family", file, *options)
+        return "model.layers.0.self_attn.k_scale" in read_folder(output)
+
+    assert has_cache_scales(writes_residual="closer")
+    assert has_cache_scales(splits_inputs="closer")
+    assert not has_cache_scales(splits_inputs="closer", writes_residual="^$")

@@ -38,6 +38,8 @@ def damage(model: Model, output: Path) -> float:
         ("llama", "awq"),
         ("llama", "mlx"),
         ("llama", "modelopt"),
+        ("llama", "dense --scheme q2_k:decoded"),
+        ("llama", "dense --scheme iq4_xs:decoded"),
         ("mixtral", "compressed-tensors"),
     ],
 )

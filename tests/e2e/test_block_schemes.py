@@ -1,0 +1,29 @@
+"""GGUF's types as schemes, apart from its container: which formats take them, and which are refused."""
+
+from pathlib import Path
+
+import pytest
+
+from support.command import refusal
+from support.models import make_model
+
+
+@pytest.mark.parametrize(
+    ("layout", "scheme"),
+    [
+        ("gptq", "q4_0"),
+        ("mlx", "q4_1"),
+        ("mlx", "q4_k"),
+        ("compressed-tensors", "q8_0"),
+        ("compressed-tensors", "q6_k"),
+    ],
+)
+def test_other_formats_refuse_them(tmp_path: Path, layout: str, scheme: str) -> None:
+    source = make_model().save(tmp_path / "source")
+    assert f"only GGUF stores {scheme}" in refusal("plan", source, "--format", layout, "--scheme", scheme, status=2)
+
+
+@pytest.mark.parametrize("name", ["IQ1_S", "IQ2_XXS", "IQ3_S", "TQ1_0"])
+def test_codebook_types_are_refused_by_name(tmp_path: Path, name: str) -> None:
+    source = make_model().save(tmp_path / "source")
+    assert f"does not write GGUF's {name}" in refusal("plan", source, "--scheme", name.lower())
