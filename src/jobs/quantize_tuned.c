@@ -103,8 +103,7 @@ static bool get_text(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, 
 static bool name_job(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_writing *writing, bm_error *err) {
     bool begun_fast = false;
     if (!bm_digest_calibration(tuned->network, &tuned->text, &writing->pass, err) ||
-        (!call->options->effort && !call->options->force &&
-         !bm_writing_was_begun(writing, call, plan, &begun_fast, err)))
+        (!call->options->effort && !bm_writing_was_begun(writing, call, plan, &begun_fast, err)))
         return false;
     if (begun_fast) {
         tuned->effort = &BM_EFFORT_FAST;

@@ -68,7 +68,7 @@ def test_tuning_does_the_damage_that_it_does_on_the_cpu(
     on_cpu = bitmill_json(*command, "-o", tmp_path / "cpu")
     result = bitmill_json(*command, "-o", tmp_path / "out", *CUDA, env=device)
     assert "device" not in on_cpu
-    assert result["device"] in result["notes"][0]
+    assert result["device"] in " ".join(result["notes"])
     assert result["file_bytes"] == on_cpu["file_bytes"]
     assert damage(model, tmp_path / "out") == pytest.approx(damage(model, tmp_path / "cpu"), rel=0.1)
 

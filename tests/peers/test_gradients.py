@@ -1,5 +1,6 @@
-"""The backward pass: every operation against finite differences, and every family against PyTorch."""
+"""The backward pass: every operation against finite differences, every family against PyTorch, and rounding by it."""
 
+import json
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import numpy as np
 import pytest
 
-from peers.tiny_configs import CASES, FAMILIES
+from peers.tiny_configs import CASES, FAMILIES, VOCABULARY
 from peers.tiny_models import _instantiate, _logits, _randomize, tiny_model
-from support.command import execute, tool
+from support.command import bitmill_json, execute, quantize, tool
 from support.forward import Forward, lively_model
 from support.tensors import Array
 
@@ -95,3 +96,32 @@ def test_a_head_of_several_slices_draws_from_the_models_distribution(tmp_path: P
     square, of_state = (x**2).mean() + model.config["rms_norm_eps"], p @ head - head[drawn]
     expected = (of_state - np.outer(of_state @ x, x) / hidden / square) / square**0.5
     assert np.linalg.norm(found[:-1] - expected) < 1e-3 * np.linalg.norm(expected)
+
+
+# ---- Rounding by them ----
+
+
+def tuning(name: str, folder: Path, windows: int, *settings: object) -> list[object]:
+    ids = np.random.default_rng(0).integers(3, VOCABULARY, (windows + 4) * 48)
+    (folder / "text.jsonl").write_text(json.dumps({"input_ids": ids.tolist()}))
+    text = ["--text", folder / "text.jsonl", "--windows", windows, "--window", 48]
+    return ["quantize", tiny_model(name)[0], "--format", "mlx", "--group-size", 32, "--allow-unsound", *text, *settings]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gpt_oss", "afmoe", "deepseek_v4", "glm5_next", "llada2_moe"])
+def test_unusual_layers_are_rounded_better_than_plainly(name: str, tmp_path: Path) -> None:
+    """The tiny models' weights take seven values, which 3 bits would hold exactly."""
+    command = tuning(name, tmp_path, 8, "--bits", 2)
+    bitmill_json(*command, "-o", tmp_path / "tuned")
+    plain = quantize(command[1], tmp_path / "plain", *command[2:], "--rounding", "nearest")
+    scoring = ["--source", command[1], "--text", tmp_path / "text.jsonl", "--windows", 12, "--window", 48]
+    tuned, nearest = bitmill_json("eval", tmp_path / "tuned", plain, *scoring)["models"][-2:]
+    assert tuned["kl"] < 0.8 * nearest["kl"]
+
+
+def test_later_matrices_cancel_the_error_of_a_split_one(tmp_path: Path) -> None:
+    command = tuning("deepseek_v3", tmp_path, 48, "--bits", 8, "--set", "*.kv_b_proj=affine2-g32")
+    fast, normal = (
+        bitmill_json(*command, "-o", tmp_path / e, "--effort", e)["quality"]["kl"] for e in ("fast", "normal")
+    )
+    assert normal < 0.8 * fast

@@ -1,9 +1,11 @@
 #include "tiles.h"
 
+#include "base/sizes.h"
 #include "kernels/kernels.h"
 #include "matrix/algebra.h"
 #include "rounding/gptq.h"
 #include "rounding/search.h"
+#include "rounding/two_sided.h"
 
 enum { ROWS = 2 * BM_TUNER_ROWS + 5, COLS = 288, TOKENS = 600, THEMES = 24, WEIGHTS = ROWS * COLS };
 
@@ -205,10 +207,83 @@ static void numbers_that_are_not_finite_are_refused(void **state) {
     free(tile.codes);
 }
 
+/* ---- Both sides. G is two blocks, the second short, each with a few strong directions. ---- */
+
+enum { BLOCK = 80, DIRECTIONS = 3 };
+
+static bm_tile two_sided(const bm_grid *grid, const bm_device *device, const float *directions, const float *drift,
+                         bm_tuning tuning, int64_t waves) {
+    static float square[BLOCK * BLOCK];
+    bm_error err;
+    bm_tile tile = new_tile(grid, ROWS, COLS);
+    bm_tuner *tuner = bm_tuner_new(device, problem.hessian, COLS, grid->scheme.group, tuning, &err);
+    bm_coupling *coupling = bm_coupling_new(device, ROWS, BLOCK, waves, &err);
+    for (int64_t first = 0; first < ROWS; first += BLOCK) {
+        const int64_t size = bm_min(BLOCK, ROWS - first);
+        const bm_view own = bm_view_cols(bm_view_of(directions, DIRECTIONS, ROWS), first, size);
+        bm_multiply(NULL, 1, bm_view_transpose(own), own, 0, bm_view_of(square, size, size));
+        assert_true(bm_coupling_add_block(coupling, square, 0.3f, &err));
+    }
+    assert_true(
+        bm_round_two_sided(&problem.kernels, tuner, coupling, problem.values, drift, problem.peak, &tile, &err));
+    assert_on_grid(&tile);
+    bm_coupling_free(coupling);
+    bm_tuner_free(tuner);
+    return tile;
+}
+
+/* The squared error of the outputs along those directions. It frees the tile. */
+static double error_along(bm_tile tile, const float *directions) {
+    static float difference[WEIGHTS], along[DIRECTIONS * COLS], outputs[TOKENS * DIRECTIONS];
+    bm_tile_decode(&problem.kernels, &tile, difference);
+    problem.kernels.accumulate(difference, problem.values, -1, WEIGHTS);
+    bm_multiply(NULL, 1, bm_view_of(directions, DIRECTIONS, ROWS), bm_view_of(difference, ROWS, COLS), 0,
+                bm_view_of(along, DIRECTIONS, COLS));
+    bm_multiply(NULL, 1, bm_view_of(problem.inputs, TOKENS, COLS),
+                bm_view_transpose(bm_view_of(along, DIRECTIONS, COLS)), 0, bm_view_of(outputs, TOKENS, DIRECTIONS));
+    free(tile.codes);
+    return problem.kernels.dot(outputs, outputs, BM_COUNT(outputs));
+}
+
+static void rows_make_up_for_each_other(void **state) {
+    (void)state;
+    float peak, *directions = new_values(4, BELL, DIRECTIONS * ROWS, &peak);
+    for (size_t g = 0; g < BM_COUNT(TEST_GRIDS); g++) {
+        const bm_grid grid = test_grid(g);
+        const bm_tuning tuning = bm_tuning_for(grid.scheme, true);
+        if (!bm_search_covers(&grid))
+            continue;
+        double alone = error_along(tuned(&grid, problem.hessian, NULL, tuning), directions);
+        double together = error_along(two_sided(&grid, &problem.cpu, directions, NULL, tuning, 5), directions);
+        if (!(together < 0.4 * alone))
+            fail_msg("%s: alone %g, together %g", TEST_GRIDS[g].scheme, alone, together);
+    }
+    free(directions);
+}
+
+/* Products of other shapes may tip a weight over, so the errors are compared, and not the bytes. */
+static void one_wave_is_one_sided_rounding(void **state) {
+    (void)state;
+    static float drift[WEIGHTS];
+    float peak, *directions = new_values(4, BELL, DIRECTIONS * ROWS, &peak),
+                *more = new_values(3, BELL, WEIGHTS, &peak);
+    bm_multiply(NULL, 1, bm_view_of(more, ROWS, COLS), bm_view_of(problem.hessian, COLS, COLS), 0,
+                bm_view_of(drift, ROWS, COLS));
+    const bm_grid grid = grid_of(BM_RULE_MLX, "affine8-g64");
+    const bm_tuning tuning = bm_tuning_for(grid.scheme, false);
+    double alone = error_along(tuned(&grid, problem.hessian, drift, tuning), directions);
+    assert_float_equal(error_along(two_sided(&grid, &problem.cpu, directions, drift, tuning, 1), directions) / alone, 1,
+                       0.01);
+    free(directions);
+    free(more);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_step_lowers_the_output_error),
         cmocka_unit_test(drift_is_cancelled),
+        cmocka_unit_test(rows_make_up_for_each_other),
+        cmocka_unit_test(one_wave_is_one_sided_rounding),
         cmocka_unit_test(coarse_rows_keep_their_gain),
         cmocka_unit_test(bytes_depend_on_neither_threads_nor_tiles_nor_level),
         cmocka_unit_test(poor_hessians_still_give_sound_weights),

@@ -1,0 +1,98 @@
+"""`--effort`: what gradients and a second stream that bears all the damage gain, and going on after a kill."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.command import bitmill_json, quantize, refusal
+from support.decoding import decode_folder
+from support.folders import contents
+from support.forward import lively_model
+from support.tuning import damage, kill_after_layers, recorded_layers, text_options
+
+LAYERS = 8
+GRADIENTS = "bitmill.gradients.partial"
+
+
+@pytest.mark.parametrize("how", ["gptq --bits 3 --group-size 64", "modelopt --scheme nvfp4"])
+def test_gradients_lessen_the_damage(tmp_path: Path, how: str) -> None:
+    model = lively_model()
+    command = ["quantize", model.save(tmp_path / "source"), "--format", *how.split(), *text_options(tmp_path)]
+    assert bitmill_json(*command, "-o", tmp_path / "fast", "--effort", "fast")["effort"] == "fast"
+    assert bitmill_json(*command, "-o", tmp_path / "normal")["effort"] == "normal"
+    assert damage(model, tmp_path / "normal") < 0.92 * damage(model, tmp_path / "fast")
+    assert contents(tmp_path / "normal").keys() == contents(tmp_path / "fast").keys()
+
+
+def test_later_matrices_cancel_the_error_of_fp8(tmp_path: Path) -> None:
+    """At 8 bits, the only tuned matrices add next to no error of their own."""
+    model = lively_model()
+    source, settings = model.save(tmp_path / "source"), ["--format", "compressed-tensors", *text_options(tmp_path)]
+    settings += ["--scheme", "fp8-channel", "--set", "*.down_proj=int8-g32", "--allow-unsound"]
+    fast = quantize(source, tmp_path / "fast", *settings, "--effort", "fast")
+    assert damage(model, quantize(source, tmp_path / "normal", *settings)) < 0.7 * damage(model, fast)
+
+
+@pytest.mark.parametrize("more", ["--scheme nvfp4-a4", "--scheme nvfp4 --kv-cache fp8"])
+def test_the_weights_allow_for_quantized_activations(tmp_path: Path, more: str) -> None:
+    source, text = lively_model().save(tmp_path / "source"), text_options(tmp_path, 8)
+
+    def last_matrix(effort: str, how: str) -> bytes:
+        output = quantize(
+            source, tmp_path / "out", "--force", "--format", "modelopt", "--effort", effort, *how.split(), *text
+        )
+        return decode_folder(output)["model.layers.1.mlp.down_proj.weight"].tobytes()
+
+    assert last_matrix("fast", more) == last_matrix("fast", "--scheme nvfp4")
+    assert last_matrix("normal", more) != last_matrix("normal", "--scheme nvfp4")
+
+
+def test_an_effort_that_does_not_exist_or_does_nothing(tmp_path: Path) -> None:
+    command = ["quantize", lively_model().save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "mlx"]
+    assert "no effort high" in refusal(*command, "--effort", "high", status=2)
+    assert "fast|normal" in refusal(*command, "--effort", "slow", status=2)
+    assert "--effort has no effect" in " ".join(bitmill_json(*command, "--effort", "fast")["warnings"])
+
+
+# ---- After a kill ----
+
+
+def deep_job(folder: Path) -> tuple[Path, list[object]]:
+    """Enough layers that a kill falls within the backward pass."""
+    model = lively_model()
+    for name, tensor in [(name, tensor) for name, tensor in model.tensors.items() if ".layers.0." in name]:
+        for layer in range(2, LAYERS):
+            model.put(name.replace(".0.", f".{layer}."), tensor.values)
+    model.config["num_hidden_layers"] = LAYERS
+    return model.save(folder / "source"), ["--format", "gptq", *text_options(folder, 16, spare=0), "--threads", 1]
+
+
+@pytest.mark.unsanitized
+def test_a_kill_in_the_backward_pass(tmp_path: Path) -> None:
+    (source, settings), output = deep_job(tmp_path), tmp_path / "out"
+    for layers in (1, 2):
+        kill_after_layers(layers, source, output, *settings)
+    assert recorded_layers(output) < LAYERS
+    lost, other = (shutil.copytree(output, tmp_path / name) for name in ("lost", "other"))
+    assert bitmill_json("quantize", source, "-o", output, *settings)["resumed"]
+    assert GRADIENTS not in contents(output)
+
+    (lost / GRADIENTS).unlink()
+    assert f"{GRADIENTS} is missing or cut short" in refusal("quantize", source, "-o", lost, *settings)
+    assert not bitmill_json("quantize", source, "-o", lost, *settings)["resumed"]
+    assert contents(output) == contents(lost)
+
+    kept = contents(quantize(source, other, "--format", "gptq", "--force"))
+    assert kept.keys() == contents(output).keys()
+
+
+@pytest.mark.unsanitized
+def test_a_folder_is_finished_with_the_effort_that_began_it(tmp_path: Path) -> None:
+    (source, settings), output = deep_job(tmp_path), tmp_path / "out"
+    kill_after_layers(1, source, output, *settings, "--effort", "fast")
+    assert "it was begun from another" in refusal("quantize", source, "-o", output, *settings, "--effort", "normal")
+    result = bitmill_json("quantize", source, "-o", output, *settings, "--force")
+    assert (result["resumed"], result["effort"]) == (True, "fast")
+    whole = quantize(source, tmp_path / "whole", *settings, "--effort", "fast")
+    assert contents(output)["model.safetensors"] == contents(whole)["model.safetensors"]

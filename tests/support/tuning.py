@@ -1,0 +1,46 @@
+"""Running tuned rounding on a made-up model, scoring it, and killing it."""
+
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+
+from support.command import BITMILL
+from support.decoding import decode_folder
+from support.forward import Forward, save_ids
+from support.models import Model
+
+WINDOW = 64
+
+
+def text_options(folder: Path, windows: int = 24, window: int = WINDOW, spare: int = 4) -> list[object]:
+    save_ids(folder / "text.jsonl", windows + spare, window)
+    return ["--text", folder / "text.jsonl", "--windows", windows, "--window", window]
+
+
+def damage(model: Model, output: Path) -> float:
+    """KL on other text, by numpy alone."""
+    ids = save_ids(output.parent / "other.jsonl", 4, WINDOW, seed=1)
+    p, q = Forward.of(model).run(ids), Forward(model.config, decode_folder(output)).run(ids)
+    return float((np.exp(p) * (p - q)).sum(-1).mean())
+
+
+def recorded_layers(output: Path) -> int:
+    journal = output / "bitmill.unfinished"
+    found = journal.exists() and re.search(rb"(?:[0-9a-f]{16} ){3}0 (\d+) ", journal.read_bytes())
+    return int(found[1]) if found else 0
+
+
+def kill_after_layers(layers: int, source: Path, output: Path, *settings: object, piped: bytes = b"") -> None:
+    command = [str(word) for word in (BITMILL, "quantize", source, "-o", output, "-q", *settings)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as run:
+        assert run.stdin
+        run.stdin.write(piped)
+        run.stdin.close()
+        while run.poll() is None and recorded_layers(output) < layers:
+            time.sleep(0.005)
+        run.kill()
+    assert run.returncode == -signal.SIGKILL
