@@ -40,7 +40,7 @@ def make(options: argparse.Namespace, scheme: str, rounding: str) -> Path:
     text = ["--text", options.calibration, "--windows", options.windows]
     if rounding == "weighted" and not statistics.exists():
         bitmill(options, "calibrate", options.model, "-o", statistics, *text)
-    data = {"nearest": [], "weighted": ["--stats", statistics], "tuned": text}[rounding]
+    data = {"nearest": [], "weighted": ["--stats", statistics], "tuned": [*text, "--effort", options.effort]}[rounding]
     result = bitmill(options, "quantize", options.model, "-o", output, *SCHEMES[scheme].split(), *data)
     print(f"{output.name}: {result['seconds']:.1f} s, {result.get('quality', '')}", file=sys.stderr)
     return output
@@ -92,6 +92,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
     parser.add_argument("--roundings", nargs="+", choices=COLOURS, default=list(COLOURS))
+    parser.add_argument("--effort", default="normal", help="of tuned rounding; use a --work folder for each")
     parser.add_argument("--windows", type=int, default=64, help="of calibration text (%(default)s)")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     options = parser.parse_args()

@@ -52,6 +52,7 @@ def autoround_step(options: argparse.Namespace, clock: Callable[[], float], dtyp
 def bitmill_run(options: argparse.Namespace, clock: Callable[[], float]) -> float:
     with tempfile.TemporaryDirectory() as folder:
         how = ["--format", "autoround", "--scheme", "int4-g64", "--text", options.text, "--windows", WINDOWS]
+        how += ["--effort", options.effort]
         command = [options.bitmill, "quantize", options.model, "-o", options.output or f"{folder}/out", *how]
         command += ["--threads", options.threads]
         before = clock()
@@ -64,6 +65,7 @@ def main() -> int:
     timing.add_clock_option(parser)
     parser.add_argument("model", type=Path)
     parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--effort", default="normal")
     parser.add_argument("--blocks", type=int, default=2, help="of AutoRound's to time (%(default)s)")
     parser.add_argument("--steps", type=int, default=4, help="in each of them (%(default)s)")
     parser.add_argument("-o", "--output", type=Path, help="a folder in which to keep bitmill's output")

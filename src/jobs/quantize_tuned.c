@@ -65,9 +65,9 @@ static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *
             bm_show_memory(machine->memory).text, bm_temporary_folder());
     if (need.cost.file_bytes)
         bm_note(machine->observer,
-                "its gradients take %s in the output's folder until that is finished; --effort fast does without them, "
-                "in under half the time",
-                bm_show_size(need.cost.file_bytes).text);
+                "the backward pass keeps %s of activations, and puts %s in the output folder until that is finished; "
+                "--effort fast does without it, in about half the time",
+                bm_show_size(need.cost.kept_bytes).text, bm_show_size(need.cost.file_bytes).text);
     return true;
 }
 

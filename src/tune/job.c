@@ -117,6 +117,7 @@ static bool add_backward_pass(costing *c, bm_error *err) {
     bm_curvature curvature;
     bool ok = bm_curvature_lay_out(&curvature, network, job->effort, c->tokens, bm_tuning_covers, job, err);
     c->cost->file_bytes = bytes_of(curvature.floats);
+    c->cost->kept_bytes = bytes_of(network->stage_count * curvature.slot_floats);
     bm_curvature_free(&curvature);
     c->cost->token_operations +=
         2 * (double)c->tokens *

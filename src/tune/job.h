@@ -34,6 +34,7 @@ typedef struct bm_tuning_cost {
     int64_t reserve;    /* bytes of a workspace */
     int64_t outside;    /* those of them that are not taken from it, so that its idle buffers must leave them room */
     int64_t file_bytes; /* of its gradients */
+    int64_t kept_bytes; /* of the layers' inputs, which the backward pass keeps wherever there is room */
     double operations;  /* floating-point in F32, or what takes as long */
     double token_operations; /* those of the products over all tokens, beside the rest */
 } bm_tuning_cost;
