@@ -2,12 +2,11 @@
  *
  * To choose or to sweep, a block of threads takes one row: a thread for each candidate scale, and then a warp for each
  * of the shortlist. The other steps give a row to a warp. */
-#include "cuda/launch.h"
+#include "cuda/kernel.h"
 #include "rounding/descent.h"
 #include "rounding/gain.h"
 
 enum {
-    WARP = 32,
     ROW_WARPS = 4, /* rows of a block of threads, where each has one warp */
     LANE_COLUMNS = BM_SWEEP_COLUMNS / WARP
 };
@@ -249,23 +248,17 @@ cudaError_t bm_launch_band_step(cudaStream_t stream, int step, const bm_band *ba
     const bool whole_group = band->block.size == band->block.group_size;
     switch ((bm_band_step)step) {
     case BM_BAND_CHOOSE:
-        choose<<<rows, 2 * WARP, 0, stream>>>(*band);
-        break;
+        return launch(choose, rows, 2 * WARP, stream, *band);
     case BM_BAND_SWEEP:
-        sweep<<<rows, (whole_group ? BM_SHORTLIST : 1) * WARP, 0, stream>>>(*band);
-        break;
+        return launch(sweep, rows, (whole_group ? BM_SHORTLIST : 1) * WARP, stream, *band);
     case BM_BAND_DESCEND:
-        each_row<bm_descend_row><<<row_blocks, ROW_WARPS * WARP, 0, stream>>>(*band);
-        break;
+        return launch(each_row<bm_descend_row>, row_blocks, ROW_WARPS * WARP, stream, *band);
     case BM_BAND_ENCODE:
-        each_row<bm_encode_row><<<row_blocks, ROW_WARPS * WARP, 0, stream>>>(*band);
-        break;
+        return launch(each_row<bm_encode_row>, row_blocks, ROW_WARPS * WARP, stream, *band);
     case BM_BAND_CHOOSE_SUPERS:
-        each_row<bm_choose_row_supers><<<row_blocks, ROW_WARPS * WARP, 0, stream>>>(*band);
-        break;
+        return launch(each_row<bm_choose_row_supers>, row_blocks, ROW_WARPS * WARP, stream, *band);
     case BM_BAND_RESTORE:
-        each_row<bm_restore_gain><<<row_blocks, ROW_WARPS * WARP, 0, stream>>>(*band);
-        break;
+        return launch(each_row<bm_restore_gain>, row_blocks, ROW_WARPS * WARP, stream, *band);
     }
-    return cudaGetLastError();
+    return cudaErrorInvalidValue;
 }

@@ -1,8 +1,8 @@
 /* Row operations: a row of the grid's blocks for each row of the matrix. */
-#include "cuda/launch.h"
+#include "cuda/kernel.h"
 #include "device/rows.h"
 
-enum { THREADS = 256, WARP = 32, COLUMNS_OF_A_THREAD = 4 };
+enum { THREADS = 256, COLUMNS_OF_A_THREAD = 4 };
 
 static __global__ void run_rows(const __grid_constant__ bm_row_op op) {
     bm_row_op_run(&op, blockIdx.x, blockIdx.y * blockDim.x + threadIdx.x, gridDim.y * blockDim.x);
@@ -10,8 +10,7 @@ static __global__ void run_rows(const __grid_constant__ bm_row_op op) {
 
 cudaError_t bm_launch_row_op(cudaStream_t stream, const bm_row_op *op) {
     const bm_view domain = bm_row_op_domain(op);
-    const unsigned threads = domain.cols < THREADS ? WARP : THREADS;
+    const unsigned threads = domain.cols < THREADS ? (int)WARP : (int)THREADS;
     const unsigned across = (unsigned)((domain.cols - 1) / (threads * COLUMNS_OF_A_THREAD) + 1);
-    run_rows<<<dim3((unsigned)domain.rows, across), threads, 0, stream>>>(*op);
-    return cudaGetLastError();
+    return launch(run_rows, dim3((unsigned)domain.rows, across), threads, stream, *op);
 }

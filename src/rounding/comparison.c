@@ -52,11 +52,15 @@ static bool compute(const bm_device *device, trial *far, bm_error *err) {
                   w = bm_view_transpose(bm_view_of(far->weights, ROWS, COLS));
     const bm_view exact = bm_view_of(far->exact, TOKENS, ROWS), rough = bm_view_of(far->rough, TOKENS, ROWS);
     const bm_view mixed = bm_view_of(far->mixed, TOKENS, ROWS);
+    const bm_glu glu = {.limit = 15, .sharpness = 1.7f, .shift = 1}; /* far off, since slopes jump there */
     const bm_row_op ops[] = {
         {BM_ROWS_GATHER, mixed, exact, .places = far->places},
-        {BM_ROWS_GLU, mixed, mixed, exact, .glu = {.limit = 1.5f, .sharpness = 1.7f, .shift = 1}},
+        {BM_ROWS_GLU, mixed, mixed, exact, .glu = glu},
         {BM_ROWS_GATE_SLOPE, mixed, exact, exact, .glu = {.limit = INFINITY, .sharpness = 1.7f, .shift = 1}},
         {BM_ROWS_UP_SLOPE, mixed, exact, exact, .glu = {.limit = INFINITY, .sharpness = 1}},
+        {BM_ROWS_DOT, bm_view_cols(mixed, 0, 1), exact, .b = exact},
+        {BM_ROWS_GATE_SLOPE, mixed, exact, exact, .glu = glu},
+        {BM_ROWS_UP_SLOPE, mixed, exact, exact, .glu = glu},
         {BM_ROWS_DOT, bm_view_cols(mixed, 0, 1), exact, .b = exact},
         {BM_ROWS_COMBINE, mixed, mixed, exact, 2, -1, .factors = far->shares},
         {BM_ROWS_SCATTER, mixed, exact, .alpha = 3, .factors = far->shares, .places = far->places}};
