@@ -67,7 +67,7 @@ static bool multiply(multiplication work, const bm_tape *in, const bm_tape *out,
     bm_upload weights = {0}, bias = {0};
     bool ok =
         bm_upload_open(&weights, device, work.factor.data, work.factor.rows * work.factor.cols, sizeof(float), err) &&
-        bm_upload_open(&bias, device, work.bias, out->width, sizeof(float), err);
+        bm_upload_open(&bias, device, work.bias, work.factor.cols, sizeof(float), err);
     work.factor.data = (float *)weights.address;
     work.bias = bias.address;
     bm_sweep sweep = {
@@ -81,7 +81,7 @@ static bool multiply(multiplication work, const bm_tape *in, const bm_tape *out,
 bool bm_multiply_tape(const bm_product *product, int stream, const float *values, float gain, bool adding,
                       const bm_tape *out, bm_error *err) {
     const bm_view matrix = bm_view_of(values, product->matrix->rows, product->matrix->cols);
-    return multiply((multiplication){out->space, bm_view_transpose(matrix), product->bias, gain, adding},
+    return multiply((multiplication){product->in->space, bm_view_transpose(matrix), product->bias, gain, adding},
                     &product->in[stream], out, err);
 }
 

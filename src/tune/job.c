@@ -74,7 +74,7 @@ static void add_cost(costing *c, const bm_step *step, const bm_operand *matrix, 
     const bm_tuning_job *job = c->job;
     const bm_grid *grid = bm_tuned_tiles_grid(job->tuned_tiles, matrix->weight, matrix->expert);
     const int64_t tile = grid ? bm_tile_bytes(grid, matrix->rows, matrix->cols) : 0;
-    if (!bm_tuning_grid(job, matrix)) {
+    if (!grid || !bm_tuning_covers(job, matrix)) {
         c->rounding = bm_max(c->rounding, job->effort->whole_damage ? tile : 0);
         return;
     }

@@ -131,12 +131,12 @@ static bool weigh_rows(tuning *t, const bm_product *product, weighing *w, bm_err
         !bm_curvature_emphases(&t->curvature, product->matrix, w->of_tokens, err))
         return false;
     float *emphases = w->of_tokens + tokens, *weights = emphases + tokens;
-    for (int64_t row = 0; product->routed && row < product->routed[0]; row++) {
+    for (int64_t row = 0; product->shares && row < product->routed[0]; row++) {
         emphases[row] = w->of_tokens[product->tokens[0][row]];
         weights[row] = emphases[row] * product->shares[0][row];
     }
-    w->emphases = product->routed ? emphases : w->of_tokens;
-    w->weights = product->routed ? weights : w->of_tokens;
+    w->emphases = product->shares ? emphases : w->of_tokens;
+    w->weights = product->shares ? weights : w->of_tokens;
     return true;
 }
 

@@ -31,18 +31,20 @@ static int64_t balancings(const hyper *h) {
     return 2 * h->iterations - 1;
 }
 
-/* Unless NULL, `trail` gets the matrix as the softmax left it and as each balancing found it. */
+static int64_t trail_floats(const hyper *h) {
+    return (balancings(h) + 1) * h->streams * h->streams;
+}
+
+/* For the way back, `trail` gets the matrix as the softmax left it and as each balancing found it. */
 static void sinkhorn(const bm_kernels *kernels, const hyper *h, float *matrix, float *trail) {
     int64_t n = h->streams;
     for (int64_t i = 0; i < n; i++)
         bm_softmax(kernels, matrix + i * n, n, -INFINITY);
-    if (trail)
-        memcpy(trail, matrix, (size_t)(n * n) * sizeof *trail);
+    memcpy(trail, matrix, (size_t)(n * n) * sizeof *trail);
     for (int64_t i = 0; i < n * n; i++)
         matrix[i] += h->epsilon;
     for (int64_t turn = 0; turn < balancings(h); turn++) {
-        if (trail)
-            memcpy(trail + (turn + 1) * n * n, matrix, (size_t)(n * n) * sizeof *trail);
+        memcpy(trail + (turn + 1) * n * n, matrix, (size_t)(n * n) * sizeof *trail);
         balance(matrix, n, turn % 2 ? n : 1, turn % 2 ? 1 : n, h->epsilon);
     }
 }
@@ -61,7 +63,7 @@ static void weigh(const bm_op_args *span) {
             weights[i] = i < n ? 1 / (1 + expf(-x)) + h->epsilon : i < 2 * n ? 2 / (1 + expf(-x)) : x;
         }
         if (span->out.cols > n)
-            sinkhorn(span->kernels, h, weights + 2 * n, NULL);
+            sinkhorn(span->kernels, h, weights + 2 * n, span->scratch);
     }
 }
 
@@ -93,7 +95,7 @@ static void weigh_backward(const bm_op_args *span, bm_view of_output, const bm_v
     const hyper *h = span->settings;
     const float *base = span->constants[0], *scale = span->constants[1];
     int64_t n = h->streams, width = span->in[1].cols, count = of_output.cols;
-    float *x = span->scratch, *of_x = x + count;
+    float *x = span->scratch + trail_floats(h), *of_x = x + count;
     for (int64_t t = 0; t < of_output.rows; t++) {
         const float *streams = bm_view_at(span->in[1], t, 0), *raw = bm_view_at(span->in[0], t, 0);
         float norm = 1 / sqrtf(span->kernels->dot(streams, streams, width) / (float)width + h->norm_epsilon);
@@ -103,7 +105,7 @@ static void weigh_backward(const bm_op_args *span, bm_view of_output, const bm_v
             of_x[i] = *bm_view_at(of_output, t, i) * (i < n ? slope : i < 2 * n ? 2 * slope : 1);
         }
         if (count > n)
-            sinkhorn_backward(span->kernels, h, x + 2 * n, of_x + 2 * n, of_x + count);
+            sinkhorn_backward(span->kernels, h, x + 2 * n, of_x + 2 * n, span->scratch);
         float of_norm = 0;
         for (int64_t i = 0; i < count; i++) {
             float pull = of_x[i] * scale[bm_min(i / n, 2)];
@@ -115,10 +117,9 @@ static void weigh_backward(const bm_op_args *span, bm_view of_output, const bm_v
     }
 }
 
-/* A token's logits, their gradient, and Sinkhorn's trail. */
+/* Sinkhorn's trail; backward, a token's logits and their gradient too. */
 static bm_op_needs weighing_needs(const bm_step *step) {
-    const hyper *h = step->settings;
-    return (bm_op_needs){.backward_scratch = 2 * step->out.width + (balancings(h) + 1) * h->streams * h->streams};
+    return (bm_op_needs){.scratch = trail_floats(step->settings), .backward_scratch = 2 * step->out.width};
 }
 
 const bm_op BM_OP_WEIGH_STREAMS = {"weigh streams", .forward = weigh, .backward = weigh_backward,
