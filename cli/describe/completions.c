@@ -4,7 +4,7 @@
 #include <string.h>
 
 static bool takes_path(const bitmill_option *option) {
-    static const char *const PLACEHOLDERS[] = {"FILE", "PATH", "MODEL"};
+    static const char *const PLACEHOLDERS[] = {"FILE", "FOLDER", "PATH", "MODEL"};
     for (size_t i = 0; i < sizeof PLACEHOLDERS / sizeof *PLACEHOLDERS; i++)
         if (strncmp(option->value, PLACEHOLDERS[i], strlen(PLACEHOLDERS[i])) == 0)
             return true;

@@ -6,6 +6,7 @@
 #include "source/purpose.h"
 #include "store/json_files.h"
 #include "store/named_files.h"
+#include "store/overlay.h"
 
 #include <stdlib.h>
 
@@ -79,8 +80,8 @@ static bool tokenizer_sets(const bm_store *store, const char *key, bool *set, bm
     bm_input input = {0};
     *set = false;
     bool ok = !bm_store_has_file(store, TOKENIZER) ||
-              (bm_input_open(&input, &store->place, TOKENIZER, err) && piece_sets(&input, 0, key, set, err) &&
-               piece_sets(&input, bm_max(input.size - 8191, 0), key, set, err));
+              (bm_input_open(&input, bm_store_place_of(store, TOKENIZER), TOKENIZER, err) &&
+               piece_sets(&input, 0, key, set, err) && piece_sets(&input, bm_max(input.size - 8191, 0), key, set, err));
     bm_input_close(&input);
     return ok;
 }

@@ -65,7 +65,7 @@ static bool calibrate(bm_call *call, bm_error *err) {
     bm_runnable model;
     bm_batch batch = {0};
     bm_arena arena = {0};
-    bool ok = bm_runnable_open(&model, call, call->models[0], err) &&
+    bool ok = bm_runnable_open(&model, call, call->models[0], call->options->adapter, err) &&
               check_output(call, model.source->store, &arena, err) &&
               bm_text_to_gather_on(call, model.network, &batch, err) &&
               write_statistics(call, model.network, &batch, &part, &arena, err);

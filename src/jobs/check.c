@@ -98,6 +98,10 @@ static bool mend(bm_call *call, bm_audit *audit, bm_error *err) {
 }
 
 static bool check_usage(const bm_call *call, bm_error *err) {
+    if (call->options->adapter && !call->options->source)
+        return bm_fail(err, BITMILL_ERROR_USAGE,
+                       "check audits a model as it is stored, and merges --adapter into the one that it is compared "
+                       "with; pass --source BASE too");
     if (call->options->fix != (call->output != NULL))
         return bm_fail(err, BITMILL_ERROR_USAGE, "--fix and -o OUT go together: a checkpoint is never edited in place");
     return !(call->options->fix && call->options->headers) ||
@@ -110,8 +114,7 @@ static bool run(bm_call *call, bm_error *err) {
     bm_audit audit = {0};
     bool ok =
         check_usage(call, err) &&
-        (!options->source ||
-         (original = bm_source_open(options->source, &options->families, call->machine.observer, err))) &&
+        (!options->source || (original = bm_call_open(call, options->source, options->adapter, err))) &&
         (!options->fix || !original || bm_folder_check_place(call->output, original->store, options->force, err)) &&
         audit_model(call, call->models[0], original, &audit, err) && report(&audit, call, err) &&
         (!options->fix || mend(call, &audit, err));

@@ -68,7 +68,7 @@ static void shorten_path(bm_text *text, const char *path) {
 /* A card is published, so it holds no local path. */
 static void append_public_reason(const bm_call *call, const char *reason, bm_json *reasons) {
     const bm_options *options = call->options;
-    const char *paths[] = {options->recipe, options->stats, options->text, options->measurements};
+    const char *paths[] = {options->adapter, options->recipe, options->stats, options->text, options->measurements};
     bm_text text = {0};
     bm_text_append(&text, reason);
     for (size_t i = 0; i < options->families.count; i++)

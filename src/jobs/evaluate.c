@@ -19,7 +19,8 @@ typedef struct {
 } contest;
 
 static bool enter(contest *c, const bm_call *call, const char *path, bm_error *err) {
-    bool ok = bm_runnable_open(&c->models[c->count], call, path, err);
+    const char *adapter = c->count ? NULL : call->options->adapter; /* for the source, or else each model in turn */
+    bool ok = bm_runnable_open(&c->models[c->count], call, path, adapter, err);
     c->networks[c->count] = c->models[c->count].network;
     c->count++;
     return ok;

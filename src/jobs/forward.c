@@ -16,8 +16,8 @@
 
 enum { WINDOW = 512, WINDOWS = 64, SCALE_WINDOWS = 16, EXPERT_TOKENS = 1024, SAMPLING_SLOWDOWN = 2 };
 
-bool bm_runnable_open(bm_runnable *model, const bm_call *call, const char *path, bm_error *err) {
-    *model = (bm_runnable){bm_call_open(call, path, err), NULL};
+bool bm_runnable_open(bm_runnable *model, const bm_call *call, const char *path, const char *adapter, bm_error *err) {
+    *model = (bm_runnable){bm_call_open(call, path, adapter, err), NULL};
     return model->source && bm_source_untie(model->source, &call->machine, err) &&
            (model->network = bm_network_build(model->source, err));
 }

@@ -13,7 +13,7 @@ typedef struct bm_runnable {
 } bm_runnable;
 
 /* bm_runnable_close follows, whatever happens. */
-bool bm_runnable_open(bm_runnable *model, const bm_call *call, const char *path, bm_error *err);
+bool bm_runnable_open(bm_runnable *model, const bm_call *call, const char *path, const char *adapter, bm_error *err);
 void bm_runnable_close(bm_runnable *model);
 
 /* About how long work of this many floating-point operations takes here. The BLAS must be loaded. */

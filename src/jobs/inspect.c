@@ -19,6 +19,8 @@ static bool holds_no_weights(const char *path) {
 }
 
 static bool inspect_recipe(bm_call *call, bm_error *err) {
+    if (call->options->adapter)
+        return bm_fail(err, BITMILL_ERROR_USAGE, "%s is a recipe, and --adapter needs a model", call->models[0]);
     bm_plan_options recipe = {0};
     bool ok = bm_plan_options_read_recipe(&recipe, call->models[0], NULL, err);
     if (ok)
@@ -31,7 +33,7 @@ static bool run(bm_call *call, bm_error *err) {
     const char *path = call->models[0];
     if (bm_is_recipe_file(path))
         return inspect_recipe(call, err);
-    bm_source *source = bm_call_open(call, path, err);
+    bm_source *source = bm_call_open(call, path, call->options->adapter, err);
     bm_error ignored;
     if (!source && holds_no_weights(path) && inspect_recipe(call, &ignored)) {
         bm_warn(call->machine.observer, "%s holds no weights, so it is read as a recipe", path);

@@ -7,6 +7,7 @@
 #include "jobs/accelerator.h"
 #include "jobs/paths.h"
 #include "kernels/kernels.h"
+#include "source/adapter/adapter.h"
 
 #include <stdlib.h>
 
@@ -206,8 +207,12 @@ bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const cha
     return status == BITMILL_OK && call.unsound ? BITMILL_UNSOUND : status;
 }
 
-bm_source *bm_call_open(const bm_call *call, const char *model, bm_error *err) {
-    return bm_source_open_with(model, &call->options->families,
-                               (bm_store_options){.download = has_forward_pass(call), .memory = call->machine.memory},
-                               call->machine.observer, err);
+bm_source *bm_call_open(const bm_call *call, const char *model, const char *adapter, bm_error *err) {
+    const bm_names *families = &call->options->families;
+    const bm_store_options opening = {.download = has_forward_pass(call), .memory = call->machine.memory};
+    bm_source *source = bm_source_open_with(model, families, opening, call->machine.observer, err);
+    if (!source || !adapter || bm_source_merge(source, adapter, families, &call->machine, err))
+        return source;
+    bm_source_close(source);
+    return NULL;
 }

@@ -37,8 +37,8 @@ int64_t bm_call_forward_memory(const bm_call *call);
  * downloads a hub's model. */
 bool bm_call_take_up_forward_pass(bm_call *call, bm_store *source, bm_error *err);
 
-/* Opens a model with the call's --family files. */
-bm_source *bm_call_open(const bm_call *call, const char *model, bm_error *err);
+/* Opens a model with the call's --family files, and merges `adapter` into it unless that is NULL. */
+bm_source *bm_call_open(const bm_call *call, const char *model, const char *adapter, bm_error *err);
 
 /* Whether a single file may be written there: the source is never written to, and nothing is replaced without --force.
  */

@@ -13,7 +13,7 @@ typedef struct bm_options {
     const char *part, *report;
     bool allow_loss, allow_unsound, force, fix, headers;
 
-    const char *source, *text, *stats, *prompt;
+    const char *source, *adapter, *text, *stats, *prompt;
     int64_t windows, window, tokens;
 
     bm_names families;

@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "store/file_kinds.h"
+#include "store/overlay.h"
 
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -27,11 +28,19 @@ static bool add_model(bm_names *inputs, const char *path, bm_arena *arena, bm_er
     return ok;
 }
 
+/* Its config and tokenizer are read too, even if only its weights were named. */
+static bool add_adapter(bm_names *inputs, const char *path, bm_arena *arena, bm_error *err) {
+    if (path && bm_path_kind_of(path) == BM_PATH_FILE && !(path = bm_path_parent(arena, path, err)))
+        return false;
+    return add_model(inputs, path, arena, err);
+}
+
 static bool list_inputs(bm_call *call, bm_arena *arena, bm_error *err) {
     const bm_options *options = call->options;
     const char *files[] = {options->text, options->stats, options->measurements};
-    bool ok =
-        add_model(&call->inputs, options->source, arena, err) && add_model(&call->inputs, options->recipe, arena, err);
+    bool ok = add_model(&call->inputs, options->source, arena, err) &&
+              add_model(&call->inputs, options->recipe, arena, err) &&
+              add_adapter(&call->inputs, options->adapter, arena, err);
     for (size_t i = 0; ok && i < call->model_count; i++)
         ok = add_model(&call->inputs, call->models[i], arena, err);
     for (size_t i = 0; ok && i < BM_COUNT(files); i++)
@@ -75,6 +84,8 @@ bool bm_call_check_paths(bm_call *call, bm_arena *arena, bm_error *err) {
 }
 
 bool bm_call_check_outside(const bm_store *source, const char *path, bm_error *err) {
+    if (source->overlay && !bm_call_check_outside(source->overlay->adapter, path, err))
+        return false;
     const char *home = bm_place_home(&source->place);
     if (!home)
         return true;

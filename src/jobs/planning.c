@@ -218,7 +218,8 @@ bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err)
     return (!options->recipe || read_recipe(wishes, options, err)) && choose_format(wishes, options, err) &&
            choose_base(wishes, options, err) && (base_from_recipe || check_scheme(wishes, wishes->base, err)) &&
            choose_allocator(wishes, options, err) && add_rules(wishes, options, err) &&
-           take_settings(wishes, options, err) && (planning->source = bm_call_open(call, call->models[0], err)) &&
+           take_settings(wishes, options, err) &&
+           (planning->source = bm_call_open(call, call->models[0], call->options->adapter, err)) &&
            bm_follow_family_format(wishes, options, planning->source, err);
 }
 
@@ -235,7 +236,8 @@ bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_
         return fail_without_format(" or --runtime", err);
     *wishes = (bm_plan_options){.converts = true, .allows_loss = given->allow_loss, .group_given = true};
     return choose_format(wishes, &options, err) && add_rules(wishes, &options, err) &&
-           take_settings(wishes, &options, err) && (planning->source = bm_call_open(call, call->models[0], err)) &&
+           take_settings(wishes, &options, err) &&
+           (planning->source = bm_call_open(call, call->models[0], call->options->adapter, err)) &&
            bm_follow_family_format(wishes, &options, planning->source, err);
 }
 

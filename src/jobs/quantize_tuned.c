@@ -159,7 +159,7 @@ void bm_tuned_score(const bm_tuned *tuned, const bm_call *call) {
     bm_runnable output;
     bm_quality qualities[2];
     bm_arena arena = {0};
-    if (bm_runnable_open(&output, call, call->output, &err) &&
+    if (bm_runnable_open(&output, call, call->output, NULL, &err) &&
         bm_compare(&call->machine, (bm_network *[]){tuned->network, output.network}, 2, &tuned->held, qualities, &arena,
                    NULL, &err)) {
         bm_json *held = bm_json_put(call->result, "quality", bm_json_new_object());

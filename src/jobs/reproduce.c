@@ -25,7 +25,7 @@ static void append_model(const char *model, bm_text *out) {
 
 static void append_option(const bitmill_option *option, const char *value, bm_text *out) {
     bm_text_format(out, " --%s", option->name);
-    if (bm_equal(option->value, "MODEL") || bm_equal(option->name, "recipe"))
+    if (bm_equal(option->value, "MODEL") || bm_has_word("recipe adapter", option->name))
         append_model(value, out);
     else if (bm_equal(option->value, "FILE"))
         append_path(value, out);

@@ -70,7 +70,7 @@ static bool run(bm_call *call, bm_error *err) {
     bm_runnable model;
     bm_tokenizer *tokenizer = NULL;
     bm_tokens tokens = {0}, stops = {0};
-    bool ok = bm_runnable_open(&model, call, call->models[0], err) &&
+    bool ok = bm_runnable_open(&model, call, call->models[0], call->options->adapter, err) &&
               (tokenizer = bm_tokenizer_load(model.source->store, err)) && read_stops(&stops, model.source, err) &&
               encode_prompt(options->prompt, model.network, tokenizer, &tokens, err);
     size_t prompt = tokens.count;

@@ -31,12 +31,14 @@ bool bm_vet_adapter(const bm_source *source, bm_observer *observer, bm_error *er
             has_base |= tensor->rank >= 2 && !bm_equal(store->files.items[tensor->file].name, file);
     }
     if ((file || pairs.count) && !has_base)
-        return bm_fail(err, BITMILL_ERROR_INPUT, "%s is an adapter, not a model; " MERGE_ADVICE, store->path);
-    if (file)
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s is an adapter, not a model; give its base model with --adapter %s, or " MERGE_ADVICE,
+                       store->path, bm_quote("%s", store->path).text);
+    if (file && !store->overlay) /* otherwise the user has chosen one */
         return bm_unsound(observer, err, BITMILL_ERROR_INPUT,
-                          "%s holds the adapter %s, and the output would be the base model without it; " MERGE_ADVICE
-                          ", or move it out of the folder",
-                          store->path, file);
+                          "%s holds the adapter %s, and the output would be the base model without it; pass --adapter "
+                          "%s to quantize or convert, " MERGE_ADVICE ", or move it out of the folder",
+                          store->path, file, bm_quote("%s", store->path).text);
     return !pairs.count || !source->family->known ||
            bm_unsound(observer, err, BITMILL_ERROR_INPUT,
                       "%s holds an adapter's tensors, which runtimes do not look for there: %s; " MERGE_ADVICE,

@@ -1,6 +1,7 @@
 #include "output/digest.h"
 
 #include "base/sizes.h"
+#include "store/overlay.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -36,6 +37,17 @@ static bool add_file(XXH3_state_t *state, const char *path, bm_error *err) {
     return ok;
 }
 
+/* An adapter is small, so all of it counts. */
+static bool add_adapter(XXH3_state_t *state, const bm_overlay *overlay, bm_error *err) {
+    bm_text config = {0};
+    bool ok = bm_json_write(overlay->config, (bm_json_style){0}, &config, err);
+    add_text(state, bm_text_string(&config));
+    bm_text_free(&config);
+    for (size_t i = 0; ok && i < overlay->adapter->files.count; i++)
+        ok = add_file(state, overlay->adapter->files.items[i].local.path, err);
+    return ok;
+}
+
 /* A hub's commit names every byte. Of local files, a few samples tell two models of one shape apart. */
 static bool add_source(XXH3_state_t *state, const bm_store *store, bm_error *err) {
     char sample[SAMPLE_BYTES];
@@ -50,7 +62,7 @@ static bool add_source(XXH3_state_t *state, const bm_store *store, bm_error *err
             XXH3_128bits_update(state, sample, (size_t)bytes);
         }
     }
-    return true;
+    return !store->overlay || add_adapter(state, store->overlay, err);
 }
 
 /* ---- The journal's numbers. Unfinished folders depend on them: a new case takes a new one, and none ever changes. */

@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "output/folder.h"
+#include "store/overlay.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -18,7 +19,8 @@ bool bm_documents_side_files(const bm_plan *plan, const bm_store *source, bm_are
     for (size_t i = 0; ok && i < own + names.count; i++) {
         bm_side_file *file = BM_PUSH(side_files, err);
         if ((ok = file != NULL))
-            *file = own ? plan->side_files.items[i] : (bm_side_file){&source->place, names.items[i]};
+            *file = own ? plan->side_files.items[i]
+                        : (bm_side_file){bm_store_place_of(source, names.items[i]), names.items[i]};
     }
     free(names.items);
     return ok;

@@ -1,10 +1,13 @@
 #include "output/folder.h"
 
 #include "output/older.h"
+#include "store/overlay.h"
 
 #include <stdlib.h>
 
 static bool check_apart(bm_arena *arena, const char *folder, const bm_store *source, bm_error *err) {
+    if (source->overlay && !check_apart(arena, folder, source->overlay->adapter, err))
+        return false;
     const char *home = bm_place_home(&source->place);
     if (!home)
         return true;

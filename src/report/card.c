@@ -8,6 +8,7 @@
 #include "report/scales.h"
 #include "rounding/search.h"
 #include "source/label.h"
+#include "store/overlay.h"
 
 #include <stdlib.h>
 
@@ -164,6 +165,11 @@ static void append_facts(const bm_making *making, const char *base, bm_text *out
         bm_text_append(out, ", itself quantized, as ");
         append_code(plan->source->format, out);
     }
+    if (plan->source->store->overlay) {
+        bm_text_append(out, "\n- **Adapter:** ");
+        append_code(bm_store_label(plan->source->store->overlay->adapter).text, out);
+        bm_text_append(out, ", a LoRA, merged before rounding");
+    }
     bm_text_format(out, "\n- **Format:** `%s`, written by bitmill %s\n- **Rounding:** ", plan->format->name,
                    BITMILL_VERSION);
     bm_describe_rounding(making, "`", out);
@@ -215,7 +221,7 @@ bool bm_card_mark_unsound(const bm_text *old, const bm_json *reasons, bm_text *c
 bool bm_card_compose(const bm_making *making, bm_observer *observer, bm_text *card, bm_error *err) {
     const bm_plan *plan = making->plan;
     bm_name base = bm_source_label(plan->source);
-    bm_card_facts facts = {base.text, bm_scheme_is_quantized(plan->base),
+    bm_card_facts facts = {base.text, bm_scheme_is_quantized(plan->base) && !plan->source->store->overlay,
                            plan->format->convention ? plan->format->convention->framework : NULL};
     bm_text section = {0};
     append_facts(making, base.text, &section);

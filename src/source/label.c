@@ -20,12 +20,12 @@ static const char *take_last(char *path) {
     return slash + 1;
 }
 
-bm_name bm_source_revision(const bm_source *source) {
+static bm_name revision_of(const bm_store *store) {
     static const char PREFIX[] = "models--";
-    const bm_place *place = &source->store->place;
+    const bm_place *place = &store->place;
     if (place->hub_name)
         return bm_name_of("%s@%s", place->hub_name, place->commit);
-    bm_name path = real_folder(source->store), none = {{0}}; /* …/models--OWNER--MODEL/snapshots/COMMIT */
+    bm_name path = real_folder(store), none = {{0}}; /* …/models--OWNER--MODEL/snapshots/COMMIT */
     const char *commit = take_last(path.text), *kind = take_last(path.text), *entry = take_last(path.text);
     if (!bm_equal(kind, "snapshots") || !bm_starts_with(entry, PREFIX) || strchr(entry, '@'))
         return none;
@@ -34,8 +34,16 @@ bm_name bm_source_revision(const bm_source *source) {
     return bm_is_hub_name(name.text) ? name : none;
 }
 
+bm_name bm_source_revision(const bm_source *source) {
+    return revision_of(source->store);
+}
+
 bm_name bm_source_label(const bm_source *source) {
-    bm_name name = bm_source_revision(source);
+    return bm_store_label(source->store);
+}
+
+bm_name bm_store_label(const bm_store *store) {
+    bm_name name = revision_of(store);
     name.text[strcspn(name.text, "@")] = 0;
-    return *name.text ? name : bm_name_of("%s", bm_after_last(real_folder(source->store).text, '/'));
+    return *name.text ? name : bm_name_of("%s", bm_after_last(real_folder(store).text, '/'));
 }

@@ -6,6 +6,7 @@
 /* "owner/model" if it was read from a hub or from a snapshot in a hub's cache. Otherwise its folder's own name, so only
  * a hub's name has a slash. */
 bm_name bm_source_label(const bm_source *source);
+bm_name bm_store_label(const bm_store *store);
 
 /* "owner/model@commit" for the same two kinds; otherwise empty. */
 bm_name bm_source_revision(const bm_source *source);

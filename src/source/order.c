@@ -80,6 +80,11 @@ static bool index_experts(bm_source *source, bm_error *err) {
     return true;
 }
 
+/* Of two embeddings, the tokens' is the one of the vocabulary's height, or else the taller; the other is positions'. */
+static int64_t rank_as_end(const bm_source *source, const bm_weight *weight) {
+    return weight->module.rows == bm_source_setting(source, "vocab_size", 0) ? INT64_MAX : weight->module.rows;
+}
+
 static void find_ends(bm_source *source) {
     for (size_t i = 0; i < source->weights.count; i++) {
         const bm_weight *weight = &source->weights.items[i];
@@ -87,8 +92,8 @@ static void find_ends(bm_source *source) {
         const bm_weight **end = role == BM_ROLE_EMBEDDING ? &source->embedding
                                 : role == BM_ROLE_HEAD    ? &source->head
                                                           : NULL;
-        if (end && weight->module.is_matrix && (!*end || weight->module.rows > (*end)->module.rows))
-            *end = weight; /* the taller of two embeddings is the tokens', not the positions' */
+        if (end && weight->module.is_matrix && (!*end || rank_as_end(source, weight) > rank_as_end(source, *end)))
+            *end = weight;
     }
     bool outer = bm_json_get_boolean(source->config, "tie_word_embeddings", !source->head);
     source->tied = source->embedding && bm_json_get_boolean(source->text_config, "tie_word_embeddings", outer);

@@ -150,9 +150,7 @@ bm_source *bm_source_open(const char *path, const bm_names *family_files, bm_obs
     return bm_source_open_with(path, family_files, (bm_store_options){0}, observer, err);
 }
 
-void bm_source_close(bm_source *source) {
-    if (!source)
-        return;
+static void unload(bm_source *source) {
     free(source->experts);
     bm_map_free(&source->by_name);
     free(source->weights.items);
@@ -160,6 +158,18 @@ void bm_source_close(bm_source *source) {
     bm_arena_free(&source->arena);
     bm_declaration_free(source->declaration);
     bm_family_free(source->family);
+    *source = (bm_source){.store = source->store};
+}
+
+bool bm_source_reload(bm_source *source, const bm_names *family_files, bm_error *err) {
+    unload(source);
+    return load(source, family_files, source->store->tolerant, NULL, err);
+}
+
+void bm_source_close(bm_source *source) {
+    if (!source)
+        return;
+    unload(source);
     bm_store_close(source->store);
     free(source);
 }

@@ -47,6 +47,9 @@ bm_source *bm_source_open_with(const char *path, const bm_names *family_files, b
                                bm_observer *observer, bm_error *err);
 void bm_source_close(bm_source *source);
 
+/* Finds the weights anew, after the store's tensors or config have changed. */
+bool bm_source_reload(bm_source *source, const bm_names *family_files, bm_error *err);
+
 /* The matrix of a weight, or of one expert of a stack. */
 bm_matrix bm_weight_matrix(const bm_weight *weight, int32_t index_in_stack);
 

@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "store/links.h"
+#include "store/overlay.h"
 
 static const char *const LOADED_JSON[] = {"tokenizer.json",
                                           "tokenizer_config.json",
@@ -42,8 +43,8 @@ bool bm_store_find_cut_json(const bm_store *store, const char **name, bm_error *
             continue;
         bm_input input = {0};
         bool closed = false;
-        ok = bm_input_open(&input, &store->place, LOADED_JSON[i], err) && bm_input_refuse_pointer(&input, err) &&
-             scan_brackets(&input, &closed, err);
+        ok = bm_input_open(&input, bm_store_place_of(store, LOADED_JSON[i]), LOADED_JSON[i], err) &&
+             bm_input_refuse_pointer(&input, err) && scan_brackets(&input, &closed, err);
         *name = closed ? NULL : LOADED_JSON[i];
         bm_input_close(&input);
     }

@@ -1,6 +1,7 @@
 #include "store/links.h"
 
 #include "store/file_kinds.h"
+#include "store/overlay.h"
 
 /* As the Hugging Face cache, DVC and git-annex name their files. */
 static bool is_blob(const char *path) {
@@ -28,6 +29,8 @@ static bool is_sound(const bm_store *store, const char *name, bm_arena *arena) {
 }
 
 bool bm_store_link_strays(const bm_store *store, const char *name) {
+    if (bm_store_place_of(store, name) != &store->place)
+        store = store->overlay->adapter;
     bm_arena arena = {0};
     bool strays = store->place.folder && !is_sound(store, name, &arena);
     bm_arena_free(&arena);

@@ -6,6 +6,7 @@
 #include "store/file_kinds.h"
 #include "store/hub/repository.h"
 #include "store/links.h"
+#include "store/overlay.h"
 #include "store/snapshot.h"
 
 #include <stdlib.h>
@@ -56,7 +57,7 @@ static bool add(gathering *g, const char *name, bool by_kind, bm_error *err) {
     if (!may_exist(g, name) || !bm_store_has_file(g->store, name))
         return true;
     bm_input input = {0};
-    bool ok = bm_input_open(&input, &g->store->place, name, err) &&
+    bool ok = bm_input_open(&input, bm_store_place_of(g->store, name), name, err) &&
               (!bm_has_word(NEEDED_EXTENSIONS, bm_after_last(name, '.')) || bm_input_refuse_pointer(&input, err));
     if (ok && (!by_kind || bm_is_side_file(name, input.size)))
         ok = bm_names_add(bm_store_link_strays(g->store, name) ? &g->strays : &g->found, mark_seen(g, name, err), err);
@@ -242,12 +243,15 @@ static bool gather(gathering *g, bm_error *err) {
     const bm_place *place = &store->place;
     if (place->only && !store->config)
         return true;
-    bool ok = index_names(&g->top, &place->names, err) && index_names(&g->top, &place->folders, err) &&
+    bm_names names = {0};
+    bool ok = bm_store_list_files(store, &names, err) && index_names(&g->top, &names, err) &&
+              index_names(&g->top, &place->folders, err) &&
               (!store->container->manifest || mark_seen(g, store->container->manifest, err));
     for (size_t i = 0; ok && i < store->files.count; i++)
         ok = mark_seen(g, store->files.items[i].name, err) != NULL;
-    for (size_t i = 0; ok && i < place->names.count; i++)
-        ok = !bm_is_side_file(place->names.items[i], 0) || add(g, place->names.items[i], true, err);
+    for (size_t i = 0; ok && i < names.count; i++)
+        ok = !bm_is_side_file(names.items[i], 0) || add(g, names.items[i], true, err);
+    free(names.items);
     for (size_t i = 0; i < place->folders.count; i++)
         for (size_t k = 0; ok && k < BM_COUNT(KNOWN_FOLDERS); k++)
             ok = !bm_glob_match(KNOWN_FOLDERS[k], place->folders.items[i]) ||

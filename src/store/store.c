@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "base/system.h"
 #include "store/opening.h"
+#include "store/overlay.h"
 
 #include <stdlib.h>
 
@@ -85,7 +86,8 @@ static bool load_json(const bm_store *store, const char *name, bm_json **json, b
         return true;
     bm_input input = {0};
     bm_text text = {0}, repeated = {0};
-    if (bm_input_open(&input, &store->place, name, err) && bm_input_read_text(&input, BM_JSON_MAX_BYTES, &text, err))
+    if (bm_input_open(&input, bm_store_place_of(store, name), name, err) &&
+        bm_input_read_text(&input, BM_JSON_MAX_BYTES, &text, err))
         *json = bm_json_parse_keeping_last(bm_text_string(&text), text.length, input.path, &repeated, err);
     if (*json && repeated.length)
         bm_warn(observer, "%s: the key %.200s appears twice; its last value counts, as in every runtime", input.path,
@@ -132,6 +134,7 @@ void bm_store_close(bm_store *store) {
     if (!store)
         return;
     bm_stop_streaming(store);
+    bm_overlay_free(store->overlay);
     for (size_t i = 0; i < store->files.count; i++)
         bm_input_close(&store->files.items[i]);
     free(store->files.items);
@@ -152,25 +155,34 @@ const char *bm_store_file_of(const bm_store *store, const bm_tensor *tensor) {
     return store->files.items[tensor->file].path;
 }
 
-bool bm_store_read(const bm_store *store, const bm_tensor *tensor, int64_t offset, void *data, int64_t bytes,
-                   bm_error *err) {
-    if (offset < 0 || bytes < 0 || offset > tensor->bytes - bytes)
-        return bm_fail(err, BITMILL_ERROR_INPUT, "%s: tensor %s has %s bytes, too few for %s at offset %s",
-                       bm_store_file_of(store, tensor), tensor->name, bm_show_count(tensor->bytes).text,
-                       bm_show_count(bytes).text, bm_show_count(offset).text);
+static bool read_stored(const bm_store *store, const bm_tensor *tensor, int64_t offset, void *data, int64_t bytes,
+                        bm_error *err) {
     const bm_input *file = &store->files.items[tensor->file];
     if (file->remote && store->ahead)
         return bm_read_ahead_read(store->ahead, file, tensor->offset + offset, data, bytes, err);
     return bm_input_read(file, tensor->offset + offset, data, bytes, err);
 }
 
+bool bm_store_read(const bm_store *store, const bm_tensor *tensor, int64_t offset, void *data, int64_t bytes,
+                   bm_error *err) {
+    if (offset < 0 || bytes < 0 || offset > tensor->bytes - bytes)
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s: tensor %s has %s bytes, too few for %s at offset %s",
+                       bm_store_file_of(store, tensor), tensor->name, bm_show_count(tensor->bytes).text,
+                       bm_show_count(bytes).text, bm_show_count(offset).text);
+    const bm_change *change = bm_overlay_change(store, tensor);
+    return (change && change->replacement ? bm_overlay_replace : read_stored)(store, tensor, offset, data, bytes,
+                                                                              err) &&
+           (!change || bm_overlay_update(store, tensor, offset, data, bytes, err));
+}
+
 bool bm_store_has_file(const bm_store *store, const char *name) {
-    return bm_place_has(&store->place, name);
+    return bm_place_has(bm_store_place_of(store, name), name);
 }
 
 bool bm_store_load_text(const bm_store *store, const char *name, int64_t limit, bm_text *text, bm_error *err) {
     bm_input input = {0};
-    bool ok = bm_input_open(&input, &store->place, name, err) && bm_input_read_text(&input, limit, text, err);
+    bool ok = bm_input_open(&input, bm_store_place_of(store, name), name, err) &&
+              bm_input_read_text(&input, limit, text, err);
     bm_input_close(&input);
     return ok;
 }

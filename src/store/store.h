@@ -51,6 +51,7 @@ typedef struct bm_store {
     bm_flaw flaws[BM_FLAW_KINDS];
     bm_place place;
     bm_read_ahead *ahead;
+    struct bm_overlay *overlay; /* an adapter that is merged into what is read; or NULL */
     bm_arena arena;
 } bm_store;
 

@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "store/download.h"
 #include "store/hub/repository.h"
+#include "store/overlay.h"
 #include "store/snapshot.h"
 
 #include <stdlib.h>
@@ -22,7 +23,8 @@ bool bm_store_add_stretch(const bm_store *store, const bm_tensor *tensor, int64_
     const bm_input *file = &store->files.items[tensor->file];
     bm_stretch *last = stretches->count ? &stretches->items[stretches->count - 1] : NULL;
     int64_t start = tensor->offset + offset;
-    if (!file->remote || !bytes)
+    const bm_change *change = bm_overlay_change(store, tensor);
+    if (!file->remote || !bytes || (change && change->replacement))
         return true;
     /* What goes on from the last stretch joins it, so that small tensors share a request. */
     if (last && last->input == file && start >= last->offset && start <= last->offset + last->bytes) {

@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "base/sort.h"
+#include "store/overlay.h"
 #include "text/added.h"
 #include "text/bpe.h"
 #include "text/detokenizer.h"
@@ -223,7 +224,7 @@ bm_tokenizer *bm_tokenizer_load(const bm_store *store, bm_error *err) {
     bm_input input = {0};
     bm_text file = {0};
     bm_tokenizer *tokenizer = bm_allocate_zeroed(1, sizeof *tokenizer, err);
-    bool ok = tokenizer && bm_input_open(&input, &store->place, FILE_NAME, err) &&
+    bool ok = tokenizer && bm_input_open(&input, bm_store_place_of(store, FILE_NAME), FILE_NAME, err) &&
               bm_input_read_text(&input, BM_JSON_MAX_BYTES, &file, err) &&
               parse(tokenizer, bm_span_of(&file), input.path, err);
     bm_text_free(&file);
