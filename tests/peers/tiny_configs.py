@@ -246,6 +246,7 @@ FAMILIES = {
         )
     ),
     "qwen3_5_moe": Case(wrapped("qwen3_5_moe", "text_config", QWEN3_5_TEXT, vision_config=TOWER)),
+    "ernie4_5": Case(config("ernie4_5", WIDE_HEADS, use_bias=True, tie_word_embeddings=True)),
     "mixtral": Case(config("mixtral", LOCAL_EXPERTS)),
     "granitemoe": Case(GRANITE_MOE),
     "deepseek_v3": Case(DEEPSEEK_V3),
