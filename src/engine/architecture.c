@@ -121,6 +121,8 @@ static bm_network *assemble(bm_builder *b, const bm_source *source, const bm_for
         network->hidden = model.hidden;
         network->block = model.diffusion_block;
         network->logit_scale = 1 / (float)model.logit_divisor;
+        network->logit_cap = (float)fmax(model.logit_cap, 0);
+        network->longest = model.longest ? model.longest : network->longest;
         b->norm = model.norm;
         b->residual_scale = (float)model.residual_scale;
         add_ends(b, &model);

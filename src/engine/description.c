@@ -5,6 +5,8 @@ static const bm_block *const BLOCKS[] = {&BM_GROUPED_ATTENTION,
                                          &BM_COMPRESSED_ATTENTION,
                                          &BM_GATED_DELTA_NET,
                                          &BM_KIMI_DELTA_ATTENTION,
+                                         &BM_MAMBA2,
+                                         &BM_SHORT_CONVOLUTION,
                                          &BM_MLP,
                                          &BM_EXPERTS};
 
@@ -25,21 +27,24 @@ static const bm_setting MODEL_SETTINGS[] = {
     BM_SETTING(bm_model_settings, embedding_by_root, FLAG),
     BM_SETTING(bm_model_settings, residual_scale, REAL, .otherwise = 1),
     BM_SETTING(bm_model_settings, logit_divisor, REAL, .otherwise = 1),
+    BM_SETTING(bm_model_settings, logit_cap, REAL),
+    BM_SETTING(bm_model_settings, longest, SIZE),
     BM_SETTING(bm_model_settings, diffusion_block, SIZE),
     BM_SETTING(bm_model_settings, streams, GROUP, .members = BM_STREAM_SETTINGS),
     {0}};
 
 /* Which layers a sublayer is for. Numbers count from 0, and -1 is a rule that is not given. */
 typedef struct {
-    const char *has;       /* a tensor that the layer must have */
-    const char *type, *is; /* the layer's type by the config; if there is one, it overrules the rest */
+    const char *has;                /* a tensor that the layer must have */
+    char type[BM_LONGEST_TEXT + 1]; /* the layer's, by the config; unless empty, it overrules the numbers below */
+    const char *is;
     int64_t from, before;
     int64_t every, except_every; /* the last of each run of this many layers */
     const bm_json *except;
 } condition;
 
 static const bm_setting CONDITION_SETTINGS[] = {BM_SETTING(condition, has, TEXT),
-                                                BM_SETTING(condition, type, TEXT),
+                                                BM_SETTING(condition, type, WORD),
                                                 BM_SETTING(condition, is, TEXT),
                                                 BM_SETTING(condition, from, COUNT, .otherwise = -1),
                                                 BM_SETTING(condition, before, COUNT, .otherwise = -1),
@@ -152,7 +157,7 @@ static bool holds(const bm_builder *b, const condition *when) {
     int64_t layer = b->layer;
     if (when->has && !bm_find_weight(b, when->has))
         return false;
-    if (when->type)
+    if (*when->type)
         return when->is && bm_has_word(when->is, when->type);
     for (size_t i = 0; i < bm_json_count(when->except); i++)
         if (bm_json_integer(bm_json_at(when->except, i), -1) == layer)

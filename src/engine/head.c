@@ -24,9 +24,10 @@ static bool multiply_stretch(void *context, int64_t first, const bm_view *views,
     const slicing *work = context;
     const bm_network *network = work->loader->network;
     bm_view all = bm_view_of(work->logits + first * network->vocabulary, views[0].rows, network->vocabulary);
+    bm_view own = bm_view_cols(all, work->slice->first_row, work->slice->rows);
     bm_multiply(work->loader->space->machine->pool, network->logit_scale, views[0],
-                bm_view_transpose(bm_view_of(work->weights, work->slice->rows, work->slice->cols)), 0,
-                bm_view_cols(all, work->slice->first_row, work->slice->rows));
+                bm_view_transpose(bm_view_of(work->weights, work->slice->rows, work->slice->cols)), 0, own);
+    bm_soft_cap(own, network->logit_cap);
     return true;
 }
 
@@ -77,6 +78,7 @@ static void logits_of(const scoring *work, int model, int64_t row, int64_t entry
     bm_multiply(NULL, work->readouts[model].loader->network->logit_scale,
                 bm_view_rows(work->views[model], row, out.rows),
                 bm_view_transpose(bm_view_rows(weights, entry, out.cols)), 0, out);
+    bm_soft_cap(out, work->readouts[model].loader->network->logit_cap);
 }
 
 static void score_tile(const scoring *work, int64_t row, int64_t entry, bm_view a) {

@@ -1,5 +1,6 @@
 /* With p the softmax of the logits W x, the gradient is Σ p W - W[label]. The sum is kept up as slices of W arrive,
- * under the largest logit so far; and each slice takes the label over with a chance of its share of the mass so far. */
+ * under the largest logit so far; and each slice takes the label over with a chance of its share of the mass so far.
+ * Under a soft cap, each row of W counts times the cap's slope at its logit. */
 #include "engine/head_gradient.h"
 
 #include "base/sizes.h"
@@ -15,13 +16,14 @@ static int64_t batch_tokens(const bm_network *network, int64_t tokens) {
 
 int64_t bm_head_gradient_floats(const bm_network *network, int64_t tokens) {
     return bm_operand_floats(network->head[0]) + batch_tokens(network, tokens) * (network->head[0]->rows + 2) +
-           2 * tokens + bm_sweep_floats(tokens, 2 * network->hidden, 0) + bm_sweep_floats(tokens, network->hidden, 0);
+           3 * tokens + bm_sweep_floats(tokens, 2 * network->hidden, 0) + bm_sweep_floats(tokens, network->hidden, 0);
 }
 
 typedef struct {
     bm_loader *loader;
     int32_t *labels;
     float *tops, *sums; /* [tokens]: the largest logit, and the sum of exp(logit - top) */
+    float *slopes;      /* [tokens]: the soft cap's, at the label */
 
     const bm_operand *slice;
     bm_view weights; /* on the device */
@@ -41,10 +43,16 @@ static int32_t entry_at(const float *masses, int64_t count, double point) {
     return (int32_t)entry;
 }
 
+static float cap_slope(float mass, float top, float cap) {
+    return cap != 0 && mass > 0 ? bm_soft_cap_slope(logf(mass) + top, cap) : 1;
+}
+
 static void absorb(void *context, int64_t first, int64_t end) {
     const drawing *d = context;
     const bm_kernels *kernels = d->loader->space->machine->kernels;
     const int64_t count = d->slice->rows;
+    const float cap = d->loader->network->logit_cap;
+    bm_soft_cap(bm_view_of(d->masses + first * count, end - first, count), cap);
     for (int64_t t = first; t < end; t++) {
         const int64_t token = d->first + t;
         float *masses = d->masses + t * count, top = fmaxf(d->tops[token], kernels->largest(masses, count));
@@ -54,8 +62,13 @@ static void absorb(void *context, int64_t first, int64_t end) {
         d->tops[token] = top;
         uint64_t seed = (uint64_t)token << 32 | (uint64_t)d->slice->first_row;
         const double point = bm_random(&seed) * d->sums[token];
-        if (d->labels[token] >= 0 && point < mass)
-            d->labels[token] = (int32_t)d->slice->first_row + entry_at(masses, count, point);
+        if (d->labels[token] >= 0 && point < mass) {
+            const int32_t entry = entry_at(masses, count, point);
+            d->labels[token] = (int32_t)d->slice->first_row + entry;
+            d->slopes[token] = cap_slope(masses[entry], top, cap);
+        }
+        for (int64_t i = 0; cap != 0 && i < count; i++)
+            masses[i] *= cap_slope(masses[i], top, cap);
     }
 }
 
@@ -123,7 +136,7 @@ static bool finish_token(void *context, int64_t index, int worker, bm_error *err
     if (!bm_read_values(d->loader->readers[worker], &slice->matrix, label - slice->first_row, 1, row, NULL, err))
         return false;
     kernels->scale(gradient, gradient, network->logit_scale / d->sums[token], width);
-    kernels->accumulate(gradient, row, -network->logit_scale, width);
+    kernels->accumulate(gradient, row, -network->logit_scale * d->slopes[token], width);
     return true;
 }
 
@@ -157,14 +170,16 @@ static bool add_slices(drawing *d, const bm_tape *states, const bm_tape *sums, b
 bool bm_head_gradient(bm_loader *loader, bm_tape *states, const bm_batch *text, int32_t *labels, bm_tape *gradient,
                       bm_error *err) {
     const int64_t tokens = states->rows;
-    drawing d = {loader, labels, .tops = bm_take(loader->space, 2 * tokens, err)};
+    drawing d = {loader, labels, .tops = bm_take(loader->space, 3 * tokens, err)};
     if (!d.tops)
         return false;
     d.sums = d.tops + tokens;
+    d.slopes = d.sums + tokens;
     for (int64_t t = 0; t < tokens; t++) {
         labels[t] = -1;
         d.tops[t] = -INFINITY;
         d.sums[t] = 0;
+        d.slopes[t] = 1;
     }
     for (int64_t i = 0; i < text->count; i++)
         labels[text->positions[i]] = 0;

@@ -52,10 +52,10 @@ typedef struct bm_step {
     const void *settings;
     const bm_operand *constants[BM_STEP_CONSTANTS]; /* each may be NULL */
 
-    const bm_linear *linears; /* one, or [experts][BM_PROJECTION_COUNT] */
+    const bm_linear *linears; /* one, or [experts][bm_step_projections]: gate, up and down, or only the last two */
     int32_t experts;
     float gain;
-    bm_glu glu;
+    bm_glu glu; /* experts have no gate if it is `squared` */
 } bm_step;
 
 static inline bool bm_step_chooses_experts(const bm_step *step) {
@@ -64,7 +64,15 @@ static inline bool bm_step_chooses_experts(const bm_step *step) {
 
 /* How many of `linears` differ in more than their expert. */
 static inline int bm_step_projections(const bm_step *step) {
-    return step->kind == BM_STEP_EXPERTS ? BM_PROJECTION_COUNT : step->kind == BM_STEP_LINEAR;
+    return step->kind == BM_STEP_EXPERTS ? BM_PROJECTION_COUNT - step->glu.squared : step->kind == BM_STEP_LINEAR;
+}
+
+static inline const bm_linear *bm_expert_linears(const bm_step *step, int32_t expert) {
+    return step->linears + (int64_t)expert * bm_step_projections(step);
+}
+
+static inline const bm_linear *bm_expert_down(const bm_step *step, int32_t expert) {
+    return bm_expert_linears(step, expert + 1) - 1;
 }
 
 /* Its output is its last step's, or its input if it has none. */
@@ -81,6 +89,7 @@ typedef struct bm_network {
     const bm_operand **head; /* in slices of the vocabulary */
     int64_t head_slices;
     float logit_scale;
+    float logit_cap; /* see bm_soft_cap */
     int64_t vocabulary, hidden;
     int64_t longest; /* the most positions for which its position encoding is fixed */
     int64_t block;   /* a diffusion model's block of tokens; 0 for one that predicts the next token */

@@ -6,6 +6,7 @@ const bm_op *const BM_OPS[] = {&BM_OP_NORM,
                                &BM_OP_COPY_RUNS,
                                &BM_OP_JOIN,
                                &BM_OP_SUM,
+                               &BM_OP_PRODUCT,
                                &BM_OP_GATE,
                                &BM_OP_GLU,
                                &BM_OP_ROTATE,
@@ -14,6 +15,7 @@ const bm_op *const BM_OPS[] = {&BM_OP_NORM,
                                &BM_OP_PICK_POOLS,
                                &BM_OP_CONVOLVE,
                                &BM_OP_DELTA_RULE,
+                               &BM_OP_SCAN,
                                &BM_OP_SCORE_EXPERTS,
                                &BM_OP_CHOOSE_EXPERTS,
                                &BM_OP_CHOOSE_BY_BLOCK,
@@ -23,3 +25,11 @@ const bm_op *const BM_OPS[] = {&BM_OP_NORM,
                                &BM_OP_READ_STREAMS,
                                &BM_OP_WRITE_STREAMS,
                                NULL};
+
+void bm_soft_cap(bm_view logits, float cap) {
+    for (int64_t row = 0; cap != 0 && row < logits.rows; row++) {
+        float *x = bm_view_at(logits, row, 0);
+        for (int64_t i = 0; i < logits.cols; i++)
+            x[i] = cap - 2 * cap / (1 + bm_exponential(2 / cap * x[i]));
+    }
+}

@@ -5,7 +5,7 @@
 #include "kernels/kernels.h"
 #include "matrix/algebra.h"
 
-enum { BM_STEP_INPUTS = 6, BM_STEP_CONSTANTS = 2 };
+enum { BM_STEP_INPUTS = 6, BM_STEP_CONSTANTS = 3 };
 
 struct bm_step;
 
@@ -53,10 +53,18 @@ typedef struct bm_op {
     void (*backward)(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]);
 } bm_op;
 
-extern const bm_op BM_OP_NORM, BM_OP_COPY_RUNS, BM_OP_JOIN, BM_OP_SUM, BM_OP_GATE, BM_OP_GLU, BM_OP_ROTATE,
-    BM_OP_ATTEND, BM_OP_POOL_TOKENS, BM_OP_PICK_POOLS, BM_OP_CONVOLVE, BM_OP_DELTA_RULE, BM_OP_SCORE_EXPERTS,
-    BM_OP_CHOOSE_EXPERTS, BM_OP_CHOOSE_BY_BLOCK, BM_OP_LOOK_UP_EXPERTS, BM_OP_SHARE_EXPERTS, BM_OP_WEIGH_STREAMS,
-    BM_OP_READ_STREAMS, BM_OP_WRITE_STREAMS;
+extern const bm_op BM_OP_NORM, BM_OP_COPY_RUNS, BM_OP_JOIN, BM_OP_SUM, BM_OP_PRODUCT, BM_OP_GATE, BM_OP_GLU,
+    BM_OP_ROTATE, BM_OP_ATTEND, BM_OP_POOL_TOKENS, BM_OP_PICK_POOLS, BM_OP_CONVOLVE, BM_OP_DELTA_RULE, BM_OP_SCAN,
+    BM_OP_SCORE_EXPERTS, BM_OP_CHOOSE_EXPERTS, BM_OP_CHOOSE_BY_BLOCK, BM_OP_LOOK_UP_EXPERTS, BM_OP_SHARE_EXPERTS,
+    BM_OP_WEIGH_STREAMS, BM_OP_READ_STREAMS, BM_OP_WRITE_STREAMS;
 
 /* All of those, ended by NULL. */
 extern const bm_op *const BM_OPS[];
+
+/* logits = cap tanh(logits / cap), unless `cap` is 0. */
+void bm_soft_cap(bm_view logits, float cap);
+
+/* Its derivative, where it gave `capped`. */
+static inline float bm_soft_cap_slope(float capped, float cap) {
+    return 1 - capped / cap * (capped / cap);
+}

@@ -80,8 +80,9 @@ static bool project(void *context, const bm_product *product, int stream, const 
 static bool activate(void *context, int64_t first, const bm_view *views, bm_error *err) {
     (void)first;
     const mixture *m = context;
-    return bm_device_apply(&m->space->device,
-                           (bm_row_op){BM_ROWS_GLU, views[0], views[0], views[1], .glu = m->step->glu}, err);
+    return bm_device_apply(
+        &m->space->device,
+        (bm_row_op){BM_ROWS_GLU, views[0], views[0], views[!m->step->glu.squared], .glu = m->step->glu}, err);
 }
 
 typedef struct {
@@ -113,7 +114,8 @@ static void close_streams(bm_tape *tapes) {
         bm_tape_close(&tapes[s]);
 }
 
-/* Fills `m->gate` and `m->up` for the `rows` of each stream that are listed. */
+/* Fills `m->gate` and `m->up` for the `rows` of each stream that are listed. An expert with no gate fills only the
+ * first. */
 static bool project_inputs(mixture *m, const bm_linear *linears, const int64_t *rows, bm_product *product,
                            bm_error *err) {
     bool ok = true;
@@ -121,7 +123,7 @@ static bool project_inputs(mixture *m, const bm_linear *linears, const int64_t *
         ok = bm_tape_gather_on_device(&m->x[s], &product->layer_in[s], m->row_tokens[s], rows[s], err);
     ok = ok && bm_each_stream(m->pass, &linears[BM_GATE], product, project, m->gate, err);
     product->same_inputs = true;
-    ok = ok && bm_each_stream(m->pass, &linears[BM_UP], product, project, m->up, err);
+    ok = ok && (m->step->glu.squared || bm_each_stream(m->pass, &linears[BM_UP], product, project, m->up, err));
     close_streams(m->x);
     return ok;
 }
@@ -133,18 +135,20 @@ static bool run_expert(mixture *m, const bm_step_tapes *tapes, int32_t expert, b
         all += rows[s] = list_rows(m, s, expert);
     if (!all && !pass->hook.product)
         return true;
-    const bm_linear *linears = m->step->linears + expert * BM_PROJECTION_COUNT;
+    const bm_linear *linears = bm_expert_linears(m->step, expert), *down = bm_expert_down(m->step, expert);
     bm_product product = {.in = m->x, .step = m->step, m->row_tokens, m->row_shares, m->routed, tapes->in[BM_IN_X]};
     bool ok = project_inputs(m, linears, rows, &product, err);
 
     for (int s = 0; ok && s < pass->streams; s++)
-        ok = bm_sweep_run(&(bm_sweep){{&m->gate[s], &m->up[s]}, .updates = 1, .on_device = true}, activate, m, err);
+        ok = bm_sweep_run(
+            &(bm_sweep){{&m->gate[s], m->step->glu.squared ? NULL : &m->up[s]}, .updates = 1, .on_device = true},
+            activate, m, err);
     close_streams(m->up);
     product.in = m->gate;
     product.same_inputs = false;
     product.sums = tapes->out;
-    ok = ok && bm_pass_coarsen_inputs(pass, linears[BM_DOWN].matrix, m->gate, err) &&
-         bm_each_stream(pass, &linears[BM_DOWN], &product, project_down, m, err);
+    ok = ok && bm_pass_coarsen_inputs(pass, down->matrix, m->gate, err) &&
+         bm_each_stream(pass, down, &product, project_down, m, err);
     close_streams(m->gate);
     return ok;
 }
@@ -212,10 +216,11 @@ static bool down_backward(unmixing *u, const bm_linear *down, const bm_tape *of_
               bm_load(m->pass->loader, down->bias, &bias, err) &&
               bm_upload_open(&copy, &m->space->device, bias, down->matrix->rows, sizeof *bias, err);
     u->bias = copy.address;
-    bm_sweep sweep = {{m->gate, m->up, &u->of_gate, &u->of_up, bias ? &u->of_out : NULL},
-                      .writes = 1 << 2,
-                      .updates = 1 << 3,
-                      .on_device = true};
+    bm_sweep sweep = {
+        {m->gate, m->step->glu.squared ? m->gate : m->up, &u->of_gate, &u->of_up, bias ? &u->of_out : NULL},
+        .writes = 1 << 2,
+        .updates = 1 << 3,
+        .on_device = true};
     ok = ok && bm_sweep_run(&sweep, activate_backward, u, err);
     bm_upload_close(&copy, &m->space->device);
     bm_unload(m->pass->loader, down->bias, bias);
@@ -249,14 +254,13 @@ static bool expert_backward(unmixing *u, const bm_step_tapes *tapes, const bm_st
     const int64_t rows = list_rows(m, 0, expert);
     if (!rows)
         return true;
-    const bm_linear *linears = m->step->linears + expert * BM_PROJECTION_COUNT;
+    const bm_linear *linears = bm_expert_linears(m->step, expert), *down = bm_expert_down(m->step, expert);
     bm_product product = {.in = m->x, .step = m->step, m->row_tokens, m->row_shares, m->routed, tapes->in[BM_IN_X]};
-    bool ok =
-        project_inputs(m, linears, &rows, &product, err) && down_backward(u, &linears[BM_DOWN], of->out, rows, err);
+    bool ok = project_inputs(m, linears, &rows, &product, err) && down_backward(u, down, of->out, rows, err);
     close_streams(m->gate);
     close_streams(m->up);
     ok = ok && shares_backward(u, expert, err) && project_backward(u, &linears[BM_GATE], &u->of_gate, false, err) &&
-         project_backward(u, &linears[BM_UP], &u->of_up, true, err) &&
+         (m->step->glu.squared || project_backward(u, &linears[BM_UP], &u->of_up, true, err)) &&
          bm_sweep_run(&(bm_sweep){{&u->of_out}, .on_device = true}, scatter, &(scattering){m, 0, of->in[BM_IN_X]}, err);
     bm_tape_close(&u->of_out);
     bm_tape_close(&u->of_gate);

@@ -3,6 +3,7 @@
 
 #include "base/inline.h"
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -45,30 +46,42 @@ BM_INLINE float bm_dot_by_parts(const float *x, const float *y, int64_t count) {
     return bm_total_of_parts(parts) + rest;
 }
 
-/* SwiGLU and its kin: g sigmoid(sharpness g) (u + shift), where g = min(gate, limit) and u is `up` within ±limit. */
+/* SwiGLU and its kin: g sigmoid(sharpness g + cubic g³) (u + shift), where g = min(gate, limit) and u is `up` within
+ * ±limit. The cubic term makes GELU, in its form with tanh. */
 typedef struct bm_glu {
-    float limit, sharpness, shift;
+    float limit, sharpness, shift, cubic;
+    bool squared; /* it is max(gate, 0)² instead, whatever `up` is */
 } bm_glu;
+
+/* What g is divided by. */
+BM_INLINE float bm_glu_damping(float g, bm_glu glu) {
+    return 1 + bm_exponential(-(glu.sharpness + glu.cubic * g * g) * g);
+}
 
 BM_INLINE float bm_glu_of(float gate, float up, bm_glu glu) {
     float g = gate > glu.limit ? glu.limit : gate;
     float u = up > glu.limit ? glu.limit : up;
     u = u < -glu.limit ? -glu.limit : u;
-    return g / (1 + bm_exponential(-glu.sharpness * g)) * (u + glu.shift);
+    float gated = g / bm_glu_damping(g, glu) * (u + glu.shift), positive = gate < 0 ? 0 : gate,
+          square = positive * positive;
+    return glu.squared ? square : gated;
 }
 
 /* Its derivatives by `gate` and by `up`. */
 BM_INLINE float bm_glu_gate_slope(float gate, float up, bm_glu glu) {
     float u = up > glu.limit ? glu.limit : up;
     u = u < -glu.limit ? -glu.limit : u;
-    float open = 1 / (1 + bm_exponential(-glu.sharpness * gate));
-    float slope = open * (1 + glu.sharpness * gate * (1 - open)) * (u + glu.shift);
-    return gate > glu.limit ? 0 : slope;
+    float open = 1 / bm_glu_damping(gate, glu);
+    float slope = open * (1 + (glu.sharpness + 3 * glu.cubic * gate * gate) * gate * (1 - open)) * (u + glu.shift);
+    slope = gate > glu.limit ? 0 : slope;
+    float positive = gate < 0 ? 0 : gate, twice = 2 * positive;
+    return glu.squared ? twice : slope;
 }
 
 BM_INLINE float bm_glu_up_slope(float gate, float up, bm_glu glu) {
     float g = gate > glu.limit ? glu.limit : gate;
-    float slope = g / (1 + bm_exponential(-glu.sharpness * g));
+    float slope = g / bm_glu_damping(g, glu);
+    slope = glu.squared ? 0 : slope;
     slope = up > glu.limit ? 0 : slope;
     return up < -glu.limit ? 0 : slope;
 }

@@ -108,6 +108,7 @@ static bool assemble(assembly *work, const bm_json *config, const bm_names *file
         family->name = outer ? outer : "unknown";
     if (!add_named(work, ROOT_FAMILY, err))
         return false;
+    bm_targets_narrow(&family->targets, bm_text_config(config));
     for (bm_naming *naming = family->namings; naming < family->namings + BM_CONVENTION_COUNT; naming++)
         if (naming->loader && (!*naming->loader || !bm_equal(type, outer)))
             naming->loader = NULL;

@@ -64,10 +64,11 @@ typedef struct bm_module {
     int32_t stack;            /* if stored stacked, how many; otherwise 0 */
 
     /* Other names, each NULL where there is none. */
-    const char *fused;       /* the unit that vLLM joins it into: "….self_attn.qkv_proj", or `block` */
-    const char *fused_alias; /* another fused name that manifests use for it */
-    const char *renamed;     /* what vLLM calls that unit, or else the matrix, where it changes the name */
-    const char *stacked;     /* of an expert: "<block>.<leaf>" */
+    const char *fused;                   /* the unit that vLLM joins it into: "….self_attn.qkv_proj", or `block` */
+    const char *fused_alias;             /* another fused name that manifests use for it */
+    const char *renamed;                 /* what vLLM calls that unit, or else the matrix, where it changes the name */
+    const char *renamed_by_transformers; /* what it calls the matrix, or an expert's block, where it changes the name */
+    const char *stacked;                 /* of an expert: "<block>.<leaf>" */
     const char *paths[BM_CONVENTION_COUNT][2]; /* of a matrix: see bm_naming_path */
 } bm_module;
 

@@ -4,8 +4,7 @@
 #include "model/module.h"
 
 #include <math.h>
-
-enum { LONGEST_TEXT = 200 }; /* so that a scope and a tensor's name fit a bm_name */
+#include <stdio.h>
 
 /* ---- Values ---- */
 
@@ -35,10 +34,13 @@ static const char *unmet_type(bm_setting_type type, const bm_json *value) {
         return fabs(bm_json_real(value, NAN)) < 1e30 ? NULL : "a finite number";
     case BM_SETTING_FLAG:
         return bm_json_type_of(value) == BM_JSON_BOOLEAN ? NULL : "true or false";
+    case BM_SETTING_WORD:
+        return whole >= 0 ? NULL : unmet_type(BM_SETTING_TEXT, value);
     case BM_SETTING_TEXT:
     case BM_SETTING_CHOICE:
-        return bm_json_string(value) && bm_json_string_length(value) <= LONGEST_TEXT ? NULL
-                                                                                     : "a string of at most 200 bytes";
+        return bm_json_string(value) && bm_json_string_length(value) <= BM_LONGEST_TEXT
+                   ? NULL
+                   : "a string of at most 200 bytes";
     case BM_SETTING_NUMBERS:
         return all_numbers(value) ? NULL : "a list of numbers";
     default:
@@ -80,7 +82,7 @@ static bool check_keys(const bm_json *keys, const char *place, bm_error *err) {
 }
 
 static bool check_value(const bm_json *written, const bm_setting *setting, const char *place, bm_error *err) {
-    static const char *const OF_KEY[] = {"key", "default", "null", "per_layer", NULL};
+    static const char *const OF_KEY[] = {"key", "default", "null", "per_layer", "length", NULL};
     static const char *const OF_IF[] = {"if", "then", "else", NULL};
     const char *const *known = bm_json_has(written, "key") ? OF_KEY : bm_json_has(written, "if") ? OF_IF : NULL;
     if (!known)
@@ -92,10 +94,11 @@ static bool check_value(const bm_json *written, const bm_setting *setting, const
         if (place_among(known, m.key) < 0)
             return refuse_key(place, suggestion, err);
         bm_name inner = bm_name_of("%s.%s", place, m.key);
-        bool ok = bm_equal(m.key, "key")         ? check_keys(m.value, inner.text, err)
-                  : bm_equal(m.key, "per_layer") ? check_constant(m.value, &CONDITION, inner.text, err)
-                  : bm_equal(m.key, "if")        ? check_value(m.value, &CONDITION, inner.text, err)
-                                                 : check_value(m.value, setting, inner.text, err);
+        bool is_flag = bm_equal(m.key, "per_layer") || bm_equal(m.key, "length");
+        bool ok = bm_equal(m.key, "key")  ? check_keys(m.value, inner.text, err)
+                  : is_flag               ? check_constant(m.value, &CONDITION, inner.text, err)
+                  : bm_equal(m.key, "if") ? check_value(m.value, &CONDITION, inner.text, err)
+                                          : check_value(m.value, setting, inner.text, err);
         if (!ok)
             return false;
     }
@@ -151,6 +154,8 @@ typedef struct {
 typedef struct {
     const bm_json *value;
     const char *key;
+    char letter;    /* if not 0, `value` is a string with a letter for each layer, and this is the layer's */
+    int64_t length; /* if not 0, `value` is a list that stands for its length */
 } finding;
 
 /* Follows a key such as "linear_attn_config.num_heads". `*is_null` is set where the config says null. */
@@ -163,6 +168,14 @@ static const bm_json *look_up(const bm_json *config, const char *key, bool *is_n
 }
 
 static bool read_setting(const reading *r, const bm_json *written, const bm_setting *setting, bool needed, void *out);
+
+static bool pick_layer(const reading *r, finding *found) {
+    size_t layer = (size_t)bm_max(r->layer, 0);
+    if (bm_json_string(found->value) && layer < bm_json_string_length(found->value))
+        found->letter = bm_json_string(found->value)[layer];
+    return found->letter || (found->value = bm_json_at(found->value, layer)) ||
+           bm_fail(r->err, BITMILL_ERROR_INPUT, "%s in config.json has no entry for layer %d", found->key, r->layer);
+}
 
 static bool resolve(const reading *r, const bm_json *written, finding *found) {
     if (bm_json_has(written, "if")) {
@@ -182,11 +195,9 @@ static bool resolve(const reading *r, const bm_json *written, finding *found) {
     }
     if (!found->value)
         return resolve(r, bm_json_get(written, is_null && bm_json_has(written, "null") ? "null" : "default"), found);
-    if (bm_json_get_boolean(written, "per_layer", false) &&
-        !(found->value = bm_json_at(found->value, (size_t)bm_max(r->layer, 0))))
-        return bm_fail(r->err, BITMILL_ERROR_INPUT, "%s in config.json has no entry for layer %d", found->key,
-                       r->layer);
-    return true;
+    if (bm_json_get_boolean(written, "length", false) && bm_json_type_of(found->value) == BM_JSON_ARRAY)
+        found->length = bm_min((int64_t)bm_json_count(found->value), BM_LARGEST_SETTING);
+    return !bm_json_get_boolean(written, "per_layer", false) || pick_layer(r, found);
 }
 
 static bool store(const reading *r, const bm_setting *setting, finding found, void *out);
@@ -197,20 +208,31 @@ static bool store_record(const reading *r, const bm_setting *setting, finding fo
             return bm_settings_refuse(found.key ? found.key : setting->name, "different values for each kind of layer",
                                       r->err);
     for (const bm_setting *member = setting->members; member->name; member++)
-        if (!store(r, member, (finding){bm_json_get(found.value, member->name), member->name}, out + member->offset))
+        if (!store(r, member, (finding){bm_json_get(found.value, member->name), .key = member->name},
+                   out + member->offset))
             return false;
     return true;
 }
 
+static void store_word(finding found, char *out) {
+    const char *text = found.letter ? (char[]){found.letter, '\0'} : found.value ? bm_json_string(found.value) : "";
+    if (text)
+        snprintf(out, BM_LONGEST_TEXT + 1, "%s", text);
+    else
+        snprintf(out, BM_LONGEST_TEXT + 1, "%lld", (long long)bm_json_integer(found.value, 0));
+}
+
 static bool store(const reading *r, const bm_setting *setting, finding found, void *out) {
+    bool derived =
+        (found.length && setting->type == BM_SETTING_SIZE) || (found.letter && setting->type == BM_SETTING_WORD);
     const char *key = found.key ? found.key : setting->name;
-    const char *wanted = found.value ? unmet_type(setting->type, found.value) : NULL;
+    const char *wanted = found.value && !derived ? unmet_type(setting->type, found.value) : NULL;
     if (wanted)
         return bm_fail(r->err, BITMILL_ERROR_INPUT, "%s in config.json is not %s", key, wanted);
     switch (setting->type) {
     case BM_SETTING_SIZE:
     case BM_SETTING_COUNT:
-        *(int64_t *)out = bm_json_integer(found.value, (int64_t)setting->otherwise);
+        *(int64_t *)out = found.length ? found.length : bm_json_integer(found.value, (int64_t)setting->otherwise);
         return true;
     case BM_SETTING_REAL:
         *(double *)out = bm_json_real(found.value, setting->otherwise);
@@ -220,6 +242,9 @@ static bool store(const reading *r, const bm_setting *setting, finding found, vo
         return true;
     case BM_SETTING_TEXT:
         *(const char **)out = bm_json_string(found.value);
+        return true;
+    case BM_SETTING_WORD:
+        store_word(found, out);
         return true;
     case BM_SETTING_CHOICE:
         *(int *)out = found.value ? place_among(setting->choices, bm_json_string(found.value)) : 0;

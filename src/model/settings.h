@@ -1,7 +1,7 @@
 /* Typed settings, read from a family file's "forward" section into C structs. There a setting is one of
  *
  *     4                                                     a constant
- *     {"key": "sliding_window", "default": 4096}            a key of config.json; also with "null" and "per_layer"
+ *     {"key": "sliding_window", "default": 4096}            a key of config.json; also "null", "per_layer", "length"
  *     {"if": <a flag>, "then": <setting>, "else": <setting>}
  *
  * This is the only code through which config.json reaches the forward pass. docs/forward.md has the rules. */
@@ -12,7 +12,7 @@
 #include <stddef.h>
 
 /* Small enough that a product of three sizes fits 64 bits. */
-enum { BM_LARGEST_SETTING = 1 << 20 };
+enum { BM_LARGEST_SETTING = 1 << 20, BM_LONGEST_TEXT = 200 /* so that a scope and a tensor's name fit a bm_name */ };
 
 typedef enum bm_setting_type {
     BM_SETTING_SIZE,    /* int64_t, from 1 */
@@ -20,6 +20,7 @@ typedef enum bm_setting_type {
     BM_SETTING_REAL,    /* double, finite */
     BM_SETTING_FLAG,    /* bool */
     BM_SETTING_TEXT,    /* const char *, such as a tensor's name; borrowed from the family or the config */
+    BM_SETTING_WORD,    /* char[BM_LONGEST_TEXT + 1]: a string, a whole number, or a layer's letter of a string */
     BM_SETTING_CHOICE,  /* int: a place in `choices` */
     BM_SETTING_NUMBERS, /* const bm_json *: a list of numbers */
     BM_SETTING_GROUP,   /* a struct of `members`, each a setting of the family file */

@@ -15,13 +15,10 @@
 static const bm_field TARGET_FIELDS[] = {COMMON_FIELDS, {"renames", BM_JSON_ARRAY, false}, {0}};
 static const bm_field CONVENTION_FIELDS[] = {COMMON_FIELDS, BM_NAMING_FIELDS, {0}};
 
-static const bm_field LIMIT_FIELDS[] = {{"why", BM_JSON_STRING, true},
-                                        {"match", BM_JSON_STRING, false},
-                                        {"formats", BM_JSON_ARRAY, false},
-                                        {"schemes", BM_JSON_ARRAY, false},
-                                        {"except", BM_JSON_ARRAY, false},
-                                        {"silent", BM_JSON_BOOLEAN, false},
-                                        {0}};
+static const bm_field LIMIT_FIELDS[] = {{"why", BM_JSON_STRING, true},      {"match", BM_JSON_STRING, false},
+                                        {"formats", BM_JSON_ARRAY, false},  {"schemes", BM_JSON_ARRAY, false},
+                                        {"except", BM_JSON_ARRAY, false},   {"config", BM_JSON_OBJECT, false},
+                                        {"silent", BM_JSON_BOOLEAN, false}, {0}};
 
 static bool check_limits(const bm_json *rules, bool keeps_floats, bm_error *err) {
     const char *what = keeps_floats ? "a rule of \"floats\"" : "a rule of \"refuses\"";
@@ -69,6 +66,7 @@ static bool add_limits(bm_family_targets *targets, bm_json_member target, bool k
                             .formats = bm_json_get(rule, "formats"),
                             .schemes = bm_json_get(rule, "schemes"),
                             .except = bm_json_get(rule, "except"),
+                            .config = bm_json_get(rule, "config"),
                             .keeps_floats = keeps_floats,
                             .silent = bm_json_get_boolean(rule, "silent", false)};
         if (match && !(limit->tensors = bm_regex_compile(match, err)))
@@ -87,6 +85,23 @@ bool bm_targets_add(bm_family_targets *targets, const bm_json *section, bm_error
             return false;
     }
     return true;
+}
+
+static bool is_for(const bm_limit *limit, const bm_json *config) {
+    for (bm_json_member m = bm_json_first(limit->config); m.key; m = bm_json_next(m))
+        if (!bm_json_equal(m.value, bm_json_get(config, m.key)))
+            return false;
+    return true;
+}
+
+void bm_targets_narrow(bm_family_targets *targets, const bm_json *config) {
+    size_t kept = 0;
+    for (size_t i = 0; i < targets->limits.count; i++)
+        if (is_for(&targets->limits.items[i], config))
+            targets->limits.items[kept++] = targets->limits.items[i];
+        else
+            bm_regex_free(targets->limits.items[i].tensors);
+    targets->limits.count = kept;
 }
 
 void bm_targets_free(bm_family_targets *targets) {

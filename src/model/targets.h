@@ -14,8 +14,9 @@ typedef struct bm_limit {
     const bm_json *formats;          /* an array of names */
     const bm_json *schemes, *except; /* arrays of globs over schemes' names */
     bm_regex *tensors;
-    bool keeps_floats; /* a plan leaves such matrices in floats by default; otherwise the plan is refused */
-    bool silent;       /* the runtime computes wrongly with them, and reports nothing */
+    const bm_json *config; /* keys and the values that they must have; NULL for any model */
+    bool keeps_floats;     /* a plan leaves such matrices in floats by default; otherwise the plan is refused */
+    bool silent;           /* the runtime computes wrongly with them, and reports nothing */
 } bm_limit;
 
 /* What one file says of one runtime. */
@@ -36,6 +37,9 @@ bool bm_targets_check(const bm_json *section, bm_error *err);
 
 /* Adds a checked section behind what `targets` has already. */
 bool bm_targets_add(bm_family_targets *targets, const bm_json *section, bm_error *err);
+
+/* Forgets the limits that are for another config of the language model. */
+void bm_targets_narrow(bm_family_targets *targets, const bm_json *config);
 void bm_targets_free(bm_family_targets *targets);
 
 /* A key of the runtime's section, from the file of highest precedence that has it; or NULL. */

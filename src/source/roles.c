@@ -47,14 +47,18 @@ static bool joins(const bm_survey *survey, const char *name, const bm_unit_rule 
     return present > 1;
 }
 
-static bool find_renamed(const bm_survey *survey, bm_module *module, bm_error *err) {
-    bm_source *source = survey->source;
+static bool rename_for(bm_source *source, const char *runtime, const char *own, const char **renamed, bm_error *err) {
     bm_text name = {0};
-    bool ok =
-        !bm_targets_rename(&source->family->targets, "vllm", module->fused ? module->fused : module->name, &name) ||
-        (bm_text_check(&name, err) && (module->renamed = bm_arena_copy(&source->arena, name.data, err)));
+    bool ok = !bm_targets_rename(&source->family->targets, runtime, own, &name) ||
+              (bm_text_check(&name, err) && (*renamed = bm_arena_copy(&source->arena, name.data, err)));
     bm_text_free(&name);
     return ok;
+}
+
+static bool find_renamed(const bm_survey *survey, bm_module *module, bm_error *err) {
+    return rename_for(survey->source, "vllm", module->fused ? module->fused : module->name, &module->renamed, err) &&
+           rename_for(survey->source, "transformers", module->block ? module->block : module->name,
+                      &module->renamed_by_transformers, err);
 }
 
 static bool find_units(const bm_survey *survey, bm_module *module, bm_error *err) {

@@ -24,7 +24,7 @@ static int64_t triangle(int64_t side) {
 /* ---- The layout ---- */
 
 bool bm_curvature_is_shared(const bm_step *step, const bm_operand *matrix) {
-    return matrix->expert >= 0 && step->linears[matrix->expert * BM_PROJECTION_COUNT + BM_DOWN].matrix == matrix;
+    return matrix->expert >= 0 && bm_expert_down(step, matrix->expert)->matrix == matrix;
 }
 
 bm_row_cuts bm_curvature_cuts(const bm_effort *effort, const bm_step *step, const bm_operand *matrix) {
@@ -205,7 +205,7 @@ static const bm_operand *matrix_of(const bm_curvature *c, const bm_gradient *gra
     const bm_operand *matrix = gradient->matrix;
     for (int32_t e = 0; !gradient->matrix && e < gradient->step->experts && !(matrix && c->places[matrix->id].blocks);
          e++)
-        matrix = gradient->step->linears[e * BM_PROJECTION_COUNT + BM_DOWN].matrix;
+        matrix = bm_expert_down(gradient->step, e)->matrix;
     return matrix;
 }
 

@@ -63,7 +63,7 @@ static int64_t add_gradient_cost(costing *c, const bm_step *step, const bm_opera
     c->cost->token_operations += (shared ? (double)c->tokens : count * fed) * area;
     c->cost->operations += count * area * (double)matrix->cols;
     c->recording = bm_max(c->recording, bytes_of(bm_curvature_add_floats(c->tokens, matrix->rows, cuts.block)));
-    const bm_operand *down = step->experts && !shared ? step->linears[BM_DOWN].matrix : NULL;
+    const bm_operand *down = step->experts && !shared ? bm_expert_down(step, 0)->matrix : NULL;
     return bm_coupling_bytes(matrix->rows, cuts.block) + bytes_of(cuts.block * cuts.block) +
            (down ? bm_coupling_bytes(down->rows, bm_curvature_cuts(effort, step, down).block) : 0) +
            bm_two_sided_bytes(grid, matrix->rows, matrix->cols, cuts.block, cuts.waves);

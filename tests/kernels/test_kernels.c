@@ -229,10 +229,15 @@ LOOP(accumulate, c->kernels->accumulate(c->floats, x, roll_bell(&c->dice), n))
 LOOP(accumulate_squares, c->kernels->accumulate_squares(c->floats, x, n))
 LOOP(exponentiate, c->result = c->kernels->exponentiate(c->floats, x, roll_bell(&c->dice), n))
 LOOP(gate, c->kernels->gate(c->floats, c->floats, x, n))
-LOOP(apply_glu, c->kernels->apply_glu(c->floats, x, c->scales, (bm_glu){c->variant ? 0.5f : INFINITY, 1.702f, 1}, n))
 
-LOOP(glu_backward, c->kernels->glu_backward(c->floats, c->floats, x, x, c->scales,
-                                            (bm_glu){c->variant ? 0.5f : INFINITY, 1.702f, 1}, n))
+/* The length chooses among the kinds, and the variant a limit. */
+static bm_glu glu_of(const call *c, int64_t n) {
+    return (bm_glu){c->variant ? 0.5f : INFINITY, 1.702f, 1, n % 3 == 1 ? 0.07f : 0, n % 3 == 2};
+}
+
+LOOP(apply_glu, c->kernels->apply_glu(c->floats, x, c->scales, glu_of(c, n), n))
+
+LOOP(glu_backward, c->kernels->glu_backward(c->floats, c->floats, x, x, c->scales, glu_of(c, n), n))
 
 static void delta_rule(call *c) {
     int64_t keys = 1 + roll_below(&c->dice, 40), values = 1 + roll_below(&c->dice, 90), state = keys * values;

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peers.tiny_configs import FAMILIES, GRANITE_KEYS, SETTINGS, UNRUN, Case, config
+from peers.tiny_configs import CASES, FAMILIES, GRANITE_KEYS, SETTINGS, UNRUN, Case, config, variants_long
 from peers.tiny_models import tiny_model
-from support.command import bitmill_json, execute, quantize, tool
+from support.command import bitmill, bitmill_json, execute, quantize, tool
 from support.forward import log_softmax
 from support.places import ROOT, shared
 from support.tensors import Array, read_file
@@ -58,9 +58,11 @@ def test_logits(name: str, mode: str, tmp_path: Path) -> None:
     assert_same(our_logits(model, ids, tmp_path, mode), expected)
 
 
-@pytest.mark.parametrize(
-    "name", ["llama", "qwen3_5_moe", "gpt_oss", "deepseek_v3", "deepseek_v4", "glm5_next", "bailing_hybrid-full-query"]
-)
+RESPELLED = """llama qwen3_5_moe gpt_oss deepseek_v3 deepseek_v4 glm5_next bailing_hybrid-full-query gemma3 olmo3
+qwen2_5_vl phi3-longrope minimax_m2 mistral3 nemotron_h granitemoehybrid lfm2-numbered glm4_moe_lite deepseek_v2"""
+
+
+@pytest.mark.parametrize("name", RESPELLED.split())
 def test_a_config_that_transformers_saved_again(name: str, tmp_path: Path) -> None:
     """Vendors' tools do that, and it respells keys."""
     from transformers import AutoConfig
@@ -71,8 +73,12 @@ def test_a_config_that_transformers_saved_again(name: str, tmp_path: Path) -> No
     assert_same(our_logits(copy, ids, tmp_path), expected)
 
 
+STAND_INS = """llama qwen2 qwen3 qwen3_moe qwen3_5 qwen3_5_moe mixtral granitemoe deepseek_v3 gpt_oss afmoe deepseek_v4
+glm5_next llada2_moe bailing_hybrid lingv3_tts"""
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("name", [name for name in FAMILIES if "-" not in name and name != "mistral"])
+@pytest.mark.parametrize("name", STAND_INS.split())
 def test_logits_of_the_shared_stand_ins(name: str, tmp_path: Path) -> None:
     execute(sys.executable, shared("tools/tiny_model.py"), name, tmp_path / "model")
     reference = read_file((tmp_path / "model/reference.safetensors").rename(tmp_path / "reference"))
@@ -96,7 +102,7 @@ def quantized(tmp_path_factory: pytest.TempPathFactory) -> Quantized:
 
 
 @pytest.mark.parametrize("how", ["mlx", "compressed-tensors"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", variants_long(FAMILIES))
 def test_eight_bits_stay_close(name: str, how: str, quantized: Quantized, tmp_path: Path) -> None:
     _, ids, expected = tiny_model(name)
     assert_close(our_logits(quantized(name, how), ids, tmp_path), expected)
@@ -119,6 +125,38 @@ def test_mlx_lm_agrees_on_our_output(name: str, quantized: Quantized, tmp_path: 
 def test_mlx_lm_runs_families_that_we_do_not(name: str, quantized: Quantized) -> None:
     _, ids, expected = tiny_model(name)
     assert_close(mlx_logits(quantized(name, "mlx"), ids), expected)
+
+
+IN_TRANSFORMERS = """deepseek_v2 ernie4_5 gemma2 gemma3 gemma3_text glm4 glm4_moe glm4_moe_lite granite lfm2 lfm2_moe
+granitemoehybrid-dense minimax_m2 ministral3 mistral3 nemotron_h nemotron_h_latent olmo2 olmo3 olmoe phi3 qwen2_moe
+qwen2_5_vl qwen2_vl qwen3_next qwen3_vl seed_oss smollm3"""
+
+
+@pytest.mark.parametrize("plan", ["--bits 8", "--bits 8 --set attention=int8-g32"])
+@pytest.mark.parametrize("name", variants_long(IN_TRANSFORMERS.split()))
+def test_transformers_loads_our_output(name: str, plan: str, tmp_path: Path) -> None:
+    """It renames some modules as it loads, and looks for those names in the manifest."""
+    import torch
+    import transformers
+
+    source, ids, expected = tiny_model(name)
+    how = ["--runtime", "transformers", "--format", "compressed-tensors", "--group-size", "32", *plan.split()]
+    has_tower = "vision_config" in CASES[name].config
+    kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    model, report = kind.from_pretrained(
+        quantize(source, tmp_path / "out", *how), dtype="float32", attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    with torch.no_grad():
+        assert_close(model(input_ids=torch.from_numpy(ids).long(), use_cache=False).logits.numpy(), expected)
+
+
+def test_a_rule_for_one_config_only(tmp_path: Path) -> None:
+    """mlx-lm cannot load the dense Granite 4 quantized, though it loads the one with experts."""
+    source, ids, _ = tiny_model("granitemoehybrid-dense")
+    assert "not its scales" in bitmill("quantize", source, "-o", tmp_path / "a", *HOW["mlx"], status=1).stderr
+    with pytest.raises(ValueError, match="shared_mlp"):
+        mlx_logits(quantize(source, tmp_path / "b", *HOW["mlx"], "--allow-unsound"), ids)
 
 
 def test_the_family_that_contributors_are_taught_with(tmp_path: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pytest
 
-from peers.tiny_configs import CASES, FAMILIES, VOCABULARY
+from peers.tiny_configs import CASES, FAMILIES, VOCABULARY, is_variant, variants_long
 from peers.tiny_models import _instantiate, _logits, _randomize, tiny_model
 from support.command import bitmill_json, execute, quantize, tool
 from support.forward import Forward, lively_model
@@ -47,13 +47,14 @@ def torch_gradient(name: str, ids: Array, labels: Array) -> Array:
     _logits(model, config, ids)
     wanted = torch.from_numpy(labels).long()
     torch.nn.functional.cross_entropy(seen["logits"].flatten(0, 1), wanted, ignore_index=-1, reduction="sum").backward()
-    return np.asarray(seen["embedded"].grad.flatten(0, 1).numpy())
+    scale = getattr(model.get_input_embeddings(), "scalar_embed_scale", 1)  # Gemma's is applied within the module
+    return np.asarray(seen["embedded"].grad.flatten(0, 1).numpy()) * scale
 
 
 def test_every_operation_against_finite_differences(tmp_path: Path) -> None:
     """An operation fails if it has no backward, or no tiny model uses it. A clamp's kink leaves a few percent."""
     errors: dict[str, list[float]] = defaultdict(list)
-    for name in NAMES:
+    for name in (name for name in NAMES if not is_variant(name)):
         model, ids, _ = tiny_model(name)
         for line in run_tool(model, ids, tmp_path, "differences").splitlines():
             operation, error = line.split(": ")
@@ -64,7 +65,7 @@ def test_every_operation_against_finite_differences(tmp_path: Path) -> None:
     assert {name: np.median(found) for name, found in errors.items() if np.median(found) > 0.003} == {}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", variants_long(NAMES))
 def test_gradients_are_pytorchs(name: str, tmp_path: Path) -> None:
     model, ids, _ = tiny_model(name)
     found, labels = our_gradient(model, ids, tmp_path)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from peers.tiny_configs import variants_long
 from peers.vllm_table import MODELS, RULES, WHOLE, source
 from peers.vllm_trial import Trial, attempt, fill_in_vllm
 from support.command import quantize
@@ -36,7 +37,7 @@ def test_every_built_in_family_has_a_row() -> None:
     assert not [family["name"] for family in families if types.isdisjoint(family.get("model_types", types))]
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", variants_long(MODELS))
 def test_the_default_loads_whole_if_vllm_has_the_model(output: Path, model: str) -> None:
     trial = attempt(source(model, "even"), "", output)
     assert_agreement(trial)

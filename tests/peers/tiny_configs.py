@@ -5,8 +5,11 @@ tokens. Sizes differ from each other where they can, so that a swapped pair show
 """
 
 # ruff: noqa: C408 (settings read better without quotes)
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+import pytest
 
 Config = dict[str, Any]
 
@@ -222,6 +225,96 @@ GRANITE_MOE = config(
 )
 LATER_WINDOWS = dict(use_sliding_window=True, sliding_window=11, max_window_layers=1)
 LONG_ROPE: Config = dict(short_factor=[1 + n / 16 for n in range(16)], long_factor=[1.0 + n for n in range(16)])
+QWEN3_MOE_LAYERS = EXPERTS | WIDE_HEADS | dict(num_experts=5, decoder_sparse_step=1, mlp_only_layers=[])
+GLM4_MOE = dict(n_routed_experts=12, n_shared_experts=1, attention_bias=False, use_qk_norm=True, rope_scaling=None)
+GRANITE_KEYS = dict(attention_multiplier=0.5, embedding_multiplier=3.0, residual_multiplier=0.5, logits_scaling=2.0)
+GEMMA = WIDE_HEADS | dict(hidden_activation="gelu_pytorch_tanh", query_pre_attn_scalar=48, tie_word_embeddings=True)
+GEMMA2 = config("gemma2", GEMMA, attn_logit_softcapping=2.0, final_logit_softcapping=3.0, sliding_window=64)
+# mlx-lm rounds the root of the hidden size to BF16.
+GEMMA3 = config(
+    "gemma3_text",
+    GEMMA,
+    scaled("linear"),
+    sliding_window=11,
+    sliding_window_pattern=2,
+    rope_local_base_freq=90.0,
+    hidden_size=256,
+)
+SIGLIP = dict(model_type="siglip_vision_model", image_size=28, patch_size=14, vision_use_head=False)
+PIXTRAL = dict(model_type="pixtral", image_size=28, patch_size=14, head_dim=32)
+ENCODER = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
+MINISTRAL3 = without(config("ministral3", WIDE_HEADS), "rope_theta")
+MINISTRAL3["rope_parameters"] = YARN | dict(
+    rope_type="yarn",
+    type="yarn",
+    rope_theta=500.0,
+    factor=4.0,
+    original_max_position_embeddings=64,
+    llama_4_scaling_beta=0.1,
+    mscale=1.0,
+    mscale_all_dim=1.0,
+)
+DEEP_TOWER = TOWER | dict(deepstack_visual_indexes=[0], num_position_embeddings=16)
+OLMO3 = config(
+    "olmo3",
+    scaled("yarn", **YARN),
+    rope_theta=500000.0,
+    layer_types=["sliding_attention", "full_attention"],
+    sliding_window=11,
+)
+DEEPSEEK_V2 = DEEPSEEK_V3 | dict(
+    model_type="deepseek_v2", scoring_func="softmax", topk_method="group_limited_greedy", norm_topk_prob=False
+)
+NEMOTRON_H = config(
+    "nemotron_h",
+    GROUPED,
+    WIDE_HEADS,
+    num_hidden_layers=4,
+    hybrid_override_pattern="M-*E",
+    layer_norm_epsilon=1e-4,
+    mamba_num_heads=8,
+    mamba_head_dim=32,
+    n_groups=2,
+    ssm_state_size=32,
+    conv_kernel=4,
+    chunk_size=16,
+    mamba_hidden_act="silu",
+    mlp_hidden_act="relu2",
+    use_conv_bias=True,
+    use_bias=False,
+    mamba_proj_bias=False,
+    attention_bias=False,
+    mlp_bias=False,
+    n_routed_experts=12,
+    n_shared_experts=1,
+    moe_shared_expert_intermediate_size=128,
+)
+GRANITE_HYBRID = GRANITE_MOE | dict(
+    model_type="granitemoehybrid",
+    layer_types=["mamba", "attention"],
+    position_embedding_type="nope",
+    shared_intermediate_size=128,
+    mamba_n_heads=8,
+    mamba_d_head=48,
+    mamba_expand=2,
+    mamba_n_groups=1,
+    mamba_d_state=32,
+    mamba_d_conv=4,
+    mamba_chunk_size=16,
+    mamba_conv_bias=True,
+    mamba_proj_bias=False,
+)
+LFM2 = dict(
+    layer_types=["conv", "full_attention"], norm_eps=1e-4, conv_L_cache=3, conv_bias=False, tie_word_embeddings=True
+)
+LFM2_WIDTHS = dict(
+    conv_dim=WIDTH,
+    block_dim=WIDTH,
+    block_ff_dim=384,
+    block_multiple_of=64,
+    block_ffn_dim_multiplier=1.0,
+    block_auto_adjust_ff_dim=True,
+)
 
 # One for each family and each way of storing it. These are also quantized.
 FAMILIES = {
@@ -270,9 +363,70 @@ FAMILIES = {
     "llada2_moe": Case(LLADA2 | dict(expert_capacity=4), length=48, in_mlx=False),
     "bailing_hybrid": Case(BAILING_HYBRID),
     "lingv3_tts": Case(wrapped("lingv3_tts", "llm_config", BAILING_HYBRID), in_mlx=False),
+    "qwen2_moe": Case(config("qwen2_moe", EXPERTS, num_experts=5, shared_expert_intermediate_size=128)),
+    "olmoe": Case(config("olmoe", intermediate_size=64, num_experts=5, num_experts_per_tok=2)),
+    "qwen3_next": Case(
+        QWEN3_5_TEXT | QWEN3_MOE_LAYERS | dict(model_type="qwen3_next", partial_rotary_factor=0.25, norm_topk_prob=True)
+    ),
+    "qwen3_vl_moe": Case(
+        wrapped(
+            "qwen3_vl_moe",
+            "text_config",
+            config("qwen3_vl_moe_text", QWEN3_MOE_LAYERS, norm_topk_prob=True),
+            vision_config=DEEP_TOWER,
+        )
+    ),
+    "glm4_moe": Case(config("glm4_moe", GROUPED, WIDE_HEADS, GLM4_MOE, partial_rotary_factor=0.5)),
+    "glm4_moe_lite": Case(DEEPSEEK_V3 | dict(model_type="glm4_moe_lite", rope_scaling=None)),
+    "smollm3": Case(config("smollm3", no_rope_layers=[0, 1], tie_word_embeddings=True)),
+    "granite": Case(config("granite", GRANITE_KEYS, attention_bias=False, mlp_bias=False)),
+    "seed_oss": Case(config("seed_oss", WIDE_HEADS, attention_bias=True)),
+    "gemma2": Case(GEMMA2),
+    "gemma3_text": Case(GEMMA3),
+    "gemma3": Case(
+        wrapped(
+            "gemma3",
+            "text_config",
+            GEMMA3,
+            vision_config=ENCODER | SIGLIP,
+            mm_tokens_per_image=4,
+            vocab_size=VOCABULARY,
+            tie_word_embeddings=True,
+        )
+    ),
+    "ministral3": Case(MINISTRAL3),
+    "mistral3": Case(wrapped("mistral3", "text_config", MINISTRAL3, vision_config=ENCODER | PIXTRAL)),
+    "qwen2_5_vl": Case(
+        config("qwen2_5_vl", rope_scaling=dict(type="mrope", mrope_section=[4, 6, 6]), vision_config=TOWER)
+    ),
+    "qwen3_vl": Case(wrapped("qwen3_vl", "text_config", config("qwen3_vl_text", WIDE_HEADS), vision_config=DEEP_TOWER)),
+    "phi3": Case(config("phi3", partial_rotary_factor=0.75, original_max_position_embeddings=256)),
+    "glm4": Case(config("glm4", WIDE_HEADS, attention_bias=True, partial_rotary_factor=0.5)),
+    "olmo2": Case(config("olmo2")),
+    "olmo3": Case(OLMO3),
+    "deepseek_v2": Case(DEEPSEEK_V2),
+    "minimax_m2": Case(
+        config(
+            "minimax_m2",
+            LOCAL_EXPERTS,
+            WIDE_HEADS,
+            rotary_dim=32,
+            shared_intermediate_size=0,
+            scoring_func="sigmoid",
+            use_routing_bias=True,
+        )
+    ),
+    "nemotron_h": Case(NEMOTRON_H),
+    "nemotron_h_latent": Case(
+        NEMOTRON_H | dict(num_hidden_layers=2, hybrid_override_pattern="*E", moe_latent_size=128)
+    ),
+    "granitemoehybrid": Case(GRANITE_HYBRID),
+    "lfm2": Case(config("lfm2", LFM2, LFM2_WIDTHS)),
+    "lfm2_moe": Case(
+        config("lfm2_moe", LFM2, EXPERTS, num_experts=5, num_dense_layers=1, use_expert_bias=True, norm_topk_prob=True)
+    ),
 }
 
-GRANITE_KEYS = dict(attention_multiplier=0.5, embedding_multiplier=3.0, residual_multiplier=0.5, logits_scaling=2.0)
 ROUTER_KEYS = ("routed_scaling_factor", "n_group", "topk_group")
 
 # Settings that change the forward pass and nothing about the files.
@@ -306,10 +460,34 @@ SETTINGS = {
     "deepseek_v3-defaults": Case(without(DEEPSEEK_V3, *ROUTER_KEYS) | dict(n_routed_experts=16)),
     "gpt_oss-defaults": Case(without(GPT_OSS, "rope_scaling", "rope_theta")),
     "bailing_hybrid-defaults": Case(without(BAILING_HYBRID, "rope_theta", "routed_scaling_factor")),
+    "smollm3-interval": Case(config("smollm3", no_rope_layer_interval=2)),
+    "gemma2-window": Case(
+        without(GEMMA2, "attn_logit_softcapping", "final_logit_softcapping") | dict(sliding_window=11)
+    ),
+    "qwen2_vl": Case(
+        config(
+            "qwen2_vl",
+            rope_scaling=dict(type="mrope", mrope_section=[4, 6, 6]),
+            vision_config=dict(depth=1, embed_dim=64, hidden_size=WIDTH, num_heads=2, patch_size=2),
+        )
+    ),
+    "phi3-longrope": Case(
+        config(
+            "phi3",
+            rope_scaling=LONG_ROPE | dict(type="longrope"),
+            original_max_position_embeddings=64,
+            sliding_window=11,
+        )
+    ),
+    "deepseek_v2-lite": Case(DEEPSEEK_V2 | dict(topk_method="greedy", q_lora_rank=None)),
+    "nemotron_h-least-step": Case(NEMOTRON_H | dict(time_step_min=0.1, use_bias=True)),
+    "granitemoehybrid-dense": Case(
+        GRANITE_HYBRID | dict(num_local_experts=0, position_embedding_type="rope", mamba_n_groups=2)
+    ),
+    "lfm2-numbered": Case(without(config("lfm2", LFM2, conv_bias=True, full_attn_idxs=[0]), "layer_types")),
     "bailing_hybrid-full-query": Case(BAILING_HYBRID | dict(q_lora_rank=None)),
 }
 
-QWEN3_MOE_LAYERS = EXPERTS | WIDE_HEADS | dict(num_experts=5, decoder_sparse_step=1, mlp_only_layers=[])
 LLAMA4_TEXT = config(
     "llama4_text",
     LOCAL_EXPERTS,
@@ -325,25 +503,9 @@ LLAMA4_TEXT = config(
 )
 LLAMA4_TOWER = dict(hidden_size=64, intermediate_size=256, num_hidden_layers=1, num_attention_heads=2, image_size=28)
 LLAMA4_TOWER |= dict(vision_output_dim=64, projector_input_dim=64, projector_output_dim=64)
-GLM4_MOE = dict(n_routed_experts=12, n_shared_experts=1, attention_bias=False, use_qk_norm=True, rope_scaling=None)
 
 # Families that bitmill names for mlx-lm but does not run.
 UNRUN = {
-    "qwen2_moe": Case(config("qwen2_moe", EXPERTS, num_experts=5, shared_expert_intermediate_size=128)),
-    "olmoe": Case(config("olmoe", intermediate_size=64, num_experts=5, num_experts_per_tok=2)),
-    "qwen3_next": Case(
-        QWEN3_5_TEXT | QWEN3_MOE_LAYERS | dict(model_type="qwen3_next", partial_rotary_factor=0.25, norm_topk_prob=True)
-    ),
-    "qwen3_vl_moe": Case(
-        wrapped(
-            "qwen3_vl_moe",
-            "text_config",
-            config("qwen3_vl_moe_text", QWEN3_MOE_LAYERS, norm_topk_prob=True),
-            vision_config=TOWER | dict(deepstack_visual_indexes=[0], num_position_embeddings=16),
-        )
-    ),
-    "glm4_moe": Case(config("glm4_moe", GROUPED, WIDE_HEADS, GLM4_MOE, partial_rotary_factor=0.5)),
-    "glm4_moe_lite": Case(DEEPSEEK_V3 | dict(model_type="glm4_moe_lite", rope_scaling=None)),
     "deepseek_v32": Case(DEEPSEEK_V3 | INDEXER | dict(model_type="deepseek_v32", index_head_dim=64, index_topk=64)),
     "bailing_moe": Case(
         {key: value for key, value in LLADA2.items() if key not in ("block_size", "architectures")}
@@ -357,3 +519,17 @@ UNRUN = {
 }
 
 CASES = FAMILIES | SETTINGS | UNRUN
+
+# Families whose arithmetic and layout others have too. CI holds their logits against transformers and mlx-lm, and
+# leaves the slower tests of them to `long`.
+VARIANTS = """deepseek_v2 ernie4_5 gemma3 gemma3_text glm4 glm4_moe glm4_moe_lite granite granitemoehybrid lfm2_moe
+minimax_m2 ministral3 mistral3 nemotron_h_latent olmo2 olmo3 olmoe phi3 qwen2_5_vl qwen2_moe qwen3_next qwen3_vl
+qwen3_vl_moe seed_oss smollm3"""
+
+
+def is_variant(name: str) -> bool:
+    return name in VARIANTS.split()
+
+
+def variants_long(names: Iterable[str]) -> list[Any]:
+    return [pytest.param(name, marks=[pytest.mark.long] if is_variant(name) else []) for name in names]

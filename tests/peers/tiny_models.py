@@ -51,7 +51,9 @@ def _randomize(model: Any, rng: np.random.Generator) -> None:
             centre = tensor.numpy() if rule[1] is None else rule[1]
             values = centre + np.round(rng.normal(0, rule[2] * 64, shape)).clip(-120, 120) / 64
         else:
-            is_input = "embed" in name and not text.tie_word_embeddings and text.model_type != "afmoe"
+            is_input = (
+                "embed" in name and not getattr(text, "tie_word_embeddings", False) and text.model_type != "afmoe"
+            )
             inputs = 1 if is_input else shape[-1]
             values = rng.integers(-3, 4, shape) * 2.0 ** -round(math.log2(2 * math.sqrt(inputs)))
         tensor.copy_(torch.from_numpy(values))

@@ -17,6 +17,7 @@ SETTINGS: dict[str, Config] = {
     "afmoe": {"n_group": 1, "topk_group": 1},
     "bailing_hybrid": LATENT_HEADS | {"use_bias": False, "num_attention_heads": 4, "num_key_value_heads": 4},
     "bailing_moe": {"use_bias": False, "embedding_dropout": 0.0, "use_rmsnorm": True},
+    "deepseek_v2": LATENT_HEADS,
     "deepseek_v3": LATENT_HEADS,
     "deepseek_v32": LATENT_HEADS | {"index_head_dim": 128},
     "deepseek_v4": {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "topk_method": "noaux_tc"},
@@ -44,6 +45,9 @@ def resized(config: Config, hidden: int, experts: int) -> Config:
         "kv_lora_rank": 128,
         "v_head_dim": 128,
         "linear_key_head_dim": 64,
+        "conv_dim": hidden,
+        "block_dim": hidden,
+        "mamba_d_head": hidden // 4,
     }
     result = {key: sizes.get(key, value) for key, value in config.items()}
     for key in config.keys() & {"text_config", "llm_config"}:
@@ -52,6 +56,8 @@ def resized(config: Config, hidden: int, experts: int) -> Config:
         result["vision_config"] = config["vision_config"] | {"out_hidden_size": hidden}
     if config.get("num_attention_heads") == 6:
         result |= {"num_attention_heads": 4, "head_dim": hidden // 4}
+    if "mrope_section" in (config.get("rope_scaling") or {}):
+        result["rope_scaling"] = config["rope_scaling"] | {"mrope_section": [hidden // 8 - 16, 8, 8]}
     if "n_head" in config:
         result["n_head"] = 4
     return result

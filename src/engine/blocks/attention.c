@@ -8,6 +8,8 @@ typedef struct {
     int64_t key_heads;  /* 0: as many as `heads` */
     int64_t head_width; /* 0: the residual's width over `heads` */
     double scale;       /* of the logits; NAN: one over the root of `head_width` */
+    double scale_width; /* if not 0, it stands for `head_width` in that */
+    double cap;         /* see bm_soft_cap */
     int64_t window;     /* 0: every earlier token is seen */
     bm_rope_settings rope;
     const char *q, *k, *v;
@@ -15,6 +17,7 @@ typedef struct {
     const char *output;
     bool bias, output_bias;
     const char *q_norm, *k_norm; /* over each head */
+    bool norm_across_heads;      /* or else over all of them at once */
     const char *gate;            /* its sigmoid scales the heads' output */
     bool gate_in_query;          /* or else, each head's query is followed by its gate */
     const char *sinks;           /* [heads]: a logit that attends to nothing */
@@ -22,8 +25,10 @@ typedef struct {
 
 static const bm_setting SETTINGS[] = {BM_SETTING(grouped, heads, SIZE, .required = true),
                                       BM_SETTING(grouped, key_heads, SIZE),
-                                      BM_SETTING(grouped, head_width, SIZE),
+                                      BM_SETTING(grouped, head_width, COUNT),
                                       BM_SETTING(grouped, scale, REAL, .otherwise = NAN),
+                                      BM_SETTING(grouped, scale_width, REAL),
+                                      BM_SETTING(grouped, cap, REAL),
                                       BM_SETTING(grouped, window, COUNT),
                                       BM_SETTING(grouped, rope, GROUP, .members = BM_ROPE_SETTINGS),
                                       BM_SETTING(grouped, q, TEXT, .required = true, .unless = "fused"),
@@ -35,6 +40,7 @@ static const bm_setting SETTINGS[] = {BM_SETTING(grouped, heads, SIZE, .required
                                       BM_SETTING(grouped, output_bias, FLAG),
                                       BM_SETTING(grouped, q_norm, TEXT),
                                       BM_SETTING(grouped, k_norm, TEXT),
+                                      BM_SETTING(grouped, norm_across_heads, FLAG),
                                       BM_SETTING(grouped, gate, TEXT),
                                       BM_SETTING(grouped, gate_in_query, FLAG),
                                       BM_SETTING(grouped, sinks, TEXT),
@@ -66,15 +72,19 @@ static bm_value build(bm_builder *b, const void *settings, bm_value x, bm_value 
     int64_t width = s->head_width ? s->head_width : bm_max(x.width / s->heads, 1);
     bm_attention a = {.heads = s->heads, .value_width = width, .window = s->window, .block = b->network->block};
     a.key_heads = s->key_heads ? s->key_heads : s->heads;
-    a.scale = isnan(s->scale) ? bm_usual_scale(width) : (float)s->scale;
+    float usual_scale = s->scale_width > 0 ? (float)pow(s->scale_width, -0.5) : bm_usual_scale(width);
+    a.scale = isnan(s->scale) ? usual_scale : (float)s->scale;
+    a.cap = (float)fmax(s->cap, 0);
 
     bm_value gates = project_heads(b, s, x, &a);
     if (s->q_norm)
-        a.queries = bm_normalise(b, a.queries, bm_usual_norm(b, s->q_norm, width));
+        a.queries =
+            bm_normalise(b, a.queries, bm_usual_norm(b, s->q_norm, s->norm_across_heads ? a.queries.width : width));
     if (s->k_norm)
-        a.keys = bm_normalise(b, a.keys, bm_usual_norm(b, s->k_norm, width));
+        a.keys = bm_normalise(b, a.keys, bm_usual_norm(b, s->k_norm, s->norm_across_heads ? a.keys.width : width));
     bm_insist(b, s->rope.share >= 0, "RoPE cannot turn a negative share of a head");
-    bm_rope rope = bm_rope_of(b, &s->rope, (int64_t)((double)width * fmin(fmax(s->rope.share, 0), 1)));
+    int64_t turned = (int64_t)((double)width * fmin(fmax(s->rope.share, 0), 1));
+    bm_rope rope = bm_rope_of(b, &s->rope, s->rope.width ? bm_min(s->rope.width, width) : turned);
     a.queries = bm_rotate(b, a.queries, width, rope);
     a.keys = bm_rotate(b, a.keys, width, rope);
     bm_mark_cached(b, a.keys, BM_CACHED_KEYS);

@@ -14,5 +14,5 @@ typedef struct bm_block {
 } bm_block;
 
 extern const bm_block BM_GROUPED_ATTENTION, BM_LATENT_ATTENTION, BM_COMPRESSED_ATTENTION;
-extern const bm_block BM_GATED_DELTA_NET, BM_KIMI_DELTA_ATTENTION;
+extern const bm_block BM_GATED_DELTA_NET, BM_KIMI_DELTA_ATTENTION, BM_MAMBA2, BM_SHORT_CONVOLUTION;
 extern const bm_block BM_MLP, BM_EXPERTS;

@@ -1,4 +1,4 @@
-/* Gated feed-forward networks (Shazeer, 2020), alone or as a mixture of experts. */
+/* Feed-forward networks, gated (Shazeer, 2020) or not, alone or as a mixture of experts. */
 #include "engine/blocks/blocks.h"
 
 #include <math.h>
@@ -10,7 +10,8 @@ typedef struct {
     double sharpness, shift;
 } glu_settings;
 
-static const char *const ACTIVATIONS[] = {"silu", "swish", NULL}; /* two names for one function */
+static const char *const ACTIVATIONS[] = {"silu", "swish", "gelu_pytorch_tanh", "gelu_new", "relu2", NULL};
+enum { SILU, SWISH, GELU, GELU_NEW, SQUARED_RELU }; /* the first two are one function, and so are the next two */
 
 static const bm_setting GLU_SETTINGS[] = {BM_SETTING(glu_settings, activation, CHOICE, .choices = ACTIVATIONS),
                                           BM_SETTING(glu_settings, limit, REAL),
@@ -19,7 +20,22 @@ static const bm_setting GLU_SETTINGS[] = {BM_SETTING(glu_settings, activation, C
                                           {0}};
 
 static bm_glu glu_of(const glu_settings *s) {
-    return (bm_glu){s->limit > 0 ? (float)s->limit : INFINITY, (float)s->sharpness, (float)s->shift};
+    bm_glu glu = {s->limit > 0 ? (float)s->limit : INFINITY, (float)s->sharpness, (float)s->shift,
+                  .squared = s->activation == SQUARED_RELU};
+    if (s->activation == GELU || s->activation == GELU_NEW) { /* (1 + tanh(z)) / 2 is sigmoid(2 z) */
+        glu.sharpness = (float)(2 * sqrt(2 / M_PI));
+        glu.cubic = 0.044715F * glu.sharpness;
+    }
+    return glu;
+}
+
+/* Only the squared ReLU goes without a gate, and it never has one. */
+static bm_glu glu_for(bm_builder *b, const glu_settings *s, bool ungated) {
+    bm_glu glu = glu_of(s);
+    if (glu.squared != ungated && !b->failed)
+        bm_proceed(b, bm_settings_refuse(ungated ? "the activation of an MLP with no gate" : "a gated MLP's activation",
+                                         ACTIVATIONS[s->activation], b->err));
+    return glu;
 }
 
 /* ---- Dense ---- */
@@ -27,14 +43,18 @@ static bm_glu glu_of(const glu_settings *s) {
 typedef struct {
     int64_t width; /* 0: whatever `gate` has */
     const char *gate, *up, *down;
+    bool fused; /* `up` has the gate's rows, and then its own */
+    bool ungated;
     bool bias;
     glu_settings glu;
 } mlp;
 
 static const bm_setting MLP_SETTINGS[] = {BM_SETTING(mlp, width, SIZE),
-                                          BM_SETTING(mlp, gate, TEXT, .required = true),
+                                          BM_SETTING(mlp, gate, TEXT),
                                           BM_SETTING(mlp, up, TEXT, .required = true),
                                           BM_SETTING(mlp, down, TEXT, .required = true),
+                                          BM_SETTING(mlp, fused, FLAG),
+                                          BM_SETTING(mlp, ungated, FLAG),
                                           BM_SETTING(mlp, bias, FLAG),
                                           BM_SETTING(mlp, glu, GROUP, .members = GLU_SETTINGS),
                                           {0}};
@@ -43,10 +63,15 @@ static bm_value build_mlp(bm_builder *b, const void *settings, bm_value x, bm_va
     const mlp *s = settings;
     const bm_weight *first = bm_find_weight(b, s->gate);
     first = first ? first : bm_find_weight(b, s->up);
-    int64_t width = s->width ? s->width : first ? first->matrix.rows : 1;
-    bm_value gate = bm_project_biased(b, x, s->gate, width, s->bias);
-    bm_value up = bm_project_biased(b, x, s->up, width, s->bias);
-    return bm_project_onto(b, onto, bm_activated(b, gate, up, glu_of(&s->glu)), s->down, s->bias);
+    int64_t width = s->width ? s->width : first ? first->matrix.rows / (s->fused ? 2 : 1) : 1;
+    bm_value gate = s->fused || s->ungated ? (bm_value){0} : bm_project_biased(b, x, s->gate, width, s->bias);
+    bm_value up = bm_project_biased(b, x, s->up, s->fused ? 2 * width : width, s->bias);
+    if (s->fused) {
+        gate = bm_slice(b, up, 0, width);
+        up = bm_slice(b, up, width, width);
+    }
+    return bm_project_onto(b, onto, bm_activated(b, s->ungated ? up : gate, up, glu_for(b, &s->glu, s->ungated)),
+                           s->down, s->bias);
 }
 
 const bm_block BM_MLP = {"mlp", MLP_SETTINGS, sizeof(mlp), build_mlp};
@@ -58,30 +83,46 @@ const bm_block BM_MLP = {"mlp", MLP_SETTINGS, sizeof(mlp), build_mlp};
 typedef struct {
     int64_t count, width;
     const char *gate, *up, *down;
+    bool fused;
     const char *output_gate; /* [1, hidden]: its sigmoid scales their output */
 } shared_experts;
+
+/* Routed experts may work at a width of their own, between two matrices. */
+typedef struct {
+    int64_t width; /* 0 if they do not */
+    const char *down, *up;
+} latent_space;
 
 typedef struct {
     int64_t count;
     int64_t width; /* 0: whatever the first has */
-    bool bias;
+    bool ungated, bias;
     glu_settings glu;
+    latent_space latent;
     bm_router_settings router;
     shared_experts shared;
 } mixture;
 
 static const bm_setting SHARED_SETTINGS[] = {BM_SETTING(shared_experts, count, COUNT, .required = true),
                                              BM_SETTING(shared_experts, width, SIZE),
-                                             BM_SETTING(shared_experts, gate, TEXT, .required = true),
+                                             BM_SETTING(shared_experts, gate, TEXT),
+                                             BM_SETTING(shared_experts, fused, FLAG),
                                              BM_SETTING(shared_experts, up, TEXT, .required = true),
                                              BM_SETTING(shared_experts, down, TEXT, .required = true),
                                              BM_SETTING(shared_experts, output_gate, TEXT),
                                              {0}};
 
+static const bm_setting LATENT_SETTINGS[] = {BM_SETTING(latent_space, width, SIZE),
+                                             BM_SETTING(latent_space, down, TEXT, .required = true),
+                                             BM_SETTING(latent_space, up, TEXT, .required = true),
+                                             {0}};
+
 static const bm_setting MIXTURE_SETTINGS[] = {
     BM_SETTING(mixture, count, SIZE, .required = true),
     BM_SETTING(mixture, width, SIZE),
+    BM_SETTING(mixture, ungated, FLAG),
     BM_SETTING(mixture, bias, FLAG),
+    BM_SETTING(mixture, latent, GROUP, .members = LATENT_SETTINGS),
     BM_SETTING(mixture, glu, GROUP, .members = GLU_SETTINGS),
     BM_SETTING(mixture, router, GROUP, .required = true, .members = BM_ROUTER_SETTINGS),
     BM_SETTING(mixture, shared, GROUP, .members = SHARED_SETTINGS),
@@ -105,13 +146,14 @@ static const bm_operand *expert_operand(bm_builder *b, int32_t expert, bm_projec
     return operand;
 }
 
-/* [experts][BM_PROJECTION_COUNT]. One expert past those that the source has is enough to show that some are missing. */
+/* A step's `linears`. One expert past those that the source has is enough to show that some are missing. */
 static bm_linear *expert_linears(bm_builder *b, const mixture *s, int64_t width, int64_t hidden) {
     int64_t experts = bm_min(s->count, b->network->source->expert_count + 1);
-    bm_linear *linears = bm_builder_allocate(b, experts, BM_PROJECTION_COUNT * sizeof *linears);
-    for (int32_t i = 0; !b->failed && i < experts * BM_PROJECTION_COUNT; i++) {
-        int32_t expert = i / BM_PROJECTION_COUNT;
-        bm_projection projection = i % BM_PROJECTION_COUNT;
+    int32_t each = BM_PROJECTION_COUNT - s->ungated;
+    bm_linear *linears = bm_builder_allocate(b, experts * each, sizeof *linears);
+    for (int32_t i = 0; !b->failed && i < experts * each; i++) {
+        int32_t expert = i / each;
+        bm_projection projection = i % each + s->ungated;
         int64_t rows = projection == BM_DOWN ? hidden : width, cols = projection == BM_DOWN ? width : hidden;
         linears[i].matrix = expert_operand(b, expert, projection, rows, cols);
         linears[i].bias = s->bias ? expert_operand(b, expert, projection, rows, 0) : NULL;
@@ -119,30 +161,42 @@ static bm_linear *expert_linears(bm_builder *b, const mixture *s, int64_t width,
     return linears;
 }
 
-static bm_value routed(bm_builder *b, const mixture *s, bm_value x, bm_value onto) {
+static bm_value routed(bm_builder *b, const mixture *s, bm_routing routing, bm_value x, bm_value onto) {
     bm_matrix first = {.rows = 1};
-    const bm_weight *stack = bm_source_expert(b->network->source, b->layer, 0, BM_GATE, false, &first);
+    const bm_weight *stack =
+        bm_source_expert(b->network->source, b->layer, 0, s->ungated ? BM_UP : BM_GATE, false, &first);
     if (stack && stack->module.stack > s->count)
         bm_report_mismatch(b, BM_TENSOR_MISSHAPEN, stack->module.name, "holds %d experts, where %lld were expected",
                            stack->module.stack, (long long)s->count);
     int64_t width = s->width ? s->width : first.rows;
-    bm_routing routing = bm_route(b, &s->router, x, s->count);
     bm_step step = {BM_STEP_EXPERTS, .in = {x, onto, routing.choices, routing.shares}, .experts = (int32_t)s->count};
     step.linears = expert_linears(b, s, width, x.width);
     step.gain = bm_residual_gain(b, onto);
-    step.glu = glu_of(&s->glu);
+    step.glu = glu_for(b, &s->glu, s->ungated);
     if (!b->failed && !b->listener)
-        b->network->active_floats += routing.choices.width * BM_PROJECTION_COUNT * width * x.width;
+        b->network->active_floats += routing.choices.width * bm_step_projections(&step) * width * x.width;
     return bm_emit(b, step, x.width, NULL, 0);
 }
 
 static bm_value build_mixture(bm_builder *b, const void *settings, bm_value x, bm_value onto) {
     const mixture *s = settings;
-    bm_value sum = routed(b, s, x, onto);
+    const latent_space *latent = &s->latent;
+    bm_routing routing = bm_route(b, &s->router, x, s->count);
+    bm_value sum = latent->width ? routed(b, s, routing, bm_project(b, x, latent->down, latent->width), (bm_value){0})
+                                 : routed(b, s, routing, x, onto);
+    if (latent->width)
+        sum = bm_project_onto(b, onto, sum, latent->up, false);
     const shared_experts *shared = &s->shared;
     if (!shared->count)
         return sum;
-    const mlp dense = {shared->count * shared->width, shared->gate, shared->up, shared->down, s->bias, s->glu};
+    const mlp dense = {shared->count * shared->width,
+                       shared->gate,
+                       shared->up,
+                       shared->down,
+                       shared->fused,
+                       s->ungated,
+                       s->bias,
+                       s->glu};
     if (!shared->output_gate)
         return build_mlp(b, &dense, x, sum);
     bm_value gates = bm_project(b, x, shared->output_gate, 1);

@@ -79,8 +79,8 @@ static head_band cut_band(const bm_op_args *span, const bm_view in[BM_STEP_INPUT
     return h;
 }
 
-/* The attention that each query pays: [queries][tokens, then entries], at the start of the scratch. */
-static bm_view find_weights(const bm_op_args *span, const head_band *h, int64_t first) {
+/* [queries][tokens, then entries], at the start of the scratch. */
+static bm_view find_logits(const bm_op_args *span, const head_band *h) {
     const bm_attention *a = span->settings;
     bm_view logits = bm_view_of(span->scratch, h->q.rows, h->k.rows + h->entries.rows);
     bm_view on_tokens = bm_view_cols(logits, 0, h->k.rows);
@@ -91,6 +91,13 @@ static bm_view find_weights(const bm_op_args *span, const head_band *h, int64_t 
     if (h->entries.rows)
         bm_multiply(NULL, a->scale, h->q, bm_view_transpose(h->entries), 0,
                     bm_view_cols(logits, h->k.rows, h->entries.rows));
+    bm_soft_cap(logits, a->cap);
+    return logits;
+}
+
+/* The attention that each query pays, in their place. */
+static bm_view find_weights(const bm_op_args *span, const head_band *h, int64_t first) {
+    bm_view logits = find_logits(span, h);
     for (int64_t t = 0; t < logits.rows; t++)
         weigh(span, first + t, h->tokens, bm_view_rows(logits, t, 1), span->scratch + logits.rows * logits.cols);
     return logits;
@@ -123,6 +130,14 @@ static void match_backward(float scale, bm_view of_logits, const head_band *h, c
     bm_multiply(NULL, scale, bm_view_transpose(of_logits), bm_view_cols(h->q, first, k.cols), 1, of_k);
 }
 
+/* The logits take the weights' place once more. */
+static void cap_backward(const bm_op_args *span, const head_band *h, bm_view of_logits) {
+    const bm_attention *a = span->settings;
+    const float *capped = find_logits(span, h).data;
+    for (int64_t i = 0; i < of_logits.rows * of_logits.cols; i++)
+        of_logits.data[i] *= bm_soft_cap_slope(capped[i], a->cap);
+}
+
 static void attend_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
     const bm_attention *a = span->settings;
     for (int64_t first = 0; first < of_output.rows; first += BAND) {
@@ -139,6 +154,8 @@ static void attend_backward(const bm_op_args *span, bm_view of_output, const bm_
             mix_backward(of_out, bm_view_cols(weights, tokens, pools), h.entries, of_pools, of.entries);
         for (int64_t t = 0; t < count; t++) /* a sink has no value, and so adds nothing */
             bm_softmax_backward(span->kernels, bm_view_at(weights, t, 0), bm_view_at(of_logits, t, 0), weights.cols);
+        if (a->cap != 0)
+            cap_backward(span, &h, of_logits);
         match_backward(a->scale, of_tokens, &h, &of, 0, h.k, of.k);
         if (h.shared.cols)
             match_backward(a->scale, of_tokens, &h, &of, h.k.cols, h.shared, of.shared);

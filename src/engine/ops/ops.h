@@ -19,6 +19,7 @@ typedef struct bm_norm {
     float epsilon;
     bool from_one;
     bool centred; /* a LayerNorm, with a bias */
+    bool grouped; /* each run has weights of its own */
 } bm_norm;
 
 bm_value bm_normalise(bm_builder *b, bm_value x, bm_norm norm);
@@ -37,9 +38,13 @@ bm_value bm_join(bm_builder *b, bm_value left, bm_value right); /* `left` may be
 /* `copies` of factor · x, side by side. */
 bm_value bm_scaled(bm_builder *b, bm_value x, float factor, int64_t copies);
 bm_value bm_sum(bm_builder *b, bm_value x, bm_value y);
+bm_value bm_times(bm_builder *b, bm_value x, bm_value y);
 
 /* x · sigmoid(gate), where a narrower gate covers a run of x with each of its values. */
 bm_value bm_gated(bm_builder *b, bm_value x, bm_value gates);
+
+#define BM_SWIGLU ((bm_glu){.limit = INFINITY, .sharpness = 1})
+
 bm_value bm_activated(bm_builder *b, bm_value gates, bm_value up, bm_glu glu);
 
 /* ---- Rotary positions ---- */
@@ -58,6 +63,7 @@ typedef struct bm_rope_scaling {
 typedef struct bm_rope_settings {
     double theta;  /* NAN where the group is absent, and nothing is turned */
     double share;  /* of a head that is turned, for blocks that have no width of their own for that */
+    int64_t width; /* if not 0, so many floats are, whatever the share */
     bool adjacent; /* pairs are neighbours, not half the width apart */
     bm_rope_scaling scaling;
     double length, original_length; /* of texts after scaling and before; the latter overrules the scaling's own */
@@ -95,6 +101,7 @@ typedef struct bm_attention {
     int64_t block;  /* tokens see to the end of their block; 0 for only the past */
     int64_t pool;   /* tokens in an entry or a picked pool */
     float scale;
+    float cap; /* see bm_soft_cap */
 } bm_attention;
 
 /* One over the root of a head's width. */
@@ -122,8 +129,14 @@ bm_value bm_pick_pools(bm_builder *b, bm_value queries, bm_value weights, bm_val
 
 /* ---- Linear attention's parts ---- */
 
-/* A causal convolution of `taps` tokens on each channel, then SiLU. The tensor `name` is [channels][taps]. */
-bm_value bm_convolve(bm_builder *b, bm_value x, const char *name, int64_t taps);
+typedef struct bm_convolution {
+    int64_t taps;
+    bool bias;
+    bool plain; /* no SiLU follows */
+} bm_convolution;
+
+/* A causal convolution on each channel, then SiLU. The tensor `name` is [channels][taps]. */
+bm_value bm_convolve(bm_builder *b, bm_value x, const char *name, bm_convolution convolution);
 
 typedef struct bm_recurrence {
     bm_value queries, keys; /* [key_heads][key_width] */
@@ -136,6 +149,20 @@ typedef struct bm_recurrence {
 
 /* The gated delta rule. The two names are of A_log and dt_bias. */
 bm_value bm_recur(bm_builder *b, const bm_recurrence *recurrence, const char *log_rate, const char *forget_bias);
+
+/* ---- State-space models ---- */
+
+typedef struct bm_state_space {
+    bm_value values;        /* x: [heads][head_width] */
+    bm_value keys, queries; /* B and C: [groups][state_width] */
+    bm_value steps;         /* dt: [heads] */
+    int64_t heads, head_width, groups, state_width;
+    float least_step;
+} bm_state_space;
+
+/* Mamba-2's selective scan. The three names are of A_log, dt_bias and D. */
+bm_value bm_scan(bm_builder *b, const bm_state_space *model, const char *log_rate, const char *step_bias,
+                 const char *skip);
 
 /* ---- Routing ---- */
 
@@ -151,6 +178,7 @@ typedef struct bm_router_settings {
     const char *choice_bias;     /* added to the scores to choose experts, but not to their shares */
     const char *table;           /* [vocabulary][chosen]: each token's experts, in place of the best scores */
     int64_t groups, kept_groups; /* DeepSeek-V3: only the best groups of experts stand */
+    int64_t group_scores;        /* a group is judged by the sum of so many of its best scores */
     int64_t capacity;            /* LLaDA2.2: only a shortlist of this many stands, for each block of tokens */
     bool normalised;             /* the chosen scores are made to sum to 1 */
     double scale;

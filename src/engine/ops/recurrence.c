@@ -8,7 +8,8 @@
 enum { CHANNELS = 256 }; /* in one part */
 
 static void convolve(const bm_op_args *span) {
-    int64_t taps = *(const int64_t *)span->settings;
+    const bm_convolution *how = span->settings;
+    int64_t taps = how->taps;
     int64_t first = span->part * CHANNELS, count = bm_min(CHANNELS, span->out.cols - first);
     float *recent = span->state, *weights = span->scratch; /* both [taps][CHANNELS]; `recent` is a ring */
     for (int64_t c = 0; c < count; c++)
@@ -24,27 +25,32 @@ static void convolve(const bm_op_args *span) {
             for (int64_t c = 0; c < count; c++)
                 out[c] += weights[tap * CHANNELS + c] * x[c];
         }
-        span->kernels->gate(out, out, out, count);
+        if (how->bias)
+            span->kernels->accumulate(out, span->constants[1] + first, 1, count);
+        if (!how->plain)
+            span->kernels->gate(out, out, out, count);
     }
 }
 
 static bm_op_needs convolution_needs(const bm_step *step) {
-    int64_t floats = *(const int64_t *)step->settings * CHANNELS;
+    const bm_convolution *how = step->settings;
+    int64_t floats = how->taps * CHANNELS;
     int64_t parts = bm_ceil_div(step->out.width, CHANNELS);
     return (bm_op_needs){.parts = parts, .state = floats, .scratch = floats, .separate_runs = parts};
 }
 
 /* The last tap meets the token itself. */
 static void convolve_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
-    int64_t taps = *(const int64_t *)span->settings, end = bm_min((span->part + 1) * CHANNELS, of_output.cols);
+    const bm_convolution *how = span->settings;
+    int64_t taps = how->taps, end = bm_min((span->part + 1) * CHANNELS, of_output.cols);
     for (int64_t t = 0; t < of_output.rows; t++)
         for (int64_t c = span->part * CHANNELS; c < end; c++) {
             const float *own = span->constants[0] + (c + 1) * taps - 1;
             int64_t reach = bm_min(taps, t + 1);
-            float sum = 0;
+            float sum = how->bias ? span->constants[1][c] : 0;
             for (int64_t back = 0; back < reach; back++)
                 sum += own[-back] * *bm_view_at(span->in[0], t - back, c);
-            float of_sum = *bm_view_at(of_output, t, c) * bm_glu_gate_slope(sum, 1, (bm_glu){INFINITY, 1, 0});
+            float of_sum = *bm_view_at(of_output, t, c) * (how->plain ? 1 : bm_glu_gate_slope(sum, 1, BM_SWIGLU));
             for (int64_t back = 0; back < reach; back++)
                 *bm_view_at(of_inputs[0], t - back, c) += own[-back] * of_sum;
         }
@@ -53,9 +59,10 @@ static void convolve_backward(const bm_op_args *span, bm_view of_output, const b
 const bm_op BM_OP_CONVOLVE = {"convolve", .forward = convolve, .needs = convolution_needs,
                               .backward = convolve_backward};
 
-bm_value bm_convolve(bm_builder *b, bm_value x, const char *name, int64_t taps) {
-    bm_step step = {.op = &BM_OP_CONVOLVE, .in = {x}, .constants = {bm_constant(b, name, x.width * taps)}};
-    return bm_emit(b, step, x.width, &taps, sizeof taps);
+bm_value bm_convolve(bm_builder *b, bm_value x, const char *name, bm_convolution convolution) {
+    bm_step step = {.op = &BM_OP_CONVOLVE, .in = {x}, .constants = {bm_constant(b, name, x.width * convolution.taps)}};
+    step.constants[1] = convolution.bias ? bm_constant(b, bm_suffixed(name, ".bias").text, x.width) : NULL;
+    return bm_emit(b, step, x.width, &convolution, sizeof convolution);
 }
 
 /* ---- The recurrence ---- */

@@ -20,6 +20,7 @@ static const bm_setting SCALING_SETTINGS[] = {BM_SETTING(bm_rope_scaling, rope_t
 
 const bm_setting BM_ROPE_SETTINGS[] = {BM_SETTING(bm_rope_settings, theta, REAL, .required = true, .otherwise = NAN),
                                        BM_SETTING(bm_rope_settings, share, REAL, .otherwise = 1),
+                                       BM_SETTING(bm_rope_settings, width, SIZE),
                                        BM_SETTING(bm_rope_settings, adjacent, FLAG),
                                        BM_SETTING(bm_rope_settings, scaling, RECORD, .members = SCALING_SETTINGS),
                                        BM_SETTING(bm_rope_settings, length, REAL),
@@ -140,7 +141,7 @@ bm_rope bm_rope_of(bm_builder *b, const bm_rope_settings *settings, int64_t widt
     for (int64_t i = 0; i < s.pairs; i++)
         s.frequencies[i] = (float)pow(theta, -(double)i / (double)s.pairs);
     const char *type = s.scaling->rope_type ? s.scaling->rope_type : s.scaling->type;
-    if (!type || bm_equal(type, "default"))
+    if (!type || bm_equal(type, "default") || bm_equal(type, "mrope")) /* whose axes all count alike in a text */
         return rope;
     for (size_t i = 0; i < BM_COUNT(SCALINGS); i++)
         if (bm_equal(type, SCALINGS[i].type)) {

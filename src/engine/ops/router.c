@@ -15,6 +15,7 @@ const bm_setting BM_ROUTER_SETTINGS[] = {BM_SETTING(bm_router_settings, matrix, 
                                          BM_SETTING(bm_router_settings, table, TEXT),
                                          BM_SETTING(bm_router_settings, groups, COUNT),
                                          BM_SETTING(bm_router_settings, kept_groups, COUNT),
+                                         BM_SETTING(bm_router_settings, group_scores, SIZE, .otherwise = 2),
                                          BM_SETTING(bm_router_settings, capacity, COUNT),
                                          BM_SETTING(bm_router_settings, normalised, FLAG, .otherwise = true),
                                          BM_SETTING(bm_router_settings, scale, REAL, .otherwise = 1),
@@ -23,7 +24,7 @@ const bm_setting BM_ROUTER_SETTINGS[] = {BM_SETTING(bm_router_settings, matrix, 
 /* What the steps need of those. */
 typedef struct {
     int scoring;
-    int64_t groups, kept_groups;
+    int64_t groups, kept_groups, group_scores;
     int64_t block, capacity;
     bool normalised;
     float factor;
@@ -73,12 +74,15 @@ static float threshold(const float *x, int64_t count, int64_t wanted, float *spa
     return x[(int64_t)spare[wanted - 1]];
 }
 
-/* A group's merit is the sum of its two best scores. */
-static void drop_groups(const bm_kernels *kernels, const router *r, float *biased, int64_t experts, float *merits,
-                        float *spare) {
+/* A group's merit is the sum of its best scores. */
+static void drop_groups(const router *r, float *biased, int64_t experts, float *merits, float *spare) {
     int64_t size = experts / r->groups;
-    for (int64_t g = 0; g < r->groups; g++)
-        merits[g] = kernels->largest(biased + g * size, size) + threshold(biased + g * size, size, 2, spare);
+    for (int64_t g = 0; g < r->groups; g++) {
+        bm_choose_largest(biased + g * size, size, r->group_scores, spare);
+        merits[g] = 0;
+        for (int64_t i = 0; i < r->group_scores; i++)
+            merits[g] += biased[g * size + (int64_t)spare[i]];
+    }
     bm_choose_largest(merits, r->groups, r->groups, spare);
     for (int64_t i = r->kept_groups; i < r->groups; i++)
         for (int64_t e = 0; e < size; e++)
@@ -92,7 +96,7 @@ static void choose(const bm_op_args *span) {
     for (int64_t t = 0; t < span->out.rows; t++) {
         biased_scores(span, t, biased);
         if (r->kept_groups < r->groups)
-            drop_groups(span->kernels, r, biased, experts, biased + experts, biased + 2 * experts);
+            drop_groups(r, biased, experts, biased + experts, biased + 2 * experts);
         bm_choose_largest(biased, experts, span->out.cols, bm_view_at(span->out, t, 0));
     }
 }
@@ -161,7 +165,8 @@ static bm_value chosen(bm_builder *b, const bm_router_settings *s, bm_value scor
     } else if (s->groups > 1) {
         r->groups = s->groups;
         r->kept_groups = s->kept_groups;
-        bm_insist(b, experts % r->groups == 0 && experts >= 2 * r->groups && r->kept_groups > 0,
+        r->group_scores = s->group_scores;
+        bm_insist(b, experts % r->groups == 0 && experts >= r->group_scores * r->groups && r->kept_groups > 0,
                   "%lld experts do not make %lld groups, of which to keep %lld", (long long)experts,
                   (long long)r->groups, (long long)r->kept_groups);
     }

@@ -23,10 +23,17 @@ static void normalise_run(const bm_kernels *kernels, const bm_norm *norm, const 
         kernels->accumulate(out, bias, 1, n);
 }
 
+/* The weights or biases of the run at `at`, or NULL. */
+static const float *of_run(const bm_op_args *span, int constant, int64_t at) {
+    const bm_norm *norm = span->settings;
+    const float *all = span->constants[constant];
+    return all && norm->grouped ? all + at % span->out.cols : all;
+}
+
 static void normalise(const bm_op_args *span) {
     const bm_norm *norm = span->settings;
     for (int64_t at = 0; at < span->out.rows * span->out.cols; at += norm->width)
-        normalise_run(span->kernels, norm, span->in[0].data + at, span->constants[0], span->constants[1],
+        normalise_run(span->kernels, norm, span->in[0].data + at, of_run(span, 0, at), of_run(span, 1, at),
                       span->out.data + at);
 }
 
@@ -42,10 +49,11 @@ static void subtract_mean(float *x, int64_t count) {
 static void normalise_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
     const bm_norm *norm = span->settings;
     const bm_kernels *kernels = span->kernels;
-    const float *weight = span->constants[0], offset = norm->from_one ? 1 : 0;
+    const float offset = norm->from_one ? 1 : 0;
     const int64_t n = norm->width;
     float *x = span->scratch, *g = x + n;
     for (int64_t at = 0; at < of_output.rows * of_output.cols; at += n) {
+        const float *weight = of_run(span, 0, at);
         memcpy(x, span->in[0].data + at, (size_t)n * sizeof *x);
         for (int64_t i = 0; i < n; i++)
             g[i] = of_output.data[at + i] * (weight ? weight[i] + offset : 1);
@@ -68,14 +76,15 @@ const bm_op BM_OP_NORM = {"norm", .forward = normalise, .backward = normalise_ba
 
 bm_value bm_normalise(bm_builder *b, bm_value x, bm_norm norm) {
     bm_step step = {.op = &BM_OP_NORM, .in = {x}};
-    step.constants[0] = bm_constant(b, norm.name, norm.width);
+    int64_t floats = norm.grouped ? x.width : norm.width;
+    step.constants[0] = bm_constant(b, norm.name, floats);
     if (norm.centred && norm.name)
-        step.constants[1] = bm_constant(b, bm_suffixed(norm.name, ".bias").text, norm.width);
+        step.constants[1] = bm_constant(b, bm_suffixed(norm.name, ".bias").text, floats);
     return bm_emit(b, step, x.width, &norm, sizeof norm);
 }
 
 bm_norm bm_usual_norm(const bm_builder *b, const char *name, int64_t width) {
-    return (bm_norm){name, width, (float)b->norm.epsilon, b->norm.from_one, b->norm.centred};
+    return (bm_norm){name, width, (float)b->norm.epsilon, b->norm.from_one, .centred = b->norm.centred};
 }
 
 bm_value bm_normed(bm_builder *b, bm_value x, const char *name) {
@@ -162,6 +171,23 @@ const bm_op BM_OP_SUM = {"sum", .forward = sum, .backward = sum_backward};
 
 bm_value bm_sum(bm_builder *b, bm_value x, bm_value y) {
     return bm_emit(b, (bm_step){.op = &BM_OP_SUM, .in = {x, y}}, x.width, NULL, 0);
+}
+
+static void product(const bm_op_args *span) {
+    for (int64_t i = 0; i < span->out.rows * span->out.cols; i++)
+        span->out.data[i] = span->in[0].data[i] * span->in[1].data[i];
+}
+
+static void product_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    for (int side = 0; side < 2; side++)
+        for (int64_t i = 0; i < of_output.rows * of_output.cols; i++)
+            of_inputs[side].data[i] += of_output.data[i] * span->in[!side].data[i];
+}
+
+const bm_op BM_OP_PRODUCT = {"product", .forward = product, .backward = product_backward};
+
+bm_value bm_times(bm_builder *b, bm_value x, bm_value y) {
+    return bm_emit(b, (bm_step){.op = &BM_OP_PRODUCT, .in = {x, y}}, x.width, NULL, 0);
 }
 
 static void gate(const bm_op_args *span) {

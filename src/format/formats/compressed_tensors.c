@@ -148,7 +148,7 @@ static bool declare(bm_amendment *amendment, const bm_entry *entry) {
     /* A runtime's draft model may not know which modules it fuses. */
     bool names_unit = !module->block && (packed || module->role == BM_ROLE_MTP);
     const char *names[] = {module->block ? module->block : entry->name, names_unit ? module->fused : NULL,
-                           module->renamed};
+                           module->renamed, module->renamed_by_transformers};
     bm_text target = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < BM_COUNT(names); i++) {
