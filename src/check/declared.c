@@ -76,7 +76,7 @@ static void check_width(bm_audit *audit, const bm_entry *entry, int64_t hidden) 
     bool reads_stream = module->projection == BM_GATE || module->projection == BM_UP || module->role == BM_ROLE_HEAD ||
                         module == (audit->model->embedding ? &audit->model->embedding->module : NULL) ||
                         (module->fused && bm_ends_with(module->fused, ".qkv_proj"));
-    reads_stream &= !module->block || !bm_source_setting(audit->model, "moe_latent_size", 0);
+    hidden = module->block ? bm_source_setting(audit->model, "moe_latent_size", hidden) : hidden;
     if (hidden && reads_stream && entry->scheme.kind == BM_AFFINE && !bm_role_is_tower(module->role) &&
         entry->cols != hidden)
         bm_report(&audit->findings, BM_WRONG_WIDTH, audit->model->family->known ? BM_ERROR : BM_WARNING, entry->name,

@@ -98,6 +98,7 @@ def test_fp8_codes_taken_for_weights(tmp_path: Path, format_name: str) -> None:
 def test_norms_shifted_twice_or_never(tmp_path: Path, fault: str) -> None:
     model = make_model("qwen3_moe")
     model.config["model_type"] = "qwen3_next"
+    model.free_form()
     convolution = "model.layers.0.linear_attn.conv1d.weight"
     model.put(convolution, model.draw(HIDDEN, 1, 4))
     norms = [name for name in model.tensors if name.endswith("norm.weight")]
