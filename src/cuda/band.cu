@@ -11,6 +11,7 @@ enum {
     LANE_COLUMNS = BM_SWEEP_COLUMNS / WARP
 };
 #define WHOLE_WARP 0xFFFFFFFFu
+static_assert(BM_MOST_CANDIDATES <= 2 * WARP && BM_SHORTLIST >= 2, "each candidate needs a thread");
 
 /* A group's weights in one row, and how much each column's squared error counts. */
 struct group {

@@ -1,4 +1,5 @@
-/* The CUDA back end: one stream on the first visible GPU, with cuBLAS and cuSOLVER.
+/* The CUDA back end: one stream, with cuBLAS and cuSOLVER. Its GPU is the first visible one, unless a program that
+ * embeds us has chosen another for the thread.
  *
  * Those two see columns where we see rows. So each matrix reaches them as its transpose, and our lower triangles as
  * their upper ones. */
@@ -20,7 +21,9 @@ typedef struct {
     cusolverDnHandle_t solver;
 } session;
 
+/* CUDA also keeps the error for the thread, where the next job's first kernel would take it for its own. */
 static bool fail(bm_error *err, bool short_of_memory, const char *work, const char *cause) {
+    cudaGetLastError();
     err->status = short_of_memory ? BITMILL_ERROR_MEMORY : BITMILL_ERROR_IO;
     snprintf(err->message, sizeof err->message,
              "the GPU failed %s: %s; see what nvidia-smi says, or leave --device out", work, cause);
@@ -37,8 +40,9 @@ static bool blas_ran(cublasStatus_t status, const char *work, bm_error *err) {
 }
 
 static bool solver_ran(cusolverStatus_t status, const char *work, bm_error *err) {
-    return status == CUSOLVER_STATUS_SUCCESS ||
-           fail(err, status == CUSOLVER_STATUS_ALLOC_FAILED, work, "cuSOLVER gave an error");
+    char cause[32];
+    snprintf(cause, sizeof cause, "cuSOLVER's status %d", (int)status);
+    return status == CUSOLVER_STATUS_SUCCESS || fail(err, status == CUSOLVER_STATUS_ALLOC_FAILED, work, cause);
 }
 
 /* ---- Sessions and memory ---- */
@@ -94,7 +98,8 @@ static void *allocate(void *context, int64_t bytes, bm_error *err) {
 }
 
 static void release(void *context, void *address) {
-    cudaFreeAsync(address, ((session *)context)->stream);
+    if (address)
+        cudaFreeAsync(address, ((session *)context)->stream);
 }
 
 static bool copy(void *context, bm_direction direction, void *to, const void *from, int64_t bytes, bm_error *err) {
@@ -118,6 +123,11 @@ static cublasOperation_t turn(bool transposed) {
     return transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
 }
 
+/* cuBLAS refuses a leading dimension of 0, even for a matrix with no columns. */
+static int leading(bm_view view) {
+    return view.stride ? (int)view.stride : 1;
+}
+
 /* outᵀ = bᵀ aᵀ */
 static bool multiply(void *context, bm_dtype type, float alpha, bm_view a, bm_view b, float beta, bm_view out,
                      bm_error *err) {
@@ -126,8 +136,8 @@ static bool multiply(void *context, bm_dtype type, float alpha, bm_view a, bm_vi
                         err);
     const cublasComputeType_t compute = type == BM_BF16 ? CUBLAS_COMPUTE_32F_FAST_16BF : CUBLAS_COMPUTE_32F;
     return blas_ran(cublasGemmEx(((session *)context)->blas, turn(b.transposed), turn(a.transposed), (int)out.cols,
-                                 (int)out.rows, (int)a.cols, &alpha, b.data, CUDA_R_32F, (int)b.stride, a.data,
-                                 CUDA_R_32F, (int)a.stride, &beta, out.data, CUDA_R_32F, (int)out.stride, compute,
+                                 (int)out.rows, (int)a.cols, &alpha, b.data, CUDA_R_32F, leading(b), a.data, CUDA_R_32F,
+                                 leading(a), &beta, out.data, CUDA_R_32F, (int)out.stride, compute,
                                  CUBLAS_GEMM_DEFAULT),
                     "to multiply", err);
 }
@@ -138,6 +148,8 @@ static bool add_gram(void *context, bm_dtype type, bm_view x, bool whole, bm_vie
     return multiply(context, type, 1, bm_view_transpose(x), x, 1, out, err);
 }
 
+/* cuBLAS sees the stored triangle L as the upper one, Lᵀ. It sees a plain `out` as outᵀ, which is divided by Tᵀ from
+ * the right, and a transposed one as it is, which is divided by T from the left. */
 static bool solve(void *context, bm_view triangle, bm_view out, bm_error *err) {
     const bm_view stored = out.transposed ? bm_view_transpose(out) : out;
     const float one = 1;

@@ -17,4 +17,9 @@ if(NOT BITMILL_SANITIZE)
   add_executable(test_cuda_kernels test_cuda_kernels.c simulator/threads.c)
   target_link_libraries(test_cuda_kernels PRIVATE simulated_kernels bitmill bitmill_dependencies PkgConfig::CMOCKA)
   add_test(NAME test_cuda_kernels COMMAND test_cuda_kernels)
+
+  add_executable(test_cuda_driver test_cuda_driver.c simulator/threads.c simulator/libraries.c
+                                  ${PROJECT_SOURCE_DIR}/src/cuda/driver.c)
+  target_link_libraries(test_cuda_driver PRIVATE simulated_kernels bitmill bitmill_dependencies PkgConfig::CMOCKA)
+  add_test(NAME test_cuda_driver COMMAND test_cuda_driver)
 endif()
