@@ -7,7 +7,7 @@ add_library(bitmill_shared SHARED $<TARGET_OBJECTS:bitmill>)
 target_link_libraries(bitmill_shared PRIVATE bitmill_dependencies)
 target_include_directories(bitmill_shared INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(bitmill_shared PROPERTIES OUTPUT_NAME bitmill EXPORT_NAME bitmill LINKER_LANGUAGE C)
-if(NOT APPLE) # GCC exports functions that are cloned for each CPU, whatever their visibility
+if(NOT APPLE) # only the public names, whatever a compiler or a static library would add
   target_link_options(bitmill_shared PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map")
 endif()
 

@@ -14,10 +14,3 @@
 #else
 #define BM_MEET() ((void)0)
 #endif
-
-/* Where the loader can pick among copies of a function, there is one for AVX2 and one for AVX-512 too. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
-#define BM_WIDE __attribute__((flatten, target_clones("avx512f", "avx2", "default")))
-#else
-#define BM_WIDE
-#endif

@@ -2,6 +2,7 @@
 #include "base/memory.h"
 #include "base/sizes.h"
 #include "device/device.h"
+#include "kernels/wide.h"
 
 #include <stdlib.h>
 
@@ -53,13 +54,16 @@ static bool cholesky(void *pool, bm_view out, bool *positive, bm_error *err) {
     return true;
 }
 
-BM_WIDE static void run_rows(const bm_row_op *op, int64_t first, int64_t end) {
+static void run_rows(const bm_row_op *op, int64_t first, int64_t end) {
     for (int64_t row = first; row < end; row++)
         bm_row_op_run(op, row, 0, 1);
 }
 
-static void row_chore(void *op, int64_t first, int64_t end) {
-    run_rows(op, first, end);
+BM_WIDEN(run_rows, (const bm_row_op *op, int64_t first, int64_t end), (op, first, end))
+
+static void row_chore(void *context, int64_t first, int64_t end) {
+    const bm_row_op *op = context;
+    BM_WIDEST(op->kernels, run_rows)(op, first, end);
 }
 
 static bool apply(void *pool, const bm_row_op *op, bm_error *err) {
@@ -83,8 +87,8 @@ static const bm_driver CPU = {.version = BITMILL_VERSION,
                               .cholesky = cholesky,
                               .apply = apply};
 
-bm_device bm_cpu_device(bm_pool *pool) {
-    return (bm_device){.driver = &CPU, .session = pool};
+bm_device bm_cpu_device(bm_pool *pool, const bm_kernels *kernels) {
+    return (bm_device){.driver = &CPU, .session = pool, .kernels = kernels};
 }
 
 bool bm_device_is_cpu(const bm_device *device) {

@@ -87,6 +87,7 @@ bool bm_device_cholesky(const bm_device *device, bm_view out, bool *positive, bm
 }
 
 bool bm_device_apply(const bm_device *device, bm_row_op op, bm_error *err) {
+    op.kernels = device->kernels;
     return is_empty(bm_row_op_domain(&op)) || device->driver->apply(device->session, &op, err);
 }
 

@@ -10,11 +10,12 @@
 typedef struct bm_device {
     const bm_driver *driver;
     void *session;
-    bm_device_facts facts; /* zero for the CPU */
+    bm_device_facts facts;            /* zero for the CPU */
+    const struct bm_kernels *kernels; /* NULL for an accelerator */
 } bm_device;
 
 /* The pool may be NULL, as in matrix/algebra.h. It needs no closing. Call bm_algebra_load before using it. */
-bm_device bm_cpu_device(bm_pool *pool);
+bm_device bm_cpu_device(bm_pool *pool, const struct bm_kernels *kernels);
 bool bm_device_is_cpu(const bm_device *device);
 bm_pool *bm_device_pool(const bm_device *device); /* NULL for an accelerator */
 

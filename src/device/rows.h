@@ -32,6 +32,7 @@ typedef struct bm_row_op {
     const float *factors;            /* [rows], or NULL for ones */
     const int32_t *places, *columns; /* each may be NULL, for 0, 1, 2, … */
     bm_glu glu;
+    const struct bm_kernels *kernels; /* the CPU's level, which bm_device_apply fills in */
 } bm_row_op;
 
 /* The rows and columns that the operation goes over. */

@@ -51,7 +51,8 @@ static bool open_writer(writer *w, const bm_machine *machine, bm_error *err) {
     if (!bm_pass_check_length(w->network, w->cache.capacity, err) ||
         !bm_workspace_open(&w->space, machine, reserve_of(w, machine), "running this model", err))
         return false;
-    w->space.device = bm_cpu_device(machine->pool); /* a few tokens are not worth sending a matrix to a GPU */
+    w->space.device =
+        bm_cpu_device(machine->pool, machine->kernels); /* a few tokens are not worth sending a matrix to a GPU */
     if (!bm_loader_open(&w->loader, w->network, &w->space, true, err) ||
         !(w->logits = bm_take(&w->space, own_floats(w), err)))
         return false;

@@ -230,7 +230,7 @@ bool bm_tape_add_squares(const bm_tape *tape, float *squares, bm_error *err) {
 static bool add_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
     (void)first;
     const bm_workspace *space = context;
-    const bm_device cpu = bm_cpu_device(space->machine->pool);
+    const bm_device cpu = bm_cpu_device(space->machine->pool, space->machine->kernels);
     return bm_device_add(&cpu, views[0], 1, views[1], err);
 }
 

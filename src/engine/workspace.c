@@ -28,7 +28,7 @@ static int64_t size_of(const float *buffer) {
 }
 
 bm_device bm_machine_device(const bm_machine *machine) {
-    return machine->accelerator ? *machine->accelerator : bm_cpu_device(machine->pool);
+    return machine->accelerator ? *machine->accelerator : bm_cpu_device(machine->pool, machine->kernels);
 }
 
 int64_t bm_workspace_bytes(const bm_machine *machine, int64_t reserve) {

@@ -1,11 +1,14 @@
 #include "kernels/levels.h"
 
 #include "base/sizes.h"
+#include "kernels/wide.h"
 
 #include <string.h>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+
+const char BM_LEVEL_AVX2[] = "avx2", BM_LEVEL_AVX512[] = "avx512";
 
 /* The compiler's test also asks whether the system saves the wide registers. Not every compiler's knows F16C. */
 static bool has_avx2(void) {
@@ -26,8 +29,8 @@ static const struct {
 } LEVELS[] = {
     {"scalar", NULL, NULL},
 #if defined(__x86_64__)
-    {"avx2", has_avx2, bm_kernels_add_avx2},
-    {"avx512", has_avx512, bm_kernels_add_avx512},
+    {BM_LEVEL_AVX2, has_avx2, bm_kernels_add_avx2},
+    {BM_LEVEL_AVX512, has_avx512, bm_kernels_add_avx512},
 #elif defined(__aarch64__)
     {"neon", NULL, bm_kernels_add_neon},
 #endif

@@ -4,6 +4,7 @@
 #include "rounding/band_cpu.h"
 
 #include "base/sizes.h"
+#include "kernels/wide.h"
 #include "rounding/candidates.h"
 #include "rounding/descent.h"
 #include "rounding/gain.h"
@@ -85,9 +86,15 @@ static void sweep(const bm_band *band) {
     each_panel(band, sweep_panel);
 }
 
-BM_WIDE static void descend(const bm_band *band) {
+static void descend_rows(const bm_band *band) {
     for (int64_t row = 0; row < band->rows; row++)
         bm_descend_row((bm_band_row){band, row, 0, 1});
+}
+
+BM_WIDEN(descend_rows, (const bm_band *band), (band))
+
+static void descend(const bm_band *band) {
+    BM_WIDEST(band->kernels, descend_rows)(band);
 }
 
 static void encode(const bm_band *band) {

@@ -1,5 +1,7 @@
 #include "rounding/candidates.h"
 
+#include "kernels/wide.h"
+
 enum { ROWS = BM_PANEL_ROWS };
 
 void bm_settle_scales(const bm_kernels *kernels, const bm_grid *grid, float *scales, size_t count) {
@@ -41,7 +43,7 @@ void bm_fill_panel(const bm_kernels *kernels, const float *values, int64_t strid
     kernels->transpose_words(values, (size_t)stride, panel, ROWS, (size_t)rows, (size_t)size);
 }
 
-BM_WIDE static void find_ranges(bm_candidates *candidates, const float *panel, size_t size) {
+static void find_ranges(bm_candidates *candidates, const float *panel, size_t size) {
     float lows[ROWS], highs[ROWS];
     memcpy(lows, panel, sizeof lows);
     memcpy(highs, panel, sizeof highs);
@@ -56,8 +58,10 @@ BM_WIDE static void find_ranges(bm_candidates *candidates, const float *panel, s
     memcpy(candidates->highs, highs, sizeof highs);
 }
 
+BM_WIDEN(find_ranges, (bm_candidates * candidates, const float *panel, size_t size), (candidates, panel, size))
+
 void bm_candidates_take(bm_candidates *candidates, const float *panel, const float *weights, size_t size) {
-    find_ranges(candidates, panel, size);
+    BM_WIDEST(candidates->kernels, find_ranges)(candidates, panel, size);
     candidates->trials.panel = panel;
     candidates->trials.weights = weights;
     candidates->trials.size = size;
@@ -80,7 +84,7 @@ static void swap(float *values, int32_t a, int32_t b) {
 }
 
 /* Moves each row's best of the candidates from lane `first` on to that lane. */
-BM_WIDE static void bring_forward(bm_candidates *c, int32_t first) {
+static void bring_forward(bm_candidates *c, int32_t first) {
     float least[ROWS];
     int32_t best[ROWS];
     for (size_t row = 0; row < ROWS; row++) {
@@ -104,11 +108,13 @@ BM_WIDE static void bring_forward(bm_candidates *c, int32_t first) {
     }
 }
 
+BM_WIDEN(bring_forward, (bm_candidates * c, int32_t first), (c, first))
+
 void bm_candidates_keep_best(bm_candidates *candidates, size_t count) {
     if (count >= candidates->trials.count)
         return;
     for (size_t k = 0; k < count; k++)
-        bring_forward(candidates, (int32_t)k * ROWS);
+        BM_WIDEST(candidates->kernels, bring_forward)(candidates, (int32_t)k * ROWS);
     candidates->trials.count = count;
 }
 

@@ -135,7 +135,7 @@ static const char *first_difference(const trial *found, const trial *wanted) {
 }
 
 bool bm_compare_with_cpu(const bm_device *accelerator, const bm_kernels *kernels, bm_error *err) {
-    const bm_device cpu = bm_cpu_device(NULL);
+    const bm_device cpu = bm_cpu_device(NULL, kernels);
     trial *trials = bm_allocate_zeroed(2, sizeof *trials, err);
     bool ok = trials && run(&cpu, kernels, &trials[0], err) && run(accelerator, kernels, &trials[1], err);
     const char *difference = ok ? first_difference(&trials[1], &trials[0]) : NULL;

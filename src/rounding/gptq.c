@@ -229,7 +229,7 @@ static bool round_tile(const bm_kernels *kernels, job j, int64_t task_rows, floa
     bm_tile *tile = j.tile;
     bm_candidates_prepare_tile(tile, peak);
     bm_pool *pool = bm_device_pool(&tuner->device);
-    j.device = pool ? bm_cpu_device(NULL) : tuner->device;
+    j.device = pool ? bm_cpu_device(NULL, kernels) : tuner->device;
     const int64_t most = bm_device_is_cpu(&j.device) ? task_rows : ACCELERATOR_ROWS;
     j.largest = (bm_band){*tile->grid,    tile->tensor_scale, bm_min(bm_max(tile->rows, 1), most),
                           tile->cols,     tile->groups,       tile->supers,

@@ -1,6 +1,8 @@
 /* Which scales are tried for each kind of scheme, and how they are refitted: proposals.h, over a panel's rows. */
 #include "rounding/candidates.h"
 
+#include "kernels/wide.h"
+
 enum { ROWS = BM_PANEL_ROWS, OPTIQ_FACTORS = 7 };
 
 static size_t lanes(const bm_candidates *c) {
@@ -119,7 +121,7 @@ static void list_mxfp4(bm_candidates *c) {
             c->scales[k * ROWS + row] = bm_mxfp4_scale(k, c->lows[row], c->highs[row]);
 }
 
-BM_WIDE static void list_sub_scales(bm_candidates *c) {
+static void list_sub_scales(bm_candidates *c) {
     const bm_scheme scheme = c->grid->scheme;
     const bm_window window = bm_window_of(scheme);
     const float most = bm_most_units(scheme), top = bm_scheme_top(scheme);
@@ -150,6 +152,8 @@ BM_WIDE static void list_sub_scales(bm_candidates *c) {
     }
 }
 
+BM_WIDEN(list_sub_scales, (bm_candidates * c), (c))
+
 static void score(bm_candidates *c) {
     c->kernels->errors[bm_grid_element(c->grid)](&c->trials, c->errors);
 }
@@ -164,7 +168,7 @@ void bm_candidates_propose(bm_candidates *candidates) {
                                 [BM_MXFP4] = {list_mxfp4, score},
                                 [BM_NONLINEAR] = {list_table, refit_scales}};
     if (candidates->grid->scheme.super_group) {
-        list_sub_scales(candidates);
+        BM_WIDEST(candidates->kernels, list_sub_scales)(candidates);
         candidates->kernels->losses[bm_grid_element(candidates->grid)](&candidates->trials, candidates->errors);
         return;
     }

@@ -131,7 +131,8 @@ static bool add_gram(const summing *s, const bm_device *device, int64_t index, b
 
 static bool add_gram_alone(void *context, int64_t index, int worker, bm_error *err) {
     (void)worker;
-    const bm_device cpu = bm_cpu_device(NULL);
+    const summing *s = context;
+    const bm_device cpu = bm_cpu_device(NULL, s->curvature->space->machine->kernels);
     return add_gram(context, &cpu, index, err);
 }
 

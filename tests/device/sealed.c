@@ -45,7 +45,7 @@ static bool works(bm_error *err) {
 
 static bool open_session(void **session, bm_device_facts *facts, bm_error *err) {
     *session = NULL;
-    sealed.cpu = bm_cpu_device(NULL);
+    sealed.cpu = bm_cpu_device(NULL, &BM_PORTABLE);
     *facts = (bm_device_facts){"sealed device", sealed.memory = setting("SEALED_MEMORY", 4 * BM_GIB)};
     return works(err) && bm_algebra_load(err);
 }
@@ -117,6 +117,7 @@ static bool cholesky(void *session, bm_view out, bool *positive, bm_error *err) 
 
 static bool apply(void *session, const bm_row_op *op, bm_error *err) {
     bm_row_op own = *op;
+    own.kernels = sealed.cpu.kernels;
     own.out = opened(op->out);
     own.a = opened(op->a);
     own.b = opened(op->b);

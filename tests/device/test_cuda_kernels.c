@@ -34,7 +34,7 @@ static void row_operations_pass_the_trial_at_start_up(void **state) {
     (void)state;
     bm_error err;
     const bm_kernels kernels = kernels_of(NULL);
-    bm_driver driver = *bm_cpu_device(NULL).driver;
+    bm_driver driver = *bm_cpu_device(NULL, &BM_PORTABLE).driver;
     driver.multiply = multiply_in_f32;
     driver.apply = apply;
     driver.round = round_on_cpu;
@@ -64,15 +64,16 @@ static void band_steps_give_the_bits_of_the_cpu_on_every_grid(void **state) {
     (void)state;
     bm_error err;
     assert_true(bm_algebra_load(&err));
-    const bm_device cpu = bm_cpu_device(NULL);
+    const bm_device cpu = bm_cpu_device(NULL, &BM_PORTABLE);
     bm_driver driver = *cpu.driver;
+    const bm_device simulated = {.driver = &driver, .kernels = cpu.kernels};
     driver.round = round_band;
     for (size_t g = 0; g < BM_COUNT(TEST_GRIDS); g++) {
         const bm_grid grid = test_grid(g);
         if (!bm_search_covers(&grid))
             continue;
         threads_run_backward = g % 2;
-        bm_tile wanted = round_on(&cpu, &grid), found = round_on(&(bm_device){.driver = &driver}, &grid);
+        bm_tile wanted = round_on(&cpu, &grid), found = round_on(&simulated, &grid);
         assert_same_tiles(&wanted, &found);
         free(wanted.codes);
         free(found.codes);

@@ -24,7 +24,7 @@ static int set_up(void **state) {
     dice d = {1};
     assert_true(bm_algebra_load(&err));
     problem.kernels = kernels_of(NULL);
-    problem.cpu = bm_cpu_device(NULL);
+    problem.cpu = bm_cpu_device(NULL, &BM_PORTABLE);
     problem.values = new_values(2, BELL, WEIGHTS, &problem.peak);
     roll_values(&d, BELL, themes, BM_COUNT(themes));
     roll_values(&d, BELL, mixes, BM_COUNT(mixes));
@@ -151,7 +151,7 @@ static void bytes_depend_on_neither_threads_nor_tiles_nor_level(void **state) {
     bm_tile alone = tuned(&grid, problem.hessian, drift, tuning), shared = new_tile(&grid, ROWS, COLS);
     bm_tile top = bm_tile_rows(&shared, 0, BM_TUNER_ROWS), rest = bm_tile_rows(&shared, top.rows, ROWS - top.rows);
     bm_pool *pool = bm_pool_new(3, &err);
-    const bm_device threaded = bm_cpu_device(pool);
+    const bm_device threaded = bm_cpu_device(pool, &BM_PORTABLE);
     bm_tuner *tuner = bm_tuner_new(&threaded, problem.hessian, COLS, grid.scheme.group, tuning, &err);
     const int64_t skip = top.rows * COLS;
     assert_true(bm_round_tuned(&scalar, tuner, problem.values, drift, problem.peak, &top, &err));
