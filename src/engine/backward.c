@@ -75,11 +75,6 @@ bool bm_backward_begin(bm_backward *backward, int32_t stages, bm_error *err) {
 
 /* ---- Backward ---- */
 
-bool bm_open_gradient(const bm_pass *pass, bm_value value, bm_tape *gradient, bm_error *err) {
-    return gradient->space ||
-           bm_tape_open_zeroed(gradient, pass->loader->space, pass->sequences * pass->length, value.width, err);
-}
-
 bool bm_run_step_backward(bm_pass *pass, const bm_step *step, bm_tape *values, bm_tape *gradients, bm_error *err) {
     bm_step_tapes tapes = {.out = values + step->out.id}, of = {.out = gradients + step->out.id};
     for (int i = 0; i < BM_STEP_INPUTS; i++) {

@@ -82,15 +82,6 @@ bool bm_pass_begin(bm_pass *pass, bm_error *err) {
 
 /* ---- The simulation ---- */
 
-static bool coarsen_last(const bm_pass *pass, const bm_coarsening *how, const bm_tape *tapes, bm_error *err) {
-    const bm_tape *last = &tapes[pass->streams - 1];
-    return !how || bm_coarsen(how, last, last, err);
-}
-
-bool bm_pass_coarsen_inputs(const bm_pass *pass, const bm_operand *matrix, const bm_tape *in, bm_error *err) {
-    return coarsen_last(pass, bm_simulated_inputs(pass->simulation, matrix), in, err);
-}
-
 /* Other steps may want `x` as it is, so a matrix gets a quantized copy. All of a layer's experts read the same one. */
 static bool run_step(bm_pass *pass, const bm_step *step, bm_step_tapes tapes, bm_error *err) {
     const bm_coarsening *how = step->linears ? bm_simulated_inputs(pass->simulation, step->linears->matrix) : NULL;
@@ -124,7 +115,7 @@ bool bm_run_steps(bm_pass *pass, const bm_stage *stage, size_t count, bm_tape *v
         if (step->kind != BM_STEP_COMPUTE)
             last_x = step->kind == BM_STEP_LINEAR ? step->in[BM_IN_X].id : 0;
         if (!run_step(pass, step, tapes, err) ||
-            !coarsen_last(pass, bm_simulated_cache(pass->simulation, stage->layer, step), tapes.out, err))
+            !bm_pass_coarsen(pass, bm_simulated_cache(pass->simulation, stage->layer, step), tapes.out, err))
             return false;
         for (unsigned i = 0; i < BM_STEP_INPUTS; i++)
             if (step->last_reader >> i & 1 && !pass->retains)

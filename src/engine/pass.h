@@ -98,8 +98,17 @@ static inline bool bm_pass_done(const bm_pass *pass) {
     return pass->stage == pass->loader->network->stage_count;
 }
 
-/* Quantizes in place, if the simulation does so, the last of `in`: a matrix's inputs, a tape for each stream. */
-bool bm_pass_coarsen_inputs(const bm_pass *pass, const bm_operand *matrix, const bm_tape *in, bm_error *err);
+/* Quantizes in place the last of `tapes`, which has one for each stream. `how` may be NULL, to leave it. */
+static inline bool bm_pass_coarsen(const bm_pass *pass, const bm_coarsening *how, const bm_tape *tapes, bm_error *err) {
+    const bm_tape *last = &tapes[pass->streams - 1];
+    return !how || bm_coarsen(how, last, last, err);
+}
+
+/* The same for a matrix's inputs, if the simulation quantizes them. */
+static inline bool bm_pass_coarsen_inputs(const bm_pass *pass, const bm_operand *matrix, const bm_tape *in,
+                                          bm_error *err) {
+    return bm_pass_coarsen(pass, bm_simulated_inputs(pass->simulation, matrix), in, err);
+}
 
 /* Begins, and runs all stages. Each layer counts as one unit of progress unless there is a cache. */
 bool bm_pass_run(bm_pass *pass, bm_error *err);

@@ -37,7 +37,10 @@ int64_t bm_experts_backward_floats(const bm_pass *pass, const bm_step *step, int
 bool bm_run_step_backward(bm_pass *pass, const bm_step *step, bm_tape *values, bm_tape *gradients, bm_error *err);
 
 /* Opens the gradient of `value` as zeros, if it is closed. */
-bool bm_open_gradient(const bm_pass *pass, bm_value value, bm_tape *gradient, bm_error *err);
+static inline bool bm_open_gradient(const bm_pass *pass, bm_value value, bm_tape *gradient, bm_error *err) {
+    return gradient->space ||
+           bm_tape_open_zeroed(gradient, pass->loader->space, pass->sequences * pass->length, value.width, err);
+}
 
 /* ---- Shared by linear and expert steps ---- */
 

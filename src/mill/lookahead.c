@@ -38,8 +38,8 @@ bool bm_lookahead_start(const bm_lookahead *lookahead, const bm_plan *plan, cons
     bool ok = true;
     for (int64_t task = 0; ok && task < schedule->tasks; task++) {
         bm_piece piece;
-        const bm_task_group *step = bm_schedule_task(schedule, task, &piece);
-        if (!piece.count || (step->measures && bm_item_has_measure(piece.item)))
+        const bm_task_group *task_group = bm_schedule_task(schedule, task, &piece);
+        if (!piece.count || (task_group->measures && bm_item_has_measure(piece.item)))
             continue;
         bm_matrix rows = bm_matrix_rows(piece.item->slabs[piece.slab], piece.first, piece.count, 1);
         ok = bm_matrix_add_stretches(store, &rows, &stretches, err);

@@ -147,18 +147,18 @@ static bool run_task(mill *work, bm_worker *worker, int64_t task) {
     bm_piece piece;
     bm_error err;
     double measure = 0;
-    const bm_task_group *step = bm_schedule_task(&work->schedule, task, &piece);
-    if (step->measures) {
+    const bm_task_group *task_group = bm_schedule_task(&work->schedule, task, &piece);
+    if (task_group->measures) {
         if (!bm_piece_measure(worker, &piece, &measure, &err) || !bm_progress_add(observer, 0, &err))
             return fail_task(work, task, &err);
-        bm_queue_report(work->queue, step, measure);
+        bm_queue_report(work->queue, task_group, measure);
         return true;
     }
     if (!piece.count)
         return true;
     bool tuned_tiles =
         work->milling->tuned_tiles && bm_tuned_tiles_has(work->milling->tuned_tiles, piece.item, piece.slab);
-    if (!tuned_tiles && bm_item_needs_measure(piece.item) && !bm_queue_await(work->queue, step, &measure))
+    if (!tuned_tiles && bm_item_needs_measure(piece.item) && !bm_queue_await(work->queue, task_group, &measure))
         return false;
     worker->seen = (bm_erasure){0};
     return ((tuned_tiles ? bm_piece_write_input_scale(worker, &piece, &err)
@@ -220,6 +220,6 @@ bool bm_mill_run(const bm_milling *milling, bm_output *output, bm_error *err) {
     bm_ruin_free(work.ruin);
     pthread_mutex_destroy(&work.recording);
     free(work.workers);
-    free(work.schedule.steps.items);
+    free(work.schedule.task_groups.items);
     return ok;
 }

@@ -6,10 +6,10 @@
 #include <stdlib.h>
 
 /* What is known of the items that share a tensor scale. */
-typedef struct scale_group {
+typedef struct shared_scale {
     int64_t unmeasured; /* tasks */
     double measure;
-} scale_group;
+} shared_scale;
 
 typedef struct hand {
     int lane;
@@ -21,7 +21,7 @@ struct bm_queue {
     pthread_mutex_t lock; /* guards all below */
     pthread_cond_t measured;
     int64_t next[BM_LANES];
-    scale_group *groups;
+    shared_scale *scale_sets;
     int64_t failed_task;
     bm_error failure;
     int threads;
@@ -30,7 +30,8 @@ struct bm_queue {
 
 bm_queue *bm_queue_new(const bm_schedule *schedule, int threads, bool spread, bm_error *err) {
     bm_queue *queue = bm_allocate_zeroed(1, sizeof *queue + (size_t)threads * sizeof(hand), err);
-    if (!queue || !(queue->groups = bm_allocate_zeroed((int64_t)schedule->steps.count, sizeof(scale_group), err))) {
+    if (!queue ||
+        !(queue->scale_sets = bm_allocate_zeroed((int64_t)schedule->task_groups.count, sizeof(shared_scale), err))) {
         free(queue);
         return NULL;
     }
@@ -43,9 +44,10 @@ bm_queue *bm_queue_new(const bm_schedule *schedule, int threads, bool spread, bm
         queue->next[lane] = schedule->lanes[lane].tasks.first;
     for (int i = 0; i < threads; i++)
         queue->hands[i] = (hand){spread ? i * schedule->lane_count / threads : 0, {BM_NO_TASK, BM_NO_TASK}};
-    for (size_t i = 0; i < schedule->steps.count; i++)
-        if (schedule->steps.items[i].measures)
-            queue->groups[schedule->steps.items[i].group].unmeasured += schedule->steps.items[i].tasks;
+    for (size_t i = 0; i < schedule->task_groups.count; i++)
+        if (schedule->task_groups.items[i].measures)
+            queue->scale_sets[schedule->task_groups.items[i].scale_set].unmeasured +=
+                schedule->task_groups.items[i].tasks;
     return queue;
 }
 
@@ -54,7 +56,7 @@ void bm_queue_free(bm_queue *queue) {
         return;
     pthread_cond_destroy(&queue->measured);
     pthread_mutex_destroy(&queue->lock);
-    free(queue->groups);
+    free(queue->scale_sets);
     free(queue);
 }
 
@@ -77,23 +79,23 @@ int64_t bm_queue_next(bm_queue *queue, int thread, int64_t unfinished) {
     return task;
 }
 
-void bm_queue_report(bm_queue *queue, const bm_task_group *step, double measure) {
-    scale_group *group = &queue->groups[step->group];
+void bm_queue_report(bm_queue *queue, const bm_task_group *task_group, double measure) {
+    shared_scale *shared = &queue->scale_sets[task_group->scale_set];
     pthread_mutex_lock(&queue->lock);
-    group->measure = measure > group->measure ? measure : group->measure;
-    if (!--group->unmeasured)
+    shared->measure = measure > shared->measure ? measure : shared->measure;
+    if (!--shared->unmeasured)
         pthread_cond_broadcast(&queue->measured);
     pthread_mutex_unlock(&queue->lock);
 }
 
 /* A lane's tasks start in order, so those that measure the group are running or done. */
-bool bm_queue_await(bm_queue *queue, const bm_task_group *step, double *measure) {
-    const scale_group *group = &queue->groups[step->group];
+bool bm_queue_await(bm_queue *queue, const bm_task_group *task_group, double *measure) {
+    const shared_scale *shared = &queue->scale_sets[task_group->scale_set];
     pthread_mutex_lock(&queue->lock);
-    while (group->unmeasured && queue->failed_task == BM_NO_TASK)
+    while (shared->unmeasured && queue->failed_task == BM_NO_TASK)
         pthread_cond_wait(&queue->measured, &queue->lock);
-    bool known = !group->unmeasured;
-    *measure = group->measure;
+    bool known = !shared->unmeasured;
+    *measure = shared->measure;
     pthread_mutex_unlock(&queue->lock);
     return known;
 }

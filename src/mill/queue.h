@@ -17,12 +17,12 @@ void bm_queue_free(bm_queue *queue);
 int64_t bm_queue_next(bm_queue *queue, int thread, int64_t unfinished);
 
 /* The end of a task that measures. */
-void bm_queue_report(bm_queue *queue, const bm_task_group *step, double measure);
+void bm_queue_report(bm_queue *queue, const bm_task_group *task_group, double measure);
 
-/* Waits for the largest measure of the step's group. False if some task failed first. */
-bool bm_queue_await(bm_queue *queue, const bm_task_group *step, double *measure);
+/* Waits for the largest measure of the task group's scale set. False if some task failed first. */
+bool bm_queue_await(bm_queue *queue, const bm_task_group *task_group, double *measure);
 
-/* Stops the dealing. Of several failures, that of the earliest task is kept. */
+/* Hands out no more tasks. Of several failures, that of the earliest task is kept. */
 void bm_queue_fail(bm_queue *queue, int64_t task, const bm_error *cause);
 
 /* When all threads have stopped: false, with that failure, if there was one. */

@@ -15,18 +15,19 @@ typedef struct bm_lane {
     bm_interval tasks;
 } bm_lane;
 
+/* The tasks that measure one item, or that write it. */
 typedef struct bm_task_group {
     const bm_item *item;
     bm_cuts cuts;
     bool measures;
     int32_t lane;
-    int32_t group; /* the lane's steps whose items share a tensor scale have the same; it is below the count of steps */
+    int32_t scale_set; /* the same for a lane's items that share a tensor scale; below the count of task groups */
     int64_t first_task, tasks;
     int64_t first_row; /* of the item that it writes, or of the next to be written */
 } bm_task_group;
 
 typedef struct bm_schedule {
-    BM_LIST(bm_task_group) steps;
+    BM_LIST(bm_task_group) task_groups;
     bm_lane lanes[BM_LANES];
     int lane_count;
     int64_t tasks; /* numbered through the lanes in turn */
@@ -40,11 +41,11 @@ typedef struct bm_assignment {
     const int64_t *done; /* [BM_LANES]: rows to leave out at the start of each lane */
 } bm_assignment;
 
-/* Release with free(schedule.steps.items). */
+/* Release with free(schedule.task_groups.items). */
 bool bm_schedule_make(bm_schedule *schedule, const bm_plan *plan, bm_assignment assignment, bm_allowance allowance,
                       bm_error *err);
 
-/* Gives the task's step, and fills `piece`, which is empty if it lies outside its lane's rows. */
+/* Gives the task's task group, and fills `piece`, which is empty if it lies outside its lane's rows. */
 const bm_task_group *bm_schedule_task(const bm_schedule *schedule, int64_t task, bm_piece *piece);
 
 /* How many of a lane's rows are written once its tasks before this one are done. */

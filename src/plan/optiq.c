@@ -1,5 +1,6 @@
-/* OptiQ's static allocator (mlx-optiq 0.7.7), step for step, so that it derives the same maps. docs/recipes.md has the
- * method. It works on mlx-lm's modules, in the reverse of their order of definition, and scores them by name alone. */
+/* OptiQ's static allocator (mlx-optiq 0.7.7), step for step, so that it derives the same maps.
+ * docs/reference/allocators.md has the method. It works on mlx-lm's modules, in the reverse of their order of
+ * definition, and scores them by name alone. */
 #include "plan/optiq.h"
 #include "base/sizes.h"
 #include "plan/steps.h"

@@ -1,4 +1,5 @@
-/* The vendors' plain rules: from each group's range to its scale and offset. docs/rounding.md gives the arithmetic. */
+/* The vendors' plain rules: from each group's range to its scale and offset. docs/reference/rounding.md has the
+ * formulas. */
 #pragma once
 
 #include "scheme/tile.h"
@@ -16,7 +17,7 @@ typedef struct bm_rule_args {
 /* A grid whose vendor has no rule for its kind gets that of a vendor who has. */
 void bm_apply_rule(bm_rule_args *ruling);
 
-/* The coding by which the vendor finds a strip's codes. It may borrow `steps`, as bm_tile_coding does. */
+/* The coding by which the vendor finds a strip's codes. It may borrow `steps`, as bm_tile_coding_to_encode does. */
 bm_coding bm_rule_coding(const bm_tile *tile, bm_strip strip, float *steps);
 
 /* Rounds a tile's values to the type in which the vendor holds weights. False if one overflows. */

@@ -6,7 +6,7 @@
 #include "kernels/kernels.h"
 #include "scheme/scheme.h"
 
-/* Each serves the kinds that its comment lists. docs/rounding.md gives the arithmetic. */
+/* Each serves the kinds that its comment lists. docs/reference/rounding.md gives the arithmetic. */
 typedef enum bm_plain_rule {
     BM_RULE_MLX,                /* affine, nvfp4, mxfp4, mxfp8 */
     BM_RULE_AUTOROUND,          /* int, uint; in F32 */

@@ -4,5 +4,5 @@
 #include "scheme/scheme.h"
 
 /* The KL divergence that rounding a matrix to this scheme causes, over what affine4-g64 would cause. 0 if it is not
- * quantized. docs/fitting.md gives the model. */
+ * quantized. docs/reference/allocators.md gives the model. */
 double bm_scheme_noise(bm_scheme scheme);

@@ -36,19 +36,19 @@ static void free_strings(strings *list) {
     free(list->ends.items);
 }
 
-typedef struct bm_detokenizer_step step;
+typedef struct bm_detokenizer_rule rule;
 
-struct bm_detokenizer_step {
-    bool (*run)(const step *s, const strings *in, strings *out, bm_error *err);
+struct bm_detokenizer_rule {
+    bool (*run)(const rule *s, const strings *in, strings *out, bm_error *err);
     bm_matcher *matcher;
     bm_text text;              /* the replacement, the character to strip, or the separator */
     bool removed_from_first;   /* matches in the first string are removed, not replaced */
     int64_t leading, trailing; /* how many to strip at most */
 };
 
-/* ---- The steps ---- */
+/* ---- The rules ---- */
 
-static bool run_replace(const step *s, const strings *in, strings *out, bm_error *err) {
+static bool run_replace(const rule *s, const strings *in, strings *out, bm_error *err) {
     for (size_t i = 0; i < in->ends.count; i++) {
         bm_span replacement = i == 0 && s->removed_from_first ? (bm_span){"", 0} : bm_span_of(&s->text);
         if (!bm_matcher_replace(s->matcher, string_at(in, i), replacement, &out->text, err) || !close_string(out, err))
@@ -57,7 +57,7 @@ static bool run_replace(const step *s, const strings *in, strings *out, bm_error
     return true;
 }
 
-static bool run_fuse(const step *s, const strings *in, strings *out, bm_error *err) {
+static bool run_fuse(const rule *s, const strings *in, strings *out, bm_error *err) {
     for (size_t i = 0; i < in->ends.count; i++) {
         bm_text_append_bytes(&out->text, s->text.data, i ? s->text.length : 0);
         bm_text_append_bytes(&out->text, string_at(in, i).data, string_at(in, i).length);
@@ -65,7 +65,7 @@ static bool run_fuse(const step *s, const strings *in, strings *out, bm_error *e
     return close_string(out, err);
 }
 
-static bool run_strip(const step *s, const strings *in, strings *out, bm_error *err) {
+static bool run_strip(const rule *s, const strings *in, strings *out, bm_error *err) {
     bm_span mark = bm_span_of(&s->text);
     for (size_t i = 0; i < in->ends.count; i++) {
         bm_span string = string_at(in, i);
@@ -92,7 +92,7 @@ static void append_unspelled(bm_text *bytes, bm_span token) {
         bm_text_repeat(bytes, (char)bm_spelled_byte(bm_next_character(token, &at)), 1);
 }
 
-static bool run_byte_level(const step *s, const strings *in, strings *out, bm_error *err) {
+static bool run_byte_level(const rule *s, const strings *in, strings *out, bm_error *err) {
     (void)s;
     bm_text bytes = {0};
     for (size_t i = 0; i < in->ends.count; i++)
@@ -118,7 +118,7 @@ static bool close_bytes(strings *out, bm_span bytes, bm_error *err) {
     return true;
 }
 
-static bool run_byte_fallback(const step *s, const strings *in, strings *out, bm_error *err) {
+static bool run_byte_fallback(const rule *s, const strings *in, strings *out, bm_error *err) {
     (void)s;
     bm_text bytes = {0};
     bool ok = true;
@@ -153,9 +153,9 @@ bool bm_detokenizer_run(const bm_detokenizer *decoder, const bm_span *tokens, si
 
 /* ---- Reading ---- */
 
-/* Takes the step's matcher, whether or not it succeeds. */
-static bool add(bm_detokenizer *decoder, step s, bm_span text, bm_error *err) {
-    step *added = BM_PUSH(decoder, err);
+/* Takes the rule's matcher, whether or not it succeeds. */
+static bool add(bm_detokenizer *decoder, rule s, bm_span text, bm_error *err) {
+    rule *added = BM_PUSH(decoder, err);
     if (!added) {
         bm_matcher_free(s.matcher);
         return false;
@@ -170,7 +170,7 @@ static bm_span content_of(const bm_json *part) {
 }
 
 static bool read_replace(void *decoder, const bm_json *part, bm_error *err) {
-    step s = {.run = run_replace, .matcher = bm_matcher_read(bm_json_get(part, "pattern"), err)};
+    rule s = {.run = run_replace, .matcher = bm_matcher_read(bm_json_get(part, "pattern"), err)};
     return s.matcher && add(decoder, s, content_of(part), err);
 }
 
@@ -178,14 +178,14 @@ static bool read_metaspace(void *decoder, const bm_json *part, bm_error *err) {
     bm_metaspace m;
     if (!bm_metaspace_read(&m, part, err))
         return false;
-    step s = {.run = run_replace, .matcher = bm_matcher_literal(m.mark, err), .removed_from_first = m.prefixed};
+    rule s = {.run = run_replace, .matcher = bm_matcher_literal(m.mark, err), .removed_from_first = m.prefixed};
     return s.matcher && add(decoder, s, (bm_span){" ", 1}, err);
 }
 
 static bool read_strip(void *decoder, const bm_json *part, bm_error *err) {
     if (!content_of(part).length)
         return bm_fail(err, BITMILL_ERROR_INPUT, "it has no `content`");
-    step s = {.run = run_strip,
+    rule s = {.run = run_strip,
               .leading = bm_json_get_integer(part, "start", 0),
               .trailing = bm_json_get_integer(part, "stop", 0)};
     return add(decoder, s, content_of(part), err);
@@ -193,17 +193,17 @@ static bool read_strip(void *decoder, const bm_json *part, bm_error *err) {
 
 static bool read_fuse(void *decoder, const bm_json *part, bm_error *err) {
     (void)part;
-    return add(decoder, (step){.run = run_fuse}, (bm_span){"", 0}, err);
+    return add(decoder, (rule){.run = run_fuse}, (bm_span){"", 0}, err);
 }
 
 static bool read_byte_level(void *decoder, const bm_json *part, bm_error *err) {
     (void)part;
-    return add(decoder, (step){.run = run_byte_level}, (bm_span){"", 0}, err);
+    return add(decoder, (rule){.run = run_byte_level}, (bm_span){"", 0}, err);
 }
 
 static bool read_byte_fallback(void *decoder, const bm_json *part, bm_error *err) {
     (void)part;
-    return add(decoder, (step){.run = run_byte_fallback}, (bm_span){"", 0}, err);
+    return add(decoder, (rule){.run = run_byte_fallback}, (bm_span){"", 0}, err);
 }
 
 bool bm_detokenizer_read(bm_detokenizer *decoder, const bm_json *json, bm_error *err) {
@@ -216,7 +216,7 @@ bool bm_detokenizer_read(bm_detokenizer *decoder, const bm_json *json, bm_error 
         {"Strip", read_strip},
     };
     if (!json)
-        return add(decoder, (step){.run = run_fuse}, (bm_span){" ", 1}, err);
+        return add(decoder, (rule){.run = run_fuse}, (bm_span){" ", 1}, err);
     return bm_parts_read(&(bm_part_kind){"decoder", "decoders", TYPES, BM_COUNT(TYPES)}, json, decoder, err);
 }
 

@@ -1,4 +1,4 @@
-/* The `decoder` of a tokenizer.json: steps that each turn a list of strings into another, which start as the tokens
+/* The `decoder` of a tokenizer.json: rules that each turn a list of strings into another, which start as the tokens
  * and end up joined. */
 #pragma once
 
@@ -6,7 +6,7 @@
 #include "base/memory.h"
 
 /* Zero-initialise. */
-typedef BM_LIST(struct bm_detokenizer_step) bm_detokenizer;
+typedef BM_LIST(struct bm_detokenizer_rule) bm_detokenizer;
 
 /* With no decoder, NULL, tokens are joined by spaces. */
 bool bm_detokenizer_read(bm_detokenizer *decoder, const bm_json *json, bm_error *err);

@@ -70,7 +70,8 @@ static void read_header(transfer *t, const char *name, const char *value) {
         exchange->wait = (double)strtol(strstr(value, "t=") + 2, NULL, 10);
 }
 
-/* curl_easy_header would do this from libcurl 7.84 on, and save these lines, but Ubuntu 22.04 has 7.81. */
+/* curl_easy_header would do this, but libcurl 7.81, which Ubuntu 22.04 has, does not export it (7.88 does). It would
+ * save this one function, and cost those machines the hub. */
 static size_t on_header(char *bytes, size_t one, size_t length, void *user) {
     (void)one;
     transfer *t = user;
