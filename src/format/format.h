@@ -46,6 +46,7 @@ typedef struct bm_contents {
     size_t tensor_count;
     bm_scheme base;
     bool fp8_kv_cache;
+    bool by_fused_names;    /* the runtime may look a fused module up under its own name alone */
     const char *rounding;   /* "nearest", "search", "weighted" or "tuned" */
     const char *family;     /* the family's name */
     const char *base_model; /* a name for the source that is no local path */

@@ -103,6 +103,7 @@ bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
                             .tensor_count = plan->tensors.count,
                             .base = plan->base,
                             .fp8_kv_cache = plan->fp8_kv_cache,
+                            .by_fused_names = bm_runtime_needs_fused_names(wishes->runtime, plan->format),
                             .rounding = wishes->rounding,
                             .family = plan->source->family->name,
                             .base_model = label.text,

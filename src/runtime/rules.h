@@ -31,6 +31,7 @@ struct bm_runtime {
     const char *release; /* that the rules describe */
     const bm_ability *abilities;
     const bm_format *format;
+    const char *fused_names; /* the formats whose manifests must name fused modules, separated by spaces; or NULL */
     bool fuses_units;
     bool joins_experts; /* in compressed-tensors, all of a model's take one scheme, and only if published one by one */
     bool unverified;    /* no test has compared what it computes, so it never stands in for another */

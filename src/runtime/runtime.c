@@ -46,6 +46,10 @@ bool bm_runtime_fuses_units(const bm_runtime *runtime) {
     return runtime->fuses_units;
 }
 
+bool bm_runtime_needs_fused_names(const bm_runtime *runtime, const bm_format *format) {
+    return runtime && runtime->fused_names && bm_has_word(runtime->fused_names, format->name);
+}
+
 bool bm_runtime_joins_experts(const bm_runtime *runtime) {
     return runtime->joins_experts;
 }

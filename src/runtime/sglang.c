@@ -237,6 +237,7 @@ const bm_runtime BM_RUNTIME_SGLANG = {
     .release = "SGLang 1.0",
     .abilities = ABILITIES,
     .format = &BM_FORMAT_COMPRESSED_TENSORS,
+    .fused_names = "autoround modelopt",
     .fuses_units = true,
     .unverified = true,
     .takes_matrix = takes_matrix,

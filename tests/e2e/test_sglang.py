@@ -1,11 +1,13 @@
 """SGLang's rules that span modules. tests/peers/test_sglang_table.py holds them against SGLang itself."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from support.command import bitmill_json
 from support.models import make_model
+from support.recipes import WITHOUT_FUSED_NAMES
 
 
 @pytest.mark.parametrize(
@@ -38,6 +40,16 @@ def test_a_mixed_manifest_names_fused_modules(tmp_path: Path, options: str, key:
     layers = plan["manifest"][key] if key else plan["manifest"]["quantization"]["quantized_layers"]
     assert not plan.get("unsound")
     assert layers["model.layers.0.mlp.gate_up_proj"] == layers["model.layers.0.mlp.up_proj"]
+
+
+@pytest.mark.parametrize("name", WITHOUT_FUSED_NAMES)
+def test_a_recipe_gains_the_fused_names_that_it_lacks(tmp_path: Path, name: str) -> None:
+    source, recipe = make_model().save(tmp_path / "source"), tmp_path / "recipe.json"
+    recipe.write_text(json.dumps(WITHOUT_FUSED_NAMES[name]))
+    kept, mended = (bitmill_json("plan", source, "--recipe", recipe, "--runtime", r) for r in ("vllm", "sglang"))
+    assert mended["modules"] == kept["modules"] and not mended.get("unsound")
+    needed = "layers.0.self_attn.q_proj" if name == "modelopt-kept" else "layers.0.self_attn.qkv_proj"
+    assert needed in json.dumps(mended["manifest"]) and needed not in json.dumps(kept["manifest"])
 
 
 def test_a_plan_fitted_to_a_size_gives_gptqs_experts_one_scheme(tmp_path: Path) -> None:

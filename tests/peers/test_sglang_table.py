@@ -9,7 +9,9 @@ import pytest
 
 from peers.sglang_table import ONLY_KERNELS_FAIL, TABLE, source
 from support.command import bitmill_json
+from support.peaks import made_up_peaks
 from support.places import ROOT, python
+from support.recipes import WITHOUT_FUSED_NAMES
 
 pytestmark = pytest.mark.long
 
@@ -45,3 +47,25 @@ def test_the_verdict_is_sglangs_own(tmp_path: Path, model: str, width: str, plan
         assert refusal and not fault
     else:
         assert bool(refusal) == bool(fault), refusal or fault
+
+
+@pytest.mark.parametrize(
+    ("name", "runtime"),
+    [(name, "sglang") for name in WITHOUT_FUSED_NAMES]
+    + [(name, "vllm") for name in WITHOUT_FUSED_NAMES if name != "modelopt-kept"],  # which vLLM misreads too
+)
+def test_a_recipe_without_fused_names_loads_only_when_mended(tmp_path: Path, name: str, runtime: str) -> None:
+    recipe = tmp_path / "recipe.json"
+    recipe.write_text(json.dumps(WITHOUT_FUSED_NAMES[name]))
+    options = [
+        "--recipe",
+        recipe,
+        "--runtime",
+        runtime,
+        "--rounding",
+        "nearest",
+        *made_up_peaks(source("llama", "even")),
+    ]
+    bitmill_json("quantize", source("llama", "even"), "-o", tmp_path / "out", *options)
+    fault = trace_of_fault(tmp_path / "out", 1)
+    assert bool(fault) == (runtime != "sglang"), fault

@@ -2,15 +2,28 @@
 
 #include <stdlib.h>
 
+/* As the manifest's own tool reads it. If that is right and the runtime asks by fused names, then as the runtime does:
+ * it finds a member's setting under no name, and its exclusion only under the exact one. */
+static bm_ruling resolve(const bm_contents *contents, bm_declaration *declaration, const bm_entry *entry) {
+    bm_ruling ruling = bm_resolve_entry(declaration, entry);
+    if (!contents->by_fused_names || !entry->module->fused || !bm_ruling_holds(declaration, &ruling, entry))
+        return ruling;
+    declaration->settings.habits = BM_NO_MEMBERS;
+    declaration->exclusions.habits = BM_NO_MEMBER_PATTERNS;
+    bm_ruling fused = bm_resolve_entry(declaration, entry);
+    declaration->settings.habits = declaration->exclusions.habits = 0;
+    return bm_ruling_holds(declaration, &fused, entry) ? ruling : fused;
+}
+
 /* Marks the entries that need a clause. Gives whether it retired one, which may have served an entry already passed. */
 static bool audit(const bm_amendment *amendment, bool fresh, bool *open) {
     bool retired = false;
     for (size_t i = 0; i < amendment->contents->entry_count; i++) {
         const bm_entry *entry = &amendment->contents->entries[i];
-        bm_ruling ruling = bm_resolve_entry(amendment->draft, entry);
+        bm_ruling ruling = resolve(amendment->contents, amendment->draft, entry);
         while (ruling.clause && !bm_ruling_holds(amendment->draft, &ruling, entry)) {
             ruling.clause->retired = retired = true;
-            ruling = bm_resolve_entry(amendment->draft, entry);
+            ruling = resolve(amendment->contents, amendment->draft, entry);
         }
         bool unnamed_float = !ruling.clause && !bm_scheme_is_packed(entry->scheme);
         open[i] = !bm_ruling_holds(amendment->draft, &ruling, entry) || ruling.doubtful || (unnamed_float && fresh);
@@ -23,7 +36,7 @@ static bool prove(const bm_dialect *dialect, const bm_contents *contents, const 
     bool ok = written;
     for (size_t i = 0; ok && i < contents->entry_count; i++) {
         const bm_entry *entry = &contents->entries[i];
-        bm_ruling ruling = bm_resolve_entry(written, entry);
+        bm_ruling ruling = resolve(contents, written, entry);
         if (!bm_ruling_holds(written, &ruling, entry))
             ok = bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                          "%s cannot declare %s as %s: its loaders would take it for %s, by \"%s\"; give it the scheme "
