@@ -82,6 +82,14 @@ static void complain_of_repeat(cli_arguments *arguments, size_t index, const cha
     }
 }
 
+/* In the library a second "text" replaces the first, so here it becomes "more-text". */
+static int option_for_repeat(const cli_arguments *arguments, int index) {
+    bool repeated = false;
+    for (size_t i = 0; i < arguments->setting_count; i++)
+        repeated |= arguments->settings[i].option == (size_t)index;
+    return repeated && strcmp(cli_option_at((size_t)index)->name, "text") == 0 ? option_of(0, "--more-text") : index;
+}
+
 static void take_option(cli_arguments *arguments, int found, const char *word) {
     bool refused = found == '?' || found == ':';
     int index = option_of(refused ? optopt : found, word);
@@ -90,6 +98,7 @@ static void take_option(cli_arguments *arguments, int found, const char *word) {
         return;
     }
     const bitmill_option *option = cli_option_at((size_t)index);
+    index = option_for_repeat(arguments, index);
     /* In "-o --force", the value was forgotten. "--prompt=--force" says that it was not. */
     bool swallowed = !refused && option->value && !strchr(word, '=') && names_an_option(optarg);
     if (option->value && (refused || swallowed))

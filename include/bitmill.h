@@ -88,7 +88,7 @@ BITMILL_API bitmill_status bitmill_check(bitmill_job *job, const char *model, co
 /* The command "eval". Scores each of `count` models on the "text" option; with "source", against that model. */
 BITMILL_API bitmill_status bitmill_evaluate(bitmill_job *job, const char *const *models, size_t count);
 
-/* Continues the "prompt" option with the model's likeliest tokens. */
+/* Continues the "prompt" option with the model's likeliest tokens, or with "chat" answers it. */
 BITMILL_API bitmill_status bitmill_run(bitmill_job *job, const char *model);
 
 /* Saves what each matrix is fed on the "text" option, or else on text that the model writes: docs/statistics.md. */

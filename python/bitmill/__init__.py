@@ -7,6 +7,9 @@ Each function is the command of its name. A model is a folder, one .safetensors 
 the command's options, with underscores: `group_size=64`, `force=True`, `drop=["mtp", "vision"]`,
 `set={"expert": "affine3-g64"}`.
 
+`text` is a path, a list of pathlib.Path, or any iterable of documents: strings, conversations (lists of messages), or
+records such as the rows of a `datasets.Dataset`.
+
 `progress` is called on the caller's thread with each Event. Without it, warnings go to the `warnings` module. Ctrl-C,
 or an exception from `progress`, cancels the job. Any failure is an Error.
 """
@@ -94,5 +97,5 @@ def evaluate(*models: PathLike, progress: Progress | None = None, **options: Opt
 
 
 def run(model: PathLike, *, progress: Progress | None = None, **options: Option) -> Result:
-    """Continues `prompt` with the model's likeliest tokens."""
+    """Continues `prompt` with the model's likeliest tokens. With `chat=True`, answers it."""
     return perform("run", [encode(model)], progress, options)

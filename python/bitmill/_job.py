@@ -1,5 +1,6 @@
 """Running one command. It runs on a thread of its own, so that Ctrl-C and callbacks stay with the caller's."""
 
+import contextlib
 import itertools
 import json
 import numbers
@@ -7,16 +8,17 @@ import os
 import queue
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from bitmill._errors import BY_STATUS, UNSOUND, Error, OutOfMemoryError, ResultWarning, UsageError
 from bitmill._library import RawListener, library
+from bitmill._text import text_options
 
 PathLike = str | os.PathLike[str]
 Scalar = PathLike | int | float
-Option = Scalar | bool | Sequence[Scalar] | Mapping[str, str] | None
+Option = Scalar | bool | Iterable[object] | None
 Kind = Literal["progress", "note", "warning"]
 KINDS: tuple[Kind, ...] = ("progress", "note", "warning")
 
@@ -135,12 +137,13 @@ def perform(
 ) -> Result:
     """Calls bitmill_<function_name>(job, *arguments)."""
     handle = _Handle()
-    for keyword, value in options.items():
-        name = keyword.replace("_", "-")
-        for item in _values(name, value):
-            _check(handle.job, library.bitmill_job_set(handle.job, encode(name), item))
-    function = getattr(library, f"bitmill_{function_name}")
-    _check(handle.job, _call(handle.job, lambda: function(handle.job, *arguments), progress))
+    with contextlib.ExitStack() as cleanup:
+        for keyword, value in {**options, **text_options(options, cleanup)}.items():
+            name = keyword.replace("_", "-")
+            for item in _values(name, value):
+                _check(handle.job, library.bitmill_job_set(handle.job, encode(name), item))
+        function = getattr(library, f"bitmill_{function_name}")
+        _check(handle.job, _call(handle.job, lambda: function(handle.job, *arguments), progress))
     result = Result(json.loads(library.bitmill_job_result(handle.job)))
     result.summary = library.bitmill_job_summary(handle.job).decode(errors="replace")
     return result

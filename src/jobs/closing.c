@@ -73,6 +73,8 @@ static void append_public_reason(const bm_call *call, const char *reason, bm_jso
     bm_text_append(&text, reason);
     for (size_t i = 0; i < options->families.count; i++)
         shorten_path(&text, options->families.items[i]);
+    for (size_t i = 0; i < options->more_text.count; i++)
+        shorten_path(&text, options->more_text.items[i]);
     for (size_t i = 0; i < BM_COUNT(paths); i++)
         shorten_path(&text, paths[i]);
     shorten_path(&text, call->output);

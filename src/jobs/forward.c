@@ -76,8 +76,10 @@ double bm_sampling_operations(const bm_call *call, const bm_network *network) {
 
 bool bm_call_corpus(const bm_call *call, const bm_network *network, int64_t pass_bytes, const char *what,
                     bm_corpus *corpus, bm_error *err) {
-    if (bm_corpus_read(corpus, call->options->text, network->source->store, network->vocabulary,
-                       bm_machine_room(&call->machine), err))
+    const bm_options *options = call->options;
+    bm_corpus_request request = {options->text, options->more_text, options->column, bm_machine_room(&call->machine),
+                                 call->machine.observer};
+    if (bm_corpus_read(corpus, &request, network->source->store, network->vocabulary, err))
         return true;
     if (err->status == BITMILL_ERROR_MEMORY && bm_algebra_load(err))
         bm_machine_require(&call->machine, pass_bytes + bm_timing_bytes(&call->machine), what, err);

@@ -214,10 +214,21 @@ static const option_row OPTIONS[] = {
      AT(headers),
      .effect = ON_ANSWER},
     {{"fix", NULL, "Write a mended copy into -o OUT.", "check", 0}, SWITCH, AT(fix), .effect = ON_ANSWER},
-    {{"text", "FILE", "Text to calibrate on, or for eval to score: plain, or JSON Lines.", PLANNING " calibrate eval",
-      0},
+    {{"text", "FILE",
+      "Text to calibrate on, or for eval to score: plain, or JSON records of text or conversations. "
+      "It may be a folder, or hf://datasets/OWNER/NAME/FILE.",
+      PLANNING " calibrate eval", 0},
      TEXT,
      AT(text),
+     .effect = ON_PLAN},
+    {{"more-text", "FILE", "Text to follow that. On the command line, a second --text means the same.",
+      PLANNING " calibrate eval", 1},
+     LIST,
+     AT(more_text),
+     .effect = ON_PLAN},
+    {{"column", "KEY", "The key of each record that holds its text or conversation.", PLANNING " calibrate eval", 0},
+     TEXT,
+     AT(column),
      .effect = ON_PLAN},
     {{"windows", "N", "Windows of text to use (eval: 16; calibration: 64, or more for many experts).",
       PLANNING " calibrate eval", 0},
@@ -232,11 +243,20 @@ static const option_row OPTIONS[] = {
      2,
      1 << 20,
      .effect = ON_PLAN},
-    {{"prompt", "TEXT", "The text to continue, as it is: no chat template is applied.", "run", 0},
+    {{"prompt", "TEXT", "The text to continue, or with --chat to answer.", "run", 0},
      TEXT,
      AT(prompt),
      .effect = ON_ANSWER},
-    {{"tokens", "N", "The most tokens to write (32).", "run", 0}, INTEGER, AT(tokens), 1, 1 << 20, .effect = ON_ANSWER},
+    {{"chat", NULL, "Put the prompt to the model as a user's message, through its chat template.", "run", 0},
+     SWITCH,
+     AT(chat),
+     .effect = ON_ANSWER},
+    {{"tokens", "N", "The most tokens to write (32; 256 with --chat).", "run", 0},
+     INTEGER,
+     AT(tokens),
+     1,
+     1 << 20,
+     .effect = ON_ANSWER},
     {{"adapter", "FOLDER", "A LoRA, as PEFT saves it, to merge into the model; with --source, into that one.", "", 0},
      TEXT,
      AT(adapter),
@@ -362,7 +382,8 @@ bool bm_options_check_for(const bm_options *options, const char *command, bm_err
     for (const option_row *row = OPTIONS; row < OPTIONS + BM_COUNT(OPTIONS); row++)
         if (count_values(options, row) && *row->shown.commands && !bm_has_word(row->shown.commands, command))
             return refuse_unread(&row->shown, command, err);
-    return true;
+    return options->text || !(options->column || options->more_text.count) ||
+           bm_fail(err, BITMILL_ERROR_USAGE, "--%s needs --text", options->column ? "column" : "more-text");
 }
 
 bool bm_options_spell(const bm_options *options, size_t index, size_t nth, bm_text *value) {

@@ -13,7 +13,9 @@ typedef struct bm_options {
     const char *part, *report;
     bool allow_loss, allow_unsound, force, fix, headers;
 
-    const char *source, *adapter, *text, *stats, *prompt;
+    const char *source, *adapter, *text, *column, *stats, *prompt;
+    bm_names more_text;
+    bool chat;
     int64_t windows, window, tokens;
 
     bm_names families;

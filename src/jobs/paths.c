@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "store/file_kinds.h"
 #include "store/overlay.h"
+#include "text/files.h"
 
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -37,7 +38,7 @@ static bool add_adapter(bm_names *inputs, const char *path, bm_arena *arena, bm_
 
 static bool list_inputs(bm_call *call, bm_arena *arena, bm_error *err) {
     const bm_options *options = call->options;
-    const char *files[] = {options->text, options->stats, options->measurements};
+    const char *files[] = {options->stats, options->measurements};
     bool ok = add_model(&call->inputs, options->source, arena, err) &&
               add_model(&call->inputs, options->recipe, arena, err) &&
               add_adapter(&call->inputs, options->adapter, arena, err);
@@ -45,6 +46,9 @@ static bool list_inputs(bm_call *call, bm_arena *arena, bm_error *err) {
         ok = add_model(&call->inputs, call->models[i], arena, err);
     for (size_t i = 0; ok && i < BM_COUNT(files); i++)
         ok = !files[i] || bm_names_add(&call->inputs, files[i], err);
+    ok = ok && (!options->text || bm_list_text_files(options->text, arena, &call->inputs, err));
+    for (size_t i = 0; ok && i < options->more_text.count; i++)
+        ok = bm_list_text_files(options->more_text.items[i], arena, &call->inputs, err);
     for (size_t i = 0; ok && i < options->families.count; i++)
         ok = bm_names_add(&call->inputs, options->families.items[i], err);
     return ok;

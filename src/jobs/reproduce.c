@@ -1,6 +1,7 @@
 #include "jobs/reproduce.h"
 
 #include "source/label.h"
+#include "store/data_set.h"
 
 static void append_word(const char *word, bm_text *out) {
     bm_text_append(out, " ");
@@ -27,7 +28,7 @@ static void append_option(const bitmill_option *option, const char *value, bm_te
     bm_text_format(out, " --%s", option->name);
     if (bm_equal(option->value, "MODEL") || bm_has_word("recipe adapter", option->name))
         append_model(value, out);
-    else if (bm_equal(option->value, "FILE"))
+    else if (bm_equal(option->value, "FILE") && !bm_is_hub_address(value))
         append_path(value, out);
     else if (option->value)
         append_word(value, out);

@@ -2,10 +2,12 @@
 #include "engine/simulation.h"
 #include "jobs/forward.h"
 #include "report/forward.h"
+#include "text/chat.h"
+#include "text/conversation.h"
 
 #include <stdlib.h>
 
-enum { TOKENS = 32 };
+enum { TOKENS = 32, CHAT_TOKENS = 256 };
 
 /* `eos_token_id` is one number or a list. */
 static bool add_stops(bm_tokens *stops, const bm_json *config, bm_error *err) {
@@ -29,14 +31,57 @@ static bool read_stops(bm_tokens *stops, const bm_source *source, bm_error *err)
 }
 
 /* Starts with the tokenizer's first token, if it has one and the prompt does not. */
-static bool encode_prompt(const char *prompt, const bm_network *network, bm_tokenizer *tokenizer, bm_tokens *tokens,
-                          bm_error *err) {
+static bool encode_prompt(const char *prompt, bm_tokenizer *tokenizer, bm_tokens *tokens, bm_error *err) {
     int32_t begin = bm_tokenizer_begin(tokenizer);
     if ((begin >= 0 && !bm_tokens_append(tokens, begin, err)) ||
         !bm_tokenizer_encode(tokenizer, prompt, strlen(prompt), tokens, err))
         return false;
     if (tokens->count > 1 && tokens->items[0] == begin && tokens->items[1] == begin)
         memmove(tokens->items, tokens->items + 1, --tokens->count * sizeof *tokens->items);
+    return true;
+}
+
+/* The tokenizer's end token closes a turn, though the config of a tuned model may still name only its base's. */
+static bool add_end_of_turn(const char *text, bm_tokenizer *tokenizer, bm_tokens *stops, bm_error *err) {
+    size_t before = stops->count;
+    bool ok = !text || bm_tokenizer_encode(tokenizer, text, strlen(text), stops, err);
+    if (stops->count > before + 1)
+        stops->count = before;
+    return ok;
+}
+
+/* A template writes any first token itself. */
+static bool encode_question(bm_call *call, const bm_store *store, bm_tokenizer *tokenizer, bm_tokens *tokens,
+                            bm_tokens *stops, bm_error *err) {
+    bm_chat *chat = bm_chat_load(store, err);
+    bm_json *question = bm_question(call->options->prompt);
+    bm_chat_request request = {question, true, BM_FIXED_DAY, bm_machine_room(&call->machine) / 2};
+    time_t now = time(NULL);
+    localtime_r(&now, &request.today);
+    bm_text text = {0};
+    bool ok = chat && bm_json_check(question, err) && bm_chat_render(chat, &request, &text, err) &&
+              bm_tokenizer_encode(tokenizer, bm_text_string(&text), text.length, tokens, err) &&
+              add_end_of_turn(bm_chat_end_token(chat), tokenizer, stops, err);
+    if (ok)
+        bm_json_put_string(call->result, "rendered_prompt", bm_text_string(&text));
+    bm_text_free(&text);
+    bm_json_free(question);
+    bm_chat_free(chat);
+    return ok;
+}
+
+/* A prompt that holds special tokens was put into the template's form by hand. */
+static void hint_at_chat(const bm_call *call, const bm_store *store, const bm_tokenizer *tokenizer,
+                         const bm_tokens *tokens) {
+    for (size_t i = tokens->items[0] == bm_tokenizer_begin(tokenizer); i < tokens->count; i++)
+        if (bm_tokenizer_is_special(tokenizer, tokens->items[i]))
+            return;
+    if (bm_has_chat_template(store))
+        bm_note(call->machine.observer,
+                "this model has a chat template, and may end bare text at once; pass --chat to have it answer");
+}
+
+static bool check_prompt(const bm_network *network, const bm_tokens *tokens, bm_error *err) {
     for (size_t i = 0; i < tokens->count; i++)
         if (tokens->items[i] >= network->vocabulary)
             return bm_fail(err, BITMILL_ERROR_INPUT,
@@ -45,11 +90,17 @@ static bool encode_prompt(const char *prompt, const bm_network *network, bm_toke
     return tokens->count || bm_fail(err, BITMILL_ERROR_USAGE, "--prompt holds no token of this model's");
 }
 
-/* The continuation is what the whole text has beyond the prompt's: alone, its first token might lose a space. */
-static bool describe(bm_call *call, bm_tokenizer *tokenizer, const bm_tokens *tokens, size_t prompt, bm_error *err) {
+/* The continuation is what the whole text has beyond the prompt's: alone, its first token might lose a space. An
+ * answer's text leaves out the token that ends it. */
+static bool describe(bm_call *call, bm_tokenizer *tokenizer, const bm_tokens *tokens, size_t prompt,
+                     const bm_tokens *stops, bm_error *err) {
+    size_t shown = tokens->count;
+    for (size_t i = 0; call->options->chat && tokens->count > prompt && i < stops->count; i++)
+        if (stops->items[i] == tokens->items[tokens->count - 1])
+            shown = tokens->count - 1;
     bm_text before = {0}, whole = {0};
     bool ok = bm_tokenizer_decode(tokenizer, tokens->items, prompt, &before, err) &&
-              bm_tokenizer_decode(tokenizer, tokens->items, tokens->count, &whole, err);
+              bm_tokenizer_decode(tokenizer, tokens->items, shown, &whole, err);
     const char *text = bm_text_string(&whole);
     bm_json_put_string(call->result, "prompt", call->options->prompt);
     bm_json_put_string(call->result, "text",
@@ -72,13 +123,17 @@ static bool run(bm_call *call, bm_error *err) {
     bm_tokens tokens = {0}, stops = {0};
     bool ok = bm_runnable_open(&model, call, call->models[0], call->options->adapter, err) &&
               (tokenizer = bm_tokenizer_load(model.source->store, err)) && read_stops(&stops, model.source, err) &&
-              encode_prompt(options->prompt, model.network, tokenizer, &tokens, err);
+              (options->chat ? encode_question(call, model.source->store, tokenizer, &tokens, &stops, err)
+                             : encode_prompt(options->prompt, tokenizer, &tokens, err)) &&
+              check_prompt(model.network, &tokens, err);
+    if (ok && !options->chat)
+        hint_at_chat(call, model.source->store, tokenizer, &tokens);
+    int64_t most = options->tokens ? options->tokens : options->chat ? CHAT_TOKENS : TOKENS;
     size_t prompt = tokens.count;
     if (ok)
         bm_tell_of_simulation(model.source, call->machine.observer);
-    ok = ok &&
-         bm_continue(model.network, &call->machine, &tokens, options->tokens ? options->tokens : TOKENS, &stops, err) &&
-         describe(call, tokenizer, &tokens, prompt, err);
+    ok = ok && bm_continue(model.network, &call->machine, &tokens, most, &stops, err) &&
+         describe(call, tokenizer, &tokens, prompt, &stops, err);
     free(tokens.items);
     free(stops.items);
     bm_tokenizer_free(tokenizer);

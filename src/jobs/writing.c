@@ -86,7 +86,8 @@ bm_making bm_writing_making(const bm_writing *writing, const bm_call *call) {
                        bm_json_get(call->result, "quality"),
                        bm_json_get(call->result, "static_scales"),
                        call->options->text,
-                       call->options->stats};
+                       call->options->stats,
+                       call->options->more_text};
 }
 
 bool bm_writing_revise_card(const bm_writing *writing, const bm_call *call, bm_error *err) {

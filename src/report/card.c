@@ -8,6 +8,7 @@
 #include "report/scales.h"
 #include "rounding/search.h"
 #include "source/label.h"
+#include "store/data_set.h"
 #include "store/overlay.h"
 
 #include <stdlib.h>
@@ -143,6 +144,14 @@ static void append_quality(const bm_json *quality, bm_text *out) {
                    bm_show_count(bm_json_get_integer(quality, "tokens", 0)).text);
 }
 
+/* A card is published, so of a local path it gives only the last part. */
+static void append_file_name(const char *path, bm_text *out) {
+    bm_name whole = bm_name_of("%s", path);
+    for (size_t end = strlen(whole.text); end > 1 && whole.text[end - 1] == '/';)
+        whole.text[--end] = 0;
+    append_code(bm_is_hub_address(path) ? path : bm_after_last(bm_ends_with(path, "/") ? whole.text : path, '/'), out);
+}
+
 /* The data that the rounding went by. Tuning takes text even where statistics are given. */
 static void append_calibration(const bm_making *making, bm_text *out) {
     if (making->plan->wishes->method < BM_WEIGHTED || !(making->tuned_tiles || making->statistics))
@@ -153,7 +162,11 @@ static void append_calibration(const bm_making *making, bm_text *out) {
                         : file == making->text_file ? "the text of "
                                                     : "the statistics of ");
     if (file)
-        append_code(bm_after_last(file, '/'), out);
+        append_file_name(file, out);
+    for (size_t i = 0; file && file == making->text_file && i < making->more_text.count; i++) {
+        bm_text_append(out, ", ");
+        append_file_name(making->more_text.items[i], out);
+    }
     bm_text_append(out, "\n");
 }
 

@@ -12,6 +12,7 @@ typedef struct bm_making {
     const bm_json *quality;                  /* "kl" and "tokens", and perhaps more, on held-out calibration text */
     const bm_json *scales;                   /* as bm_report_scales puts them */
     const char *text_file, *statistics_file; /* the job's --text and --stats, if it has them */
+    bm_names more_text;
 } bm_making;
 
 /* Appends the card, which depends on nothing but `making` and the source's card. */

@@ -103,7 +103,8 @@ static void append_lines(bm_text *out, const char *text) {
 }
 
 void bm_report_run(const bm_json *result, bm_text *out) {
-    append_lines(out, string(result, "prompt"));
+    if (!bm_json_has(result, "rendered_prompt"))
+        append_lines(out, string(result, "prompt"));
     append_lines(out, string(result, "text"));
     bm_text_append(out, "\n");
 }

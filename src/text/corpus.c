@@ -2,75 +2,22 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
-#include "base/unicode.h"
+#include "text/chat.h"
+#include "text/conversation.h"
+#include "text/files.h"
 #include "text/records.h"
 
 #include <stdlib.h>
-#include <sys/stat.h>
-
-/* At worst a byte of the file is there once as read, three times in the normalizer, and as a token of four. */
-enum { MEMORY_PER_BYTE = 8 };
 
 typedef struct {
     bm_corpus *corpus;
     const bm_store *model;
+    const bm_corpus_request *request;
+    const char *path;        /* of the file being read */
     bm_tokenizer *tokenizer; /* loaded when first needed */
+    bm_chat *chat;           /* likewise */
     int64_t vocabulary;
 } reading;
-
-/* ---- The file ---- */
-
-static bool check_size(const char *path, int64_t memory, bm_error *err) {
-    struct stat status;
-    if (stat(path, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size <= memory / MEMORY_PER_BYTE)
-        return true;
-    return bm_fail(err, BITMILL_ERROR_MEMORY,
-                   "%s: %s of text does not fit in memory; pass a part of at most %s, or raise --memory by %s", path,
-                   bm_show_size(status.st_size).text, bm_show_size(bm_max(memory, 0) / MEMORY_PER_BYTE).text,
-                   bm_show_memory(status.st_size * MEMORY_PER_BYTE - memory).text);
-}
-
-/* The forms in which data sets are published. */
-static bool refuse_packed(bm_span file, const char *path, bm_error *err) {
-    static const struct {
-        const char *start, *kind, *advice;
-    } PACKED[] = {
-        {"\x1F\x8B", "a gzip file", "unpack it first"},
-        {"\x28\xB5\x2F\xFD", "a Zstandard file", "unpack it first"},
-        {"PK\x03\x04", "a zip archive", "unpack it or save it as plain text"},
-        {"PAR1\x15", "a Parquet file", "export it as JSON Lines"},
-        {"\xFF\xFF\xFF\xFF", "an Arrow file", "export it as JSON Lines"},
-        {"%PDF-", "a PDF file", "save it as plain text"},
-    };
-    for (size_t i = 0; i < BM_COUNT(PACKED); i++)
-        if (bm_span_starts_with(file, (bm_span){PACKED[i].start, strlen(PACKED[i].start)}))
-            return bm_fail(err, BITMILL_ERROR_INPUT, "%s: this is %s, not text; %s", path, PACKED[i].kind,
-                           PACKED[i].advice);
-    return true;
-}
-
-/* CR LF and CR become LF, as when Python reads text, so that a file scores the same whichever system saved it. */
-static void unify_line_ends(bm_text *text) {
-    size_t kept = 0;
-    for (size_t at = 0; at < text->length; at++) {
-        char c = text->data[at];
-        at += c == '\r' && text->data[at + 1] == '\n';
-        text->data[kept++] = c == '\r' ? '\n' : c;
-    }
-    if (text->data)
-        text->data[text->length = kept] = '\0';
-}
-
-static bool read_file(const char *path, int64_t memory, bm_text *file, bm_error *err) {
-    if (!check_size(path, memory, err) || !bm_read_file(path, bm_max(memory, 0) / MEMORY_PER_BYTE, file, err) ||
-        !refuse_packed(bm_span_of(file), path, err) || !bm_refuse_lfs_pointer(file->data, file->length, path, err) ||
-        !bm_decode_text(file, path, err))
-        return false;
-    unify_line_ends(file);
-    return true;
-}
-
-/* ---- Its tokens ---- */
 
 static bool has_other_tokenizer(const bm_store *model) {
     return !bm_store_has_file(model, "tokenizer.json") && bm_store_has_file(model, "tokenizer_config.json");
@@ -79,7 +26,7 @@ static bool has_other_tokenizer(const bm_store *model) {
 /* `records` is NULL for plain text. */
 static bool need_tokenizer(reading *r, const bm_records *records, bm_error *err) {
     if (!r->tokenizer && has_other_tokenizer(r->model))
-        return bm_refuse_other_tokenizer(r->corpus->path, records, r->model->path, err);
+        return bm_refuse_other_tokenizer(r->path, records, r->model->path, err);
     if (!r->tokenizer)
         r->tokenizer = bm_tokenizer_load(r->model, err);
     return r->tokenizer != NULL;
@@ -123,55 +70,124 @@ static bool add_ids(reading *r, const bm_json *ids, const bm_json *mask, bm_erro
     return true;
 }
 
-static bool refuse_keys(const bm_json *record, bm_error *err) {
+static bool refuse_keys(const bm_json *record, const char *column, bm_error *err) {
     bm_text keys = {0};
     for (bm_json_member m = bm_json_first(record); m.key && keys.length < 200; m = bm_json_next(m))
         bm_text_format(&keys, "%s`%.40s`", keys.length ? ", " : "", m.key);
-    bm_error_set(err, BITMILL_ERROR_INPUT,
-                 "the record has neither a string under `text` nor `input_ids` (its keys: %s); put the text under "
-                 "`text`, or name a file of plain text *.txt",
-                 keys.length ? keys.data : "none");
+    const char *known = keys.length ? keys.data : "none";
+    if (column)
+        bm_error_set(err, BITMILL_ERROR_INPUT,
+                     "the record has no string or list under `%.60s`, which --column names (its keys: %s)", column,
+                     known);
+    else if (bm_json_has(record, "role") || bm_json_has(record, "from"))
+        bm_error_set(err, BITMILL_ERROR_INPUT,
+                     "the record is a single message; write each conversation as {\"messages\": [...]}");
+    else
+        bm_error_set(err, BITMILL_ERROR_INPUT,
+                     "the record has neither a string under `text` nor `input_ids` nor a conversation (its keys: %s); "
+                     "name the key to read with --column, or name a file of plain text *.txt",
+                     known);
     bm_text_free(&keys);
     return false;
 }
 
-static bool add_record(reading *r, const bm_records *records, bm_error *err) {
-    const bm_json *record = records->json, *ids = bm_json_get(record, "input_ids"), *text = bm_json_get(record, "text");
-    bool chat = bm_json_get(record, "messages") != NULL, ok = false;
-    if (ids)
-        ok = add_ids(r, ids, bm_json_get(record, "attention_mask"), err);
-    else if ((bm_json_string(text) || (chat && has_other_tokenizer(r->model))) && !need_tokenizer(r, records, err))
+static bool add_conversation(reading *r, const bm_records *records, const char *key, int64_t memory, bm_error *err) {
+    bm_json *conversation = bm_conversation_of(records->json, key, err);
+    bm_chat_request request = {conversation, false, BM_FIXED_DAY, memory / 2}; /* the rest is for its tokens */
+    bm_text text = {0};
+    bool rendered = conversation && (r->chat || (r->chat = bm_chat_load(r->model, err))) &&
+                    bm_chat_render(r->chat, &request, &text, err);
+    if (!rendered && err->status == BITMILL_ERROR_UNSUPPORTED && bm_equal(key, "messages") &&
+        bm_path_kind_of(r->path) == BM_PATH_FILE)
+        bm_records_advise_rendering(records, r->model->path, err);
+    bool ok = rendered && add_text(r, bm_span_of(&text), err);
+    bm_text_free(&text);
+    bm_json_free(conversation);
+    return ok;
+}
+
+typedef enum content { NO_CONTENT, IDS, TEXT, CONVERSATION } content;
+
+/* What is to be read of the record, and under which key. */
+static content content_of(const bm_json *record, const char *column, const char **key) {
+    if (column) {
+        const bm_json *value = bm_json_get(record, *key = column);
+        if (bm_json_type_of(value) != BM_JSON_ARRAY)
+            return bm_json_string(value) ? TEXT : NO_CONTENT;
+        return bm_json_type_of(bm_json_at(value, 0)) >= BM_JSON_STRING &&
+                       bm_json_type_of(bm_json_at(value, 0)) != BM_JSON_ARRAY
+                   ? CONVERSATION
+                   : IDS;
+    }
+    if (bm_json_get(record, *key = "input_ids"))
+        return IDS;
+    if (bm_json_get_string(record, *key = "text"))
+        return TEXT;
+    return (*key = bm_conversation_key(record)) ? CONVERSATION : NO_CONTENT;
+}
+
+static bool add_record(reading *r, const bm_records *records, int64_t memory, bm_error *err) {
+    const bm_json *record = records->json;
+    const char *key = NULL;
+    content kind = content_of(record, r->request->column, &key);
+    if (kind >= TEXT && !need_tokenizer(r, records, err))
         return false;
-    else if (bm_json_string(text))
-        ok = add_text(r, bm_span_of_json(text), err);
-    else if (chat)
-        ok = bm_records_refuse_messages(records, r->model->path, err);
+    bool ok = false;
+    if (kind == IDS)
+        ok = add_ids(r, bm_json_get(record, key),
+                     bm_equal(key, "input_ids") ? bm_json_get(record, "attention_mask") : NULL, err);
+    else if (kind == TEXT)
+        ok = add_text(r, bm_span_of_json(bm_json_get(record, key)), err);
+    else if (kind == CONVERSATION)
+        ok = add_conversation(r, records, key, memory, err);
     else
-        ok = refuse_keys(record, err);
+        ok = refuse_keys(record, r->request->column, err);
     return ok || bm_records_locate(records, err);
 }
 
 static bool add_records(reading *r, bm_span file, int64_t memory, bm_error *err) {
-    bm_records records = bm_records_start(r->corpus->path, file);
+    bm_records records = bm_records_start(r->path, file);
     bool ok = bm_records_next(&records, memory, err);
     while (ok && records.json)
-        ok = add_record(r, &records, err) && bm_records_next(&records, memory, err);
+        ok = add_record(r, &records, memory, err) && bm_progress_add(r->request->observer, 0, err) &&
+             bm_records_next(&records, memory, err);
     bm_json_free(records.json);
     return ok;
 }
 
-bool bm_corpus_read(bm_corpus *corpus, const char *path, const bm_store *model, int64_t vocabulary, int64_t memory,
-                    bm_error *err) {
-    *corpus = (bm_corpus){.path = path};
-    reading r = {.corpus = corpus, .model = model, .vocabulary = vocabulary};
+static bool add_file(reading *r, bm_error *err) {
+    int64_t memory = r->request->memory - (int64_t)(r->corpus->tokens.count * sizeof(int32_t));
     bm_text file = {0};
-    bool ok = read_file(path, memory, &file, err);
-    if (ok && bm_holds_records(path, bm_span_of(&file)))
-        ok = add_records(&r, bm_span_of(&file), memory - 3 * (int64_t)file.length, err); /* the file and its ids */
+    bool ok = bm_read_text_file(r->path, memory, r->request->observer, &file, err);
+    if (ok && bm_holds_records(r->path, bm_span_of(&file), r->request->column))
+        ok = add_records(r, bm_span_of(&file), memory - 3 * (int64_t)file.length, err); /* the file and its ids */
+    else if (ok && r->request->column)
+        ok = bm_fail(err, BITMILL_ERROR_INPUT, "%s: --column is for JSON records, and this file holds none", r->path);
     else if (ok)
-        ok = need_tokenizer(&r, NULL, err) && (add_text(&r, bm_span_of(&file), err) || bm_fail_within(err, "%s", path));
+        ok =
+            need_tokenizer(r, NULL, err) && (add_text(r, bm_span_of(&file), err) || bm_fail_within(err, "%s", r->path));
     bm_text_free(&file);
+    return ok && bm_progress_add(r->request->observer, 0, err);
+}
+
+bool bm_corpus_read(bm_corpus *corpus, const bm_corpus_request *request, const bm_store *model, int64_t vocabulary,
+                    bm_error *err) {
+    *corpus = (bm_corpus){.path = request->more.count ? "--text" : request->path};
+    reading r = {.corpus = corpus, .model = model, .request = request, .vocabulary = vocabulary};
+    bm_arena arena = {0};
+    bm_names files = {0};
+    bm_map seen = {0};
+    bool ok = bm_list_text_files(request->path, &arena, &files, err);
+    for (size_t i = 0; ok && i < request->more.count; i++)
+        ok = bm_list_text_files(request->more.items[i], &arena, &files, err);
+    for (size_t i = 0; ok && i < files.count; i++)
+        if (bm_map_get(&seen, r.path = files.items[i]) < 0) /* or held-out windows could repeat the others */
+            ok = bm_map_put(&seen, r.path, 0, err) && add_file(&r, err);
+    bm_map_free(&seen);
+    free(files.items);
+    bm_arena_free(&arena);
     bm_tokenizer_free(r.tokenizer);
+    bm_chat_free(r.chat);
     if (!ok)
         bm_corpus_free(corpus);
     return ok;

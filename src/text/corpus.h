@@ -1,4 +1,4 @@
-/* A --text file as one run of token ids, and the windows cut from it. */
+/* The files of --text as one run of token ids, and the windows cut from it. */
 #pragma once
 
 #include "text/tokenizer.h"
@@ -8,10 +8,18 @@ typedef struct bm_corpus {
     bm_tokens tokens;
 } bm_corpus;
 
-/* Reads plain text, or JSON Lines with `text` or `input_ids`. The model's tokenizer is loaded only if the file holds
- * text, and is freed again. Every id is below `vocabulary`, the rows of the model's embedding. A file too large to read
- * within `memory` bytes is refused. On failure there is nothing to free. */
-bool bm_corpus_read(bm_corpus *corpus, const char *path, const bm_store *model, int64_t vocabulary, int64_t memory,
+typedef struct bm_corpus_request {
+    const char *path;   /* a file, a folder or hf://datasets/... */
+    bm_names more;      /* others like it, to follow */
+    const char *column; /* the key to read of each record, or NULL */
+    int64_t memory;     /* a file too large to read within this many bytes is refused */
+    bm_observer *observer;
+} bm_corpus_request;
+
+/* Reads plain text, or JSON records with text, ids or conversations. The model's tokenizer and chat template are loaded
+ * only if a file needs them, and are freed again. Every id is below `vocabulary`, the rows of the model's embedding. On
+ * failure there is nothing to free. */
+bool bm_corpus_read(bm_corpus *corpus, const bm_corpus_request *request, const bm_store *model, int64_t vocabulary,
                     bm_error *err);
 void bm_corpus_free(bm_corpus *corpus);
 

@@ -13,7 +13,7 @@ static bool has_extension(const char *path, const char *extension) {
     return dot && strcasecmp(dot + 1, extension) == 0;
 }
 
-bool bm_holds_records(const char *path, bm_span file) {
+bool bm_holds_records(const char *path, bm_span file, const char *column) {
     static const char *const KEYS[] = {"text", "input_ids", "messages"};
     if (has_extension(path, "jsonl") || has_extension(path, "ndjson") || has_extension(path, "json"))
         return true;
@@ -22,7 +22,7 @@ bool bm_holds_records(const char *path, bm_span file) {
         if (bm_cursor_member(file, KEYS[i]).data)
             return true;
     /* Records with other keys would be tokenized as braces and quotes; only the name can say that this is meant. */
-    return !has_extension(path, "txt") && bm_cursor_take(&file, '{') && bm_cursor_peek(&file) == '"';
+    return (column || !has_extension(path, "txt")) && bm_cursor_take(&file, '{') && bm_cursor_peek(&file) == '"';
 }
 
 bm_records bm_records_start(const char *path, bm_span file) {
@@ -106,19 +106,17 @@ static const char *records_in_python(const bm_records *records) {
     return records->listed ? "json.loads(s)" : "map(json.loads,filter(str.strip,s.split(chr(10))))";
 }
 
-bool bm_records_refuse_messages(const bm_records *records, const char *model, bm_error *err) {
+void bm_records_advise_rendering(const bm_records *records, const char *model, bm_error *err) {
     static const char RECORD[] =
         "{\"text\":t.apply_chat_template(r[\"messages\"],tools=r.get(\"tools\"),tokenize=False)} "
         "if \"messages\" in r else r";
     bm_text command = {0};
     append_command(&command, "", RECORD, records_in_python(records), model, records->path, "rendered");
+    bm_error cause = *err;
     if (bm_text_check(&command, err))
-        bm_error_set(err, BITMILL_ERROR_UNSUPPORTED,
-                     "`messages` need the model's chat template, which bitmill does not run; pass --text the file "
-                     "that this command writes: %s",
+        bm_error_set(err, cause.status, "%s; pass --text the file that this command writes: %s", cause.message,
                      command.data);
     bm_text_free(&command);
-    return false;
 }
 
 bool bm_refuse_other_tokenizer(const char *path, const bm_records *records, const char *model, bm_error *err) {

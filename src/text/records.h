@@ -11,8 +11,8 @@ typedef struct bm_records {
     bm_json *json; /* the current record; NULL after the last */
 } bm_records;
 
-/* Whether a file holds records rather than plain text, by its name and how it starts. */
-bool bm_holds_records(const char *path, bm_span file);
+/* Whether a file holds records rather than plain text, by its name and how it starts. `column` may be NULL. */
+bool bm_holds_records(const char *path, bm_span file, const char *column);
 
 bm_records bm_records_start(const char *path, bm_span file);
 
@@ -23,8 +23,8 @@ bool bm_records_next(bm_records *records, int64_t memory, bm_error *err);
 /* Puts the file and the current record's line before the message. Returns false. */
 bool bm_records_locate(const bm_records *records, bm_error *err);
 
-/* Fails with a shell command that renders a file of `messages` through the chat template of `model`. */
-bool bm_records_refuse_messages(const bm_records *records, const char *model, bm_error *err);
+/* Adds to the message a shell command that has transformers render a file of `messages` for `model`. */
+void bm_records_advise_rendering(const bm_records *records, const char *model, bm_error *err);
 
 /* Fails with a shell command that turns the file at `path` into `input_ids`, through a tokenizer that only transformers
  * can run. `records` is NULL for plain text. */

@@ -2,6 +2,7 @@
 
 import ctypes.util
 import importlib
+import json
 import locale
 import platform
 import shlex
@@ -11,8 +12,9 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pytest
 
 from support.command import BITMILL, bitmill_json, execute, quantize
@@ -21,6 +23,8 @@ from support.forward import save_ids
 from support.hub import NAME, Answer, Hub, serving
 from support.models import make_model
 from support.places import ROOT
+from support.templates import CHATML
+from support.text import byte_tokenizer
 
 if TYPE_CHECKING:
     import bitmill
@@ -189,3 +193,39 @@ def test_an_interruption_stops_the_job(stalling_hub: Hub, tmp_path: Path, kind: 
         signal.signal(signal.SIGINT, previous)
     assert not looks_whole(tmp_path / "out")
     assert all(thread.name != "bitmill" for thread in threading.enumerate())
+
+
+def test_text_may_be_any_iterable_of_documents(tmp_path: Path) -> None:
+    folder = make_model().save(tmp_path / "model")
+    (folder / "tokenizer.json").write_text(json.dumps(byte_tokenizer()))
+    (folder / "chat_template.jinja").write_text(CHATML)
+    chat = [{"role": "user", "content": "Größe?"}]
+    (first := tmp_path / "a.txt").write_text("Once upon")
+    (second := tmp_path / "b.txt").write_text("<user>Größe?\n", encoding="utf-8")
+
+    def score(text: Any, **more: Any) -> Any:
+        return bitmill.evaluate(folder, text=text, window=8, windows=3, **more)["models"][0]["perplexity"]
+
+    expected = score([first, second])
+    assert score(iter(["Once upon", chat])) == score(str(first), more_text=[second]) == expected
+    assert score([np.array(list(b"Once upon")), {"messages": np.array(chat), "image": object()}]) == expected
+    assert score([{"body": "Once upon", "text": "not this"}, chat], column="body") == expected
+    for text, message in [
+        ([], "no document"),
+        ([str(first)], "names a file"),
+        ({"train": []}, "split"),
+        ([1], "item 1"),
+    ]:
+        with pytest.raises(bitmill.UsageError, match=message):
+            score(text)
+    assert bitmill.run(folder, prompt="Hi", chat=True, tokens=1)["rendered_prompt"] == "<user>Hi\n<assistant>"
+
+
+def test_setting_text_again_replaces_it(model: Path, tmp_path: Path) -> None:
+    save_ids(ids := tmp_path / "ids.jsonl", 1, 8)
+    library = importlib.import_module("bitmill._library").library
+    job = library.bitmill_job_new()
+    for name, value in [("text", tmp_path / "absent"), ("text", ids), ("window", 8), ("windows", 1)]:
+        assert library.bitmill_job_set(job, name.encode(), str(value).encode()) == 0
+    assert library.bitmill_evaluate(job, (ctypes.c_char_p * 1)(bytes(model)), 1) == 0
+    library.bitmill_job_free(job)

@@ -196,7 +196,7 @@ def test_a_router_under_a_mixer_is_kept(tmp_path: Path, leaf: str) -> None:
 
 
 @pytest.mark.parametrize(
-    "words", [("--bits", 3, "--bits=4"), ("--text", "a", "--text", "b"), ("-o", "a", "--output", "b")]
+    "words", [("--bits", 3, "--bits=4"), ("--stats", "a", "--stats", "b"), ("-o", "a", "--output", "b")]
 )
 def test_two_values_for_one_option_are_a_usage_error(words: tuple[object, ...]) -> None:
     assert "takes one value" in refusal("quantize", "model", *words, status=2)

@@ -105,7 +105,7 @@ GOOD = '{"text": "a"}\n\n'
 BAD_FILES: dict[str, tuple[str, str | bytes, str]] = {
     "latin-1": ("a.txt", "one\ntwö".encode("latin-1"), "a.txt: line 2 is not valid UTF-8"),
     "gzip": ("a.jsonl", gzip.compress(b"text"), "gzip file, not text; unpack it"),
-    "parquet": ("a.parquet", b"PAR1\x15\x04", "Parquet file, not text; export it as JSON Lines"),
+    "parquet": ("a.parquet", b"PAR1\x15\x04", "Parquet file, not text; pass --text the JSON Lines"),
     "lfs": ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "syntax": ("a.jsonl", GOOD + '{"text": oops}\n' + GOOD, "a.jsonl: line 3, column 10: not valid JSON"),
     "cut-record": ("a.jsonl", GOOD + '{"text": "b', "line 3, column 12: not valid JSON: it ends too early"),
@@ -118,7 +118,7 @@ BAD_FILES: dict[str, tuple[str, str | bytes, str]] = {
     "broken-id": ("a.jsonl", '{"input_ids": [1.5]}', "item 1 of `input_ids`"),
     "ids-as-text": ("a.jsonl", '{"input_ids": "1 2"}', "must be a list"),
     "short-mask": ("a.jsonl", '{"input_ids": [1, 2], "attention_mask": [1]}', "as long as `input_ids`"),
-    "messages": ("a.txt", GOOD + '{"messages": []}', "line 3: `messages` need the model's chat template"),
+    "messages": ("a.txt", GOOD + '{"messages": []}', "line 3: `messages` must be a list of one message"),
 }
 
 

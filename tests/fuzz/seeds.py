@@ -17,6 +17,7 @@ from support.folders import read_json
 from support.miniature import miniature, save_few_ids
 from support.models import FAMILIES, Model
 from support.places import CACHE, ROOT
+from support.templates import TEMPLATES, VARIABLES
 from support.tensors import framed, read_header
 
 MOST_JOBS = 12  # of any target in targets.c
@@ -190,6 +191,17 @@ def _tokenizer(_: Workshop) -> Iterator[bytes]:
         yield from (json_entry("tokenizer.json", tokenizer) + entry("r", "text", text) for text in texts)
 
 
+def _template(_: Workshop) -> Iterator[bytes]:
+    records = [
+        {"messages": VARIABLES["messages"], "tools": "[{}]"},
+        {"conversations": [{"from": "human", "value": "Q"}], "system": "S"},
+        {"instruction": "Q", "input": "I", "output": "A", "history": [["q", "a"]]},
+    ]
+    yield from (entry("r", "chat_template.jinja", text) + json_entry("variables.json", VARIABLES) for text in TEMPLATES)
+    model = json_entry("tokenizer.json", next(_tokenizers())) + entry("r", "chat_template.jinja", TEMPLATES[0])
+    yield from (model + entry("r", "text", json.dumps(record)) for record in records)
+
+
 def _statistics(shop: Workshop) -> Iterator[bytes]:
     path = shop.make("calibrate", shop.mixtral, *shop.text)
     path = path.rename(path.with_name("statistics.safetensors"))
@@ -218,6 +230,7 @@ TARGETS: dict[str, tuple[Callable[[Workshop], Iterator[bytes]], str]] = {
     "recipe": (_recipe, "format/*.c format/*/*.c plan/*.c model/module.c scheme/scheme.c"),
     "config": (_config, "model/*.c source/*.c engine/*.c engine/[bo]*/*.c base/dtype.c ../families/*.json"),
     "tokenizer": (_tokenizer, "text/*.c"),
+    "template": (_template, "text/jinja/*.c text/chat.c text/conversation.c"),
     "statistics": (_statistics, "measure/statistics.c base/dtype.c"),
     "journal": (_journal, "output/journal.c"),
 }

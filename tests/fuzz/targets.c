@@ -1,4 +1,5 @@
 /* What is done with the files of an input, and what must hold whatever they are. */
+#include "base/unicode.h"
 #include "calls.h"
 #include "engine/network.h"
 #include "fuzz.h"
@@ -6,7 +7,9 @@
 #include "output/journal.h"
 #include "source/source.h"
 #include "text/characters.h"
+#include "text/chat.h"
 #include "text/corpus.h"
+#include "text/jinja/jinja.h"
 
 #include <math.h>
 
@@ -118,11 +121,27 @@ static void read_corpus(void) {
     bm_error err;
     bm_corpus corpus;
     const bm_store store = store_of_side_files();
-    if (!bm_corpus_read(&corpus, "in/text", &store, VOCABULARY, 64 * BM_MIB, &err))
+    if (!bm_corpus_read(&corpus, &(bm_corpus_request){"in/text", .memory = 64 * BM_MIB}, &store, VOCABULARY, &err))
         return;
     for (size_t i = 0; i < corpus.tokens.count; i++)
         REQUIRE(corpus.tokens.items[i] >= 0 && corpus.tokens.items[i] < VOCABULARY);
     bm_corpus_free(&corpus);
+}
+
+/* Whatever a template does, its output is UTF-8 and within the limit. */
+static void render_template(void) {
+    bm_error err;
+    bm_text source = {0}, text = {0};
+    bm_json *variables = bm_json_load("in/variables.json", &err);
+    bm_jinja *jinja = variables && bm_read_text("in/chat_template.jinja", BM_MIB, &source, &err)
+                          ? bm_jinja_parse(bm_span_of(&source), &err)
+                          : NULL;
+    if (jinja && bm_jinja_render(jinja, variables, &BM_FIXED_DAY, 16 * BM_MIB, &text, &err))
+        REQUIRE(text.length <= BM_JINJA_MOST_OUTPUT && bm_valid_utf8_length(bm_span_of(&text)) == text.length);
+    bm_jinja_free(jinja);
+    bm_json_free(variables);
+    bm_text_free(&source);
+    bm_text_free(&text);
 }
 
 static void query_statistics(const bm_statistics *statistics, const bm_module *module) {
@@ -216,6 +235,8 @@ static const fuzz_job CONFIG[] = {
 
 static const fuzz_job TOKENIZER[] = {ALONE(read_tokenizer), ALONE(read_tokenizer), ALONE(read_corpus)};
 
+static const fuzz_job TEMPLATE[] = {ALONE(render_template), ALONE(render_template), ALONE(read_corpus)};
+
 #define QUANTIZE_WITH_STATISTICS "quantize ./mixtral ./out stats=./in/statistics.safetensors "
 static const fuzz_job STATISTICS[] = {
     ALONE(read_statistics),
@@ -243,7 +264,7 @@ const fuzz_target *find_target(const char *name) {
     static const fuzz_target TARGETS[] = {
         TARGET("safetensors", SAFETENSORS), TARGET("manifest", MANIFEST),   TARGET("recipe", RECIPE),
         TARGET("config", CONFIG),           TARGET("tokenizer", TOKENIZER), TARGET("statistics", STATISTICS),
-        TARGET("journal", JOURNAL),
+        TARGET("journal", JOURNAL),         TARGET("template", TEMPLATE),
     };
     for (size_t i = 0; i < BM_COUNT(TARGETS); i++)
         if (bm_equal(name, TARGETS[i].name))

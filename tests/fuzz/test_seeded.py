@@ -17,6 +17,7 @@ EXPECTED = {
     "recipe": (800, 2900),
     "config": (300, 4300),
     "tokenizer": (2000, 750),
+    "template": (2000, 900),
     "statistics": (400, 2700),
     "journal": (200, 2500),
 }

@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import os
 import random
 import re
 import shlex
+import shutil
 import sys
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -331,8 +333,11 @@ def test_the_command_for_messages_works(listed: bool, smol: Path, tmp_path: Path
     chat = tmp_path / "Ada's $chats.json"
     lines = "\n\n".join(json.dumps(record, ensure_ascii=False) for record in records)
     chat.write_text(json.dumps(records, indent=2) if listed else lines, encoding="utf-16" if listed else "utf-8")
-    message = refusal("eval", smol, "--text", chat)
-    assert "`messages` need the model's chat template" in message
+    model = shutil.copytree(smol, tmp_path / "model", copy_function=os.symlink)
+    template = json.loads((smol / "tokenizer_config.json").read_text())["chat_template"]
+    (model / "chat_template.jinja").write_text("{% with %}" + template + "{% endwith %}")
+    message = refusal("eval", model, "--text", chat)
+    assert "the tag `with` is not supported" in message
     command = re.findall(r"writes: python3( .*)", message)[0]
     execute("sh", "-c", shlex.quote(sys.executable) + command, cwd=tmp_path)
     ids = json.loads(execute(TOKENIZE, "corpus", smol, f"{chat}.rendered.jsonl", 49152, 1 << 30).stdout)["ids"]

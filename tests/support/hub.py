@@ -60,6 +60,7 @@ class Hub:
 
     def __init__(self, home: Path) -> None:
         self.home = home
+        self.kind = "models"  # or "datasets"
         self.commits: dict[str, dict[str, bytes]] = {}
         self.branches: dict[str, str] = {}
         self.listings: dict[str, list[dict[str, Any]]] = {}
@@ -105,8 +106,10 @@ class Hub:
         if request.server == "storage":
             expired = int(query["signature"]) < self.signature
             return Answer(403) if expired else _part(self.commits[parts[0]]["/".join(parts[1:])], request.range)
-        if parts[:4] == ["api", "models", *NAME.split("/")]:
+        if parts[:4] == ["api", self.kind, *NAME.split("/")]:
             return self._describe(parts[5]) if parts[4] == "revision" else self._list(parts[5], query)
+        if self.kind == "datasets":
+            parts = parts[1:] if parts[0] == self.kind else []
         if parts[:3] != [*NAME.split("/"), "resolve"]:
             return refuse(401, message="Invalid username or password.")
         commit, name = parts[3], "/".join(parts[4:])
@@ -123,7 +126,7 @@ class Hub:
 
     def _list(self, commit: str, query: dict[str, str]) -> Answer:
         entries, start = self.listings[commit], int(query.get("cursor", 0))
-        following = f'<{self.addresses["hub"]}/api/models/{NAME}/tree/{commit}?cursor={start + PAGE}>; rel="next"'
+        following = f'<{self.addresses["hub"]}/api/{self.kind}/{NAME}/tree/{commit}?cursor={start + PAGE}>; rel="next"'
         headers = {"Link": following} if start + PAGE < len(entries) else {}
         return Answer(200, headers, json.dumps(entries[start : start + PAGE]).encode())
 

@@ -84,7 +84,8 @@ static bool read_corpus(const bm_store *store, const char *path, char **words, i
     for (int i = 0; i < count && i < MOST_NUMBERS; i++)
         numbers[i] = strtoll(words[i], NULL, 10);
     bm_corpus corpus;
-    if (!bm_corpus_read(&corpus, path, store, numbers[VOCABULARY], numbers[MEMORY], err))
+    if (!bm_corpus_read(&corpus, &(bm_corpus_request){path, .memory = numbers[MEMORY]}, store, numbers[VOCABULARY],
+                        err))
         return false;
     bm_windows windows = {0}, held = {0};
     bool ok = true;

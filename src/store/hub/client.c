@@ -114,8 +114,8 @@ static bool attempt(bm_client *client, bm_exchange *exchange, bm_text *url, bm_e
 static const struct {
     const char *code, *advice;
 } REFUSALS[] = {
-    {"GatedRepo", "the model is gated: accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"},
-    {"RevisionNotFound", "the model has no branch, tag or commit of that name"},
+    {"GatedRepo", "it is gated: accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"},
+    {"RevisionNotFound", "it has no branch, tag or commit of that name"},
     {"EntryNotFound", "the hub lists this file, but does not have it"},
     {"EgressLimitReached", "the account has reached the hub's limit on downloads"},
 };
@@ -145,9 +145,8 @@ static bool explain_refusal(bm_client *client, const bm_exchange *exchange, bm_e
     }
     /* The hub gives one answer for a model that is private and one that does not exist. */
     if (exchange->wanted.document && (exchange->status == 401 || exchange->status == 404))
-        return bm_fail(err, BITMILL_ERROR_INPUT,
-                       "no such folder or file, and no such model on the hub; if it is "
-                       "private, %s",
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s on the hub; if it is private, %s",
+                       client->settings->is_data_set ? "no such data set" : "no such folder or file, and no such model",
                        token ? "use a token that may read it" : "set HF_TOKEN or run `hf auth login`");
     return bm_fail(err, BITMILL_ERROR_INPUT, "%sthe hub refuses it with status %ld%s%s",
                    exchange->wanted.document ? "no such folder or file, and " : "", exchange->status,

@@ -37,6 +37,10 @@ static void append_escaped(bm_text *url, const char *text, const char *kept) {
         bm_text_format(url, strchr(kept, *text) ? "%c" : "%%%02X", (unsigned char)*text);
 }
 
+static const char *kind_of(const bm_repository *repository) {
+    return repository->settings.is_data_set ? "datasets" : "models";
+}
+
 /* ---- The cache, as huggingface_hub lays it out ---- */
 
 static bool has_size(const bm_text *path, int64_t size) {
@@ -99,7 +103,8 @@ static bm_json *get_json(bm_repository *repository, const bm_text *url, int64_t 
 
 static bool pin_from_hub(bm_repository *repository, int64_t retries, bm_error *err) {
     bm_text url = {0};
-    bm_text_format(&url, "%s/api/models/%s/revision/", repository->settings.endpoint, repository->name);
+    bm_text_format(&url, "%s/api/%s/%s/revision/", repository->settings.endpoint, kind_of(repository),
+                   repository->name);
     append_escaped(&url, repository->revision, ALPHANUMERIC "_-.~");
     bm_json *answer = get_json(repository, &url, retries, NULL, err);
     const char *commit = bm_json_get_string(answer, "sha");
@@ -134,7 +139,8 @@ static bool add_file(bm_repository *repository, const bm_json *entry, bm_error *
     file->has_sha256 = large && file->blob;
 
     bm_text url = {0};
-    bm_text_format(&url, "%s/%s/resolve/%s/", repository->settings.endpoint, repository->name, repository->commit);
+    bm_text_format(&url, "%s/%s%s/resolve/%s/", repository->settings.endpoint,
+                   repository->settings.is_data_set ? "datasets/" : "", repository->name, repository->commit);
     append_escaped(&url, name, ALPHANUMERIC "_-.~/");
     file->remote = (bm_remote){.client = repository->client, .commit = repository->commit, .size = size};
     file->remote.url = bm_text_check(&url, err) ? bm_arena_copy(arena, url.data, err) : NULL;
@@ -154,8 +160,8 @@ static bool add_page(bm_repository *repository, const bm_json *page, bm_error *e
 
 static bool list_files(bm_repository *repository, bm_error *err) {
     bm_text url = {0};
-    bm_text_format(&url, "%s/api/models/%s/tree/%s?recursive=true&expand=false", repository->settings.endpoint,
-                   repository->name, repository->commit);
+    bm_text_format(&url, "%s/api/%s/%s/tree/%s?recursive=true&expand=false", repository->settings.endpoint,
+                   kind_of(repository), repository->name, repository->commit);
     bool ok = bm_text_check(&url, err);
     for (int pages = 1; ok && url.length; pages++) {
         bm_text next = {0};
@@ -178,8 +184,8 @@ static bool read_name(bm_repository *repository, const char *path, bm_error *err
     const char *cache = repository->settings.cache;
     return (repository->name = bm_arena_copy_prefix(arena, path, length, err)) &&
            (repository->revision = bm_arena_copy(arena, path[length] ? path + length + 1 : "main", err)) &&
-           (!cache || (repository->entry = bm_arena_format(arena, err, "%s/models--%.*s--%s", cache, (int)owner, path,
-                                                           repository->name + owner + 1)));
+           (!cache || (repository->entry = bm_arena_format(arena, err, "%s/%s--%.*s--%s", cache, kind_of(repository),
+                                                           (int)owner, path, repository->name + owner + 1)));
 }
 
 /* A public model needs no token, so one that has expired is dropped. Otherwise `err` keeps the hub's word on it. */
@@ -209,7 +215,9 @@ static bool reach(bm_repository *repository, bm_error *err) {
     if (err->status != BITMILL_ERROR_IO)
         return false;
     if (!cached)
-        return bm_fail_within(err, "no such folder or file, and as a model on the hub");
+        return bm_fail_within(err, "%s",
+                              repository->settings.is_data_set ? "as a data set on the hub"
+                                                               : "no such folder or file, and as a model on the hub");
     bm_warn(repository->observer, "%s: %s; using commit %.12s from the cache", repository->name, err->message,
             repository->commit);
     bm_client_free(repository->client);
@@ -217,17 +225,26 @@ static bool reach(bm_repository *repository, bm_error *err) {
     return true;
 }
 
-bm_repository *bm_repository_open(const char *path, bm_observer *observer, bm_error *err) {
+static bm_repository *open_repository(const char *path, bool is_data_set, bm_observer *observer, bm_error *err) {
     bm_repository *repository = bm_allocate_zeroed(1, sizeof *repository, err);
     if (!repository)
         return NULL;
     repository->observer = observer;
-    if (bm_hub_settings_read(&repository->settings, &repository->arena, err) && read_name(repository, path, err) &&
-        reach(repository, err))
+    bool ok = bm_hub_settings_read(&repository->settings, &repository->arena, err);
+    repository->settings.is_data_set = is_data_set;
+    if (ok && read_name(repository, path, err) && reach(repository, err))
         return repository;
     bm_error_prefix(err, "%s", path);
     bm_repository_close(repository);
     return NULL;
+}
+
+bm_repository *bm_repository_open(const char *path, bm_observer *observer, bm_error *err) {
+    return open_repository(path, false, observer, err);
+}
+
+bm_repository *bm_repository_open_data_set(const char *path, bm_observer *observer, bm_error *err) {
+    return open_repository(path, true, observer, err);
 }
 
 void bm_repository_close(bm_repository *repository) {

@@ -1,4 +1,4 @@
-/* A model on a hub, pinned to one commit: its list of files, and their places in the Hugging Face cache. */
+/* A model or a data set on a hub, pinned to one commit: its files, and their places in the Hugging Face cache. */
 #pragma once
 
 #include "base/file.h"
@@ -29,6 +29,7 @@ typedef struct bm_repository {
 bool bm_is_hub_name(const char *path);
 
 bm_repository *bm_repository_open(const char *path, bm_observer *observer, bm_error *err);
+bm_repository *bm_repository_open_data_set(const char *path, bm_observer *observer, bm_error *err);
 void bm_repository_close(bm_repository *repository);
 
 /* NULL when absent. */

@@ -10,9 +10,10 @@ typedef struct bm_hub_settings {
     const char *certificate_file, *certificate_folder; /* NULL for libcurl's own */
     const char *plain_proxy; /* from HTTP_PROXY, which libcurl reads in lower case only; or NULL */
     bool offline;
-    bool no_links;   /* a snapshot holds its files themselves */
-    double timeout;  /* the most seconds to wait for a silent connection */
-    int64_t retries; /* of a request that brings nothing */
+    bool no_links;    /* a snapshot holds its files themselves */
+    double timeout;   /* the most seconds to wait for a silent connection */
+    int64_t retries;  /* of a request that brings nothing */
+    bool is_data_set; /* what is asked for is no model; the caller sets it */
 } bm_hub_settings;
 
 /* The strings live in `arena`. */
