@@ -56,10 +56,17 @@ bool bm_audit_headers(bm_audit *audit, bm_error *err) {
         return false;
     bm_check_files(audit);
     bm_check_transforms(audit);
-    bm_check_drift(audit);
+    bool self_describing = audit->model->store->container->self_describing;
+    if (audit->original && audit->original->store->container->self_describing && !self_describing)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s: --source cannot be %s for a model that is not",
+                       audit->original->store->path, audit->original->store->container->name);
+    if (!self_describing)
+        bm_check_drift(audit);
     if (!audit->original)
         bm_report_skipped(&audit->findings, "what was lost or altered since the source: T1 T2 X1 X2 X3 P2",
                           "no --source was given");
+    if (self_describing)
+        return bm_check_metadata(audit, err) && bm_check_structure(audit, err) && bm_check_complete(audit, err);
     return bm_check_declared(audit, err) && bm_check_copies(audit, err) && bm_check_structure(audit, err) &&
            bm_check_complete(audit, err) && bm_check_named_files(audit, err) && bm_check_side_files(audit, err);
 }

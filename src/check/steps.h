@@ -18,8 +18,9 @@ void bm_check_files(bm_audit *audit);                                /* packagin
 bool bm_check_named_files(bm_audit *audit, bm_error *err);           /* packaging.c: P1 */
 bool bm_check_side_files(bm_audit *audit, bm_error *err);            /* packaging.c: P2 */
 bool bm_check_templates(bm_audit *audit, bm_error *err);             /* templates.c: P2 */
-void bm_check_drift(bm_audit *audit);                                /* drift.c: T2, with the original */
-void bm_check_markers(bm_audit *audit);                              /* holes.c: P1 */
+bool bm_check_metadata(bm_audit *audit, bm_error *err); /* metadata.c: in place of all that concern other files */
+void bm_check_drift(bm_audit *audit);                   /* drift.c: T2, with the original */
+void bm_check_markers(bm_audit *audit);                 /* holes.c: P1 */
 
 /* Of values. */
 bool bm_check_holes(bm_audit *audit, bm_error *err);   /* holes.c: P1, and V2's blank matrices */

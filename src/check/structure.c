@@ -26,7 +26,7 @@ static void check_expert_name(bm_audit *audit, const bm_entry *entry, const bm_s
     if (!module->block || !audit->format || !bm_format_runtime(audit->format))
         return;
     if (audit->format->convention) {
-        if (!entry->stack && !bm_role_is_tower(module->role))
+        if (!entry->stack && audit->format->convention->has_paths && !bm_role_is_tower(module->role))
             bm_report(&audit->findings, BM_EXPERT_NAMES, BM_WARNING, entry->name,
                       "it is one expert, but %s stacks quantized experts on loading only for some models, and "
                       "otherwise expects %s",
@@ -80,7 +80,7 @@ static void check_group(bm_audit *audit, const bm_entry *entry) {
     if (group && entry->scheme.kind != BM_FP8 && entry->cols % group)
         bm_report(&audit->findings, BM_BAD_GROUP, error_if_asked(audit), entry->name,
                   "groups of %d do not divide its %lld inputs", group, (long long)entry->cols);
-    else if (entry->scheme.kind == BM_AFFINE && group != 32 && group != 64 && group != 128)
+    else if (entry->scheme.kind == BM_AFFINE && !entry->scheme.in_blocks && group != 32 && group != 64 && group != 128)
         bm_report(&audit->findings, BM_BAD_GROUP, BM_ERROR, entry->name,
                   "it has groups of %d, and MLX takes 32, 64 or 128", group);
 }
@@ -155,7 +155,7 @@ static void check_ranks(bm_audit *audit) {
     bm_error ignored;
     if (!audit->loader && audit->ranks && audit->format == bm_format_of_floats())
         audit->loader = bm_runtime_find("vllm", &ignored);
-    if (!audit->loader || !ruling_format(audit))
+    if (!audit->loader || !ruling_format(audit) || audit->model->store->container->self_describing)
         return;
     audit->working_ranks = bm_json_new_array();
     for (int ranks = 1; ranks <= LARGEST_USUAL_RANKS; ranks *= 2)

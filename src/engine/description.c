@@ -17,7 +17,7 @@ static const bm_setting NORM_SETTINGS[] = {BM_SETTING(bm_norm_style, epsilon, RE
                                            BM_SETTING(bm_norm_style, centred, FLAG),
                                            {0}};
 
-static const bm_setting MODEL_SETTINGS[] = {
+const bm_setting BM_MODEL_SETTINGS[] = {
     BM_SETTING(bm_model_settings, layers, SIZE, .required = true),
     BM_SETTING(bm_model_settings, hidden, SIZE, .required = true),
     BM_SETTING(bm_model_settings, vocabulary, SIZE),
@@ -135,7 +135,7 @@ bool bm_description_open(const bm_source *source, bm_forward *forward, bm_error 
     if (!bm_forward_find(source->family, source->config, forward, err))
         return false;
     return !forward->section ||
-           (bm_settings_check(member(forward, "model"), MODEL_SETTINGS, NULL, "forward.model", err) &&
+           (bm_settings_check(member(forward, "model"), BM_MODEL_SETTINGS, NULL, "forward.model", err) &&
             check_sublayers(forward, err) && check_layer(forward, err)) ||
            bm_fail_within(err, "%s", bm_text_string(&forward->origin));
 }
@@ -149,7 +149,7 @@ static bool read_settings(bm_builder *b, const bm_json *written, const bm_settin
 
 bool bm_describe_model(bm_builder *b, const bm_forward *forward, bm_model_settings *model) {
     const bm_json *config = b->network->source->text_config;
-    return read_settings(b, member(forward, "model"), MODEL_SETTINGS, model) &&
+    return read_settings(b, member(forward, "model"), BM_MODEL_SETTINGS, model) &&
            bm_proceed(b, bm_settings_restrict(member(forward, "only"), config, model->layers, b->err));
 }
 

@@ -20,6 +20,8 @@ typedef struct bm_model_settings {
     bm_stream_settings streams;
 } bm_model_settings;
 
+extern const bm_setting BM_MODEL_SETTINGS[];
+
 /* One sublayer of one layer: x + norm_after(block(norm_before(x))), or the same through hyper-connections. */
 typedef struct bm_sublayer {
     const bm_block *block; /* NULL if the layer has nothing in this place */

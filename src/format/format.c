@@ -1,5 +1,7 @@
 #include "format/manifest/writing.h"
 
+#include <strings.h>
+
 #define FORMAT(id, name) &BM_FORMAT_##id,
 static const bm_format *const FORMATS[] = {BM_EACH_FORMAT(FORMAT)};
 
@@ -15,6 +17,28 @@ const bm_format *bm_format_find(const char *name, bm_error *err) {
         names[i] = FORMATS[i]->name;
     int index = bm_choose("format", name, names, BM_COUNT(FORMATS), err);
     return index < 0 ? NULL : FORMATS[index];
+}
+
+const bm_preset *bm_preset_find(const bm_format *format, const char *name) {
+    for (size_t f = 0; f < BM_COUNT(FORMATS); f++)
+        for (size_t i = 0; (!format || format == FORMATS[f]) && FORMATS[f]->preset_at && FORMATS[f]->preset_at(i); i++)
+            if (!strcasecmp(FORMATS[f]->preset_at(i)->name, name))
+                return FORMATS[f]->preset_at(i);
+    return NULL;
+}
+
+const bm_format *bm_format_of_file(const char *path) {
+    for (size_t i = 0; path && i < BM_COUNT(FORMATS); i++)
+        if (FORMATS[i]->container->ending && bm_ends_with(path, FORMATS[i]->container->ending))
+            return FORMATS[i];
+    return NULL;
+}
+
+bool bm_format_interpret(bm_store *store, const bm_names *family_files, bm_observer *observer, bm_error *err) {
+    for (size_t i = 0; i < BM_COUNT(FORMATS); i++)
+        if (FORMATS[i]->interpret && FORMATS[i]->container == store->container)
+            return FORMATS[i]->interpret(store, family_files, observer, err);
+    return true;
 }
 
 const bm_format *bm_format_of_floats(void) {

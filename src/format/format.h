@@ -75,6 +75,31 @@ typedef struct bm_documents {
     const bm_json *manifest; /* the format's own: one of the items */
 } bm_documents;
 
+/* A mix of schemes that a format's own tool knows by name. */
+typedef struct bm_preset {
+    const char *name, *base; /* "Q4_K_M", and the scheme of most of its matrices */
+    int32_t number;          /* in a file's header */
+} bm_preset;
+
+/* What a preset goes by. */
+typedef struct bm_preset_case {
+    const char *tensor; /* the matrix's name in the output */
+    int32_t layer, layers, experts;
+    int64_t heads_per_key; /* query heads that share one head of keys */
+    bool is_head;          /* it gives the logits, though it may be the embedding too */
+    bool calibrated;
+} bm_preset_case;
+
+/* What a self-describing container's header is made from. */
+typedef struct bm_describing {
+    const bm_store *store; /* for its config and side files */
+    const bm_family *family;
+    const char *name;
+    int64_t vocabulary;  /* the embedding's rows */
+    bm_json *arithmetic; /* as engine/summary.h gives it; the format may change it */
+    bm_observer *observer;
+} bm_describing;
+
 struct bm_format {
     const char *name;
     const char *default_scheme;
@@ -102,6 +127,21 @@ struct bm_format {
 
     /* Writes the format's settings into the documents. Fails if it cannot declare this mix of schemes. */
     bool (*compose)(const bm_contents *contents, bm_documents *documents, bm_error *err);
+
+    /* The rest may be NULL. `candidates` are the schemes that an allocator chooses among, ended by NULL, and `fit` is
+     * the scheme that takes the place of one whose blocks do not divide a width. */
+    const char *const *candidates;
+    bm_scheme (*fit)(bm_scheme scheme, int64_t cols);
+
+    /* Its presets, the default first and NULL past the last; and what one of them gives a matrix. */
+    const bm_preset *(*preset_at)(size_t index);
+    bm_scheme (*apply_preset)(const bm_preset *preset, const bm_preset_case *matrix);
+
+    /* With a self-describing container, these take the place of `compose` and of a dialect. `admits` fails for a model
+     * that it has no description of. `interpret` gives an open store a config and a tokenizer from its metadata. */
+    bool (*admits)(const bm_store *store, const bm_family *family, bm_error *err);
+    bool (*describe)(const bm_describing *model, bm_metadata *metadata, bm_error *err);
+    bool (*interpret)(bm_store *store, const bm_names *family_files, bm_observer *observer, bm_error *err);
 };
 
 /* NULL past the last one. */
@@ -109,6 +149,15 @@ const bm_format *bm_format_at(size_t index);
 
 /* A wrong name is a usage error that lists the choices. */
 const bm_format *bm_format_find(const char *name, bm_error *err);
+
+/* The preset of this name in any case, among those of `format` or else of all formats; or NULL. */
+const bm_preset *bm_preset_find(const bm_format *format, const char *name);
+
+/* The format whose self-describing files end as `path` does, or NULL. */
+const bm_format *bm_format_of_file(const char *path);
+
+/* Calls the `interpret` of the store's format, if it has one. */
+bool bm_format_interpret(bm_store *store, const bm_names *family_files, bm_observer *observer, bm_error *err);
 
 /* The format of a model that is not quantized. */
 const bm_format *bm_format_of_floats(void);

@@ -12,7 +12,8 @@
     X(MXFP4, "mxfp4")                           \
     X(INT4_MAP, "int4-map")                     \
     X(ALIGNED, "aligned")                       \
-    X(DENSE, "dense")
+    X(DENSE, "dense")                           \
+    X(GGUF, "gguf")
 
 /* In the order in which they are tried: those that say what they are come before those that are told by their keys. */
 #define BM_EACH_DIALECT(X) \

@@ -3,6 +3,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "check/check.h"
+#include "jobs/lone_file.h"
 #include "output/documents.h"
 #include "report/card.h"
 
@@ -25,7 +26,9 @@ bool bm_closing_foresee(const bm_call *call, size_t tensors, bm_error *err) {
 /* It allocates nothing, since want of memory may be why the job fails. */
 bool bm_closing_withdraw(const bm_call *call) {
     char config[PATH_MAX];
-    if (snprintf(config, sizeof config, "%s/config.json", call->output) < (int)sizeof config)
+    if (bm_call_written(call) != call->output)
+        remove(bm_call_written(call));
+    else if (snprintf(config, sizeof config, "%s/config.json", call->output) < (int)sizeof config)
         remove(config);
     return false;
 }
@@ -33,7 +36,7 @@ bool bm_closing_withdraw(const bm_call *call) {
 static bool check_output(const bm_call *call, bm_error *err) {
     const bm_options *options = call->options;
     bm_source *model =
-        bm_source_open_with(call->output, &options->families, (bm_store_options){.tolerant = true}, NULL, err);
+        bm_source_open_with(bm_call_written(call), &options->families, (bm_store_options){.tolerant = true}, NULL, err);
     bm_audit audit = {.model = model, .ranks = (int)options->tp, .machine = &call->machine};
     bool ok = model && (!options->runtime || (audit.runtime = bm_runtime_find(options->runtime, err))) &&
               bm_audit_headers(&audit, err);

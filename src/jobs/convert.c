@@ -1,5 +1,6 @@
 #include "report/convert.h"
 #include "jobs/closing.h"
+#include "jobs/lone_file.h"
 #include "jobs/planning.h"
 #include "jobs/scales.h"
 #include "jobs/writing.h"
@@ -68,14 +69,17 @@ static bool write_out(const bm_plan *plan, const bm_call *call, bm_error *err) {
 
 static bool run(bm_call *call, bm_error *err) {
     bm_planning planning = {0};
-    bool ok = bm_planning_open_conversion(&planning, call, err) &&
+    bm_arena arena = {0};
+    bool ok = bm_planning_open_conversion(&planning, call, err) && bm_lone_file_begin(call, &planning, &arena, err) &&
               bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
               bm_planning_plan(&planning, call, err) && refuse_loss(planning.plan, err) &&
               bm_scales_foresee(call, planning.plan, &(bool){0}, err) &&
               bm_scales_settle(call, planning.plan, NULL, err) && bm_report_plan(planning.plan, call->result, err) &&
               write_out(planning.plan, call, err);
     bm_planning_free(&planning);
-    return ok && bm_closing_run(call, err);
+    ok = ok && bm_closing_run(call, err) && bm_lone_file_finish(call, err);
+    bm_arena_free(&arena);
+    return ok;
 }
 
 bitmill_status bitmill_convert(bitmill_job *job, const char *model, const char *output) {

@@ -62,6 +62,10 @@ static bool check_scheme(const char *value, bm_error *err) {
     return bm_scheme_parse(value, &scheme, err);
 }
 
+static bool check_main_scheme(const char *value, bm_error *err) {
+    return bm_preset_find(NULL, value) || check_scheme(value, err);
+}
+
 static bool check_assignment(const char *value, bm_error *err) {
     const char *scheme = bm_after_last(value, '=');
     if (scheme <= value + 1)
@@ -81,10 +85,11 @@ static const option_row OPTIONS[] = {
      AT(format),
      .check = check_format,
      .effect = ON_PLAN},
-    {{"scheme", "SCHEME", "The main scheme, such as int4-g128, affine3-g64, nvfp4 or fp8-channel.", PLANNING, 0},
+    {{"scheme", "SCHEME", "The main scheme, such as int4-g128, affine3-g64, nvfp4, fp8-channel or Q4_K_M.", PLANNING,
+      0},
      TEXT,
      AT(scheme),
-     .check = check_scheme,
+     .check = check_main_scheme,
      .effect = ON_PLAN},
     {{"bits", "B", "Bits per weight, in the format's own kind of scheme.", PLANNING, 0},
      INTEGER,
@@ -138,7 +143,7 @@ static const option_row OPTIONS[] = {
      TEXT,
      AT(candidates),
      .effect = ON_PLAN},
-    {{"runtime", "vllm|sglang|transformers|mlx",
+    {{"runtime", "vllm|sglang|transformers|mlx|llama.cpp|ollama",
       "The runtime that must load it. For writing, it also implies a format.", SHAPING " check", 0},
      TEXT,
      AT(runtime),
@@ -155,7 +160,7 @@ static const option_row OPTIONS[] = {
      WORD,
      AT(dtype),
      .effect = ON_PLAN},
-    {{"shard-size", "SIZE", "The most tensor data in one file (5GB).", SHAPING, 0},
+    {{"shard-size", "SIZE", "The most tensor data in one file (5GB; for gguf, no limit).", SHAPING, 0},
      SIZE,
      AT(shard_size),
      1,

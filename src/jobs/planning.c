@@ -23,7 +23,9 @@ static bool fail_without_format(const char *others, bm_error *err) {
     return false;
 }
 
-static bool choose_format(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
+static bool choose_format(bm_plan_options *wishes, const bm_options *options, const char *output, bm_error *err) {
+    if (bm_format_of_file(output))
+        wishes->format = bm_format_of_file(output);
     if (options->runtime)
         wishes->runtime = bm_runtime_find(options->runtime, err);
     if (options->format)
@@ -32,7 +34,9 @@ static bool choose_format(bm_plan_options *wishes, const bm_options *options, bm
         wishes->format = bm_runtime_format(wishes->runtime);
     else if (!wishes->format && bm_allocator_is_vendors(bm_allocator_named(options->allocator)))
         wishes->format = bm_format_find(BM_ALLOCATORS[bm_allocator_named(options->allocator)].format, err);
-    return wishes->format || fail_without_format(", --runtime (vllm, sglang, transformers, mlx) or --recipe FILE", err);
+    return wishes->format ||
+           fail_without_format(", --runtime (vllm, sglang, transformers, mlx, llama.cpp, ollama) or --recipe FILE",
+                               err);
 }
 
 static bool choose_base(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
@@ -46,15 +50,24 @@ static bool choose_base(bm_plan_options *wishes, const bm_options *options, bm_e
     else if (wishes->recipe_format != format)
         *base = bm_scheme_is_quantized(*base) ? format->adapt(*base, *base) : usual;
     wishes->group_given |= options->scheme || options->group_size;
+    if (options->scheme || wishes->recipe_format != format)
+        wishes->preset = options->scheme                               ? bm_preset_find(format, options->scheme)
+                         : format->preset_at && !wishes->recipe_format ? format->preset_at(0)
+                                                                       : NULL;
+    if (options->scheme && !wishes->preset && bm_preset_find(NULL, options->scheme) &&
+        !bm_scheme_parse(options->scheme, base, err))
+        return bm_fail(err, BITMILL_ERROR_USAGE,
+                       "%s is a preset of llama.cpp, which %s cannot store; pass --format gguf", options->scheme,
+                       format->name);
     if (options->scheme)
-        return bm_scheme_parse(options->scheme, base, err);
+        return bm_scheme_parse(wishes->preset ? wishes->preset->base : options->scheme, base, err);
     if (!options->bits && !options->group_size)
         return true;
     if (format->bits_kind == BM_KEEP)
         return bm_fail(err, BITMILL_ERROR_USAGE,
                        "%s has no integer schemes for --bits and --group-size to mean; use --scheme, "
                        "such as --scheme %s",
-                       format->name, format->default_scheme);
+                       format->name, format->preset_at ? format->preset_at(0)->name : format->default_scheme);
     if (!bm_scheme_is_integer(*base))
         *base = usual;
     base->bits = options->bits ? (int32_t)options->bits : base->bits;
@@ -150,6 +163,7 @@ static bool choose_allocator(bm_plan_options *wishes, const bm_options *options,
     if (options->measurements && bm_equal(options->allocator, "rules"))
         return bm_fail(err, BITMILL_ERROR_USAGE, "--allocator rules uses no --measurements; leave one of them out");
     wishes->allocator = bm_options_ask_measured(options) ? BM_ALLOCATOR_MEASURED : BM_ALLOCATOR_RULES;
+    wishes->preset = NULL;
     wishes->group_fixed = options->group_size != 0;
     wishes->target_is_data = by_bits;
     wishes->target_bytes = options->target_size;
@@ -215,7 +229,8 @@ bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err)
     const bm_options *options = call->options;
     bm_plan_options *wishes = &planning->wishes;
     bool base_from_recipe = options->recipe && !options->scheme && !options->bits && !options->group_size;
-    return (!options->recipe || read_recipe(wishes, options, err)) && choose_format(wishes, options, err) &&
+    return (!options->recipe || read_recipe(wishes, options, err)) &&
+           choose_format(wishes, options, call->command->writes_model ? call->output : NULL, err) &&
            choose_base(wishes, options, err) && (base_from_recipe || check_scheme(wishes, wishes->base, err)) &&
            choose_allocator(wishes, options, err) && add_rules(wishes, options, err) &&
            take_settings(wishes, options, err) &&
@@ -232,10 +247,10 @@ bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_
                                 .shard_size = given->shard_size,
                                 .drops = given->drops};
     bm_plan_options *wishes = &planning->wishes;
-    if (!options.format && !options.runtime)
+    if (!options.format && !options.runtime && !bm_format_of_file(call->output))
         return fail_without_format(" or --runtime", err);
     *wishes = (bm_plan_options){.converts = true, .allows_loss = given->allow_loss, .group_given = true};
-    return choose_format(wishes, &options, err) && add_rules(wishes, &options, err) &&
+    return choose_format(wishes, &options, call->output, err) && add_rules(wishes, &options, err) &&
            take_settings(wishes, &options, err) &&
            (planning->source = bm_call_open(call, call->models[0], call->options->adapter, err)) &&
            bm_follow_family_format(wishes, &options, planning->source, err);
@@ -256,7 +271,9 @@ static bool rehearse(bm_planning *planning, const bm_call *call, bm_error *err) 
 bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err) {
     bm_observer *observer = call->machine.observer;
     bool writes = observer->refuses_unsound || call->options->allow_unsound;
+    const bm_format *format = planning->wishes.format;
     if (!bm_vet_source(planning->source, observer, err) ||
+        (format->admits && !format->admits(planning->source->store, planning->source->family, err)) ||
         !bm_refuse_gaps(planning->source, &call->machine, writes, err) ||
         !bm_source_untie(planning->source, &call->machine, err))
         return false;

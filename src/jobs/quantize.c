@@ -2,6 +2,7 @@
 #include "base/sizes.h"
 #include "jobs/closing.h"
 #include "jobs/coverage.h"
+#include "jobs/lone_file.h"
 #include "jobs/planning.h"
 #include "jobs/quantize_tuned.h"
 #include "jobs/reporting.h"
@@ -122,13 +123,17 @@ static bool check_part(const bm_call *call, const bm_plan_options *wishes, bm_er
 
 static bool run(bm_call *call, bm_error *err) {
     bm_planning planning = {0};
+    bm_arena arena = {0};
     bool ok = bm_planning_open(&planning, call, err) && check_part(call, &planning.wishes, err) &&
+              bm_lone_file_begin(call, &planning, &arena, err) &&
               bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
               bm_reporting_check(call, planning.source->store, err) && bm_planning_plan(&planning, call, err) &&
               bm_reporting_check_memory(call, planning.plan, err) && bm_report_plan(planning.plan, call->result, err) &&
               write_plan(planning.plan, call, err);
     bm_planning_free(&planning);
-    return ok && bm_closing_run(call, err);
+    ok = ok && bm_closing_run(call, err) && bm_lone_file_finish(call, err);
+    bm_arena_free(&arena);
+    return ok;
 }
 
 bitmill_status bitmill_quantize(bitmill_job *job, const char *model, const char *output) {

@@ -1,5 +1,7 @@
 #include "jobs/quantize_tuned.h"
 
+#include "jobs/lone_file.h"
+
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "engine/simulation.h"
@@ -159,7 +161,7 @@ void bm_tuned_score(const bm_tuned *tuned, const bm_call *call) {
     bm_runnable output;
     bm_quality qualities[2];
     bm_arena arena = {0};
-    if (bm_runnable_open(&output, call, call->output, NULL, &err) &&
+    if (bm_runnable_open(&output, call, bm_call_written(call), NULL, &err) &&
         bm_compare(&call->machine, (bm_network *[]){tuned->network, output.network}, 2, &tuned->held, qualities, &arena,
                    NULL, &err)) {
         bm_json *held = bm_json_put(call->result, "quality", bm_json_new_object());

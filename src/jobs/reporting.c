@@ -1,6 +1,7 @@
 #include "jobs/reporting.h"
 
 #include "base/sizes.h"
+#include "jobs/lone_file.h"
 #include "jobs/reproduce.h"
 #include "report/page.h"
 #include "source/label.h"
@@ -125,7 +126,7 @@ bool bm_reporting_plan(const bm_call *call, const bm_making *making, bool carrie
         return true;
     if (!carried_out)
         return write_plan(call, making, NULL, err);
-    bm_source *output = bm_source_open(call->output, &call->options->families, NULL, err);
+    bm_source *output = bm_source_open(bm_call_written(call), &call->options->families, NULL, err);
     bm_pairs pairs = {.model = output, .source = making->plan->source};
     bool ok = output && compare(call, &pairs, err) && write_plan(call, making, &pairs, err);
     free(pairs.list.items);

@@ -44,7 +44,7 @@ void bm_append_command(const bm_call *call, const bm_source *model, bm_text *out
             append_model(call->models[i], out);
     if (call->output) {
         bm_text_append(out, " -o");
-        append_path(call->output, out);
+        append_path(call->lone_file ? call->lone_file : call->output, out);
     }
     bm_text value = {0};
     for (size_t i = 0; bitmill_option_at(i); i++) {

@@ -69,5 +69,10 @@ static bool vet_layers(const bm_source *source, bm_observer *observer, bm_error 
 }
 
 bool bm_vet_source(const bm_source *source, bm_observer *observer, bm_error *err) {
+    if (source->store->container->self_describing)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s is %s, which inspect, check, eval and run read, but from which bitmill makes no other "
+                       "model; start from the model's safetensors release",
+                       source->store->path, source->store->container->name);
     return bm_vet_adapter(source, observer, err) && vet_types(source, err) && vet_layers(source, observer, err);
 }

@@ -57,6 +57,14 @@ static bool refuse_earlier_ruin(const bm_call *call, bm_error *err) {
                       call->output);
 }
 
+static bool name_file(const bm_call *call, const bm_plan *plan, bm_error *err) {
+    bm_arena arena = {0};
+    const char *path = bm_path_join(&arena, call->output, plan->files.items->name, err);
+    bm_json_put_string(call->result, "file", path);
+    bm_arena_free(&arena);
+    return path && bm_json_check(call->result, err);
+}
+
 bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *plan, bm_error *err) {
     bm_destination *to = &writing->destination;
     *to = (bm_destination){.folder = call->output,
@@ -66,7 +74,9 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
                            .has_pass = *writing->pass.text};
     if (!bm_call_part(call, &to->part, &to->parts, err) || !bm_mill_check(plan, &call->machine, err) ||
         !bm_closing_foresee(call, plan->tensors.count, err) ||
-        !bm_store_note_left_behind(plan->source->store, NULL, call->machine.observer, err) ||
+        !(plan->format->container->self_describing
+              ? name_file(call, plan, err)
+              : bm_store_note_left_behind(plan->source->store, NULL, call->machine.observer, err)) ||
         !digest_job(writing, call->options, plan, err) || !(writing->output = bm_output_begin(plan, to, err)))
         return false;
     writing->milling = (bm_milling){.plan = plan, .machine = &call->machine, .part = to->part, .parts = to->parts};
@@ -114,7 +124,7 @@ bool bm_writing_complete(bm_writing *writing, const bm_call *call, bm_error *err
     bm_json_put_integer(call->result, "part", writing->destination.part + 1);
     bm_json_put_integer(call->result, "parts", writing->destination.parts);
     bm_json_put_boolean(call->result, "complete", writing->complete);
-    bm_report_output(writing->milling.plan, call->output, call->result);
+    bm_report_output(writing->milling.plan, call->lone_file ? call->lone_file : call->output, call->result);
     return true;
 }
 

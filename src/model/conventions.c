@@ -10,10 +10,18 @@ const bm_convention BM_CONVENTIONS[BM_CONVENTION_COUNT] = {
                            .halves = {"embed_q", "unembed_out"},
                            .aside_file = "unloaded.safetensors", /* it opens only model*.safetensors */
                            .plain_head_key = "norm_head",
+                           .has_paths = true,
                            .has_loaders = true,
                            .packs_routers = true,
                            .computes_in_scales = true,
                            .shifts_on_loading = true},
+    [BM_CONVENTION_GGUF] = {.target = "llama.cpp",
+                            .runtime = "llama.cpp",
+                            .library = "GGUF",
+                            .framework = "gguf",
+                            .renames_all = true,
+                            .f32_vectors = true,
+                            .packs_routers = true},
 };
 
 const bm_convention *bm_convention_find(const char *target) {

@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-enum { BM_CONVENTION_MLX, BM_CONVENTION_COUNT };
+enum { BM_CONVENTION_MLX, BM_CONVENTION_GGUF, BM_CONVENTION_COUNT };
 
 typedef struct bm_convention {
     const char *target;         /* its key under "targets"; version 1 files also have that key at their top */
@@ -11,8 +11,11 @@ typedef struct bm_convention {
     const char *library;        /* for messages: "MLX" */
     const char *framework;      /* how a safetensors header and a model card call it */
     const char *halves[2];      /* the modules that it makes of a BM_NAMING_LATENT matrix: for keys, then for values */
-    const char *aside_file;     /* for towers, since it fails on a tensor for which it has no place; or NULL */
+    const char *aside_file;     /* for towers, which it has no place for; NULL to leave them out */
     const char *plain_head_key; /* a config key under which it normalises the head, which then cannot be packed */
+    bool has_paths;             /* manifests and selectors know modules by its names */
+    bool renames_all;           /* it has no tensor under a published name */
+    bool f32_vectors;           /* it takes only F32 for all but matrices, and prefers that for routers */
     bool has_loaders;           /* each model needs code of its own there, which the family's "loader" names */
     bool packs_routers;         /* it loads a quantized router */
     bool computes_in_scales;    /* its arithmetic takes the type of the scales */

@@ -49,7 +49,10 @@ typedef struct bm_naming {
     {"router", BM_JSON_STRING, false}, {"drop", BM_JSON_STRING, false}, {"router_also", BM_JSON_STRING, false}, \
     {"needs_head", BM_JSON_BOOLEAN, false}, {"float", BM_JSON_STRING, false},                                   \
     {"add_one", BM_JSON_STRING, false}, {"conv", BM_JSON_STRING, false}, {"latent", BM_JSON_STRING, false},     \
-    {"grouped", BM_JSON_STRING, false}, {"int32", BM_JSON_STRING, false}
+    {"grouped", BM_JSON_STRING, false}, {"int32", BM_JSON_STRING, false},                               \
+    {"architecture", BM_JSON_STRING, false}, {"model_types", BM_JSON_ARRAY, false},                             \
+    {"heeds", BM_JSON_ARRAY, false}, {"pairs_rows", BM_JSON_BOOLEAN, false},                                    \
+    {"pre_tokenizer", BM_JSON_STRING, false}
 /* clang-format on */
 
 /* Checks the values of a section, which may be NULL. */

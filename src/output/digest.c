@@ -172,6 +172,11 @@ bool bm_digest_job(const bm_plan *plan, const char *statistics, const bm_digest 
     add_text(&state, options);
     ADD_NUMBERS(&state, plan->wishes->converts); /* only a conversion records what it loses */
     add_items(&state, plan);
+    if (plan->format->container
+            ->self_describing) { /* its settings decide where rows go, and parts must agree on them */
+        add_text(&state, plan->files.items->name);
+        XXH3_128bits_update(&state, plan->files.items->header.data, plan->files.items->header.length);
+    }
     bool ok = add_source(&state, plan->source->store, err) && (!statistics || add_file(&state, statistics, err));
     *digest = conclude(&state);
     return ok;

@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "output/folder.h"
+#include "store/file_kinds.h"
 #include "store/overlay.h"
 
 #include <errno.h>
@@ -16,11 +17,16 @@ bool bm_documents_side_files(const bm_plan *plan, const bm_store *source, bm_are
     size_t own = plan ? plan->side_files.count : 0;
     bm_names names = {0};
     bool ok = own || bm_store_side_files(source, arena, &names, err);
+    bool self_describing = plan && plan->format->container->self_describing;
     for (size_t i = 0; ok && i < own + names.count; i++) {
+        bm_side_file wanted =
+            own ? plan->side_files.items[i] : (bm_side_file){bm_store_place_of(source, names.items[i]), names.items[i]};
+        if (self_describing &&
+            (plan->wishes->lone_file || strchr(wanted.name, '/') || bm_file_kind_of(wanted.name) != BM_FILE_ABOUT))
+            continue;
         bm_side_file *file = BM_PUSH(side_files, err);
         if ((ok = file != NULL))
-            *file = own ? plan->side_files.items[i]
-                        : (bm_side_file){bm_store_place_of(source, names.items[i]), names.items[i]};
+            *file = wanted;
     }
     free(names.items);
     return ok;
@@ -96,9 +102,10 @@ bool bm_documents_copy_side_files(const bm_side_files *side_files, const bm_text
 bool bm_documents_write_card(const bm_text *card, const char *folder, bm_error *err) {
     bm_arena arena = {0};
     const char *config = bm_path_join(&arena, folder, "config.json", err);
-    bool ok = config && write_card(card, folder, err);
-    if (ok)
-        utimensat(AT_FDCWD, config, NULL, 0);
+    const char *modelfile = config ? bm_path_join(&arena, folder, BM_MODELFILE, err) : NULL;
+    bool ok = modelfile && write_card(card, folder, err);
+    if (ok && utimensat(AT_FDCWD, config, NULL, 0) != 0)
+        utimensat(AT_FDCWD, modelfile, NULL, 0);
     bm_arena_free(&arena);
     return ok;
 }
@@ -134,7 +141,8 @@ bool bm_documents_write(const bm_plan *plan, const char *folder, bm_error *err) 
     for (int i = 1; ok && i < plan->documents.count; i++)
         ok = save_document(&arena, folder, &plan->documents.items[i], &text, err);
     ok = ok && (!plan->format->container->index || save_index(plan, &arena, folder, &text, err)) &&
-         bm_sync_folder(folder, err) && save_document(&arena, folder, &plan->documents.items[0], &text, err);
+         bm_sync_folder(folder, err) &&
+         (!plan->documents.count || save_document(&arena, folder, &plan->documents.items[0], &text, err));
     bm_text_free(&text);
     bm_arena_free(&arena);
     return ok;

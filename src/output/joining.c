@@ -28,6 +28,7 @@ static bool find_older(const bm_output *output, bool resumes, bm_older *older, b
     bm_intent intent = {.folder = output->to->folder,
                         .copied = &output->side_files,
                         .inputs = output->to->inputs,
+                        .named = output->plan->format->container->self_describing ? &output->plan->files : NULL,
                         .aligned = output->plan->format->container->manifest != NULL,
                         .begun = output->header.parts > 0,
                         .resumes = resumes};

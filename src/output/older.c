@@ -19,8 +19,9 @@ static const char CONFIG[] = "config.json", RETIRED_CONFIG[] = "config.json" BM_
 /* Loaders look into these folders whatever the config says. */
 static const char *const SEARCHED_FOLDERS[] = {"optiq", "additional_chat_templates"};
 
-/* In the order of removal. The card and the weights go last, since they vouch for the side files. */
-typedef enum role { MANIFEST, SIDE_FILE, CARD, WEIGHTS, ROLE_COUNT, NO_ROLE = ROLE_COUNT } role;
+/* In the order of removal. The card and the weights go last, since they vouch for the side files, as a Modelfile does
+ * for the weights. */
+typedef enum role { MANIFEST, SIDE_FILE, CARD, WEIGHTS, MODELFILE, ROLE_COUNT, NO_ROLE = ROLE_COUNT } role;
 
 typedef struct survey {
     const bm_intent *intent;
@@ -31,6 +32,7 @@ typedef struct survey {
     bm_map copied;      /* from a name to its place in the intent's list */
     bm_map inputs;      /* each input, and each link on the way to it */
     bm_index index;     /* the older model's; empty if there is none */
+    bm_text modelfile;  /* the one that bitmill wrote there, which names the older model's files; or empty */
     bool has_model, has_our_card, aligned;
     /* bitmill writes side files after its weights and before config.json. In nanoseconds; without a bound, INT64_MAX.
      */
@@ -73,7 +75,17 @@ static bool list_folder(survey *s, const char *subfolder, bm_error *err) {
     return ok;
 }
 
+static bool is_planned(const survey *s, const char *name) {
+    for (size_t i = 0; s->intent->named && i < s->intent->named->count; i++)
+        if (bm_equal(s->intent->named->items[i].name, name))
+            return true;
+    return false;
+}
+
 static bool is_weights(const survey *s, const char *name) {
+    if (bm_format_of_file(name)) /* a journal shows that the job has cleared its way */
+        return strstr(bm_text_string(&s->modelfile), bm_name_of("\nFROM ./%s\n", name).text) ||
+               (s->intent->resumes && is_planned(s, name));
     return (bm_is_output_weights(name) && (s->aligned || !bm_equal(name, "weights.bin"))) ||
            (bm_ends_with(name, ".safetensors") && bm_map_get(&s->index.first_tensor, name) >= 0);
 }
@@ -109,12 +121,19 @@ static bool look(survey *s, bm_error *err) {
     for (size_t i = 0; ok && i < BM_COUNT(SEARCHED_FOLDERS); i++)
         ok = list_folder(s, SEARCHED_FOLDERS[i], err);
     load_index(s);
+    bm_error unreadable; /* such a file names nothing */
+    const char *modelfile = bears(s, BM_MODELFILE, BM_MODELFILE_MARK) ? path_of(s, BM_MODELFILE, &unreadable) : NULL;
+    if (modelfile && !bm_read_file(modelfile, 2 * BM_MIB, &s->modelfile, &unreadable))
+        bm_text_clear(&s->modelfile);
     bool retired = holds(s, RETIRED_CONFIG);
     s->aligned = (s->intent->resumes && s->intent->aligned) || bears(s, "manifest.json", "\"quantizedLinears\"");
-    s->has_model = s->intent->begun || retired || holds(s, BM_SAFETENSORS_INDEX);
+    s->has_model = s->intent->begun || retired || s->modelfile.length || holds(s, BM_SAFETENSORS_INDEX);
     s->has_our_card = bears(s, BM_CARD_FILE, BM_CARD_OPENING);
     /* A job that was completing the folder when it stopped may have written its card again, after its config. */
-    s->config_time = s->intent->begun ? INT64_MAX : time_of(s, holds(s, CONFIG) ? CONFIG : RETIRED_CONFIG);
+    s->config_time = s->intent->begun ? INT64_MAX
+                                      : time_of(s, holds(s, CONFIG)      ? CONFIG
+                                                   : s->modelfile.length ? BM_MODELFILE
+                                                                         : RETIRED_CONFIG);
     s->weights_time = INT64_MAX;
     for (size_t i = 0; i < s->names.count; i++) {
         if (is_weights(s, s->names.items[i])) {
@@ -170,6 +189,8 @@ static bool add_inputs(survey *s, bm_error *err) {
 static role role_by_name(const survey *s, const char *name) {
     if (is_weights(s, name))
         return WEIGHTS;
+    if (bm_equal(name, BM_MODELFILE))
+        return s->modelfile.length ? MODELFILE : NO_ROLE;
     if (bm_equal(name, "manifest.json"))
         return s->aligned ? MANIFEST : NO_ROLE;
     if (bm_is_manifest_file(name))
@@ -182,6 +203,7 @@ static role role_by_name(const survey *s, const char *name) {
 /* Whether the output may have a file of this name. */
 static bool is_taken(const survey *s, const char *name) {
     return bm_map_get(&s->copied, name) >= 0 || bm_equal(name, BM_CARD_FILE) || bm_is_output_weights(name) ||
+           is_planned(s, name) || (s->intent->named && bm_equal(name, BM_MODELFILE)) ||
            (bm_equal(name, "manifest.json") && s->intent->aligned) || role_by_name(s, name) == MANIFEST;
 }
 
@@ -189,8 +211,9 @@ static bool is_draft(const survey *s, const char *name) {
     bm_name stem = bm_name_of("%.*s", (int)(strlen(name) - strlen(BM_PARTIAL)), name);
     if (bm_equal(name, BM_GRADIENTS_FILE))
         return true;
-    return bm_ends_with(name, BM_PARTIAL) && (is_taken(s, stem.text) || role_by_name(s, stem.text) != NO_ROLE ||
-                                              (s->intent->begun && bm_equal(stem.text, "manifest.json")));
+    return bm_ends_with(name, BM_PARTIAL) &&
+           (is_taken(s, stem.text) || role_by_name(s, stem.text) != NO_ROLE ||
+            (s->intent->begun && (bm_equal(stem.text, "manifest.json") || bm_format_of_file(stem.text))));
 }
 
 /* A file that could be anyone's is the older model's if bitmill wrote it there, and nobody has changed it since. */
@@ -291,6 +314,7 @@ bool bm_older_find(bm_older *older, const bm_intent *intent, bm_error *err) {
     bm_map_free(&s.copied);
     bm_map_free(&s.inputs);
     bm_index_free(&s.index);
+    bm_text_free(&s.modelfile);
     return ok && bm_shortage_check(err);
 }
 

@@ -7,10 +7,11 @@
 typedef struct bm_intent {
     const char *folder;
     const bm_side_files *copied;
-    const bm_names *inputs; /* the paths of the files that the job reads; may be NULL */
-    bool aligned;           /* it writes a manifest.json */
-    bool begun;             /* a journal says that a job was begun there */
-    bool resumes;           /* that job is this one, so nothing is to be removed */
+    const bm_names *inputs;        /* the paths of the files that the job reads; may be NULL */
+    const bm_planned_files *named; /* its weight files, if they are named after the model; or NULL */
+    bool aligned;                  /* it writes a manifest.json */
+    bool begun;                    /* a journal says that a job was begun there */
+    bool resumes;                  /* that job is this one, so nothing is to be removed */
 } bm_intent;
 
 /* Zero-initialise, and release with bm_older_free. */

@@ -93,7 +93,11 @@ bool bm_output_write(bm_output *output, int32_t tensor, int64_t offset, const vo
                      bm_error *err) {
     const bm_tensor *target = &output->plan->tensors.items[tensor];
     bm_weight_file *one = &output->files[target->file];
-    bool ok = bm_file_write(&one->file, target->offset + offset, data, bytes, err);
+    bool ok = true;
+    for (int64_t done = 0, run = bytes; ok && done < bytes; done += run, run = bytes - done) {
+        int64_t at = bm_tensor_locate(target, offset + done, &run);
+        ok = bm_file_write(&one->file, at, (const char *)data + done, run, err);
+    }
     if (!atomic_load(&one->dirty))
         atomic_store(&one->dirty, true);
     return ok;
@@ -129,7 +133,12 @@ bool bm_output_is_busy(const bm_output *output, const bm_item *item) {
 
 bool bm_output_read(const bm_output *output, int32_t tensor, int64_t offset, void *data, int64_t bytes, bm_error *err) {
     const bm_tensor *target = &output->plan->tensors.items[tensor];
-    return bm_file_read(&output->files[target->file].file, target->offset + offset, data, bytes, err);
+    bool ok = true;
+    for (int64_t done = 0, run = bytes; ok && done < bytes; done += run, run = bytes - done) {
+        int64_t at = bm_tensor_locate(target, offset + done, &run);
+        ok = bm_file_read(&output->files[target->file].file, at, (char *)data + done, run, err);
+    }
+    return ok;
 }
 
 bool bm_output_read_packed(const bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err) {

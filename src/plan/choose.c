@@ -21,11 +21,50 @@ static bool takes_base(const bm_plan *plan, const bm_weight *weight) {
            (bm_role_is_body(role) || (end && plan->format->quantizes_ends));
 }
 
+static bm_scheme by_preset(const bm_plan *plan, const bm_weight *weight) {
+    const bm_source *source = plan->source;
+    const bm_module *module = &weight->module;
+    const bm_naming *naming = bm_plan_naming(plan);
+    int64_t heads = bm_source_setting(source, "num_attention_heads", 1);
+    bm_text name = {0};
+    bm_naming_rename(naming, module->block ? bm_naming_stack(naming, module).text : bm_module_tensor(module).text,
+                     &name);
+    bm_preset_case matrix = {bm_text_string(&name),
+                             module->layer,
+                             source->layer_count,
+                             source->expert_count,
+                             heads / bm_source_setting(source, "num_key_value_heads", heads),
+                             weight == bm_source_head(source),
+                             plan->wishes->calibrated};
+    bm_scheme scheme = plan->format->apply_preset(plan->wishes->preset, &matrix);
+    bm_text_free(&name);
+    return scheme;
+}
+
+/* What was not asked for by name gives way to a scheme whose blocks divide the matrix. */
+static void fit_widths(bm_plan *plan, bm_observer *observer) {
+    bm_tally changed = {0};
+    for (size_t i = 0; i < plan->source->weights.count; i++) {
+        const bm_module *module = &plan->source->weights.items[i].module;
+        bm_choice *choice = &plan->choices[i];
+        bm_scheme fitting =
+            choice->demanded || choice->dropped ? choice->wish : plan->format->fit(choice->wish, module->cols);
+        if (!bm_scheme_equal(fitting, choice->wish))
+            bm_tally_add(&changed, module->name);
+        choice->wish = fitting;
+    }
+    if (changed.count && plan->wishes->allocator == BM_NO_ALLOCATOR)
+        bm_note(observer, "given a wider type, since blocks of 256 do not divide their inputs: %s",
+                bm_tally_show(&changed).text);
+}
+
 static void choose_by_role(bm_plan *plan, const bm_weight *weight, bm_choice *choice) {
     const bm_naming *naming = bm_plan_naming_of(plan, weight);
     const bm_module *module = &weight->module;
     *choice = (bm_choice){.reason = BY_ROLE};
-    if (takes_base(plan, weight))
+    if (takes_base(plan, weight) && plan->wishes->preset)
+        *choice = (bm_choice){.wish = by_preset(plan, weight), .reason = plan->wishes->preset->name};
+    else if (takes_base(plan, weight))
         choice->wish = plan->base;
     else if (module->is_matrix && naming && naming->router &&
              (module->role == BM_ROLE_ROUTER || bm_plan_names_in(plan, weight, BM_NAMING_ROUTER)))
@@ -195,7 +234,9 @@ bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err) {
         bm_note(observer, "the recipe's %s becomes %s in %s: %s", bm_scheme_show(log.changes[i].from).text,
                 bm_scheme_show(log.changes[i].to).text, plan->format->name,
                 bm_tally_show(&log.changes[i].modules).text);
-    if (!wishes->group_given && bm_scheme_is_integer(plan->base) && plan->base.group)
+    if (plan->format->fit)
+        fit_widths(plan, observer);
+    else if (!wishes->group_given && bm_scheme_is_integer(plan->base) && plan->base.group)
         lower_group(plan, observer);
     return true;
 }

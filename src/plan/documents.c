@@ -115,7 +115,8 @@ bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
         bm_scheme candidate = wishes->candidates.items[end ? widths - 1 : 0];
         contents.nominal_bits[end] = bm_scheme_is_quantized(candidate) ? candidate.bits : 16;
     }
-    bool ok = start_config(plan, err) && plan->format->compose(&contents, &plan->documents, err) &&
+    bool ok = (!plan->format->compose ||
+               (start_config(plan, err) && plan->format->compose(&contents, &plan->documents, err))) &&
               bm_plan_consult_runtimes(plan, &contents, observer, err);
     free(entries);
     return ok;

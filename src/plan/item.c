@@ -18,6 +18,11 @@ bool bm_plan_rename(const bm_plan *plan, const bm_weight *weight, bm_name *tenso
     bm_text renamed = {0};
     bm_naming_rename(bm_plan_naming_of(plan, weight), tensor->text, &renamed);
     bool ok = bm_text_check(&renamed, err);
+    if (ok && plan->format->convention && plan->format->convention->renames_all && bm_equal(tensor->text, renamed.data))
+        ok =
+            bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                    "%s: %s has no name for %s; pass --drop %s if the model runs without it", plan->source->store->path,
+                    plan->format->convention->runtime, tensor->text, bm_quote("%s", weight->module.name).text);
     *tensor = bm_name_of("%s", bm_text_string(&renamed));
     bm_text_free(&renamed);
     return ok;

@@ -24,6 +24,7 @@ static bool list_parts(bm_plan *plan, bm_item *item, bm_placement *layout, bm_er
             tensor->rank = bm_part_shape(encoding, part, item->rank == 3 ? item->shape[0] : 0,
                                          item->shape[item->rank - 2], item->shape[item->rank - 1], tensor->shape);
         tensor->bytes = bm_tensor_elements(tensor) * bm_dtype_bits(tensor->dtype) / 8;
+        tensor->block_id = (uint16_t)(encoding->parts[part].block ? encoding->parts[part].block->id : 0);
         plan->bytes += tensor->bytes;
         if (!(tensor->name = bm_arena_format(&plan->arena, err, "%s%s", item->name, encoding->parts[part].suffix)))
             return false;
@@ -85,7 +86,8 @@ bool bm_plan_lay_out(bm_plan *plan, bm_error *err) {
         ok = bm_fail(err, BITMILL_ERROR_INPUT, "%s: no tensor would be left to write; drop less",
                      plan->source->store->path);
     ok = ok && refuse_duplicates(plan, layout.placings.items, layout.placings.count, err) &&
-         plan->format->container->lay_out(&layout, err) && adopt(plan, &layout, err);
+         bm_plan_label(plan, &layout, err) && plan->format->container->lay_out(&layout, err) &&
+         adopt(plan, &layout, err);
     free(layout.placings.items);
     return ok;
 }

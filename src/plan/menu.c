@@ -61,6 +61,10 @@ static candidates list_candidates(const bm_plan *plan) {
     }
     offer(&list, plan->base);
     offer(&list, (bm_scheme){0});
+    for (const char *const *name = plan->format->candidates; name && *name; name++)
+        offer(&list, bm_scheme_named(*name));
+    if (plan->format->candidates)
+        return list;
     if (bm_scheme_is_integer(plan->base))
         offer_integers(plan, &list);
     else if (bm_scheme_is_quantized(plan->base))

@@ -66,6 +66,11 @@ static bool read_manifests(bm_plan_options *wishes, const char *folder, bm_error
 static bool read_model(bm_plan_options *wishes, const char *path, const bm_names *family_files, bm_error *err) {
     bm_error unopened;
     wishes->example = bm_source_open(path, family_files, NULL, &unopened);
+    if (wishes->example && wishes->example->store->container->self_describing)
+        return bm_fail(
+            err, BITMILL_ERROR_UNSUPPORTED,
+            "%s: bitmill does not take %s as a recipe; pass its preset as --scheme, or its size as --target-size", path,
+            wishes->example->store->container->name);
     if (wishes->example)
         return bm_declaration_of_store(wishes->example->store, &wishes->recipe, err);
     if (unopened.status != BITMILL_ERROR_IO && bm_path_kind_of(path) == BM_PATH_FOLDER &&

@@ -19,8 +19,10 @@ typedef struct bm_rule {
 typedef struct bm_plan_options {
     const bm_format *format;
     bm_scheme base;
-    bool group_given;       /* otherwise the base's group may be lowered to fit the model */
-    BM_LIST(bm_rule) rules; /* the last that matches wins */
+    const bm_preset *preset; /* that gives each matrix its scheme, where `base` is its own; or NULL */
+    bool lone_file;          /* the output is one self-describing file, and no folder */
+    bool group_given;        /* otherwise the base's group may be lowered to fit the model */
+    BM_LIST(bm_rule) rules;  /* the last that matches wins */
 
     /* A manifest to follow. That of a saved plan only lends its labels and order. */
     bm_declaration *recipe;

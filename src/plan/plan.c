@@ -52,7 +52,7 @@ bm_plan *bm_plan_make(const bm_source *source, bm_plan_options *wishes, bm_obser
     plan->fp8_kv_cache = decide_kv_cache(plan, observer);
     bm_plan_remark_on_source(plan, observer);
     if ((plan->choices = bm_allocate_zeroed((int64_t)source->weights.count, sizeof *plan->choices, err)) &&
-        find_sensitivity(plan, err) && bm_plan_choose(plan, observer, err) &&
+        bm_plan_describe(plan, observer, err) && find_sensitivity(plan, err) && bm_plan_choose(plan, observer, err) &&
         (wishes->allocator < BM_ALLOCATOR_RULES || bm_plan_fit(plan, observer, err)) &&
         bm_plan_settle(plan, observer, err) && bm_plan_list_items(plan, err) && bm_plan_lay_out(plan, err) &&
         bm_plan_vet(plan, observer, err) && bm_plan_compose(plan, observer, err)) {
@@ -74,6 +74,7 @@ void bm_plan_forget_layout(bm_plan *plan) {
 
 void bm_plan_clear(bm_plan *plan) {
     free(plan->side_files.items);
+    bm_metadata_free(&plan->metadata);
     for (int i = 0; i < plan->documents.count; i++)
         bm_json_free(plan->documents.items[i].json);
     bm_plan_forget_layout(plan);

@@ -13,6 +13,7 @@ static const bm_field FIELDS[] = {{MARK, BM_JSON_INTEGER, true},
                                   {"model", BM_JSON_STRING, false},
                                   {"format", BM_JSON_STRING, true},
                                   {"scheme", BM_JSON_STRING, true},
+                                  {"preset", BM_JSON_STRING, false},
                                   {"dtype", BM_JSON_STRING, false},
                                   {"kv_cache", BM_JSON_STRING, false},
                                   {"shard_size", BM_JSON_INTEGER, false},
@@ -36,6 +37,10 @@ static bool read_settings(const bm_json *json, bm_plan_options *wishes, bm_error
         return bm_fail(err, BITMILL_ERROR_INPUT, "\"dtype\" is '%.100s'; expected bf16, f16 or f32", dtype);
     if (kv_cache && !bm_equal(kv_cache, "fp8"))
         return bm_fail(err, BITMILL_ERROR_INPUT, "\"kv_cache\" is '%.100s'; expected fp8, or no such key", kv_cache);
+    const char *preset = bm_json_get_string(json, "preset");
+    if (preset && !(wishes->preset = bm_preset_find(wishes->format, preset)))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "\"preset\" is '%.100s', which %s does not have", preset,
+                       wishes->format->name);
     wishes->recipe_format = wishes->format;
     wishes->recipe_base = wishes->base;
     wishes->group_given = true;
@@ -99,6 +104,8 @@ bool bm_plan_file_write(const bm_plan *plan, const char *path, bm_error *err) {
     bm_json_put_string(file, "model", bm_source_label(plan->source).text);
     bm_json_put_string(file, "format", plan->format->name);
     bm_json_put_string(file, "scheme", bm_scheme_show(plan->base).text);
+    if (wishes->preset)
+        bm_json_put_string(file, "preset", wishes->preset->name);
     if (wishes->casts)
         bm_json_put_string(file, "dtype", bm_scheme_show(bm_scheme_plain(plan->dtype)).text);
     if (plan->fp8_kv_cache)

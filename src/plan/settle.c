@@ -116,6 +116,8 @@ static const char *homeless(const bm_plan *plan, const bm_weight *weight) {
     int which = 0;
     if (bm_kv_scale_owner(&weight->module, &which) && !plan->fp8_kv_cache)
         return "the output has no FP8 KV cache";
+    if (plan->format->convention && !plan->format->convention->aside_file && bm_role_is_tower(weight->module.role))
+        return "the file holds the language model alone (images and sound need an mmproj file)";
     if (!bm_plan_naming_of(plan, weight) || weight->module.block)
         return NULL;
     if (weight == source->head && source->tied && !bm_plan_needs_head(plan))
@@ -285,6 +287,31 @@ bool bm_plan_is_precise(const bm_plan *plan, const bm_weight *weight) {
             bm_family_has(plan->source->family, BM_SET_PRECISE, bm_module_tensor(&weight->module).text));
 }
 
+static bool needs_f32(const bm_plan *plan, const bm_weight *weight) {
+    return plan->format->convention && plan->format->convention->f32_vectors &&
+           bm_dtype_is_plain_float(weight->dtype) &&
+           (!weight->module.is_matrix || weight->module.role == BM_ROLE_ROUTER);
+}
+
+/* A router takes another scheme if a rule names it. */
+static bool widen_vectors(bm_plan *plan, bm_error *err) {
+    for (size_t i = 0; i < plan->source->weights.count; i++) {
+        const bm_weight *weight = &plan->source->weights.items[i];
+        bm_choice *choice = &plan->choices[i];
+        bool ruled = choice->demanded && choice->wish.kind != BM_KEEP;
+        if (choice->dropped || !needs_f32(plan, weight) || (ruled && weight->module.is_matrix))
+            continue;
+        if (ruled && !bm_scheme_equal(choice->wish, bm_scheme_plain(BM_F32))) {
+            bm_error_set(err, BITMILL_ERROR_UNSUPPORTED, "%s takes only f32 for what is no matrix",
+                         plan->format->convention->runtime);
+            return fail_unstorable(plan, weight, choice, err);
+        }
+        *choice = (bm_choice){
+            .wish = bm_scheme_plain(BM_F32), .reason = "the runtime takes it as F32", .rank = BM_RANK_RECIPE};
+    }
+    return true;
+}
+
 static bm_scheme plain_form(const bm_plan *plan, const bm_weight *weight) {
     bm_dtype dtype = weight->dtype;
     if (bm_scheme_is_quantized(bm_weight_scheme(weight)))
@@ -337,7 +364,7 @@ static void level_units(bm_plan *plan, const int32_t *units) {
 
 bool bm_plan_settle(bm_plan *plan, bm_observer *observer, bm_error *err) {
     bm_plan_drop_homeless(plan, observer);
-    int32_t *units = bm_plan_find_units(plan, err);
+    int32_t *units = widen_vectors(plan, err) ? bm_plan_find_units(plan, err) : NULL;
     if (!units)
         return false;
     lead_gates(plan, units);

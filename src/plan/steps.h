@@ -6,6 +6,10 @@
 /* Who decided. A rule's rank is BM_RANK_RULES plus its index. */
 enum { BM_RANK_DEFAULT, BM_RANK_RECIPE, BM_RANK_RULES, BM_RANK_FORCED = INT32_MAX };
 
+/* describe.c: the metadata of a self-describing container, which counts in its size; and its name and number. */
+bool bm_plan_describe(bm_plan *plan, bm_observer *observer, bm_error *err);
+bool bm_plan_label(bm_plan *plan, bm_placement *placement, bm_error *err);
+
 /* choose.c: each weight's wish, from defaults, the recipe or an allocator, and then the rules. */
 bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err);
 

@@ -6,15 +6,19 @@
 
 typedef struct loader {
     const char *runtime;
-    const char *before, *after; /* the folder */
+    const char *before, *after; /* the path */
     const char *ranks;          /* the option for tensor parallelism, or NULL */
     bool only_generates;        /* the command has no use for a classifier or an embedder */
+    enum { FOLDER, FIRST_FILE, INDEX } takes;
 } loader;
 
-static const loader LOADERS[] = {{"vllm", "vllm serve ", "", "--tensor-parallel-size", false},
-                                 {"sglang", "python -m sglang.launch_server --model-path ", "", "--tp-size", false},
-                                 {"transformers", "transformers chat ", "", NULL, true},
-                                 {"mlx", "mlx_lm.generate --model ", " --prompt Hello", NULL, true}};
+static const loader LOADERS[] = {
+    {"vllm", "vllm serve ", "", "--tensor-parallel-size", false, FOLDER},
+    {"sglang", "python -m sglang.launch_server --model-path ", "", "--tp-size", false, FOLDER},
+    {"transformers", "transformers chat ", "", NULL, true, FOLDER},
+    {"mlx", "mlx_lm.generate --model ", " --prompt Hello", NULL, true, FOLDER},
+    {"llama.cpp", "llama-cli -m ", "", NULL, true, FIRST_FILE},
+    {"ollama", "ollama create my-model -f ", "", NULL, true, INDEX}};
 
 /* Plain floats are every runtime's, and transformers is the one that defines them. */
 static const loader *loader_of(const bm_plan *plan) {
@@ -54,7 +58,14 @@ bool bm_describe_loading(const bm_plan *plan, const char *folder, bm_text *out) 
     if (!target || append_doubt(plan, target, out))
         return false;
     bm_text_append(out, target->before);
-    bm_text_append_quoted_path(out, folder);
+    bm_text path = {0};
+    bm_text_append(&path, folder);
+    if (target->takes != FOLDER && !plan->wishes->lone_file)
+        bm_text_format(&path, "%s%s", bm_ends_with(folder, "/") ? "" : "/",
+                       target->takes == INDEX ? plan->format->container->index : plan->files.items->name);
+    bm_text_append_quoted_path(out, bm_text_string(&path));
+    out->failed |= path.failed;
+    bm_text_free(&path);
     bm_text_append(out, target->after);
     if (plan->wishes->ranks > 1 && target->ranks)
         bm_text_format(out, " %s %d", target->ranks, plan->wishes->ranks);

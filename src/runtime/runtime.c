@@ -24,7 +24,13 @@ static const bm_runtime TRANSFORMERS = {"transformers", "transformers 5.21", TRA
                                         &BM_FORMAT_COMPRESSED_TENSORS, .joins_experts = true};
 static const bm_runtime MLX = {"mlx", "mlx-lm 0.32", MLX_ABILITIES, &BM_FORMAT_MLX, .fuses_units = false};
 
-static const bm_runtime *const RUNTIMES[] = {&BM_RUNTIME_VLLM, &BM_RUNTIME_SGLANG, &TRANSFORMERS, &MLX};
+static const bm_ability GGUF_ABILITIES[] = {{"gguf", "*", BM_ANYWHERE}, {0}};
+static const bm_runtime LLAMA_CPP = {"llama.cpp", "llama.cpp b9222", GGUF_ABILITIES, &BM_FORMAT_GGUF,
+                                     .refuses_floats = true};
+static const bm_runtime OLLAMA = {"ollama", "Ollama 0.24", GGUF_ABILITIES, &BM_FORMAT_GGUF, .refuses_floats = true};
+
+static const bm_runtime *const RUNTIMES[] = {&BM_RUNTIME_VLLM, &BM_RUNTIME_SGLANG, &TRANSFORMERS, &MLX, &LLAMA_CPP,
+                                             &OLLAMA};
 
 const bm_runtime *bm_runtime_find(const char *name, bm_error *err) {
     const char *names[BM_COUNT(RUNTIMES)];
@@ -66,7 +72,7 @@ static bool reads(const bm_runtime *runtime, const bm_format *format) {
     for (const bm_ability *line = runtime->abilities; line->formats; line++)
         if (bm_has_word(line->formats, format->name))
             return true;
-    return format == &BM_FORMAT_DENSE;
+    return format == &BM_FORMAT_DENSE && !runtime->refuses_floats;
 }
 
 const bm_runtime *bm_format_runtime_at(const bm_format *format, size_t index) {

@@ -6,7 +6,7 @@
 
 typedef struct bm_runtime bm_runtime;
 
-/* "vllm", "sglang", "transformers" or "mlx". A wrong name is a usage error. */
+/* "vllm", "sglang", "transformers", "mlx", "llama.cpp" or "ollama". A wrong name is a usage error. */
 const bm_runtime *bm_runtime_find(const char *name, bm_error *err);
 const char *bm_runtime_name(const bm_runtime *runtime);
 const char *bm_runtime_release(const bm_runtime *runtime); /* "vLLM 0.36" */

@@ -284,7 +284,8 @@ bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
     bool found = false, single = expert_number(tensor, &start, &end) >= 0;
     if (!start_weight(survey, stored, tensor, &weight, err) ||
         (!single && weight.rank >= 2 && !try_stack(survey, weight, &found, err)) ||
-        (!found && source->naming && weight.rank == 3 && !try_latent(survey, &weight, &found, err)))
+        (!found && source->naming && source->naming->convention->halves[0] && weight.rank == 3 &&
+         !try_latent(survey, &weight, &found, err)))
         return false;
     if (found)
         return true;

@@ -100,7 +100,7 @@ static bool find_path(bm_survey *survey, const bm_naming *naming, bm_module *mod
 
 static bool find_paths(bm_survey *survey, bm_module *module, bm_error *err) {
     for (int i = 0; i < BM_CONVENTION_COUNT; i++)
-        if (!find_path(survey, &survey->source->family->namings[i], module, err))
+        if (BM_CONVENTIONS[i].has_paths && !find_path(survey, &survey->source->family->namings[i], module, err))
             return false;
     return true;
 }

@@ -49,7 +49,10 @@ static bool take_stock(bm_source *source, bool tolerant, bm_error *err) {
         if (bytes[dtype] > bytes[source->dtype])
             source->dtype = (bm_dtype)dtype;
     const char *declared = source->declaration ? bm_declaration_facts(source->declaration)->kind : NULL;
-    source->format = declared ? declared : format ? format : "dense";
+    source->format = declared                                    ? declared
+                     : source->store->container->self_describing ? source->store->framework
+                     : format                                    ? format
+                                                                 : "dense";
     source->naming = find_naming(source);
     return true;
 }
@@ -120,6 +123,8 @@ static bool find_weights(bm_source *source, bm_observer *observer, bm_error *err
 }
 
 static bool load(bm_source *source, const bm_names *family_files, bool tolerant, bm_observer *observer, bm_error *err) {
+    if (!bm_format_interpret(source->store, family_files, observer, err))
+        return false;
     source->config = source->store->config;
     source->text_config = bm_text_config(source->config);
     if (!(source->family = bm_family_for(source->config, family_files, err)) ||

@@ -73,7 +73,8 @@ static bool open_manifest(const bm_opening *opening, bm_error *err) {
 }
 
 static bool detect(const bm_store *store) {
-    return bm_place_has(&store->place, MANIFEST) && (!store->place.only || bm_equal(store->place.only, WEIGHTS));
+    return bm_place_has(&store->place, MANIFEST) && !BM_CONTAINER_GGUF.detect(store) &&
+           (!store->place.only || bm_equal(store->place.only, WEIGHTS));
 }
 
 /* Quantized modules by name, each with its parts in turn; then every other tensor by name. */

@@ -2,7 +2,7 @@
  * nothing of schemes or models. Each is one row of CONTAINERS in store.c. */
 #pragma once
 
-#include "base/json.h"
+#include "store/metadata.h"
 #include "store/tensor.h"
 
 struct bm_opening;
@@ -31,6 +31,9 @@ typedef struct bm_placement {
     const char *framework;        /* for a header that names one */
     int64_t shard_size;           /* 0 for the container's default */
     int64_t alignment;            /* the same; the container leaves what it used, or 0 if it has no such choice */
+    const bm_metadata *metadata;  /* the rest is for a self-describing container: what its header says of the model, */
+    const char *stem;             /* its files' name without an ending, */
+    int32_t file_type;            /* and its number for the mix of types */
     bm_planned_files *files;      /* appended to */
     bm_arena *arena;              /* for their names */
 } bm_placement;
@@ -40,6 +43,8 @@ typedef struct bm_container {
     const char *manifest; /* the file that lists its tensors and their schemes, if its weight files do not */
     bool gapless;         /* tensors fill each file from its header to its end */
     bool own_model_code;  /* its consumers have model code and a config of their own, and config.json binds nobody */
+    bool self_describing; /* its header holds the settings, the tokenizer and every type; no other file counts */
+    const char *ending;   /* of a self-describing container's files */
     bool mendable;        /* `check --fix` can write it */
     int entry_bytes;      /* what a tensor costs in a header besides its name, about; 0 if there is no header */
 
@@ -55,4 +60,4 @@ typedef struct bm_container {
                         bm_text *out);
 } bm_container;
 
-extern const bm_container BM_CONTAINER_SAFETENSORS, BM_CONTAINER_ALIGNED;
+extern const bm_container BM_CONTAINER_SAFETENSORS, BM_CONTAINER_ALIGNED, BM_CONTAINER_GGUF;

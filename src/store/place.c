@@ -82,6 +82,9 @@ void bm_place_close(bm_place *place) {
     bm_repository_close(place->repository);
     free(place->names.items);
     free(place->folders.items);
+    for (size_t i = 0; i < place->embedded.count; i++)
+        bm_text_free(&place->embedded.items[i].text);
+    free(place->embedded.items);
     bm_arena_free(&place->arena);
     *place = (bm_place){0};
 }
@@ -90,7 +93,23 @@ const char *bm_place_home(const bm_place *place) {
     return place->repository ? place->repository->entry : place->folder;
 }
 
+bm_text *bm_place_embed(bm_place *place, const char *name, bm_error *err) {
+    bm_embedded_file *file = BM_PUSH(&place->embedded, err);
+    if (file)
+        file->name = name;
+    return file ? &file->text : NULL;
+}
+
+static const bm_text *find_embedded(const bm_place *place, const char *name) {
+    for (size_t i = 0; i < place->embedded.count; i++)
+        if (bm_equal(place->embedded.items[i].name, name))
+            return &place->embedded.items[i].text;
+    return NULL;
+}
+
 bool bm_place_has(const bm_place *place, const char *name) {
+    if (place->only_ending && !bm_ends_with(name, place->only_ending))
+        return find_embedded(place, name) != NULL;
     if (!place->folder)
         return bm_repository_find(place->repository, name) != NULL;
     bm_path_kind kind = bm_path_is_contained(name) ? kind_within(place->folder, name) : BM_PATH_ABSENT;
@@ -133,13 +152,20 @@ bool bm_input_open(bm_input *input, const bm_place *place, const char *name, bm_
     bool ok = bm_text_check(&path, err);
     if (ok)
         input->name = path.data + path.length - strlen(name);
-    ok = ok && (place->folder ? open_local(input, err) : open_on_hub(input, place->repository, err));
+    const bm_text *embedded = find_embedded(place, name);
+    if (embedded) {
+        input->embedded = bm_text_string(embedded);
+        input->size = (int64_t)embedded->length;
+    }
+    ok = ok && (embedded || (place->folder ? open_local(input, err) : open_on_hub(input, place->repository, err)));
     if (!ok)
         bm_input_close(input);
     return ok;
 }
 
 bool bm_input_read(const bm_input *input, int64_t offset, void *data, int64_t bytes, bm_error *err) {
+    if (input->embedded)
+        return memcpy(data, input->embedded + offset, (size_t)bytes) == data;
     if (!input->remote)
         return bm_file_read(&input->local, offset, data, bytes, err);
     if (bm_remote_read(input->remote, offset, data, bytes, err))

@@ -4,6 +4,12 @@
 #include "base/file.h"
 #include "base/observer.h"
 
+/* A side file that was made from a self-describing container's header. */
+typedef struct bm_embedded_file {
+    const char *name; /* static */
+    bm_text text;
+} bm_embedded_file;
+
 typedef struct bm_place {
     const char *label;                /* what messages put before a file's name */
     const char *folder;               /* NULL unless all the files are on this machine */
@@ -12,6 +18,8 @@ typedef struct bm_place {
     const char *only;                 /* the file's name, if one file was given in place of its folder */
     bm_names names;                   /* of the top-level entries but folders, sorted bytewise */
     bm_names folders;                 /* of the top-level folders */
+    const char *only_ending; /* if not NULL, the files there that end otherwise are no part of the checkpoint */
+    BM_LIST(bm_embedded_file) embedded;
     bm_arena arena;
 } bm_place;
 
@@ -25,6 +33,9 @@ const char *bm_place_home(const bm_place *place);
 /* True for a broken link too, so that opening it says what is wrong. */
 bool bm_place_has(const bm_place *place, const char *name);
 
+/* Adds an embedded file, and gives its text to fill. */
+bm_text *bm_place_embed(bm_place *place, const char *name, bm_error *err);
+
 /* An open file of a checkpoint, for any number of threads. Zero-initialised means closed. */
 typedef struct bm_input {
     char *path;       /* for messages */
@@ -33,6 +44,7 @@ typedef struct bm_input {
     bm_file local;
     struct bm_remote *remote; /* NULL for a file on this machine, as in a hub's cache */
     char *cached_path;
+    const char *embedded; /* its bytes, if it is such a file; the place owns them */
 } bm_input;
 
 bool bm_input_open(bm_input *input, const bm_place *place, const char *name, bm_error *err);

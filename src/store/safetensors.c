@@ -22,7 +22,7 @@ static bool detect(const bm_store *store) {
     const bm_place *place = &store->place;
     const char *named = bm_named_main_file(store->config);
     if (place->only)
-        return !BM_CONTAINER_ALIGNED.detect(store);
+        return !BM_CONTAINER_ALIGNED.detect(store) && !BM_CONTAINER_GGUF.detect(store);
     return (named && bm_place_has(place, named)) || has_ending(place, ".safetensors") ||
            has_ending(place, ".safetensors.index.json");
 }

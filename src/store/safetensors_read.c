@@ -18,7 +18,7 @@ enum { COST_PER_BYTE = 40 };
 static const struct {
     const char *magic, *advice;
 } IMPOSTORS[] = {
-    {"GGUF", "a GGUF file, which bitmill does not read; start from the model's safetensors release"},
+    {"GGUF", "a GGUF file; give it a name that ends in .gguf"},
     {"PK\x03\x04", "a PyTorch pickle, which bitmill does not read because loading one can run code; "
                    "save the model as safetensors"},
     {"<!", "a web page; download the file itself"},

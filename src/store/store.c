@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 /* In the order in which they are tried. */
-static const bm_container *const CONTAINERS[] = {&BM_CONTAINER_SAFETENSORS, &BM_CONTAINER_ALIGNED};
+static const bm_container *const CONTAINERS[] = {&BM_CONTAINER_SAFETENSORS, &BM_CONTAINER_ALIGNED, &BM_CONTAINER_GGUF};
 
 static const char PICKLE[] = "are PyTorch pickles, which bitmill does not read because loading one can run code; "
                              "take the model's safetensors release, or save it again with transformers";
@@ -17,7 +17,6 @@ static const char PICKLE[] = "are PyTorch pickles, which bitmill does not read b
 static const struct {
     const char *suffix, *advice;
 } FOREIGN[] = {
-    {".gguf", "are GGUF, which bitmill does not read; start from the model's safetensors release"},
     {".bin", PICKLE},
     {".pt", PICKLE},
     {".pth", PICKLE},
@@ -112,7 +111,9 @@ bm_store *bm_store_open_with(const char *path, bm_store_options options, bm_obse
     store->path = bm_arena_copy(&store->arena, path, err);
     bool ok =
         store->path && bm_place_open(&store->place, path, observer, err) && is_finished(&store->place, err) &&
-        load_json(store, "config.json", &store->config, observer, err) && read_tensors(&opening, err) &&
+        ((store->place.only && BM_CONTAINER_GGUF.detect(store)) ||
+         load_json(store, "config.json", &store->config, observer, err)) &&
+        read_tensors(&opening, err) &&
         (store->tensors.count || options.tolerant || bm_fail(err, BITMILL_ERROR_INPUT, "%s: holds no tensors", path)) &&
         (!store->place.repository || bm_settle_hub_store(store, &options, err));
     if (!ok) {
@@ -141,6 +142,7 @@ void bm_store_close(bm_store *store) {
     free(store->tensors.items);
     bm_map_free(&store->by_name);
     bm_json_free(store->config);
+    bm_metadata_free(&store->metadata);
     bm_place_close(&store->place);
     bm_arena_free(&store->arena);
     free(store);
@@ -151,6 +153,14 @@ const bm_tensor *bm_store_find(const bm_store *store, const char *name) {
     return position < 0 ? NULL : &store->tensors.items[position];
 }
 
+bool bm_store_forget(bm_store *store, const bm_tensor *tensor, bm_error *err) {
+    store->tensors.items[tensor - store->tensors.items] = store->tensors.items[store->tensors.count - 1];
+    store->tensors.count--;
+    bm_map_free(&store->by_name);
+    store->by_name = (bm_map){0};
+    return bm_opening_sort(&(bm_opening){.store = store}, err);
+}
+
 const char *bm_store_file_of(const bm_store *store, const bm_tensor *tensor) {
     return store->files.items[tensor->file].path;
 }
@@ -158,9 +168,13 @@ const char *bm_store_file_of(const bm_store *store, const bm_tensor *tensor) {
 static bool read_stored(const bm_store *store, const bm_tensor *tensor, int64_t offset, void *data, int64_t bytes,
                         bm_error *err) {
     const bm_input *file = &store->files.items[tensor->file];
-    if (file->remote && store->ahead)
-        return bm_read_ahead_read(store->ahead, file, tensor->offset + offset, data, bytes, err);
-    return bm_input_read(file, tensor->offset + offset, data, bytes, err);
+    bool ok = true;
+    for (int64_t done = 0, run = bytes; ok && done < bytes; done += run, run = bytes - done) {
+        int64_t at = bm_tensor_locate(tensor, offset + done, &run);
+        ok = file->remote && store->ahead ? bm_read_ahead_read(store->ahead, file, at, (char *)data + done, run, err)
+                                          : bm_input_read(file, at, (char *)data + done, run, err);
+    }
+    return ok;
 }
 
 bool bm_store_read(const bm_store *store, const bm_tensor *tensor, int64_t offset, void *data, int64_t bytes,

@@ -17,6 +17,10 @@
 /* A folder that holds this file is an output still being written, or abandoned. */
 #define BM_UNFINISHED_FILE "bitmill.unfinished"
 
+/* What stands beside a self-describing output, and its first line. */
+#define BM_MODELFILE "Modelfile"
+#define BM_MODELFILE_MARK "# Written by bitmill"
+
 /* How an index and its shards can disagree. The first four are refused unless the store is opened as `tolerant`. */
 typedef enum bm_flaw_kind {
     BM_FLAW_MISSING_FILE,     /* the index, or the shards' numbering, names a file that is not there */
@@ -45,6 +49,7 @@ typedef struct bm_store {
     BM_LIST(bm_input) files;
     bm_tensors tensors; /* in natural order of their names, whatever the sharding */
     bm_map by_name;
+    bm_metadata metadata;  /* of a self-describing container, from which its format makes `config` */
     bm_json *config;       /* config.json; NULL if there is none */
     const char *framework; /* the first "format" in a header's "__metadata__", such as "pt" or "mlx"; or NULL */
     bool tolerant;         /* as it was opened */
@@ -68,6 +73,9 @@ void bm_store_close(bm_store *store);
 
 /* NULL when absent. */
 const bm_tensor *bm_store_find(const bm_store *store, const char *name);
+
+/* Takes a tensor out of the list, before anything points into that. */
+bool bm_store_forget(bm_store *store, const bm_tensor *tensor, bm_error *err);
 
 /* The file that holds the tensor, for messages. */
 const char *bm_store_file_of(const bm_store *store, const bm_tensor *tensor);

@@ -6,10 +6,6 @@
 
 enum { NONE = -1, LONGEST_WORD = 1 << 21 }; /* in tokens before merging; its scratch takes 56 MiB */
 
-struct bm_merge {
-    int32_t left, right, merged;
-};
-
 /* A token that still stands, by position in the word. */
 struct bm_link {
     int32_t previous, next;

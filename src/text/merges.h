@@ -3,6 +3,10 @@
 
 #include "text/vocabulary.h"
 
+struct bm_merge {
+    int32_t left, right, merged;
+};
+
 /* Zero-initialise. */
 typedef struct bm_merges {
     BM_LIST(struct bm_merge) rules; /* by rank */

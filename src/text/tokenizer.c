@@ -24,6 +24,7 @@ struct bm_tokenizer {
     bm_tokens special;        /* sorted */
     bm_detokenizer decoder;
     int32_t begin;
+    bm_json *outline;
 };
 
 /* ---- Encoding ---- */
@@ -102,6 +103,28 @@ bool bm_tokenizer_is_special(const bm_tokenizer *tokenizer, int32_t id) {
 
 int32_t bm_tokenizer_begin(const bm_tokenizer *tokenizer) {
     return tokenizer->begin;
+}
+
+const bm_json *bm_tokenizer_outline(const bm_tokenizer *tokenizer) {
+    return tokenizer->outline;
+}
+
+const bm_merges *bm_tokenizer_merges(const bm_tokenizer *tokenizer) {
+    return &tokenizer->bpe.merges;
+}
+
+bool bm_tokenizer_is_added(const bm_tokenizer *tokenizer, int32_t id) {
+    return bm_vocabulary_token(&tokenizer->added, id).data != NULL;
+}
+
+bm_span bm_tokenizer_spelling(const bm_tokenizer *tokenizer, int32_t id) {
+    return bm_vocabulary_token(bm_tokenizer_is_added(tokenizer, id) ? &tokenizer->added : &tokenizer->bpe.vocabulary,
+                               id);
+}
+
+int32_t bm_tokenizer_find(const bm_tokenizer *tokenizer, bm_span spelling) {
+    int32_t id = bm_vocabulary_id(&tokenizer->added, spelling);
+    return id >= 0 ? id : bm_vocabulary_id(&tokenizer->bpe.vocabulary, spelling);
 }
 
 /* ---- Reading ---- */
@@ -195,7 +218,7 @@ static bm_json *parse_outline(bm_span file, bm_span vocab, bm_span merges, const
 static bool parse(bm_tokenizer *tokenizer, bm_span file, const char *path, bm_error *err) {
     bm_span model = bm_cursor_member(file, "model");
     bm_span vocab = bm_cursor_member(model, "vocab"), merges = bm_cursor_member(model, "merges");
-    bm_json *json = parse_outline(file, vocab, merges, path, err);
+    bm_json *json = tokenizer->outline = parse_outline(file, vocab, merges, path, err);
     if (!json)
         return false;
     bool ok = bm_bpe_read(&tokenizer->bpe, bm_json_get(json, "model"), file, vocab, merges, err) &&
@@ -205,7 +228,6 @@ static bool parse(bm_tokenizer *tokenizer, bm_span file, const char *path, bm_er
               read_added_tokens(tokenizer, bm_json_get(json, "added_tokens"), err);
     int64_t begin = first_token_of(bm_json_get(json, "post_processor"));
     tokenizer->begin = begin >= 0 && begin < bm_tokenizer_size(tokenizer) ? (int32_t)begin : -1;
-    bm_json_free(json);
     if (!ok && err->status == BITMILL_ERROR_UNSUPPORTED) {
         bm_error cause = *err;
         bm_error_set(err, cause.status, "%s; %s", cause.message, WITHOUT_TOKENIZER);
@@ -247,5 +269,6 @@ void bm_tokenizer_free(bm_tokenizer *tokenizer) {
     bm_vocabulary_free(&tokenizer->normalized);
     free(tokenizer->special.items);
     bm_detokenizer_free(&tokenizer->decoder);
+    bm_json_free(tokenizer->outline);
     free(tokenizer);
 }

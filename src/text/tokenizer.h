@@ -3,7 +3,7 @@
 #pragma once
 
 #include "store/store.h"
-#include "text/vocabulary.h"
+#include "text/merges.h"
 
 typedef struct bm_tokenizer bm_tokenizer;
 
@@ -27,3 +27,18 @@ bool bm_tokenizer_is_special(const bm_tokenizer *tokenizer, int32_t id);
 
 /* The token that the post-processor puts first in a sequence, or -1. */
 int32_t bm_tokenizer_begin(const bm_tokenizer *tokenizer);
+
+/* ---- For formats that carry the tokenizer in a form of their own ---- */
+
+/* tokenizer.json, with its vocabulary and merges left empty. */
+const bm_json *bm_tokenizer_outline(const bm_tokenizer *tokenizer);
+
+const bm_merges *bm_tokenizer_merges(const bm_tokenizer *tokenizer);
+
+/* As the file spells it. Its data is NULL if the id has no token. */
+bm_span bm_tokenizer_spelling(const bm_tokenizer *tokenizer, int32_t id);
+
+/* The reverse; -1 if there is none. */
+int32_t bm_tokenizer_find(const bm_tokenizer *tokenizer, bm_span spelling);
+
+bool bm_tokenizer_is_added(const bm_tokenizer *tokenizer, int32_t id);

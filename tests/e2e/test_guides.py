@@ -11,7 +11,7 @@ from support.command import bitmill, quantize
 from support.editing import settings_files
 from support.models import make_model
 from support.places import ROOT
-from support.text import byte_tokenizer
+from support.text import byte_level_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs/guides").glob("*.md"))]
 KILOBYTES_FOR_A_GIGABYTE = 25
@@ -20,10 +20,10 @@ SHORT_TEXT = ["--windows", "4", "--window", "32"]
 
 def lay_out_what_the_pages_name(folder: Path) -> None:
     model = make_model()
-    model.config["num_hidden_layers"] = 1
+    model.config |= {"num_hidden_layers": 1, "eos_token_id": 257}
     model.tensors = {name: tensor for name, tensor in model.tensors.items() if ".layers.1." not in name}
     source = model.save(folder / "model")
-    (source / "tokenizer.json").write_text(json.dumps(byte_tokenizer()))
+    (source / "tokenizer.json").write_text(json.dumps(byte_level_tokenizer()))
     (folder / "calibration.txt").write_text("The mill turns, and the grain comes down as flour. " * 8)
     (folder / "held-out.txt").write_text("Quite other words are kept aside for judging it by. " * 8)
     quantize(source, folder / "download", "--format", "gptq")

@@ -38,3 +38,16 @@ def ask(model: Path, scratch: Path, encode: Sequence[str] = (), decode: Sequence
     questions.write_text(json.dumps({"encode": encode, "decode": decode}, ensure_ascii=False), encoding="utf-8")
     answers = json.loads(execute(TOKENIZE, "ask", model, questions).stdout)
     return answers | {"decode": [bytes.fromhex(text).decode() for text in answers["decode"]]}
+
+
+def byte_level_tokenizer(**changes: object) -> dict[str, Any]:
+    """The same in GPT-2's spelling, with one merge: "ab" is 256, and <|end|> is 257."""
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in shown]
+    vocab = {chr(byte if byte in shown else 256 + hidden.index(byte)): byte for byte in range(256)} | {"ab": 256}
+    return {
+        "added_tokens": [{"id": 257, "content": "<|end|>", "special": True}],
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True},
+        "decoder": {"type": "ByteLevel"},
+        "model": {"type": "BPE", "vocab": vocab, "merges": ["a b"]},
+    } | changes

@@ -4,6 +4,7 @@
  *   tokenize_tool corpus MODEL FILE VOCABULARY MEMORY [WINDOWS LENGTH [HELD]]
  *
  * With HELD the windows are spread; without, they are the first. */
+#include "format/format.h"
 #include "text/corpus.h"
 
 #include <stdio.h>
@@ -114,7 +115,8 @@ int main(int argc, char **argv) {
     }
     bm_error err = {0};
     bm_store *store = bm_store_open(argv[2], NULL, &err);
-    bool ok = store && (asking ? ask(store, argv[3], &err) : read_corpus(store, argv[3], argv + 4, argc - 4, &err));
+    bool ok = store && bm_format_interpret(store, NULL, NULL, &err) &&
+              (asking ? ask(store, argv[3], &err) : read_corpus(store, argv[3], argv + 4, argc - 4, &err));
     if (!ok)
         fprintf(stderr, "%s\n", err.message);
     bm_store_close(store);

@@ -3,6 +3,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "format/packing/blocks.h"
 #include "format/packing/packing.h"
 
 #include <stdarg.h>
@@ -207,6 +208,22 @@ static void describe_plain(const bm_tensor *tensor, const char *suffix, bm_store
     item->cols = is_matrix ? tensor->shape[tensor->rank - 1] : 1;
 }
 
+/* Blocks hold their own scales, and the container states their type. */
+static void describe_blocks(bm_recognition *state, const bm_tensor *tensor, bool has_companions) {
+    const bm_block_type *type = bm_block_type_by_id(tensor->block_id);
+    bm_stored *item = state->item;
+    if (!bm_scheme_is_quantized(bm_block_scheme(type)) || !bm_layout_gguf(bm_block_scheme(type), &item->encoding))
+        bm_fault(state, "is %s, which bitmill cannot decode", type->name);
+    else if (has_companions || tensor->rank < 2 || tensor->rank > 3 || !bm_ends_with(tensor->name, ".weight"))
+        bm_fault(state, "is %s, but is no matrix or has a scale beside it, which bitmill cannot read", type->name);
+    if (item->fault || state->failed)
+        return;
+    item->format = state->store->framework;
+    item->stack = tensor->rank == 3 ? tensor->shape[0] : 0;
+    item->rows = tensor->shape[tensor->rank - 2];
+    item->cols = tensor->shape[tensor->rank - 1] / type->bytes * type->weights;
+}
+
 static bool add_item(bm_recognition *state, const bm_tensor *tensor, const size_t *next, size_t members,
                      bm_stored_list *list) {
     const char *suffix = codes_suffix(tensor), *end = tensor->name + strlen(tensor->name);
@@ -218,7 +235,9 @@ static bool add_item(bm_recognition *state, const bm_tensor *tensor, const size_
         !(item->name = bm_arena_copy_prefix(state->arena, tensor->name, (size_t)(suffix - tensor->name), state->err)))
         return false;
     item->parts[0] = state->codes = tensor;
-    if (quantized)
+    if (tensor->block_id)
+        describe_blocks(state, tensor, members != 0);
+    else if (quantized)
         bind_module(state, next, members);
     else if (is_stray_scale(state->store, tensor))
         bm_fault(state, "belongs to a quantized weight, but no codes stand beside it");

@@ -1,0 +1,91 @@
+/* A self-describing container's header: against its own tensors, and against what the source would give. */
+#include "check/steps.h"
+
+#include "engine/summary.h"
+
+#include <math.h>
+
+static void check_tensors(bm_audit *audit) {
+    const bm_source *model = audit->model;
+    for (const bm_stored *stored = model->stored.items; stored < model->stored.items + model->stored.count; stored++) {
+        const bm_tensor *tensor = stored->parts[0];
+        if (stored->fault)
+            bm_report(&audit->findings, BM_UNDECODABLE, BM_ERROR, tensor->name, "%s", stored->fault);
+        else if (tensor->rank == 1 && model->naming && model->naming->convention->f32_vectors &&
+                 (tensor->dtype == BM_F16 || tensor->dtype == BM_BF16))
+            bm_report(&audit->findings, BM_NO_KERNEL, BM_ERROR, tensor->name,
+                      "it is %s, and %s takes vectors only as F32", bm_dtype_name(tensor->dtype),
+                      model->naming->convention->runtime);
+    }
+    const bm_metadata_list *tokens =
+        bm_metadata_find_list(&model->store->metadata, "tokenizer.ggml.tokens", BM_META_STRING);
+    if (!tokens)
+        bm_report(&audit->findings, BM_SIDE_FILE_LOST, BM_ERROR, "tokenizer", "the file holds none");
+    else if (model->embedding && tokens->count != model->embedding->module.rows)
+        bm_report(&audit->findings, BM_WRONG_SHAPE, BM_ERROR, model->embedding->stored->name,
+                  "it has %lld rows, and the file has %lld tokens", (long long)model->embedding->module.rows,
+                  (long long)tokens->count);
+}
+
+/* Files hold reals as F32. */
+static bool agree(const bm_json *stored, const bm_json *expected) {
+    return bm_json_type_of(expected) == BM_JSON_REAL
+               ? (float)bm_json_real(stored, NAN) == (float)bm_json_real(expected, 0)
+               : bm_json_equal(stored, expected);
+}
+
+static bm_name show(const bm_json *value) {
+    bm_text text = {0};
+    bm_error ignored;
+    bm_json_write(value, (bm_json_style){0}, &text, &ignored);
+    bm_name shown = text.length > 100 ? bm_name_of("a text of %zu bytes", bm_json_string_length(value))
+                                      : bm_name_of("%s", value ? bm_text_string(&text) : "absent");
+    bm_text_free(&text);
+    return shown;
+}
+
+/* Other writers leave out keys that llama.cpp can infer, and have other names for one tokenizer's rules. */
+static void compare(bm_audit *audit, const bm_metadata *expected) {
+    const bm_metadata *stored = &audit->model->store->metadata;
+    for (bm_json_member m = bm_json_first(expected->values); m.key; m = bm_json_next(m)) {
+        const bm_json *value = bm_json_get(stored->values, m.key);
+        bool of_tokenizer = bm_starts_with(m.key, "tokenizer.");
+        bool needed = strstr(m.key, ".rope.scaling.") || bm_ends_with(m.key, "scale") ||
+                      bm_ends_with(m.key, ".freq_base") || bm_ends_with(m.key, ".chat_template");
+        if (!bm_starts_with(m.key, "general.") && (value ? !agree(value, m.value) : needed))
+            bm_report(&audit->findings, of_tokenizer ? BM_SIDE_FILE_CHANGED : BM_CONFIG_DRIFT,
+                      of_tokenizer || !value || bm_ends_with(m.key, ".context_length") ||
+                              bm_ends_with(m.key, ".feed_forward_length")
+                          ? BM_WARNING
+                          : BM_ERROR,
+                      m.key, "it is %s, and by the source %s", show(value).text, show(m.value).text);
+    }
+    for (const bm_metadata_list *list = expected->lists.items; list < expected->lists.items + expected->lists.count;
+         list++) {
+        const bm_metadata_list *own = bm_metadata_find_list(stored, list->key, list->type);
+        if (list->type == BM_META_STRING && !(own && bm_span_equal(bm_span_of(&own->bytes), bm_span_of(&list->bytes))))
+            bm_report(&audit->findings, BM_SIDE_FILE_CHANGED, BM_WARNING, list->key, "it differs from the source's");
+    }
+}
+
+bool bm_check_metadata(bm_audit *audit, bm_error *err) {
+    const bm_source *original = audit->original;
+    check_tensors(audit);
+    if (!original || !audit->format || !audit->format->describe)
+        return true;
+    bm_metadata expected = {0};
+    bm_error cause;
+    bm_describing source = {
+        original->store, original->family, "", original->embedding ? original->embedding->module.rows : 0, NULL, NULL};
+    bool known = audit->format->admits(original->store, original->family, &cause) &&
+                 (source.arithmetic = bm_summarise_arithmetic(original, &cause)) &&
+                 audit->format->describe(&source, &expected, &cause);
+    if (known)
+        compare(audit, &expected);
+    else
+        bm_report_skipped(&audit->findings, "its settings and tokenizer against the source's: T2 P2",
+                          "bitmill would not write this source in this format");
+    bm_json_free(source.arithmetic);
+    bm_metadata_free(&expected);
+    return known || cause.status != BITMILL_ERROR_MEMORY || bm_fail_memory(err);
+}

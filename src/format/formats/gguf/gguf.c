@@ -1,0 +1,103 @@
+#include "format/formats/gguf/gguf.h"
+
+#include "format/manifest/writing.h"
+#include "format/packing/blocks.h"
+#include "store/gguf.h"
+
+/* The version of the blocks' layouts. */
+enum { QUANTIZATION_VERSION = 2 };
+
+/* Narrowest first. */
+static const char *const CANDIDATES[] = {"q2_k", "q3_k", "iq4_xs", "iq4_nl", "q4_k", "q4_1",
+                                         "q5_0", "q5_k", "q5_1",   "q6_k",   "q8_0", NULL};
+
+static bool encode(const bm_request *request, bm_encoding *encoding, bm_error *err) {
+    bm_scheme scheme = request->scheme;
+    if (scheme.decoded || scheme.f32_scales || scheme.activations || !bm_layout_gguf(scheme, encoding))
+        return bm_cannot_store(
+            "gguf", request,
+            "it holds q2_k to q6_k, q4_0, q4_1, q5_0, q5_1, q8_0, iq4_nl, iq4_xs, mxfp4 and nvfp4, without suffixes",
+            err);
+    if (request->kept && request->kept->grid.tensor_scale)
+        return bm_cannot_store("gguf", request, "bitmill writes no place there for the source's tensor scale", err);
+    return bm_require_whole_blocks(request, err);
+}
+
+static bm_scheme adapt(bm_scheme scheme, bm_scheme base) {
+    static const char *const BY_BITS[] = {"q2_k", "q2_k", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_0", "q8_0"};
+    (void)base;
+    if (!bm_scheme_is_quantized(scheme))
+        return scheme;
+    return scheme.in_blocks || scheme.kind == BM_MXFP4 ? bm_block_scheme(bm_block_type_of(scheme))
+                                                       : bm_scheme_named(BY_BITS[bm_min(scheme.bits, 8)]);
+}
+
+/* As llama-quantize replaces the types whose blocks have 256 weights. */
+static bm_scheme fit(bm_scheme scheme, int64_t cols) {
+    static const int32_t INSTEAD[][2] = {{BM_Q2_K, BM_Q4_0}, {BM_Q3_K, BM_Q4_0}, {BM_Q4_K, BM_Q5_0},
+                                         {BM_Q5_K, BM_Q5_1}, {BM_Q6_K, BM_Q8_0}, {BM_IQ4_XS, BM_IQ4_NL}};
+    const bm_block_type *type = bm_scheme_is_packed(scheme) ? bm_block_type_of(scheme) : NULL;
+    for (size_t i = 0; type && cols % type->weights && i < BM_COUNT(INSTEAD); i++)
+        if (INSTEAD[i][0] == type->id)
+            return bm_block_scheme(bm_block_type_by_id(INSTEAD[i][1]));
+    return scheme;
+}
+
+static bool admits(const bm_store *store, const bm_family *family, bm_error *err) {
+    const char *type = bm_json_get_string(store->config, "model_type");
+    if (bm_gguf_target(family, type))
+        return true;
+    bm_text known = {0};
+    for (size_t i = 0; i < bm_json_count(family->data); i++) {
+        const bm_json *targets = bm_json_get(bm_json_at(family->data, i), "targets");
+        const bm_json *types = bm_json_get(bm_json_get(targets, BM_FORMAT_GGUF.convention->target), "model_types");
+        for (size_t j = 0; j < bm_json_count(types) && bm_json_string(bm_json_at(types, j)); j++)
+            bm_text_format(&known, "%s%s", known.length ? ", " : "", bm_json_string(bm_json_at(types, j)));
+    }
+    bm_error_set(err, BITMILL_ERROR_UNSUPPORTED,
+                 "%s: bitmill does not write GGUF for models of type '%.100s', since a guess at llama.cpp's names and "
+                 "settings would give a worse model and no error. It does for %s; a --family file can describe another "
+                 "(docs/gguf.md)",
+                 store->path, type ? type : "", bm_text_string(&known));
+    bm_text_free(&known);
+    return false;
+}
+
+static bool describe(const bm_describing *model, bm_metadata *metadata, bm_error *err) {
+    const bm_json *target = bm_gguf_target(model->family, bm_json_get_string(model->store->config, "model_type"));
+    bm_json *values = metadata->values = bm_json_new_object();
+    bm_json_put_string(values, "general.architecture", bm_json_get_string(target, "architecture"));
+    bm_json_put_string(values, "general.type", "model");
+    bm_json_put_string(values, "general.name", model->name);
+    bm_json_put_integer(values, "general.quantization_version", QUANTIZATION_VERSION);
+    return bm_json_check(values, err) && bm_gguf_write_settings(model, target, metadata, err) &&
+           bm_gguf_write_tokenizer(model, metadata, err) && bm_json_check(values, err);
+}
+
+static bool interpret(bm_store *store, const bm_names *family_files, bm_observer *observer, bm_error *err) {
+    store->place.only_ending = store->container->ending;
+    if (!bm_gguf_read_settings(store, family_files, err))
+        return false;
+    for (size_t i = 0; i < store->tensors.count; i++)
+        if (!bm_gguf_pair_rows(&store->metadata, &store->tensors.items[i], err))
+            return bm_fail_within(err, "%s", store->path);
+    return bm_gguf_read_tokenizer(store, observer, err);
+}
+
+const bm_format BM_FORMAT_GGUF = {
+    .name = "gguf",
+    .default_scheme = "q4_k",
+    .container = &BM_CONTAINER_GGUF,
+    .convention = &BM_CONVENTIONS[BM_CONVENTION_GGUF],
+    .experts = BM_EXPERTS_STACKED,
+    .quantizes_ends = true,
+    .encode = encode,
+    .adapt = adapt,
+    .candidates = CANDIDATES,
+    .fit = fit,
+    .preset_at = bm_gguf_preset_at,
+    .apply_preset = bm_gguf_apply_preset,
+    .admits = admits,
+    .describe = describe,
+    .interpret = interpret,
+};

@@ -1,0 +1,49 @@
+/* The format of llama.cpp, Ollama and LM Studio. store/gguf.h has its container, and packing/blocks.h its types. */
+#pragma once
+
+#include "format/format.h"
+
+/* presets.c */
+const bm_preset *bm_gguf_preset_at(size_t index);
+bm_scheme bm_gguf_apply_preset(const bm_preset *preset, const bm_preset_case *matrix);
+
+/* settings.c: between a model's arithmetic and the keys under its architecture's name. */
+
+/* The section of the family's "targets" that names the architecture of models of this type, or NULL. */
+const bm_json *bm_gguf_target(const bm_family *family, const char *model_type);
+bool bm_gguf_write_settings(const bm_describing *model, const bm_json *target, bm_metadata *metadata, bm_error *err);
+
+/* Replaces the store's config. A model that no family describes gets a type that says so, and no settings. */
+bool bm_gguf_read_settings(bm_store *store, const bm_names *family_files, bm_error *err);
+
+/* tokenizer_write.c and tokenizer_read.c: between the tokenizer's files and the keys under "tokenizer". */
+
+#define BM_GGUF_TOKENIZER "tokenizer.ggml."
+
+/* In bytes. A longer token is taken as one that no merge makes, so that the work stays linear. */
+enum { BM_LONGEST_PIECE = 64 };
+
+typedef enum bm_token_type {
+    BM_TOKEN_NORMAL = 1,
+    BM_TOKEN_UNKNOWN,
+    BM_TOKEN_CONTROL,
+    BM_TOKEN_USER,
+    BM_TOKEN_UNUSED,
+    BM_TOKEN_BYTE
+} bm_token_type;
+
+/* GGUF stores no pattern for cutting text into words, only the name of one that is compiled into llama.cpp. */
+typedef struct bm_splitter {
+    const char *names;   /* the one to write, and then others that mean the same */
+    const char *pattern; /* of a Split before ByteLevel; NULL where ByteLevel's own applies */
+    bool digits;         /* digits are first cut apart */
+    bool ignore_merges;  /* a word that is a token is never cut */
+} bm_splitter;
+
+/* Ended by a zeroed row. */
+extern const bm_splitter BM_GGUF_SPLITTERS[];
+
+bool bm_gguf_write_tokenizer(const bm_describing *model, bm_metadata *metadata, bm_error *err);
+
+/* Embeds a tokenizer.json in the store's place, or warns why there is none. */
+bool bm_gguf_read_tokenizer(bm_store *store, bm_observer *observer, bm_error *err);

@@ -1,0 +1,217 @@
+/* A tokenizer.json from GGUF's keys. It is written as text, since its tables as a tree would take ten times the memory.
+ */
+#include "format/formats/gguf/gguf.h"
+
+#include "base/sizes.h"
+#include "base/sort.h"
+#include "text/vocabulary.h"
+
+#include <stdlib.h>
+
+#define MARK "\xE2\x96\x81"
+
+typedef struct reading {
+    const bm_metadata *metadata;
+    const bm_metadata_list *tokens, *types;
+    bm_vocabulary vocabulary; /* of two tokens with one spelling, the first */
+    bm_text *out;
+} reading;
+
+static void put_string(bm_text *out, bm_span string) {
+    bm_text_append(out, "\"");
+    for (size_t i = 0; i < string.length; i++) {
+        unsigned char byte = (unsigned char)string.data[i];
+        if (byte < ' ' || byte == '"' || byte == '\\')
+            bm_text_format(out, "\\u%04x", byte);
+        else
+            bm_text_append_bytes(out, &byte, 1);
+    }
+    bm_text_append(out, "\"");
+}
+
+/* Unless the list has just been opened. */
+static void put_comma(bm_text *out) {
+    if (out->length && !strchr("[{", out->data[out->length - 1]))
+        bm_text_append(out, ",");
+}
+
+static int32_t type_at(const reading *r, int32_t id) {
+    int32_t type = BM_TOKEN_NORMAL;
+    if (r->types && id < r->types->count)
+        memcpy(&type, r->types->bytes.data + (size_t)id * sizeof type, sizeof type);
+    return type;
+}
+
+static bool index_tokens(reading *r, bm_error *err) {
+    bm_span rest = bm_span_of(&r->tokens->bytes);
+    for (int32_t id = 0; id < r->tokens->count; id++) {
+        bm_span token = bm_metadata_take_string(&rest);
+        if (type_at(r, id) != BM_TOKEN_UNUSED && bm_vocabulary_id(&r->vocabulary, token) < 0 &&
+            !bm_vocabulary_add(&r->vocabulary, token, id, err))
+            return false;
+    }
+    return true;
+}
+
+static void put_tokens(const reading *r, bool added) {
+    for (int32_t id = 0; id < r->tokens->count; id++) {
+        bm_span token = bm_vocabulary_token(&r->vocabulary, id);
+        int32_t type = type_at(r, id);
+        if (!token.data || (added && (type == BM_TOKEN_NORMAL || type == BM_TOKEN_BYTE)))
+            continue;
+        put_comma(r->out);
+        bm_text_append(r->out, added ? "{\"content\":" : "");
+        put_string(r->out, token);
+        if (added)
+            bm_text_format(r->out, ",\"id\":%d,\"normalized\":false,\"special\":%s}", id,
+                           type == BM_TOKEN_USER ? "false" : "true");
+        else
+            bm_text_format(r->out, ":%d", id);
+    }
+}
+
+static void put_merges(const reading *r, const bm_metadata_list *merges) {
+    bm_span rest = bm_span_of(&merges->bytes);
+    for (int64_t i = 0; i < merges->count; i++) {
+        put_comma(r->out);
+        put_string(r->out, bm_metadata_take_string(&rest));
+    }
+}
+
+typedef struct scored {
+    float score;
+    int32_t id;
+} scored;
+
+static int compare_scores(const void *left, const void *right) {
+    const scored *a = left, *b = right;
+    return a->score != b->score ? (a->score < b->score) - (a->score > b->score) : a->id - b->id;
+}
+
+/* SentencePiece's merges are all the pairs of tokens that make a token, from the best score down. */
+static bool put_merges_by_score(const reading *r, const bm_metadata_list *scores, bm_error *err) {
+    scored *order = bm_allocate(scores->count, sizeof *order, err);
+    for (int32_t id = 0; order && id < scores->count; id++) {
+        memcpy(&order[id].score, scores->bytes.data + (size_t)id * sizeof(float), sizeof(float));
+        order[id] = (scored){order[id].score == order[id].score ? order[id].score : 0, id};
+    }
+    bool ok = order && bm_sort_under_cap(order, (size_t)scores->count, sizeof *order, compare_scores, err);
+    for (int64_t i = 0; ok && i < scores->count; i++) {
+        bm_span token = bm_vocabulary_token(&r->vocabulary, order[i].id);
+        for (size_t cut = 1;
+             type_at(r, order[i].id) == BM_TOKEN_NORMAL && cut < token.length && token.length <= BM_LONGEST_PIECE;
+             cut++) {
+            bm_span left = bm_span_between(token, 0, cut), right = bm_span_from(token, cut);
+            if (bm_vocabulary_id(&r->vocabulary, left) < 0 || bm_vocabulary_id(&r->vocabulary, right) < 0)
+                continue;
+            put_comma(r->out);
+            bm_text_append(r->out, "[");
+            put_string(r->out, left);
+            put_comma(r->out);
+            put_string(r->out, right);
+            bm_text_append(r->out, "]");
+        }
+    }
+    free(order);
+    return ok;
+}
+
+static void put_byte_rules(const reading *r, const bm_splitter *splitter) {
+    if (bm_json_get_boolean(r->metadata->values, BM_GGUF_TOKENIZER "normalizer.nfc", false))
+        bm_text_append(r->out, "\"normalizer\":{\"type\":\"NFC\"},");
+    bm_text_append(r->out,
+                   "\"decoder\":{\"type\":\"ByteLevel\"},\"pre_tokenizer\":{\"type\":\"Sequence\",\"pretokenizers\":[");
+    if (splitter->digits)
+        bm_text_append(r->out, "{\"type\":\"Digits\",\"individual_digits\":true},");
+    if (splitter->pattern) {
+        bm_text_append(r->out, "{\"type\":\"Split\",\"behavior\":\"Isolated\",\"pattern\":{\"Regex\":");
+        bm_json_write_string(splitter->pattern, r->out);
+        bm_text_append(r->out, "}},");
+    }
+    bm_text_format(
+        r->out,
+        "{\"type\":\"ByteLevel\",\"add_prefix_space\":false,\"use_regex\":%s}]},\"model\":{\"ignore_merges\":%s,",
+        splitter->pattern ? "false" : "true", splitter->ignore_merges ? "true" : "false");
+}
+
+static void put_piece_rules(const reading *r) {
+    bool prefixed = bm_json_get_boolean(r->metadata->values, BM_GGUF_TOKENIZER "add_space_prefix", true);
+    bm_text_format(r->out,
+                   "\"normalizer\":{\"type\":\"Sequence\",\"normalizers\":[%s"
+                   "{\"type\":\"Replace\",\"pattern\":{\"String\":\" \"},\"content\":\"" MARK "\"}]},"
+                   "\"decoder\":{\"type\":\"Sequence\",\"decoders\":["
+                   "{\"type\":\"Replace\",\"pattern\":{\"String\":\"" MARK "\"},\"content\":\" \"},"
+                   "{\"type\":\"ByteFallback\"},{\"type\":\"Fuse\"},{\"type\":\"Strip\",\"content\":\" "
+                   "\",\"start\":%d,\"stop\":0}]},"
+                   "\"model\":{\"byte_fallback\":true,",
+                   prefixed ? "{\"type\":\"Prepend\",\"prepend\":\"" MARK "\"}," : "", prefixed);
+}
+
+/* `splitter` is NULL for SentencePiece, whose `rules` are scores and not merges. */
+static bool put_file(reading *r, const bm_splitter *splitter, const bm_metadata_list *rules, bm_error *err) {
+    const bm_json *values = r->metadata->values;
+    int64_t begin = bm_json_get_integer(values, BM_GGUF_TOKENIZER "bos_token_id", -1);
+    if (!index_tokens(r, err))
+        return false;
+    bm_text_append(r->out, "{\"added_tokens\":[");
+    put_tokens(r, true);
+    bm_text_append(r->out, "],");
+    if (begin >= 0 &&
+        bm_json_get_boolean(values, BM_GGUF_TOKENIZER "add_bos_token", !splitter || splitter->ignore_merges))
+        bm_text_format(r->out,
+                       "\"post_processor\":{\"type\":\"TemplateProcessing\",\"single\":[{\"SpecialToken\":{\"id\":"
+                       "\"bos\"}}],\"special_tokens\":{\"bos\":{\"ids\":[%lld]}}},",
+                       (long long)begin);
+    if (splitter)
+        put_byte_rules(r, splitter);
+    else
+        put_piece_rules(r);
+    bm_text_append(r->out, "\"type\":\"BPE\",\"vocab\":{");
+    put_tokens(r, false);
+    bm_text_append(r->out, "},\"merges\":[");
+    if (splitter)
+        put_merges(r, rules);
+    bool ok = splitter || put_merges_by_score(r, rules, err);
+    bm_text_append(r->out, "]}}");
+    return ok && bm_text_check(r->out, err);
+}
+
+static void put_special_ids(bm_store *store) {
+    static const char *const ENDS[] = {BM_GGUF_TOKENIZER "eos_token_id", BM_GGUF_TOKENIZER "eot_token_id",
+                                       BM_GGUF_TOKENIZER "eom_token_id"};
+    const bm_json *values = store->metadata.values, *begin = bm_json_get(values, BM_GGUF_TOKENIZER "bos_token_id");
+    bm_json *ends = bm_json_put(store->config, "eos_token_id", bm_json_new_array());
+    for (size_t i = 0; i < BM_COUNT(ENDS); i++)
+        if (bm_json_get(values, ENDS[i]))
+            bm_json_append(ends, bm_json_copy(bm_json_get(values, ENDS[i])));
+    if (begin)
+        bm_json_put_copy(store->config, "bos_token_id", begin);
+}
+
+bool bm_gguf_read_tokenizer(bm_store *store, bm_observer *observer, bm_error *err) {
+    const bm_metadata *metadata = &store->metadata;
+    const char *model = bm_json_get_string(metadata->values, BM_GGUF_TOKENIZER "model");
+    const char *name = bm_json_get_string(metadata->values, BM_GGUF_TOKENIZER "pre");
+    const bm_splitter *splitter = BM_GGUF_SPLITTERS;
+    while (splitter->names && !(name && bm_has_word(splitter->names, name)))
+        splitter++;
+    bool pieces = bm_equal(model, "llama");
+    const bm_metadata_list *rules = pieces
+                                        ? bm_metadata_find_list(metadata, BM_GGUF_TOKENIZER "scores", BM_META_F32)
+                                        : bm_metadata_find_list(metadata, BM_GGUF_TOKENIZER "merges", BM_META_STRING);
+    reading r = {metadata, bm_metadata_find_list(metadata, BM_GGUF_TOKENIZER "tokens", BM_META_STRING),
+                 .types = bm_metadata_find_list(metadata, BM_GGUF_TOKENIZER "token_type", BM_META_I32)};
+    put_special_ids(store);
+    if (!r.tokens || r.tokens->count > BM_MOST_TOKENS || !rules ||
+        !(pieces || (bm_equal(model, "gpt2") && splitter->names))) {
+        bm_note(observer,
+                "%s: bitmill cannot rebuild its tokenizer, of the kind '%.40s' with the rule '%.40s', so text must "
+                "come as `input_ids`",
+                store->path, model ? model : "", name ? name : "");
+        return bm_json_check(store->config, err);
+    }
+    bool ok = (r.out = bm_place_embed(&store->place, "tokenizer.json", err)) &&
+              put_file(&r, pieces ? NULL : splitter, rules, err);
+    bm_vocabulary_free(&r.vocabulary);
+    return ok && bm_json_check(store->config, err);
+}

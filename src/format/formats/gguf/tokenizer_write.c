@@ -1,0 +1,379 @@
+/* tokenizer.json and the files around it, as the keys from which llama.cpp builds a tokenizer of its own. */
+#include "format/formats/gguf/gguf.h"
+
+#include "base/sizes.h"
+#include "text/tokenizer.h"
+
+#include <stdlib.h>
+
+enum { LARGEST_TEMPLATE = 16 << 20 };
+
+#define ENDINGS "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+#define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
+#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define SIGNS "| ?[^\\s\\p{L}\\p{N}]+"
+#define SPACES "|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define DIGITS_IN_THREES ENDINGS "|" LEAD "\\p{L}+|\\p{N}{1,3}" SIGNS "[\\r\\n]*" SPACES
+
+const bm_splitter BM_GGUF_SPLITTERS[] = {
+    {"gpt-2 mpt olmo", NULL, false, false},
+    {"smollm refact starcoder", NULL, true, false},
+    {"llama-bpe llama3 llama-v3", DIGITS_IN_THREES, false, true},
+    {"dbrx smaug-bpe glm4", DIGITS_IN_THREES, false, false},
+    {"qwen2 deepseek-r1-qwen", ENDINGS "|" LEAD "\\p{L}+|\\p{N}" SIGNS "[\\r\\n]*" SPACES, false, false},
+    {"tekken", LEAD UPPER "*" LOWER "+|" LEAD UPPER "+" LOWER "*|\\p{N}" SIGNS "[\\r\\n/]*" SPACES, false, true},
+    {0},
+};
+
+/* llama.cpp stops at these whatever the keys say. */
+static const char BUILT_IN_STOPS[] =
+    "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <|endoftext|> <|eom_id|> <|end_of_text|>";
+
+/* U+2581, which stands for a space in SentencePiece. */
+#define MARK "\xE2\x96\x81"
+
+typedef struct writing {
+    const bm_describing *model;
+    bm_metadata *metadata;
+    bm_tokenizer *tokenizer;
+    bm_json *settings, *specials, *generation; /* tokenizer_config.json and so on; each may be NULL */
+    bool pieces;                               /* it is in SentencePiece's style, not byte-level */
+    bm_error *err;
+} writing;
+
+static bool unsound(const writing *w, const char *what) {
+    return bm_unsound(w->model->observer, w->err, BITMILL_ERROR_UNSUPPORTED, "%s: %s", w->model->store->path, what);
+}
+
+/* ---- How text is cut ---- */
+
+static bool has_type(const bm_json *part, const char *type) {
+    return bm_equal(bm_json_get_string(part, "type"), type);
+}
+
+/* A lone part counts as a Sequence of one. */
+static const bm_json *part_at(const bm_json *parts, const char *key, size_t index) {
+    return has_type(parts, "Sequence") ? bm_json_at(bm_json_get(parts, key), index) : index ? NULL : parts;
+}
+
+static const bm_splitter *find_splitter(const bm_json *outline) {
+    const bm_json *parts = bm_json_get(outline, "pre_tokenizer"), *first = part_at(parts, "pretokenizers", 0);
+    bool digits = has_type(first, "Digits") && bm_json_get_boolean(first, "individual_digits", false);
+    bool isolates = has_type(first, "Split") && bm_equal(bm_json_get_string(first, "behavior"), "Isolated") &&
+                    !bm_json_get_boolean(first, "invert", false);
+    const char *pattern = isolates ? bm_json_get_string(bm_json_get(first, "pattern"), "Regex") : NULL;
+    size_t last = digits || pattern;
+    const bm_json *bytes = part_at(parts, "pretokenizers", last);
+    if (!has_type(bytes, "ByteLevel") || part_at(parts, "pretokenizers", last + 1) ||
+        bm_json_get_boolean(bytes, "add_prefix_space", true) ||
+        bm_json_get_boolean(bytes, "use_regex", true) != !pattern)
+        return NULL;
+    bool ignore_merges = bm_json_get_boolean(bm_json_get(outline, "model"), "ignore_merges", false);
+    for (const bm_splitter *row = BM_GGUF_SPLITTERS; row->names; row++)
+        if (row->digits == digits && row->ignore_merges == ignore_merges &&
+            (pattern ? bm_equal(row->pattern, pattern) : !row->pattern))
+            return row;
+    return NULL;
+}
+
+static const char *stated_splitter(const bm_family *family) {
+    for (size_t i = 0; i < family->targets.sections.count; i++)
+        if (bm_json_get(family->targets.sections.items[i].json, "pre_tokenizer"))
+            return bm_json_get_string(family->targets.sections.items[i].json, "pre_tokenizer");
+    return NULL;
+}
+
+static bool write_byte_rules(const writing *w, const bm_json *outline) {
+    bm_json *values = w->metadata->values;
+    const bm_json *normalizers = bm_json_get(outline, "normalizer"),
+                  *normalizer = part_at(normalizers, "normalizers", 0);
+    const bm_splitter *splitter = find_splitter(outline);
+    const char *stated = stated_splitter(w->model->family), *names = stated     ? stated
+                                                                     : splitter ? splitter->names
+                                                                                : "default";
+    bm_json_put_string(values, BM_GGUF_TOKENIZER "model", "gpt2");
+    bm_json_put_string(values, BM_GGUF_TOKENIZER "pre", bm_name_of("%.*s", (int)strcspn(names, " "), names).text);
+    if (has_type(normalizer, "NFC"))
+        bm_json_put_boolean(values, BM_GGUF_TOKENIZER "normalizer.nfc", true);
+    if (normalizer && (!has_type(normalizer, "NFC") || part_at(normalizers, "normalizers", 1)) &&
+        !unsound(w, "its tokenizer has a normalizer other than NFC, which GGUF cannot state; choose another format"))
+        return false;
+    return stated || splitter ||
+           unsound(
+               w,
+               "its tokenizer's pre_tokenizer is none that bitmill knows llama.cpp to have, so text would be cut into "
+               "other tokens; if llama.cpp has it, give its name as \"pre_tokenizer\" in a --family file "
+               "(docs/gguf.md)");
+}
+
+/* Spaces become marks and the text may get one in front, by a normalizer or by Metaspace. Nothing else may happen. */
+static bool write_piece_rules(const writing *w, const bm_json *outline) {
+    const bm_json *normalizers = bm_json_get(outline, "normalizer"), *first = part_at(normalizers, "normalizers", 0);
+    const bm_json *metaspace = bm_json_get(outline, "pre_tokenizer");
+    bool prepends = has_type(first, "Prepend") && bm_equal(bm_json_get_string(first, "prepend"), MARK);
+    const bm_json *replace = part_at(normalizers, "normalizers", prepends);
+    bool by_normalizer = !metaspace && !part_at(normalizers, "normalizers", prepends + 1U) &&
+                         bm_equal(bm_json_get_string(replace, "content"), MARK) &&
+                         bm_equal(bm_json_get_string(bm_json_get(replace, "pattern"), "String"), " ");
+    bool by_metaspace = !first && has_type(metaspace, "Metaspace") && !bm_json_get_boolean(metaspace, "split", true) &&
+                        bm_equal(bm_json_get_string(metaspace, "replacement"), MARK);
+    bm_json_put_string(w->metadata->values, BM_GGUF_TOKENIZER "model", "llama");
+    bm_json_put_string(w->metadata->values, BM_GGUF_TOKENIZER "pre", "default");
+    bm_json_put_boolean(w->metadata->values, BM_GGUF_TOKENIZER "add_space_prefix",
+                        prepends ||
+                            (by_metaspace && !bm_equal(bm_json_get_string(metaspace, "prepend_scheme"), "never")));
+    return by_normalizer || by_metaspace ||
+           unsound(w, "its tokenizer does more to text than SentencePiece does, which GGUF cannot state; choose "
+                      "another format");
+}
+
+static bool check_added_tokens(const writing *w, const bm_json *added) {
+    for (size_t i = 0; i < bm_json_count(added); i++) {
+        const bm_json *token = bm_json_at(added, i);
+        if (bm_json_get_boolean(token, "lstrip", false) || bm_json_get_boolean(token, "rstrip", false) ||
+            bm_json_get_boolean(token, "single_word", false))
+            return unsound(w, bm_name_of("its token '%.100s' has lstrip, rstrip or single_word set, which GGUF cannot "
+                                         "state; choose another format",
+                                         bm_json_get(token, "content") ? bm_json_get_string(token, "content") : "")
+                                  .text);
+    }
+    return true;
+}
+
+/* ---- The vocabulary ---- */
+
+/* Control tokens are never printed, so "<think>" must not be one. */
+static bm_token_type type_of(const writing *w, int32_t id, bm_span token) {
+    bm_name text = bm_name_of("%.*s", (int)bm_min((int64_t)token.length, 100), token.data);
+    if (w->pieces &&
+        bm_equal(text.text, bm_json_get_string(bm_json_get(bm_tokenizer_outline(w->tokenizer), "model"), "unk_token")))
+        return BM_TOKEN_UNKNOWN;
+    if (!bm_tokenizer_is_added(w->tokenizer, id))
+        return w->pieces && bm_glob_match("<0x[0-9A-F][0-9A-F]>", text.text) ? BM_TOKEN_BYTE : BM_TOKEN_NORMAL;
+    bool barred = bm_glob_match("<|*|>", text.text) || bm_glob_match("<\xEF\xBD\x9C*\xEF\xBD\x9C>", text.text);
+    return barred || bm_tokenizer_is_special(w->tokenizer, id) ? BM_TOKEN_CONTROL : BM_TOKEN_USER;
+}
+
+/* llama.cpp needs one distinct token for each of the embedding's rows. */
+static bool write_tokens(const writing *w) {
+    bm_metadata_list *types =
+        bm_metadata_add_list(w->metadata, BM_GGUF_TOKENIZER "tokens", BM_META_STRING, w->err)
+            ? bm_metadata_add_list(w->metadata, BM_GGUF_TOKENIZER "token_type", BM_META_I32, w->err)
+            : NULL;
+    if (!types)
+        return false;
+    bm_metadata_list *tokens = types - 1;
+    tokens->count = types->count = w->model->vocabulary;
+    for (int32_t id = 0; id < tokens->count; id++) {
+        bm_span token = bm_tokenizer_spelling(w->tokenizer, id);
+        int32_t type = token.data ? (int32_t)type_of(w, id, token) : BM_TOKEN_UNUSED;
+        bm_name filler = token.data ? (bm_name){""} : bm_name_of("[PAD%d]", id);
+        while (!token.data && strlen(filler.text) < 100 &&
+               bm_tokenizer_find(w->tokenizer, (bm_span){filler.text, strlen(filler.text)}) >= 0)
+            filler = bm_name_of("%s_", filler.text);
+        bm_metadata_append_string(&tokens->bytes, token.data ? token : (bm_span){filler.text, strlen(filler.text)});
+        bm_text_append_bytes(&types->bytes, &type, sizeof type);
+    }
+    return bm_text_check(&tokens->bytes, w->err) && bm_text_check(&types->bytes, w->err);
+}
+
+static bool write_merges(const writing *w) {
+    const bm_merges *merges = bm_tokenizer_merges(w->tokenizer);
+    bm_metadata_list *list = bm_metadata_add_list(w->metadata, BM_GGUF_TOKENIZER "merges", BM_META_STRING, w->err);
+    for (; list && (size_t)list->count < merges->rules.count; list->count++) {
+        bm_span left = bm_tokenizer_spelling(w->tokenizer, merges->rules.items[list->count].left);
+        bm_span right = bm_tokenizer_spelling(w->tokenizer, merges->rules.items[list->count].right);
+        uint64_t length = left.length + 1 + right.length;
+        bm_text_append_bytes(&list->bytes, &length, sizeof length);
+        bm_text_append_bytes(&list->bytes, left.data, left.length);
+        bm_text_append(&list->bytes, " ");
+        bm_text_append_bytes(&list->bytes, right.data, right.length);
+    }
+    return list && bm_text_check(&list->bytes, w->err);
+}
+
+/* How many pairs of tokens make this one. */
+static size_t count_pairs(const writing *w, int32_t id) {
+    bm_span token = bm_tokenizer_spelling(w->tokenizer, id);
+    size_t pairs = 0;
+    for (size_t cut = 1; cut < token.length && token.length <= BM_LONGEST_PIECE; cut++)
+        pairs += bm_tokenizer_find(w->tokenizer, bm_span_between(token, 0, cut)) >= 0 &&
+                 bm_tokenizer_find(w->tokenizer, bm_span_from(token, cut)) >= 0;
+    return pairs;
+}
+
+/* SentencePiece joins the pair that makes the token of the best score. tokenizer.json lists the same pairs in the order
+ * of those scores, so a token's first merge gives its score back. */
+static bool write_scores(const writing *w) {
+    const bm_merges *merges = bm_tokenizer_merges(w->tokenizer);
+    bm_metadata_list *list = bm_metadata_add_list(w->metadata, BM_GGUF_TOKENIZER "scores", BM_META_F32, w->err);
+    float *scores = list ? bm_allocate_zeroed(w->model->vocabulary, sizeof *scores, w->err) : NULL;
+    if (!scores)
+        return false;
+    for (size_t rank = merges->rules.count; rank-- > 0;)
+        if (merges->rules.items[rank].merged < w->model->vocabulary)
+            scores[merges->rules.items[rank].merged] = -(float)(rank + 1);
+    size_t pairs = 0;
+    for (int32_t id = 0; id < w->model->vocabulary; id++)
+        pairs += scores[id] < 0 ? count_pairs(w, id) : 0;
+    list->count = w->model->vocabulary;
+    bm_text_append_bytes(&list->bytes, scores, (size_t)list->count * sizeof *scores);
+    free(scores);
+    return bm_text_check(&list->bytes, w->err) &&
+           (pairs <= merges->rules.count ||
+            unsound(w, "its tokenizer falls back on bytes, but its merges are not a SentencePiece model's, so "
+                       "llama.cpp would cut text otherwise; choose another format"));
+}
+
+/* ---- Special tokens ---- */
+
+static int64_t valid_id(const writing *w, int64_t id) {
+    return id >= 0 && id < w->model->vocabulary ? id : -1;
+}
+
+static const bm_json *listed(const bm_json *one_or_list, size_t index) {
+    return bm_json_type_of(one_or_list) == BM_JSON_ARRAY ? bm_json_at(one_or_list, index) : index ? NULL : one_or_list;
+}
+
+/* `role` is "bos", "eos", "unk" or "pad". -1 if no file names one. */
+static int64_t special_id(const writing *w, const char *role) {
+    const bm_json *by_text[] = {w->settings, w->specials}, *by_id[] = {w->model->store->config, w->generation};
+    int64_t id = -1;
+    for (size_t i = 0; id < 0 && i < BM_COUNT(by_text); i++) {
+        const bm_json *token = bm_json_get(by_text[i], bm_name_of("%s_token", role).text);
+        token = bm_json_get(token, "content") ? bm_json_get(token, "content") : token;
+        id = bm_json_string(token) ? valid_id(w, bm_tokenizer_find(w->tokenizer, bm_span_of_json(token))) : -1;
+    }
+    for (size_t i = 0; id < 0 && i < BM_COUNT(by_id); i++)
+        id = valid_id(w, bm_json_integer(listed(bm_json_get(by_id[i], bm_name_of("%s_token_id", role).text), 0), -1));
+    return id;
+}
+
+static void put_id(const writing *w, const char *role, int64_t id) {
+    if (id >= 0)
+        bm_json_put_integer(w->metadata->values, bm_name_of(BM_GGUF_TOKENIZER "%s_token_id", role).text, id);
+}
+
+/* A model may end its answers with any of several tokens, and GGUF has two more places for them. */
+static bool write_stops(const writing *w, int64_t end) {
+    const bm_json *ids = bm_json_get(w->generation, "eos_token_id");
+    ids = ids ? ids : bm_json_get(w->model->store->config, "eos_token_id");
+    int64_t others[2] = {-1, -1};
+    for (size_t i = 0, count = 0; listed(ids, i); i++) {
+        int64_t id = valid_id(w, bm_json_integer(listed(ids, i), -1));
+        bm_span token = bm_tokenizer_spelling(w->tokenizer, (int32_t)id);
+        if (!token.data || id == end || id == others[0] || id == others[1] ||
+            bm_has_word(BUILT_IN_STOPS, bm_name_of("%.*s", (int)bm_min((int64_t)token.length, 100), token.data).text))
+            continue;
+        if (count == BM_COUNT(others))
+            return unsound(w, "it has more tokens that end an answer than GGUF has places for; shorten eos_token_id in "
+                              "generation_config.json");
+        put_id(w, count ? "eom" : "eot", others[count] = id);
+        count++;
+    }
+    return true;
+}
+
+/* llama.cpp takes token 11 for a BOS or an EOS that is not stated. */
+static bool write_specials(const writing *w) {
+    int64_t first = valid_id(w, bm_tokenizer_begin(w->tokenizer)), end = special_id(w, "eos");
+    int64_t begin = first >= 0 ? first : special_id(w, "bos");
+    put_id(w, "bos", begin >= 0 ? begin : end);
+    put_id(w, "eos", end);
+    put_id(w, "unknown", special_id(w, "unk"));
+    put_id(w, "padding", special_id(w, "pad"));
+    bm_json_put_boolean(w->metadata->values, BM_GGUF_TOKENIZER "add_bos_token", first >= 0);
+    return (end >= 0 || unsound(w, "no file names the token that ends a text, so answers would not end; set "
+                                   "eos_token_id in config.json")) &&
+           write_stops(w, end);
+}
+
+/* ---- Chat templates ---- */
+
+static bool put_template(const writing *w, const char *name, const char *text) {
+    if (!name || !text)
+        return true;
+    bm_name key = bm_equal(name, "default") ? bm_name_of("tokenizer.chat_template")
+                                            : bm_name_of("tokenizer.chat_template.%.100s", name);
+    if (bm_json_has(w->metadata->values, key.text))
+        return true;
+    bm_json_put_string(w->metadata->values, key.text, text);
+    if (bm_equal(name, "default"))
+        return true;
+    bm_metadata_list *names =
+        (bm_metadata_list *)bm_metadata_find_list(w->metadata, "tokenizer.chat_templates", BM_META_STRING);
+    if (!names && !(names = bm_metadata_add_list(w->metadata, "tokenizer.chat_templates", BM_META_STRING, w->err)))
+        return false;
+    bm_metadata_append_string(&names->bytes, (bm_span){name, (size_t)bm_min((int64_t)strlen(name), 100)});
+    names->count++;
+    return bm_text_check(&names->bytes, w->err);
+}
+
+/* One template, an object of them by name, or a list of {"name", "template"}. */
+static bool put_templates(const writing *w, const bm_json *value) {
+    bool ok = put_template(w, "default", bm_json_string(value));
+    for (bm_json_member m = bm_json_first(value); ok && m.key; m = bm_json_next(m))
+        ok = put_template(w, m.key, bm_json_string(m.value));
+    for (size_t i = 0; ok && bm_json_at(value, i); i++)
+        ok = put_template(w, bm_json_get_string(bm_json_at(value, i), "name"),
+                          bm_json_get_string(bm_json_at(value, i), "template"));
+    return ok;
+}
+
+/* In transformers' order of precedence. */
+static bool write_templates(const writing *w) {
+    static const char *const FILES[][2] = {{"chat_template.jinja", "default"},
+                                           {"additional_chat_templates/tool_use.jinja", "tool_use"}};
+    const bm_store *store = w->model->store;
+    bm_text text = {0};
+    bm_json *json = NULL;
+    bool ok = true;
+    for (size_t i = 0; ok && i < BM_COUNT(FILES); i++) {
+        bm_text_clear(&text);
+        ok = !bm_store_has_file(store, FILES[i][0]) ||
+             (bm_store_load_text(store, FILES[i][0], LARGEST_TEMPLATE, &text, w->err) &&
+              put_template(w, FILES[i][1], bm_text_string(&text)));
+    }
+    ok = ok && put_templates(w, bm_json_get(w->settings, "chat_template")) &&
+         bm_store_load_json(store, "chat_template.json", &json, w->err) &&
+         put_templates(w, bm_json_get(json, "chat_template"));
+    bm_text_free(&text);
+    bm_json_free(json);
+    return ok;
+}
+
+/* ---- The whole ---- */
+
+static bool write_all(writing *w) {
+    const bm_json *outline = bm_tokenizer_outline(w->tokenizer);
+    int32_t size = bm_tokenizer_size(w->tokenizer);
+    w->pieces = bm_json_get_boolean(bm_json_get(outline, "model"), "byte_fallback", false);
+    if (size > w->model->vocabulary && !unsound(w, bm_name_of("its tokenizer has %d tokens, and its embedding only "
+                                                              "%lld rows; use the tokenizer that it was trained with",
+                                                              size, (long long)w->model->vocabulary)
+                                                       .text))
+        return false;
+    return (w->pieces ? write_piece_rules : write_byte_rules)(w, outline) &&
+           check_added_tokens(w, bm_json_get(outline, "added_tokens")) && write_tokens(w) &&
+           (w->pieces ? write_scores : write_merges)(w) && write_specials(w) && write_templates(w);
+}
+
+bool bm_gguf_write_tokenizer(const bm_describing *model, bm_metadata *metadata, bm_error *err) {
+    const bm_store *store = model->store;
+    writing w = {model, metadata, .err = err};
+    if (!bm_store_has_file(store, "tokenizer.json") || model->vocabulary > BM_MOST_TOKENS) {
+        bm_json_put_string(metadata->values, BM_GGUF_TOKENIZER "model", "none");
+        return unsound(&w, "it has no tokenizer.json of a usual size, and a GGUF file holds its tokenizer; copy it "
+                           "from the original model");
+    }
+    bool ok = (w.tokenizer = bm_tokenizer_load(store, err)) &&
+              bm_store_load_json(store, "tokenizer_config.json", &w.settings, err) &&
+              bm_store_load_json(store, "special_tokens_map.json", &w.specials, err) &&
+              bm_store_load_json(store, "generation_config.json", &w.generation, err) && write_all(&w);
+    bm_tokenizer_free(w.tokenizer);
+    bm_json_free(w.settings);
+    bm_json_free(w.specials);
+    bm_json_free(w.generation);
+    return ok;
+}

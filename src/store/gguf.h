@@ -1,0 +1,25 @@
+/* GGUF as a container. Numbers are little-endian, and a string is a u64 length and then UTF-8.
+ *
+ *   "GGUF" | u32 version | u64 tensors | u64 keys
+ *   each key:     string | u32 type | value                      a list: u32 type | u64 count | items
+ *   each tensor:  string | u32 rank | u64 sizes, innermost first | u32 type | u64 offset within the data
+ *   zeros up to the alignment, then the data: each tensor in that order, padded to the alignment
+ *
+ * A model may be split over files named STEM-00001-of-00003.gguf. Each is whole in itself, and the first has the keys.
+ */
+#pragma once
+
+#include "store/opening.h"
+
+#define BM_GGUF_ENDING ".gguf"
+
+enum { BM_GGUF_ALIGNMENT = 32, BM_GGUF_MAX_RANK = 4, BM_GGUF_LONGEST_NAME = 63 };
+
+/* The id of a plain type, or -1 if GGUF has none. */
+int32_t bm_gguf_type_of(bm_dtype dtype);
+
+/* Gives a tensor of queries or keys the model's `paired_rows`. Fails if its rows are not whole heads. */
+bool bm_gguf_pair_rows(const bm_metadata *metadata, bm_tensor *tensor, bm_error *err);
+
+bool bm_gguf_detect(const bm_store *store);
+bool bm_gguf_open(const bm_opening *opening, bm_error *err);

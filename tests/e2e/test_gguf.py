@@ -1,0 +1,218 @@
+"""GGUF outputs as files: their places, sizes and refusals, and damaged ones as input. tests/peers loads them."""
+
+import json
+import struct
+from pathlib import Path
+
+import pytest
+
+from support.command import bitmill, bitmill_json, quantize, refusal
+from support.models import make_model
+from support.text import byte_level_tokenizer
+
+
+def source(folder: Path, family: str = "llama", **tokenizer: object) -> Path:
+    model = make_model(family)
+    model.config["eos_token_id"] = 257
+    (model.save(folder) / "tokenizer.json").write_text(json.dumps(byte_level_tokenizer(**tokenizer)))
+    return folder
+
+
+@pytest.fixture
+def model(tmp_path: Path) -> Path:
+    return source(tmp_path / "my model")
+
+
+def names(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_a_folder_holds_the_file_a_modelfile_a_card_and_the_licence(model: Path, tmp_path: Path) -> None:
+    (model / "LICENSE").write_text("terms")
+    out = tmp_path / "out"
+    result = bitmill_json("quantize", model, "--runtime", "ollama", "-o", out)
+    assert names(out) == ["LICENSE", "Modelfile", "README.md", "my_model-Q4_K_M.gguf"]
+    assert result["file_bytes"] == Path(result["file"]).stat().st_size
+    assert result["load_command"] == f"ollama create my-model -f {out}/Modelfile"
+    assert "\nFROM ./my_model-Q4_K_M.gguf\n" in (out / "Modelfile").read_text()
+    assert "library_name: gguf" in (out / "README.md").read_text()
+
+
+def test_a_file_is_written_alone_and_replaced_only_by_force(model: Path, tmp_path: Path) -> None:
+    file = tmp_path / "new/m.gguf"
+    result = bitmill_json("quantize", model, "-o", file)
+    assert (result["output"], result["file"], result["load_command"]) == (str(file), str(file), f"llama-cli -m {file}")
+    assert "pass --force" in refusal("quantize", model, "-o", file, "--scheme", "q8_0")
+    assert result["file_bytes"] == file.stat().st_size
+    assert (
+        bitmill_json("quantize", model, "-o", file, "--scheme", "q8_0", "--force")["file_bytes"] == file.stat().st_size
+    )
+    assert names(file.parent) == ["m.gguf"]
+    assert "never written to" in refusal("quantize", model, "-o", model / "m.gguf")
+
+
+def test_a_file_is_absent_until_its_last_part_is_done(model: Path, tmp_path: Path) -> None:
+    whole, file = tmp_path / "whole.gguf", tmp_path / "parts.gguf"
+    bitmill("quantize", model, "-o", whole, "--threads", 1)
+    for part in ("3/3", "1/3", "2/3"):
+        assert not file.exists()
+        bitmill("quantize", model, "-o", file, "--part", part)
+    assert file.read_bytes() == whole.read_bytes()
+
+
+def test_force_replaces_only_the_older_model(model: Path, tmp_path: Path) -> None:
+    out = tmp_path / "out"
+    bitmill("quantize", model, "--format", "gguf", "-o", out, "--shard-size", "200kB")
+    for name in ("theirs.gguf", "my_model-Q6_K.gguf"):
+        (out / name).write_text("the user's")
+    bitmill("quantize", model, "--format", "gguf", "-o", out, "--scheme", "q8_0", "--force")
+    assert names(out) == ["Modelfile", "README.md", "my_model-Q6_K.gguf", "my_model-Q8_0.gguf", "theirs.gguf"]
+    assert "would replace" in refusal("quantize", model, "--format", "gguf", "-o", out, "--scheme", "q6_k", "--force")
+    assert "several models" in refusal("inspect", out)
+    quantize(model, out, "--format", "mlx", "--force")
+    assert [name for name in names(out) if name.endswith(("gguf", "Modelfile"))] == [
+        "my_model-Q6_K.gguf",
+        "theirs.gguf",
+    ]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoe"])
+def test_a_target_size_is_filled_and_its_plan_gives_the_same_file(family: str, tmp_path: Path) -> None:
+    model = source(tmp_path / "model", family)
+    target = bitmill_json("plan", model, "--format", "gguf", "--scheme", "q8_0")["file_bytes"] * 3 // 4
+    bitmill("plan", model, "--runtime", "llama.cpp", "--target-size", target, "-o", tmp_path / "plan.json")
+    bitmill("quantize", model, "--target-size", target, "-o", tmp_path / "a.gguf")
+    bitmill("quantize", model, "--recipe", tmp_path / "plan.json", "-o", tmp_path / "b.gguf")
+    assert 0.97 * target < (tmp_path / "a.gguf").stat().st_size <= target
+    assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "mlx",
+        "mlx --scheme mxfp4",
+        "gptq --scheme int4-g32",
+        "compressed-tensors --scheme fp8-channel",
+        "modelopt --scheme nvfp4",
+    ],
+)
+def test_a_quantized_source_goes_straight_in(options: str, model: Path, tmp_path: Path) -> None:
+    packed = quantize(model, tmp_path / "packed", "--format", *options.split())
+    for command, words in (("quantize", ["--scheme", "q8_0"]), ("convert", ["--allow-loss"])):
+        bitmill(command, packed, "-o", tmp_path / f"{command}.gguf", *words)
+        assert not bitmill_json("check", tmp_path / f"{command}.gguf", "--source", packed)["errors"]
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "cause"),
+    [
+        ("--scheme iq2_xs", 1, "IQ2_XS"),
+        ("--scheme int3-g64", 2, "gguf cannot store"),
+        ("--set norm=bf16", 1, "only f32"),
+        ("--bits 4", 2, "--scheme Q4_K_M"),
+        ("--shard-size 1MB", 2, "give -o a folder"),
+        ("--runtime ollama", 2, "give -o a folder"),
+        ("--runtime vllm", 1, "does not load the format gguf"),
+        ("--format mlx --scheme Q4_K_M", 2, "pass --format gguf"),
+    ],
+)
+def test_what_is_not_written_is_refused(options: str, status: int, cause: str, model: Path, tmp_path: Path) -> None:
+    assert cause in refusal("quantize", model, "-o", tmp_path / "m.gguf", *options.split(), status=status)
+    assert not list(tmp_path.glob("m.gguf*"))
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "cause"),
+    [
+        ({"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": True}}, "pre_tokenizer is none that"),
+        ({"normalizer": {"type": "NFKC"}}, "a normalizer other than NFC"),
+        ({"added_tokens": [{"content": "<mask>", "lstrip": True}]}, "lstrip"),
+        ({"added_tokens": [{"content": f"<{n}>"} for n in range(999)]}, "and its embedding only"),
+    ],
+)
+def test_a_tokenizer_that_gguf_cannot_state_is_refused(
+    tokenizer: dict[str, object], cause: str, tmp_path: Path
+) -> None:
+    assert cause in refusal("quantize", source(tmp_path / "model", "llama", **tokenizer), "-o", tmp_path / "m.gguf")
+
+
+def test_a_family_file_describes_another_type(tmp_path: Path) -> None:
+    model = source(tmp_path / "model", pre_tokenizer={"type": "ByteLevel", "add_prefix_space": True})
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"model_type": "alpaca"}))
+    family = {"bitmill_family": 1, "name": "alpaca", "model_types": ["alpaca"], "extends": "llama"}
+    (tmp_path / "family.json").write_text(json.dumps(family))
+    command = ["quantize", model, "-o", tmp_path / "m.gguf", "--family", tmp_path / "family.json"]
+    assert "does not write GGUF for models of type 'alpaca'" in refusal(*command)
+    target = {"model_types": ["alpaca"], "architecture": "llama", "pairs_rows": True, "pre_tokenizer": "olmo"}
+    (tmp_path / "family.json").write_text(json.dumps(family | {"targets": {"llama.cpp": target}}))
+    bitmill(*command)
+    assert b"olmo" in (tmp_path / "m.gguf").read_bytes()[:4096]
+
+
+# ---- GGUF as input ----
+
+
+@pytest.fixture
+def file(model: Path, tmp_path: Path) -> Path:
+    bitmill("quantize", model, "-o", tmp_path / "m.gguf", "--scheme", "q8_0")
+    return tmp_path / "m.gguf"
+
+
+def replace(file: Path, key: bytes, skip: int, value: bytes) -> None:
+    data = file.read_bytes()
+    at = data.index(key) + len(key) + skip
+    file.write_bytes(data[:at] + value + data[at + len(value) :])
+
+
+def test_it_is_inspected_and_run_but_is_no_source_or_recipe(file: Path, model: Path, tmp_path: Path) -> None:
+    (tmp_path / "config.json").write_text("another model's, and broken")
+    assert bitmill_json("inspect", file)["parameters"] == bitmill_json("inspect", model)["parameters"]
+    assert bitmill("run", file, "--prompt", "abc", "--tokens", 3).stdout
+    assert "safetensors release" in refusal("quantize", file, "--format", "mlx", "-o", tmp_path / "x/out")
+    assert "as a recipe" in refusal("plan", model, "--recipe", file)
+
+
+def test_check_holds_its_settings_against_the_source(file: Path, model: Path) -> None:
+    replace(file, b"llama.rope.freq_base", 4, struct.pack("<f", 500))
+    bitmill("check", file)
+    assert "llama.rope.freq_base" in bitmill("check", file, "--source", model, status=1).stdout
+
+
+def test_a_setting_that_bitmill_does_not_know_stops_the_forward_pass(file: Path) -> None:
+    replace(file, b"llama.vocab_", 0, b"gain")
+    bitmill("inspect", file)
+    assert "llama in GGUF, with vocab_gain" in refusal("run", file, "--prompt", "abc")
+
+
+@pytest.mark.parametrize(
+    ("key", "skip", "value", "cause"),
+    [
+        (b"GGUF", 0, struct.pack(">I", 3), "versions 2 and 3"),
+        (b"GGUF", 4, struct.pack("<Q", 2**40), "more than the limit"),
+        (b"general.name", 0, struct.pack("<I", 13), "unknown type"),
+        (b"general.name", 4, struct.pack("<Q", 2**64 - 1), "ends within its GGUF header"),
+        (b"ggml.tokens", 8, struct.pack("<Q", 2**62), "longer than a header can be"),
+        (b"token_embd.weight", 0, struct.pack("<I", 5), "more than 4"),
+        (b"token_embd.weight", 4, struct.pack("<QQ", 2**50, 2**50), "too large"),
+        (b"token_embd.weight", 4, struct.pack("<Q", 33), "not whole blocks"),
+        (b"token_embd.weight", 20, struct.pack("<I", 97), "the type 97"),
+        (b"token_embd.weight", 24, struct.pack("<Q", 32), "does not start where"),
+        (b"attention.key_length", 4, struct.pack("<I", 7), "not whole heads"),
+    ],
+)
+def test_a_damaged_header_is_refused(key: bytes, skip: int, value: bytes, cause: str, file: Path) -> None:
+    replace(file, key, skip, value)
+    assert cause in refusal("inspect", file)
+
+
+def test_a_cut_file_and_a_missing_split_are_found(file: Path, model: Path, tmp_path: Path) -> None:
+    file.write_bytes(file.read_bytes()[:-1000])
+    assert "truncated" in refusal("inspect", file)
+    assert "truncated" in bitmill("check", file, status=1).stdout
+    bitmill("quantize", model, "--format", "gguf", "-o", tmp_path / "out", "--shard-size", "200kB")
+    second = next((tmp_path / "out").glob("*-00002-of-*"))
+    assert "give the first" in refusal("inspect", second)
+    second.unlink()
+    assert f"{second.name} is missing" in refusal("inspect", tmp_path / "out")

@@ -1,0 +1,256 @@
+"""GGUF files against llama.cpp itself: its logits, its tokens and its presets."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+
+from peers.tiny_configs import CASES, EXPERTS, SHORT, WIDE_HEADS, Case, config, scaled
+from peers.tiny_models import tiny_model
+from support import llama
+from support import text as own
+from support.command import bitmill, bitmill_json, execute, refusal
+from support.models import Model
+from support.places import hub_model
+from support.tensors import Array
+
+PASSAGE = Path(__file__).with_name("passage.txt")
+ODD_TEXTS = ["Hello  world,\n\n 12345 it's DON'T\t\r\n x  ", "naïve café, 東京 и Москва 🙂", "fooBar/baz_9 (a+b)=c;\n"]
+MORE = {
+    "qwen3_moe": Case(config("qwen3_moe", EXPERTS, WIDE_HEADS, num_experts=5, norm_topk_prob=True)),
+    "qwen3-yarn": Case(config("qwen3", WIDE_HEADS, scaled("yarn", **SHORT))),
+}
+SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def tiny(name: str, folder: Path) -> tuple[Path, list[int], Array]:
+    model, ids, logits = tiny_model(name, MORE.get(name) or CASES[name])
+    shutil.copytree(model, folder / "model")
+    (folder / "model/tokenizer.json").write_text(json.dumps(own.byte_level_tokenizer()))
+    return folder / "model", ids[0].tolist(), logits[0]
+
+
+def write(model: Path, file: Path, *options: object) -> Path:
+    assert bitmill_json("quantize", model, "-o", file, *options)["file_bytes"] == file.stat().st_size
+    return file
+
+
+def perplexity(logits: Array, ids: list[int]) -> float:
+    scores = np.asarray(logits, np.float64)[:-1]
+    return float(np.exp(np.mean(np.logaddexp.reduce(scores, axis=1) - scores[np.arange(len(scores)), ids[1:]])))
+
+
+def evaluate(model: Path, ids: list[int], scratch: Path) -> float:
+    (scratch / "ids.jsonl").write_text(json.dumps({"input_ids": ids}))
+    result = bitmill_json("eval", model, "--text", scratch / "ids.jsonl", "--window", len(ids), "--windows", 1)
+    return float(result["models"][0]["perplexity"])
+
+
+def error(logits: Array, expected: Array) -> float:
+    """The median over tokens, since a near tie in a router may fall either way."""
+    return float(np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)))
+
+
+@pytest.mark.parametrize(
+    "name",
+    "llama mistral mixtral qwen2 qwen3 qwen3_moe granitemoe llama-linear llama-dynamic llama-biases "  # noqa: SIM905
+    "llama-rope-parameters llama-foreign-keys qwen2-window-off qwen3-yarn".split(),
+)
+def test_llama_cpp_and_bitmill_read_what_transformers_computes(name: str, tmp_path: Path) -> None:
+    model, ids, logits = tiny(name, tmp_path)
+    file = write(model, tmp_path / "model.gguf", "--scheme", "f32")
+    assert error(np.array(llama.ask(file, ids=ids)["logits"]), logits) < 0.004  # its cache is F16
+    assert evaluate(file, ids, tmp_path) == pytest.approx(perplexity(logits, ids), rel=1e-3)
+    assert not [
+        found for found in bitmill_json("check", file, "--source", model)["findings"] if found["severity"] != "note"
+    ]
+
+
+@pytest.mark.parametrize("name", ["mistral-window", "mixtral-window"])
+def test_a_window_becomes_the_context_length(name: str, tmp_path: Path) -> None:
+    model, ids, logits = tiny(name, tmp_path)
+    assert "11 tokens as its context" in bitmill("quantize", model, "-o", tmp_path / "m.gguf", "--scheme", "f32").stderr
+    assert error(np.array(llama.ask(tmp_path / "m.gguf", ids=ids[:11])["logits"]), logits[:11]) < 0.004
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("llama-longrope", "longrope"),
+        ("llama-yarn", "beta_fast"),
+        ("mistral-yarn", "attention_factor"),
+        ("qwen2-window", "differ in attention.window"),
+        ("qwen3_moe-unnormalised", "differ in"),
+        ("qwen3_moe-window", "normalised"),
+        ("deepseek_v3", "does not write GGUF for models of type 'deepseek_v3'"),
+        ("qwen3_5", "does not write GGUF"),
+    ],
+)
+def test_what_gguf_cannot_state_is_refused(name: str, cause: str, tmp_path: Path) -> None:
+    assert cause in refusal("quantize", tiny(name, tmp_path)[0], "-o", tmp_path / "m.gguf", "--allow-unsound")
+    assert not list(tmp_path.glob("m.gguf*"))
+
+
+@pytest.mark.parametrize(
+    "options", ["--scheme bf16", "--scheme q8_0", "--scheme q8_0 --rounding tuned --windows 2 --window 32 --text"]
+)
+def test_rows_are_paired_however_they_are_written(options: str, tmp_path: Path) -> None:
+    model, ids, logits = tiny("llama-biases", tmp_path)
+    words = [*options.split(), *([PASSAGE] if "--text" in options else [])]
+    result = bitmill_json(
+        "quantize", model, "--format", "gguf", "-o", tmp_path / "out", "--shard-size", "400kB", *words
+    )
+    assert result["files"] > 1 and result["checked"]
+    assert error(np.array(llama.ask(Path(result["file"]), ids=ids)["logits"]), logits) < 0.05
+    assert evaluate(tmp_path / "out", ids, tmp_path) == pytest.approx(perplexity(logits, ids), rel=0.02)
+
+
+# ---- Presets ----
+
+PRESETS = "Q2_K Q3_K_S Q3_K_M Q3_K_L Q4_K_S Q4_K_M Q5_K_S Q5_K_M Q6_K Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL IQ4_XS MXFP4_MOE"
+
+
+def sixteen_layers(folder: Path, experts: int, key_heads: int, width: int) -> Path:
+    settings = dict(hidden_size=256, intermediate_size=width, num_hidden_layers=16, num_attention_heads=4)  # noqa: C408
+    model = Model(
+        config(
+            "mixtral" if experts else "llama",
+            settings,
+            num_key_value_heads=key_heads,
+            num_local_experts=experts,
+            num_experts_per_tok=2,
+        )
+    )
+    shapes = {"model.embed_tokens": (288, 256), "lm_head": (288, 256), "model.norm": (256,)}
+    for layer in (f"model.layers.{number}" for number in range(16)):
+        shapes |= {f"{layer}.{norm}_layernorm": (256,) for norm in ("input", "post_attention")}
+        shapes |= {f"{layer}.self_attn.{x}_proj": (256 if x in "qo" else 64 * key_heads, 256) for x in "qkvo"}
+        shapes |= {f"{layer}.block_sparse_moe.gate": (experts, 256)} if experts else {}
+        for mlp in [f"block_sparse_moe.experts.{n}" for n in range(experts)] or ["mlp"]:
+            gate, up, down = ("w1", "w3", "w2") if experts else ("gate_proj", "up_proj", "down_proj")
+            shapes |= {
+                f"{layer}.{mlp}.{gate}": (width, 256),
+                f"{layer}.{mlp}.{up}": (width, 256),
+                f"{layer}.{mlp}.{down}": (256, width),
+            }
+    for name, shape in shapes.items():
+        model.put(f"{name}.weight", model.draw(*shape))
+    (model.save(folder) / "tokenizer.json").write_text(json.dumps(own.byte_level_tokenizer()))
+    return folder
+
+
+@pytest.mark.parametrize(("experts", "key_heads", "width"), [(0, 1, 256), (0, 2, 96), (8, 2, 32)])
+def test_presets_give_each_tensor_the_type_that_llama_quantize_does(
+    experts: int, key_heads: int, width: int, tmp_path: Path
+) -> None:
+    model = sixteen_layers(tmp_path / "model", experts, key_heads, width)
+    floats = write(model, tmp_path / "floats.gguf", "--scheme", "bf16")
+    names = {
+        "q_proj": "attn_q",
+        "k_proj": "attn_k",
+        "v_proj": "attn_v",
+        "o_proj": "attn_output",
+        "lm_head": "output",
+        "embed_tokens": "token_embd",
+    }
+    names |= {
+        "gate_proj": "ffn_gate",
+        "up_proj": "ffn_up",
+        "down_proj": "ffn_down",
+        "w1": "ffn_gate_exps",
+        "w3": "ffn_up_exps",
+        "w2": "ffn_down_exps",
+    }
+    for preset in PRESETS.split():
+        log = execute(llama.llama_cpp() / "bin/llama-quantize", "--dry-run", floats, preset).stderr
+        theirs = {name: kind.lower() for name, kind in re.findall(r"\] (\S+)\.weight .*MiB \((\w+)\)", log)}
+        ours = {}
+        for module in bitmill_json("plan", model, "--format", "gguf", "--scheme", preset.lower())["modules"]:
+            layer, leaf = re.match(r"model\.layers\.(\d+)", module["name"]), module["name"].split(".")[-1]
+            if leaf in names:
+                ours[(f"blk.{layer[1]}." if layer else "") + names[leaf]] = module["scheme"]
+        assert ours == theirs, preset
+
+
+# ---- Tokenizers ----
+
+ENDINGS, LEAD, REST = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+THREES = ENDINGS + "|" + LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + REST
+SPLITS = {
+    "llama-bpe": (THREES, True),
+    "dbrx": (THREES, False),
+    "qwen2": (THREES.replace("{1,3}", ""), False),
+    "tekken": (f"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*" + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + REST, True),
+}
+
+
+def trained(kind: str) -> Any:
+    """A tokenizer of this kind with 2,000 tokens."""
+    from tokenizers import Regex, Tokenizer, models, normalizers, processors, trainers
+    from tokenizers import pre_tokenizers as cut
+
+    tokenizer = Tokenizer(models.BPE(ignore_merges=kind in SPLITS and SPLITS[kind][1], byte_fallback=kind == "pieces"))
+    specials, alphabet = ["<unk>", "<s>", "</s>"], cut.ByteLevel.alphabet()
+    steps = [cut.Digits(individual_digits=True)] if kind == "smollm" else []
+    steps += [cut.Split(Regex(SPLITS[kind][0]), "isolated")] if kind in SPLITS else []
+    tokenizer.pre_tokenizer = cut.Sequence(
+        [*steps, cut.ByteLevel(add_prefix_space=False, use_regex=kind not in SPLITS)]
+    )
+    if kind == "pieces":
+        tokenizer.pre_tokenizer, alphabet = cut.Metaspace(), []
+    texts = [PASSAGE.read_text(), *[text for text in ODD_TEXTS if text.isascii()] * 3]
+    tokenizer.train_from_iterator(
+        texts, trainers.BpeTrainer(vocab_size=1500, special_tokens=specials, initial_alphabet=alphabet)
+    )
+    if kind == "pieces":  # as transformers converts a SentencePiece model: every pair that makes a token is a merge
+        vocab = tokenizer.get_vocab()
+        order = sorted(vocab, key=vocab.get)[3:]
+        merges = [(t[:n], t[n:]) for t in order for n in range(1, len(t)) if t[:n] in vocab and t[n:] in vocab]
+        vocab |= {f"<0x{byte:02X}>": len(order) + 3 + byte for byte in range(256)}
+        tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        tokenizer.add_special_tokens(specials)
+    if kind in ("pieces", "dbrx"):
+        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    if kind != "pieces":
+        tokenizer.add_tokens(["<think>"])
+    return tokenizer
+
+
+@pytest.mark.parametrize("kind", ["gpt-2", "smollm", *SPLITS, "pieces"])
+def test_llama_cpp_and_bitmill_cut_text_as_the_source_does(kind: str, tmp_path: Path) -> None:
+    tokenizer, texts = trained(kind), [PASSAGE.read_text(), *ODD_TEXTS, "a</s>b <think>c"]
+    model = tiny_model(
+        "qwen2-wide", Case(config("qwen2", vocab_size=2048, num_hidden_layers=1, tie_word_embeddings=True))
+    )[0]
+    model = Path(shutil.copytree(model, tmp_path / "model"))
+    tokenizer.save(str(model / "tokenizer.json"))
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 400, 401]}))
+    file = write(model, tmp_path / "m.gguf", "--scheme", "q8_0")
+    answer = llama.ask(file, texts)
+    assert answer["tokens"] == [tokenizer.encode(text).ids for text in texts]
+    assert answer["stops"] == [2, 400, 401]
+    assert own.ask(file, tmp_path, texts)["encode"] == [
+        tokenizer.encode(text, add_special_tokens=False).ids for text in texts
+    ]
+
+
+@pytest.mark.parametrize("name", [SMOL, pytest.param(GRANITE, marks=pytest.mark.long)])
+def test_a_real_model_has_its_tokens_and_perplexity_and_answers_and_stops(name: str, tmp_path: Path) -> None:
+    from tokenizers import Tokenizer
+
+    model, texts = hub_model(name), [PASSAGE.read_text(), *ODD_TEXTS]
+    file = write(model, tmp_path / "m.gguf", "--scheme", "q8_0")
+    expected = [Tokenizer.from_file(str(model / "tokenizer.json")).encode(text).ids for text in texts]
+    ids = expected[0][:64]
+    answer = llama.ask(file, texts, ids)
+    assert answer["tokens"] == expected
+    assert perplexity(answer["logits"], ids) == pytest.approx(evaluate(file, ids, tmp_path), rel=0.01)
+    chat = ["--jinja", "-st", "-p", "What is the capital of France?", "-n", 40, "--temp", 0, "-c", 256, "-t", 1]
+    said = execute(llama.llama_cpp() / "bin/llama-completion", "-m", file, *chat).stdout
+    assert "Paris" in said and "[end of text]" in said
