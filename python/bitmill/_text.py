@@ -13,7 +13,7 @@ from bitmill._errors import InputOutputError, UsageError
 # Every key that the library may read. A row's others can hold what JSON cannot, such as an image.
 KEYS = frozenset((
     "text", "input_ids", "attention_mask", "messages", "conversations", "conversation", "system", "tools", "documents",
-    "chat_template_kwargs", "instruction", "input", "context", "output", "response", "history",
+    "chat_template_kwargs", "instruction", "input", "context", "output", "response", "history", "system_prompt",
 ))  # fmt: skip
 LONGEST_PATH = 1024
 

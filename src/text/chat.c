@@ -4,6 +4,7 @@
 #include "text/conversation.h"
 #include "text/jinja/jinja.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* A model may keep a second template for conversations with tools. */
@@ -14,6 +15,7 @@ static const struct {
 
 struct bm_chat {
     const char *model; /* borrowed, for messages */
+    bm_text sources[TEMPLATES];
     bm_jinja *templates[TEMPLATES];
     bm_json *tokens;                 /* "bos_token" and its like */
     bool takes_strings, takes_parts; /* as a message's content */
@@ -139,12 +141,32 @@ static bool join_parts(bm_json *message, bm_error *err) {
                             "a message has a part that is not text, and the model's chat template takes only text");
 }
 
+/* Templates skip a turn whose role they do not know, or print a heading that the model has never seen. */
+static bool check_role(const bm_chat *chat, const char *role, bm_error *err) {
+    static const char *const USUAL[] = {"system", "user", "assistant", "tool"};
+    for (size_t i = 0; i < BM_COUNT(USUAL); i++)
+        if (bm_equal(role, USUAL[i]))
+            return true;
+    char quoted[64];
+    for (int i = 0; role && strlen(role) < sizeof quoted - 2 && i < 2 * TEMPLATES; i++) {
+        snprintf(quoted, sizeof quoted, i % 2 ? "'%s'" : "\"%s\"", role);
+        if (*role && strstr(bm_text_string(&chat->sources[i / 2]), quoted))
+            return true;
+    }
+    return bm_fail(
+        err, BITMILL_ERROR_INPUT,
+        "the role '%.60s' is not system, user, assistant or tool, and the chat template of %s does not name it",
+        role ? role : "", chat->model);
+}
+
 bool bm_chat_render(const bm_chat *chat, const bm_chat_request *request, bm_text *out, bm_error *err) {
     bm_json *messages = bm_json_copy(bm_json_get(request->conversation, "messages"));
     bool ok = true;
     for (size_t i = 0; ok && i < bm_json_count(messages); i++) {
         bm_json *message = bm_json_at(messages, i), *content = bm_json_get(message, "content");
-        if (bm_json_string(content) && !chat->takes_strings)
+        if (!check_role(chat, bm_json_get_string(message, "role"), err))
+            ok = false;
+        else if (bm_json_string(content) && !chat->takes_strings)
             bm_json_put(message, "content", parts_of(content));
         else if (bm_json_type_of(content) == BM_JSON_ARRAY && !chat->takes_parts)
             ok = join_parts(message, err);
@@ -187,7 +209,7 @@ bm_chat *bm_chat_load(const bm_store *model, bm_error *err) {
     if (!chat)
         return NULL;
     chat->model = model->path;
-    bm_text sources[TEMPLATES] = {0};
+    bm_text *sources = chat->sources;
     bool ok = load_sources(model, sources, err) &&
               (sources[DEFAULT].length ||
                bm_fail(err, BITMILL_ERROR_INPUT,
@@ -195,11 +217,9 @@ bm_chat *bm_chat_load(const bm_store *model, bm_error *err) {
                        "plain text; is it a base model?",
                        model->path)) &&
               load_tokens(chat, model, sources[DEFAULT].data, err);
-    for (int i = 0; i < TEMPLATES; i++) {
-        if (ok && sources[i].length && !(chat->templates[i] = bm_jinja_parse(bm_span_of(&sources[i]), err)))
+    for (int i = 0; ok && i < TEMPLATES; i++)
+        if (sources[i].length && !(chat->templates[i] = bm_jinja_parse(bm_span_of(&sources[i]), err)))
             ok = bm_fail_within(err, "the chat template of %s", model->path);
-        bm_text_free(&sources[i]);
-    }
     if (ok && learn_content(chat, err))
         return chat;
     bm_chat_free(chat);
@@ -213,8 +233,10 @@ const char *bm_chat_end_token(const bm_chat *chat) {
 void bm_chat_free(bm_chat *chat) {
     if (!chat)
         return;
-    for (int i = 0; i < TEMPLATES; i++)
+    for (int i = 0; i < TEMPLATES; i++) {
         bm_jinja_free(chat->templates[i]);
+        bm_text_free(&chat->sources[i]);
+    }
     bm_json_free(chat->tokens);
     free(chat);
 }

@@ -10,6 +10,9 @@ const char *bm_conversation_key(const bm_json *record) {
     for (size_t i = 0; i < BM_COUNT(KEYS); i++)
         if (bm_json_get(record, KEYS[i]))
             return KEYS[i];
+    for (size_t i = 0; i < BM_COUNT(KEYS); i++) /* so that a null is refused under its name */
+        if (bm_json_has(record, KEYS[i]))
+            return KEYS[i];
     return NULL;
 }
 
@@ -92,6 +95,8 @@ static bool add_instruction(bm_json *messages, const bm_json *record, bm_error *
     const bm_json *history = bm_json_get(record, "history"), *answer = either(record, "output", "response");
     const bm_json *input = either(record, "input", "context");
     bm_span instruction = bm_span_of_json(bm_json_get(record, "instruction")), more = bm_span_of_json(input);
+    if (!bm_json_get_string(record, "instruction"))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "`instruction` must be a string");
     bool sound = !history || bm_json_type_of(history) == BM_JSON_ARRAY;
     for (size_t i = 0; sound && i < bm_json_count(history); i++) {
         const bm_json *pair = bm_json_at(history, i);
@@ -131,7 +136,7 @@ static bool add_tools(bm_json *conversation, const bm_json *tools, bm_error *err
 }
 
 bm_json *bm_conversation_of(const bm_json *record, const char *key, bm_error *err) {
-    const bm_json *turns = bm_json_get(record, key), *system = bm_json_get(record, "system");
+    const bm_json *turns = bm_json_get(record, key), *system = either(record, "system", "system_prompt");
     bm_json *conversation = bm_json_new_object();
     for (bm_json_member m = bm_json_first(bm_json_get(record, "chat_template_kwargs")); m.key; m = bm_json_next(m))
         bm_json_put_copy(conversation, m.key, m.value);
@@ -141,8 +146,9 @@ bm_json *bm_conversation_of(const bm_json *record, const char *key, bm_error *er
     const char *first = role_of(bm_json_string(either(bm_json_at(turns, 0), "role", "from")));
     if (bm_json_string_length(system) && !bm_equal(first, "system"))
         add_message(messages, "system", system);
-    bool ok = bm_equal(key, "instruction") && bm_json_string(turns) ? add_instruction(messages, record, err)
-                                                                    : add_turns(messages, turns, key, err);
+    bool ok = bm_equal(key, "instruction") && bm_json_type_of(turns) != BM_JSON_ARRAY
+                  ? add_instruction(messages, record, err)
+                  : add_turns(messages, turns, key, err);
     if (ok && add_tools(conversation, bm_json_get(record, "tools"), err) && bm_json_check(conversation, err))
         return conversation;
     bm_json_free(conversation);

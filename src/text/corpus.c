@@ -166,6 +166,8 @@ static bool add_file(reading *r, bm_error *err) {
     else if (ok)
         ok =
             need_tokenizer(r, NULL, err) && (add_text(r, bm_span_of(&file), err) || bm_fail_within(err, "%s", r->path));
+    if (ok && !file.length && bm_holds_records(r->path, bm_span_of(&file), NULL))
+        bm_warn(r->request->observer, "%s is empty", r->path);
     bm_text_free(&file);
     return ok && bm_progress_add(r->request->observer, 0, err);
 }

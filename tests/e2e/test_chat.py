@@ -90,6 +90,8 @@ BAD_RECORDS = [
     ({"messages": said(("user", "Q"), ("assistant", None))}, "message 2 of `messages`: its `content` must be a string"),
     ({"messages": said(("user", [{"type": "image"}]))}, "a message has a part that is not text"),
     ({"conversations": [{"from": "Ada", "value": "Hi"}]}, "message 1 of `conversations`: `from` is 'Ada'"),
+    ({"messages": said((" user", "Q"))}, "the role ' user' is not system, user, assistant or tool"),
+    ({"instruction": None, "output": "A"}, "`instruction` must be a string"),
     ({"instruction": "Q", "answer": "A"}, "a record with `instruction` needs a string under `output`"),
     ({"instruction": "Q", "output": "A", "history": ["q"]}, "`history` must be a list of pairs"),
     ({"messages": TURNS, "tools": {}}, "`tools` must be a list"),
@@ -112,6 +114,11 @@ def test_which_template_is_used(model: Path, tmp_path: Path) -> None:
     assert read(model, path) == "dStS"
     (model / "chat_template.jinja").write_text(echo + "{{ strftime_now('%F ') }}\r\n", encoding="utf-8-sig")
     assert read(model, path) == "S2025-01-01 " * 2
+
+
+def test_a_role_that_the_template_names(model: Path, tmp_path: Path) -> None:
+    give_template(model, "{% for m in messages if m.role in ('user', 'developer') %}{{ m.content }}{% endfor %}")
+    assert read(model, saved(tmp_path / "a.jsonl", {"messages": said(("developer", "D"), ("user", "Q"))})) == "DQ"
 
 
 def test_a_template_that_reads_only_parts_gets_them(model: Path, tmp_path: Path) -> None:
@@ -211,6 +218,8 @@ def test_several_files_and_a_column(runnable: Path, tmp_path: Path) -> None:
     assert "under `bod`, which --column names (its keys: `body`)" in refusal(
         "eval", runnable, "--text", b, "--column", "bod"
     )
+    empty = ("--text", saved(tmp_path / "empty.jsonl"), "--window", 8, "--windows", 1)
+    assert "empty.jsonl is empty" in bitmill("eval", runnable, "--text", whole, *empty).stderr
     assert "--column needs --text" in refusal("calibrate", runnable, "-o", tmp_path / "s", "--column", "a", status=2)
     assert "never written to" in refusal("calibrate", runnable, "--text", a.parent, "-o", b, "--force")
     options = ("--format", "mlx", "--rounding", "weighted", "--window", 8, "--windows", 2)

@@ -45,7 +45,7 @@ static value title(rendering *r, const builtin *self, value subject, const value
             return bm_jinja_refuse(r, "`title` of a sigma");
         bm_jinja_write(r, &out,
                        bm_jinja_string(r, call_with(r, letters->at[i], starts ? "upper" : "lower", UNDEFINED)).text);
-        starts = !bm_jinja_strip_left(letter).length || memchr("-({[<", *letter.data, 5);
+        starts = !bm_jinja_strip_left(letter).length || (*letter.data && strchr("-({[<", *letter.data));
     }
     return bm_jinja_built(&out);
 }
