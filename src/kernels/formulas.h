@@ -50,7 +50,7 @@ BM_INLINE float bm_dot_by_parts(const float *x, const float *y, int64_t count) {
  * ±limit. The cubic term makes GELU, in its form with tanh. */
 typedef struct bm_glu {
     float limit, sharpness, shift, cubic;
-    bool squared; /* it is max(gate, 0)² instead, whatever `up` is */
+    int32_t squared; /* it is max(gate, 0)² instead, whatever `up` is. With a bool here, GCC vectorises no loop */
 } bm_glu;
 
 /* What g is divided by. */
