@@ -35,7 +35,7 @@ typedef struct bm_driver {
                      bm_error *err);
     bool (*add_gram)(void *session, bm_dtype type, bm_view x, bool whole, bm_view out, bm_error *err);
     bool (*solve)(void *session, bm_view triangle, bm_view out, bm_error *err);
-    bool (*cholesky)(void *session, bm_view out, bool *positive, bm_error *err);
+    bool (*cholesky)(void *session, bm_view out, bool *positive, bm_error *err); /* may hold a copy of `out` */
 
     bool (*apply)(void *session, const bm_row_op *op, bm_error *err);
 

@@ -56,7 +56,9 @@ int64_t bm_tuner_bytes(const bm_device *device, bm_scheme scheme, int64_t rows, 
                     .groups = bm_scheme_groups(scheme, cols),
                     .supers = bm_scheme_supers(scheme, cols)};
     const int64_t bands = bm_device_is_cpu(device) ? threads : 1;
-    return (3 * cols * cols + bands * lay_out(&band, NULL)) * (int64_t)sizeof(float) + cols * PER_COLUMN +
+    /* The Hessian, the feedback and the canceller; an accelerator factorises a copy. */
+    const int64_t squares = bm_device_is_cpu(device) ? 3 : 4;
+    return (squares * cols * cols + bands * lay_out(&band, NULL)) * (int64_t)sizeof(float) + cols * PER_COLUMN +
            bands * STACK;
 }
 
