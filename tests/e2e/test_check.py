@@ -120,7 +120,8 @@ def test_norms_shifted_twice_or_never(tmp_path: Path, fault: str) -> None:
 
 def test_a_missing_input_scale_takes_the_widest_range_of_its_siblings(tmp_path: Path) -> None:
     source = make_model("qwen3_moe").save(tmp_path / "source")
-    out = quantize(source, tmp_path / "out", "--format", "compressed-tensors", "--scheme", "nvfp4-a4")
+    how = ["--format", "compressed-tensors", "--scheme", "nvfp4-a4", "--windows", 2, "--window", 32]
+    out = quantize(source, tmp_path / "out", *how)
     with edit_tensors(out) as tensors:
         del tensors[f"{EXPERT}.input_global_scale"]
         for module, divisor in (

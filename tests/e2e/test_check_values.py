@@ -35,7 +35,7 @@ def assert_not_converted(model: Path, named: str, *targets: str) -> None:
 
 def with_static_scales(folder: Path) -> Path:
     """ModelOpt's NVFP4, with input scales as a calibration leaves them."""
-    model = made(folder, "qwen3_moe modelopt --scheme nvfp4-a4 --allow-unsound")
+    model = made(folder, "qwen3_moe modelopt --scheme nvfp4-a4 --windows 2 --window 32")
     each("input_scale", lambda scale: 0.002)(model)
     return model
 

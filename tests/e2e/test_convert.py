@@ -224,7 +224,7 @@ def test_activation_order_that_is_not_declared_is_named(tmp_path: Path) -> None:
 @pytest.mark.parametrize("value", [0, -1, np.nan])
 @pytest.mark.parametrize("part", ["input_scale", "weight_scale_2"])
 def test_an_unusable_scale_of_a_whole_tensor_is_not_passed_on(tmp_path: Path, part: str, value: float) -> None:
-    source = made(tmp_path, "modelopt", "--scheme", "nvfp4-a4")
+    source = made(tmp_path, "modelopt", "--scheme", "nvfp4-a4", "--windows", 2, "--window", 32)
     with edit_tensors(source) as tensors:
         tensors[f"{MATRIX}.{part}"].raw[...] = value
     assert f"{MATRIX}.{part}" in refusal("convert", source, "-o", tmp_path / "out", "--format", "compressed-tensors")

@@ -72,7 +72,8 @@ def llama(tmp_path_factory: pytest.TempPathFactory) -> Path:
 @pytest.mark.parametrize(("format_name", "scheme"), STORED)
 def test_written_decoded_and_read_back(tmp_path: Path, llama: Path, format_name: str, scheme: str) -> None:
     error, layout = STORED[format_name, scheme]
-    out = quantize(llama, tmp_path / "out", "--format", format_name, "--scheme", scheme)
+    few = ["--windows", 2, "--window", 32] if scheme in ("fp8", "nvfp4-a4") else []  # to calibrate static scales
+    out = quantize(llama, tmp_path / "out", "--format", format_name, "--scheme", scheme, *few)
     tensors, decoded = read_folder(out), decode_folder(out)
     parts = {f"{name.removeprefix(DOWN + '.')} {tensor}" for name, tensor in tensors.items() if name.startswith(DOWN)}
     assert parts == set(layout.split("; "))
@@ -88,7 +89,7 @@ def test_written_decoded_and_read_back(tmp_path: Path, llama: Path, format_name:
 
     # As a recipe its folder gives the same again, and as a source it passes through.
     if format_name != "dense":
-        assert not differences(read_folder(quantize(llama, tmp_path / "again", "--recipe", out)), tensors)
+        assert not differences(read_folder(quantize(llama, tmp_path / "again", "--recipe", out, *few)), tensors)
     if "decoded" not in scheme:
         through = quantize(out, tmp_path / "through", "--format", format_name, "--scheme", scheme)
         assert not differences(read_folder(through), tensors)

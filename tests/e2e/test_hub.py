@@ -68,7 +68,7 @@ def test_matrices_larger_than_the_read_ahead_are_fetched_once(hub: Hub, tmp_path
     (folder / "config.json").write_text('{"model_type": "gpt2"}' if transposed else '{"model_type": "llama"}')
     hub.publish(folder)
     line = ("quantize", NAME, "--format", "awq", "--threads", 6, "--allow-unsound", "-o", tmp_path / "out", "--memory")
-    cap = re.findall(r"pass --memory (\d+)MiB", refusal(*line, "16MiB", env=hub.environment()))[0]
+    cap = re.findall(r"pass --memory (\d+)MiB or more", refusal(*line, "24MiB", env=hub.environment()))[0]
     assert (int(cap) > 40) == transposed
     assert bitmill_json(*line, f"{cap}MiB", env=hub.environment())["peak_memory"] <= int(cap) << 20
     assert hub.sent < 1.1 * weight_bytes(folder)

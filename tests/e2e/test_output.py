@@ -148,8 +148,8 @@ VECTOR_LEVELS = ["neon"] if platform.machine() in ("arm64", "aarch64") else ["av
 JOBS = [
     "--format mlx --bits 3",
     "--format mlx --scheme mxfp4",
-    "--format autoround",
-    "--format autoround --bits 3",
+    "--format autoround --runtime vllm",
+    "--format autoround --bits 3 --runtime vllm",
     "--format awq",
     "--format compressed-tensors --scheme fp8-block --set expert=uint4-g32",
     "--format modelopt --set attention=fp8",
