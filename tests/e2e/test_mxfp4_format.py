@@ -10,7 +10,7 @@ from support.editing import to_mxfp4
 from support.folders import contents_but_card, read_json
 from support.forward import lively_model, save_ids
 from support.models import EXPERTS, LAYERS, make_model
-from support.tensors import Tensor, differences, read_folder
+from support.tensors import Array, Tensor, differences, read_folder
 
 BLOCKS = [f"model.layers.{layer}.mlp.experts" for layer in range(LAYERS)]
 ONE_BY_ONE = ("--format", "compressed-tensors", "--allow-unsound")
@@ -49,7 +49,7 @@ def restacked(singles: dict[str, Tensor], floats: dict[str, Tensor]) -> dict[str
             experts, inputs, outputs = tensors.pop(f"{block}.{stack}").shape
             for suffix, part, last in (("blocks", "weight_packed", (16,)), ("scales", "weight_scale", ())):
                 rows = [[singles[f"{block}.{e}.{name}_proj.{part}"].raw for name in members] for e in range(EXPERTS)]
-                woven = np.array(rows).swapaxes(1, 2).reshape(experts, outputs, inputs // 32, *last)
+                woven: Array = np.array(rows).swapaxes(1, 2).reshape(experts, outputs, inputs // 32, *last)
                 tensors[f"{block}.{stack}_{suffix}"] = Tensor.of(woven, "U8")
     return tensors
 

@@ -8,13 +8,14 @@ import pytest
 from support.command import bitmill, bitmill_json, quantize, refusal
 from support.forward import lively_model, save_ids
 from support.models import Model, make_model
+from support.tensors import Array
 
 MATRIX = "model.layers.1.mlp.down_proj"
 MLX_NVFP4 = ("--format", "mlx", "--scheme", "nvfp4")
 
 
-def altered(model: Model, module: str = MATRIX, factor: object = 1.0, outlier: float = 0) -> Model:
-    values = model.tensors[f"{module}.weight"].values * np.float32(factor)
+def altered(model: Model, module: str = MATRIX, factor: float | Array = 1.0, outlier: float = 0) -> Model:
+    values = model.tensors[f"{module}.weight"].values * np.asarray(factor, np.float32)
     values[3, 7] += outlier
     model.put(f"{module}.weight", values)
     return model
@@ -32,7 +33,9 @@ def altered(model: Model, module: str = MATRIX, factor: object = 1.0, outlier: f
         (1e-8, 0, "gptq", "int4-g128", "erases"),
     ],
 )
-def test_a_ruined_matrix_fails_the_job(tmp_path, factor, outlier, format_, scheme, verb, rounding):
+def test_a_ruined_matrix_fails_the_job(
+    tmp_path: Path, factor: float, outlier: float, format_: str, scheme: str, verb: str, rounding: str
+) -> None:
     source = altered(make_model(), factor=factor, outlier=outlier).save(tmp_path / "source")
     job = ("--format", format_, "--scheme", scheme, "--rounding", rounding)
     message = refusal("quantize", source, "-o", tmp_path / "out", *job)

@@ -213,7 +213,7 @@ def test_the_same_value_twice_is_no_error(tmp_path: Path) -> None:
 def test_each_rounding_has_its_own_name(tmp_path: Path) -> None:
     source = make_model().save(tmp_path / "source")
     job = ("quantize", source, "--allocator", "optiq", "--target-bpw", 2.5, "--candidates", "2,4", "--force")
-    written = {}
+    written: dict[str, bytes] = {}
     for rounding in ((), ("--rounding", "optiq"), ("--rounding", "search")):
         name = bitmill_json(*job, "-o", tmp_path / "out", *rounding)["rounding"]
         assert f"`{name}` for" in (tmp_path / "out/README.md").read_text()

@@ -2,19 +2,20 @@
 
 import json
 import re
+import signal
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
 
-from support.command import BITMILL, bitmill, bitmill_json, peak_memory, quantize, refusal
+from support.command import BITMILL, bitmill, bitmill_json, execute, peak_memory, quantize, refusal, tool
 from support.decoding import decode_folder
 from support.folders import contents
 from support.forward import Forward, lively_model, save_ids
 from support.models import make_model
 from support.tensors import read_folder, relative_error
-from support.tuning import WINDOW, damage, kill_after_layers, text_options
+from support.tuning import WINDOW, damage, recorded_layers, text_options
 
 
 @pytest.mark.parametrize(
@@ -104,12 +105,22 @@ def test_the_bytes_depend_on_neither_threads_nor_memory(tmp_path: Path, threads:
     assert contents(tmp_path / "tight") == contents(tmp_path / "roomy")
 
 
+def kill_late(source: Path, output: Path, *settings: Any, piped: str = "") -> Path:
+    """Kills a job two thirds of the way through its writes. Returns the output of the run that counted them."""
+    options = [f"{name.removeprefix('--')}={value}" for name, value in zip(settings[::2], settings[1::2], strict=True)]
+    whole = output.with_name("whole")
+    calls = int(execute(tool("mishap_tool"), "kill", 10**9, source, whole, *options, input=piped).stdout)
+    execute(tool("mishap_tool"), "kill", calls * 2 // 3, source, output, *options, input=piped, status=-signal.SIGKILL)
+    assert recorded_layers(output) >= 3  # two backward, and one rounded
+    return whole
+
+
 @pytest.mark.unsanitized
 @pytest.mark.parametrize(("family", "layout"), [("mixtral", "mlx"), ("gpt_oss", "mxfp4")])
 def test_a_killed_run_goes_on_from_its_last_layer(family: str, layout: str, tmp_path: Path) -> None:
     source, output = lively_model(family).save(tmp_path / "source"), tmp_path / "out"
     settings: list[Any] = ["--format", layout, *text_options(tmp_path, 8), "--threads", 1]
-    whole = kill_after_layers(3, source, output, *settings)  # two backward, and one rounded
+    whole = kill_late(source, output, *settings)
     assert bitmill_json("quantize", source, "-o", output, *settings)["resumed"]
     assert contents(output) == contents(whole)
 
@@ -122,7 +133,7 @@ def test_it_goes_on_only_with_the_same_tokens_and_config(tmp_path: Path) -> None
     save_ids(other, 8, WINDOW, seed=1)
     pipe.symlink_to("/dev/stdin")
     settings = ["--format", "mlx", "--text", pipe, "--windows", 8, "--window", WINDOW, "--threads", 1]
-    kill_after_layers(1, source, output, *settings, piped=first.read_text())
+    kill_late(source, output, *settings, piped=first.read_text())
     line, config = ["quantize", source, "-o", output, *settings], (source / "config.json").read_text()
     assert "it was begun from another" in refusal(*line, input=other.read_text())
     (source / "config.json").write_text(json.dumps(json.loads(config) | {"rms_norm_eps": 0.01}))

@@ -102,7 +102,7 @@ def test_a_head_of_several_slices_draws_from_the_models_distribution(tmp_path: P
 # ---- Rounding by them ----
 
 
-def tuning(name: str, folder: Path, windows: int, *settings: object) -> list[object]:
+def tuning(name: str, folder: Path, windows: int, *settings: object) -> list[Any]:
     ids = np.random.default_rng(0).integers(3, VOCABULARY, (windows + 4) * 48)
     (folder / "text.jsonl").write_text(json.dumps({"input_ids": ids.tolist()}))
     text = ["--text", folder / "text.jsonl", "--windows", windows, "--window", 48]

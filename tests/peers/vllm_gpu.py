@@ -96,7 +96,7 @@ from vllm.platforms import cuda
 from vllm.v1.worker import workspace
 
 
-def first_attention_backend(_: Any, selected: Any, attn_selector_config: Any, **__: Any) -> str:
+def first_attention_backend(_: Any, /, selected: Any, attn_selector_config: Any, **__: Any) -> str:
     settings = attn_selector_config
     family = "FLASHMLA_SPARSE" if settings.use_sparse else "TRITON_MLA" if settings.use_mla else "TRITON_ATTN"
     return cuda.AttentionBackendEnum[family].get_path()

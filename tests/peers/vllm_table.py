@@ -49,7 +49,7 @@ def resized(config: Config, hidden: int, experts: int) -> Config:
         "block_dim": hidden,
         "mamba_d_head": hidden // 4,
     }
-    result = {key: sizes.get(key, value) for key, value in config.items()}
+    result: Config = {key: sizes.get(key, value) for key, value in config.items()}
     for key in config.keys() & {"text_config", "llm_config"}:
         result[key] = resized(config[key], hidden, experts)
     if "out_hidden_size" in config.get("vision_config", {}):

@@ -34,12 +34,9 @@ def recorded_layers(output: Path) -> int:
     return int(found[1]) if found else 0
 
 
-def kill_after_layers(layers: int, source: Path, output: Path, *settings: object, piped: bytes = b"") -> None:
+def kill_after_layers(layers: int, source: Path, output: Path, *settings: object) -> None:
     command = [str(word) for word in (BITMILL, "quantize", source, "-o", output, "-q", *settings)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE) as run:
-        assert run.stdin
-        run.stdin.write(piped)
-        run.stdin.close()
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as run:
         while run.poll() is None and recorded_layers(output) < layers:
             time.sleep(0.005)
         run.kill()
