@@ -19,7 +19,7 @@ static bool refuse_loss(const bm_plan *plan, bm_error *err) {
             bm_tally_add(&lossy, item->weight->module.name);
         }
     }
-    if (!first || plan->wishes->allows_loss)
+    if (!first || plan->options->allows_loss)
         return true;
     const bm_grid *from = &first->weight->stored->encoding.grid, *to = &first->encoding.grid;
     bool loses_scale = from->tensor_scale != BM_NO_TENSOR_SCALE && to->tensor_scale == BM_NO_TENSOR_SCALE &&

@@ -15,7 +15,7 @@ bool bm_check_coverage(const bm_call *call, const bm_plan *plan, const bm_statis
             !bm_statistics_cover(statistics, module))
             bm_tally_add(&unweighted, item->name);
     }
-    if (unweighted.count && plan->wishes->method == BM_WEIGHTED)
+    if (unweighted.count && plan->options->method == BM_WEIGHTED)
         bm_warn(call->machine.observer,
                 "%s has no mean squares for %s, so these are rounded as by search; docs/reference/statistics.md has "
                 "the names",

@@ -10,15 +10,15 @@
 #include <unistd.h>
 
 bool bm_lone_file_begin(bm_call *call, bm_planning *planning, bm_arena *arena, bm_error *err) {
-    bm_plan_options *wishes = &planning->wishes;
+    bm_plan_options *plan_options = &planning->plan_options;
     const char *file = call->output;
-    if (bm_format_of_file(file) != wishes->format)
+    if (bm_format_of_file(file) != plan_options->format)
         return true;
-    if (wishes->shard_size || bm_equal(call->options->runtime, "ollama"))
+    if (plan_options->shard_size || bm_equal(call->options->runtime, "ollama"))
         return bm_fail(err, BITMILL_ERROR_USAGE, "%s is one file, and %s needs several; give -o a folder", file,
-                       wishes->shard_size ? "--shard-size" : "--runtime ollama, with its Modelfile,");
+                       plan_options->shard_size ? "--shard-size" : "--runtime ollama, with its Modelfile,");
     const char *parent = bm_path_parent(arena, file, err);
-    wishes->lone_file = true;
+    plan_options->lone_file = true;
     call->lone_file = file;
     return parent && bm_call_check_outside(planning->source->store, file, err) && bm_make_folder(parent, err) &&
            bm_call_check_new_file(call, planning->source->store, file, err) &&

@@ -49,12 +49,12 @@ static bool obtain(const bm_call *call, const bm_source *source, bm_measurements
             (bm_measurements_write(found, source, path, err) && bm_measurements_read(found, source, path, err)));
 }
 
-bool bm_call_measure(const bm_call *call, const bm_source *source, bm_plan_options *wishes, bm_error *err) {
-    bm_measurements found = {.weighted = wishes->method >= BM_WEIGHTED};
-    if (!(found.sensitivity = bm_arena_allocate(&wishes->arena, source->weights.count, sizeof(double), err)) ||
+bool bm_call_measure(const bm_call *call, const bm_source *source, bm_plan_options *plan_options, bm_error *err) {
+    bm_measurements found = {.weighted = plan_options->method >= BM_WEIGHTED};
+    if (!(found.sensitivity = bm_arena_allocate(&plan_options->arena, source->weights.count, sizeof(double), err)) ||
         !obtain(call, source, &found, err))
         return false;
-    wishes->sensitivity = found.sensitivity;
+    plan_options->sensitivity = found.sensitivity;
     bm_measurements_describe(&found, bm_json_put(call->result, "measurements", bm_json_new_object()));
     bm_note(call->machine.observer,
             "on %d random mixed plans, predicted damage ranks as real KL does with a correlation of %.2f",

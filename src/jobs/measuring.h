@@ -5,5 +5,5 @@
 #include "jobs/job.h"
 #include "plan/options.h"
 
-/* Sets the wishes' sensitivities, saves them if asked, and adds "measurements" to the call's result. */
-bool bm_call_measure(const bm_call *call, const bm_source *source, bm_plan_options *wishes, bm_error *err);
+/* Sets the plan options' sensitivities, saves them if asked, and adds "measurements" to the call's result. */
+bool bm_call_measure(const bm_call *call, const bm_source *source, bm_plan_options *plan_options, bm_error *err);

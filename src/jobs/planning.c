@@ -23,44 +23,44 @@ static bool fail_without_format(const char *others, bm_error *err) {
     return false;
 }
 
-static bool choose_format(bm_plan_options *wishes, const bm_options *options, const char *output, bm_error *err) {
+static bool choose_format(bm_plan_options *plan_options, const bm_options *options, const char *output, bm_error *err) {
     if (bm_format_of_file(output))
-        wishes->format = bm_format_of_file(output);
+        plan_options->format = bm_format_of_file(output);
     if (options->runtime)
-        wishes->runtime = bm_runtime_find(options->runtime, err);
+        plan_options->runtime = bm_runtime_find(options->runtime, err);
     if (options->format)
-        wishes->format = bm_format_find(options->format, err);
-    else if (!wishes->format && wishes->runtime)
-        wishes->format = bm_runtime_format(wishes->runtime);
-    else if (!wishes->format && bm_allocator_is_vendors(bm_allocator_named(options->allocator)))
-        wishes->format = bm_format_find(BM_ALLOCATORS[bm_allocator_named(options->allocator)].format, err);
-    return wishes->format ||
+        plan_options->format = bm_format_find(options->format, err);
+    else if (!plan_options->format && plan_options->runtime)
+        plan_options->format = bm_runtime_format(plan_options->runtime);
+    else if (!plan_options->format && bm_allocator_is_vendors(bm_allocator_named(options->allocator)))
+        plan_options->format = bm_format_find(BM_ALLOCATORS[bm_allocator_named(options->allocator)].format, err);
+    return plan_options->format ||
            fail_without_format(", --runtime (vllm, sglang, transformers, mlx, llama.cpp, ollama) or --recipe FILE",
                                err);
 }
 
-static bool choose_base(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
-    const bm_format *format = wishes->format;
-    bm_scheme usual = bm_scheme_named(format->default_scheme), *base = &wishes->base;
+static bool choose_base(bm_plan_options *plan_options, const bm_options *options, bm_error *err) {
+    const bm_format *format = plan_options->format;
+    bm_scheme usual = bm_scheme_named(format->default_scheme), *base = &plan_options->base;
     if (options->scheme && (options->bits || options->group_size))
         return bm_fail(err, BITMILL_ERROR_USAGE,
                        "--scheme names the bits and the group already; leave out --bits and --group-size");
-    if (!wishes->recipe_format)
+    if (!plan_options->recipe_format)
         *base = usual;
-    else if (wishes->recipe_format != format)
+    else if (plan_options->recipe_format != format)
         *base = bm_scheme_is_quantized(*base) ? format->adapt(*base, *base) : usual;
-    wishes->group_given |= options->scheme || options->group_size;
-    if (options->scheme || wishes->recipe_format != format)
-        wishes->preset = options->scheme                               ? bm_preset_find(format, options->scheme)
-                         : format->preset_at && !wishes->recipe_format ? format->preset_at(0)
-                                                                       : NULL;
-    if (options->scheme && !wishes->preset && bm_preset_find(NULL, options->scheme) &&
+    plan_options->group_given |= options->scheme || options->group_size;
+    if (options->scheme || plan_options->recipe_format != format)
+        plan_options->preset = options->scheme ? bm_preset_find(format, options->scheme)
+                               : format->preset_at && !plan_options->recipe_format ? format->preset_at(0)
+                                                                                   : NULL;
+    if (options->scheme && !plan_options->preset && bm_preset_find(NULL, options->scheme) &&
         !bm_scheme_parse(options->scheme, base, err))
         return bm_fail(err, BITMILL_ERROR_USAGE,
                        "%s is a preset of llama.cpp, which %s cannot store; pass --format gguf", options->scheme,
                        format->name);
     if (options->scheme)
-        return bm_scheme_parse(wishes->preset ? wishes->preset->base : options->scheme, base, err);
+        return bm_scheme_parse(plan_options->preset ? plan_options->preset->base : options->scheme, base, err);
     if (!options->bits && !options->group_size)
         return true;
     if (format->bits_kind == BM_KEEP)
@@ -76,22 +76,22 @@ static bool choose_base(bm_plan_options *wishes, const bm_options *options, bm_e
 }
 
 /* A scheme that the format cannot store at any width is wrong whatever the model. */
-static bool check_scheme(const bm_plan_options *wishes, bm_scheme scheme, bm_error *err) {
+static bool check_scheme(const bm_plan_options *plan_options, bm_scheme scheme, bm_error *err) {
     const bm_module module = {.name = "a matrix",
                               .suffix = ".weight",
                               .role = BM_ROLE_MLP,
                               .is_matrix = true,
                               .is_linear = true,
-                              .block = wishes->format->experts_only ? "experts" : NULL,
+                              .block = plan_options->format->experts_only ? "experts" : NULL,
                               .projection = BM_NO_PROJECTION,
                               .expert = -1};
     int64_t side = 1024 * bm_max(1, scheme.group) * bm_max(1, scheme.block_rows);
-    bm_request request = {&module, side, side, scheme, wishes->base, BM_BF16, NULL};
+    bm_request request = {&module, side, side, scheme, plan_options->base, BM_BF16, NULL};
     bm_encoding encoding;
-    if (!bm_scheme_is_quantized(scheme) || wishes->format->encode(&request, &encoding, err))
+    if (!bm_scheme_is_quantized(scheme) || plan_options->format->encode(&request, &encoding, err))
         return true;
     err->status = BITMILL_ERROR_USAGE;
-    return bm_fail_within(err, "%s in %s", bm_scheme_show(scheme).text, wishes->format->name);
+    return bm_fail_within(err, "%s in %s", bm_scheme_show(scheme).text, plan_options->format->name);
 }
 
 static int compare_widths(const void *a, const void *b) {
@@ -100,56 +100,56 @@ static int compare_widths(const void *a, const void *b) {
 }
 
 /* A bare number is that many bits of the main scheme; 16 is `keep`. */
-static bool add_candidate(bm_plan_options *wishes, const char *text, bm_error *err) {
-    bm_scheme *scheme = BM_PUSH(&wishes->candidates, err);
+static bool add_candidate(bm_plan_options *plan_options, const char *text, bm_error *err) {
+    bm_scheme *scheme = BM_PUSH(&plan_options->candidates, err);
     int64_t bits = 0;
     if (!scheme || bm_equal(text, "16"))
         return scheme != NULL;
-    if (strspn(text, "0123456789") != strlen(text) || !bm_scheme_is_integer(wishes->base))
-        return bm_scheme_parse(text, scheme, err) && check_scheme(wishes, *scheme, err);
+    if (strspn(text, "0123456789") != strlen(text) || !bm_scheme_is_integer(plan_options->base))
+        return bm_scheme_parse(text, scheme, err) && check_scheme(plan_options, *scheme, err);
     if (!bm_parse_integer(text, 2, 8, &bits, err))
         return false;
-    *scheme = wishes->base;
+    *scheme = plan_options->base;
     scheme->bits = (int32_t)bits;
-    wishes->bare_widths |= 1U << bits;
-    return check_scheme(wishes, *scheme, err);
+    plan_options->bare_widths |= 1U << bits;
+    return check_scheme(plan_options, *scheme, err);
 }
 
-static bool read_candidates(bm_plan_options *wishes, const char *list, bm_error *err) {
+static bool read_candidates(bm_plan_options *plan_options, const char *list, bm_error *err) {
     for (list += strspn(list, ", "); *list; list += strspn(list, ", ")) {
         size_t length = strcspn(list, ", ");
-        if (!add_candidate(wishes, bm_name_of("%.*s", (int)bm_min((int64_t)length, 100), list).text, err))
+        if (!add_candidate(plan_options, bm_name_of("%.*s", (int)bm_min((int64_t)length, 100), list).text, err))
             return bm_fail_within(err, "--candidates");
         list += length;
     }
-    if (!wishes->candidates.count || wishes->candidates.count > BM_MOST_OPTIONS)
+    if (!plan_options->candidates.count || plan_options->candidates.count > BM_MOST_OPTIONS)
         return bm_fail(err, BITMILL_ERROR_USAGE, "--candidates takes from 1 to %d schemes", BM_MOST_OPTIONS);
-    bm_sort(wishes->candidates.items, wishes->candidates.count, sizeof(bm_scheme), compare_widths);
+    bm_sort(plan_options->candidates.items, plan_options->candidates.count, sizeof(bm_scheme), compare_widths);
     return true;
 }
 
-static bool choose_vendors(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
-    wishes->allocator = bm_allocator_named(options->allocator);
-    const bm_allocator_traits *allocator = &BM_ALLOCATORS[wishes->allocator];
+static bool choose_vendors(bm_plan_options *plan_options, const bm_options *options, bm_error *err) {
+    plan_options->allocator = bm_allocator_named(options->allocator);
+    const bm_allocator_traits *allocator = &BM_ALLOCATORS[plan_options->allocator];
     if (options->target_size || options->measurements)
         return bm_fail(err, BITMILL_ERROR_USAGE,
                        "--allocator %s aims at --target-bpw by its own count, and measures nothing; "
                        "for --target-size or --measurements, leave it out",
                        allocator->name);
-    if (!bm_equal(wishes->format->name, allocator->format) || options->recipe)
+    if (!bm_equal(plan_options->format->name, allocator->format) || options->recipe)
         return bm_fail(err, BITMILL_ERROR_USAGE,
                        "--allocator %s makes an %s plan of its own; leave out --recipe, and any other "
                        "format. To carry its widths over, save it with `plan -o` and use that as the recipe",
                        allocator->name, allocator->format);
-    wishes->nominal_bpw = options->target_bpw > 0 ? options->target_bpw : allocator->target;
-    return read_candidates(wishes, options->candidates ? options->candidates : allocator->candidates, err) &&
-           allocator->vet(wishes, err);
+    plan_options->nominal_bpw = options->target_bpw > 0 ? options->target_bpw : allocator->target;
+    return read_candidates(plan_options, options->candidates ? options->candidates : allocator->candidates, err) &&
+           allocator->vet(plan_options, err);
 }
 
-static bool choose_allocator(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
+static bool choose_allocator(bm_plan_options *plan_options, const bm_options *options, bm_error *err) {
     bool by_bits = options->target_bpw > 0;
     if (bm_allocator_is_vendors(bm_allocator_named(options->allocator)))
-        return choose_vendors(wishes, options, err);
+        return choose_vendors(plan_options, options, err);
     if (!by_bits && !options->target_size)
         return !(options->allocator || options->candidates || options->measurements) ||
                bm_fail(err, BITMILL_ERROR_USAGE,
@@ -162,80 +162,82 @@ static bool choose_allocator(bm_plan_options *wishes, const bm_options *options,
                        "--target-bpw is in bits a weight, such as 4.5; for bytes, use --target-size");
     if (options->measurements && bm_equal(options->allocator, "rules"))
         return bm_fail(err, BITMILL_ERROR_USAGE, "--allocator rules uses no --measurements; leave one of them out");
-    wishes->allocator = bm_options_ask_measured(options) ? BM_ALLOCATOR_MEASURED : BM_ALLOCATOR_RULES;
-    wishes->preset = NULL;
-    wishes->group_fixed = options->group_size != 0;
-    wishes->target_is_data = by_bits;
-    wishes->target_bytes = options->target_size;
-    wishes->target_bpw = options->target_bpw;
-    return !options->candidates || read_candidates(wishes, options->candidates, err);
+    plan_options->allocator = bm_options_ask_measured(options) ? BM_ALLOCATOR_MEASURED : BM_ALLOCATOR_RULES;
+    plan_options->preset = NULL;
+    plan_options->group_fixed = options->group_size != 0;
+    plan_options->target_is_data = by_bits;
+    plan_options->target_bytes = options->target_size;
+    plan_options->target_bpw = options->target_bpw;
+    return !options->candidates || read_candidates(plan_options, options->candidates, err);
 }
 
-static bool add_rules(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
+static bool add_rules(bm_plan_options *plan_options, const bm_options *options, bm_error *err) {
     bool ok = true;
     for (size_t i = 0; ok && i < options->sets.count; i++)
-        ok = bm_plan_options_add_rule(wishes, options->sets.items[i], "--set", false, err);
+        ok = bm_plan_options_add_rule(plan_options, options->sets.items[i], "--set", false, err);
     for (size_t i = 0; ok && i < options->drops.count; i++)
-        ok = bm_plan_options_add_drop(wishes, options->drops.items[i], err);
+        ok = bm_plan_options_add_drop(plan_options, options->drops.items[i], err);
     if (!ok && err->status == BITMILL_ERROR_INPUT)
         err->status = BITMILL_ERROR_USAGE;
     return ok;
 }
 
-static void choose_rounding(bm_plan_options *wishes, const bm_options *options) {
+static void choose_rounding(bm_plan_options *plan_options, const bm_options *options) {
     const char *name = options->rounding;
-    wishes->method = options->text ? BM_TUNED : options->stats ? BM_WEIGHTED : BM_NEAREST;
-    if (!name && wishes->method == BM_NEAREST && bm_nominal_bpw(wishes) > 0)
-        name = wishes->format->nominal_rounding;
+    plan_options->method = options->text ? BM_TUNED : options->stats ? BM_WEIGHTED : BM_NEAREST;
+    if (!name && plan_options->method == BM_NEAREST && bm_nominal_bpw(plan_options) > 0)
+        name = plan_options->format->nominal_rounding;
     for (int i = 0; i < BM_METHOD_COUNT; i++)
         if (bm_equal(name, BM_METHODS[i].name))
-            wishes->method = (bm_method)i;
-    wishes->rounding = BM_METHODS[wishes->method].name;
-    wishes->calibrated = wishes->method >= BM_WEIGHTED || options->text || options->stats;
+            plan_options->method = (bm_method)i;
+    plan_options->rounding = BM_METHODS[plan_options->method].name;
+    plan_options->calibrated = plan_options->method >= BM_WEIGHTED || options->text || options->stats;
 }
 
-static bool take_settings(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
-    if (options->kv_cache && !wishes->format->kv_scales[0])
+static bool take_settings(bm_plan_options *plan_options, const bm_options *options, bm_error *err) {
+    if (options->kv_cache && !plan_options->format->kv_scales[0])
         return bm_fail(err, BITMILL_ERROR_USAGE,
-                       "%s cannot declare an FP8 KV cache; modelopt and compressed-tensors can", wishes->format->name);
-    if (options->dtype && options->scheme && wishes->base.kind == BM_PLAIN &&
-        !bm_scheme_equal(wishes->base, bm_scheme_named(options->dtype)))
+                       "%s cannot declare an FP8 KV cache; modelopt and compressed-tensors can",
+                       plan_options->format->name);
+    if (options->dtype && options->scheme && plan_options->base.kind == BM_PLAIN &&
+        !bm_scheme_equal(plan_options->base, bm_scheme_named(options->dtype)))
         return bm_fail(err, BITMILL_ERROR_USAGE, "--scheme %s and --dtype %s name different types; give one",
                        options->scheme, options->dtype);
-    if (options->dtype && wishes->base.kind == BM_PLAIN)
-        wishes->base = bm_scheme_named(options->dtype);
-    if (options->dtype || (wishes->base.kind == BM_PLAIN && !wishes->recipe_decides)) {
-        wishes->casts = true;
-        wishes->dtype = options->dtype ? bm_scheme_named(options->dtype).dtype : wishes->base.dtype;
+    if (options->dtype && plan_options->base.kind == BM_PLAIN)
+        plan_options->base = bm_scheme_named(options->dtype);
+    if (options->dtype || (plan_options->base.kind == BM_PLAIN && !plan_options->recipe_decides)) {
+        plan_options->casts = true;
+        plan_options->dtype = options->dtype ? bm_scheme_named(options->dtype).dtype : plan_options->base.dtype;
     }
-    wishes->fp8_kv_cache |= options->kv_cache != NULL;
-    wishes->shard_size = options->shard_size ? options->shard_size : wishes->shard_size;
-    wishes->ranks = (int)options->tp;
-    choose_rounding(wishes, options);
+    plan_options->fp8_kv_cache |= options->kv_cache != NULL;
+    plan_options->shard_size = options->shard_size ? options->shard_size : plan_options->shard_size;
+    plan_options->ranks = (int)options->tp;
+    choose_rounding(plan_options, options);
     return true;
 }
 
-static bool read_recipe(bm_plan_options *wishes, const bm_options *options, bm_error *err) {
-    if (!bm_plan_options_read_recipe(wishes, options->recipe, &options->families, err))
+static bool read_recipe(bm_plan_options *plan_options, const bm_options *options, bm_error *err) {
+    if (!bm_plan_options_read_recipe(plan_options, options->recipe, &options->families, err))
         return false;
-    const char *feature = wishes->recipe_decides ? bm_declaration_facts(wishes->recipe)->unwritable : NULL;
+    const char *feature = plan_options->recipe_decides ? bm_declaration_facts(plan_options->recipe)->unwritable : NULL;
     return !feature ||
            bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                    "%s asks for %s, which bitmill reads but does not write; use --format %s --scheme %s to go without",
-                   options->recipe, feature, wishes->format->name, bm_scheme_show(wishes->base).text);
+                   options->recipe, feature, plan_options->format->name, bm_scheme_show(plan_options->base).text);
 }
 
 bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err) {
     const bm_options *options = call->options;
-    bm_plan_options *wishes = &planning->wishes;
+    bm_plan_options *plan_options = &planning->plan_options;
     bool base_from_recipe = options->recipe && !options->scheme && !options->bits && !options->group_size;
-    return (!options->recipe || read_recipe(wishes, options, err)) &&
-           choose_format(wishes, options, call->command->writes_model ? call->output : NULL, err) &&
-           choose_base(wishes, options, err) && (base_from_recipe || check_scheme(wishes, wishes->base, err)) &&
-           choose_allocator(wishes, options, err) && add_rules(wishes, options, err) &&
-           take_settings(wishes, options, err) &&
+    return (!options->recipe || read_recipe(plan_options, options, err)) &&
+           choose_format(plan_options, options, call->command->writes_model ? call->output : NULL, err) &&
+           choose_base(plan_options, options, err) &&
+           (base_from_recipe || check_scheme(plan_options, plan_options->base, err)) &&
+           choose_allocator(plan_options, options, err) && add_rules(plan_options, options, err) &&
+           take_settings(plan_options, options, err) &&
            (planning->source = bm_call_open(call, call->models[0], call->options->adapter, err)) &&
-           bm_follow_family_format(wishes, options, planning->source, err);
+           bm_follow_family_format(plan_options, options, planning->source, err);
 }
 
 bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_error *err) {
@@ -246,14 +248,14 @@ bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_
                                 .tp = given->tp,
                                 .shard_size = given->shard_size,
                                 .drops = given->drops};
-    bm_plan_options *wishes = &planning->wishes;
+    bm_plan_options *plan_options = &planning->plan_options;
     if (!options.format && !options.runtime && !bm_format_of_file(call->output))
         return fail_without_format(" or --runtime", err);
-    *wishes = (bm_plan_options){.converts = true, .allows_loss = given->allow_loss, .group_given = true};
-    return choose_format(wishes, &options, call->output, err) && add_rules(wishes, &options, err) &&
-           take_settings(wishes, &options, err) &&
+    *plan_options = (bm_plan_options){.converts = true, .allows_loss = given->allow_loss, .group_given = true};
+    return choose_format(plan_options, &options, call->output, err) && add_rules(plan_options, &options, err) &&
+           take_settings(plan_options, &options, err) &&
            (planning->source = bm_call_open(call, call->models[0], call->options->adapter, err)) &&
-           bm_follow_family_format(wishes, &options, planning->source, err);
+           bm_follow_family_format(plan_options, &options, planning->source, err);
 }
 
 /* A plan by rule costs a moment, and finds an impossible target or a refusal before the long passes. */
@@ -261,7 +263,7 @@ static bool rehearse(bm_planning *planning, const bm_call *call, bm_error *err) 
     bm_observer unheard;
     bm_observer_init(&unheard);
     unheard.refuses_unsound = call->machine.observer->refuses_unsound;
-    bm_plan *plan = bm_plan_make(planning->source, &planning->wishes, &unheard, err);
+    bm_plan *plan = bm_plan_make(planning->source, &planning->plan_options, &unheard, err);
     bool possible = plan != NULL;
     bm_plan_free(plan);
     bm_observer_free(&unheard);
@@ -271,21 +273,21 @@ static bool rehearse(bm_planning *planning, const bm_call *call, bm_error *err) 
 bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err) {
     bm_observer *observer = call->machine.observer;
     bool writes = observer->refuses_unsound || call->options->allow_unsound;
-    const bm_format *format = planning->wishes.format;
+    const bm_format *format = planning->plan_options.format;
     if (!bm_vet_source(planning->source, observer, err) ||
         (format->admits && !format->admits(planning->source->store, planning->source->family, err)) ||
         !bm_refuse_gaps(planning->source, &call->machine, writes, err) ||
         !bm_source_untie(planning->source, &call->machine, err))
         return false;
-    if (planning->wishes.allocator == BM_ALLOCATOR_MEASURED &&
-        !(rehearse(planning, call, err) && bm_call_measure(call, planning->source, &planning->wishes, err)))
+    if (planning->plan_options.allocator == BM_ALLOCATOR_MEASURED &&
+        !(rehearse(planning, call, err) && bm_call_measure(call, planning->source, &planning->plan_options, err)))
         return false;
-    planning->plan = bm_plan_make(planning->source, &planning->wishes, observer, err);
+    planning->plan = bm_plan_make(planning->source, &planning->plan_options, observer, err);
     return planning->plan != NULL;
 }
 
 void bm_planning_free(bm_planning *planning) {
     bm_plan_free(planning->plan);
     bm_source_close(planning->source);
-    bm_plan_options_free(&planning->wishes);
+    bm_plan_options_free(&planning->plan_options);
 }

@@ -6,7 +6,7 @@
 
 /* A source and its plan. Zero-initialise; release with bm_planning_free, also after a failure. */
 typedef struct bm_planning {
-    bm_plan_options wishes;
+    bm_plan_options plan_options;
     bm_source *source;
     bm_plan *plan;
 } bm_planning;

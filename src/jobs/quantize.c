@@ -23,11 +23,11 @@ static void announce(const bm_plan *plan, const bm_machine *machine) {
     int64_t bytes = bm_store_bytes(store);
     int threads = bm_pool_size(machine->pool);
     double seconds =
-        (double)bytes / BYTES_PER_SECOND / threads * (plan->wishes->method == BM_NEAREST ? 1 : SEARCH_SLOWDOWN);
+        (double)bytes / BYTES_PER_SECOND / threads * (plan->options->method == BM_NEAREST ? 1 : SEARCH_SLOWDOWN);
     bm_note(machine->observer, "%s to %s of %s: %s rounding%s; %d thread%s on %s kernels, %s %s if the %s keeps up",
-            bm_show_size(bytes).text, bm_show_size(plan->file_bytes).text, plan->format->name, plan->wishes->rounding,
-            plan->wishes->allocator ? bm_name_of(", %s allocator", BM_ALLOCATORS[plan->wishes->allocator].name).text
-                                    : "",
+            bm_show_size(bytes).text, bm_show_size(plan->file_bytes).text, plan->format->name, plan->options->rounding,
+            plan->options->allocator ? bm_name_of(", %s allocator", BM_ALLOCATORS[plan->options->allocator].name).text
+                                     : "",
             threads, threads == 1 ? "" : "s", machine->kernels->name, seconds < 1 ? "under" : "about",
             bm_show_seconds(seconds < 1 ? 1 : seconds).text, bm_store_is_remote(store) ? "network" : "disk");
 }
@@ -35,7 +35,7 @@ static void announce(const bm_plan *plan, const bm_machine *machine) {
 /* Whoever gives one of these expects better than plain rounding, and must not believe that they got it. */
 static void warn_of_unused_options(const bm_plan *plan, const bm_call *call, bool statistics) {
     const bm_options *options = call->options;
-    bool pass = (statistics && !options->stats) || plan->wishes->allocator == BM_ALLOCATOR_MEASURED;
+    bool pass = (statistics && !options->stats) || plan->options->allocator == BM_ALLOCATOR_MEASURED;
     const struct {
         const char *name;
         bool unused;
@@ -45,7 +45,7 @@ static void warn_of_unused_options(const bm_plan *plan, const bm_call *call, boo
     for (size_t i = 0; i < BM_COUNT(uses); i++)
         if (uses[i].unused)
             bm_warn(call->machine.observer, "--%s has no effect on this job, whose rounding is %s; %s", uses[i].name,
-                    plan->wishes->rounding, options->rounding ? "see --rounding" : "--text would make it tuned");
+                    plan->options->rounding, options->rounding ? "see --rounding" : "--text would make it tuned");
 }
 
 /* Only the part that completes the folder has one to read back. */
@@ -56,11 +56,11 @@ static bool report(const bm_writing *writing, const bm_call *call, bm_error *err
 
 /* Statistics are read or gathered only if the rounding or a scale needs them. */
 static bool write_out(const bm_plan *plan, const bm_call *call, bool for_scales, bm_error *err) {
-    bool for_rounding = plan->wishes->method == BM_WEIGHTED;
+    bool for_rounding = plan->options->method == BM_WEIGHTED;
     bm_writing writing = {0};
     bm_statistics *statistics = NULL;
     announce(plan, &call->machine);
-    if (plan->wishes->method != BM_TUNED)
+    if (plan->options->method != BM_TUNED)
         warn_of_unused_options(plan, call, for_rounding || for_scales);
     bool ok = (!(for_rounding || for_scales) ||
                (statistics = bm_call_statistics(call, plan->source, !for_rounding, &writing.pass, err))) &&
@@ -105,17 +105,17 @@ static bool write_plan(const bm_plan *plan, bm_call *call, bm_error *err) {
     if (!bm_scales_foresee(call, plan, &for_scales, err) ||
         (for_scales && !call->options->stats && !bm_call_take_up_forward_pass(call, plan->source->store, err)))
         return false;
-    if (plan->wishes->method == BM_TUNED && has_anything_to_tune(plan))
+    if (plan->options->method == BM_TUNED && has_anything_to_tune(plan))
         return write_tuned(plan, call, err);
-    if (plan->wishes->method == BM_TUNED)
+    if (plan->options->method == BM_TUNED)
         bm_note(call->machine.observer, "nothing here is rounded anew to integers or FP4, so there is nothing to tune");
     return write_out(plan, call, for_scales, err);
 }
 
-static bool check_part(const bm_call *call, const bm_plan_options *wishes, bm_error *err) {
+static bool check_part(const bm_call *call, const bm_plan_options *plan_options, bm_error *err) {
     int part = 0, parts = 1;
     return bm_call_part(call, &part, &parts, err) &&
-           (parts == 1 || wishes->method != BM_TUNED ||
+           (parts == 1 || plan_options->method != BM_TUNED ||
             bm_fail(err, BITMILL_ERROR_USAGE,
                     "tuned rounding takes the layers in order, so it cannot be run in parts; run "
                     "`bitmill calibrate`, and give its file to each part with --stats"));
@@ -124,7 +124,7 @@ static bool check_part(const bm_call *call, const bm_plan_options *wishes, bm_er
 static bool run(bm_call *call, bm_error *err) {
     bm_planning planning = {0};
     bm_arena arena = {0};
-    bool ok = bm_planning_open(&planning, call, err) && check_part(call, &planning.wishes, err) &&
+    bool ok = bm_planning_open(&planning, call, err) && check_part(call, &planning.plan_options, err) &&
               bm_lone_file_begin(call, &planning, &arena, err) &&
               bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
               bm_reporting_check(call, planning.source->store, err) && bm_planning_plan(&planning, call, err) &&

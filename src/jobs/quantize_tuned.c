@@ -60,8 +60,8 @@ static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *
             "activations use the rest of %s before they go to %s",
             bm_show_size(bm_store_bytes(plan->source->store)).text, bm_show_size(plan->file_bytes).text,
             plan->format->name, bm_show_count(tokens).text,
-            plan->wishes->allocator ? bm_name_of(", %s allocator", BM_ALLOCATORS[plan->wishes->allocator].name).text
-                                    : "",
+            plan->options->allocator ? bm_name_of(", %s allocator", BM_ALLOCATORS[plan->options->allocator].name).text
+                                     : "",
             threads, threads == 1 ? "" : "s", means_and_time(tuned, call, &need).text,
             bm_show_memory(machine->memory - bm_machine_room(machine) + need.bytes).text,
             bm_show_memory(machine->memory).text, bm_temporary_folder());

@@ -93,15 +93,15 @@ bool bm_scales_foresee(const bm_call *call, const bm_plan *plan, bool *has_peaks
     lack reached = {0}, beyond = {0};
     for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
         if (needs_peak(item))
-            add_lack(is_beyond_pass(item) && !call->options->stats && !plan->wishes->converts ? &beyond : &reached,
+            add_lack(is_beyond_pass(item) && !call->options->stats && !plan->options->converts ? &beyond : &reached,
                      item);
-    *has_peaks = reached.first && !plan->wishes->converts;
-    if (plan->wishes->converts)
+    *has_peaks = reached.first && !plan->options->converts;
+    if (plan->options->converts)
         return refuse(call, &reached, "the source has none that fit, and convert does not run the model",
                       "Use `bitmill quantize`, which does", err);
     return refuse(call, &beyond, "the forward pass does not reach MTP layers and vision or audio towers",
                   OTHER_STATISTICS, err) &&
-           (!reached.first || call->options->stats || plan->wishes->method >= BM_WEIGHTED ||
+           (!reached.first || call->options->stats || plan->options->method >= BM_WEIGHTED ||
             foresee_pass(call, plan, &reached, has_peaks, err));
 }
 

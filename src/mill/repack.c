@@ -54,7 +54,7 @@ static bool check_scalar(const bm_store *store, const bm_stored *stored, bm_cont
 static bool check_passable(const bm_worker *worker, const bm_item *item, const bm_stored *stored, const bm_tile *tile,
                            bm_error *err) {
     const bm_store *store = worker->plan->source->store;
-    if (tile->group_of && worker->plan->wishes->converts)
+    if (tile->group_of && worker->plan->options->converts)
         return bm_fail(err, BITMILL_ERROR_INPUT,
                        "%s: the group index of %s is in activation order, but the config does not say so; set "
                        "\"desc_act\" to true there",
@@ -116,7 +116,7 @@ static bool accept_loss(const bm_worker *worker, const bm_piece *piece, const ch
     const bm_plan *plan = worker->plan;
     const bm_tensor *tensor = bm_matrix_origin(bm_piece_slab(piece))->parts[0];
     bm_note_loss(worker, piece->item, BM_REQUANTIZED);
-    return !plan->wishes->converts || plan->wishes->allows_loss ||
+    return !plan->options->converts || plan->options->allows_loss ||
            bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                    "%s: %s would change in %s, because %s; pass --allow-loss, or convert to %s",
                    bm_store_file_of(plan->source->store, tensor), tensor->name, plan->format->name, cause,

@@ -3,7 +3,7 @@
 #include "rounding/search.h"
 
 static bool round_values(const bm_worker *worker, bm_dtype exact_in, float peak, bm_tile *tile) {
-    const bm_method_traits *method = &BM_METHODS[worker->plan->wishes->method];
+    const bm_method_traits *method = &BM_METHODS[worker->plan->options->method];
     if (method->round)
         return method->round(worker->kernels, bm_worker_values(worker), exact_in, peak, tile);
     return bm_round_search(worker->kernels, bm_worker_values(worker), exact_in, peak, worker->importance, tile);
@@ -13,7 +13,7 @@ bool bm_load_importance(bm_worker *worker, const bm_piece *piece, bm_error *err)
     const bm_item *item = piece->item;
     const bm_module *module = &item->weight->module;
     float *importance = worker->buffers[BM_IMPORTANCE_BUFFER].data;
-    bool weighted = worker->statistics && worker->plan->wishes->method >= BM_WEIGHTED && item->action == BM_ROUND &&
+    bool weighted = worker->statistics && worker->plan->options->method >= BM_WEIGHTED && item->action == BM_ROUND &&
                     !bm_item_has_other_inputs(item);
     worker->importance = weighted ? importance : NULL;
     return !weighted ||

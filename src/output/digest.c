@@ -165,12 +165,12 @@ bool bm_digest_job(const bm_plan *plan, const char *statistics, const bm_digest 
     XXH3_INITSTATE(&state);
     XXH3_128bits_reset(&state);
     add_text(&state, plan->format->name);
-    method_key method = key_of_method(plan->wishes->method);
+    method_key method = key_of_method(plan->options->method);
     add_text(&state, method.name);
     const bm_name start = bm_name_of("%d %s ", method.number, pass->text); /* one text with the options */
     XXH3_128bits_update(&state, start.text, strlen(start.text));
     add_text(&state, options);
-    ADD_NUMBERS(&state, plan->wishes->converts); /* only a conversion records what it loses */
+    ADD_NUMBERS(&state, plan->options->converts); /* only a conversion records what it loses */
     add_items(&state, plan);
     if (plan->format->container
             ->self_describing) { /* its settings decide where rows go, and parts must agree on them */

@@ -22,7 +22,7 @@ bool bm_documents_side_files(const bm_plan *plan, const bm_store *source, bm_are
         bm_side_file wanted =
             own ? plan->side_files.items[i] : (bm_side_file){bm_store_place_of(source, names.items[i]), names.items[i]};
         if (self_describing &&
-            (plan->wishes->lone_file || strchr(wanted.name, '/') || bm_file_kind_of(wanted.name) != BM_FILE_ABOUT))
+            (plan->options->lone_file || strchr(wanted.name, '/') || bm_file_kind_of(wanted.name) != BM_FILE_ABOUT))
             continue;
         bm_side_file *file = BM_PUSH(side_files, err);
         if ((ok = file != NULL))

@@ -35,8 +35,8 @@ static bm_scheme by_preset(const bm_plan *plan, const bm_weight *weight) {
                              source->expert_count,
                              heads / bm_source_setting(source, "num_key_value_heads", heads),
                              weight == bm_source_head(source),
-                             plan->wishes->calibrated};
-    bm_scheme scheme = plan->format->apply_preset(plan->wishes->preset, &matrix);
+                             plan->options->calibrated};
+    bm_scheme scheme = plan->format->apply_preset(plan->options->preset, &matrix);
     bm_text_free(&name);
     return scheme;
 }
@@ -53,7 +53,7 @@ static void fit_widths(bm_plan *plan, bm_observer *observer) {
             bm_tally_add(&changed, module->name);
         choice->wish = fitting;
     }
-    if (changed.count && plan->wishes->allocator == BM_NO_ALLOCATOR)
+    if (changed.count && plan->options->allocator == BM_NO_ALLOCATOR)
         bm_note(observer, "given a wider type, since blocks of 256 do not divide their inputs: %s",
                 bm_tally_show(&changed).text);
 }
@@ -62,8 +62,8 @@ static void choose_by_role(bm_plan *plan, const bm_weight *weight, bm_choice *ch
     const bm_naming *naming = bm_plan_naming_of(plan, weight);
     const bm_module *module = &weight->module;
     *choice = (bm_choice){.reason = BY_ROLE};
-    if (takes_base(plan, weight) && plan->wishes->preset)
-        *choice = (bm_choice){.wish = by_preset(plan, weight), .reason = plan->wishes->preset->name};
+    if (takes_base(plan, weight) && plan->options->preset)
+        *choice = (bm_choice){.wish = by_preset(plan, weight), .reason = plan->options->preset->name};
     else if (takes_base(plan, weight))
         choice->wish = plan->base;
     else if (module->is_matrix && naming && naming->router &&
@@ -84,15 +84,15 @@ typedef struct carried {
 /* A scheme that was written for the recipe's format, as the output's format has it. `named` says that the recipe
  * singled the module out, and did not just sweep it up with its general setting. */
 static bm_scheme carry_over(const bm_plan *plan, const bm_module *module, bm_scheme scheme, bool named, carried *log) {
-    const bm_plan_options *wishes = plan->wishes;
+    const bm_plan_options *options = plan->options;
     bm_scheme to = scheme;
     if (!bm_scheme_is_quantized(scheme))
         return scheme;
-    bool foreign = wishes->recipe_format != plan->format;
+    bool foreign = options->recipe_format != plan->format;
     bool unusual = !module->is_linear || module->role == BM_ROLE_ROUTER;
     if (((foreign || !named) && unusual && !plan->format->quantizes_ends) || !bm_format_reaches(plan->format, module))
         to = (bm_scheme){0}; /* its runtimes build these as floats */
-    else if (bm_scheme_equal(scheme, wishes->recipe_base))
+    else if (bm_scheme_equal(scheme, options->recipe_base))
         to = plan->base;
     else if (foreign)
         to = plan->format->adapt(scheme, plan->base);
@@ -126,10 +126,10 @@ static void follow_example(const bm_source *example, const bm_module *module, bm
 
 static void choose_by_recipe(bm_plan *plan, const bm_weight *weight, bm_choice *choice, carried *log) {
     const bm_module *module = &weight->module;
-    bm_verdict verdict = bm_declaration_resolve(plan->wishes->recipe, module);
+    bm_verdict verdict = bm_declaration_resolve(plan->options->recipe, module);
     if (verdict.inherited && plan->source->declaration) /* the source is that release, and knows its own exceptions */
         verdict.scheme = bm_weight_scheme(weight);
-    follow_example(plan->wishes->example, module, &verdict);
+    follow_example(plan->options->example, module, &verdict);
     bm_scheme stored = bm_weight_scheme(weight),
               wish = carry_over(plan, module, verdict.scheme, verdict.entry != NULL, log);
     if (wish.kind == BM_PLAIN && !verdict.casts)
@@ -146,8 +146,8 @@ static void choose_by_recipe(bm_plan *plan, const bm_weight *weight, bm_choice *
 }
 
 static void report_recipe(const bm_plan *plan, bm_observer *observer) {
-    const bm_declared *facts = bm_declaration_facts(plan->wishes->recipe);
-    bm_tally unmatched = bm_declaration_unmatched(plan->wishes->recipe), dropped = {0};
+    const bm_declared *facts = bm_declaration_facts(plan->options->recipe);
+    bm_tally unmatched = bm_declaration_unmatched(plan->options->recipe), dropped = {0};
     for (size_t i = 0; i < plan->source->weights.count; i++)
         if (plan->choices[i].dropped && plan->choices[i].reason == BY_RECIPE)
             bm_tally_add(&dropped, plan->source->weights.items[i].module.name);
@@ -156,10 +156,10 @@ static void report_recipe(const bm_plan *plan, bm_observer *observer) {
     if (dropped.count)
         bm_warn(observer, "the recipe leaves tensors out: %s; keep one with --set NAME=keep",
                 bm_tally_show(&dropped).text);
-    if (facts->method && !BM_METHODS[plan->wishes->method].covers)
+    if (facts->method && !BM_METHODS[plan->options->method].covers)
         bm_note(observer,
                 "the recipe's own model was rounded by %s, and this one will be by %s, so its values will differ",
-                facts->method, plan->wishes->rounding);
+                facts->method, plan->options->rounding);
 }
 
 /* ---- Rules ---- */
@@ -171,14 +171,14 @@ static bool apply_rules(bm_plan *plan, carried *log, bm_observer *observer, bm_e
     for (size_t i = 0; i < plan->source->weights.count; i++) {
         if (deciding[i] < 0)
             continue;
-        const bm_rule *rule = &plan->wishes->rules.items[deciding[i]];
+        const bm_rule *rule = &plan->options->rules.items[deciding[i]];
         const bm_module *module = &plan->source->weights.items[i].module;
         plan->choices[i] =
             (bm_choice){.wish = rule->saved ? carry_over(plan, module, rule->scheme, true, log) : rule->scheme,
                         .reason = rule->label,
                         .rank = BM_RANK_RULES + deciding[i],
                         .dropped = rule->drop,
-                        .demanded = !rule->saved || plan->wishes->recipe_format == plan->format,
+                        .demanded = !rule->saved || plan->options->recipe_format == plan->format,
                         .literal = rule->saved};
     }
     free(deciding);
@@ -214,21 +214,21 @@ static void lower_group(bm_plan *plan, bm_observer *observer) {
 }
 
 bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err) {
-    const bm_plan_options *wishes = plan->wishes;
+    const bm_plan_options *options = plan->options;
     carried log = {0};
     for (size_t i = 0; i < plan->source->weights.count; i++) {
-        if (wishes->recipe_decides)
+        if (options->recipe_decides)
             choose_by_recipe(plan, &plan->source->weights.items[i], &plan->choices[i], &log);
         else
             choose_by_role(plan, &plan->source->weights.items[i], &plan->choices[i]);
     }
-    if (wishes->converts && !bm_plan_choose_conversion(plan, err))
+    if (options->converts && !bm_plan_choose_conversion(plan, err))
         return false;
-    if (bm_allocator_is_vendors(wishes->allocator) && !BM_ALLOCATORS[wishes->allocator].allocate(plan, observer, err))
+    if (bm_allocator_is_vendors(options->allocator) && !BM_ALLOCATORS[options->allocator].allocate(plan, observer, err))
         return false;
     if (!apply_rules(plan, &log, observer, err))
         return false;
-    if (wishes->recipe_decides)
+    if (options->recipe_decides)
         report_recipe(plan, observer);
     for (size_t i = 0; i < log.count; i++)
         bm_note(observer, "the recipe's %s becomes %s in %s: %s", bm_scheme_show(log.changes[i].from).text,
@@ -236,7 +236,7 @@ bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err) {
                 bm_tally_show(&log.changes[i].modules).text);
     if (plan->format->fit)
         fit_widths(plan, observer);
-    else if (!wishes->group_given && bm_scheme_is_integer(plan->base) && plan->base.group)
+    else if (!options->group_given && bm_scheme_is_integer(plan->base) && plan->base.group)
         lower_group(plan, observer);
     return true;
 }

@@ -71,8 +71,9 @@ static bool run_search(const search *s, bm_scheme *found) {
 
 /* A runtime or a GPU count that was asked about narrows the choice. If that leaves none, its rules say why later. */
 static bool find_holder(bm_plan *plan, const bm_weight *weight, bool as_base, bm_scheme *found) {
-    const bm_plan_options *wishes = plan->wishes;
-    const bm_runtime *runtime = wishes->runtime || !wishes->ranks ? wishes->runtime : bm_format_runtime(plan->format);
+    const bm_plan_options *options = plan->options;
+    const bm_runtime *runtime =
+        options->runtime || !options->ranks ? options->runtime : bm_format_runtime(plan->format);
     return (runtime && run_search(&(search){plan, weight, as_base, runtime}, found)) ||
            run_search(&(search){plan, weight, as_base, NULL}, found);
 }
@@ -133,7 +134,7 @@ static bool check_input_scales(const bm_plan *plan, size_t one, size_t other, bm
     bool is_static = a.activations == BM_ACTIVATIONS_STATIC;
     const bm_weight *weights = plan->source->weights.items;
     return !bm_scheme_same_values(a, b) || is_static == (b.activations == BM_ACTIVATIONS_STATIC) ||
-           plan->wishes->allows_loss ||
+           plan->options->allows_loss ||
            bm_fail(err, BITMILL_ERROR_INPUT,
                    "%s: %s has no input scale, but %s, with which runtimes fuse it, has one; mend that with `bitmill "
                    "check --fix`, or pass --allow-loss",

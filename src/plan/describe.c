@@ -42,7 +42,7 @@ static const bm_preset *nearest_preset(const bm_plan *plan) {
 bool bm_plan_label(bm_plan *plan, bm_placement *placement, bm_error *err) {
     if (!plan->format->describe)
         return true;
-    const bm_preset *preset = plan->wishes->preset ? plan->wishes->preset : nearest_preset(plan);
+    const bm_preset *preset = plan->options->preset ? plan->options->preset : nearest_preset(plan);
     bm_name label = bm_source_label(plan->source);
     char *stem = bm_arena_format(&plan->arena, err, "%.100s-%s", bm_after_last(label.text, '/'), preset->name);
     for (char *at = stem; at && *at; at++)

@@ -64,7 +64,7 @@ static bool start_config(bm_plan *plan, bm_error *err) {
     bm_strip_quantization(config);
     remove_local_paths(config);
     bm_forget_named_files(config, true);
-    if (plan->wishes->casts)
+    if (plan->options->casts)
         name_dtype(config, plan->dtype);
     edit_section(plan, config);
     if (bm_text_config(config) != config)
@@ -91,28 +91,28 @@ static size_t list_entries(const bm_plan *plan, bm_entry *entries) {
 }
 
 bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
-    const bm_plan_options *wishes = plan->wishes;
+    const bm_plan_options *options = plan->options;
     bm_entry *entries = bm_allocate((int64_t)plan->items.count, sizeof *entries, err);
     if (!entries)
         return false;
     bm_name label = bm_source_label(plan->source);
-    size_t widths = bm_allocator_is_vendors(wishes->allocator) ? wishes->candidates.count : 0;
+    size_t widths = bm_allocator_is_vendors(options->allocator) ? options->candidates.count : 0;
     bm_contents contents = {.entries = entries,
                             .entry_count = list_entries(plan, entries),
                             .tensors = plan->tensors.items,
                             .tensor_count = plan->tensors.count,
                             .base = plan->base,
                             .fp8_kv_cache = plan->fp8_kv_cache,
-                            .by_fused_names = bm_runtime_needs_fused_names(wishes->runtime, plan->format),
-                            .rounding = wishes->rounding,
+                            .by_fused_names = bm_runtime_needs_fused_names(options->runtime, plan->format),
+                            .rounding = options->rounding,
                             .family = plan->source->family->name,
                             .base_model = label.text,
                             .alignment = plan->alignment,
-                            .nominal_bpw = bm_nominal_bpw(wishes),
+                            .nominal_bpw = bm_nominal_bpw(options),
                             .source = plan->source->declaration,
-                            .recipe = wishes->recipe};
+                            .recipe = options->recipe};
     for (size_t end = 0; widths && end < 2; end++) {
-        bm_scheme candidate = wishes->candidates.items[end ? widths - 1 : 0];
+        bm_scheme candidate = options->candidates.items[end ? widths - 1 : 0];
         contents.nominal_bits[end] = bm_scheme_is_quantized(candidate) ? candidate.bits : 16;
     }
     bool ok = (!plan->format->compose ||

@@ -16,7 +16,8 @@ typedef struct fitting {
 
 static void take_choices(const fitting *work) {
     bm_plan *plan = work->plan;
-    const char *reason = plan->wishes->sensitivity ? "measurements, for the target size" : "rules, for the target size";
+    const char *reason =
+        plan->options->sensitivity ? "measurements, for the target size" : "rules, for the target size";
     for (size_t i = 0; i < plan->source->weights.count; i++) {
         const bm_unit *unit = work->menu.unit_of[i] < 0 ? NULL : &work->menu.units.items[work->menu.unit_of[i]];
         plan->choices[i] = unit ? (bm_choice){.wish = unit->options[unit->chosen].wish,
@@ -34,32 +35,32 @@ static bool try_budget(fitting *work, int64_t budget, int64_t *size, int64_t *pa
     bm_units_solve(&work->menu.units, budget);
     take_choices(work);
     bool ok = bm_plan_settle(plan, NULL, err) && bm_plan_list_items(plan, err) && bm_plan_lay_out(plan, err);
-    *size = plan->wishes->target_is_data ? plan->bytes : plan->file_bytes;
+    *size = plan->options->target_is_data ? plan->bytes : plan->file_bytes;
     *parameters = plan->parameters;
     bm_plan_forget_layout(plan);
     return ok;
 }
 
 static bool fail_impossible(const bm_plan *plan, int64_t size, int64_t parameters, bm_error *err) {
-    const bm_plan_options *wishes = plan->wishes;
-    bm_name target = wishes->target_is_data ? bm_name_of("%g bits per weight", wishes->target_bpw)
-                                            : bm_name_of("%s bytes", bm_show_count(wishes->target_bytes).text);
+    const bm_plan_options *options = plan->options;
+    bm_name target = options->target_is_data ? bm_name_of("%g bits per weight", options->target_bpw)
+                                             : bm_name_of("%s bytes", bm_show_count(options->target_bytes).text);
     return bm_fail(err, BITMILL_ERROR_INPUT,
                    "%s cannot be made to fit %s: the smallest possible in %s%s is %s bytes (%s, %.3f bits per weight). "
                    "Raise the target, allow narrower schemes, or --drop parts such as mtp and vision",
                    plan->source->store->path, target.text, plan->format->name,
-                   wishes->rules.count || wishes->candidates.count ? " with these options" : "",
+                   options->rules.count || options->candidates.count ? " with these options" : "",
                    bm_show_count(size).text, bm_show_size(size).text,
                    8.0 * (double)size / (double)bm_max(1, parameters));
 }
 
 static bool search_budget(fitting *work, bm_observer *observer, bm_error *err) {
-    const bm_plan_options *wishes = work->plan->wishes;
+    const bm_plan_options *options = work->plan->options;
     int64_t size = 0, parameters = 0;
     if (!try_budget(work, 0, &size, &parameters, err))
         return false;
     int64_t target =
-        wishes->target_is_data ? (int64_t)(wishes->target_bpw * (double)parameters / 8) : wishes->target_bytes;
+        options->target_is_data ? (int64_t)(options->target_bpw * (double)parameters / 8) : options->target_bytes;
     if (size > target)
         return fail_impossible(work->plan, size, parameters, err);
     int64_t budget = target - (size - bm_units_bytes(&work->menu.units));

@@ -36,7 +36,7 @@ static bool passes_through(const bm_plan *plan, const bm_matrix *slab, bm_scheme
         return false;
     bm_scheme stored = slab->stored->encoding.grid.scheme;
     if (!bm_scheme_same_values(stored, scheme) && !bm_scheme_recasts(scheme, stored) &&
-        !(plan->wishes->converts && bm_scheme_holds(scheme, stored)))
+        !(plan->options->converts && bm_scheme_holds(scheme, stored)))
         return false;
     if (scheme.kind == BM_PLAIN)
         return slab->row_step == 1;
@@ -69,7 +69,7 @@ static bool encode(bm_plan *plan, const bm_draft *draft, bm_item *item, bm_error
              (!recasts || item->encoding.grid.tensor_scale);
     item->action = passes ? BM_REPACK : BM_ROUND;
     request.kept = NULL;
-    if (plan->wishes->casts && bm_scheme_is_integer(scheme) &&
+    if (plan->options->casts && bm_scheme_is_integer(scheme) &&
         plan->format->quantizes_ends) /* MLX computes in its scales' type */
         return plan->format->encode(&request, &item->encoding, err) || bm_fail_within(err, "%s", item->name);
     return item->action == BM_REPACK || plan->format->encode(&request, &item->encoding, err) ||

@@ -72,8 +72,8 @@ static bool adopt(bm_plan *plan, const bm_placement *layout, bm_error *err) {
 
 bool bm_plan_lay_out(bm_plan *plan, bm_error *err) {
     bm_placement layout = {.framework = plan->format->metadata,
-                           .shard_size = plan->wishes->shard_size,
-                           .alignment = plan->wishes->alignment,
+                           .shard_size = plan->options->shard_size,
+                           .alignment = plan->options->alignment,
                            .files = &plan->files,
                            .arena = &plan->arena};
     bool ok = true;

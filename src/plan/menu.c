@@ -21,11 +21,11 @@ static void offer(candidates *list, bm_scheme scheme) {
 
 /* The plan's base may have a smaller group than was wished, to fit the model. */
 static void offer_listed(const bm_plan *plan, candidates *list) {
-    const bm_plan_options *wishes = plan->wishes;
-    for (size_t i = 0; i < wishes->candidates.count; i++) {
-        bm_scheme scheme = wishes->candidates.items[i];
-        bool bare = bm_scheme_is_integer(scheme) && (wishes->bare_widths >> scheme.bits & 1);
-        if (bare && scheme.kind == wishes->base.kind && scheme.group == wishes->base.group)
+    const bm_plan_options *options = plan->options;
+    for (size_t i = 0; i < options->candidates.count; i++) {
+        bm_scheme scheme = options->candidates.items[i];
+        bool bare = bm_scheme_is_integer(scheme) && (options->bare_widths >> scheme.bits & 1);
+        if (bare && scheme.kind == options->base.kind && scheme.group == options->base.group)
             scheme.group = plan->base.group;
         offer(list, scheme);
     }
@@ -36,7 +36,7 @@ static void offer_integers(const bm_plan *plan, candidates *list) {
     bm_scheme scheme = plan->base;
     for (size_t i = 0; i < BM_COUNT(BITS) * BM_COUNT(GROUPS); i++) {
         scheme.bits = BITS[i / BM_COUNT(GROUPS)];
-        scheme.group = plan->wishes->group_fixed ? scheme.group : GROUPS[i % BM_COUNT(GROUPS)];
+        scheme.group = plan->options->group_fixed ? scheme.group : GROUPS[i % BM_COUNT(GROUPS)];
         offer(list, scheme);
     }
 }
@@ -49,13 +49,13 @@ static void offer_floats(const bm_plan *plan, candidates *list) {
         offer(list, bm_scheme_named("mxfp8"));
     offer(list, bm_scheme_named("fp8-block"));
     offer(list, bm_scheme_named("fp8-channel"));
-    if (plan->wishes->calibrated)
+    if (plan->options->calibrated)
         offer(list, bm_scheme_named("fp8"));
 }
 
 static candidates list_candidates(const bm_plan *plan) {
     candidates list = {0};
-    if (plan->wishes->candidates.count && !bm_allocator_is_vendors(plan->wishes->allocator)) {
+    if (plan->options->candidates.count && !bm_allocator_is_vendors(plan->options->allocator)) {
         offer_listed(plan, &list);
         return list;
     }
@@ -86,7 +86,7 @@ static int64_t shape_bytes(const bm_plan *plan, const bm_module *module, int64_t
     int64_t bytes = bm_encoded_bytes(&encoding, 0, rows, cols);
     bool own_tensors = !module->block || plan->format->experts == BM_EXPERTS_SEPARATE;
     int64_t entry = plan->format->container->entry_bytes; /* an estimate: the true size is checked afterwards */
-    int64_t listed = own_tensors && !plan->wishes->target_is_data && entry
+    int64_t listed = own_tensors && !plan->options->target_is_data && entry
                          ? (encoding.part_count - 1) * (entry + (int64_t)strlen(module->name))
                          : 0;
     return stack * bytes + (module->block ? stack : 1) * listed;
@@ -106,7 +106,7 @@ static bool allows(const bm_plan *plan, const bm_weight *weight, bm_scheme schem
     bm_error ignored;
     return !bm_scheme_is_quantized(scheme) ||
            (bm_plan_can_store(plan, weight, scheme, &ignored) &&
-            bm_plan_would_load(plan, weight, scheme, (int)bm_max(1, plan->wishes->ranks)));
+            bm_plan_would_load(plan, weight, scheme, (int)bm_max(1, plan->options->ranks)));
 }
 
 /* Outside MLX, most models build their embedding in floats whatever the config says, and a tied head is that one. */

@@ -22,7 +22,7 @@ typedef struct bm_allocator_traits {
     /* The rest is for a vendor's own allocator, which takes the place of the defaults and aims at a nominal size. */
     const char *format, *candidates; /* the only format that it serves, and its usual --candidates */
     double target;                   /* its usual --target-bpw */
-    bool (*vet)(const struct bm_plan_options *wishes, bm_error *err); /* of the candidates */
+    bool (*vet)(const struct bm_plan_options *options, bm_error *err); /* of the candidates */
     bool (*allocate)(struct bm_plan *plan, bm_observer *observer, bm_error *err);
 } bm_allocator_traits;
 

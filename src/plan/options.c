@@ -6,10 +6,10 @@
 
 #include <stdlib.h>
 
-static bm_rule *add_rule(bm_plan_options *wishes, const char *selector, size_t length, const char *label,
+static bm_rule *add_rule(bm_plan_options *options, const char *selector, size_t length, const char *label,
                          bm_error *err) {
-    bm_rule *rule = label ? BM_PUSH(&wishes->rules, err) : NULL;
-    if (!rule || !(rule->text = bm_arena_copy_prefix(&wishes->arena, selector, length, err)))
+    bm_rule *rule = label ? BM_PUSH(&options->rules, err) : NULL;
+    if (!rule || !(rule->text = bm_arena_copy_prefix(&options->arena, selector, length, err)))
         return NULL;
     rule->label = label;
     if (bm_selector_parse(rule->text, &rule->selector, err))
@@ -18,14 +18,14 @@ static bm_rule *add_rule(bm_plan_options *wishes, const char *selector, size_t l
     return NULL;
 }
 
-bool bm_plan_options_add_rule(bm_plan_options *wishes, const char *text, const char *origin, bool saved,
+bool bm_plan_options_add_rule(bm_plan_options *options, const char *text, const char *origin, bool saved,
                               bm_error *err) {
     const char *scheme = bm_after_last(text, '=');
     if (scheme <= text + 1)
         return bm_fail(err, BITMILL_ERROR_INPUT, "expected SELECTOR=SCHEME, such as attention=int8-g128, not '%.200s'",
                        text);
-    bm_rule *rule = add_rule(wishes, text, (size_t)(scheme - text - 1),
-                             bm_arena_format(&wishes->arena, err, "%s %s", origin, text), err);
+    bm_rule *rule = add_rule(options, text, (size_t)(scheme - text - 1),
+                             bm_arena_format(&options->arena, err, "%s %s", origin, text), err);
     if (!rule)
         return false;
     rule->saved = saved;
@@ -33,72 +33,72 @@ bool bm_plan_options_add_rule(bm_plan_options *wishes, const char *text, const c
     return rule->drop || bm_scheme_parse(scheme, &rule->scheme, err) || bm_fail_within(err, "%s", rule->label);
 }
 
-bool bm_plan_options_add_drop(bm_plan_options *wishes, const char *selector, bm_error *err) {
-    bm_rule *rule =
-        add_rule(wishes, selector, strlen(selector), bm_arena_format(&wishes->arena, err, "--drop %s", selector), err);
+bool bm_plan_options_add_drop(bm_plan_options *options, const char *selector, bm_error *err) {
+    bm_rule *rule = add_rule(options, selector, strlen(selector),
+                             bm_arena_format(&options->arena, err, "--drop %s", selector), err);
     if (rule)
         rule->drop = true;
     return rule != NULL;
 }
 
-static bool read_file(bm_plan_options *wishes, const char *path, bm_error *err) {
+static bool read_file(bm_plan_options *options, const char *path, bm_error *err) {
     bm_json *json = bm_json_load_saved(path, err);
-    bool ok = json && (bm_is_plan_file(json) ? bm_plan_file_read(json, path, wishes, err)
-                                             : bm_declaration_read(json, path, &wishes->recipe, err));
+    bool ok = json && (bm_is_plan_file(json) ? bm_plan_file_read(json, path, options, err)
+                                             : bm_declaration_read(json, path, &options->recipe, err));
     bm_json_free(json);
     return ok;
 }
 
-static bool read_unless_found(bm_plan_options *wishes, const char *folder, const char *name, bm_error *err) {
-    const char *path = bm_path_join(&wishes->arena, folder, name, err);
-    return path && (wishes->recipe || bm_path_kind_of(path) != BM_PATH_FILE || read_file(wishes, path, err));
+static bool read_unless_found(bm_plan_options *options, const char *folder, const char *name, bm_error *err) {
+    const char *path = bm_path_join(&options->arena, folder, name, err);
+    return path && (options->recipe || bm_path_kind_of(path) != BM_PATH_FILE || read_file(options, path, err));
 }
 
 /* A folder from which only the small files were downloaded. */
-static bool read_manifests(bm_plan_options *wishes, const char *folder, bm_error *err) {
+static bool read_manifests(bm_plan_options *options, const char *folder, bm_error *err) {
     for (const bm_manifest_file *file = BM_MANIFEST_FILES; file->name; file++)
-        if (!read_unless_found(wishes, folder, file->name, err))
+        if (!read_unless_found(options, folder, file->name, err))
             return false;
-    return read_unless_found(wishes, folder, "config.json", err) &&
-           read_unless_found(wishes, folder, "manifest.json", err);
+    return read_unless_found(options, folder, "config.json", err) &&
+           read_unless_found(options, folder, "manifest.json", err);
 }
 
-static bool read_model(bm_plan_options *wishes, const char *path, const bm_names *family_files, bm_error *err) {
+static bool read_model(bm_plan_options *options, const char *path, const bm_names *family_files, bm_error *err) {
     bm_error unopened;
-    wishes->example = bm_source_open(path, family_files, NULL, &unopened);
-    if (wishes->example && wishes->example->store->container->self_describing)
+    options->example = bm_source_open(path, family_files, NULL, &unopened);
+    if (options->example && options->example->store->container->self_describing)
         return bm_fail(
             err, BITMILL_ERROR_UNSUPPORTED,
             "%s: bitmill does not take %s as a recipe; pass its preset as --scheme, or its size as --target-size", path,
-            wishes->example->store->container->name);
-    if (wishes->example)
-        return bm_declaration_of_store(wishes->example->store, &wishes->recipe, err);
+            options->example->store->container->name);
+    if (options->example)
+        return bm_declaration_of_store(options->example->store, &options->recipe, err);
     if (unopened.status != BITMILL_ERROR_IO && bm_path_kind_of(path) == BM_PATH_FOLDER &&
-        !read_manifests(wishes, path, err))
+        !read_manifests(options, path, err))
         return false;
-    if (!wishes->recipe)
+    if (!options->recipe)
         *err = unopened;
-    return wishes->recipe != NULL;
+    return options->recipe != NULL;
 }
 
-bool bm_plan_options_read_recipe(bm_plan_options *wishes, const char *path, const bm_names *family_files,
+bool bm_plan_options_read_recipe(bm_plan_options *options, const char *path, const bm_names *family_files,
                                  bm_error *err) {
-    if (!(bm_is_recipe_file(path) ? read_file(wishes, path, err) : read_model(wishes, path, family_files, err)))
+    if (!(bm_is_recipe_file(path) ? read_file(options, path, err) : read_model(options, path, family_files, err)))
         return false;
-    if (wishes->recipe_format)
+    if (options->recipe_format)
         return true; /* a saved plan */
-    if (!wishes->recipe)
+    if (!options->recipe)
         return bm_fail(err, BITMILL_ERROR_INPUT,
                        "%s declares no quantization; a recipe is a quantized model, its config or manifest, or a file "
                        "from `bitmill plan -o`",
                        path);
-    const bm_declared *facts = bm_declaration_facts(wishes->recipe);
-    wishes->recipe_decides = wishes->group_given = true;
-    wishes->format = wishes->recipe_format = facts->format;
-    wishes->base = wishes->recipe_base = facts->base;
-    wishes->fp8_kv_cache = facts->fp8_kv_cache;
-    wishes->alignment = facts->alignment;
-    wishes->nominal_bpw = facts->nominal_bpw;
+    const bm_declared *facts = bm_declaration_facts(options->recipe);
+    options->recipe_decides = options->group_given = true;
+    options->format = options->recipe_format = facts->format;
+    options->base = options->recipe_base = facts->base;
+    options->fp8_kv_cache = facts->fp8_kv_cache;
+    options->alignment = facts->alignment;
+    options->nominal_bpw = facts->nominal_bpw;
     return true;
 }
 
@@ -110,12 +110,12 @@ bool bm_is_recipe_file(const char *path) {
     return kind != BM_PATH_FOLDER && (bm_ends_with(name, ".json") || !bm_is_checkpoint_file(name));
 }
 
-void bm_plan_options_free(bm_plan_options *wishes) {
-    for (size_t i = 0; i < wishes->rules.count; i++)
-        bm_selector_free(&wishes->rules.items[i].selector);
-    free(wishes->rules.items);
-    free(wishes->candidates.items);
-    bm_declaration_free(wishes->recipe);
-    bm_source_close(wishes->example);
-    bm_arena_free(&wishes->arena);
+void bm_plan_options_free(bm_plan_options *options) {
+    for (size_t i = 0; i < options->rules.count; i++)
+        bm_selector_free(&options->rules.items[i].selector);
+    free(options->rules.items);
+    free(options->candidates.items);
+    bm_declaration_free(options->recipe);
+    bm_source_close(options->example);
+    bm_arena_free(&options->arena);
 }

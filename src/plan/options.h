@@ -56,19 +56,20 @@ typedef struct bm_plan_options {
 } bm_plan_options;
 
 /* 0 if the format has no place for it. */
-static inline double bm_nominal_bpw(const bm_plan_options *wishes) {
-    return wishes->format->nominal_rounding ? wishes->nominal_bpw : 0;
+static inline double bm_nominal_bpw(const bm_plan_options *options) {
+    return options->format->nominal_rounding ? options->nominal_bpw : 0;
 }
 
 /* `text` is "SELECTOR=SCHEME", where the scheme may be "drop". `origin` starts its label. */
-bool bm_plan_options_add_rule(bm_plan_options *wishes, const char *text, const char *origin, bool saved, bm_error *err);
-bool bm_plan_options_add_drop(bm_plan_options *wishes, const char *selector, bm_error *err);
+bool bm_plan_options_add_rule(bm_plan_options *options, const char *text, const char *origin, bool saved,
+                              bm_error *err);
+bool bm_plan_options_add_drop(bm_plan_options *options, const char *selector, bm_error *err);
 
-/* Reads any kind of recipe, a file or a quantized model, into fresh wishes. Sets everything that it tells. */
-bool bm_plan_options_read_recipe(bm_plan_options *wishes, const char *path, const bm_names *family_files,
+/* Reads any kind of recipe, a file or a quantized model, into fresh options. Sets everything that it tells. */
+bool bm_plan_options_read_recipe(bm_plan_options *options, const char *path, const bm_names *family_files,
                                  bm_error *err);
 
 /* Whether `path` is to be read as one JSON file, and not as a model. */
 bool bm_is_recipe_file(const char *path);
 
-void bm_plan_options_free(bm_plan_options *wishes);
+void bm_plan_options_free(bm_plan_options *options);

@@ -188,9 +188,9 @@ static void assign(bm_plan *plan, const allocation *work) {
     }
 }
 
-bool bm_optiq_vet(const bm_plan_options *wishes, bm_error *err) {
-    const bm_scheme *schemes = wishes->candidates.items;
-    for (size_t i = 0; i < wishes->candidates.count; i++)
+bool bm_optiq_vet(const bm_plan_options *options, bm_error *err) {
+    const bm_scheme *schemes = options->candidates.items;
+    for (size_t i = 0; i < options->candidates.count; i++)
         if ((bm_scheme_is_quantized(schemes[i]) ? schemes[i].kind != BM_AFFINE : i == 0) ||
             (i && schemes[i].bits == schemes[i - 1].bits))
             return bm_fail(
@@ -200,7 +200,7 @@ bool bm_optiq_vet(const bm_plan_options *wishes, bm_error *err) {
 }
 
 bool bm_optiq_allocate(bm_plan *plan, bm_observer *observer, bm_error *err) {
-    allocation work = {.widths = plan->wishes->candidates.items, .width_count = plan->wishes->candidates.count};
+    allocation work = {.widths = plan->options->candidates.items, .width_count = plan->options->candidates.count};
     bool ok = list_modules(plan, &work, err) &&
               (work.modules.count ||
                bm_fail(err, BITMILL_ERROR_INPUT, "%s has no linear layer that %s fits; try a smaller --group-size",
@@ -212,7 +212,7 @@ bool bm_optiq_allocate(bm_plan *plan, bm_observer *observer, bm_error *err) {
     }
     if (ok && work.width_count > 1) {
         raise_floor(&work);
-        spend(&work, plan->wishes->nominal_bpw);
+        spend(&work, plan->options->nominal_bpw);
         break_runs(&work);
     }
     if (ok) {

@@ -3,5 +3,5 @@
 
 #include "plan/plan.h"
 
-bool bm_optiq_vet(const bm_plan_options *wishes, bm_error *err);
+bool bm_optiq_vet(const bm_plan_options *options, bm_error *err);
 bool bm_optiq_allocate(bm_plan *plan, bm_observer *observer, bm_error *err);

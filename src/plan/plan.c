@@ -14,14 +14,14 @@ static bool has_cache_scales(const bm_source *source) {
 
 /* The source's FP8 cache is passed on only with scales: its own, or those of a job that has data anyway. */
 static bool decide_kv_cache(bm_plan *plan, bm_observer *observer) {
-    const bm_plan_options *wishes = plan->wishes;
+    const bm_plan_options *options = plan->options;
     const bm_declaration *own = plan->source->declaration;
-    bool inherited = own && bm_declaration_facts(own)->fp8_kv_cache && !wishes->recipe_format;
-    if (wishes->fp8_kv_cache && !plan->format->kv_scales[0])
+    bool inherited = own && bm_declaration_facts(own)->fp8_kv_cache && !options->recipe_format;
+    if (options->fp8_kv_cache && !plan->format->kv_scales[0])
         bm_note(observer, "the recipe's FP8 KV cache is left out: %s cannot declare one", plan->format->name);
-    if (!plan->format->kv_scales[0] || !(wishes->fp8_kv_cache || inherited))
+    if (!plan->format->kv_scales[0] || !(options->fp8_kv_cache || inherited))
         return false;
-    if (wishes->fp8_kv_cache || wishes->calibrated || has_cache_scales(plan->source))
+    if (options->fp8_kv_cache || options->calibrated || has_cache_scales(plan->source))
         return true;
     bm_note(observer, "the source declares an FP8 KV cache without scales, so the output declares none; `bitmill "
                       "quantize --kv-cache fp8` calibrates one");
@@ -30,7 +30,7 @@ static bool decide_kv_cache(bm_plan *plan, bm_observer *observer) {
 
 /* What was not measured goes by rule. */
 static bool find_sensitivity(bm_plan *plan, bm_error *err) {
-    const double *measured = plan->wishes->sensitivity;
+    const double *measured = plan->options->sensitivity;
     size_t count = plan->source->weights.count;
     if (!(plan->sensitivity = bm_allocate((int64_t)count, sizeof(double), err)) ||
         !bm_sensitivity_by_rule(plan->source, plan->sensitivity, err))
@@ -40,20 +40,20 @@ static bool find_sensitivity(bm_plan *plan, bm_error *err) {
     return true;
 }
 
-bm_plan *bm_plan_make(const bm_source *source, bm_plan_options *wishes, bm_observer *observer, bm_error *err) {
+bm_plan *bm_plan_make(const bm_source *source, bm_plan_options *options, bm_observer *observer, bm_error *err) {
     bm_plan *plan = bm_allocate_zeroed(1, sizeof *plan, err);
     if (!plan)
         return NULL;
     *plan = (bm_plan){.source = source,
-                      .wishes = wishes,
-                      .format = wishes->format,
-                      .base = wishes->base,
-                      .dtype = wishes->casts ? wishes->dtype : source->dtype};
+                      .options = options,
+                      .format = options->format,
+                      .base = options->base,
+                      .dtype = options->casts ? options->dtype : source->dtype};
     plan->fp8_kv_cache = decide_kv_cache(plan, observer);
     bm_plan_remark_on_source(plan, observer);
     if ((plan->choices = bm_allocate_zeroed((int64_t)source->weights.count, sizeof *plan->choices, err)) &&
         bm_plan_describe(plan, observer, err) && find_sensitivity(plan, err) && bm_plan_choose(plan, observer, err) &&
-        (wishes->allocator < BM_ALLOCATOR_RULES || bm_plan_fit(plan, observer, err)) &&
+        (options->allocator < BM_ALLOCATOR_RULES || bm_plan_fit(plan, observer, err)) &&
         bm_plan_settle(plan, observer, err) && bm_plan_list_items(plan, err) && bm_plan_lay_out(plan, err) &&
         bm_plan_vet(plan, observer, err) && bm_plan_compose(plan, observer, err)) {
         bm_plan_remark_on_output(plan, observer);

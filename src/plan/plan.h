@@ -47,10 +47,10 @@ typedef struct bm_side_file {
     const char *name;
 } bm_side_file;
 
-/* It borrows from its source and its wishes. */
+/* It borrows from its source and its options. */
 typedef struct bm_plan {
     const bm_source *source;
-    bm_plan_options *wishes;
+    bm_plan_options *options;
     const bm_format *format;
     const bm_runtime *stand_in; /* one that loads the output where the format's usual one does not, or NULL */
     bm_scheme base;
@@ -70,7 +70,7 @@ typedef struct bm_plan {
     bm_arena arena;
 } bm_plan;
 
-bm_plan *bm_plan_make(const bm_source *source, bm_plan_options *wishes, bm_observer *observer, bm_error *err);
+bm_plan *bm_plan_make(const bm_source *source, bm_plan_options *options, bm_observer *observer, bm_error *err);
 void bm_plan_free(bm_plan *plan);
 void bm_plan_clear(bm_plan *plan); /* frees what it holds */
 

@@ -27,50 +27,51 @@ bool bm_is_plan_file(const bm_json *json) {
     return bm_json_has(json, MARK);
 }
 
-static bool read_settings(const bm_json *json, bm_plan_options *wishes, bm_error *err) {
+static bool read_settings(const bm_json *json, bm_plan_options *options, bm_error *err) {
     const char *dtype = bm_json_get_string(json, "dtype"), *kv_cache = bm_json_get_string(json, "kv_cache");
     bm_scheme cast = {0};
-    if (!(wishes->format = bm_format_find(bm_json_get_string(json, "format"), err)) ||
-        !bm_scheme_parse(bm_json_get_string(json, "scheme"), &wishes->base, err))
+    if (!(options->format = bm_format_find(bm_json_get_string(json, "format"), err)) ||
+        !bm_scheme_parse(bm_json_get_string(json, "scheme"), &options->base, err))
         return false;
     if (dtype && !(bm_scheme_parse(dtype, &cast, err) && cast.kind == BM_PLAIN))
         return bm_fail(err, BITMILL_ERROR_INPUT, "\"dtype\" is '%.100s'; expected bf16, f16 or f32", dtype);
     if (kv_cache && !bm_equal(kv_cache, "fp8"))
         return bm_fail(err, BITMILL_ERROR_INPUT, "\"kv_cache\" is '%.100s'; expected fp8, or no such key", kv_cache);
     const char *preset = bm_json_get_string(json, "preset");
-    if (preset && !(wishes->preset = bm_preset_find(wishes->format, preset)))
+    if (preset && !(options->preset = bm_preset_find(options->format, preset)))
         return bm_fail(err, BITMILL_ERROR_INPUT, "\"preset\" is '%.100s', which %s does not have", preset,
-                       wishes->format->name);
-    wishes->recipe_format = wishes->format;
-    wishes->recipe_base = wishes->base;
-    wishes->group_given = true;
-    wishes->casts = dtype != NULL;
-    wishes->dtype = cast.dtype;
-    wishes->fp8_kv_cache = kv_cache != NULL;
-    wishes->shard_size = bm_json_get_integer(json, "shard_size", 0);
-    wishes->alignment = bm_json_get_integer(json, "alignment", 0);
-    wishes->nominal_bpw = bm_json_get_real(json, "optiq_target_bpw", 0);
-    if (wishes->alignment < 0 || wishes->alignment > LARGEST_ALIGNMENT || (wishes->alignment & (wishes->alignment - 1)))
+                       options->format->name);
+    options->recipe_format = options->format;
+    options->recipe_base = options->base;
+    options->group_given = true;
+    options->casts = dtype != NULL;
+    options->dtype = cast.dtype;
+    options->fp8_kv_cache = kv_cache != NULL;
+    options->shard_size = bm_json_get_integer(json, "shard_size", 0);
+    options->alignment = bm_json_get_integer(json, "alignment", 0);
+    options->nominal_bpw = bm_json_get_real(json, "optiq_target_bpw", 0);
+    if (options->alignment < 0 || options->alignment > LARGEST_ALIGNMENT ||
+        (options->alignment & (options->alignment - 1)))
         return bm_fail(err, BITMILL_ERROR_INPUT, "\"alignment\" must be a power of two, up to %d", LARGEST_ALIGNMENT);
-    return (wishes->shard_size >= 0 && wishes->nominal_bpw >= 0 && wishes->nominal_bpw <= 32) ||
+    return (options->shard_size >= 0 && options->nominal_bpw >= 0 && options->nominal_bpw <= 32) ||
            bm_fail(err, BITMILL_ERROR_INPUT,
                    "\"shard_size\" must be positive, and \"optiq_target_bpw\" a number of bits");
 }
 
-static bool read_manifest(const bm_json *folded, bm_plan_options *wishes, bm_error *err) {
+static bool read_manifest(const bm_json *folded, bm_plan_options *options, bm_error *err) {
     bm_json *manifest = folded ? bm_unfold(folded, err) : NULL;
-    bool ok = !folded || (manifest && bm_declaration_read(manifest, "its \"manifest\"", &wishes->recipe, err));
+    bool ok = !folded || (manifest && bm_declaration_read(manifest, "its \"manifest\"", &options->recipe, err));
     bm_json_free(manifest);
     return ok;
 }
 
-bool bm_plan_file_read(const bm_json *json, const char *path, bm_plan_options *wishes, bm_error *err) {
+bool bm_plan_file_read(const bm_json *json, const char *path, bm_plan_options *options, bm_error *err) {
     const bm_json *rules = bm_json_get(json, "rules");
     bool ok = bm_json_check_version(json, MARK, VERSION, err) && bm_json_conforms(json, FIELDS, "the plan", err) &&
-              bm_json_all_strings(rules, "\"rules\"", err) && read_settings(json, wishes, err) &&
-              read_manifest(bm_json_get(json, "manifest"), wishes, err);
+              bm_json_all_strings(rules, "\"rules\"", err) && read_settings(json, options, err) &&
+              read_manifest(bm_json_get(json, "manifest"), options, err);
     for (size_t i = 0; ok && i < bm_json_count(rules); i++)
-        ok = bm_plan_options_add_rule(wishes, bm_json_string(bm_json_at(rules, i)), "the plan's rule", true, err);
+        ok = bm_plan_options_add_rule(options, bm_json_string(bm_json_at(rules, i)), "the plan's rule", true, err);
     if (!ok && err->status == BITMILL_ERROR_USAGE)
         err->status = BITMILL_ERROR_INPUT; /* the wrong word was in a file */
     return ok || bm_fail_within(err, "%s", path);
@@ -79,7 +80,7 @@ bool bm_plan_file_read(const bm_json *json, const char *path, bm_plan_options *w
 /* Only a recipe's manifest has anything that the rules would not give again. Offsets follow from the rest, and as they
  * all differ they would keep it from folding. */
 static bool put_manifest(const bm_plan *plan, bm_json *file, bm_error *err) {
-    const bm_declaration *recipe = plan->wishes->recipe;
+    const bm_declaration *recipe = plan->options->recipe;
     if (!recipe || !bm_equal(bm_declaration_facts(recipe)->kind, plan->format->name))
         return true;
     const bm_json *whole = plan->documents.manifest;
@@ -98,24 +99,24 @@ static bool put_manifest(const bm_plan *plan, bm_json *file, bm_error *err) {
 }
 
 bool bm_plan_file_write(const bm_plan *plan, const char *path, bm_error *err) {
-    const bm_plan_options *wishes = plan->wishes;
+    const bm_plan_options *options = plan->options;
     bm_json *file = bm_json_new_object();
     bm_json_put_integer(file, MARK, VERSION);
     bm_json_put_string(file, "model", bm_source_label(plan->source).text);
     bm_json_put_string(file, "format", plan->format->name);
     bm_json_put_string(file, "scheme", bm_scheme_show(plan->base).text);
-    if (wishes->preset)
-        bm_json_put_string(file, "preset", wishes->preset->name);
-    if (wishes->casts)
+    if (options->preset)
+        bm_json_put_string(file, "preset", options->preset->name);
+    if (options->casts)
         bm_json_put_string(file, "dtype", bm_scheme_show(bm_scheme_plain(plan->dtype)).text);
     if (plan->fp8_kv_cache)
         bm_json_put_string(file, "kv_cache", "fp8");
-    if (wishes->shard_size)
-        bm_json_put_integer(file, "shard_size", wishes->shard_size);
+    if (options->shard_size)
+        bm_json_put_integer(file, "shard_size", options->shard_size);
     if (plan->alignment)
         bm_json_put_integer(file, "alignment", plan->alignment);
-    if (wishes->nominal_bpw > 0 && plan->format->nominal_rounding)
-        bm_json_put_real(file, "optiq_target_bpw", wishes->nominal_bpw);
+    if (options->nominal_bpw > 0 && plan->format->nominal_rounding)
+        bm_json_put_real(file, "optiq_target_bpw", options->nominal_bpw);
     bool ok = bm_plan_as_rules(plan, bm_json_put(file, "rules", bm_json_new_array()), err) &&
               put_manifest(plan, file, err) && bm_json_save(file, path, err);
     bm_json_free(file);

@@ -5,8 +5,8 @@
 
 bool bm_is_plan_file(const bm_json *json);
 
-/* Fills fresh wishes. `path` is for messages. */
-bool bm_plan_file_read(const bm_json *json, const char *path, bm_plan_options *wishes, bm_error *err);
+/* Fills fresh options. `path` is for messages. */
+bool bm_plan_file_read(const bm_json *json, const char *path, bm_plan_options *options, bm_error *err);
 bool bm_plan_file_write(const bm_plan *plan, const char *path, bm_error *err);
 
 /* rules.c: appends to the array the few "SELECTOR=SCHEME" that give every weight its wish again. */

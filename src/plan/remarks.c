@@ -40,7 +40,7 @@ static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
             bm_scheme_is_quantized(from)
                 ? bm_item_bytes(plan, item) - bm_weight_share(item->weight, bm_item_rows(item) * item->slabs->cols)
                 : 0;
-        if (grows > 0 && !plan->wishes->converts && item->action == BM_ROUND && !to.decoded) {
+        if (grows > 0 && !plan->options->converts && item->action == BM_ROUND && !to.decoded) {
             bm_tally_add(&larger, item->name);
             growth += grows;
         }

@@ -68,8 +68,8 @@ static bool report_unmatched(const bm_plan *plan, const bool *matched, bm_observ
     const bm_rule *first_saved = NULL;
     int64_t saved = 0;
     bool misspelt = false;
-    for (size_t i = 0; i < plan->wishes->rules.count; i++) {
-        const bm_rule *rule = &plan->wishes->rules.items[i];
+    for (size_t i = 0; i < plan->options->rules.count; i++) {
+        const bm_rule *rule = &plan->options->rules.items[i];
         bool is_role = bm_selector_is_role(&rule->selector);
         if (matched[i] || (rule->saved && is_role))
             continue;
@@ -96,15 +96,15 @@ static bool report_unmatched(const bm_plan *plan, const bool *matched, bm_observ
 }
 
 int32_t *bm_plan_match_rules(const bm_plan *plan, bm_observer *observer, bm_error *err) {
-    bm_plan_options *wishes = plan->wishes;
+    bm_plan_options *options = plan->options;
     size_t count = plan->source->weights.count;
     bm_selectors selectors = {0};
-    matching state = {.rules = wishes->rules.items,
-                      .matched = bm_allocate_zeroed((int64_t)wishes->rules.count, sizeof(bool), err)};
+    matching state = {.rules = options->rules.items,
+                      .matched = bm_allocate_zeroed((int64_t)options->rules.count, sizeof(bool), err)};
     int32_t *deciding = state.matched ? bm_allocate((int64_t)count, sizeof *deciding, err) : NULL;
     bool ok = deciding != NULL;
-    for (size_t i = 0; ok && i < wishes->rules.count; i++)
-        ok = bm_selectors_add(&selectors, &wishes->rules.items[i].selector, err);
+    for (size_t i = 0; ok && i < options->rules.count; i++)
+        ok = bm_selectors_add(&selectors, &options->rules.items[i].selector, err);
     for (size_t i = 0; ok && i < count; i++) {
         state.weight = &plan->source->weights.items[i];
         state.last = -1;

@@ -212,7 +212,7 @@ static bool fail_unstorable(const bm_plan *plan, const bm_weight *weight, const 
 
 /* What the family's file has against the wish in a runtime that is to load the output, if floats are the remedy. */
 static const bm_limit *float_limit(const bm_plan *plan, const bm_module *module, bm_scheme wish, bm_target *target) {
-    const bm_runtime *asked = plan->wishes->runtime;
+    const bm_runtime *asked = plan->options->runtime;
     for (size_t i = 0; (target->runtime = asked ? (i ? NULL : asked) : bm_format_runtime_at(plan->format, i)); i++) {
         const bm_limit *limit = bm_target_limit(target, module, wish);
         if (limit && limit->keeps_floats)
@@ -229,7 +229,7 @@ static void keep_floats(bm_plan *plan, bm_observer *observer) {
     for (size_t i = 0; i < plan->source->weights.count; i++) {
         const bm_module *module = &plan->source->weights.items[i].module;
         bm_choice *choice = &plan->choices[i];
-        bool named = choice->demanded || (choice->entry && plan->wishes->recipe_format == plan->format);
+        bool named = choice->demanded || (choice->entry && plan->options->recipe_format == plan->format);
         const bm_limit *limit = choice->dropped || named || !bm_scheme_is_packed(choice->wish)
                                     ? NULL
                                     : float_limit(plan, module, choice->wish, &target);
@@ -259,7 +259,7 @@ static bool keep_unstorable(bm_plan *plan, bm_observer *observer, bm_error *err)
             continue;
         }
         bool misfit = choice->wish.group && weight->module.cols % choice->wish.group;
-        if (choice->demanded || (misfit && plan->wishes->group_given && weight->module.role != BM_ROLE_ROUTER))
+        if (choice->demanded || (misfit && plan->options->group_given && weight->module.role != BM_ROLE_ROUTER))
             return fail_unstorable(plan, weight, choice, err);
         if (!kept.count) {
             first_cause = *err;
@@ -270,7 +270,7 @@ static bool keep_unstorable(bm_plan *plan, bm_observer *observer, bm_error *err)
     }
     if (kept.count && !stored) {
         *err = first_cause;
-        plan->choices[first].rank = plan->wishes->recipe_decides ? BM_RANK_RECIPE : BM_RANK_DEFAULT;
+        plan->choices[first].rank = plan->options->recipe_decides ? BM_RANK_RECIPE : BM_RANK_DEFAULT;
         return fail_unstorable(plan, &plan->source->weights.items[first], &plan->choices[first], err);
     }
     for (size_t i = 0; i < plan->source->weights.count; i++)
@@ -316,7 +316,7 @@ static bm_scheme plain_form(const bm_plan *plan, const bm_weight *weight) {
     bm_dtype dtype = weight->dtype;
     if (bm_scheme_is_quantized(bm_weight_scheme(weight)))
         return bm_scheme_plain(plan->dtype);
-    if (plan->wishes->casts && bm_dtype_is_plain_float(dtype) && !bm_plan_is_precise(plan, weight))
+    if (plan->options->casts && bm_dtype_is_plain_float(dtype) && !bm_plan_is_precise(plan, weight))
         dtype = plan->dtype;
     if (dtype == BM_I64 && bm_plan_names_in(plan, weight, BM_NAMING_INT32))
         dtype = BM_I32;
@@ -331,8 +331,8 @@ bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight) {
                  split == joined && can_store(plan, weight, stored, &weight->stored->encoding, &ignored);
     bm_target target = bm_plan_target(plan, NULL);
     stays = stays && !float_limit(plan, &weight->module, stored, &target);
-    return stays && (plan->wishes->converts || bm_plan_would_load(plan, weight, stored, 1)) ? stored
-                                                                                            : plain_form(plan, weight);
+    return stays && (plan->options->converts || bm_plan_would_load(plan, weight, stored, 1)) ? stored
+                                                                                             : plain_form(plan, weight);
 }
 
 static void resolve(const bm_plan *plan, const bm_weight *weight, bm_choice *choice) {

@@ -54,7 +54,7 @@ void bm_plan_remark_on_output(const bm_plan *plan, bm_observer *observer);
 const bm_runtime *bm_plan_runtime(const bm_plan *plan);
 
 static inline bm_target bm_plan_target(const bm_plan *plan, const bm_runtime *runtime) {
-    int ranks = plan->wishes->ranks;
+    int ranks = plan->options->ranks;
     return (bm_target){runtime, plan->format, plan->source->family, plan->source->config, ranks ? ranks : 1};
 }
 

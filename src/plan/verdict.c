@@ -7,12 +7,12 @@
 #include <stdio.h>
 
 static bool is_demanded(const bm_plan *plan) {
-    return plan->wishes->runtime || plan->wishes->ranks;
+    return plan->options->runtime || plan->options->ranks;
 }
 
 const bm_runtime *bm_plan_runtime(const bm_plan *plan) {
-    if (plan->stand_in || plan->wishes->runtime)
-        return plan->stand_in ? plan->stand_in : plan->wishes->runtime;
+    if (plan->stand_in || plan->options->runtime)
+        return plan->stand_in ? plan->stand_in : plan->options->runtime;
     bm_target usual = bm_plan_target(plan, bm_format_runtime(plan->format));
     return usual.runtime && !is_demanded(plan) && bm_target_lacks_model(&usual) ? NULL : usual.runtime;
 }
@@ -35,7 +35,7 @@ typedef struct opinions {
 static opinions ask_others(const bm_plan *plan, const bm_contents *contents, bm_observer *observer) {
     opinions found = {0};
     const bm_runtime *other = NULL;
-    for (size_t i = 1; !plan->wishes->runtime && (other = bm_format_runtime_at(plan->format, i)); i++) {
+    for (size_t i = 1; !plan->options->runtime && (other = bm_format_runtime_at(plan->format, i)); i++) {
         bm_target target = bm_plan_target(plan, other);
         const bm_limit *limit = bm_target_limit(&target, NULL, (bm_scheme){0});
         bm_error cause;
@@ -53,13 +53,13 @@ static opinions ask_others(const bm_plan *plan, const bm_contents *contents, bm_
 
 static bool refuse(const bm_plan *plan, const bm_error *cause, const bm_runtime *other, bm_observer *observer,
                    bm_error *err) {
-    const bm_plan_options *wishes = plan->wishes;
+    const bm_plan_options *options = plan->options;
     const char *advice = strstr(cause->message, "this would load:");
-    bool requantizes = wishes->converts && advice && (strstr(advice, "--scheme") || strstr(advice, "--set"));
-    const char *aside = !requantizes      ? ""
-                        : wishes->runtime ? " (with `bitmill quantize`)"
-                                          : " (with `bitmill quantize`; given --runtime, convert looks for a scheme "
-                                            "that loads and holds the values)";
+    bool requantizes = options->converts && advice && (strstr(advice, "--scheme") || strstr(advice, "--set"));
+    const char *aside = !requantizes       ? ""
+                        : options->runtime ? " (with `bitmill quantize`)"
+                                           : " (with `bitmill quantize`; given --runtime, convert looks for a scheme "
+                                             "that loads and holds the values)";
     const char *joint = !other ? "" : advice ? ", or --runtime " : "; this would load: --runtime ";
     return bm_unsound(observer, err, cause->status, "%s%s%s%s", cause->message, aside, joint,
                       other ? bm_runtime_name(other) : "");
@@ -68,7 +68,7 @@ static bool refuse(const bm_plan *plan, const bm_error *cause, const bm_runtime 
 bool bm_plan_consult_runtimes(bm_plan *plan, const bm_contents *contents, bm_observer *observer, bm_error *err) {
     bm_target target = bm_plan_target(plan, bm_plan_runtime(plan));
     if (!target.runtime)
-        return plan->wishes->ranks <= 1 ||
+        return plan->options->ranks <= 1 ||
                bm_fail(err, BITMILL_ERROR_USAGE, "--tp needs a runtime, and no stock one loads %s", plan->format->name);
     bm_error cause;
     bool loads = bm_target_accepts_all(&target, contents, &cause);

@@ -20,7 +20,7 @@ enum { CARRIED = BM_METHOD_COUNT, TREATMENTS };
 
 /* A rounding that lacks its data for a matrix falls back on the next simpler one. */
 static int treatment_of(const bm_making *making, const bm_item *item, int64_t slab) {
-    bm_method method = making->plan->wishes->method;
+    bm_method method = making->plan->options->method;
     if (item->action == BM_REPACK)
         return CARRIED;
     if (making->tuned_tiles && bm_tuned_tiles_has(making->tuned_tiles, item, slab))
@@ -154,7 +154,7 @@ static void append_file_name(const char *path, bm_text *out) {
 
 /* The data that the rounding went by. Tuning takes text even where statistics are given. */
 static void append_calibration(const bm_making *making, bm_text *out) {
-    if (making->plan->wishes->method < BM_WEIGHTED || !(making->tuned_tiles || making->statistics))
+    if (making->plan->options->method < BM_WEIGHTED || !(making->tuned_tiles || making->statistics))
         return;
     const char *file = making->tuned_tiles || !making->statistics_file ? making->text_file : making->statistics_file;
     bm_text_append(out, "- **Calibration:** ");

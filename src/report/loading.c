@@ -60,14 +60,14 @@ bool bm_describe_loading(const bm_plan *plan, const char *folder, bm_text *out) 
     bm_text_append(out, target->before);
     bm_text path = {0};
     bm_text_append(&path, folder);
-    if (target->takes != FOLDER && !plan->wishes->lone_file)
+    if (target->takes != FOLDER && !plan->options->lone_file)
         bm_text_format(&path, "%s%s", bm_ends_with(folder, "/") ? "" : "/",
                        target->takes == INDEX ? plan->format->container->index : plan->files.items->name);
     bm_text_append_quoted_path(out, bm_text_string(&path));
     out->failed |= path.failed;
     bm_text_free(&path);
     bm_text_append(out, target->after);
-    if (plan->wishes->ranks > 1 && target->ranks)
-        bm_text_format(out, " %s %d", target->ranks, plan->wishes->ranks);
+    if (plan->options->ranks > 1 && target->ranks)
+        bm_text_format(out, " %s %d", target->ranks, plan->options->ranks);
     return true;
 }

@@ -174,7 +174,7 @@ static bm_json *add_model(bm_json *page, listing *l, const bm_pairs *compared, b
 
 /* A large model's curve has thousands of points; those kept are about evenly spaced in the logarithm of size. */
 static bool put_prediction(bm_json *page, const bm_plan *plan, bm_error *err) {
-    bool measured = plan->wishes->sensitivity != NULL;
+    bool measured = plan->options->sensitivity != NULL;
     bm_json *prediction = bm_json_put(page, "prediction", bm_json_new_object());
     bm_json_put_string(prediction, "basis", measured ? BY_MEASUREMENT : BY_RULE);
     bm_json_put_string(prediction, "unit", measured ? "predicted KL, nats a token" : "predicted damage, relative");

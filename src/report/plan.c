@@ -83,7 +83,7 @@ bool bm_report_plan(const bm_plan *plan, bm_json *result, bm_error *err) {
     bm_json_put_string(result, "format", plan->format->name);
     bm_json_put_string(result, "family", plan->source->family->name);
     bm_json_put_string(result, "scheme", bm_scheme_show(plan->base).text);
-    bm_json_put_string(result, "rounding", plan->wishes->rounding);
+    bm_json_put_string(result, "rounding", plan->options->rounding);
     bm_json_put_integer(result, "files", (int64_t)plan->files.count);
     bm_json_put_integer(result, "tensors", (int64_t)plan->tensors.count);
     bm_json_put_integer(result, "parameters", plan->parameters);
@@ -91,12 +91,12 @@ bool bm_report_plan(const bm_plan *plan, bm_json *result, bm_error *err) {
     bm_json_put_integer(result, "file_bytes", plan->file_bytes);
     bm_json_put_real(result, "bits_per_weight",
                      plan->parameters ? 8.0 * (double)plan->bytes / (double)plan->parameters : 0);
-    bm_json_put_string(result, "allocator", BM_ALLOCATORS[plan->wishes->allocator].name);
+    bm_json_put_string(result, "allocator", BM_ALLOCATORS[plan->options->allocator].name);
     bm_json_put_integer(result, "kv_cache_bytes_per_token", bm_plan_cache_bytes(plan, 1));
     bm_json_put_integer(result, "kv_cache_bytes_at_32768", bm_plan_cache_bytes(plan, 32768));
-    if (plan->wishes->target_bytes)
-        bm_json_put_integer(result, "target_bytes", plan->wishes->target_bytes);
-    if (plan->wishes->sensitivity)
+    if (plan->options->target_bytes)
+        bm_json_put_integer(result, "target_bytes", plan->options->target_bytes);
+    if (plan->options->sensitivity)
         bm_json_put_real(result, "predicted_kl", bm_plan_damage(plan));
     return account(plan, result, err) && report_roles(plan, result, err) && bm_report_map(plan, result, err);
 }

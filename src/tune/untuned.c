@@ -13,7 +13,7 @@ static bm_coarsening with_own_peak(bm_coarsening how) {
 bool bm_simulate_output(bm_simulation *simulation, const bm_tuned_tiles *tuned_tiles, bm_error *err) {
     const bm_plan *plan = bm_tuned_tiles_plan(tuned_tiles);
     const bm_source *source = plan->source;
-    const int64_t caches = plan->wishes->fp8_kv_cache ? 2 * (int64_t)source->layer_count : 0;
+    const int64_t caches = plan->options->fp8_kv_cache ? 2 * (int64_t)source->layer_count : 0;
     *simulation = (bm_simulation){
         source, .inputs = bm_allocate_zeroed((int64_t)source->weights.count, sizeof(bm_coarsening), err)};
     if (!simulation->inputs || (caches && !(simulation->caches = bm_allocate(caches, sizeof(bm_coarsening), err))))

@@ -48,7 +48,7 @@ static bm_value build_mamba(bm_builder *b, const void *settings, bm_value x, bm_
     m.values = bm_slice(b, all, 0, values);
     m.keys = bm_slice(b, all, values, keys);
     m.queries = bm_slice(b, all, values + keys, keys);
-    bm_value y = bm_activated(b, gates, bm_scan(b, &m, s->log_rate, s->step_bias, s->skip), BM_SWIGLU);
+    bm_value y = bm_activated(b, gates, bm_state_space_scan(b, &m, s->log_rate, s->step_bias, s->skip), BM_SWIGLU);
     bm_norm norm = bm_usual_norm(b, s->norm, s->norm_by_group ? values / m.groups : values);
     norm.grouped = true;
     return bm_project_onto(b, onto, bm_normalise(b, y, norm), s->output, s->bias);

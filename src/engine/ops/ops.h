@@ -161,8 +161,8 @@ typedef struct bm_state_space {
 } bm_state_space;
 
 /* Mamba-2's selective scan. The three names are of A_log, dt_bias and D. */
-bm_value bm_scan(bm_builder *b, const bm_state_space *model, const char *log_rate, const char *step_bias,
-                 const char *skip);
+bm_value bm_state_space_scan(bm_builder *b, const bm_state_space *model, const char *log_rate, const char *step_bias,
+                             const char *skip);
 
 /* ---- Routing ---- */
 

@@ -101,8 +101,8 @@ static bm_op_needs scan_needs(const bm_step *step) {
 
 const bm_op BM_OP_SCAN = {"scan", .forward = scan, .backward = scan_backward, .needs = scan_needs};
 
-bm_value bm_scan(bm_builder *b, const bm_state_space *model, const char *log_rate, const char *step_bias,
-                 const char *skip) {
+bm_value bm_state_space_scan(bm_builder *b, const bm_state_space *model, const char *log_rate, const char *step_bias,
+                             const char *skip) {
     const bm_state_space *m = model;
     bm_insist(b, m->heads % m->groups == 0, "%lld heads do not make %lld groups", (long long)m->heads,
               (long long)m->groups);
