@@ -1,10 +1,10 @@
+#include "jobs/calibrate_output.h"
 #include "jobs/calibrate_parts.h"
 #include "jobs/paths.h"
 #include "jobs/writing.h"
+#include "measure/imatrix_write.h"
 #include "report/forward.h"
 
-#include <errno.h>
-#include <stdio.h>
 #include <unistd.h>
 
 /* Statistics and weights have one suffix, so even --force replaces only statistics. */
@@ -32,7 +32,7 @@ static bool write_whole(const bm_call *call, const bm_network *network, const bm
     if (!partial)
         return false;
     bool ok = bm_calibrate(network, &call->machine, batch, partial, use, err) &&
-              (rename(partial, call->output) == 0 || bm_fail_system(err, errno, "cannot write %s", call->output));
+              bm_publish_statistics(call, network->source, batch, partial, err);
     if (!ok)
         unlink(partial);
     return ok;
@@ -67,6 +67,7 @@ static bool calibrate(bm_call *call, bm_error *err) {
     bm_arena arena = {0};
     bool ok = bm_runnable_open(&model, call, call->models[0], call->options->adapter, err) &&
               check_output(call, model.source->store, &arena, err) &&
+              (!bm_call_wants_imatrix(call) || bm_imatrix_suits(model.source, err)) &&
               bm_text_to_gather_on(call, model.network, &batch, err) &&
               write_statistics(call, model.network, &batch, &part, &arena, err);
     bm_arena_free(&arena);

@@ -1,11 +1,10 @@
 #include "jobs/calibrate_parts.h"
 
+#include "jobs/calibrate_output.h"
 #include "jobs/paths.h"
 #include "measure/merging.h"
 #include "output/copies.h"
 
-#include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -154,9 +153,7 @@ static bool merge(sharing *s, bm_error *err) {
             return false;
     if (!shares || !bm_merge_statistics(s->network->source, shares, s->part->parts, draft, &s->part->use, err))
         return false;
-    if (rename(draft, output) != 0)
-        return bm_fail_system(err, errno, "cannot write %s", output);
-    if (!bm_sync_folder(parent, err))
+    if (!bm_publish_statistics(s->call, s->network->source, s->batch, draft, err) || !bm_sync_folder(parent, err))
         return false;
     remove_shares(s);
     unlink(s->journal.path);

@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "kernels/kernels.h"
 #include "measure/fingerprint.h"
+#include "measure/imatrix.h"
 #include "source/label.h"
 
 #include <math.h>
@@ -25,7 +26,15 @@ typedef struct {
 
 struct bm_statistics {
     const bm_source *source;
-    bm_store *store;
+    const char *path;
+    bm_store *store; /* NULL for an imatrix */
+    bm_imatrix imatrix;
+
+    /* An imatrix is seen as the tensors that bitmill's own file would have. The `file` of each is its entry's number.
+     */
+    bm_tensors seen;
+    bm_map seen_by_name;
+
     summary *summaries; /* by tensor */
     bm_arena arena;
 };
@@ -52,6 +61,66 @@ bm_statistic_name bm_statistic_of_module(const bm_module *module, const char *fi
     return name;
 }
 
+/* ---- Either kind of file ---- */
+
+static const bm_tensors *tensors_of(const bm_statistics *statistics) {
+    return statistics->store ? &statistics->store->tensors : &statistics->seen;
+}
+
+static const bm_tensor *look_up(const bm_statistics *statistics, const char *name) {
+    int64_t index = bm_map_get(statistics->store ? &statistics->store->by_name : &statistics->seen_by_name, name);
+    return index < 0 ? NULL : &tensors_of(statistics)->items[index];
+}
+
+/* Counts of tokens are only read whole. */
+static bool read_tensor(const bm_statistics *statistics, const bm_tensor *tensor, int64_t offset, void *data,
+                        int64_t bytes, bm_error *err) {
+    if (statistics->store)
+        return bm_store_read(statistics->store, tensor, offset, data, bytes, err);
+    const bm_imatrix_entry *entry = &statistics->imatrix.entries.items[tensor->file];
+    const int64_t size = bm_dtype_bytes(tensor->dtype);
+    if (tensor->dtype == BM_F32)
+        return bm_imatrix_read(&statistics->imatrix, entry, offset / size, bytes / size, data, err);
+    for (int64_t expert = 0; expert < bytes / size; expert++)
+        ((int64_t *)data)[expert] = bm_imatrix_tokens(entry, expert);
+    return true;
+}
+
+static bool see(bm_statistics *statistics, bm_statistic_name name, const bm_imatrix_entry *entry, bm_dtype dtype,
+                int64_t rows, int64_t cols, bm_error *err) {
+    if (look_up(statistics, name.text))
+        return true;
+    const char *kept = bm_arena_copy(&statistics->arena, name.text, err);
+    bm_tensor *tensor = kept ? BM_PUSH(&statistics->seen, err) : NULL;
+    if (tensor)
+        *tensor = (bm_tensor){kept,
+                              dtype,
+                              .file = (int32_t)(entry - statistics->imatrix.entries.items),
+                              .bytes = rows * cols * bm_dtype_bytes(dtype),
+                              .rank = 2,
+                              .shape = {rows, cols}};
+    return tensor && bm_map_put(&statistics->seen_by_name, kept, (int64_t)statistics->seen.count - 1, err);
+}
+
+static bool open_imatrix(bm_statistics *statistics, bm_error *err) {
+    const bm_source *source = statistics->source;
+    bool ok = bm_imatrix_open(&statistics->imatrix, statistics->path, err);
+    for (size_t i = 0; ok && i < source->weights.count; i++) {
+        const bm_module *module = &source->weights.items[i].module;
+        const bm_imatrix_entry *entry = NULL;
+        const bool routed = is_routed(module);
+        if (!module->is_matrix || module->expert > 0 || bm_role_is_tower(module->role))
+            continue;
+        ok = bm_imatrix_find(&statistics->imatrix, source, module, &entry, err) &&
+             (!entry || see(statistics, bm_statistic_of_module(module, "mean_square"), entry, BM_F32,
+                            routed ? source->expert_count : 1, module->cols, err)) &&
+             (!entry || !routed ||
+              see(statistics, bm_statistic_of_layer(module->layer, "experts.tokens"), entry, BM_I64, 1,
+                  source->expert_count, err));
+    }
+    return ok;
+}
+
 /* ---- Opening ---- */
 
 /* A store keeps none of a header's metadata. */
@@ -74,6 +143,9 @@ bool bm_is_statistics_file(const char *path) {
     bm_json *header = read_header(path, &ignored);
     bool is = bm_equal(bm_json_get_string(bm_json_get(header, "__metadata__"), "format"), BM_STATISTICS_FORMAT);
     bm_json_free(header);
+    bm_imatrix imatrix = {0};
+    is = is || (bm_may_be_imatrix(path) && bm_imatrix_open(&imatrix, path, &ignored));
+    bm_imatrix_close(&imatrix);
     return is;
 }
 
@@ -112,7 +184,7 @@ static bool check_metadata(const bm_json *metadata, const char *path, const bm_s
 }
 
 static summary *summary_of(const bm_statistics *statistics, const bm_tensor *tensor) {
-    return &statistics->summaries[tensor - statistics->store->tensors.items];
+    return &statistics->summaries[tensor - tensors_of(statistics)->items];
 }
 
 static bool check_shape(const bm_statistics *statistics, const bm_tensor *tensor, bm_dtype dtype, int64_t rows,
@@ -121,25 +193,25 @@ static bool check_shape(const bm_statistics *statistics, const bm_tensor *tensor
         (rows == 1 || cols == 1 || tensor->shape[0] == rows))
         return true;
     return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s is %s %s, but %s needs %s %s; calibrate that model",
-                   statistics->store->path, tensor->name, bm_dtype_name(tensor->dtype),
+                   statistics->path, tensor->name, bm_dtype_name(tensor->dtype),
                    bm_show_shape(tensor->shape, tensor->rank).text, statistics->source->store->path,
                    bm_dtype_name(dtype), bm_show_shape((int64_t[]){rows, cols} + (rows == 1), 2 - (rows == 1)).text);
 }
 
 static const int64_t *read_tokens(bm_statistics *statistics, int32_t layer, bm_error *err) {
     bm_statistic_name name = bm_statistic_of_layer(layer, "experts.tokens");
-    const bm_tensor *tensor = bm_store_find(statistics->store, name.text);
+    const bm_tensor *tensor = look_up(statistics, name.text);
     int64_t experts = statistics->source->expert_count;
     if (!tensor) {
-        bm_error_set(err, BITMILL_ERROR_INPUT, "%s: %s is missing", statistics->store->path, name.text);
+        bm_error_set(err, BITMILL_ERROR_INPUT, "%s: %s is missing", statistics->path, name.text);
         return NULL;
     }
     int64_t *tokens = bm_arena_allocate(&statistics->arena, (size_t)experts, sizeof *tokens, err);
     bool ok = tokens && check_shape(statistics, tensor, BM_I64, 1, experts, err) &&
-              bm_store_read(statistics->store, tensor, 0, tokens, tensor->bytes, err);
+              read_tensor(statistics, tensor, 0, tokens, tensor->bytes, err);
     for (int64_t e = 0; ok && e < experts; e++)
         ok = tokens[e] >= 0 ||
-             bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s holds a negative count", statistics->store->path, name.text);
+             bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s holds a negative count", statistics->path, name.text);
     return ok ? tokens : NULL;
 }
 
@@ -166,7 +238,7 @@ static bool average_experts(bm_statistics *statistics, const bm_module *module, 
 /* `experts_of`, unless NULL, is one of the routed modules whose mean squares these are. */
 static bool admit(bm_statistics *statistics, const char *name, int64_t rows, int64_t cols, const bm_module *experts_of,
                   bm_error *err) {
-    const bm_tensor *tensor = bm_store_find(statistics->store, name);
+    const bm_tensor *tensor = look_up(statistics, name);
     if (!tensor)
         return true;
     summary *kept = summary_of(statistics, tensor);
@@ -175,11 +247,11 @@ static bool admit(bm_statistics *statistics, const char *name, int64_t rows, int
     if (kept->checked)
         return true;
     float *values = bm_allocate(rows * cols, sizeof *values, err);
-    bool ok = values && bm_store_read(statistics->store, tensor, 0, values, tensor->bytes, err);
+    bool ok = values && read_tensor(statistics, tensor, 0, values, tensor->bytes, err);
     for (int64_t i = 0; ok && i < rows * cols; i++)
         ok = (values[i] >= 0 && isfinite(values[i])) ||
              bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s holds %g, where a finite number from 0 up was expected",
-                     statistics->store->path, name, values[i]);
+                     statistics->path, name, values[i]);
     if (ok)
         *kept = (summary){.checked = true, .peak = BM_PORTABLE.peak(values, rows * cols)};
     ok = ok && (!experts_of || average_experts(statistics, experts_of, values, kept, err));
@@ -204,7 +276,17 @@ static bool admit_all(bm_statistics *statistics, bm_error *err) {
         ok = admit(statistics, bm_statistic_of_layer(layer, "key_peak").text, 1, 1, NULL, err) &&
              admit(statistics, bm_statistic_of_layer(layer, "value_peak").text, 1, 1, NULL, err);
     return ok && (any || bm_fail(err, BITMILL_ERROR_INPUT, "%s: it names no matrix of %s; calibrate that model",
-                                 statistics->store->path, source->store->path));
+                                 statistics->path, source->store->path));
+}
+
+static bool open_own(bm_statistics *statistics, bm_observer *observer, bm_error *err) {
+    const char *path = statistics->path;
+    statistics->store =
+        bm_store_open_with(path, (bm_store_options){.container = &BM_CONTAINER_SAFETENSORS}, observer, err);
+    bm_json *header = statistics->store ? read_header(path, err) : NULL;
+    bool ok = header && check_metadata(bm_json_get(header, "__metadata__"), path, statistics->source, observer, err);
+    bm_json_free(header);
+    return ok;
 }
 
 bm_statistics *bm_statistics_open(const char *path, const bm_source *source, bm_observer *observer, bm_error *err) {
@@ -216,13 +298,11 @@ bm_statistics *bm_statistics_open(const char *path, const bm_source *source, bm_
     if (!statistics)
         return NULL;
     statistics->source = source;
-    statistics->store = bm_store_open(path, observer, err);
-    bm_json *header = statistics->store ? read_header(path, err) : NULL;
-    bool ok = header && check_metadata(bm_json_get(header, "__metadata__"), path, source, observer, err) &&
+    bool ok = (statistics->path = bm_arena_copy(&statistics->arena, path, err)) &&
+              (bm_may_be_imatrix(path) ? open_imatrix(statistics, err) : open_own(statistics, observer, err)) &&
               (statistics->summaries =
-                   bm_arena_allocate(&statistics->arena, statistics->store->tensors.count, sizeof(summary), err)) &&
+                   bm_arena_allocate(&statistics->arena, tensors_of(statistics)->count + 1, sizeof(summary), err)) &&
               admit_all(statistics, err);
-    bm_json_free(header);
     if (ok)
         return statistics;
     bm_statistics_close(statistics);
@@ -233,6 +313,9 @@ void bm_statistics_close(bm_statistics *statistics) {
     if (!statistics)
         return;
     bm_store_close(statistics->store);
+    bm_imatrix_close(&statistics->imatrix);
+    free(statistics->seen.items);
+    bm_map_free(&statistics->seen_by_name);
     bm_arena_free(&statistics->arena);
     free(statistics);
 }
@@ -241,7 +324,7 @@ void bm_statistics_close(bm_statistics *statistics) {
 
 /* NULL unless it is there, was checked, and is not all zeros. */
 static const bm_tensor *find(const bm_statistics *statistics, bm_statistic_name name) {
-    const bm_tensor *tensor = bm_store_find(statistics->store, name.text);
+    const bm_tensor *tensor = look_up(statistics, name.text);
     return tensor && summary_of(statistics, tensor)->peak > 0 ? tensor : NULL;
 }
 
@@ -251,7 +334,14 @@ static float peak_of(const bm_statistics *statistics, bm_statistic_name name) {
 }
 
 bool bm_statistics_cover(const bm_statistics *statistics, const bm_module *module) {
-    return bm_store_find(statistics->store, bm_statistic_of_module(module, "mean_square").text) != NULL;
+    return look_up(statistics, bm_statistic_of_module(module, "mean_square").text) != NULL;
+}
+
+bool bm_statistics_mean_squares(const bm_statistics *statistics, const bm_module *module, int32_t expert, float *means,
+                                bm_error *err) {
+    const bm_tensor *tensor = look_up(statistics, bm_statistic_of_module(module, "mean_square").text);
+    int64_t bytes = module->cols * (int64_t)sizeof(float);
+    return read_tensor(statistics, tensor, is_routed(module) ? expert * bytes : 0, means, bytes, err);
 }
 
 bool bm_statistics_importance(const bm_statistics *statistics, const bm_module *module, int32_t expert,
@@ -263,8 +353,7 @@ bool bm_statistics_importance(const bm_statistics *statistics, const bm_module *
         return true;
     }
     const summary *kept = summary_of(statistics, tensor);
-    int64_t bytes = module->cols * (int64_t)sizeof(float);
-    if (!bm_store_read(statistics->store, tensor, kept->tokens ? expert * bytes : 0, importance, bytes, err))
+    if (!bm_statistics_mean_squares(statistics, module, expert, importance, err))
         return false;
     if (kept->tokens) {
         float lean = (float)(LAYER_TOKENS / (LAYER_TOKENS + (double)kept->tokens[expert]));
@@ -285,7 +374,6 @@ bool bm_statistics_cache_peaks(const bm_statistics *statistics, int32_t layer, f
 }
 
 const int64_t *bm_statistics_expert_tokens(const bm_statistics *statistics, int32_t layer) {
-    const bm_tensor *tensor =
-        bm_store_find(statistics->store, bm_statistic_of_layer(layer, "experts.input.mean_square").text);
+    const bm_tensor *tensor = look_up(statistics, bm_statistic_of_layer(layer, "experts.input.mean_square").text);
     return tensor ? summary_of(statistics, tensor)->tokens : NULL;
 }

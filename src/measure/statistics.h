@@ -1,5 +1,6 @@
-/* What a model's matrices were fed on calibration text: the file of docs/reference/statistics.md. Once open, threads
- * may share it. It stays on disk, since a large model's runs to hundreds of megabytes. */
+/* What a model's matrices were fed on calibration text: the file of docs/reference/statistics.md, or one of
+ * llama.cpp's imatrix files. Once open, threads may share it. It stays on disk, since a large model's runs to hundreds
+ * of megabytes. */
 #pragma once
 
 #include "source/source.h"
@@ -9,7 +10,7 @@ enum { BM_STATISTICS_VERSION = 1 };
 
 typedef struct bm_statistics bm_statistics;
 
-/* Whether the file's header says that it is one, of any version. */
+/* Whether the file's header says that it is one, of any version, or an imatrix. */
 bool bm_is_statistics_file(const char *path);
 
 /* Checks every number in the file, and its shapes against the source's, which outlives it. */
@@ -19,6 +20,10 @@ void bm_statistics_close(bm_statistics *statistics);
 /* Whether it has the module's mean squares. An embedding that is not tied to the head has none, nor have MTP layers,
  * vision towers and the like. */
 bool bm_statistics_cover(const bm_statistics *statistics, const bm_module *module);
+
+/* The mean squares, [cols], as they were measured, of a module that it covers. */
+bool bm_statistics_mean_squares(const bm_statistics *statistics, const bm_module *module, int32_t expert, float *means,
+                                bm_error *err);
 
 /* Writes the mean square of each of the module's `cols` inputs; all 1 where it has none. `expert` counts in the layer,
  * and is ignored unless the module is routed. An expert that saw few tokens leans toward its layer's. */

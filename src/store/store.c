@@ -108,10 +108,11 @@ bm_store *bm_store_open_with(const char *path, bm_store_options options, bm_obse
         return NULL;
     bm_opening opening = {store, options.tolerant, observer};
     store->tolerant = options.tolerant;
+    store->container = options.container;
     store->path = bm_arena_copy(&store->arena, path, err);
     bool ok =
         store->path && bm_place_open(&store->place, path, observer, err) && is_finished(&store->place, err) &&
-        ((store->place.only && BM_CONTAINER_GGUF.detect(store)) ||
+        (options.container || (store->place.only && BM_CONTAINER_GGUF.detect(store)) ||
          load_json(store, "config.json", &store->config, observer, err)) &&
         read_tensors(&opening, err) &&
         (store->tensors.count || options.tolerant || bm_fail(err, BITMILL_ERROR_INPUT, "%s: holds no tensors", path)) &&

@@ -64,6 +64,7 @@ typedef struct bm_store_options {
     bool tolerant;  /* for a checker: every flaw is only recorded, and none is refused or warned of */
     bool download;  /* for a job that reads weights more than once: a hub's files are first fetched into its cache */
     int64_t memory; /* the job's cap, of which a download takes a share for a while; 0 if there is none */
+    const bm_container *container; /* of a lone file, whatever its name; NULL to go by the name */
 } bm_store_options;
 
 /* `path` is a folder, one .safetensors file or a hub name. The observer outlives the store. */
