@@ -56,7 +56,7 @@ TURNS = said(("system", "S"), ("user", "Q\n\né"), ("assistant", "A"))
 RENDERED = "^<system>S$\n<user>Q\n\né$\n<assistant>A$\n"
 SHARED = said(("human", "Q\n\né"), ("gpt", "A"), keys=("from", "value"))
 PARTS = [{"type": "text", "text": "Q\n"}, {"type": "text", "text": "é"}]
-FORMS = {
+FORMS: dict[str, dict[str, Any]] = {
     "messages": {"id": 1, "messages": TURNS, "tools": None},
     "conversation": {"conversation": TURNS, "system": "said already"},
     "sharegpt": {"conversations": [{"from": "system", "value": "S"}, *SHARED], "tools": ""},
