@@ -257,7 +257,7 @@ def test_what_a_format_cannot_declare_is_refused(llama: Path, options: str, caus
 def test_modelopt_writes_both_forms_of_a_mixed_config(tmp_path: Path) -> None:
     source = make_model("qwen3_moe").save(tmp_path / "source")
     options = ["--set", "attention=fp8", "--set", "*.1.self_attn.*=keep", "--kv-cache", "fp8"]
-    out = quantize(source, tmp_path / "out", "--format", "modelopt", *options)
+    out = quantize(source, tmp_path / "out", "--format", "modelopt", *options, "--windows", 2, "--window", 32)
     body, form = (
         read_json(out / "hf_quant_config.json")["quantization"],
         read_json(out / "config.json")["quantization_config"],
