@@ -54,10 +54,7 @@ static bm_value apply(bm_builder *b, const bm_sublayer *sublayer, bm_value x, bm
     size_t outer = bm_enter(b, sublayer->scope);
     x = sublayer->block->build(b, sublayer->settings, x, sublayer->norm_after ? (bm_value){0} : onto);
     bm_leave(b, outer);
-    if (!sublayer->norm_after)
-        return x;
-    x = bm_normed(b, x, sublayer->norm_after);
-    return onto.id ? bm_sum(b, onto, bm_scaled(b, x, b->residual_scale, 1)) : x;
+    return sublayer->norm_after ? bm_added_onto(b, onto, bm_normed(b, x, sublayer->norm_after)) : x;
 }
 
 static bm_value connect(bm_builder *b, const bm_model_settings *model, const bm_sublayer *sublayer, bm_value residual) {
@@ -75,7 +72,7 @@ static bm_value build_layer(bm_builder *b, const bm_forward *forward, const bm_m
             residual = connect(b, model, &sublayer, residual);
         free(sublayer.settings);
     }
-    return residual;
+    return model->layer_scale ? bm_scaled_by(b, residual, model->layer_scale) : residual;
 }
 
 static bm_value build_exit(bm_builder *b, const bm_model_settings *model, bm_value residual) {

@@ -27,6 +27,7 @@ const bm_setting BM_MODEL_SETTINGS[] = {
     BM_SETTING(bm_model_settings, embedding_by_root, FLAG),
     BM_SETTING(bm_model_settings, residual_scale, REAL, .otherwise = 1),
     BM_SETTING(bm_model_settings, logit_divisor, REAL, .otherwise = 1),
+    BM_SETTING(bm_model_settings, layer_scale, TEXT),
     BM_SETTING(bm_model_settings, logit_cap, REAL),
     BM_SETTING(bm_model_settings, longest, SIZE),
     BM_SETTING(bm_model_settings, diffusion_block, SIZE),
@@ -41,6 +42,7 @@ typedef struct {
     int64_t from, before;
     int64_t every, except_every; /* the last of each run of this many layers */
     const bm_json *except;
+    const bm_json *among; /* if given, it overrules the other numbers */
 } condition;
 
 static const bm_setting CONDITION_SETTINGS[] = {BM_SETTING(condition, has, TEXT),
@@ -51,6 +53,7 @@ static const bm_setting CONDITION_SETTINGS[] = {BM_SETTING(condition, has, TEXT)
                                                 BM_SETTING(condition, every, SIZE, .otherwise = -1),
                                                 BM_SETTING(condition, except_every, SIZE, .otherwise = -1),
                                                 BM_SETTING(condition, except, NUMBERS),
+                                                BM_SETTING(condition, among, NUMBERS),
                                                 {0}};
 
 /* What every sublayer may say, beside its block's settings. */
@@ -153,15 +156,23 @@ bool bm_describe_model(bm_builder *b, const bm_forward *forward, bm_model_settin
            bm_proceed(b, bm_settings_restrict(member(forward, "only"), config, model->layers, b->err));
 }
 
+static bool lists_number(const bm_json *list, int64_t number) {
+    for (size_t i = 0; i < bm_json_count(list); i++)
+        if (bm_json_integer(bm_json_at(list, i), -1) == number)
+            return true;
+    return false;
+}
+
 static bool holds(const bm_builder *b, const condition *when) {
     int64_t layer = b->layer;
     if (when->has && !bm_find_weight(b, when->has))
         return false;
     if (*when->type)
         return when->is && bm_has_word(when->is, when->type);
-    for (size_t i = 0; i < bm_json_count(when->except); i++)
-        if (bm_json_integer(bm_json_at(when->except, i), -1) == layer)
-            return false;
+    if (when->among)
+        return lists_number(when->among, layer);
+    if (lists_number(when->except, layer))
+        return false;
     bool by_number = when->from >= 0 || when->before >= 0 || when->every > 0 || when->except_every > 0;
     return (by_number || !when->is) && layer >= when->from && (when->before < 0 || layer < when->before) &&
            (when->every <= 0 || (layer + 1) % when->every == 0) &&

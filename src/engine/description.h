@@ -14,6 +14,7 @@ typedef struct bm_model_settings {
     double embedding_scale;
     bool embedding_by_root; /* the embedding is also multiplied by the root of `hidden` */
     double residual_scale, logit_divisor;
+    const char *layer_scale; /* a tensor of each layer: one number, by which it multiplies the residual at its end */
     double logit_cap;        /* see bm_network */
     int64_t longest;         /* the most tokens for which the description holds; 0 for any number */
     int64_t diffusion_block; /* see bm_network.block */

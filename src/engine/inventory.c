@@ -3,9 +3,10 @@
 #include "base/schema.h"
 #include "source/purpose.h"
 
-/* Buffers that loaders compute for themselves, and the scales of a KV cache, by their last segment. */
+/* Buffers that loaders compute for themselves, and the scales of a KV cache or of activations, by their last segment.
+ */
 static const char IDLE[] = "inv_freq cos_cached sin_cached k_scale v_scale q_scale kv_scale prob_scale k_zero_point "
-                           "v_zero_point q_zero_point k_bias v_bias output_scale";
+                           "v_zero_point q_zero_point k_bias v_bias output_scale activation_scale";
 
 /* Words in the "architectures" of models that draft tokens for another. They keep its type, with other tensors. */
 static const char *const DRAFT_WORDS[] = {"Eagle", "EAGLE", "Draft", "Medusa", "Speculator", "MTP", "NextN", NULL};

@@ -99,8 +99,9 @@ static bool assemble(assembly *work, const bm_json *config, const bm_names *file
     size_t user_files = files ? files->count : 0;
     const char *outer = bm_json_get_string(config, "model_type");
     bool wrapped = !is_listed(family->data, outer); /* an unknown wrapper may hold a known language model */
-    const char *type = wrapped ? bm_json_get_string(bm_text_config(config), "model_type") : outer;
-    if (!add_for_type(work, type, user_files, err))
+    const char *inner = bm_json_get_string(bm_text_config(config), "model_type"), *type = wrapped ? inner : outer;
+    /* A wrapper's file says what differs from its language model's. */
+    if (!add_for_type(work, type, user_files, err) || !add_for_type(work, inner, user_files, err))
         return false;
     family->known = family->name != NULL;
     family->wrapped = family->known && !bm_equal(type, outer);

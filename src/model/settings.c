@@ -5,6 +5,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 /* ---- Values ---- */
 
@@ -158,10 +159,21 @@ typedef struct {
     int64_t length; /* if not 0, `value` is a list that stands for its length */
 } finding;
 
-/* Follows a key such as "linear_attn_config.num_heads". `*is_null` is set where the config says null. */
-static const bm_json *look_up(const bm_json *config, const char *key, bool *is_null) {
+static const bm_json *member_numbered(const bm_json *object, int32_t number) {
+    for (bm_json_member m = bm_json_first(object); m.key; m = bm_json_next(m)) {
+        char *end = NULL;
+        if (strtol(m.key, &end, 10) == number && *m.key && !*end)
+            return m.value;
+    }
+    return NULL;
+}
+
+/* Follows a key such as "linear_attn_config.num_heads", in which a star is the layer's number. `*is_null` is set where
+ * the config says null. */
+static const bm_json *look_up(const bm_json *config, const char *key, int32_t layer, bool *is_null) {
     for (const char *dot; (dot = strchr(key, '.')); key = dot + 1)
-        config = bm_json_get(config, bm_name_of("%.*s", (int)(dot - key), key).text);
+        config = bm_starts_with(key, "*.") ? member_numbered(config, layer)
+                                           : bm_json_get(config, bm_name_of("%.*s", (int)(dot - key), key).text);
     const bm_json *value = bm_json_get(config, key);
     *is_null |= !value && bm_json_has(config, key);
     return bm_json_type_of(value) == BM_JSON_OBJECT && !bm_json_count(value) ? NULL : value;
@@ -187,17 +199,19 @@ static bool resolve(const reading *r, const bm_json *written, finding *found) {
     found->value = keys ? NULL : written;
     if (!keys)
         return true;
-    bool is_null = false;
+    bool is_null = false, per_layer = bm_json_get_boolean(written, "per_layer", false);
     for (size_t i = 0; !found->value && i < bm_listed_count(keys); i++) {
         const char *key = bm_json_string(bm_listed_at(keys, i));
-        found->value = look_up(r->config, key, &is_null);
+        found->value = look_up(r->config, key, r->layer, &is_null);
+        if (per_layer && bm_json_type_of(found->value) == BM_JSON_ARRAY && !bm_json_count(found->value))
+            found->value = NULL;
         found->key = found->value || !found->key ? key : found->key;
     }
     if (!found->value)
         return resolve(r, bm_json_get(written, is_null && bm_json_has(written, "null") ? "null" : "default"), found);
     if (bm_json_get_boolean(written, "length", false) && bm_json_type_of(found->value) == BM_JSON_ARRAY)
         found->length = bm_min((int64_t)bm_json_count(found->value), BM_LARGEST_SETTING);
-    return !bm_json_get_boolean(written, "per_layer", false) || pick_layer(r, found);
+    return !per_layer || pick_layer(r, found);
 }
 
 static bool store(const reading *r, const bm_setting *setting, finding found, void *out);
@@ -305,7 +319,7 @@ static bool restrict_value(const char *key, const bm_json *value, const bm_json 
 bool bm_settings_restrict(const bm_json *only, const bm_json *config, int64_t layers, bm_error *err) {
     for (bm_json_member m = bm_json_first(only); m.key; m = bm_json_next(m)) {
         bool is_null = false;
-        const bm_json *given = look_up(config, m.key, &is_null);
+        const bm_json *given = look_up(config, m.key, -1, &is_null);
         for (size_t i = 0; i < bm_listed_count(given) && (int64_t)i < layers; i++)
             if (!restrict_value(m.key, bm_listed_at(given, i), m.value, err))
                 return false;

@@ -143,6 +143,7 @@ bool bm_survey_describe(bm_survey *survey, bm_module *module, bm_role role, bm_e
 typedef struct dimensions {
     int64_t hidden, vocabulary, experts; /* 0 where neither config nor tensors tell */
     bool has_embedding, has_head;
+    bool tied;   /* the config says so, and so no head need be stored */
     bool turned; /* some matrix is stored [inputs, outputs], and so any may be */
 } dimensions;
 
@@ -155,7 +156,8 @@ static bm_role guess_end(const bm_module *module, const dimensions *model) {
         return BM_ROLE_OTHER;
     if (!model->has_embedding && !bm_contains_any(module->name, OUTPUT_WORDS))
         return BM_ROLE_EMBEDDING;
-    return model->has_head ? BM_ROLE_OTHER : BM_ROLE_HEAD;
+    bool by_chance = model->tied && !bm_contains_any(module->name, OUTPUT_WORDS);
+    return model->has_head || by_chance ? BM_ROLE_OTHER : BM_ROLE_HEAD;
 }
 
 static bm_role guess_within_layer(const bm_module *module, const dimensions *model) {
@@ -201,6 +203,7 @@ bool bm_survey_guess(bm_survey *survey, bm_error *err) {
     bm_source *source = survey->source;
     dimensions model = {.hidden = bm_source_setting(source, BM_HIDDEN_KEYS, 0),
                         .vocabulary = bm_source_setting(source, "vocab_size padded_vocab_size n_vocab", 0)};
+    model.tied = bm_json_get_boolean(source->text_config, "tie_word_embeddings", false);
     for (size_t i = 0; i < source->weights.count; i++) {
         const bm_module *module = &source->weights.items[i].module;
         model.has_embedding |= module->role == BM_ROLE_EMBEDDING;

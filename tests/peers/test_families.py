@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peers.tiny_configs import CASES, FAMILIES, GRANITE_KEYS, SETTINGS, UNRUN, Case, config, variants_long
+from peers.tiny_configs import CASES, FAMILIES, GRANITE_KEYS, RUN, SETTINGS, UNRUN, Case, config, variants_long
 from peers.tiny_models import tiny_model
 from support.command import bitmill, bitmill_json, execute, quantize, tool
 from support.forward import log_softmax
@@ -52,14 +52,15 @@ def assert_close(found: Array, expected: Array) -> None:
 
 
 @pytest.mark.parametrize("mode", ["whole", "spilled", "cached"])
-@pytest.mark.parametrize("name", FAMILIES | SETTINGS)
+@pytest.mark.parametrize("name", RUN | SETTINGS)
 def test_logits(name: str, mode: str, tmp_path: Path) -> None:
     model, ids, expected = tiny_model(name)
     assert_same(our_logits(model, ids, tmp_path, mode), expected)
 
 
 RESPELLED = """llama qwen3_5_moe gpt_oss deepseek_v3 deepseek_v4 glm5_next bailing_hybrid-full-query gemma3 olmo3
-qwen2_5_vl phi3-longrope minimax_m2 mistral3 nemotron_h granitemoehybrid lfm2-numbered glm4_moe_lite deepseek_v2"""
+qwen2_5_vl phi3-longrope minimax_m2 mistral3 nemotron_h granitemoehybrid lfm2-numbered glm4_moe_lite deepseek_v2
+gemma4 llama4"""
 
 
 @pytest.mark.parametrize("name", RESPELLED.split())
@@ -129,7 +130,7 @@ def test_mlx_lm_runs_families_that_we_do_not(name: str, quantized: Quantized) ->
 
 IN_TRANSFORMERS = """deepseek_v2 ernie4_5 gemma2 gemma3 gemma3_text glm4 glm4_moe glm4_moe_lite granite lfm2 lfm2_moe
 granitemoehybrid-dense minimax_m2 ministral3 mistral3 nemotron_h nemotron_h_latent olmo2 olmo3 olmoe phi3 qwen2_moe
-qwen2_5_vl qwen2_vl qwen3_next qwen3_vl seed_oss smollm3"""
+qwen2_5_vl qwen2_vl qwen3_next qwen3_vl seed_oss smollm3 gemma4_text gemma4_small dots1"""
 
 
 @pytest.mark.parametrize("plan", ["--bits 8", "--bits 8 --set attention=int8-g32"])

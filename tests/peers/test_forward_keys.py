@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from peers.test_families import our_logits
-from peers.tiny_configs import FAMILIES
+from peers.tiny_configs import RUN
 from peers.tiny_models import tiny_model
 from support.places import ROOT
 
@@ -19,6 +19,7 @@ from support.places import ROOT
 BAILING_KEYS = "score_function norm_head moe_shared_expert_intermediate_size moe_router_enable_expert_bias"
 CODE = {"llada2_moe": "bailing_hybrid", "kimi_k2": "deepseek_v3"}
 PUBLISHERS_KEYS = {
+    "deepseek_v2": "use_mla scoring_func",
     "llada2_moe": f"{BAILING_KEYS} use_bias",
     "bailing_hybrid": f"{BAILING_KEYS} expert_swiglu_limit_list share_expert_swiglu_limit_list",
 }
@@ -51,7 +52,7 @@ def keys_of_own_code(model_type: str) -> set[str]:
     return set(re.findall(r"\w+", f"{code} {PUBLISHERS_KEYS.get(model_type, '')} {SHARED_KEYS}"))
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if "-" not in name])
+@pytest.mark.parametrize("name", [name for name in RUN if "-" not in name])
 def test_foreign_keys_change_nothing(name: str, tmp_path: Path) -> None:
     """Each foreign key gets a value of no setting's type, so that merely reading it is a refusal."""
     model, ids, _ = tiny_model(name)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pytest
 
-from peers.tiny_configs import CASES, FAMILIES, VOCABULARY, is_variant, variants_long
+from peers.tiny_configs import CASES, RUN, VOCABULARY, is_variant, variants_long
 from peers.tiny_models import _instantiate, _logits, _randomize, tiny_model
 from support.command import bitmill_json, execute, quantize, tool
 from support.forward import Forward, lively_model
 from support.tensors import Array
 
-NAMES = [*(name for name in FAMILIES if "-" not in name), "gpt_oss-clamped", "llama-biases", "qwen3_moe-unnormalised"]
+NAMES = [*(name for name in RUN if "-" not in name), "gpt_oss-clamped", "llama-biases", "qwen3_moe-unnormalised"]
 
 
 def run_tool(model: Path, ids: Array, scratch: Path, *words: object) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peers.tiny_configs import FAMILIES, VOCABULARY, variants_long
+from peers.tiny_configs import RUN, VOCABULARY, variants_long
 from peers.tiny_models import tiny_model
 from support.command import bitmill_json, quantize
 from support.editing import edit_tensors
@@ -19,7 +19,7 @@ WINDOW = 48
 def with_real_weights(name: str, scratch: Path) -> Path:
     """The tiny model in BF16, with heavy-tailed matrices. Its own hold whole numbers, which a search rounds exactly."""
     source, random = tiny_model(name)[0], np.random.default_rng(0)
-    if FAMILIES[name].packed:
+    if RUN[name].packed:
         folder = quantize(source, scratch / "source", "--format", "dense")
     else:
         folder = shutil.copytree(source, scratch / "source")
@@ -37,7 +37,7 @@ def text(path: Path, windows: int, seed: int) -> list[object]:
     return ["--text", path, "--windows", windows, "--window", WINDOW]
 
 
-@pytest.mark.parametrize("name", variants_long(name for name in FAMILIES if "-" not in name))
+@pytest.mark.parametrize("name", variants_long(name for name in RUN if "-" not in name))
 def test_it_beats_the_roundings_without_data(name: str, tmp_path: Path) -> None:
     source = with_real_weights(name, tmp_path)
     # No runtime loads some of these families so, but our own pass does.

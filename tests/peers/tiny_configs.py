@@ -254,6 +254,9 @@ MINISTRAL3["rope_parameters"] = YARN | dict(
     mscale=1.0,
     mscale_all_dim=1.0,
 )
+MISTRAL4 = without(DEEPSEEK_V3, "rope_scaling", "rope_theta", "scoring_func", "topk_method") | dict(
+    model_type="mistral4", rope_parameters=MINISTRAL3["rope_parameters"], n_group=1, topk_group=1
+)
 DEEP_TOWER = TOWER | dict(deepstack_visual_indexes=[0], num_position_embeddings=16)
 OLMO3 = config(
     "olmo3",
@@ -314,6 +317,48 @@ LFM2_WIDTHS = dict(
     block_multiple_of=64,
     block_ffn_dim_multiplier=1.0,
     block_auto_adjust_ff_dim=True,
+)
+LLAMA4_TEXT = config(
+    "llama4_text",
+    LOCAL_EXPERTS,
+    WIDE_HEADS,
+    num_hidden_layers=4,  # the fourth has no RoPE
+    num_experts_per_tok=1,
+    intermediate_size_mlp=320,
+    interleave_moe_layer_step=2,
+    attention_bias=False,
+    attention_chunk_size=64,
+    use_qk_norm=True,
+    rope_scaling=None,
+)
+LLAMA4_TOWER = dict(hidden_size=64, intermediate_size=256, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+LLAMA4_TOWER |= dict(vision_output_dim=64, projector_input_dim=64, projector_output_dim=64)
+GEMMA4 = without(GEMMA3, "rope_scaling", "rope_theta", "rope_local_base_freq", "query_pre_attn_scalar") | dict(
+    model_type="gemma4_text",
+    layer_types=["sliding_attention", "full_attention"],
+    global_head_dim=128,
+    num_global_key_value_heads=1,
+    attention_k_eq_v=True,
+    final_logit_softcapping=3.0,
+    hidden_size_per_layer_input=0,
+    num_kv_shared_layers=0,
+    use_double_wide_mlp=False,
+    rope_parameters=dict(
+        sliding_attention=dict(rope_type="default", rope_theta=90.0),
+        full_attention=dict(rope_type="proportional", rope_theta=500.0, partial_rotary_factor=0.25),
+    ),
+)
+GEMMA4_EXPERTS = dict(enable_moe_block=True, num_experts=5, top_k_experts=2, moe_intermediate_size=64)
+GEMMA4_TOWER = ENCODER | dict(num_key_value_heads=2, head_dim=32, patch_size=4, position_embedding_size=16)
+GEMMA4_WRAPPER = dict(vision_config=GEMMA4_TOWER, audio_config=None, vocab_size=VOCABULARY, tie_word_embeddings=True)
+PER_LAYER = dict(
+    hidden_size_per_layer_input=64,
+    vocab_size_per_layer_input=VOCABULARY,
+    attention_k_eq_v=False,
+    num_global_key_value_heads=None,
+    num_hidden_layers=4,
+    num_kv_shared_layers=2,
+    layer_types=["sliding_attention", "full_attention"] * 2,
 )
 
 # One for each family and each way of storing it. These are also quantized.
@@ -394,8 +439,13 @@ FAMILIES = {
             tie_word_embeddings=True,
         )
     ),
+    "llama4": Case(wrapped("llama4", "text_config", LLAMA4_TEXT, vision_config=LLAMA4_TOWER)),
+    "gemma4_text": Case(GEMMA4),
+    "gemma4": Case(wrapped("gemma4", "text_config", GEMMA4 | GEMMA4_EXPERTS, **GEMMA4_WRAPPER)),
     "ministral3": Case(MINISTRAL3),
     "mistral3": Case(wrapped("mistral3", "text_config", MINISTRAL3, vision_config=ENCODER | PIXTRAL)),
+    "mistral4": Case(wrapped("mistral3", "text_config", MISTRAL4, vision_config=ENCODER | PIXTRAL)),
+    "dots1": Case(config("dots1", GROUPED, n_routed_experts=12, n_shared_experts=1, sliding_window=None)),
     "qwen2_5_vl": Case(
         config("qwen2_5_vl", rope_scaling=dict(type="mrope", mrope_section=[4, 6, 6]), vision_config=TOWER)
     ),
@@ -426,6 +476,25 @@ FAMILIES = {
         config("lfm2_moe", LFM2, EXPERTS, num_experts=5, num_dense_layers=1, use_expert_bias=True, norm_topk_prob=True)
     ),
 }
+
+GLM4V_ROPE = dict(rope_type="default", rope_theta=500.0, partial_rotary_factor=0.5, mrope_section=[2, 3, 3])
+GLM4V_TEXT = config("glm4v_text", rope_parameters=GLM4V_ROPE)
+GLM4V_MOE_TEXT = GLM4V_TEXT | GROUPED | dict(model_type="glm4v_moe_text", n_routed_experts=12)
+
+# Types whose files give a forward pass, and say nothing of runtimes.
+FORWARD_ONLY = {
+    "arcee": Case(config("arcee", hidden_act="relu2")),
+    "ernie4_5_moe": Case(config("ernie4_5_moe", moe_intermediate_size=64, moe_k=2, moe_num_experts=5)),
+    "exaone4": Case(
+        config("exaone4", sliding_window=11, sliding_window_pattern="LLLG", layer_types=OLMO3["layer_types"])
+    ),
+    "gemma": Case(config("gemma", WIDE_HEADS, hidden_act="gelu", tie_word_embeddings=True)),
+    "glm4v": Case(wrapped("glm4v", "text_config", GLM4V_TEXT, vision_config=TOWER)),
+    "glm4v_moe": Case(wrapped("glm4v_moe", "text_config", GLM4V_MOE_TEXT, vision_config=TOWER)),
+    "ministral": Case(config("ministral", WIDE_HEADS, sliding_window=11, layer_types=OLMO3["layer_types"])),
+    "solar_open": Case(config("solar_open", EXPERTS, WIDE_HEADS, n_routed_experts=5, routed_scaling_factor=2.0)),
+}
+RUN = FAMILIES | FORWARD_ONLY
 
 ROUTER_KEYS = ("routed_scaling_factor", "n_group", "topk_group")
 
@@ -460,6 +529,10 @@ SETTINGS = {
     "deepseek_v3-defaults": Case(without(DEEPSEEK_V3, *ROUTER_KEYS) | dict(n_routed_experts=16)),
     "gpt_oss-defaults": Case(without(GPT_OSS, "rope_scaling", "rope_theta")),
     "bailing_hybrid-defaults": Case(without(BAILING_HYBRID, "rope_theta", "routed_scaling_factor")),
+    "llama4-chunks": Case(
+        LLAMA4_TEXT | dict(attention_chunk_size=20, no_rope_layers=[], moe_layers=[0], use_qk_norm=False)
+    ),
+    "exaone4-unwindowed": Case(config("exaone4", sliding_window=None, layer_types=["full_attention"] * 2)),
     "smollm3-interval": Case(config("smollm3", no_rope_layer_interval=2)),
     "gemma2-window": Case(
         without(GEMMA2, "attn_logit_softcapping", "final_logit_softcapping") | dict(sliding_window=11)
@@ -488,21 +561,6 @@ SETTINGS = {
     "bailing_hybrid-full-query": Case(BAILING_HYBRID | dict(q_lora_rank=None)),
 }
 
-LLAMA4_TEXT = config(
-    "llama4_text",
-    LOCAL_EXPERTS,
-    WIDE_HEADS,
-    num_hidden_layers=4,  # the fourth has no RoPE
-    num_experts_per_tok=1,
-    intermediate_size_mlp=320,
-    interleave_moe_layer_step=2,
-    attention_bias=False,
-    attention_chunk_size=64,
-    use_qk_norm=True,
-    rope_scaling=None,
-)
-LLAMA4_TOWER = dict(hidden_size=64, intermediate_size=256, num_hidden_layers=1, num_attention_heads=2, image_size=28)
-LLAMA4_TOWER |= dict(vision_output_dim=64, projector_input_dim=64, projector_output_dim=64)
 
 # Families that bitmill names for mlx-lm but does not run.
 UNRUN = {
@@ -511,24 +569,24 @@ UNRUN = {
         {key: value for key, value in LLADA2.items() if key not in ("block_size", "architectures")}
         | dict(model_type="bailing_moe")
     ),
-    "llama4": Case(wrapped("llama4", "text_config", LLAMA4_TEXT, vision_config=LLAMA4_TOWER)),
+    "gemma4_small": Case(wrapped("gemma4", "text_config", GEMMA4 | PER_LAYER, **GEMMA4_WRAPPER)),
     "gpt2": Case(
         dict(model_type="gpt2", vocab_size=VOCABULARY, n_embd=WIDTH, n_head=6, n_layer=2, n_positions=64, n_ctx=64)
         | dict(layer_norm_epsilon=1e-5)
     ),
 }
 
-CASES = FAMILIES | SETTINGS | UNRUN
+CASES = RUN | SETTINGS | UNRUN
 
 # Families whose arithmetic and layout others have too. CI holds their logits against transformers and mlx-lm, and
 # leaves the slower tests of them to `long`.
-VARIANTS = """deepseek_v2 ernie4_5 gemma3 gemma3_text glm4 glm4_moe glm4_moe_lite granite granitemoehybrid lfm2_moe
-minimax_m2 ministral3 mistral3 nemotron_h_latent olmo2 olmo3 olmoe phi3 qwen2_5_vl qwen2_moe qwen3_next qwen3_vl
-qwen3_vl_moe seed_oss smollm3"""
+VARIANTS = """deepseek_v2 ernie4_5 gemma3 gemma3_text gemma4_text glm4 glm4_moe glm4_moe_lite granite granitemoehybrid
+lfm2_moe llama4 minimax_m2 ministral3 mistral3 nemotron_h_latent olmo2 olmo3 olmoe phi3 qwen2_5_vl qwen2_moe qwen3_next
+qwen3_vl qwen3_vl_moe seed_oss smollm3 dots1 mistral4 gemma4_small"""
 
 
 def is_variant(name: str) -> bool:
-    return name in VARIANTS.split()
+    return name in VARIANTS.split() or name in FORWARD_ONLY
 
 
 def variants_long(names: Iterable[str]) -> list[Any]:

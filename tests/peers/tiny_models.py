@@ -33,7 +33,7 @@ SMALL_TENSORS: list[tuple[str, float | None, float]] = [
     (r"(norm\d?|ln_.)\.weight$", None, 0.25),
     (r"dt_bias$", -2.0, 1.0),
     (r"(correction|expert)_bias$", 0.0, 0.0625),
-    (r"(sinks|scale)$", 1.0, 0.25),
+    (r"(sinks|scale|scalar)$", 1.0, 0.25),
     (r"(bias|A_log|base|ape)$", 0.0, 0.25),
 ]
 
@@ -140,6 +140,7 @@ PUBLISHED_NAMES = {
     ],
     "llada2_moe": FUSED_NAMES,
     "bailing_moe": FUSED_NAMES,
+    "gemma3": [(r"^vision_tower\.", "vision_tower.vision_model.")],
     "gpt2": [(r"^transformer\.", "")],
     "bailing_hybrid": BAILING_NAMES,
     "lingv3_tts": [*BAILING_NAMES, (r"^", "model.")],

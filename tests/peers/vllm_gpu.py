@@ -35,7 +35,9 @@ class Kernels:
             raise AttributeError(name)
         if "supports" in name or "supported" in name:
             return lambda *_: "fp4" not in name
-        return SHAPES.get(f"_C::{name}") or (lambda *_, **__: None)  # the others write into an argument
+        kernel: Any = SHAPES.get(f"_C::{name}") or (lambda *_, **__: None)  # the others write into an argument
+        kernel.default = kernel.out = kernel  # its overloads
+        return kernel
 
 
 for extension in ("_C_stable_libtorch", "_moe_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C"):

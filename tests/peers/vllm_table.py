@@ -45,6 +45,8 @@ def resized(config: Config, hidden: int, experts: int) -> Config:
         "kv_lora_rank": 128,
         "v_head_dim": 128,
         "linear_key_head_dim": 64,
+        "ssm_state_size": 128,
+        "mamba_d_state": 128,
         "conv_dim": hidden,
         "block_dim": hidden,
         "mamba_d_head": hidden // 4,

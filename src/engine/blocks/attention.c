@@ -11,16 +11,19 @@ typedef struct {
     double scale_width; /* if not 0, it stands for `head_width` in that */
     double cap;         /* see bm_soft_cap */
     int64_t window;     /* 0: every earlier token is seen */
+    int64_t chunk;      /* see bm_attention */
     bm_rope_settings rope;
     const char *q, *k, *v;
     const char *fused; /* in their place, one matrix: all queries, all keys, all values */
     const char *output;
     bool bias, output_bias;
-    const char *q_norm, *k_norm; /* over each head */
-    bool norm_across_heads;      /* or else over all of them at once */
-    const char *gate;            /* its sigmoid scales the heads' output */
-    bool gate_in_query;          /* or else, each head's query is followed by its gate */
-    const char *sinks;           /* [heads]: a logit that attends to nothing */
+    const char *q_norm, *k_norm;      /* over each head */
+    bool norm_across_heads;           /* or else over all of them at once */
+    bool bare_norms, bare_value_norm; /* norms with no weight: over each head's query and key, and over its value */
+    bool values_from_keys;            /* `k` serves for both */
+    const char *gate;                 /* its sigmoid scales the heads' output */
+    bool gate_in_query;               /* or else, each head's query is followed by its gate */
+    const char *sinks;                /* [heads]: a logit that attends to nothing */
 } grouped;
 
 static const bm_setting SETTINGS[] = {BM_SETTING(grouped, heads, SIZE, .required = true),
@@ -30,6 +33,7 @@ static const bm_setting SETTINGS[] = {BM_SETTING(grouped, heads, SIZE, .required
                                       BM_SETTING(grouped, scale_width, REAL),
                                       BM_SETTING(grouped, cap, REAL),
                                       BM_SETTING(grouped, window, COUNT),
+                                      BM_SETTING(grouped, chunk, COUNT),
                                       BM_SETTING(grouped, rope, GROUP, .members = BM_ROPE_SETTINGS),
                                       BM_SETTING(grouped, q, TEXT, .required = true, .unless = "fused"),
                                       BM_SETTING(grouped, k, TEXT, .required = true, .unless = "fused"),
@@ -41,6 +45,9 @@ static const bm_setting SETTINGS[] = {BM_SETTING(grouped, heads, SIZE, .required
                                       BM_SETTING(grouped, q_norm, TEXT),
                                       BM_SETTING(grouped, k_norm, TEXT),
                                       BM_SETTING(grouped, norm_across_heads, FLAG),
+                                      BM_SETTING(grouped, bare_norms, FLAG),
+                                      BM_SETTING(grouped, bare_value_norm, FLAG),
+                                      BM_SETTING(grouped, values_from_keys, FLAG),
                                       BM_SETTING(grouped, gate, TEXT),
                                       BM_SETTING(grouped, gate_in_query, FLAG),
                                       BM_SETTING(grouped, sinks, TEXT),
@@ -58,7 +65,7 @@ static bm_value project_heads(bm_builder *b, const grouped *s, bm_value x, bm_at
     } else {
         a->queries = bm_project_biased(b, x, s->q, query_rows, s->bias);
         a->keys = bm_project_biased(b, x, s->k, keys, s->bias);
-        a->values = bm_project_biased(b, x, s->v, keys, s->bias);
+        a->values = s->values_from_keys ? a->keys : bm_project_biased(b, x, s->v, keys, s->bias);
     }
     if (!s->gate_in_query)
         return s->gate ? bm_project(b, x, s->gate, queries) : (bm_value){0};
@@ -74,14 +81,17 @@ static bm_value build(bm_builder *b, const void *settings, bm_value x, bm_value 
     a.key_heads = s->key_heads ? s->key_heads : s->heads;
     float usual_scale = s->scale_width > 0 ? (float)pow(s->scale_width, -0.5) : bm_usual_scale(width);
     a.scale = isnan(s->scale) ? usual_scale : (float)s->scale;
+    a.chunk = s->chunk;
     a.cap = (float)fmax(s->cap, 0);
 
     bm_value gates = project_heads(b, s, x, &a);
-    if (s->q_norm)
+    if (s->q_norm || s->bare_norms)
         a.queries =
             bm_normalise(b, a.queries, bm_usual_norm(b, s->q_norm, s->norm_across_heads ? a.queries.width : width));
-    if (s->k_norm)
+    if (s->k_norm || s->bare_norms)
         a.keys = bm_normalise(b, a.keys, bm_usual_norm(b, s->k_norm, s->norm_across_heads ? a.keys.width : width));
+    if (s->bare_value_norm)
+        a.values = bm_normalise(b, a.values, bm_usual_norm(b, NULL, width));
     bm_insist(b, s->rope.share >= 0, "RoPE cannot turn a negative share of a head");
     int64_t turned = (int64_t)((double)width * fmin(fmax(s->rope.share, 0), 1));
     bm_rope rope = bm_rope_of(b, &s->rope, s->rope.width ? bm_min(s->rope.width, width) : turned);

@@ -84,6 +84,7 @@ typedef struct {
     int64_t count, width;
     const char *gate, *up, *down;
     bool fused;
+    const char *norm_before, *norm_after;
     const char *output_gate; /* [1, hidden]: its sigmoid scales their output */
 } shared_experts;
 
@@ -98,6 +99,7 @@ typedef struct {
     int64_t width; /* 0: whatever the first has */
     bool ungated, bias;
     glu_settings glu;
+    const char *routed_norm_before, *routed_norm_after;
     latent_space latent;
     bm_router_settings router;
     shared_experts shared;
@@ -107,6 +109,8 @@ static const bm_setting SHARED_SETTINGS[] = {BM_SETTING(shared_experts, count, C
                                              BM_SETTING(shared_experts, width, SIZE),
                                              BM_SETTING(shared_experts, gate, TEXT),
                                              BM_SETTING(shared_experts, fused, FLAG),
+                                             BM_SETTING(shared_experts, norm_before, TEXT),
+                                             BM_SETTING(shared_experts, norm_after, TEXT),
                                              BM_SETTING(shared_experts, up, TEXT, .required = true),
                                              BM_SETTING(shared_experts, down, TEXT, .required = true),
                                              BM_SETTING(shared_experts, output_gate, TEXT),
@@ -122,6 +126,8 @@ static const bm_setting MIXTURE_SETTINGS[] = {
     BM_SETTING(mixture, width, SIZE),
     BM_SETTING(mixture, ungated, FLAG),
     BM_SETTING(mixture, bias, FLAG),
+    BM_SETTING(mixture, routed_norm_before, TEXT),
+    BM_SETTING(mixture, routed_norm_after, TEXT),
     BM_SETTING(mixture, latent, GROUP, .members = LATENT_SETTINGS),
     BM_SETTING(mixture, glu, GROUP, .members = GLU_SETTINGS),
     BM_SETTING(mixture, router, GROUP, .required = true, .members = BM_ROUTER_SETTINGS),
@@ -178,14 +184,26 @@ static bm_value routed(bm_builder *b, const mixture *s, bm_routing routing, bm_v
     return bm_emit(b, step, x.width, NULL, 0);
 }
 
+/* The routed experts, with all that stands before and after them. */
+static bm_value routed_branch(bm_builder *b, const mixture *s, bm_value x, bm_value onto) {
+    const latent_space *latent = &s->latent;
+    const bm_value inner_onto = s->routed_norm_after ? (bm_value){0} : onto;
+    bm_routing routing = bm_route(b, &s->router, x, s->count);
+    x = bm_normed(b, x, s->routed_norm_before);
+    if (routing.input_scale.id)
+        x = bm_times(b, x, bm_scaled(b, routing.input_scale, 1, x.width));
+    if (latent->width) {
+        x = routed(b, s, routing, bm_project(b, x, latent->down, latent->width), (bm_value){0});
+        x = bm_project_onto(b, inner_onto, x, latent->up, false);
+    } else {
+        x = routed(b, s, routing, x, inner_onto);
+    }
+    return s->routed_norm_after ? bm_added_onto(b, onto, bm_normed(b, x, s->routed_norm_after)) : x;
+}
+
 static bm_value build_mixture(bm_builder *b, const void *settings, bm_value x, bm_value onto) {
     const mixture *s = settings;
-    const latent_space *latent = &s->latent;
-    bm_routing routing = bm_route(b, &s->router, x, s->count);
-    bm_value sum = latent->width ? routed(b, s, routing, bm_project(b, x, latent->down, latent->width), (bm_value){0})
-                                 : routed(b, s, routing, x, onto);
-    if (latent->width)
-        sum = bm_project_onto(b, onto, sum, latent->up, false);
+    bm_value sum = routed_branch(b, s, x, onto);
     const shared_experts *shared = &s->shared;
     if (!shared->count)
         return sum;
@@ -197,10 +215,12 @@ static bm_value build_mixture(bm_builder *b, const void *settings, bm_value x, b
                        s->ungated,
                        s->bias,
                        s->glu};
-    if (!shared->output_gate)
+    x = bm_normed(b, x, shared->norm_before);
+    if (!shared->output_gate && !shared->norm_after)
         return build_mlp(b, &dense, x, sum);
-    bm_value gates = bm_project(b, x, shared->output_gate, 1);
-    return bm_sum(b, sum, bm_gated(b, build_mlp(b, &dense, x, (bm_value){0}), gates));
+    bm_value gates = shared->output_gate ? bm_project(b, x, shared->output_gate, 1) : (bm_value){0};
+    x = bm_normed(b, build_mlp(b, &dense, x, (bm_value){0}), shared->norm_after);
+    return bm_sum(b, sum, bm_scaled(b, gates.id ? bm_gated(b, x, gates) : x, bm_residual_gain(b, onto), 1));
 }
 
 const bm_block BM_EXPERTS = {"experts", MIXTURE_SETTINGS, sizeof(mixture), build_mixture};

@@ -12,7 +12,8 @@ typedef struct {
 
 static range seen_from(const bm_attention *a, int64_t position, int64_t known) {
     int64_t end = a->block ? bm_min(bm_round_up(position + 1, a->block), known) : position + 1;
-    return (range){a->window ? bm_max(position + 1 - a->window, 0) : 0, end};
+    int64_t first = a->chunk ? bm_round_down(position, a->chunk) : 0;
+    return (range){a->window ? bm_max(position + 1 - a->window, first) : first, end};
 }
 
 static void fill(float *x, int64_t first, int64_t end, float value) {

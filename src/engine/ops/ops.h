@@ -37,8 +37,12 @@ bm_value bm_join(bm_builder *b, bm_value left, bm_value right); /* `left` may be
 
 /* `copies` of factor · x, side by side. */
 bm_value bm_scaled(bm_builder *b, bm_value x, float factor, int64_t copies);
+bm_value bm_scaled_by(bm_builder *b, bm_value x, const char *name); /* a tensor of one number */
 bm_value bm_sum(bm_builder *b, bm_value x, bm_value y);
 bm_value bm_times(bm_builder *b, bm_value x, bm_value y);
+
+/* `x` added to the residual stream `onto` under the model's scale, unless that is absent. */
+bm_value bm_added_onto(bm_builder *b, bm_value onto, bm_value x);
 
 /* x · sigmoid(gate), where a narrower gate covers a run of x with each of its values. */
 bm_value bm_gated(bm_builder *b, bm_value x, bm_value gates);
@@ -57,7 +61,8 @@ typedef struct bm_rope_scaling {
     double low_freq_factor, high_freq_factor;            /* llama3 */
     double beta_fast, beta_slow, mscale, mscale_all_dim; /* yarn */
     bool truncate;
-    const bm_json *short_factor; /* longrope */
+    const bm_json *short_factor;  /* longrope */
+    double partial_rotary_factor; /* proportional */
 } bm_rope_scaling;
 
 typedef struct bm_rope_settings {
@@ -98,6 +103,7 @@ typedef struct bm_attention {
     const bm_operand *sinks;
     int64_t heads, key_heads, value_width;
     int64_t window; /* how many tokens each sees, itself included; 0 for all */
+    int64_t chunk;  /* tokens see back to the start of their run of so many; 0 for no such runs */
     int64_t block;  /* tokens see to the end of their block; 0 for only the past */
     int64_t pool;   /* tokens in an entry or a picked pool */
     float scale;
@@ -168,6 +174,7 @@ bm_value bm_state_space_scan(bm_builder *b, const bm_state_space *model, const c
 
 typedef struct bm_routing {
     bm_value choices, shares; /* a float for each chosen expert */
+    bm_value input_scale;     /* if present, the one chosen expert's input is multiplied by it, and the share is 1 */
 } bm_routing;
 
 typedef struct bm_router_settings {
@@ -182,6 +189,9 @@ typedef struct bm_router_settings {
     int64_t capacity;            /* LLaDA2.2: only a shortlist of this many stands, for each block of tokens */
     bool normalised;             /* the chosen scores are made to sum to 1 */
     double scale;
+    const char *expert_scales; /* [experts]: each share is multiplied by its expert's */
+    const char *norm;          /* the matrix reads its input under this norm, and over the root of its width */
+    bool scales_input;         /* see bm_routing */
 } bm_router_settings;
 
 extern const bm_setting BM_ROUTER_SETTINGS[];

@@ -16,6 +16,7 @@ static const bm_setting SCALING_SETTINGS[] = {BM_SETTING(bm_rope_scaling, rope_t
                                               BM_SETTING(bm_rope_scaling, mscale_all_dim, REAL),
                                               BM_SETTING(bm_rope_scaling, truncate, FLAG, .otherwise = true),
                                               BM_SETTING(bm_rope_scaling, short_factor, NUMBERS),
+                                              BM_SETTING(bm_rope_scaling, partial_rotary_factor, REAL, .otherwise = 1),
                                               {0}};
 
 const bm_setting BM_ROPE_SETTINGS[] = {BM_SETTING(bm_rope_settings, theta, REAL, .required = true, .otherwise = NAN),
@@ -117,14 +118,21 @@ static void stretch_longrope(const stretching *s) {
     s->b->network->longest = (int64_t)length;
 }
 
+/* Gemma 4: the slowest pairs stand still. */
+static void stretch_proportionally(const stretching *s) {
+    double factor = s->scaling->factor != 0 ? positive(s->b, "factor", s->scaling->factor) : 1;
+    for (int64_t i = 0; i < s->pairs; i++)
+        s->frequencies[i] = (double)(i + 1) <= s->scaling->partial_rotary_factor * (double)s->pairs
+                                ? (float)(s->frequencies[i] / factor)
+                                : 0;
+}
+
 static const struct {
     const char *type;
     void (*stretch)(const stretching *s);
-} SCALINGS[] = {{"linear", stretch_linearly},
-                {"llama3", stretch_llama3},
-                {"yarn", stretch_yarn},
-                {"dynamic", stretch_dynamically},
-                {"longrope", stretch_longrope}};
+} SCALINGS[] = {{"linear", stretch_linearly},   {"llama3", stretch_llama3},
+                {"yarn", stretch_yarn},         {"dynamic", stretch_dynamically},
+                {"longrope", stretch_longrope}, {"proportional", stretch_proportionally}};
 
 bm_rope bm_rope_of(bm_builder *b, const bm_rope_settings *settings, int64_t width) {
     bm_rope rope = {.magnitude = 1, .softmax_factor = 1, .adjacent = settings->adjacent};

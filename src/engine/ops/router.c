@@ -19,6 +19,9 @@ const bm_setting BM_ROUTER_SETTINGS[] = {BM_SETTING(bm_router_settings, matrix, 
                                          BM_SETTING(bm_router_settings, capacity, COUNT),
                                          BM_SETTING(bm_router_settings, normalised, FLAG, .otherwise = true),
                                          BM_SETTING(bm_router_settings, scale, REAL, .otherwise = 1),
+                                         BM_SETTING(bm_router_settings, expert_scales, TEXT),
+                                         BM_SETTING(bm_router_settings, norm, TEXT),
+                                         BM_SETTING(bm_router_settings, scales_input, FLAG),
                                          {0}};
 
 /* What the steps need of those. */
@@ -175,6 +178,10 @@ static bm_value chosen(bm_builder *b, const bm_router_settings *s, bm_value scor
 
 /* ---- Shares ---- */
 
+static float expert_scale(const bm_op_args *span, float choice) {
+    return span->constants[0] ? span->constants[0][(int64_t)choice] : 1;
+}
+
 static void share(const bm_op_args *span) {
     const router *r = span->settings;
     for (int64_t t = 0; t < span->out.rows; t++) {
@@ -182,6 +189,8 @@ static void share(const bm_op_args *span) {
         for (int64_t i = 0; i < span->out.cols; i++)
             sum += shares[i] = *bm_view_at(span->in[0], t, (int64_t)*bm_view_at(span->in[1], t, i));
         span->kernels->scale(shares, shares, r->normalised ? r->factor / (sum + 1e-20F) : r->factor, span->out.cols);
+        for (int64_t i = 0; i < span->out.cols; i++)
+            shares[i] *= expert_scale(span, *bm_view_at(span->in[1], t, i));
     }
 }
 
@@ -194,7 +203,8 @@ static void share_backward(const bm_op_args *span, bm_view of_output, const bm_v
             sum += *bm_view_at(span->in[0], t, (int64_t)choices[i]);
         float mean = r->normalised ? span->kernels->dot(of_shares, bm_view_at(span->out, t, 0), of_output.cols) : 0;
         for (int64_t i = 0; i < of_output.cols; i++)
-            *bm_view_at(of_inputs[0], t, (int64_t)choices[i]) += (r->factor * of_shares[i] - mean) / sum;
+            *bm_view_at(of_inputs[0], t, (int64_t)choices[i]) +=
+                (r->factor * expert_scale(span, choices[i]) * of_shares[i] - mean) / sum;
     }
 }
 
@@ -206,9 +216,20 @@ bm_routing bm_route(bm_builder *b, const bm_router_settings *settings, bm_value 
     int64_t count = settings->chosen;
     bm_insist(b, count <= experts, "a token cannot choose %lld of %lld experts", (long long)count, (long long)experts);
 
+    if (settings->norm)
+        x = bm_scaled(b, bm_normed(b, x, settings->norm), bm_usual_scale(x.width), 1);
     bm_value logits = bm_project_biased(b, x, settings->matrix, experts, settings->bias);
     bm_value scores = bm_emit(b, (bm_step){.op = &BM_OP_SCORE_EXPERTS, .in = {logits}}, experts, &r, sizeof r);
-    bm_value choices = chosen(b, settings, scores, &r);
-    return (bm_routing){
-        choices, bm_emit(b, (bm_step){.op = &BM_OP_SHARE_EXPERTS, .in = {scores, choices}}, count, &r, sizeof r)};
+    bm_routing routing = {.choices = chosen(b, settings, scores, &r)};
+    bm_step step = {.op = &BM_OP_SHARE_EXPERTS, .in = {scores, routing.choices}};
+    step.constants[0] = bm_constant(b, settings->expert_scales, experts);
+    routing.shares = bm_emit(b, step, count, &r, sizeof r);
+    if (!settings->scales_input)
+        return routing;
+    if (count > 1 && !b->failed)
+        bm_proceed(b, bm_settings_refuse("the experts for each token", "more than 1", b->err));
+    routing.input_scale = routing.shares;
+    step.constants[0] = NULL;
+    routing.shares = bm_emit(b, step, count, &(router){.normalised = true, .factor = 1}, sizeof r);
+    return routing;
 }

@@ -173,6 +173,10 @@ bm_value bm_sum(bm_builder *b, bm_value x, bm_value y) {
     return bm_emit(b, (bm_step){.op = &BM_OP_SUM, .in = {x, y}}, x.width, NULL, 0);
 }
 
+bm_value bm_added_onto(bm_builder *b, bm_value onto, bm_value x) {
+    return onto.id ? bm_sum(b, onto, bm_scaled(b, x, b->residual_scale, 1)) : x;
+}
+
 static void product(const bm_op_args *span) {
     for (int64_t i = 0; i < span->out.rows * span->out.cols; i++)
         span->out.data[i] = span->in[0].data[i] * span->in[1].data[i];
@@ -188,6 +192,21 @@ const bm_op BM_OP_PRODUCT = {"product", .forward = product, .backward = product_
 
 bm_value bm_times(bm_builder *b, bm_value x, bm_value y) {
     return bm_emit(b, (bm_step){.op = &BM_OP_PRODUCT, .in = {x, y}}, x.width, NULL, 0);
+}
+
+static void scale(const bm_op_args *span) {
+    span->kernels->scale(span->out.data, span->in[0].data, *span->constants[0], span->out.rows * span->out.cols);
+}
+
+static void scale_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    span->kernels->accumulate(of_inputs[0].data, of_output.data, *span->constants[0], of_output.rows * of_output.cols);
+}
+
+const bm_op BM_OP_SCALE = {"scale", .forward = scale, .backward = scale_backward};
+
+bm_value bm_scaled_by(bm_builder *b, bm_value x, const char *name) {
+    bm_step step = {.op = &BM_OP_SCALE, .in = {x}, .constants = {bm_constant(b, name, 1)}};
+    return bm_emit(b, step, x.width, NULL, 0);
 }
 
 static void gate(const bm_op_args *span) {

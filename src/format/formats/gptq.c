@@ -147,29 +147,45 @@ static void put_leaf(bm_json *leaves, bm_entry entry, const char *name) {
 
 /* vLLM looks for its own names in the list: a unit's, or each member's if it knows them. */
 static void put_renamed_leaves(bm_json *leaves, const bm_entry *entry) {
-    const char *renamed = entry->module->block ? NULL : entry->module->renamed;
-    if (renamed)
-        put_leaf(leaves, *entry, renamed);
-    if (renamed && entry->module->fused)
+    const char *renamed = entry->module->renamed, *block = entry->module->block;
+    if (renamed && block && bm_starts_with(entry->name, block))
+        put_leaf(leaves, *entry, bm_name_of("%s%s", renamed, entry->name + strlen(block)).text);
+    if (!renamed || block)
+        return;
+    put_leaf(leaves, *entry, renamed);
+    if (entry->module->fused)
         put_leaf(leaves, *entry,
                  bm_name_of("%.*s.%s", bm_parent_length(renamed), renamed, bm_after_last(entry->name, '.')).text);
+}
+
+/* Even where gate and up are stored as one, vLLM may look for each, and finds them only in the list. */
+static bool put_halves(bm_json *leaves, const bm_entry *entry) {
+    if (entry->module->block || !bm_ends_with(entry->name, ".gate_up_proj"))
+        return false;
+    for (bm_projection half = BM_GATE; half <= BM_UP; half++)
+        put_leaf(leaves, *entry,
+                 bm_name_of("%.*s.%s", bm_parent_length(entry->name), entry->name, BM_PROJECTION_NAMES[half]).text);
+    return true;
 }
 
 /* transformers reads no exclusion but this list of what is quantized in every layer. */
 static void put_leaves(const bm_contents *contents, bm_json *manifest) {
     bm_json *leaves = bm_json_new_object();
     bool needed = bm_json_get(manifest, LEAVES);
+    int64_t lone_keys = 0; /* vLLM looks for a layer's v_proj, even where its keys serve as values */
     for (size_t i = 0; i < contents->entry_count; i++) {
         const bm_entry *entry = &contents->entries[i];
         const char *leaf = bm_name_in_layer(entry);
         if (bm_scheme_is_packed(entry->scheme)) {
             put_leaf(leaves, *entry, entry->name);
             put_renamed_leaves(leaves, entry);
+            needed |= put_halves(leaves, entry) || (entry->module->block && entry->module->renamed);
+            lone_keys += bm_ends_with(entry->name, ".k_proj") - bm_ends_with(entry->name, ".v_proj");
         } else {
             needed |= leaf && bm_is_linear(entry->module) && !bm_role_is_tower(entry->module->role);
         }
     }
-    if (needed) {
+    if (needed || lone_keys) {
         bm_json *list = bm_json_append(bm_json_put(manifest, LEAVES, bm_json_new_array()), bm_json_new_array());
         for (bm_json_member m = bm_json_first(leaves); m.key; m = bm_json_next(m))
             bm_json_append(list, bm_json_new_string(m.key));

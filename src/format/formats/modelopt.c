@@ -82,12 +82,16 @@ static void prune(bm_amendment *amendment) {
 static bool declare(bm_amendment *amendment, const bm_entry *entry) {
     const bm_module *module = entry->module;
     const char *name = module->block ? module->block : entry->name;
+    const char *renamed = module->block ? module->renamed : NULL;
+    if (!bm_scheme_is_packed(entry->scheme) && renamed &&
+        !bm_append_once(amendment, bm_member(body_of(amendment), EXCLUSIONS, bm_json_new_array), renamed))
+        return false;
     if (!bm_scheme_is_packed(entry->scheme))
         return module->role == BM_ROLE_ROUTER
                    ? bm_append_once(amendment, bm_member(body_of(amendment), EXCLUSIONS, bm_json_new_array), name)
                    : exclude(amendment, name);
     bm_json *layers = bm_json_get(body_of(amendment), LAYERS);
-    const char *keys[] = {name, module->block ? NULL : module->fused};
+    const char *keys[] = {name, module->block ? renamed : module->fused};
     for (size_t i = 0; layers && i < BM_COUNT(keys); i++)
         if (keys[i] && !bm_json_has(layers, keys[i]))
             put_algorithm(bm_json_put(layers, keys[i], bm_json_new_object()), entry->scheme);
