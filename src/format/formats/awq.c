@@ -115,7 +115,15 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
         bm_json_put_null(manifest, EXCLUSIONS);
     if (recipe && !bm_covers_packed(&BM_DIALECT_AWQ, contents, manifest))
         bm_json_remove(manifest, "to_quant_block_names");
-    return bm_amend(&AMENDER, contents, manifest, NULL, err) && bm_json_check(config, err);
+    if (!bm_amend(&AMENDER, contents, manifest, NULL, err))
+        return false;
+    /* With no list, vLLM makes one of the parents of float tensors, and so of whole layers that hold a bare parameter.
+     */
+    if (!recipe && !bm_json_count(bm_json_get(manifest, EXCLUSIONS))) {
+        bm_json *list = bm_json_put(manifest, EXCLUSIONS, bm_json_new_array());
+        bm_exclude_tied_head(contents, list);
+    }
+    return bm_json_check(config, err);
 }
 
 const bm_format BM_FORMAT_AWQ = {
