@@ -184,7 +184,9 @@ static bool add_rules(bm_plan_options *plan_options, const bm_options *options, 
 
 static void choose_rounding(bm_plan_options *plan_options, const bm_options *options) {
     const char *name = options->rounding;
-    plan_options->method = options->text ? BM_TUNED : options->stats ? BM_WEIGHTED : BM_NEAREST;
+    /* A job that searches for its main scheme's scales anyway does so for every matrix, and says so. */
+    const bm_method without_data = bm_scheme_is_always_searched(plan_options->base) ? BM_SEARCH : BM_NEAREST;
+    plan_options->method = options->text ? BM_TUNED : options->stats ? BM_WEIGHTED : without_data;
     if (!name && plan_options->method == BM_NEAREST && bm_nominal_bpw(plan_options) > 0)
         name = plan_options->format->nominal_rounding;
     for (int i = 0; i < BM_METHOD_COUNT; i++)

@@ -19,7 +19,7 @@ bm_cuts bm_cuts_for(const bm_plan *plan, const bm_item *item, bm_allowance allow
     bool plain = encoding->grid.scheme.kind == BM_PLAIN, strided = packed && bm_encoding_is_strided(encoding);
     int64_t alignment = packed ? bm_row_alignment(encoding) : bm_max(1, encoding->grid.scheme.block_rows);
     int64_t unit = strided ? bm_max(1, encoding->grid.scheme.block_rows) : alignment;
-    bool searched = plan->options->method != BM_NEAREST || bm_grid_is_always_searched(&encoding->grid);
+    bool searched = plan->options->method != BM_NEAREST || bm_scheme_is_always_searched(encoding->grid.scheme);
     if (item->action == BM_ROUND && searched && unit % BM_PANEL_ROWS)
         unit *= BM_PANEL_ROWS;
     if (item->action == BM_REPACK && bm_encoding_is_strided(&bm_matrix_origin(item->slabs)->encoding) &&

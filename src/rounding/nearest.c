@@ -60,7 +60,7 @@ static bool round_strip(bm_rule_args *ruling, const float *values, bm_strip stri
 
 bool bm_round_nearest(const bm_kernels *kernels, float *values, bm_dtype exact_in, float peak, bm_tile *tile) {
     const bm_grid *grid = tile->grid;
-    if (bm_grid_is_always_searched(grid))
+    if (bm_scheme_is_always_searched(grid->scheme))
         return bm_search_panels(kernels, values, peak, NULL, bm_candidates_propose, tile);
     if (!bm_round_inputs(kernels, values, exact_in, tile))
         return false;

@@ -1,5 +1,5 @@
 /* Plain rounding, bit for bit as each format's vendor does it. GGUF is the exception: see BM_RULE_GGML and
- * bm_grid_is_always_searched. */
+ * bm_scheme_is_always_searched. */
 #pragma once
 
 #include "scheme/tile.h"

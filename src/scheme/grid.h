@@ -40,11 +40,6 @@ static inline bool bm_grid_needs_peak(const bm_grid *grid) {
            (bm_scheme_is_quantized(grid->scheme) && grid->scheme.block_rows == 0);
 }
 
-/* Whether the vendor has no plain rule, but searches for scales even with no data. Then `nearest` does too. */
-static inline bool bm_grid_is_always_searched(const bm_grid *grid) {
-    return grid->scheme.super_group || bm_scheme_element(grid->scheme) == BM_TABLE;
-}
-
 /* Of every group of a row but the last, which may be shorter. */
 BM_INLINE int64_t bm_grid_group_size(const bm_grid *grid, int64_t cols) {
     return grid->scheme.group && grid->scheme.group < cols ? grid->scheme.group : cols;

@@ -112,6 +112,11 @@ BM_INLINE bool bm_scheme_has_byte_scales(bm_scheme scheme) {
     return bm_traits_of(scheme.kind)->scale_type != BM_F32;
 }
 
+/* Whether its vendor has no plain rule, but searches for scales even with no data. Then `nearest` does too. */
+static inline bool bm_scheme_is_always_searched(bm_scheme scheme) {
+    return scheme.super_group || bm_scheme_element(scheme) == BM_TABLE;
+}
+
 /* Whether the module is stored as codes and scales. */
 static inline bool bm_scheme_is_packed(bm_scheme scheme) {
     return bm_scheme_is_quantized(scheme) && !scheme.decoded;

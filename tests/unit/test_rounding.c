@@ -74,7 +74,7 @@ static void plain_rounding_errs_as_its_width_predicts(void **state) {
         const bm_grid grid = test_grid(g);
         int bits = bm_grid_element(&grid) == BM_E4M3 ? 6 : grid.scheme.bits;
         double share = error_of(NEAREST, &grid, BELL, NULL) / (WEIGHTS * 4e-4) * pow(4, bits);
-        if (!(share > (bm_grid_is_always_searched(&grid) ? 1 : 1.3) && share < 5))
+        if (!(share > (bm_scheme_is_always_searched(grid.scheme) ? 1 : 1.3) && share < 5))
             fail_msg("%s under rule %d errs by %g / 4^bits", TEST_GRIDS[g].scheme, grid.rule, share);
     }
 }

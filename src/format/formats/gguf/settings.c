@@ -340,7 +340,7 @@ bool bm_gguf_read_settings(bm_store *store, const bm_names *family_files, bm_err
     const char *architecture = bm_json_get_string(store->metadata.values, "general.architecture");
     if (!architecture)
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
-                       "%s: it has no general.architecture, so it is no model; bitmill does not read an imatrix",
+                       "%s: it has no general.architecture, so it is no model; an imatrix goes with --stats",
                        store->path);
     bm_json_free(store->config);
     store->config = bm_json_new_object();
