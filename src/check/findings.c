@@ -150,9 +150,9 @@ int bm_findings_count(const bm_findings *findings, bm_severity severity) {
 static const char *fix_for(const bm_findings *findings, int fault) {
     bool follows = fault == BM_PART_MISSING || fault == BM_NO_MTP || fault == BM_TENSOR_LOST || fault == BM_NO_EXPERT ||
                    fault == BM_INDEX_WRONG;
-    return follows && findings->found[BM_FILE_MISSING][BM_ERROR].count
-               ? "first fetch the file that is missing or short, since this may only follow from that"
-               : FAULTS[fault].fix;
+    if (follows && findings->found[BM_FILE_MISSING][BM_ERROR].count)
+        return "first fetch the file that is missing or short, since this may only follow from that";
+    return findings->beyond_fixing && strstr(FAULTS[fault].fix, "--fix") ? REQUANTIZE : FAULTS[fault].fix;
 }
 
 static bool write_finding(const bm_findings *findings, int fault, int severity, bm_json *row, bm_error *err) {

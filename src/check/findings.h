@@ -81,7 +81,8 @@ typedef struct bm_finding {
 /* Zero-initialise. For one thread at a time. */
 typedef struct bm_findings {
     bm_finding found[BM_FAULT_COUNT][BM_SEVERITY_COUNT];
-    bm_json *skipped; /* a list of {"check", "reason"} */
+    bm_json *skipped;   /* a list of {"check", "reason"} */
+    bool beyond_fixing; /* the container is one that --fix refuses */
 } bm_findings;
 
 void bm_report(bm_findings *findings, bm_fault_id fault, bm_severity severity, const char *tensor, const char *format,

@@ -70,6 +70,7 @@ static void compare(bm_audit *audit, const bm_metadata *expected) {
 
 bool bm_check_metadata(bm_audit *audit, bm_error *err) {
     const bm_source *original = audit->original;
+    audit->findings.beyond_fixing = !audit->model->store->container->mendable;
     check_tensors(audit);
     if (!original || !audit->format || !audit->format->describe)
         return true;

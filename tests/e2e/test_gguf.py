@@ -177,7 +177,8 @@ def test_it_is_inspected_and_run_but_is_no_source_or_recipe(file: Path, model: P
 def test_check_holds_its_settings_against_the_source(file: Path, model: Path) -> None:
     replace(file, b"llama.rope.freq_base", 4, struct.pack("<f", 500))
     bitmill("check", file)
-    assert "llama.rope.freq_base" in bitmill("check", file, "--source", model, status=1).stdout
+    said = bitmill("check", file, "--source", model, status=1).stdout
+    assert "llama.rope.freq_base" in said and "--fix" not in said
 
 
 def test_a_setting_that_bitmill_does_not_know_stops_the_forward_pass(file: Path) -> None:

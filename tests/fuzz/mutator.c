@@ -197,11 +197,28 @@ static void repeat_line(input *in) {
     bm_text_free(&copy);
 }
 
+/* A GGUF header has lengths of its own, so whatever moved its bytes would be refused at once. */
+static bool change_gguf_in_place(input *in) {
+    enum { HEADER = 3500, FIELD = 8 };
+    static const char START[] = ".gguf\nGGUF";
+    size_t at = 0;
+    while (at + sizeof START <= in->size && memcmp(in->data + at, START, sizeof START - 1) != 0)
+        at++;
+    if (at + sizeof START > in->size || roll(in, 8) == 0)
+        return false;
+    at += roll(in, HEADER);
+    if (at + FIELD <= in->size)
+        LLVMFuzzerMutate((uint8_t *)in->data + at, FIELD, FIELD);
+    return true;
+}
+
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t capacity, unsigned seed) {
     static void (*const CHANGES[])(input *) = {change_job,        change_number, change_number, change_word,
                                                change_everywhere, change_value,  change_value,  add_member,
                                                remove_line,       repeat_line};
     input in = {(char *)data, size, capacity, seed};
+    if (change_gguf_in_place(&in))
+        return size;
     if (size < 2 || roll(&in, 4) == 0)
         return LLVMFuzzerMutate(data, size, capacity);
     CHANGES[roll(&in, BM_COUNT(CHANGES))](&in);

@@ -14,11 +14,12 @@ from fuzz.archives import archive, entry, json_entry, lines_of, listed
 from support.command import bitmill
 from support.editing import release_in_fp8, to_mxfp4
 from support.folders import read_json
-from support.miniature import miniature, save_few_ids
+from support.miniature import TOKENS, miniature, save_few_ids
 from support.models import FAMILIES, Model
 from support.places import CACHE, ROOT
 from support.templates import TEMPLATES, VARIABLES
 from support.tensors import framed, read_header
+from support.text import byte_level_tokenizer, byte_tokenizer
 
 MOST_JOBS = 12  # of any target in targets.c
 FEW_TOKENS = ("--windows", 2, "--window", 8)
@@ -223,6 +224,27 @@ def _journal(shop: Workshop) -> Iterator[bytes]:
     yield archive(shop.make(*convert, "--part", "2/2"))
 
 
+def _gguf(shop: Workshop) -> Iterator[bytes]:
+    for family, kind, options in (
+        ("llama", byte_level_tokenizer, ("--shard-size", "4kB")),
+        ("mixtral", byte_tokenizer, ()),
+    ):
+        narrow = miniature(family, layers=1)  # and narrower still, to fit the fuzzer's longest input
+        narrow.config |= {"hidden_size": 32, "intermediate_size": 32}
+        narrow.config["head_dim"] = 32 // narrow.config["num_attention_heads"]
+        for name, tensor in list(narrow.tensors.items()):
+            narrow.put(
+                name, tensor.values[tuple(slice(n if n == TOKENS or n < 16 else min(n // 2, 32)) for n in tensor.shape)]
+            )
+        model, tokenizer = narrow.save(shop.new_path()), kind()
+        tokenizer["model"] |= {"vocab": {"a": 0, "b": 1, "ab": 2, "<0x20>": 3, "▁": 4}, "merges": ["a b"]}
+        (model / "tokenizer.json").write_text(
+            json.dumps(tokenizer | {"added_tokens": [{"id": 5, "content": "<|end|>"}]})
+        )
+        folder = shop.make("quantize", model, "--format", "gguf", "--scheme", "q4_1", "--allow-unsound", *options)
+        yield b"".join(entry("r", path.name, path.read_bytes()) for path in sorted(folder.glob("*.gguf")))
+
+
 # For each target, its first inputs and the sources whose strings are its dictionary.
 TARGETS: dict[str, tuple[Callable[[Workshop], Iterator[bytes]], str]] = {
     "safetensors": (_safetensors, "store/*.c base/dtype.c"),
@@ -233,6 +255,7 @@ TARGETS: dict[str, tuple[Callable[[Workshop], Iterator[bytes]], str]] = {
     "template": (_template, "text/jinja/*.c text/chat.c text/conversation.c"),
     "statistics": (_statistics, "measure/statistics.c base/dtype.c"),
     "journal": (_journal, "output/journal.c"),
+    "gguf": (_gguf, "store/gguf*.c format/formats/gguf/*.c"),
 }
 
 

@@ -190,6 +190,17 @@ static void read_journal(void) {
 
 static const fuzz_job SAFETENSORS[] = {ALONE(read_store_strictly), ALONE(read_store_tolerantly)};
 
+static const fuzz_job GGUF[] = {
+    ALONE(read_store_strictly),
+    ALONE(read_store_tolerantly),
+    HEADERS("inspect ./in"),
+    HEADERS("check ./in headers=true"),
+    HEADERS("check ./in headers=true source=./llama"),
+    WEIGHTS("check ./in"),
+    WEIGHTS("eval ./in text=./ids.jsonl windows=1 window=6"),
+    WEIGHTS("run ./in prompt=ab tokens=1"),
+};
+
 /* A quantized model: its config, its manifests and its tensors. */
 static const fuzz_job MANIFEST[] = {
     HEADERS("inspect ./in"),
@@ -264,7 +275,7 @@ const fuzz_target *find_target(const char *name) {
     static const fuzz_target TARGETS[] = {
         TARGET("safetensors", SAFETENSORS), TARGET("manifest", MANIFEST),   TARGET("recipe", RECIPE),
         TARGET("config", CONFIG),           TARGET("tokenizer", TOKENIZER), TARGET("statistics", STATISTICS),
-        TARGET("journal", JOURNAL),         TARGET("template", TEMPLATE),
+        TARGET("journal", JOURNAL),         TARGET("template", TEMPLATE),   TARGET("gguf", GGUF),
     };
     for (size_t i = 0; i < BM_COUNT(TARGETS); i++)
         if (bm_equal(name, TARGETS[i].name))

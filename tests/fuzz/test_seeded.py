@@ -20,6 +20,7 @@ EXPECTED = {
     "template": (2000, 900),
     "statistics": (400, 2700),
     "journal": (200, 2500),
+    "gguf": (800, 2000),
 }
 
 

@@ -176,6 +176,20 @@ def test_presets_give_each_tensor_the_type_that_llama_quantize_does(
         assert ours == theirs, preset
 
 
+def test_a_file_by_llama_quantize_is_read_and_has_the_same_tensors(tmp_path: Path) -> None:
+    from gguf import GGUFReader
+
+    model, ids = sixteen_layers(tmp_path / "model", 0, 1, 256), list(range(40, 56))
+    floats, theirs = write(model, tmp_path / "floats.gguf", "--scheme", "bf16"), tmp_path / "theirs.gguf"
+    execute(llama.llama_cpp() / "bin/llama-quantize", floats, theirs, "Q4_K_M", 1)
+    ours = write(model, tmp_path / "ours.gguf")
+    layouts = [{t.name: (t.tensor_type, *t.shape) for t in GGUFReader(file).tensors} for file in (ours, theirs)]
+    assert layouts[0] == layouts[1]
+    bitmill("check", theirs, "--source", model)
+    expected = perplexity(llama.ask(theirs, ids=ids)["logits"], ids)
+    assert evaluate(theirs, ids, tmp_path) == pytest.approx(expected, rel=0.02)
+
+
 # ---- Tokenizers ----
 
 ENDINGS, LEAD, REST = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -251,6 +265,7 @@ def test_a_real_model_has_its_tokens_and_perplexity_and_answers_and_stops(name: 
     answer = llama.ask(file, texts, ids)
     assert answer["tokens"] == expected
     assert perplexity(answer["logits"], ids) == pytest.approx(evaluate(file, ids, tmp_path), rel=0.01)
-    chat = ["--jinja", "-st", "-p", "What is the capital of France?", "-n", 40, "--temp", 0, "-c", 256, "-t", 1]
+    question = "What is the capital of France? Answer in one short sentence."
+    chat = ["--jinja", "-st", "-p", question, "-n", 40, "--temp", 0, "-c", 256, "-t", 1]
     said = execute(llama.llama_cpp() / "bin/llama-completion", "-m", file, *chat).stdout
     assert "Paris" in said and "[end of text]" in said

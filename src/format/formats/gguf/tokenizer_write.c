@@ -284,6 +284,8 @@ static bool write_specials(const writing *w) {
     put_id(w, "unknown", special_id(w, "unk"));
     put_id(w, "padding", special_id(w, "pad"));
     bm_json_put_boolean(w->metadata->values, BM_GGUF_TOKENIZER "add_bos_token", first >= 0);
+    bm_json_put_boolean(w->metadata->values, BM_GGUF_TOKENIZER "clean_spaces",
+                        bm_json_get_boolean(w->settings, "clean_up_tokenization_spaces", false));
     return (end >= 0 || unsound(w, "no file names the token that ends a text, so answers would not end; set "
                                    "eos_token_id in config.json")) &&
            write_stops(w, end);
