@@ -94,7 +94,7 @@ def test_experts_with_no_tokens_get_sound_weights_and_scales(tmp_path: Path) -> 
 
 
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("threads", [2, 8])
+@pytest.mark.parametrize("threads", [pytest.param(2, marks=pytest.mark.long), 8])
 def test_the_bytes_depend_on_neither_threads_nor_memory(tmp_path: Path, threads: int) -> None:
     source = lively_model("mixtral").save(tmp_path / "source")
     command = ["quantize", source, "--format", "mlx", *text_options(tmp_path, 24, 256, spare=1), "--threads", threads]
