@@ -7,6 +7,23 @@
 
 enum { WINDOW = 2 << 20 };
 
+/* A wrapper is published under older names and newer, which a naming makes one, and gives back as one of them. */
+static const bm_weight *find_respelled(const bm_source *other, const char *name) {
+    const bm_weight *found = NULL;
+    bm_text there = {0}, back = {0};
+    for (int i = 0; !found && i < BM_CONVENTION_COUNT; i++) {
+        const bm_naming *naming = &other->family->namings[i];
+        bm_text_clear(&there);
+        bm_text_clear(&back);
+        bm_naming_rename(naming, name, &there);
+        bm_naming_undo(naming, bm_text_string(&there), &back);
+        found = bm_source_find(other, bm_text_string(other->naming ? &back : &there));
+    }
+    bm_text_free(&there);
+    bm_text_free(&back);
+    return found;
+}
+
 const bm_weight *bm_counterpart(const bm_source *other, const bm_weight *weight, int32_t index, bm_matrix *matrix) {
     const bm_module *module = &weight->module;
     int32_t expert = module->stack ? index : module->expert;
@@ -15,7 +32,8 @@ const bm_weight *bm_counterpart(const bm_source *other, const bm_weight *weight,
     const bm_weight *found = bm_source_find(other, bm_module_tensor(module).text);
     if (found && module->block && found + 1 < other->weights.items + other->weights.count &&
         found->module.projection != module->projection && found[1].stored == found->stored)
-        found++;                 /* the second half of a fused stack */
+        found++; /* the second half of a fused stack */
+    found = found ? found : find_respelled(other, bm_module_tensor(module).text);
     if (!found && module->block) /* a tower's experts, which one of the two stores one by one */
         found =
             bm_source_find(other, module->stack ? bm_name_of("%s.%d.%s.weight", module->block, index, module->leaf).text

@@ -28,20 +28,81 @@ static bool keep_file(bm_json *all, bm_json *file, const char *name, bm_error *e
     return bm_family_file_check(file, err) || bm_fail_within(err, "%s", name);
 }
 
-/* Fills `all` in order of precedence: the user's files, the last given first, and then those built in. */
-static bool load_files(bm_json *all, const bm_names *paths, bm_error *err) {
-    for (size_t i = paths ? paths->count : 0; i-- > 0;)
-        if (!keep_file(all, bm_json_load_saved(paths->items[i], err), paths->items[i], err))
-            return false;
-    for (const char *const *text = BM_FAMILY_FILES; *text; text++)
-        if (!keep_file(all, bm_json_parse(*text, strlen(*text), "a built-in family", err), "a built-in family", err))
-            return false;
-    return true;
-}
-
 static bool is_named(const bm_json *file, const char *name) {
     return bm_equal(bm_json_get_string(file, "name"), name);
 }
+
+/* ---- A built-in file is held whole only if it may bear on the model. Of the others, an outline stays. ---- */
+
+static void keep_only(bm_json *object, const char *keys) {
+    for (bm_json_member m = bm_json_first(object); m.key; m = bm_json_next(m))
+        if (!bm_has_word(keys, m.key))
+            bm_json_remove(object, m.key);
+}
+
+static bm_json *parse_built_in(size_t index, bm_error *err) {
+    return bm_json_parse(BM_FAMILY_FILES[index], strlen(BM_FAMILY_FILES[index]), "a built-in family", err);
+}
+
+static bool add_outlines(bm_json *outlines, bm_error *err) {
+    for (size_t i = 0; BM_FAMILY_FILES[i]; i++) {
+        bm_json *file = parse_built_in(i, err);
+        if (!file)
+            return false;
+        keep_only(file, "name model_types extends forward targets");
+        keep_only(bm_json_get(file, "forward"), "model_types extends");
+        keep_only(bm_json_get(file, "targets"), "gguf"); /* which finds a family by its architecture */
+        if (!bm_json_append(outlines, file))
+            return bm_fail_memory(err);
+    }
+    return true;
+}
+
+static bool is_for_type(const bm_json *file, const bm_json *config) {
+    const char *type = bm_json_get_string(config, "model_type");
+    return bm_json_lists(bm_json_get(file, "model_types"), type) ||
+           bm_json_lists(bm_json_get(bm_json_get(file, "forward"), "model_types"), type);
+}
+
+/* Marks the outlines that `file` is or builds on. */
+static void mark_kin(const bm_json *outlines, const bm_json *file, bool *wanted) {
+    const char *names[] = {bm_json_get_string(file, "name"), bm_json_get_string(file, "extends"),
+                           bm_json_get_string(bm_json_get(file, "forward"), "extends")};
+    for (size_t i = 0; i < bm_json_count(outlines); i++)
+        for (size_t n = 0; !wanted[i] && n < BM_COUNT(names); n++)
+            if ((wanted[i] = names[n] && is_named(bm_json_at(outlines, i), names[n])))
+                mark_kin(outlines, bm_json_at(outlines, i), wanted);
+}
+
+static bool add_built_in(bm_json *all, const bm_json *outlines, const bm_json *config, bm_error *err) {
+    size_t count = bm_json_count(outlines);
+    bool *wanted = bm_allocate_zeroed((int64_t)count, sizeof *wanted, err), ok = wanted != NULL;
+    for (size_t i = 0; ok && i < bm_json_count(all); i++)
+        mark_kin(outlines, bm_json_at(all, i), wanted);
+    for (size_t i = 0; ok && i < count; i++) {
+        const bm_json *file = bm_json_at(outlines, i);
+        if (is_named(file, ROOT_FAMILY) || is_for_type(file, config) || is_for_type(file, bm_text_config(config)))
+            mark_kin(outlines, file, wanted);
+    }
+    for (size_t i = 0; ok && i < count; i++)
+        ok = wanted[i] ? keep_file(all, parse_built_in(i, err), "a built-in family", err)
+                       : bm_json_append(all, bm_json_share(bm_json_at(outlines, i))) || bm_fail_memory(err);
+    free(wanted);
+    return ok;
+}
+
+/* Fills `all` in order of precedence: the user's files, the last given first, and then those built in. */
+static bool load_files(bm_json *all, const bm_json *config, const bm_names *paths, bm_error *err) {
+    for (size_t i = paths ? paths->count : 0; i-- > 0;)
+        if (!keep_file(all, bm_json_load_saved(paths->items[i], err), paths->items[i], err))
+            return false;
+    bm_json *outlines = bm_json_new_array();
+    bool ok = bm_json_check(outlines, err) && add_outlines(outlines, err) && add_built_in(all, outlines, config, err);
+    bm_json_free(outlines);
+    return ok;
+}
+
+/* ---- Assembling ---- */
 
 typedef struct assembly {
     bm_family *family;
@@ -132,7 +193,7 @@ bm_family *bm_family_for(const bm_json *config, const bm_names *files, bm_error 
     family->data = bm_json_new_array();
     family->user_files = files ? *files : (bm_names){0};
     assembly work = {.family = family};
-    bool ok = bm_json_check(family->data, err) && load_files(family->data, files, err) &&
+    bool ok = bm_json_check(family->data, err) && load_files(family->data, config, files, err) &&
               (work.added = bm_allocate_zeroed((int64_t)bm_json_count(family->data), sizeof(bool), err)) &&
               assemble(&work, config, files, err);
     free(work.added);

@@ -186,7 +186,7 @@ def test_fp8_has_nothing_to_tune(tmp_path: Path) -> None:
 
 
 def test_a_family_with_no_forward_pass(tmp_path: Path) -> None:
-    source = make_model("llama4").save(tmp_path / "source")
+    source = make_model("gpt2").save(tmp_path / "source")
     message = refusal("quantize", source, "-o", tmp_path / "out", "--format", "mlx", *text_options(tmp_path))
     assert "no forward pass" in message
     assert not (tmp_path / "out").exists()

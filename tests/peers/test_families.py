@@ -152,6 +152,13 @@ def test_transformers_loads_our_output(name: str, plan: str, tmp_path: Path) -> 
         assert_close(model(input_ids=torch.from_numpy(ids).long(), use_cache=False).logits.numpy(), expected)
 
 
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "mistral3", "qwen2_5_vl", "qwen3_vl", "nemotron_h", "lfm2_moe"])
+@pytest.mark.parametrize("how", ["mlx", "compressed-tensors"])
+def test_check_finds_each_tensor_of_the_source(name: str, how: str, quantized: Quantized) -> None:
+    report = bitmill_json("check", quantized(name, how), "--source", tiny_model(name)[0], status=None)
+    assert [found for found in report["findings"] if found["severity"] == "error"] == []
+
+
 def test_a_rule_for_one_config_only(tmp_path: Path) -> None:
     """mlx-lm cannot load the dense Granite 4 quantized, though it loads the one with experts."""
     source, ids, _ = tiny_model("granitemoehybrid-dense")

@@ -36,7 +36,9 @@ class Fault:
         source = make_model(family).save(folder / "source")
         (source / "tokenizer.json").write_text('{"version": "1.0", "truncation": null, "padding": null}')
         (source / "tokenizer_config.json").write_text('{"chat_template": "{{ messages }}"}')
-        peaks = made_up_peaks(source) if family == "llama4" else []  # it has no forward pass
+        peaks = (
+            made_up_peaks(source) if family == "llama4" else []
+        )  # the forward pass lacks a Llama 4 with two experts a token
         sound = quantize(source, folder / "sound", "--format", *options, *peaks)
         faulty = Path(shutil.copytree(sound, folder / "faulty"))
         self.plant(faulty)

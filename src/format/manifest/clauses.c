@@ -175,6 +175,7 @@ static void offer_experts(search *state, const bm_module *module) {
     if (!(habits & BM_NO_BLOCKS))
         offer(state, module->block, false);
     offer(state, module->renamed, false);
+    offer(state, module->renamed_by_transformers, false);
 }
 
 bm_clause *bm_clauses_find_any(bm_clauses *clauses, const bm_module *module) {
@@ -190,6 +191,7 @@ bm_clause *bm_clauses_find_any(bm_clauses *clauses, const bm_module *module) {
         offer(&state, module->fused, habits & BM_NO_FUSED_PATTERNS);
         offer(&state, module->fused_alias, false);
         offer(&state, module->renamed, false);
+        offer(&state, module->renamed_by_transformers, false);
         offer(&state, module->role == BM_ROLE_HEAD ? "lm_head" : NULL, false);
     }
     return state.found;
