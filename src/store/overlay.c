@@ -260,8 +260,10 @@ const bm_place *bm_store_place_of(const bm_store *store, const char *name) {
     return supplies(store->overlay, name) ? &store->overlay->adapter->place : &store->place;
 }
 
-/* Loaders let these files overrule tokenizer_config.json. */
-static bool is_outdated(const bm_overlay *overlay, const char *name) {
+bool bm_store_hides(const bm_store *store, const char *name) {
+    const bm_overlay *overlay = store->overlay;
+    if (!overlay || supplies(overlay, name))
+        return false;
     if (bm_has_word("special_tokens_map.json added_tokens.json", name))
         return supplies(overlay, "tokenizer_config.json");
     return bm_has_word("chat_template.jinja chat_template.json", name) &&
@@ -273,7 +275,7 @@ bool bm_store_list_files(const bm_store *store, bm_names *names, bm_error *err) 
     bool ok = true;
     for (size_t i = 0; ok && i < store->place.names.count; i++) {
         const char *name = store->place.names.items[i];
-        ok = (overlay && (supplies(overlay, name) || is_outdated(overlay, name))) || bm_names_add(names, name, err);
+        ok = supplies(overlay, name) || bm_store_hides(store, name) || bm_names_add(names, name, err);
     }
     for (size_t i = 0; ok && overlay && i < overlay->adapter->place.names.count; i++) {
         const char *name = overlay->adapter->place.names.items[i];

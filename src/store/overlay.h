@@ -61,5 +61,8 @@ bool bm_overlay_update(const bm_store *store, const bm_tensor *tensor, int64_t o
 /* The place of the adapter, if it has that file of a tokenizer or a processor; otherwise the store's. */
 const bm_place *bm_store_place_of(const bm_store *store, const char *name);
 
-/* Appends the names of the top-level files: the store's, less those that would overrule the adapter's, and those. */
+/* Whether a file of the store's would overrule the adapter's tokenizer, and so counts as absent. */
+bool bm_store_hides(const bm_store *store, const char *name);
+
+/* Appends the names of the top-level files, with the adapter's and without those hidden. */
 bool bm_store_list_files(const bm_store *store, bm_names *names, bm_error *err);

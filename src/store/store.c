@@ -191,7 +191,7 @@ bool bm_store_read(const bm_store *store, const bm_tensor *tensor, int64_t offse
 }
 
 bool bm_store_has_file(const bm_store *store, const char *name) {
-    return bm_place_has(bm_store_place_of(store, name), name);
+    return bm_place_has(bm_store_place_of(store, name), name) && !bm_store_hides(store, name);
 }
 
 bool bm_store_load_text(const bm_store *store, const char *name, int64_t limit, bm_text *text, bm_error *err) {

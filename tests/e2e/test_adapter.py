@@ -1,18 +1,21 @@
 """With --adapter, every command does what it does with the merged model. tests/peers holds the merge to PEFT's."""
 
 import json
+import os
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
 
-from support.command import BITMILL, bitmill, bitmill_json, peak_memory, quantize, refusal, tight_cap
+from support.command import BITMILL, bitmill, bitmill_json, execute, peak_memory, quantize, refusal, tight_cap
 from support.folders import contents, contents_but_card, read_json
 from support.forward import save_ids
 from support.hub import NAME, serving
 from support.models import EXPERT_WIDTH, EXPERTS, HIDDEN, make_model, save_hollow
+from support.places import ROOT
 from support.tensors import Array, Tensor, differences, read_folder, write_file
 from support.text import byte_tokenizer
 
@@ -90,6 +93,16 @@ def test_the_other_commands_see_the_merged_model(trio: tuple[Path, Path, Path], 
         (tmp_path / name).mkdir()
         bitmill("calibrate", *model, *text, "-o", tmp_path / name / "model.safetensors")
     assert not differences(read_folder(tmp_path / "ours"), read_folder(tmp_path / "theirs"))
+
+
+@pytest.mark.unsanitized
+def test_python_has_it(trio: tuple[Path, Path, Path], tmp_path: Path) -> None:
+    base, lora, merged = trio
+    library = BITMILL.with_name("libbitmill.dylib" if sys.platform == "darwin" else "libbitmill.so")
+    program = "import bitmill, sys; bitmill.quantize(*sys.argv[1:3], adapter=sys.argv[3], format='mlx')"
+    environment = os.environ | {"BITMILL_LIBRARY": str(library), "PYTHONPATH": str(ROOT / "python")}
+    execute(sys.executable, "-c", program, base, tmp_path / "out", lora, env=environment)
+    assert contents_but_card(tmp_path / "out") == contents_but_card(quantize(merged, tmp_path / "expected", *MLX))
 
 
 def test_experts_one_by_one_merge_into_a_fused_stack(tmp_path: Path) -> None:
