@@ -139,6 +139,32 @@ bool bm_bpe_read(bm_bpe *bpe, const bm_json *model, bm_span file, bm_span vocab,
     return index_characters(bpe, bm_json_get_boolean(model, "byte_fallback", false), err);
 }
 
+static bool add_splits(bm_bpe *bpe, int32_t id, bm_error *err) {
+    bm_span token = bm_vocabulary_token(&bpe->vocabulary, id);
+    for (size_t middle = 1; middle < token.length; middle++) {
+        int32_t left = bm_vocabulary_id(&bpe->vocabulary, bm_span_between(token, 0, middle));
+        int32_t right = left < 0 ? -1 : bm_vocabulary_id(&bpe->vocabulary, bm_span_from(token, middle));
+        if (right < 0)
+            continue;
+        bpe->joins[(unsigned char)token.data[middle - 1]][(unsigned char)token.data[middle]] = true;
+        if (!bm_merges_add(&bpe->merges, left, right, id, err))
+            return false;
+    }
+    return true;
+}
+
+bool bm_bpe_merge_by_rank(bm_bpe *bpe, bm_error *err) {
+    bpe->merges.by_token = bpe->ignore_merges = true;
+    bpe->unknown = -1;
+    bool ok = index_characters(bpe, false, err);
+    for (int32_t character = 0; ok && character < BM_ALPHABET_END; character++)
+        if (bm_spelled_byte(character) >= 0 && bpe->common[character] < 0)
+            return bm_fail(err, BITMILL_ERROR_INPUT, "the byte 0x%02X has no token", bm_spelled_byte(character));
+    for (int32_t id = 0; ok && id < (int32_t)bpe->vocabulary.entries.count; id++)
+        ok = add_splits(bpe, id, err);
+    return ok && bm_merges_index(&bpe->merges, err);
+}
+
 void bm_bpe_free(bm_bpe *bpe) {
     bm_vocabulary_free(&bpe->vocabulary);
     bm_merges_free(&bpe->merges);

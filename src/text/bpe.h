@@ -22,5 +22,10 @@ typedef struct bm_bpe {
 
 /* `vocab` and `merges` are those members as JSON text within `file`; `model` gives the others. */
 bool bm_bpe_read(bm_bpe *bpe, const bm_json *model, bm_span file, bm_span vocab, bm_span merges, bm_error *err);
+
+/* Or else, once `vocabulary` is filled with spelled bytes: joins any two tokens that spell a third, as tiktoken does.
+ */
+bool bm_bpe_merge_by_rank(bm_bpe *bpe, bm_error *err);
+
 bool bm_bpe_encode(bm_bpe *bpe, bm_span word, bm_tokens *tokens, bm_error *err);
 void bm_bpe_free(bm_bpe *bpe);

@@ -20,7 +20,7 @@ typedef struct {
 } reading;
 
 static bool has_other_tokenizer(const bm_store *model) {
-    return !bm_store_has_file(model, "tokenizer.json") && bm_store_has_file(model, "tokenizer_config.json");
+    return !bm_tokenizer_file(model) && bm_store_has_file(model, "tokenizer_config.json");
 }
 
 /* `records` is NULL for plain text. */
@@ -41,7 +41,7 @@ static bool add_text(reading *r, bm_span text, bm_error *err) {
         if (tokens->items[i] >= r->vocabulary)
             return bm_fail(err, BITMILL_ERROR_INPUT,
                            "the tokenizer gives the id %d, but the embedding of %s has only %s rows; is its "
-                           "tokenizer.json that of another model?",
+                           "tokenizer that of another model?",
                            tokens->items[i], r->model->path, bm_show_count(r->vocabulary).text);
     return true;
 }

@@ -59,12 +59,16 @@ static uint64_t dequeue(bm_merges *merges) {
     return least;
 }
 
-/* Looks up the pair that starts at `position`. Entries queued for it earlier no longer match its rank. */
+static int32_t turn_of(const bm_merges *merges, int32_t rank) {
+    return merges->by_token && rank != NONE ? merges->rules.items[rank].merged : rank;
+}
+
+/* Looks up the pair that starts at `position`. Entries queued for it earlier no longer match its turn. */
 static void rank_pair(bm_merges *merges, const int32_t *ids, int32_t position) {
     struct bm_link *link = &merges->links[position];
     link->rank = link->next == NONE ? NONE : *find(merges, ids[position], ids[link->next]) - 1;
     if (link->rank != NONE)
-        enqueue(merges, (uint64_t)link->rank << 32 | (uint32_t)position);
+        enqueue(merges, (uint64_t)turn_of(merges, link->rank) << 32 | (uint32_t)position);
 }
 
 static void join_pair(bm_merges *merges, int32_t *ids, int32_t position) {
@@ -107,7 +111,7 @@ bool bm_merges_apply(bm_merges *merges, bm_tokens *tokens, size_t start, bm_erro
     while (merges->queued) {
         uint64_t entry = dequeue(merges);
         int32_t position = (int32_t)(entry & UINT32_MAX);
-        if (merges->links[position].rank == (int32_t)(entry >> 32))
+        if (turn_of(merges, merges->links[position].rank) == (int32_t)(entry >> 32))
             join_pair(merges, ids, position);
     }
     tokens->count = start;

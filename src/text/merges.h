@@ -12,10 +12,11 @@ typedef struct bm_merges {
     BM_LIST(struct bm_merge) rules; /* by rank */
     int32_t *slots;                 /* a hash table of ranks + 1, by pair */
     size_t slot_count;
+    bool by_token; /* a rule's turn is the id of the token that it makes, which other rules may make too */
 
     /* Scratch for one word. */
     struct bm_link *links;
-    uint64_t *queue; /* a heap of rank << 32 | position */
+    uint64_t *queue; /* a heap of turn << 32 | position */
     size_t capacity, queued;
 } bm_merges;
 

@@ -129,7 +129,7 @@ bool bm_refuse_other_tokenizer(const char *path, const bm_records *records, cons
                    path, "ids");
     if (bm_text_check(&command, err))
         bm_error_set(err, BITMILL_ERROR_UNSUPPORTED,
-                     "%s has no tokenizer.json, the one form of tokenizer that bitmill reads. If you trust the model's "
+                     "%s has no tokenizer.json, and bitmill does not read its tokenizer. If you trust the model's "
                      "own code, which this runs, pass --text the file that this command writes: %s",
                      model, command.data);
     bm_text_free(&command);

@@ -6,6 +6,7 @@
 #include "text/added.h"
 #include "text/bpe.h"
 #include "text/detokenizer.h"
+#include "text/ranked.h"
 
 #include <stdlib.h>
 
@@ -235,8 +236,37 @@ static bool parse(bm_tokenizer *tokenizer, bm_span file, const char *path, bm_er
     return ok || bm_fail_within(err, "%s", path);
 }
 
+static bool add_special_tokens(bm_tokenizer *tokenizer, bm_error *err) {
+    for (int32_t id = 0; id < (int32_t)tokenizer->added.entries.count; id++) {
+        bm_span name = bm_vocabulary_token(&tokenizer->added, id);
+        if (name.data && !bm_is_utf8(name))
+            return bm_fail(err, BITMILL_ERROR_INPUT, "a special token is not valid UTF-8");
+        if (name.data && !(bm_tokens_append(&tokenizer->special, id, err) &&
+                           bm_added_put(&tokenizer->raw_tokens, name, (bm_added_token){.id = id}, err)))
+            return false;
+    }
+    return true;
+}
+
+static bool parse_ranked(bm_tokenizer *tokenizer, const bm_store *store, const bm_input *input, bm_span file,
+                         bm_error *err) {
+    bm_ranked ranked = {.special = &tokenizer->added};
+    bool ok = bm_ranked_read(&ranked, &tokenizer->bpe, store, input->name, file, err) &&
+              bm_pre_tokenizer_read(&tokenizer->pre_tokenizer, bm_json_get(ranked.outline, "pre_tokenizer"), err) &&
+              bm_detokenizer_read(&tokenizer->decoder, bm_json_get(ranked.outline, "decoder"), err) &&
+              add_special_tokens(tokenizer, err);
+    tokenizer->begin = ranked.begin;
+    tokenizer->outline = ranked.outline;
+    return ok || bm_fail_within(err, "%s", input->path);
+}
+
+const char *bm_tokenizer_file(const bm_store *store) {
+    return bm_store_has_file(store, FILE_NAME) ? FILE_NAME : bm_ranked_file(store);
+}
+
 bm_tokenizer *bm_tokenizer_load(const bm_store *store, bm_error *err) {
-    if (!bm_store_has_file(store, FILE_NAME)) {
+    const char *name = bm_tokenizer_file(store);
+    if (!name) {
         bm_error_set(err, BITMILL_ERROR_INPUT,
                      "%s has no %s; copy it from the original model, have transformers write one (AutoTokenizer's "
                      "save_pretrained does, unless the tokenizer is the model's own Python code), or %s",
@@ -246,9 +276,10 @@ bm_tokenizer *bm_tokenizer_load(const bm_store *store, bm_error *err) {
     bm_input input = {0};
     bm_text file = {0};
     bm_tokenizer *tokenizer = bm_allocate_zeroed(1, sizeof *tokenizer, err);
-    bool ok = tokenizer && bm_input_open(&input, bm_store_place_of(store, FILE_NAME), FILE_NAME, err) &&
-              bm_input_read_text(&input, BM_JSON_MAX_BYTES, &file, err) &&
-              parse(tokenizer, bm_span_of(&file), input.path, err);
+    bool ok = tokenizer && bm_input_open(&input, bm_store_place_of(store, name), name, err) &&
+              bm_input_refuse_pointer(&input, err) && bm_input_read_text(&input, BM_JSON_MAX_BYTES, &file, err) &&
+              (name == FILE_NAME ? parse(tokenizer, bm_span_of(&file), input.path, err)
+                                 : parse_ranked(tokenizer, store, &input, bm_span_of(&file), err));
     bm_text_free(&file);
     bm_input_close(&input);
     if (ok)

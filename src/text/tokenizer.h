@@ -7,7 +7,10 @@
 
 typedef struct bm_tokenizer bm_tokenizer;
 
-/* From the tokenizer.json beside the weights. Fails, saying what to do, if there is none. */
+/* The file that is read: tokenizer.json, or else one of ranked.h's. NULL if the model has none. */
+const char *bm_tokenizer_file(const bm_store *store);
+
+/* Fails, saying what to do, if there is no such file. */
 bm_tokenizer *bm_tokenizer_load(const bm_store *store, bm_error *err);
 void bm_tokenizer_free(bm_tokenizer *tokenizer);
 
