@@ -8,6 +8,8 @@ from typing import Any
 
 import pytest
 
+from peers import tiny_configs
+from peers.tiny_models import _instantiate
 from support.command import bitmill, refusal
 
 SIZES = dict(
@@ -145,6 +147,27 @@ def test_the_merge_is_pefts(tmp_path: Path, name: str) -> None:
         torch.testing.assert_close(found[key], expected, rtol=torch.finfo(expected.dtype).eps, atol=summing, msg=key)
     if case.dtype != "float32":  # the sums run in another order, which can tip a rounding
         assert sum((found[key] != merged[key]).sum() for key in merged) < 1e-3 * sum(t.numel() for t in merged.values())
+
+
+@pytest.mark.parametrize(
+    "model_type", ["gemma3", "qwen2_5_vl", "qwen3_vl_moe", "lfm2_moe", "glm5_next", "bailing_hybrid"]
+)
+def test_modules_that_transformers_renames_are_found(tmp_path: Path, model_type: str) -> None:
+    import peft
+    import torch
+
+    config = next(case.config for case in tiny_configs.CASES.values() if case.config["model_type"] == model_type)
+    if model_type == "bailing_hybrid":
+        config = config | dict(q_lora_rank=None)  # transformers' own class has no low-rank query
+    model = _instantiate(config)
+    model.save_pretrained(tmp_path / "base")
+    stacks = [name for name in STACKS["target_parameters"] if any(key.endswith(name) for key in model.state_dict())]
+    settings = peft.LoraConfig(r=2, target_modules="all-linear", target_parameters=stacks, init_lora_weights=False)
+    trained = peft.get_peft_model(type(model).from_pretrained(tmp_path / "base"), settings)
+    trained.save_pretrained(tmp_path / "lora")
+    bitmill("convert", tmp_path / "base", "--adapter", tmp_path / "lora", "--format", "dense", "-o", tmp_path / "out")
+    found = type(model).from_pretrained(tmp_path / "out").state_dict()
+    torch.testing.assert_close(found, trained.merge_and_unload().state_dict(), atol=1e-6, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,14 @@ static const char *const TRUNKS[][2] = {
     {"lm_head.*", "embed_out.*"},
     {"*", "model.*"},
 };
-static const char *const BLOCKS[][2] = {{"*", "*"}, {"*.mlp.*", "*.block_sparse_moe.*"}};
+static const char *const BLOCKS[][2] = {
+    {"*", "*"},
+    {"*.mlp.*", "*.block_sparse_moe.*"},
+    {"*.forget_gate.*", "*.*"},
+    {"*.self_attn.forget_gate.*", "*.attention.*"},
+    {"*.self_attn.*", "*.attention.*"},
+    {"*.self_attn.o_proj.*", "*.attention.dense.*"},
+};
 
 const bm_weight *bm_binding_find(const bm_binding *binding, const char *module, const char *suffix) {
     const bm_name name = bm_name_of("%s%s", module, suffix);
@@ -252,7 +259,8 @@ static bool bind_stack(const bm_binding *binding, const bm_lora_pair *pair, int3
 
 /* Whether the number that ends at `end` is that of one of the language model's layers. */
 static bool is_in_layers(const bm_binding *binding, const char *module, const char *end) {
-    static const char *const NORMS[] = {".input_layernorm.weight", ".post_attention_layernorm.weight"};
+    static const char *const NORMS[] = {".input_layernorm.weight", ".post_attention_layernorm.weight",
+                                        ".ffn_norm.weight"};
     for (size_t i = 0; i < BM_COUNT(NORMS); i++) {
         const bm_weight *norm =
             bm_binding_find(binding, bm_name_of("%.*s", (int)(end - module), module).text, NORMS[i]);
