@@ -46,7 +46,8 @@ def legacy_form(entries: Entries) -> bytes:
 
 
 def entries_of(statistics: Path) -> Entries:
-    tensors, entries = {name: tensor.values for name, tensor in read_file(statistics).items()}, {}
+    tensors = {name: tensor.values for name, tensor in read_file(statistics).items()}
+    entries: Entries = {}
     for name, means in tensors.items():
         words = name.split(".")
         if words[-1] != "mean_square":

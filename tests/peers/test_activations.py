@@ -102,7 +102,9 @@ def test_every_scheme_on_a_tiny_model(tmp_path: Path, family: str, how: str) -> 
 
     model, ids = lively_model(family), save_ids(tmp_path / "ids.jsonl", 4, 128)
     text = ["--text", tmp_path / "ids.jsonl", "--windows", 4, "--window", 128]
-    out = quantize(model.save(tmp_path / "source"), tmp_path / "out", *FORMAT, "--scheme", *how.split(), "--windows", 2)
+    unsound = ["--allow-unsound"] if (family, how) == ("mixtral", "fp8:dynamic") else []  # vLLM lacks such experts
+    options = [*FORMAT, "--scheme", *how.split(), "--windows", 2, *unsound]
+    out = quantize(model.save(tmp_path / "source"), tmp_path / "out", *options)
     weights, coarsen = decode_folder(out), vendors_coarsening(out)
     for name in model.tensors:
         model.put(name, weights[name], "F32")
