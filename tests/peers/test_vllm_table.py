@@ -32,7 +32,8 @@ def assert_agreement(trial: Trial | str) -> None:
 
 
 def test_every_built_in_family_has_a_row() -> None:
-    types = {case.config["model_type"] for case in MODELS.values()}
+    configs = [case.config for case in MODELS.values()]
+    types = {part["model_type"] for config in configs for part in (config, config.get("text_config", config))}
     families = [json.loads(path.read_text()) for path in (ROOT / "families").glob("*.json")]
     assert not [family["name"] for family in families if types.isdisjoint(family.get("model_types", types))]
 
