@@ -158,22 +158,29 @@ static void score(bm_candidates *c) {
     c->kernels->errors[bm_grid_element(c->grid)](&c->trials, c->errors);
 }
 
+static void list_two_levels(bm_candidates *c) {
+    BM_WIDEST(c->kernels, list_sub_scales)(c);
+}
+
+static void score_quickly(bm_candidates *c) {
+    c->kernels->losses[bm_grid_element(c->grid)](&c->trials, c->errors);
+}
+
 void bm_candidates_propose(bm_candidates *candidates) {
-    static const struct {
+    static const struct proposer {
         void (*list)(bm_candidates *), (*weigh)(bm_candidates *);
-    } OF_KIND[BM_KIND_COUNT] = {[BM_INT] = {list_symmetric, refit_scales},
+    } TWO_LEVELS = {list_two_levels, score_quickly},
+      OF_KIND[BM_KIND_COUNT] = {[BM_INT] = {list_symmetric, refit_scales},
                                 [BM_UINT] = {list_with_zero_points, refit_scales},
                                 [BM_AFFINE] = {list_trimmed, refit_scales_and_biases},
                                 [BM_NVFP4] = {list_nvfp4, score},
                                 [BM_MXFP4] = {list_mxfp4, score},
                                 [BM_NONLINEAR] = {list_table, refit_scales}};
-    if (candidates->grid->scheme.super_group) {
-        BM_WIDEST(candidates->kernels, list_sub_scales)(candidates);
-        candidates->kernels->losses[bm_grid_element(candidates->grid)](&candidates->trials, candidates->errors);
-        return;
-    }
-    OF_KIND[candidates->grid->scheme.kind].list(candidates);
-    OF_KIND[candidates->grid->scheme.kind].weigh(candidates);
+    const bm_scheme *scheme = &candidates->grid->scheme;
+    const struct proposer *proposer = scheme->super_group ? &TWO_LEVELS : &OF_KIND[scheme->kind];
+    // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): every kind that bm_search_covers has a row
+    proposer->list(candidates);
+    proposer->weigh(candidates);
 }
 
 /* The plain range, then MLX's rule from either end with its scale times 0.5 to 1.25. */
