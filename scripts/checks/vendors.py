@@ -17,6 +17,7 @@ OWN_FILES = (
     "store/container.h", "store/store.c", "store/safetensors*", "store/aligned.c", "store/gguf*",
     "model/conventions.[ch]", "runtime/*", "plan/optiq.[ch]", "plan/methods.[ch]",
     "rounding/rules.c", "rounding/search.[ch]", "rounding/proposals.c", "rounding/candidates.h",
+    "measure/imatrix*", "measure/statistics.c",  # each reads files of one container
     "output/digest.c",  # gives each row its number in the journal
 )  # fmt: skip
 

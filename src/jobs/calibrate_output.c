@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 bool bm_call_wants_imatrix(const bm_call *call) {
-    return bm_ends_with(call->output, BM_CONTAINER_GGUF.ending);
+    return bm_names_an_imatrix(call->output);
 }
 
 static bool move(const char *from, const char *to, bm_error *err) {

@@ -129,3 +129,7 @@ bool bm_imatrix_write(const bm_source *source, const char *from, bm_imatrix_text
     bm_statistics_close(w.statistics);
     return ok;
 }
+
+bool bm_names_an_imatrix(const char *path) {
+    return bm_ends_with(path, BM_CONTAINER_GGUF.ending);
+}

@@ -14,3 +14,6 @@ bool bm_imatrix_suits(const bm_source *source, bm_error *err);
 
 /* From the statistics file `from`. Writes a new file at `path`, which after a failure is the caller's to remove. */
 bool bm_imatrix_write(const bm_source *source, const char *from, bm_imatrix_text text, const char *path, bm_error *err);
+
+/* Whether an output of this name is to be an imatrix. */
+bool bm_names_an_imatrix(const char *path);
