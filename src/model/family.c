@@ -51,7 +51,7 @@ static bool add_outlines(bm_json *outlines, bm_error *err) {
             return false;
         keep_only(file, "name model_types extends forward targets");
         keep_only(bm_json_get(file, "forward"), "model_types extends");
-        keep_only(bm_json_get(file, "targets"), "gguf"); /* which finds a family by its architecture */
+        keep_only(bm_json_get(file, "targets"), "llama.cpp"); /* a GGUF file finds its family by that architecture */
         if (!bm_json_append(outlines, file))
             return bm_fail_memory(err);
     }

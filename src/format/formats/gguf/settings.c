@@ -304,9 +304,10 @@ static bool read_keys(const reading *r, bm_error *err) {
 }
 
 /* Several families may share an architecture, and then differ in having experts. Leaves `forward` empty if none fits.
+ * `any` holds only outlines of the built-in files, so each candidate is loaded into `family`, which `forward` borrows.
  */
-static bool find_family(reading *r, const bm_family *any, const char *architecture, bm_forward *forward,
-                        bm_error *err) {
+static bool find_family(reading *r, const bm_family *any, const bm_names *files, const char *architecture,
+                        bm_family **family, bm_forward *forward, bm_error *err) {
     bool routed = bm_json_get_integer(r->keys, "expert_count", 0) > 0;
     for (size_t i = 0; i < bm_json_count(any->data); i++) {
         r->target = target_in(bm_json_at(any->data, i));
@@ -314,7 +315,8 @@ static bool find_family(reading *r, const bm_family *any, const char *architectu
         if (!type || !bm_equal(bm_json_get_string(r->target, "architecture"), architecture))
             continue;
         bm_json_put_string(r->config, "model_type", type);
-        if (!bm_forward_find(any, r->config, forward, err))
+        bm_family_free(*family);
+        if (!(*family = bm_family_for(r->config, files, err)) || !bm_forward_find(*family, r->config, forward, err))
             return false;
         if ((r->section = forward->section) && routed == (sublayer_of(r->section, "experts") != NULL))
             return true;
@@ -345,9 +347,10 @@ bool bm_gguf_read_settings(bm_store *store, const bm_names *family_files, bm_err
     bm_json_free(store->config);
     store->config = bm_json_new_object();
     reading r = {.store = store, .keys = keys_of(&store->metadata, architecture), .config = store->config};
-    bm_family *any = bm_family_for(NULL, family_files, err);
+    bm_family *any = bm_family_for(NULL, family_files, err), *family = NULL;
     bm_forward forward = {0};
-    bool ok = any && bm_json_check(r.keys, err) && find_family(&r, any, architecture, &forward, err) &&
+    bool ok = any && bm_json_check(r.keys, err) &&
+              find_family(&r, any, family_files, architecture, &family, &forward, err) &&
               (!forward.section || read_keys(&r, err));
     const char *left = forward.section ? bm_json_first(r.keys).key : NULL;
     if (!forward.section || left) {
@@ -358,6 +361,7 @@ bool bm_gguf_read_settings(bm_store *store, const bm_names *family_files, bm_err
             bm_name_of("%.40s in GGUF%s%.45s", architecture, left ? ", with " : "", left ? left : "").text);
     }
     bm_forward_free(&forward);
+    bm_family_free(family);
     bm_family_free(any);
     bm_json_free(r.keys);
     return ok && bm_json_check(store->config, err);
