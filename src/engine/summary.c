@@ -12,6 +12,7 @@ static void flatten(const bm_setting *table, const char *values, const char *pla
         switch (setting->type) {
         case BM_SETTING_SIZE:
         case BM_SETTING_COUNT:
+        case BM_SETTING_WIDTH:
             if (*(const int64_t *)value != (int64_t)setting->otherwise)
                 bm_json_put_integer(out, key.text, *(const int64_t *)value);
             break;

@@ -30,6 +30,7 @@ static const char *unmet_type(bm_setting_type type, const bm_json *value) {
     case BM_SETTING_SIZE:
         return whole >= 1 && whole <= BM_LARGEST_SETTING ? NULL : "a whole number from 1 to 1048576";
     case BM_SETTING_COUNT:
+    case BM_SETTING_WIDTH:
         return whole >= 0 && whole <= BM_LARGEST_SETTING ? NULL : "a whole number from 0 to 1048576";
     case BM_SETTING_REAL:
         return fabs(bm_json_real(value, NAN)) < 1e30 ? NULL : "a finite number";
@@ -157,6 +158,7 @@ typedef struct {
     const char *key;
     char letter;    /* if not 0, `value` is a string with a letter for each layer, and this is the layer's */
     int64_t length; /* if not 0, `value` is a list that stands for its length */
+    bool in_config; /* the value is config.json's, not the family file's */
 } finding;
 
 static const bm_json *member_numbered(const bm_json *object, int32_t number) {
@@ -209,6 +211,7 @@ static bool resolve(const reading *r, const bm_json *written, finding *found) {
     }
     if (!found->value)
         return resolve(r, bm_json_get(written, is_null && bm_json_has(written, "null") ? "null" : "default"), found);
+    found->in_config = true;
     if (bm_json_get_boolean(written, "length", false) && bm_json_type_of(found->value) == BM_JSON_ARRAY)
         found->length = bm_min((int64_t)bm_json_count(found->value), BM_LARGEST_SETTING);
     return !per_layer || pick_layer(r, found);
@@ -240,12 +243,14 @@ static bool store(const reading *r, const bm_setting *setting, finding found, vo
     bool derived =
         (found.length && setting->type == BM_SETTING_SIZE) || (found.letter && setting->type == BM_SETTING_WORD);
     const char *key = found.key ? found.key : setting->name;
-    const char *wanted = found.value && !derived ? unmet_type(setting->type, found.value) : NULL;
+    bm_setting_type type = setting->type == BM_SETTING_WIDTH && found.in_config ? BM_SETTING_SIZE : setting->type;
+    const char *wanted = found.value && !derived ? unmet_type(type, found.value) : NULL;
     if (wanted)
         return bm_fail(r->err, BITMILL_ERROR_INPUT, "%s in config.json is not %s", key, wanted);
     switch (setting->type) {
     case BM_SETTING_SIZE:
     case BM_SETTING_COUNT:
+    case BM_SETTING_WIDTH:
         *(int64_t *)out = found.length ? found.length : bm_json_integer(found.value, (int64_t)setting->otherwise);
         return true;
     case BM_SETTING_REAL:

@@ -17,6 +17,7 @@ enum { BM_LARGEST_SETTING = 1 << 20, BM_LONGEST_TEXT = 200 /* so that a scope an
 typedef enum bm_setting_type {
     BM_SETTING_SIZE,    /* int64_t, from 1 */
     BM_SETTING_COUNT,   /* int64_t, from 0 */
+    BM_SETTING_WIDTH,   /* int64_t: from 1 in config.json, but a family file may write 0 for "work it out" */
     BM_SETTING_REAL,    /* double, finite */
     BM_SETTING_FLAG,    /* bool */
     BM_SETTING_TEXT,    /* const char *, such as a tensor's name; borrowed from the family or the config */

@@ -28,7 +28,7 @@ typedef struct {
 
 static const bm_setting SETTINGS[] = {BM_SETTING(grouped, heads, SIZE, .required = true),
                                       BM_SETTING(grouped, key_heads, SIZE),
-                                      BM_SETTING(grouped, head_width, COUNT),
+                                      BM_SETTING(grouped, head_width, WIDTH),
                                       BM_SETTING(grouped, scale, REAL, .otherwise = NAN),
                                       BM_SETTING(grouped, scale_width, REAL),
                                       BM_SETTING(grouped, cap, REAL),
