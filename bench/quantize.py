@@ -3,6 +3,7 @@
     python3 bench/quantize.py --peers               the standard cases, on 2 GB slices that ../shared can make
     python3 bench/quantize.py MODEL                 the standard formats on any local model
     python3 bench/quantize.py MODEL --job "--format mlx --bits 3"
+    python3 bench/quantize.py --beside OLD/bitmill  against another build instead
 
 The source is in the page cache and the output goes to memory, so no disk is measured. Runs alternate, and a ratio is
 the median over the rounds. The floor reads the source and writes as many bytes as bitmill does, on as many threads,
@@ -116,6 +117,14 @@ def against_peer(case: Case, peer: str, source: Path, options: argparse.Namespac
     return met
 
 
+def against_build(case: Case, source: Path, options: argparse.Namespace) -> None:
+    other = argparse.Namespace(**vars(options) | {"bitmill": options.beside})
+    theirs, ours = alternate(
+        options.runs, lambda: quantize(case, source, other).seconds, lambda: quantize(case, source, options).seconds
+    )
+    print_row(source.name, f"`{case.job}`", f"{median(theirs):.2f}", Ratio(ours, theirs))
+
+
 def list_work(options: argparse.Namespace) -> list[tuple[Case, Path]]:
     if not options.model:
         return [(case, timing.make_slice(case.model)) for case in STANDARD]
@@ -132,11 +141,17 @@ def main() -> int:
     parser.add_argument("--cpu", help="bitmill's kernels, such as avx2 (the best that the CPU has)")
     parser.add_argument("--peers", action="store_true", help="time the peers too, which takes minutes")
     parser.add_argument("--peer-runs", type=int, default=1, help="(%(default)s)")
+    parser.add_argument("--beside", type=timing.whole_path, help="another build of the command to compare with")
     options = parser.parse_args()
     if options.job and not options.model:
         parser.error("--job needs a model")
     work = list_work(options)
     print(f"{timing.processor()}, {options.threads} threads, {options.runs} rounds, output in {options.scratch}")
+    if options.beside:
+        print_heading("Source", "Job", "The other build, s", "This one over that")
+        for case, source in work:
+            against_build(case, source, options)
+        return 0
     print_heading("Source", "Job", "cp, s", "Floor over cp", "bitmill over cp", "Peak, MiB", "Target")
     met = [against_copying(case, source, options) for case, source in work]
     if options.peers:
