@@ -9,7 +9,8 @@
 #define COMMON_FIELDS                                                                                         \
     {"tested", BM_JSON_ARRAY, false}, {"format", BM_JSON_STRING, false}, {"units", BM_JSON_ARRAY, false},     \
     {"floats", BM_JSON_ARRAY, false}, {"refuses", BM_JSON_ARRAY, false}, {"packs", BM_JSON_ARRAY, false},     \
-    {"no_kv_scales", BM_JSON_STRING, false}, {"joins_shared_experts", BM_JSON_ARRAY, false}
+    {"no_kv_scales", BM_JSON_STRING, false}, {"joins_shared_experts", BM_JSON_ARRAY, false},                   \
+    {"no_expert_fallback", BM_JSON_STRING, false}
 /* clang-format on */
 
 static const bm_field TARGET_FIELDS[] = {COMMON_FIELDS, {"renames", BM_JSON_ARRAY, false}, {0}};

@@ -57,6 +57,12 @@ static bool takes_experts(const bm_target *target, const bm_entry *entry, bm_err
         target->format == &BM_FORMAT_AWQ || (target->format == &BM_FORMAT_AUTOROUND && scheme.kind == BM_UINT);
     if (!bm_scheme_is_integer(scheme) || scheme.activations || marlin_takes(target, shape, scheme.group))
         return true;
+    const char *why = bm_json_string(bm_targets_setting(&target->family->targets, "vllm", "no_expert_fallback"));
+    if (why && !as_awq && scheme.bits >= 4 && bm_has_word("autoround gptq", target->format->name))
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s does not load experts of %lld by %lld a rank as %s in %s: %s", target->runtime->release,
+                       (long long)shape.hidden, (long long)shape.width, bm_scheme_show(scheme).text,
+                       target->format->name, why);
     if (!scheme.group)
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                        "%s loads experts as %s only where the hidden size is a multiple of %d, and it is %lld",
@@ -91,6 +97,11 @@ static bool takes_matrix(const bm_target *target, const bm_entry *entry, bm_erro
                        "%s does not load it as %s: the zero points of its %lld outputs a rank, which it fuses with "
                        "others, do not fill whole words",
                        target->runtime->release, bm_scheme_show(scheme).text, (long long)share);
+    if (target->format == &BM_FORMAT_AWQ && !entry->module->splits_inputs && role != BM_ROLE_HEAD &&
+        share * scheme.bits % 32)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s does not load it in awq: its %lld outputs a rank do not fill whole words",
+                       target->runtime->release, (long long)share);
     bool weight_only_blocks = scheme.kind == BM_FP8 && scheme.group && !scheme.activations;
     return !weight_only_blocks || entry->cols % scheme.group == 0 ||
            bm_fail(err, BITMILL_ERROR_UNSUPPORTED,

@@ -57,6 +57,8 @@ def require_whole(
         over_ones = fill(model, load, 0xFF)
     faults = []
     for name, values in fill(model, load, 0).items():
+        if not len(values) and "scale" in name and not optional.search(name):
+            faults.append(f"{name} has no room for a scale")  # as where a rank has less than a group
         filled = (values == over_ones[name]).count_nonzero().item()
         wanted = share_to_fill(model.get_submodule(name.rpartition(".")[0])) * len(values)
         if filled < round(wanted) and not optional.search(name):

@@ -154,6 +154,9 @@ RULES: list[Row] = [
     ("deepseek_v4", "even", "--scheme fp8-block"),
     ("deepseek_v4", "even", "--set *.wo_a=int4-g64"),
     ("bailing_hybrid", "even", "--format gptq"),
+    ("granitemoehybrid", "odd-hidden", "--format gptq"),
+    ("granitemoehybrid", "even", "--format modelopt --set attention=fp8"),
+    ("nemotron_h", "even", "--format awq --tp 2"),
 ]
 
 WHOLE: list[Row] = [

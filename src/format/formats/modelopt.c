@@ -82,7 +82,7 @@ static void prune(bm_amendment *amendment) {
 static bool declare(bm_amendment *amendment, const bm_entry *entry) {
     const bm_module *module = entry->module;
     const char *name = module->block ? module->block : entry->name;
-    const char *renamed = module->block ? module->renamed : NULL;
+    const char *renamed = module->renamed;
     if (!bm_scheme_is_packed(entry->scheme) && renamed &&
         !bm_append_once(amendment, bm_member(body_of(amendment), EXCLUSIONS, bm_json_new_array), renamed))
         return false;
@@ -91,7 +91,7 @@ static bool declare(bm_amendment *amendment, const bm_entry *entry) {
                    ? bm_append_once(amendment, bm_member(body_of(amendment), EXCLUSIONS, bm_json_new_array), name)
                    : exclude(amendment, name);
     bm_json *layers = bm_json_get(body_of(amendment), LAYERS);
-    const char *keys[] = {name, module->block ? renamed : module->fused};
+    const char *keys[] = {name, module->block ? NULL : module->fused, renamed};
     for (size_t i = 0; layers && i < BM_COUNT(keys); i++)
         if (keys[i] && !bm_json_has(layers, keys[i]))
             put_algorithm(bm_json_put(layers, keys[i], bm_json_new_object()), entry->scheme);
