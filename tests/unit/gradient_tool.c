@@ -7,6 +7,8 @@
  * I32 labels that were drawn. `differences` holds every step's backward against finite differences on its real inputs,
  * and prints "name: error" for each input. It first prints "name: none" for every operation that should have a
  * backward. */
+#include "pass_tool.h"
+
 #include "base/sizes.h"
 #include "engine/backward.h"
 #include "engine/head_gradient.h"
@@ -178,21 +180,5 @@ int main(int argc, char **argv) {
         fputs("usage: gradient_tool MODEL IDS LENGTH (whole|spilled GRADIENT LABELS | differences)\n", stderr);
         return 2;
     }
-    bm_error err;
-    bm_kernels kernels;
-    bm_kernels_select(NULL, &kernels);
-    bm_machine machine = {.kernels = &kernels, .pool = bm_pool_new(2, &err), .memory = 8 * BM_GIB};
-    bm_text ids = {0};
-    bm_source *source =
-        machine.pool && bm_read_file(argv[2], BM_GIB, &ids, &err) ? bm_source_open(argv[1], NULL, NULL, &err) : NULL;
-    bm_network *network = source ? bm_network_build(source, &err) : NULL;
-    bm_pass pass = {.ids = (const int32_t *)ids.data, .sequences = (int64_t)ids.length / 4 / length, .length = length};
-    bool ok = network && run(network, &machine, pass, argv + 4, &err);
-    if (!ok)
-        fprintf(stderr, "%s\n", err.message);
-    bm_network_free(network);
-    bm_source_close(source);
-    bm_text_free(&ids);
-    bm_pool_free(machine.pool);
-    return !ok;
+    return run_pass_tool(argv, length, run);
 }

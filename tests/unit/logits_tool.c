@@ -4,6 +4,8 @@
  *
  * IDS holds I32 [sequences][LENGTH], and LOGITS gets F32 [sequences][LENGTH][vocabulary]. `spilled` keeps every
  * activation on disk. `cached` feeds a few tokens and then one at a time, or a diffusion model's blocks. */
+#include "pass_tool.h"
+
 #include "base/sizes.h"
 #include "engine/head.h"
 #include "engine/pass.h"
@@ -83,27 +85,16 @@ static bool are_ops_listed(const bm_network *network, bm_error *err) {
     return true;
 }
 
+static bool check_and_run(const bm_network *network, const bm_machine *machine, bm_pass pass, char **words,
+                          bm_error *err) {
+    return are_ops_listed(network, err) && run(network, machine, pass, words[1], words[0], err);
+}
+
 int main(int argc, char **argv) {
     int64_t length = argc >= 5 ? strtol(argv[3], NULL, 10) : 0;
     if (length < 1) {
         fputs("usage: logits_tool MODEL IDS LENGTH LOGITS [whole | spilled | cached]\n", stderr);
         return 2;
     }
-    bm_error err;
-    bm_kernels kernels;
-    bm_kernels_select(NULL, &kernels);
-    bm_machine machine = {.kernels = &kernels, .pool = bm_pool_new(2, &err), .memory = 8 * BM_GIB};
-    bm_text ids = {0};
-    bm_source *source =
-        machine.pool && bm_read_file(argv[2], BM_GIB, &ids, &err) ? bm_source_open(argv[1], NULL, NULL, &err) : NULL;
-    bm_network *network = source ? bm_network_build(source, &err) : NULL;
-    bm_pass pass = {.ids = (const int32_t *)ids.data, .sequences = (int64_t)ids.length / 4 / length, .length = length};
-    bool ok = network && are_ops_listed(network, &err) && run(network, &machine, pass, argv[5], argv[4], &err);
-    if (!ok)
-        fprintf(stderr, "%s\n", err.message);
-    bm_network_free(network);
-    bm_source_close(source);
-    bm_text_free(&ids);
-    bm_pool_free(machine.pool);
-    return !ok;
+    return run_pass_tool(argv, length, check_and_run);
 }
