@@ -147,14 +147,25 @@ static void refuse_type(const bm_source *source, bm_error *err) {
     bm_text_free(&known);
 }
 
-bm_network *bm_network_build(const bm_source *source, bm_error *err) {
+static bm_network *build(bm_builder *b, const bm_source *source) {
     bm_forward forward;
-    bool found = bm_description_open(source, &forward, err);
+    bool found = bm_description_open(source, &forward, b->err);
     if (found && !forward.section)
-        refuse_type(source, err);
-    bm_network *network = found && forward.section ? assemble(&(bm_builder){.err = err}, source, &forward) : NULL;
+        refuse_type(source, b->err);
+    bm_network *network = found && forward.section ? assemble(b, source, &forward) : NULL;
     bm_forward_free(&forward);
     return network;
+}
+
+bm_network *bm_network_build(const bm_source *source, bm_error *err) {
+    return build(&(bm_builder){.err = err}, source);
+}
+
+bool bm_list_routers(const bm_source *source, bm_routers *routers, bm_error *err) {
+    bm_network *network = build(&(bm_builder){.routers = routers, .err = err}, source);
+    bool built = network != NULL;
+    bm_network_free(network);
+    return built;
 }
 
 static bool compare(bm_builder *b, const bm_source *source, bm_name *skipped) {
@@ -191,4 +202,13 @@ bool *bm_find_strays(const bm_source *source, bm_error *err) {
         return b.strays;
     free(b.strays);
     return NULL;
+}
+
+bool bm_list_cache_parts(const bm_source *source, bm_cache_parts *cache_parts, bm_name *skipped, bm_error *err) {
+    const size_t before = cache_parts->count;
+    bool ok =
+        compare(&(bm_builder){.listener = ignore_mismatch, .cache_parts = cache_parts, .err = err}, source, skipped);
+    if (*skipped->text)
+        cache_parts->count = before;
+    return ok;
 }

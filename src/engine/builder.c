@@ -193,3 +193,13 @@ void bm_mark_cached(bm_builder *b, bm_value value, unsigned as) {
     if (!b->failed)
         b->stage->steps.items[value.id - BM_STAGE_INPUT - 1].cached |= as;
 }
+
+void bm_hold(bm_builder *b, bm_cache_part part) {
+    if (b->failed || !b->cache_parts)
+        return;
+    bm_cache_part *place = BM_PUSH(b->cache_parts, b->err);
+    part.layer = b->layer;
+    if (place)
+        *place = part;
+    b->failed = !place;
+}

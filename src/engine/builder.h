@@ -3,7 +3,9 @@
 #pragma once
 
 #include "base/sizes.h"
+#include "engine/cache_parts.h"
 #include "engine/network.h"
+#include "engine/routers.h"
 
 /* How a checkpoint's tensors can differ from those that its config implies. */
 typedef enum bm_mismatch {
@@ -37,6 +39,9 @@ typedef struct bm_builder {
     bm_mismatch_listener *listener;
     void *context;
     bool *strays; /* NULL, or for each of the source's weights: set if it has no place */
+
+    bm_cache_parts *cache_parts; /* NULL, or where bm_hold appends */
+    bm_routers *routers;         /* NULL, or where bm_route does */
 
     bool failed;
     bm_error *err;
@@ -103,3 +108,7 @@ static inline float bm_residual_gain(const bm_builder *b, bm_value onto) {
 
 /* Says that a runtime caches this value, as BM_CACHED_KEYS or BM_CACHED_VALUES. */
 void bm_mark_cached(bm_builder *b, bm_value value, unsigned as);
+
+/* Says what a runtime must hold in memory for this sublayer, which is what --context counts. Convolutions, recurrences
+ * and pools say so themselves; a block says it of the keys and values that it makes. */
+void bm_hold(bm_builder *b, bm_cache_part part);

@@ -54,6 +54,9 @@ typedef struct bm_hook {
 
     /* Going backward, for each matrix that the loss depends on. */
     bool (*gradient)(void *context, const bm_gradient *gradient, bm_error *err);
+
+    /* After a routed expert's down projection in stream 0, with what it gave for each row, before any share. */
+    bool (*expert_output)(void *context, const bm_product *product, const bm_tape *out, bm_error *err);
 } bm_hook;
 
 /* What a pass with one stream remembers of earlier tokens, so that the next can go on from them. */

@@ -102,7 +102,9 @@ static bool scatter(void *context, int64_t first, const bm_view *views, bm_error
 
 static bool project_down(void *context, const bm_product *product, int stream, const float *values, bm_error *err) {
     mixture *m = context;
+    const bm_hook *hook = &m->pass->hook;
     bool ok = project(m->x, product, stream, values, err) &&
+              (stream || !hook->expert_output || hook->expert_output(hook->context, product, m->x, err)) &&
               bm_sweep_run(&(bm_sweep){{&m->x[stream]}, .on_device = true}, scatter,
                            &(scattering){m, stream, &product->sums[stream]}, err);
     bm_tape_close(&m->x[stream]);

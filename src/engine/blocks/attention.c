@@ -99,6 +99,7 @@ static bm_value build(bm_builder *b, const void *settings, bm_value x, bm_value 
     a.keys = bm_rotate(b, a.keys, width, rope);
     bm_mark_cached(b, a.keys, BM_CACHED_KEYS);
     bm_mark_cached(b, a.values, BM_CACHED_VALUES);
+    bm_hold(b, (bm_cache_part){BM_CACHE_KEYS, {a.key_heads, 2 * width}, .window = s->window ? s->window : s->chunk});
     a.sinks = bm_constant(b, s->sinks, a.heads);
     bm_value heads = bm_attend(b, a);
     return bm_project_onto(b, onto, gates.id ? bm_gated(b, heads, gates) : heads, s->output, s->output_bias);

@@ -116,6 +116,7 @@ static bm_value build(bm_builder *b, const void *settings, bm_value x, bm_value 
     bm_value latent_query = bm_normed(b, bm_project(b, x, s->q_down, s->query_rank), s->q_norm);
     a.keys = bm_rotate(b, bm_normed(b, bm_project(b, x, s->kv, width), s->kv_norm), width, rope);
     bm_mark_cached(b, a.keys, BM_CACHED_KEYS | BM_CACHED_VALUES);
+    bm_hold(b, (bm_cache_part){BM_CACHE_KEYS, {1, width}, .window = s->window});
     if (s->pool) {
         a.entries = compress(b, s, x, width, rope);
         bm_mark_cached(b, a.entries, BM_CACHED_KEYS | BM_CACHED_VALUES);

@@ -104,6 +104,9 @@ static bm_value build(bm_builder *b, const void *settings, bm_value x, bm_value 
         a.shared_keys = bm_rotate(b, bm_slice(b, compressed, s->latent_width, s->rope_width), s->rope_width, rope);
         bm_mark_cached(b, a.shared_keys, BM_CACHED_KEYS);
     }
+    bm_hold(b, (bm_cache_part){BM_CACHE_LATENTS,
+                               {1, s->latent_width + s->rope_width},
+                               .expanded = {heads, width + s->value_width}});
     a.keys = bm_project(b, cached, s->latent_up, heads * (s->plain_width + s->value_width));
     bm_value out = bm_attend(b, a);
     return bm_project_onto(b, onto, gates.id ? bm_gated(b, out, gates) : out, s->output, s->bias);

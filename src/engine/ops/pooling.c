@@ -68,7 +68,10 @@ bm_value bm_pool_tokens(bm_builder *b, bm_value values, bm_value gates, const ch
     bm_step step = {.op = &BM_OP_POOL_TOKENS,
                     .in = {values, gates},
                     .constants = {bm_constant(b, position_bias, pool * gates.width)}};
-    return bm_emit(b, step, overlap ? values.width / 2 : values.width, &(pooling){pool, overlap}, sizeof(pooling));
+    const int64_t width = overlap ? values.width / 2 : values.width;
+    bm_hold(b, (bm_cache_part){BM_CACHE_ENTRIES, {1, width}, .pool = pool});
+    bm_hold(b, (bm_cache_part){BM_CACHE_INPUTS, .size = {1, pool * (values.width + gates.width)}});
+    return bm_emit(b, step, width, &(pooling){pool, overlap}, sizeof(pooling));
 }
 
 static void pick_pools(const bm_op_args *span) {

@@ -62,6 +62,7 @@ const bm_op BM_OP_CONVOLVE = {"convolve", .forward = convolve, .needs = convolut
 bm_value bm_convolve(bm_builder *b, bm_value x, const char *name, bm_convolution convolution) {
     bm_step step = {.op = &BM_OP_CONVOLVE, .in = {x}, .constants = {bm_constant(b, name, x.width * convolution.taps)}};
     step.constants[1] = convolution.bias ? bm_constant(b, bm_suffixed(name, ".bias").text, x.width) : NULL;
+    bm_hold(b, (bm_cache_part){BM_CACHE_INPUTS, .size = {x.width, convolution.taps - 1}});
     return bm_emit(b, step, x.width, &convolution, sizeof convolution);
 }
 
@@ -234,5 +235,6 @@ bm_value bm_recur(bm_builder *b, const bm_recurrence *recurrence, const char *lo
     bm_step step = {.op = &BM_OP_DELTA_RULE, .in = {r->queries, r->keys, r->values, r->forget, r->beta}};
     step.constants[0] = bm_constant(b, log_rate, r->heads);
     step.constants[1] = bm_constant(b, forget_bias, r->forget.width);
+    bm_hold(b, (bm_cache_part){BM_CACHE_STATE, .size = {r->heads, r->key_width * r->value_width}});
     return bm_emit(b, step, r->values.width, r, sizeof *r);
 }

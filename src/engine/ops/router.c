@@ -211,10 +211,28 @@ static void share_backward(const bm_op_args *span, bm_view of_output, const bm_v
 const bm_op BM_OP_SHARE_EXPERTS = {"share experts", .forward = share, .discrete_inputs = 1 << 1,
                                    .backward = share_backward};
 
+static void list_router(bm_builder *b, const bm_router_settings *s, int64_t experts) {
+    bm_router *listed = BM_PUSH(b->routers, b->err);
+    b->failed = !listed;
+    if (listed)
+        *listed = (bm_router){b->layer,
+                              {bm_find_weight(b, s->matrix), bm_find_weight(b, bm_suffixed(s->matrix, ".bias").text),
+                               bm_find_weight(b, s->choice_bias), bm_find_weight(b, s->expert_scales)},
+                              bm_find_weight(b, s->table),
+                              experts,
+                              s->chosen,
+                              b->network->block ? s->capacity : 0,
+                              s->groups,
+                              s->kept_groups,
+                              s->group_scores};
+}
+
 bm_routing bm_route(bm_builder *b, const bm_router_settings *settings, bm_value x, int64_t experts) {
     router r = {.scoring = settings->scoring, .normalised = settings->normalised, .factor = (float)settings->scale};
     int64_t count = settings->chosen;
     bm_insist(b, count <= experts, "a token cannot choose %lld of %lld experts", (long long)count, (long long)experts);
+    if (b->routers && !b->failed)
+        list_router(b, settings, experts);
 
     if (settings->norm)
         x = bm_scaled(b, bm_normed(b, x, settings->norm), bm_usual_scale(x.width), 1);

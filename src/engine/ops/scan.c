@@ -110,5 +110,6 @@ bm_value bm_state_space_scan(bm_builder *b, const bm_state_space *model, const c
     step.constants[LOG_RATE] = bm_constant(b, log_rate, m->heads);
     step.constants[STEP_BIAS] = bm_constant(b, step_bias, m->heads);
     step.constants[SKIP] = bm_constant(b, skip, m->heads);
+    bm_hold(b, (bm_cache_part){BM_CACHE_STATE, .size = {m->heads, m->head_width * m->state_width}});
     return bm_emit(b, step, m->values.width, m, sizeof *m);
 }
