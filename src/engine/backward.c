@@ -64,9 +64,9 @@ bool bm_backward_begin(bm_backward *backward, int32_t stages, bm_error *err) {
     const bm_network *network = pass->loader->network;
     const int64_t filler_rows = pass->filler_rows;
     pass->filler_rows = 0;
-    bool ok =
-        (backward->inputs = bm_allocate_zeroed(network->stage_count, sizeof(bm_tape), err)) && bm_pass_begin(pass, err);
-    for (backward->stage = 0; ok && backward->stage < stages; backward->stage++)
+    bool ok = (backward->inputs = bm_allocate_zeroed(network->stage_count, sizeof(bm_tape), err)) &&
+              (pass->state->space || bm_pass_begin(pass, err));
+    for (backward->stage = pass->stage; ok && backward->stage < stages; backward->stage++)
         ok = keep_input(backward, err) && bm_pass_run_stage(pass, err) &&
              bm_progress_add(pass->loader->space->machine->observer, network->stages[backward->stage].layer >= 0, err);
     pass->filler_rows = filler_rows;
@@ -81,7 +81,10 @@ bool bm_run_step_backward(bm_pass *pass, const bm_step *step, bm_tape *values, b
         tapes.in[i] = values + step->in[i].id;
         of.in[i] = gradients + step->in[i].id;
     }
-    if (!KINDS[step->kind].run(pass, step, &tapes, &of, err))
+    const bm_hook *hook = &pass->hook;
+    if ((step->op && hook->operation_gradient &&
+         !hook->operation_gradient(hook->context, step, tapes.out, of.out, err)) ||
+        !KINDS[step->kind].run(pass, step, &tapes, &of, err))
         return false;
     if (step->op || !step->in[BM_IN_ONTO].id)
         return true;

@@ -18,7 +18,7 @@ typedef struct bm_backward {
 int64_t bm_backward_bytes(const bm_network *network, const bm_machine *machine, const bm_pass *pass);
 
 /* Runs the first `stages` forward, and leaves their output in `pass.state`. Each layer counts as one unit of progress.
- * bm_backward_end follows, whatever happens. */
+ * If `pass.state` is open already, it starts from that, at `pass.stage`. bm_backward_end follows, whatever happens. */
 bool bm_backward_begin(bm_backward *backward, int32_t stages, bm_error *err);
 
 /* Takes `gradient` back through one stage. */

@@ -59,6 +59,11 @@ static bool load_band(void *context, int64_t index, int worker, bm_error *err) {
 }
 
 bool bm_load_into(const bm_loader *loader, const bm_operand *operand, float *values, bm_error *err) {
+    bool given = false;
+    if (loader->substitute && !loader->substitute(loader->context, operand, values, &given, err))
+        return false;
+    if (given)
+        return true;
     const bm_matrix *matrix = &operand->matrix;
     loading work = {loader, matrix, values, bm_round_up(bm_ceil_div(TASK_FLOATS, matrix->cols), 32)};
     if (!bm_pool_run(loader->space->machine->pool, bm_ceil_div(matrix->rows, work.band), load_band, &work, err))

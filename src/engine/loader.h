@@ -13,6 +13,10 @@ typedef struct bm_loader {
     float **kept;        /* by operand; NULL unless it keeps what it has loaded */
     int64_t kept_bytes;
     int64_t left_free; /* spare bytes that it does not fill; the caller may set them */
+
+    /* Unless NULL, it is asked first, and says in `given` whether it has filled `values` in place of the source. */
+    bool (*substitute)(void *context, const bm_operand *operand, float *values, bool *given, bm_error *err);
+    void *context;
 } bm_loader;
 
 /* What its readers come to hold. This is part of the workspace's reserve. */

@@ -33,13 +33,15 @@ typedef struct bm_product {
 /* In a backward pass, the loss's gradient with respect to a product W x. */
 typedef struct bm_gradient {
     const bm_step *step;
-    const bm_operand *matrix; /* NULL for the sum of a step's experts, which stands for all its down projections */
+    const bm_operand *matrix; /* NULL for the sum of a step's experts, which is shown before them */
     const bm_tape *rows;      /* [tokens][matrix.rows], to be multiplied by step.gain and by any share */
 
     /* As in bm_product. A filler row is what it would be, had the token chosen this expert. */
     const int32_t *tokens;
     const float *shares;
     int64_t routed;
+
+    const bm_tape *in; /* x: [tokens][matrix.cols]. NULL if `matrix` is */
 } bm_gradient;
 
 /* Any function may be NULL. */
@@ -57,6 +59,10 @@ typedef struct bm_hook {
 
     /* After a routed expert's down projection in stream 0, with what it gave for each row, before any share. */
     bool (*expert_output)(void *context, const bm_product *product, const bm_tape *out, bm_error *err);
+
+    /* Likewise for each operation, with its output and the gradient of that. */
+    bool (*operation_gradient)(void *context, const bm_step *step, const bm_tape *out, const bm_tape *of_out,
+                               bm_error *err);
 } bm_hook;
 
 /* What a pass with one stream remembers of earlier tokens, so that the next can go on from them. */

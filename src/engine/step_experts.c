@@ -116,8 +116,8 @@ static void close_streams(bm_tape *tapes) {
         bm_tape_close(&tapes[s]);
 }
 
-/* Fills `m->gate` and `m->up` for the `rows` of each stream that are listed. An expert with no gate fills only the
- * first. */
+/* Fills `m->x`, `m->gate` and `m->up` for the `rows` of each stream that are listed. An expert with no gate leaves
+ * out the last. */
 static bool project_inputs(mixture *m, const bm_linear *linears, const int64_t *rows, bm_product *product,
                            bm_error *err) {
     bool ok = true;
@@ -125,9 +125,7 @@ static bool project_inputs(mixture *m, const bm_linear *linears, const int64_t *
         ok = bm_tape_gather_on_device(&m->x[s], &product->layer_in[s], m->row_tokens[s], rows[s], err);
     ok = ok && bm_each_stream(m->pass, &linears[BM_GATE], product, project, m->gate, err);
     product->same_inputs = true;
-    ok = ok && (m->step->glu.squared || bm_each_stream(m->pass, &linears[BM_UP], product, project, m->up, err));
-    close_streams(m->x);
-    return ok;
+    return ok && (m->step->glu.squared || bm_each_stream(m->pass, &linears[BM_UP], product, project, m->up, err));
 }
 
 static bool run_expert(mixture *m, const bm_step_tapes *tapes, int32_t expert, bm_error *err) {
@@ -140,7 +138,7 @@ static bool run_expert(mixture *m, const bm_step_tapes *tapes, int32_t expert, b
     const bm_linear *linears = bm_expert_linears(m->step, expert), *down = bm_expert_down(m->step, expert);
     bm_product product = {.in = m->x, .step = m->step, m->row_tokens, m->row_shares, m->routed, tapes->in[BM_IN_X]};
     bool ok = project_inputs(m, linears, rows, &product, err);
-
+    close_streams(m->x);
     for (int s = 0; ok && s < pass->streams; s++)
         ok = bm_sweep_run(
             &(bm_sweep){{&m->gate[s], m->step->glu.squared ? NULL : &m->up[s]}, .updates = 1, .on_device = true},
@@ -187,10 +185,12 @@ typedef struct {
     bm_tape of_out, of_gate, of_up; /* of the current expert's rows */
 } unmixing;
 
-/* `of_up` comes with the gradient of the down projection's input h. The pull is that times h, plus the bias's. */
+/* `of_up` comes with the gradient of the down projection's input h. The pull is that times h, plus the bias's. The gate
+ * is left holding h. */
 static bool activate_backward(void *context, int64_t first, const bm_view *views, bm_error *err) {
     const unmixing *u = context;
-    const bm_view gate = views[0], up = views[1], of_gate = views[2], of_up = views[3], of_out = views[4];
+    const bm_view gate = views[0], up = views[!u->m.step->glu.squared], of_gate = views[2], of_up = views[3],
+                  of_out = views[4];
     const bm_view pulls = bm_view_of(u->pulls + first, gate.rows, 1);
     const bm_glu glu = u->m.step->glu;
     const bm_row_op ops[] = {{BM_ROWS_FILL, pulls, .shift = 0},
@@ -199,6 +199,7 @@ static bool activate_backward(void *context, int64_t first, const bm_view *views
                              {BM_ROWS_GATHER, of_gate, .a = of_up},
                              {BM_ROWS_GATE_SLOPE, of_gate, gate, up, .glu = glu},
                              {BM_ROWS_UP_SLOPE, of_up, gate, up, .glu = glu},
+                             {BM_ROWS_GLU, gate, gate, up, .glu = glu},
                              {BM_ROWS_DOT, pulls, of_out, .b = bm_view_repeat(u->bias, of_out.rows, of_out.cols)}};
     bool ok = true;
     for (size_t i = 0; ok && i < BM_COUNT(ops) - !u->bias; i++)
@@ -218,11 +219,10 @@ static bool down_backward(unmixing *u, const bm_linear *down, const bm_tape *of_
               bm_load(m->pass->loader, down->bias, &bias, err) &&
               bm_upload_open(&copy, &m->space->device, bias, down->matrix->rows, sizeof *bias, err);
     u->bias = copy.address;
-    bm_sweep sweep = {
-        {m->gate, m->step->glu.squared ? m->gate : m->up, &u->of_gate, &u->of_up, bias ? &u->of_out : NULL},
-        .writes = 1 << 2,
-        .updates = 1 << 3,
-        .on_device = true};
+    bm_sweep sweep = {{m->gate, m->up, &u->of_gate, &u->of_up, bias ? &u->of_out : NULL},
+                      .writes = 1 << 2,
+                      .updates = 1 | 1 << 3,
+                      .on_device = true};
     ok = ok && bm_sweep_run(&sweep, activate_backward, u, err);
     bm_upload_close(&copy, &m->space->device);
     bm_unload(m->pass->loader, down->bias, bias);
@@ -241,12 +241,17 @@ static bool shares_backward(unmixing *u, int32_t expert, bm_error *err) {
     return true;
 }
 
+static bool show_gradient(const mixture *m, const bm_linear *linear, const bm_tape *x, const bm_tape *of_y,
+                          bm_error *err) {
+    return bm_show_gradient(
+        m->pass, (bm_gradient){m->step, linear->matrix, of_y, m->row_tokens[0], m->row_shares[0], m->routed[0], x},
+        err);
+}
+
 /* One projection's share of the gradient of the expert's inputs, which takes the place of `of_out`. */
 static bool project_backward(unmixing *u, const bm_linear *linear, const bm_tape *of_y, bool adding, bm_error *err) {
     const mixture *m = &u->m;
-    return bm_show_gradient(
-               m->pass, (bm_gradient){m->step, linear->matrix, of_y, m->row_tokens[0], m->row_shares[0], m->routed[0]},
-               err) &&
+    return show_gradient(m, linear, m->x, of_y, err) &&
            bm_multiply_backward(m->pass->loader, linear->matrix, 1, of_y, adding, &u->of_out, err);
 }
 
@@ -258,12 +263,14 @@ static bool expert_backward(unmixing *u, const bm_step_tapes *tapes, const bm_st
         return true;
     const bm_linear *linears = bm_expert_linears(m->step, expert), *down = bm_expert_down(m->step, expert);
     bm_product product = {.in = m->x, .step = m->step, m->row_tokens, m->row_shares, m->routed, tapes->in[BM_IN_X]};
-    bool ok = project_inputs(m, linears, &rows, &product, err) && down_backward(u, down, of->out, rows, err);
+    bool ok = project_inputs(m, linears, &rows, &product, err) && down_backward(u, down, of->out, rows, err) &&
+              show_gradient(m, down, m->gate, &u->of_out, err);
     close_streams(m->gate);
     close_streams(m->up);
     ok = ok && shares_backward(u, expert, err) && project_backward(u, &linears[BM_GATE], &u->of_gate, false, err) &&
          (m->step->glu.squared || project_backward(u, &linears[BM_UP], &u->of_up, true, err)) &&
          bm_sweep_run(&(bm_sweep){{&u->of_out}, .on_device = true}, scatter, &(scattering){m, 0, of->in[BM_IN_X]}, err);
+    close_streams(m->x);
     bm_tape_close(&u->of_out);
     bm_tape_close(&u->of_gate);
     bm_tape_close(&u->of_up);

@@ -115,7 +115,7 @@ bool bm_linear_backward(bm_pass *pass, const bm_step *step, const bm_step_tapes 
     const bm_tape *x = tapes->in[BM_IN_X];
     bm_tape *of_x = of->in[BM_IN_X];
     const bool adding = of_x->space != NULL;
-    return bm_show_gradient(pass, (bm_gradient){step, step->linears->matrix, .rows = of->out}, err) &&
+    return bm_show_gradient(pass, (bm_gradient){step, step->linears->matrix, .rows = of->out, .in = x}, err) &&
            (adding || bm_tape_open(of_x, x->space, x->rows, x->width, err)) &&
            bm_multiply_backward(pass->loader, step->linears->matrix, step->gain, of->out, adding, of_x, err);
 }

@@ -221,7 +221,7 @@ bool bm_curvature_add(void *curvature, const bm_gradient *gradient, bm_error *er
     const bm_curvature *c = curvature;
     const bm_operand *matrix = matrix_of(c, gradient);
     const bm_curvature_place place = c->places[matrix->id];
-    if (!place.blocks)
+    if (!place.blocks || (gradient->matrix && bm_curvature_is_shared(gradient->step, matrix)))
         return true;
     summing s = {c, gradient, bm_curvature_cuts(c->effort, gradient->step, matrix).block,
                  .filler_share = mean_share(gradient)};
