@@ -1,5 +1,6 @@
 #include "report/convert.h"
 #include "jobs/closing.h"
+#include "jobs/groundwork.h"
 #include "jobs/lone_file.h"
 #include "jobs/planning.h"
 #include "jobs/scales.h"
@@ -77,6 +78,7 @@ static bool run(bm_call *call, bm_error *err) {
               bm_scales_settle(call, planning.plan, NULL, err) && bm_report_plan(planning.plan, call->result, err) &&
               write_out(planning.plan, call, err);
     bm_planning_free(&planning);
+    bm_groundwork_clear(call->groundwork); /* the check takes its place in memory */
     ok = ok && bm_closing_run(call, err) && bm_lone_file_finish(call, err);
     bm_arena_free(&arena);
     return ok;

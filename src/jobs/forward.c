@@ -5,6 +5,7 @@
 #include "base/system.h"
 #include "engine/generate.h"
 #include "engine/tape.h"
+#include "jobs/groundwork.h"
 #include "output/digest.h"
 #include "source/tie.h"
 
@@ -230,34 +231,47 @@ bm_statistics *bm_passing_statistics(const bm_call *call, const bm_source *sourc
 }
 
 typedef struct {
-    const bm_machine *machine;
-    bm_network *network;
-    bm_batch text;
+    const bm_call *call;
     bool peaks_only;
 } calibration;
 
 static bool calibrate(void *context, const char *path, bm_expert_use *use, bm_error *err) {
     const calibration *c = context;
-    bool ok = bm_calibrate(c->network, c->machine, &c->text, path, use, err);
+    const bm_groundwork *ground = c->call->groundwork;
+    bool ok = bm_calibrate(ground->network, &c->call->machine, &ground->text, path, use, err);
     if (c->peaks_only) /* a layer's experts share their peaks, so an idle one lacks nothing */
         *use = (bm_expert_use){0};
     return ok;
 }
 
-bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, bool peaks_only, bm_digest *pass,
-                                  bm_error *err) {
+bool bm_prepare_statistics(const bm_call *call, bool peaks_only, bm_digest *pass, bm_error *err) {
+    const bm_groundwork *ground = call->groundwork;
     if (call->options->stats)
-        return bm_statistics_open(call->options->stats, source, call->machine.observer, err);
+        return true;
     bm_options options = *call->options;
     bm_call gathering = *call;
-    options.windows = peaks_only && !options.text ? scale_windows(call) : options.windows;
+    /* Text that a sibling will be tuned on is written at full length. */
+    options.windows = peaks_only && !options.text && !(ground->shared && bm_equal(options.rounding, "tuned"))
+                          ? scale_windows(call)
+                          : options.windows;
     gathering.options = &options;
-    calibration c = {&call->machine, .network = bm_network_build(source, err), .peaks_only = peaks_only};
-    bm_statistics *statistics = NULL;
-    if (c.network && bm_text_to_gather_on(&gathering, c.network, &c.text, err) &&
-        bm_digest_calibration(c.network, &c.text, pass, err))
-        statistics = bm_passing_statistics(call, source, calibrate, &c, err);
-    bm_batch_free(&c.text);
-    bm_network_free(c.network);
-    return statistics;
+    bool ok = *ground->pass.text ||
+              (bm_groundwork_network(call, err) &&
+               (options.text ||
+                announce_gathering(call, ground->network, bm_calibration_count(&gathering, ground->network), err)) &&
+               bm_groundwork_text(&gathering, false, err) &&
+               (!options.text || announce_gathering(call, ground->network, ground->text.windows, err)));
+    *pass = ground->pass;
+    return ok;
+}
+
+bm_statistics *bm_call_statistics(const bm_call *call, bool peaks_only, bm_error *err) {
+    static const char ORIGIN[] = "a plain pass";
+    bm_groundwork *ground = call->groundwork;
+    if (call->options->stats)
+        return bm_groundwork_given_statistics(call, err);
+    if (bm_groundwork_statistics(ground, ORIGIN))
+        return ground->statistics;
+    return bm_groundwork_keep(
+        ground, bm_passing_statistics(call, ground->source, calibrate, &(calibration){call, peaks_only}, err), ORIGIN);
 }

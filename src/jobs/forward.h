@@ -63,7 +63,9 @@ typedef bool bm_gathering(void *context, const char *path, bm_expert_use *use, b
 bm_statistics *bm_passing_statistics(const bm_call *call, const bm_source *source, bm_gathering *gather, void *context,
                                      bm_error *err);
 
-/* The statistics of --stats; or else passing ones, of the calibration text, whose digest then goes to `pass`. With
- * `peaks_only`, they will serve static scales and no rounding. */
-bm_statistics *bm_call_statistics(const bm_call *call, const bm_source *source, bool peaks_only, bm_digest *pass,
-                                  bm_error *err);
+/* Without --stats, gets the groundwork's text to gather statistics on, and gives its digest. With `peaks_only`, they
+ * will serve static scales and no rounding. */
+bool bm_prepare_statistics(const bm_call *call, bool peaks_only, bm_digest *pass, bm_error *err);
+
+/* After that: the statistics of --stats, or else passing ones of that text. The groundwork owns them. */
+bm_statistics *bm_call_statistics(const bm_call *call, bool peaks_only, bm_error *err);

@@ -5,6 +5,7 @@
 #include "base/system.h"
 #include "base/thread.h"
 #include "jobs/accelerator.h"
+#include "jobs/groundwork.h"
 #include "jobs/paths.h"
 #include "kernels/kernels.h"
 #include "source/adapter/adapter.h"
@@ -150,9 +151,13 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
     double started = bm_seconds();
     bm_kernels kernels;
     bm_arena arena = {0};
+    bm_groundwork groundwork = {0};
+    call->groundwork = &groundwork;
     bool ok = bm_json_check(call->result, err) && check_arguments(call, err) &&
               bm_call_check_paths(call, &arena, err) && bm_progress_add(&job->observer, 0, err) &&
               set_up_machine(call, &kernels, err) && call->command->run(call, err);
+    bm_groundwork_clear(&groundwork);
+    call->groundwork = NULL;
     bm_call_close_accelerator(call, ok);
     free(call->inputs.items);
     bm_arena_free(&arena);

@@ -10,6 +10,7 @@ typedef struct bm_call {
     const struct bm_command *command;
     const bm_options *options;
     bm_machine machine;
+    struct bm_groundwork *groundwork; /* for the commands that plan; it is cleared when the call ends */
     const char *const *models;
     size_t model_count;
     const char *output;    /* NULL if none was given */

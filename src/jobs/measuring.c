@@ -3,7 +3,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "jobs/forward.h"
-#include "plan/measurements.h"
+#include "jobs/groundwork.h"
 
 #include <stdlib.h>
 
@@ -49,15 +49,19 @@ static bool obtain(const bm_call *call, const bm_source *source, bm_measurements
             (bm_measurements_write(found, source, path, err) && bm_measurements_read(found, source, path, err)));
 }
 
-bool bm_call_measure(const bm_call *call, const bm_source *source, bm_plan_options *plan_options, bm_error *err) {
-    bm_measurements found = {.weighted = plan_options->method >= BM_WEIGHTED};
-    if (!(found.sensitivity = bm_arena_allocate(&plan_options->arena, source->weights.count, sizeof(double), err)) ||
-        !obtain(call, source, &found, err))
-        return false;
-    plan_options->sensitivity = found.sensitivity;
-    bm_measurements_describe(&found, bm_json_put(call->result, "measurements", bm_json_new_object()));
-    bm_note(call->machine.observer,
-            "on %d random mixed plans, predicted damage ranks as real KL does with a correlation of %.2f",
-            BM_CHECKED_PLANS, found.check.rank_correlation);
+bool bm_call_measure(const bm_call *call, bm_plan_options *plan_options, bm_error *err) {
+    const bm_source *source = call->groundwork->source;
+    bm_measurements *found = &call->groundwork->measurements;
+    if (!found->sensitivity) {
+        found->weighted = plan_options->method >= BM_WEIGHTED;
+        if (!(found->sensitivity = bm_allocate_zeroed((int64_t)source->weights.count, sizeof(double), err)) ||
+            !obtain(call, source, found, err))
+            return false;
+        bm_note(call->machine.observer,
+                "on %d random mixed plans, predicted damage ranks as real KL does with a correlation of %.2f",
+                BM_CHECKED_PLANS, found->check.rank_correlation);
+    }
+    plan_options->sensitivity = found->sensitivity;
+    bm_measurements_describe(found, bm_json_put(call->result, "measurements", bm_json_new_object()));
     return true;
 }

@@ -6,4 +6,4 @@
 #include "plan/options.h"
 
 /* Sets the plan options' sensitivities, saves them if asked, and adds "measurements" to the call's result. */
-bool bm_call_measure(const bm_call *call, const bm_source *source, bm_plan_options *plan_options, bm_error *err);
+bool bm_call_measure(const bm_call *call, bm_plan_options *plan_options, bm_error *err);

@@ -5,6 +5,7 @@
 #include "base/sort.h"
 #include "check/check.h"
 #include "jobs/family_format.h"
+#include "jobs/groundwork.h"
 #include "jobs/measuring.h"
 #include "jobs/soundness.h"
 #include "plan/knapsack.h"
@@ -237,8 +238,7 @@ bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err)
            choose_base(plan_options, options, err) &&
            (base_from_recipe || check_scheme(plan_options, plan_options->base, err)) &&
            choose_allocator(plan_options, options, err) && add_rules(plan_options, options, err) &&
-           take_settings(plan_options, options, err) &&
-           (planning->source = bm_call_open(call, call->models[0], call->options->adapter, err)) &&
+           take_settings(plan_options, options, err) && (planning->source = bm_groundwork_source(call, err)) &&
            bm_follow_family_format(plan_options, options, planning->source, err);
 }
 
@@ -255,13 +255,25 @@ bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_
         return fail_without_format(" or --runtime", err);
     *plan_options = (bm_plan_options){.converts = true, .allows_loss = given->allow_loss, .group_given = true};
     return choose_format(plan_options, &options, call->output, err) && add_rules(plan_options, &options, err) &&
-           take_settings(plan_options, &options, err) &&
-           (planning->source = bm_call_open(call, call->models[0], call->options->adapter, err)) &&
+           take_settings(plan_options, &options, err) && (planning->source = bm_groundwork_source(call, err)) &&
            bm_follow_family_format(plan_options, &options, planning->source, err);
 }
 
-/* A plan by rule costs a moment, and finds an impossible target or a refusal before the long passes. */
-static bool rehearse(bm_planning *planning, const bm_call *call, bm_error *err) {
+static bool vet(const bm_planning *planning, const bm_call *call, bm_error *err) {
+    bm_observer *observer = call->machine.observer;
+    bm_source *source = planning->source;
+    const bm_format *format = planning->plan_options.format;
+    bool writes = observer->refuses_unsound || call->options->allow_unsound, vetted = call->groundwork->vetted;
+    call->groundwork->vetted = true;
+    return (vetted || bm_vet_source(source, observer, err)) &&
+           (!format->admits || format->admits(source->store, source->family, err)) &&
+           (vetted ||
+            (bm_refuse_gaps(source, &call->machine, writes, err) && bm_source_untie(source, &call->machine, err)));
+}
+
+bool bm_planning_rehearse(bm_planning *planning, const bm_call *call, bm_error *err) {
+    if (!vet(planning, call, err))
+        return false;
     bm_observer unheard;
     bm_observer_init(&unheard);
     unheard.refuses_unsound = call->machine.observer->refuses_unsound;
@@ -273,23 +285,15 @@ static bool rehearse(bm_planning *planning, const bm_call *call, bm_error *err) 
 }
 
 bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err) {
-    bm_observer *observer = call->machine.observer;
-    bool writes = observer->refuses_unsound || call->options->allow_unsound;
-    const bm_format *format = planning->plan_options.format;
-    if (!bm_vet_source(planning->source, observer, err) ||
-        (format->admits && !format->admits(planning->source->store, planning->source->family, err)) ||
-        !bm_refuse_gaps(planning->source, &call->machine, writes, err) ||
-        !bm_source_untie(planning->source, &call->machine, err))
-        return false;
-    if (planning->plan_options.allocator == BM_ALLOCATOR_MEASURED &&
-        !(rehearse(planning, call, err) && bm_call_measure(call, planning->source, &planning->plan_options, err)))
-        return false;
-    planning->plan = bm_plan_make(planning->source, &planning->plan_options, observer, err);
-    return planning->plan != NULL;
+    bool ok = planning->plan_options.allocator == BM_ALLOCATOR_MEASURED
+                  ? bm_planning_rehearse(planning, call, err) && bm_call_measure(call, &planning->plan_options, err)
+                  : vet(planning, call, err);
+    return ok &&
+           (planning->plan = bm_plan_make(planning->source, &planning->plan_options, call->machine.observer, err));
 }
 
 void bm_planning_free(bm_planning *planning) {
     bm_plan_free(planning->plan);
-    bm_source_close(planning->source);
     bm_plan_options_free(&planning->plan_options);
+    *planning = (bm_planning){0};
 }

@@ -7,7 +7,7 @@
 /* A source and its plan. Zero-initialise; release with bm_planning_free, also after a failure. */
 typedef struct bm_planning {
     bm_plan_options plan_options;
-    bm_source *source;
+    bm_source *source; /* the groundwork's */
     bm_plan *plan;
 } bm_planning;
 
@@ -15,6 +15,9 @@ typedef struct bm_planning {
 bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err);
 /* The same for `convert`, which takes its schemes from the model. */
 bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_error *err);
+
+/* A plan by rule, made in silence and dropped: it costs a moment, and finds a refusal before any long pass. */
+bool bm_planning_rehearse(bm_planning *planning, const bm_call *call, bm_error *err);
 
 bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err);
 void bm_planning_free(bm_planning *planning);

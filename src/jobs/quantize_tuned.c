@@ -1,10 +1,10 @@
 #include "jobs/quantize_tuned.h"
 
-#include "jobs/lone_file.h"
-
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "engine/simulation.h"
+#include "jobs/groundwork.h"
+#include "jobs/lone_file.h"
 #include "measure/compare.h"
 #include "tune/layers.h"
 
@@ -18,9 +18,14 @@ static bool require_memory(const bm_tuned *tuned, const bm_call *call, const bm_
                            bm_error *err) {
     const bm_machine *machine = &call->machine;
     bm_batch asked = {.windows = bm_calibration_count(call, tuned->network), .length = bm_window_length(call)};
-    need->sizes = tuned->text.windows ? tuned->text : asked;
-    bm_tuning_job job = {tuned->network, machine,         &need->sizes,
-                         tuned->effort,  tuned->products, .tuned_tiles = bm_tuned_tiles_new(plan, machine, NULL, err)};
+    need->sizes = call->groundwork->text.windows ? call->groundwork->text : asked;
+    bm_tuning_job job = {tuned->network,
+                         machine,
+                         &need->sizes,
+                         tuned->effort,
+                         tuned->products,
+                         .tuned_tiles = bm_tuned_tiles_new(plan, machine, NULL, err),
+                         .gradient_products = tuned->gradient_products};
     if (!job.tuned_tiles || !bm_tuning_cost_of(&job, &need->cost, err)) {
         bm_tuned_tiles_free(job.tuned_tiles);
         return false;
@@ -65,7 +70,7 @@ static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *
             threads, threads == 1 ? "" : "s", means_and_time(tuned, call, &need).text,
             bm_show_memory(machine->memory - bm_machine_room(machine) + need.bytes).text,
             bm_show_memory(machine->memory).text, bm_temporary_folder());
-    if (need.cost.file_bytes)
+    if (need.cost.file_bytes && !(call->groundwork->shared && call->groundwork->statistics))
         bm_note(machine->observer,
                 "the backward pass keeps %s of activations, and puts %s in the output folder until that is finished; "
                 "--effort fast does without it, in about half the time",
@@ -73,7 +78,8 @@ static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *
     return true;
 }
 
-/* BF16 has 8 significant bits, so its own rounding is lost only in that of a coarser scheme. */
+/* BF16 has 8 significant bits, so its own rounding is lost only in that of a coarser scheme. Gradients only weigh
+ * errors, so it serves them at any width. */
 static bool hides_bf16_rounding(const bm_plan *plan) {
     for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
         if (item->action == BM_ROUND && item->encoding.grid.scheme.bits < 8)
@@ -83,18 +89,20 @@ static bool hides_bf16_rounding(const bm_plan *plan) {
 
 static bool choose_products(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
     const char *wish = call->options->products;
-    bool refused = wish ? bm_equal(wish, "f32") : !hides_bf16_rounding(plan);
+    bool coarse = wish || hides_bf16_rounding(plan);
+    bool refused = bm_equal(wish, "f32") || !(coarse || tuned->effort->gradients);
     const char *obstacle = refused || call->machine.accelerator ? NULL : bm_bf16_products_load();
     if (obstacle && wish)
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "--products bf16: %s; leave the option out", obstacle);
-    tuned->products = refused || obstacle ? BM_F32 : BM_BF16;
+    tuned->gradient_products = refused || obstacle ? BM_F32 : BM_BF16;
+    tuned->products = coarse ? tuned->gradient_products : BM_F32;
     bm_json_put_string(call->result, "products", tuned->products == BM_F32 ? "f32" : "bf16");
     return true;
 }
 
 /* Where neither the text nor the tuning fits, the advice is for the tuning, which takes more. */
 static bool get_text(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
-    if (bm_calibration_text(call, tuned->network, &tuned->text, &tuned->held, err))
+    if (bm_groundwork_text(call, true, err))
         return true;
     if (err->status == BITMILL_ERROR_MEMORY)
         require_memory(tuned, call, plan, &(needs){0}, err);
@@ -104,8 +112,8 @@ static bool get_text(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, 
 /* With no --effort, a folder that was begun without gradients, as every release before them did, is finished so. */
 static bool name_job(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_writing *writing, bm_error *err) {
     bool begun_fast = false;
-    if (!bm_digest_calibration(tuned->network, &tuned->text, &writing->pass, err) ||
-        (!call->options->effort && !bm_writing_was_begun(writing, call, plan, &begun_fast, err)))
+    writing->pass = call->groundwork->pass;
+    if (!call->options->effort && !bm_writing_was_begun(writing, call, plan, &begun_fast, err))
         return false;
     if (begun_fast) {
         tuned->effort = &BM_EFFORT_FAST;
@@ -116,15 +124,23 @@ static bool name_job(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, 
     return true;
 }
 
+static bool make_room_for_head_inputs(bm_groundwork *ground, const bm_plan *plan, bm_error *err) {
+    const bm_network *network = ground->network;
+    bool wanted = ground->shared && plan->format->quantizes_ends && bm_has_tied_head(network);
+    return !wanted || ground->head_inputs.hessian ||
+           (ground->head_inputs.hessian = bm_allocate_zeroed(network->hidden * network->hidden, sizeof(float), err));
+}
+
 bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_writing *writing, bm_error *err) {
     if (!(tuned->effort = bm_effort_find(call->options->effort, err)) || !choose_products(tuned, call, plan, err) ||
-        !(tuned->network = bm_network_build(plan->source, err)) ||
-        (call->options->stats &&
-         !(tuned->statistics = bm_statistics_open(call->options->stats, plan->source, call->machine.observer, err))))
+        !(tuned->network = bm_groundwork_network(call, err)) ||
+        !make_room_for_head_inputs(call->groundwork, plan, err) ||
+        (call->options->stats && !(tuned->statistics = bm_groundwork_given_statistics(call, err))))
         return false;
     /* A file settles the number of windows, and with an unfinished folder the text settles the effort. Otherwise the
      * estimate comes first, since sampling is slow. */
-    bool text_first = call->options->text || bm_output_is_unfinished(call->output, NULL);
+    bool text_first =
+        call->options->text || *call->groundwork->pass.text || bm_output_is_unfinished(call->output, NULL);
     return (text_first || announce(tuned, call, plan, err)) && get_text(tuned, call, plan, err) &&
            name_job(tuned, call, plan, writing, err) && (!text_first || announce(tuned, call, plan, err));
 }
@@ -142,18 +158,26 @@ bool bm_tuned_write(bm_tuned *tuned, const bm_call *call, bm_writing *writing, b
     const bm_plan *plan = writing->milling.plan;
     if (!(tuned->tuned_tiles = bm_tuned_tiles_new(plan, &call->machine, writing->output, err)))
         return false;
-    bm_tuning_job job = {tuned->network,  &call->machine,     &tuned->text,   tuned->effort,
-                         tuned->products, tuned->tuned_tiles, writing->output};
-    bool ok = tuned->statistics
-                  ? bm_tune(&job, NULL, err)
-                  : (tuned->statistics = bm_passing_statistics(call, plan->source, tune_and_gather, &job, err)) != NULL;
+    bm_groundwork *ground = call->groundwork;
+    bm_tuning_job job = {
+        tuned->network,  &call->machine,           &ground->text,
+        tuned->effort,   tuned->products,          tuned->tuned_tiles,
+        writing->output, tuned->gradient_products, ground->head_inputs.hessian ? &ground->head_inputs : NULL};
+    const bm_name origin = bm_name_of("tuning in %s", bm_dtype_name(tuned->products));
+    tuned->statistics = tuned->statistics ? tuned->statistics : bm_groundwork_statistics(ground, origin.text);
+    bool ok =
+        tuned->statistics
+            ? bm_tune(&job, NULL, err)
+            : (tuned->statistics = bm_groundwork_keep(
+                   ground, bm_passing_statistics(call, plan->source, tune_and_gather, &job, err), origin.text)) != NULL;
     writing->milling.tuned_tiles = tuned->tuned_tiles;
     writing->milling.statistics = tuned->statistics;
     return ok;
 }
 
 void bm_tuned_score(const bm_tuned *tuned, const bm_call *call) {
-    if (!tuned->held.count) {
+    const bm_batch *text = &call->groundwork->held;
+    if (!text->count) {
         bm_note(call->machine.observer, "no text was left to check the result on; score it with bitmill eval");
         return;
     }
@@ -162,10 +186,10 @@ void bm_tuned_score(const bm_tuned *tuned, const bm_call *call) {
     bm_quality qualities[2];
     bm_arena arena = {0};
     if (bm_runnable_open(&output, call, bm_call_written(call), NULL, &err) &&
-        bm_compare(&call->machine, (bm_network *[]){tuned->network, output.network}, 2, &tuned->held, qualities, &arena,
-                   NULL, &err)) {
+        bm_compare(&call->machine, (bm_network *[]){tuned->network, output.network}, 2, text, qualities, &arena, NULL,
+                   &err)) {
         bm_json *held = bm_json_put(call->result, "quality", bm_json_new_object());
-        bm_json_put_integer(held, "tokens", tuned->held.count);
+        bm_json_put_integer(held, "tokens", text->count);
         bm_json_put_real(held, "kl", qualities[1].kl);
         bm_json_put_real(held, "kl_standard_error", qualities[1].kl_standard_error);
         bm_json_put_real(held, "top1", qualities[1].top1);
@@ -181,10 +205,6 @@ void bm_tuned_score(const bm_tuned *tuned, const bm_call *call) {
 }
 
 void bm_tuned_free(bm_tuned *tuned) {
-    bm_statistics_close(tuned->statistics);
     bm_tuned_tiles_free(tuned->tuned_tiles);
-    bm_batch_free(&tuned->text);
-    bm_batch_free(&tuned->held);
-    bm_network_free(tuned->network);
     *tuned = (bm_tuned){0};
 }

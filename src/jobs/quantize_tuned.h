@@ -6,12 +6,11 @@
 #include "mill/tuned_tiles.h"
 #include "tune/effort.h"
 
-/* Zero-initialise; bm_tuned_free follows, whatever happens. */
+/* Zero-initialise; bm_tuned_free follows, whatever happens. The network and the statistics are the groundwork's. */
 typedef struct bm_tuned {
     bm_network *network;
     const bm_effort *effort;
-    bm_dtype products;
-    bm_batch text, held;
+    bm_dtype products, gradient_products;
     bm_tuned_tiles *tuned_tiles;
     bm_statistics *statistics;
 } bm_tuned;

@@ -3,6 +3,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "jobs/closing.h"
+#include "jobs/groundwork.h"
 #include "jobs/launcher.h"
 #include "mill/piece.h"
 #include "output/digest.h"
@@ -32,7 +33,7 @@ bool bm_call_part(const bm_call *call, int *part, int *parts, bm_error *err) {
     return true;
 }
 
-static bool digest_job(bm_writing *writing, const bm_options *options, const bm_plan *plan, bm_error *err) {
+bool bm_writing_digest(bm_writing *writing, const bm_options *options, const bm_plan *plan, bm_error *err) {
     bm_text unplanned = {0};
     bm_options_spell_unplanned(options, &unplanned);
     if (writing->effort)
@@ -45,7 +46,7 @@ static bool digest_job(bm_writing *writing, const bm_options *options, const bm_
 }
 
 bool bm_writing_was_begun(bm_writing *writing, const bm_call *call, const bm_plan *plan, bool *found, bm_error *err) {
-    bool ok = digest_job(writing, call->options, plan, err);
+    bool ok = bm_writing_digest(writing, call->options, plan, err);
     *found = ok && bm_output_is_unfinished(call->output, &writing->destination.job);
     return ok;
 }
@@ -71,13 +72,14 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
                            .force = call->options->force,
                            .machine = &call->machine,
                            .inputs = &call->inputs,
-                           .has_pass = *writing->pass.text};
+                           .gradients = call->groundwork->gradients,
+                           .pass = writing->pass};
     if (!bm_call_part(call, &to->part, &to->parts, err) || !bm_mill_check(plan, &call->machine, err) ||
         !bm_closing_foresee(call, plan->tensors.count, err) ||
         !(plan->format->container->self_describing
               ? name_file(call, plan, err)
               : bm_store_note_left_behind(plan->source->store, NULL, call->machine.observer, err)) ||
-        !digest_job(writing, call->options, plan, err) || !(writing->output = bm_output_begin(plan, to, err)))
+        !bm_writing_digest(writing, call->options, plan, err) || !(writing->output = bm_output_begin(plan, to, err)))
         return false;
     writing->milling = (bm_milling){.plan = plan, .machine = &call->machine, .part = to->part, .parts = to->parts};
     bm_progress_record progress = bm_output_progress(writing->output);

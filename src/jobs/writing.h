@@ -18,6 +18,9 @@ typedef struct bm_writing {
 /* Reads --part, as a launcher's variables give it for "auto". Without the option, part 0 of 1. */
 bool bm_call_part(const bm_call *call, int *part, int *parts, bm_error *err);
 
+/* Sets `destination.job`, as bm_writing_begin will. */
+bool bm_writing_digest(bm_writing *writing, const bm_options *options, const bm_plan *plan, bm_error *err);
+
 /* Sets `*found` to whether the folder holds this very job, unfinished. */
 bool bm_writing_was_begun(bm_writing *writing, const bm_call *call, const bm_plan *plan, bool *found, bm_error *err);
 

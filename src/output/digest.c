@@ -196,3 +196,12 @@ bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, int6
     *digest = conclude(&state);
     return ok;
 }
+
+bm_digest bm_digest_more(bm_digest digest, const void *data, size_t bytes) {
+    XXH3_state_t state;
+    XXH3_INITSTATE(&state);
+    XXH3_128bits_reset(&state);
+    add_text(&state, digest.text);
+    XXH3_128bits_update(&state, data, bytes);
+    return conclude(&state);
+}

@@ -13,3 +13,6 @@ bool bm_digest_job(const bm_plan *plan, const char *statistics, const bm_digest 
 /* Of a pass of this model, as its config describes it, over these bytes in such windows. */
 bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, int64_t window, bm_digest *digest,
                     bm_error *err);
+
+/* Of what `digest` stands for, and these bytes. */
+bm_digest bm_digest_more(bm_digest digest, const void *data, size_t bytes);

@@ -75,8 +75,9 @@ typedef enum kinship { SAME_BYTES, OTHER_BYTES, NOT_KNOWN } kinship;
 
 static bool hash_for_part(const bm_output *output, int part, uint64_t *content, bm_error *err) {
     const bm_destination *to = output->to;
-    return to->parts == 1 || to->has_pass ? bm_copy_hash_all(output->plan->source->store, to->machine, content, err)
-                                          : bm_copy_hash_part(output->plan, part, to->parts, to->machine, content, err);
+    return to->parts == 1 || *to->pass.text
+               ? bm_copy_hash_all(output->plan->source->store, to->machine, content, err)
+               : bm_copy_hash_part(output->plan, part, to->parts, to->machine, content, err);
 }
 
 bool bm_output_hash_source(bm_output *output, bm_error *err) {
@@ -93,7 +94,7 @@ static bool compare_copy(bm_output *output, int part, const bm_copy *then, kinsh
         return true;
     }
     uint64_t content = 0;
-    bool as_own = own || output->to->has_pass;
+    bool as_own = own || *output->to->pass.text;
     if (!(as_own ? bm_output_hash_source(output, err) : hash_for_part(output, part, &content, err)))
         return false;
     *found = then->content == (as_own ? now->content : content) ? SAME_BYTES : OTHER_BYTES;

@@ -1,5 +1,5 @@
-/* The state of an output, and how a run enters its folder and stands to the other runs. Private to output.c and
- * joining.c. */
+/* The state of an output, and how a run enters its folder and stands to the other runs. Private to output.c,
+ * joining.c and gradients.c. */
 #pragma once
 
 #include "output/documents.h"
@@ -29,6 +29,9 @@ struct bm_output {
     bool joined, flush_failed;
     bm_arena arena;
 };
+
+/* Makes all that was written durable. */
+bool bm_output_flush(bm_output *output, bm_error *err);
 
 /* With the journal acquired: claims this run's part of the job that the folder holds, or begins the folder anew. */
 bool bm_output_join(bm_output *output, bm_error *err);

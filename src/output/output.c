@@ -1,6 +1,5 @@
 #include "output/output.h"
 
-#include "base/quantity.h"
 #include "base/sizes.h"
 #include "base/system.h"
 #include "output/copies.h"
@@ -59,7 +58,7 @@ bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destinatio
         return NULL;
     }
     bm_journal_release(&output->journal);
-    if (destination->has_pass && !bm_output_hash_source(output, err)) {
+    if (*destination->pass.text && !bm_output_hash_source(output, err)) {
         bm_output_close(output, false);
         return NULL;
     }
@@ -152,32 +151,6 @@ bool bm_output_read_packed(const bm_output *output, const bm_item *item, const b
     return true;
 }
 
-static bool create_gradients(bm_output *output, int64_t bytes, bm_error *err) {
-    const char *folder = output->to->folder;
-    int64_t free_bytes = 0, needed = bytes + output->plan->file_bytes;
-    bool ok = bm_file_create(&output->gradients, output->gradients_path, bytes, err) && bm_sync_folder(folder, err) &&
-              bm_free_disk(folder, &free_bytes, err);
-    bm_file_close(&output->gradients);
-    return ok && (needed <= free_bytes || bm_fail(err, BITMILL_ERROR_IO,
-                                                  "%s: the output and its gradients need %s, and the disk has %s free; "
-                                                  "free some space, or start again with --force --effort fast",
-                                                  folder, bm_show_size(needed).text, bm_show_size(free_bytes).text));
-}
-
-const bm_file *bm_output_gradients(bm_output *output, int64_t bytes, bm_error *err) {
-    if (!output->progress.layers && !create_gradients(output, bytes, err))
-        return NULL;
-    bool there = bm_path_kind_of(output->gradients_path) == BM_PATH_FILE;
-    if (there && !bm_file_open_to_write(&output->gradients, output->gradients_path, true, err))
-        return NULL;
-    if (there && output->gradients.size == bytes)
-        return &output->gradients;
-    bm_error_set(err, BITMILL_ERROR_INPUT,
-                 "%s is missing or cut short, so the earlier run's work is discarded; run the command again",
-                 output->gradients_path);
-    return NULL;
-}
-
 static bool remove_gradients(const bm_output *output, bm_error *err) {
     return unlink(output->gradients_path) == 0 || errno == ENOENT ||
            bm_fail_system(err, errno, "%s: cannot remove", output->gradients_path);
@@ -197,7 +170,7 @@ static bool check_undisturbed(const bm_output *output, bm_error *err) {
                                   output->to->folder);
 }
 
-bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *err) {
+bool bm_output_flush(bm_output *output, bm_error *err) {
     /* After a failed flush the system may report the next as good, with the data lost. */
     if (output->flush_failed)
         return bm_fail(err, BITMILL_ERROR_IO, "%s: cannot write", output->to->folder);
@@ -210,7 +183,11 @@ bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *
             return false;
     }
     output->flush_failed = output->gradients.path && !bm_file_sync(&output->gradients, err);
-    if (output->flush_failed || !check_undisturbed(output, err) ||
+    return !output->flush_failed;
+}
+
+bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *err) {
+    if (!bm_output_flush(output, err) || !check_undisturbed(output, err) ||
         !bm_journal_write(&output->journal, &output->header, output->to->part, &progress, err))
         return false;
     output->progress = progress;

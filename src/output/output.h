@@ -16,8 +16,10 @@ typedef struct bm_destination {
     bm_digest job;
     const bm_machine *machine;
     const bm_names *inputs; /* the paths of the files that the job reads, none of which it may replace */
-    bool
-        has_pass; /* a forward pass: every byte depends on all of the source, and hashing that costs little beside it */
+    const char *gradients;  /* a file of gradients that outlives this output, or NULL for one in its folder */
+
+    /* Of its forward pass, or empty. With one, every byte depends on all of the source, which costs little to hash. */
+    bm_digest pass;
 } bm_destination;
 
 /* Takes up the same job if the folder holds it unfinished. Otherwise checks free disk, removes an older model and makes
@@ -43,9 +45,13 @@ bool bm_output_is_busy(const bm_output *output, const bm_item *item);
 bool bm_output_read(const bm_output *output, int32_t tensor, int64_t offset, void *data, int64_t bytes, bm_error *err);
 bool bm_output_read_packed(const bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err);
 
-/* Gives a file of `bytes` for a job of one part to keep its gradients in. It is new, and zero, unless the job has
- * recorded a layer. Each record makes it durable, and it goes when the folder is finished. NULL after a failure. */
-const bm_file *bm_output_gradients(bm_output *output, int64_t bytes, bm_error *err);
+/* Gives a file of at least `bytes` for a job of one part to keep its gradients in, or NULL after a failure. `key`
+ * stands for all that decides them but the source and the pass. `*layers` gets how many the file holds already, from
+ * any run with that key; with none, it is zero throughout. A folder's own file goes when the folder is finished. */
+const bm_file *bm_output_gradients(bm_output *output, bm_digest key, int64_t bytes, int64_t *layers, bm_error *err);
+
+/* Makes that file durable, and records that it holds this many layers. They count as the output's first. */
+bool bm_output_record_gradients(bm_output *output, int64_t layers, bm_error *err);
 
 /* Makes all that was written durable, and then records that it was. */
 bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *err);

@@ -4,6 +4,6 @@
 #include "tune/curvature.h"
 #include "tune/job.h"
 
-/* Each layer is recorded in the job's output as one of `layers`. It goes on below those that an earlier run recorded,
- * which takes a forward pass as far as they. */
+/* Opens the file for a curvature that is laid out, and fills it below the layers that any earlier run with the same
+ * text and layout has recorded there. Going on takes a forward pass as far as those. */
 bool bm_take_gradients(const bm_tuning_job *job, bm_loader *loader, bm_curvature *curvature, bm_error *err);

@@ -141,7 +141,7 @@ bool bm_tuning_cost_of(const bm_tuning_job *job, bm_tuning_cost *cost, bm_error 
         bm_pass_bytes(network, job->machine, &pass) + bm_max(c.rounding, bm_gatherer_bytes(network, c.tokens));
     bm_simulation_close(&simulation);
     ok = ok && (!job->effort->gradients || add_backward_pass(&c, err));
-    int64_t products = job->products == BM_BF16 && !job->machine->accelerator
+    int64_t products = (job->products == BM_BF16 || job->gradient_products == BM_BF16) && !job->machine->accelerator
                            ? bm_bf16_products_bytes(bm_pool_size(job->machine->pool))
                            : 0;
     cost->reserve += products;

@@ -6,6 +6,13 @@
 #include "mill/tuned_tiles.h"
 #include "tune/effort.h"
 
+/* What a tied head is fed in the original model. */
+typedef struct bm_head_inputs {
+    float *hessian; /* [hidden][hidden], the caller's */
+    int64_t tokens; /* 0 until it is filled */
+    bm_dtype products;
+} bm_head_inputs;
+
 typedef struct bm_tuning_job {
     const bm_network *network;
     const bm_machine *machine;
@@ -14,6 +21,8 @@ typedef struct bm_tuning_job {
     bm_dtype products; /* BM_F32 or BM_BF16: the operands of the products over all tokens */
     bm_tuned_tiles *tuned_tiles;
     bm_output *output; /* records each finished layer. Those that it has already are read back, not tuned again */
+    bm_dtype gradient_products;  /* as `products`, for the backward pass, which serves every width */
+    bm_head_inputs *head_inputs; /* kept from one job to the next on the same text; or NULL */
 } bm_tuning_job;
 
 /* The matrix's grid if the job tunes it, and otherwise NULL. */

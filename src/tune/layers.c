@@ -234,6 +234,23 @@ static bool measure_tied_head(tuning *t, bm_error *err) {
     return ok;
 }
 
+/* The same for every plan, so it is kept for the next where the caller has given it a place. */
+static bool find_tied_head(tuning *t, bm_error *err) {
+    bm_head_inputs *kept = t->job->head_inputs;
+    const bm_device *device = &t->space.device;
+    const int64_t cols = t->job->network->hidden, bytes = cols * cols * (int64_t)sizeof(float);
+    if (kept && kept->tokens && kept->products == t->job->products) {
+        t->covariance = (bm_covariance){cols, kept->tokens, .hessian = bm_take_on_device(&t->space, cols * cols, err)};
+        return t->covariance.hessian && bm_device_upload(device, t->covariance.hessian, kept->hessian, bytes, err);
+    }
+    if (!measure_tied_head(t, err) ||
+        (kept && !bm_device_download(device, kept->hessian, t->covariance.hessian, bytes, err)))
+        return false;
+    if (kept)
+        *kept = (bm_head_inputs){kept->hessian, t->covariance.tokens, t->job->products};
+    return true;
+}
+
 /* Rounds a slice of the embedding, and gives the tokens in it their new rows. */
 static bool tune_embedding_slice(tuning *t, const bm_operand *like, bm_error *err) {
     bm_operand slice = *t->job->network->embedding;
@@ -275,7 +292,7 @@ static bool tune_embedding(tuning *t, bm_error *err) {
     const bm_network *network = t->job->network;
     if (!bm_tuning_grid(t->job, network->embedding))
         return bm_pass_begin(&t->pass, err);
-    return (!bm_has_tied_head(network) || t->replaying || measure_tied_head(t, err)) && bm_pass_begin(&t->pass, err) &&
+    return (!bm_has_tied_head(network) || t->replaying || find_tied_head(t, err)) && bm_pass_begin(&t->pass, err) &&
            each_slice(t, "tuning the embedding", tune_embedding_slice, err);
 }
 
@@ -323,8 +340,7 @@ static bool find_curvature(tuning *t, bm_error *err) {
                               bm_tuning_covers, job, err))
         return false;
     curvature->space = &t->space;
-    return (curvature->file = bm_output_gradients(job->output, curvature->floats * (int64_t)sizeof(float), err)) &&
-           bm_take_gradients(job, &t->loader, curvature, err);
+    return bm_take_gradients(job, &t->loader, curvature, err);
 }
 
 bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {

@@ -79,8 +79,7 @@ def test_a_kill_in_the_backward_pass(tmp_path: Path) -> None:
     assert GRADIENTS not in contents(output)
 
     (lost / GRADIENTS).unlink()
-    assert f"{GRADIENTS} is missing or cut short" in refusal("quantize", source, "-o", lost, *settings)
-    assert not bitmill_json("quantize", source, "-o", lost, *settings)["resumed"]
+    assert bitmill_json("quantize", source, "-o", lost, *settings)["resumed"]
     assert contents(output) == contents(lost)
 
     kept = contents(quantize(source, other, "--format", "gptq", "--force"))

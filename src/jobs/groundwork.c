@@ -1,0 +1,58 @@
+#include "jobs/groundwork.h"
+
+#include "jobs/forward.h"
+
+#include <stdlib.h>
+
+bm_source *bm_groundwork_source(const bm_call *call, bm_error *err) {
+    bm_groundwork *ground = call->groundwork;
+    if (!ground->source)
+        ground->source = bm_call_open(call, call->models[0], call->options->adapter, err);
+    return ground->source;
+}
+
+bm_network *bm_groundwork_network(const bm_call *call, bm_error *err) {
+    bm_groundwork *ground = call->groundwork;
+    if (!ground->network)
+        ground->network = bm_network_build(ground->source, err);
+    return ground->network;
+}
+
+bool bm_groundwork_text(const bm_call *call, bool hold_out, bm_error *err) {
+    bm_groundwork *ground = call->groundwork;
+    const bm_network *network = bm_groundwork_network(call, err);
+    return network &&
+           (*ground->pass.text || (bm_calibration_text(call, network, &ground->text,
+                                                       hold_out || ground->shared ? &ground->held : NULL, err) &&
+                                   bm_digest_calibration(network, &ground->text, &ground->pass, err)));
+}
+
+bm_statistics *bm_groundwork_statistics(const bm_groundwork *groundwork, const char *origin) {
+    return bm_equal(groundwork->statistics_origin.text, origin) ? groundwork->statistics : NULL;
+}
+
+bm_statistics *bm_groundwork_keep(bm_groundwork *groundwork, bm_statistics *statistics, const char *origin) {
+    bm_statistics_close(groundwork->statistics);
+    groundwork->statistics_origin = bm_name_of("%s", origin);
+    return groundwork->statistics = statistics;
+}
+
+bm_statistics *bm_groundwork_given_statistics(const bm_call *call, bm_error *err) {
+    static const char ORIGIN[] = "--stats";
+    bm_groundwork *ground = call->groundwork;
+    if (bm_groundwork_statistics(ground, ORIGIN))
+        return ground->statistics;
+    return bm_groundwork_keep(
+        ground, bm_statistics_open(call->options->stats, ground->source, call->machine.observer, err), ORIGIN);
+}
+
+void bm_groundwork_clear(bm_groundwork *groundwork) {
+    free(groundwork->head_inputs.hessian);
+    bm_statistics_close(groundwork->statistics);
+    bm_batch_free(&groundwork->text);
+    bm_batch_free(&groundwork->held);
+    free(groundwork->measurements.sensitivity);
+    bm_network_free(groundwork->network);
+    bm_source_close(groundwork->source);
+    *groundwork = (bm_groundwork){0};
+}
