@@ -21,7 +21,7 @@ typedef struct bm_cache_part {
     bm_cache_kind kind;
     bm_heads size;
     int64_t window;    /* if not 0, only so many of the last tokens are ever looked at */
-    int64_t pool;      /* of entries; 0 means 1 */
+    int64_t pool;      /* of entries, where 0 means 1; and of the inputs of an unfinished one */
     bm_heads expanded; /* of latents: the keys and values that they stand for */
     int32_t layer;     /* set by bm_hold */
 } bm_cache_part;

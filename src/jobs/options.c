@@ -9,7 +9,7 @@
 
 #include <stdlib.h>
 
-typedef enum value_kind { SWITCH, TEXT, WORD, LIST, INTEGER, SIZE, REAL } value_kind;
+typedef enum value_kind { SWITCH, TEXT, WORD, LIST, INTEGER, TOKENS, SIZE, REAL } value_kind;
 
 /* What an option changes. A row that does not say is ON_BYTES, so a forgotten one cannot mix two jobs in one output. */
 typedef enum option_effect {
@@ -23,7 +23,7 @@ typedef struct option_row {
     bitmill_option shown;
     value_kind kind;
     size_t offset;
-    int64_t least, most;                             /* INTEGER and SIZE */
+    int64_t least, most;                             /* INTEGER, TOKENS and SIZE */
     bool (*check)(const char *value, bm_error *err); /* TEXT and LIST; may be NULL */
     option_effect effect;
     bool unnamed; /* version 1 of the journal has its value without its name */
@@ -128,6 +128,20 @@ static const option_row OPTIONS[] = {
     {{"target-bpw", "X", "A target in bits per weight, scales and floats included.", PLANNING, 0},
      REAL,
      AT(target_bpw),
+     .effect = ON_PLAN},
+    {{"fit", "SIZE", "The memory of the machine, or of each GPU, in which weights, KV cache and runtime must fit.",
+      PLANNING, 0},
+     SIZE,
+     AT(fit),
+     1,
+     INT64_MAX,
+     .effect = ON_PLAN},
+    {{"context", "TOKENS",
+      "The longest text, such as 32768 or 32k, for which to count the KV cache (with --fit, 8192).", PLANNING, 0},
+     TOKENS,
+     AT(context),
+     1,
+     1 << 30,
      .effect = ON_PLAN},
     {{"allocator", "rules|measured|optiq", "How to spend the target (rules; measured with --text or --measurements).",
       PLANNING, 0},
@@ -311,11 +325,24 @@ static bool set_switch(bool *field, const char *value, bm_error *err) {
     return true;
 }
 
+/* As people say of contexts, 32k is 32,768. */
+static bool parse_tokens(const option_row *row, const char *value, int64_t *number, bm_error *err) {
+    const size_t digits = strspn(value, "0123456789");
+    const int64_t unit = bm_has_word("k K", value + digits) ? BM_KIB : bm_has_word("m M", value + digits) ? BM_MIB : 1;
+    if (unit == 1 || !digits || !value[digits])
+        return bm_parse_integer(value, row->least, row->most, number, err);
+    if (!bm_parse_integer(bm_name_of("%.*s", (int)digits, value).text, 1, row->most / unit, number, err))
+        return false;
+    *number *= unit;
+    return true;
+}
+
 /* Zero stands for "not given", so it is never a value. */
 static bool set_number(const option_row *row, int64_t *field, const char *value, bm_error *err) {
     int64_t number = 0;
-    if (!(row->kind == SIZE ? bm_parse_size(value, &number, err)
-                            : bm_parse_integer(value, row->least, row->most, &number, err)))
+    if (!(row->kind == SIZE     ? bm_parse_size(value, &number, err)
+          : row->kind == TOKENS ? parse_tokens(row, value, &number, err)
+                                : bm_parse_integer(value, row->least, row->most, &number, err)))
         return false;
     if (!number)
         return bm_fail(err, BITMILL_ERROR_USAGE, "expected more than 0");
@@ -339,7 +366,7 @@ static bool set_value(bm_options *options, const option_row *row, const char *va
         return set_switch(field, value, err);
     if (!value || !*value)
         return bm_fail(err, BITMILL_ERROR_USAGE, "expected a value: %s", row->shown.value);
-    if (row->kind == INTEGER || row->kind == SIZE)
+    if (row->kind == INTEGER || row->kind == TOKENS || row->kind == SIZE)
         return set_number(row, field, value, err);
     return row->kind == REAL ? bm_parse_positive(value, field, err) : set_text(options, row, field, value, err);
 }
@@ -366,6 +393,7 @@ static size_t count_values(const bm_options *options, const option_row *row) {
     case REAL:
         return *(const double *)field > 0;
     case INTEGER:
+    case TOKENS:
     case SIZE:
         return *(const int64_t *)field != 0;
     default:
@@ -403,7 +431,7 @@ bool bm_options_spell(const bm_options *options, size_t index, size_t nth, bm_te
         bm_text_append(value, "true");
     else if (kind == REAL)
         bm_text_format(value, "%.15g", *(const double *)field);
-    else if (kind == INTEGER || kind == SIZE)
+    else if (kind == INTEGER || kind == TOKENS || kind == SIZE)
         bm_text_format(value, "%lld", (long long)*(const int64_t *)field);
     else
         bm_text_append(value, *(const char *const *)field);

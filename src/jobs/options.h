@@ -7,7 +7,7 @@ typedef struct bm_options {
     const char *format, *scheme, *recipe, *runtime, *allocator, *rounding, *effort, *products, *kv_cache, *dtype;
     int64_t bits, group_size, tp, shard_size;
     double target_bpw;
-    int64_t target_size;
+    int64_t target_size, fit, context, keep_experts;
     const char *candidates, *measurements;
     bm_names sets, drops;
     const char *part, *report;
@@ -42,9 +42,13 @@ void bm_options_spell_unplanned(const bm_options *options, bm_text *out);
 
 void bm_options_free(bm_options *options);
 
+static inline bool bm_options_have_target(const bm_options *options) {
+    return options->target_size || options->target_bpw > 0 || options->fit;
+}
+
 /* Whether there is a target for the measured allocator, by name or by default. */
 static inline bool bm_options_ask_measured(const bm_options *options) {
     bool measured =
         options->allocator ? bm_equal(options->allocator, "measured") : options->text || options->measurements;
-    return measured && (options->target_size || options->target_bpw > 0);
+    return measured && bm_options_have_target(options);
 }

@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "base/sort.h"
 #include "check/check.h"
+#include "jobs/context.h"
 #include "jobs/family_format.h"
 #include "jobs/groundwork.h"
 #include "jobs/measuring.h"
@@ -132,10 +133,10 @@ static bool read_candidates(bm_plan_options *plan_options, const char *list, bm_
 static bool choose_vendors(bm_plan_options *plan_options, const bm_options *options, bm_error *err) {
     plan_options->allocator = bm_allocator_named(options->allocator);
     const bm_allocator_traits *allocator = &BM_ALLOCATORS[plan_options->allocator];
-    if (options->target_size || options->measurements)
+    if (options->target_size || options->fit || options->measurements)
         return bm_fail(err, BITMILL_ERROR_USAGE,
                        "--allocator %s aims at --target-bpw by its own count, and measures nothing; "
-                       "for --target-size or --measurements, leave it out",
+                       "for --target-size, --fit or --measurements, leave it out",
                        allocator->name);
     if (!bm_equal(plan_options->format->name, allocator->format) || options->recipe)
         return bm_fail(err, BITMILL_ERROR_USAGE,
@@ -151,13 +152,13 @@ static bool choose_allocator(bm_plan_options *plan_options, const bm_options *op
     bool by_bits = options->target_bpw > 0;
     if (bm_allocator_is_vendors(bm_allocator_named(options->allocator)))
         return choose_vendors(plan_options, options, err);
-    if (!by_bits && !options->target_size)
+    if (!bm_options_have_target(options))
         return !(options->allocator || options->candidates || options->measurements) ||
                bm_fail(err, BITMILL_ERROR_USAGE,
-                       "--allocator, --candidates and --measurements need --target-size or --target-bpw");
-    if (options->recipe || (by_bits && options->target_size))
+                       "--allocator, --candidates and --measurements need --target-size, --target-bpw or --fit");
+    if (options->recipe || by_bits + !!options->target_size + !!options->fit > 1)
         return bm_fail(err, BITMILL_ERROR_USAGE,
-                       "give only one of --target-size, --target-bpw and --recipe; each decides the schemes");
+                       "give only one of --target-size, --target-bpw, --fit and --recipe; each decides the schemes");
     if (options->target_bpw > MOST_TARGET_BPW)
         return bm_fail(err, BITMILL_ERROR_USAGE,
                        "--target-bpw is in bits a weight, such as 4.5; for bytes, use --target-size");
@@ -168,6 +169,7 @@ static bool choose_allocator(bm_plan_options *plan_options, const bm_options *op
     plan_options->group_fixed = options->group_size != 0;
     plan_options->target_is_data = by_bits;
     plan_options->target_bytes = options->target_size;
+    plan_options->fit_bytes = options->fit;
     plan_options->target_bpw = options->target_bpw;
     return !options->candidates || read_candidates(plan_options, options->candidates, err);
 }
@@ -259,7 +261,7 @@ bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_
            bm_follow_family_format(plan_options, &options, planning->source, err);
 }
 
-static bool vet(const bm_planning *planning, const bm_call *call, bm_error *err) {
+static bool vet(bm_planning *planning, const bm_call *call, bm_error *err) {
     bm_observer *observer = call->machine.observer;
     bm_source *source = planning->source;
     const bm_format *format = planning->plan_options.format;
@@ -268,7 +270,8 @@ static bool vet(const bm_planning *planning, const bm_call *call, bm_error *err)
     return (vetted || bm_vet_source(source, observer, err)) &&
            (!format->admits || format->admits(source->store, source->family, err)) &&
            (vetted ||
-            (bm_refuse_gaps(source, &call->machine, writes, err) && bm_source_untie(source, &call->machine, err)));
+            (bm_refuse_gaps(source, &call->machine, writes, err) && bm_source_untie(source, &call->machine, err))) &&
+           bm_take_context(&planning->plan_options, call, source, err);
 }
 
 bool bm_planning_rehearse(bm_planning *planning, const bm_call *call, bm_error *err) {

@@ -10,6 +10,7 @@
     {"tested", BM_JSON_ARRAY, false}, {"format", BM_JSON_STRING, false}, {"units", BM_JSON_ARRAY, false},     \
     {"floats", BM_JSON_ARRAY, false}, {"refuses", BM_JSON_ARRAY, false}, {"packs", BM_JSON_ARRAY, false},     \
     {"no_kv_scales", BM_JSON_STRING, false}, {"joins_shared_experts", BM_JSON_ARRAY, false},                   \
+    {"cache", BM_JSON_OBJECT, false}, {"expert_counts", BM_JSON_ARRAY, false},                                 \
     {"no_expert_fallback", BM_JSON_STRING, false}
 /* clang-format on */
 
@@ -20,6 +21,15 @@ static const bm_field LIMIT_FIELDS[] = {{"why", BM_JSON_STRING, true},      {"ma
                                         {"formats", BM_JSON_ARRAY, false},  {"schemes", BM_JSON_ARRAY, false},
                                         {"except", BM_JSON_ARRAY, false},   {"config", BM_JSON_OBJECT, false},
                                         {"silent", BM_JSON_BOOLEAN, false}, {0}};
+
+static const bm_field CACHE_FIELDS[] = {
+    {"windows", BM_JSON_BOOLEAN, false},       {"latents", BM_JSON_BOOLEAN, false},
+    {"narrow_states", BM_JSON_BOOLEAN, false}, {"pools_in_flight", BM_JSON_BOOLEAN, false},
+    {"spare_tokens", BM_JSON_INTEGER, false},  {0}};
+
+static bool check_cache(const bm_json *cache, bm_error *err) {
+    return !cache || bm_json_conforms(cache, CACHE_FIELDS, "\"cache\"", err);
+}
 
 static bool check_limits(const bm_json *rules, bool keeps_floats, bm_error *err) {
     const char *what = keeps_floats ? "a rule of \"floats\"" : "a rule of \"refuses\"";
@@ -48,6 +58,7 @@ bool bm_targets_check(const bm_json *section, bm_error *err) {
             !bm_json_all_strings(bm_json_get(target.value, "tested"), "\"tested\"", err) ||
             !bm_json_all_strings(bm_json_get(target.value, "joins_shared_experts"), "\"joins_shared_experts\"", err) ||
             !bm_json_all_strings(bm_json_get(target.value, "packs"), "\"packs\"", err) ||
+            !check_cache(bm_json_get(target.value, "cache"), err) ||
             !check_limits(bm_json_get(target.value, "floats"), true, err) ||
             !check_limits(bm_json_get(target.value, "refuses"), false, err))
             return bm_fail_within(err, "the target \"%.100s\"", target.key);

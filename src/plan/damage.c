@@ -65,32 +65,3 @@ double bm_plan_damage(const bm_plan *plan) {
         damage += bm_plan_weight_damage(plan, &plan->source->weights.items[i]);
     return damage;
 }
-
-/* Where the config does not list the layer's type, it counts as one without a window. */
-static int64_t tokens_cached(const bm_source *source, int64_t layer, int64_t tokens) {
-    const bm_json *types = bm_json_get(source->text_config, "layer_types");
-    const char *type = (size_t)layer < bm_json_count(types) ? bm_json_string(bm_json_at(types, (size_t)layer)) : NULL;
-    return bm_equal(type, "sliding_attention") ? bm_min(tokens, bm_source_setting(source, "sliding_window", tokens))
-                                               : tokens;
-}
-
-int64_t bm_plan_cache_bytes(const bm_plan *plan, int64_t tokens) {
-    const bm_source *source = plan->source;
-    int64_t heads = bm_source_setting(source, "num_attention_heads n_head", 0),
-            latent = bm_source_setting(source, "kv_lora_rank", 0);
-    if (!heads)
-        return 0;
-    int64_t head_width = bm_source_setting(source, "head_dim", bm_source_setting(source, BM_HIDDEN_KEYS, 0) / heads);
-    int64_t width = latent
-                        ? latent + bm_source_setting(source, "qk_rope_head_dim", 0)
-                        : 2 * bm_min(head_width * bm_source_setting(source, "num_key_value_heads", heads), INT32_MAX);
-    int64_t entries = 0, last = -1;
-    for (size_t i = 0; i < source->weights.count; i++) {
-        const bm_module *module = &source->weights.items[i].module;
-        if (module->role == BM_ROLE_ATTENTION && module->is_matrix && module->layer > last) {
-            last = module->layer;
-            entries += tokens_cached(source, last, tokens);
-        }
-    }
-    return entries * width * (plan->fp8_kv_cache ? 1 : 2);
-}

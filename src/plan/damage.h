@@ -26,6 +26,3 @@ typedef BM_LIST(bm_curve_point) bm_curve;
 
 /* Appends the least damage at each size, smallest first, that the plan's format, runtime and rules allow. */
 bool bm_plan_curve(const bm_plan *plan, bm_curve *curve, bm_error *err);
-
-/* About what a runtime's KV cache takes for a context of so many tokens; 0 if the config does not tell. */
-int64_t bm_plan_cache_bytes(const bm_plan *plan, int64_t tokens);

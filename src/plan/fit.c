@@ -2,6 +2,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "plan/damage.h"
+#include "plan/footprint.h"
 #include "plan/menu.h"
 
 #include <stdlib.h>
@@ -28,6 +29,13 @@ static void take_choices(const fitting *work) {
     }
 }
 
+/* With --fit, every GPU is counted as the fullest, so that a byte of a unit that they share is about a byte here. */
+static int64_t counted_size(const bm_plan *plan) {
+    if (plan->options->fit_bytes)
+        return bm_plan_resident_bytes(plan) * bm_max(plan->options->ranks, 1);
+    return plan->options->target_is_data ? plan->bytes : plan->file_bytes;
+}
+
 /* Lays out the best plan whose free units take `budget` bytes, gives its size as the target counts it, and forgets it.
  */
 static bool try_budget(fitting *work, int64_t budget, int64_t *size, int64_t *parameters, bm_error *err) {
@@ -35,10 +43,42 @@ static bool try_budget(fitting *work, int64_t budget, int64_t *size, int64_t *pa
     bm_units_solve(&work->menu.units, budget);
     take_choices(work);
     bool ok = bm_plan_settle(plan, NULL, err) && bm_plan_list_items(plan, err) && bm_plan_lay_out(plan, err);
-    *size = plan->options->target_is_data ? plan->bytes : plan->file_bytes;
+    *size = counted_size(plan);
     *parameters = plan->parameters;
     bm_plan_forget_layout(plan);
     return ok;
+}
+
+/* In the terms of counted_size. */
+static bool find_target(const bm_plan *plan, int64_t parameters, int64_t *target, bm_error *err) {
+    const bm_plan_options *options = plan->options;
+    *target = options->target_is_data ? (int64_t)(options->target_bpw * (double)parameters / 8) : options->target_bytes;
+    if (!options->fit_bytes)
+        return true;
+    const int64_t ranks = bm_max(options->ranks, 1);
+    const bm_footprint footprint = bm_footprint_of(plan, options->context, options->ranks, options->fit_bytes);
+    *target = bm_min(bm_max(bm_footprint_room(&footprint, options->fit_bytes), 0), INT64_MAX / 2 / ranks) * ranks;
+    return footprint.appetite.reserve ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                   "--fit cannot tell what %s takes of memory, since it may not hold the weights as they are stored; "
+                   "name a --runtime that does, or give the weights a --target-size",
+                   footprint.runtime ? bm_runtime_release(footprint.runtime) : "a loader of this format");
+}
+
+static bool fail_to_fit(const bm_plan *plan, int64_t size, bm_error *err) {
+    const bm_plan_options *options = plan->options;
+    const bm_footprint footprint = bm_footprint_of(plan, options->context, options->ranks, options->fit_bytes);
+    const int64_t weights = size / bm_max(options->ranks, 1), least = bm_plan_least_memory(plan, weights);
+    return bm_fail(
+        err, BITMILL_ERROR_INPUT,
+        "%s cannot be made to fit %s%s with %s tokens: the smallest possible weights in %s%s take %s, the KV "
+        "cache %s, buffers %s, and %s is reserved (%s). It needs %s bytes (%s). Shorten --context, allow "
+        "narrower schemes, or --drop parts such as vision",
+        plan->source->store->path, bm_show_size(options->fit_bytes).text, options->ranks > 1 ? " on each GPU" : "",
+        bm_show_count(options->context).text, plan->format->name,
+        options->rules.count || options->candidates.count ? " with these options" : "", bm_show_size(weights).text,
+        bm_show_size(footprint.cache).text, bm_show_size(footprint.work).text, bm_show_size(footprint.reserve).text,
+        footprint.appetite.reserve, bm_show_count(least).text, bm_show_size(least).text);
 }
 
 static bool fail_impossible(const bm_plan *plan, int64_t size, int64_t parameters, bm_error *err) {
@@ -54,15 +94,29 @@ static bool fail_impossible(const bm_plan *plan, int64_t size, int64_t parameter
                    8.0 * (double)size / (double)bm_max(1, parameters));
 }
 
+/* Whoever names a machine wants a quantized model for it, even if the floats would fit. */
+static void leave_room(fitting *work, bm_observer *observer) {
+    const bm_units *units = &work->menu.units;
+    bool floats = work->plan->options->fit_bytes && !work->plan->source->declaration, narrowed = false;
+    for (size_t i = 0; i < units->count; i++)
+        floats &= !bm_scheme_is_quantized(units->items[i].options[units->items[i].chosen].wish);
+    for (bm_unit *unit = units->items; floats && unit < units->items + units->count; unit++) {
+        narrowed |= unit->chosen > 0;
+        unit->chosen -= unit->chosen > 0;
+    }
+    take_choices(work);
+    bm_note(observer, narrowed ? "the model would fit as it is, so every unit has the widest quantized scheme allowed"
+                               : "the target leaves room to spare: every unit has the widest scheme allowed");
+}
+
 static bool search_budget(fitting *work, bm_observer *observer, bm_error *err) {
     const bm_plan_options *options = work->plan->options;
-    int64_t size = 0, parameters = 0;
-    if (!try_budget(work, 0, &size, &parameters, err))
+    int64_t size = 0, parameters = 0, target = 0;
+    if (!try_budget(work, 0, &size, &parameters, err) || !find_target(work->plan, parameters, &target, err))
         return false;
-    int64_t target =
-        options->target_is_data ? (int64_t)(options->target_bpw * (double)parameters / 8) : options->target_bytes;
     if (size > target)
-        return fail_impossible(work->plan, size, parameters, err);
+        return options->fit_bytes ? fail_to_fit(work->plan, size, err)
+                                  : fail_impossible(work->plan, size, parameters, err);
     int64_t budget = target - (size - bm_units_bytes(&work->menu.units));
     for (int attempt = 0;; attempt++) {
         if (!try_budget(work, attempt < MOST_ATTEMPTS ? budget : 0, &size, &parameters, err))
@@ -73,7 +127,7 @@ static bool search_budget(fitting *work, bm_observer *observer, bm_error *err) {
     }
     take_choices(work);
     if (!bm_units_step(&work->menu.units, INT64_MAX))
-        bm_note(observer, "the target leaves room to spare: every unit has the widest scheme allowed");
+        leave_room(work, observer);
     return true;
 }
 

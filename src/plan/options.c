@@ -115,6 +115,8 @@ void bm_plan_options_free(bm_plan_options *options) {
         bm_selector_free(&options->rules.items[i].selector);
     free(options->rules.items);
     free(options->candidates.items);
+    free(options->cache_parts.items);
+    bm_json_free(options->kept_experts);
     bm_declaration_free(options->recipe);
     bm_source_close(options->example);
     bm_arena_free(&options->arena);

@@ -1,6 +1,7 @@
 /* What was asked for, by options, a recipe or a saved plan, before any model is looked at. */
 #pragma once
 
+#include "engine/cache_parts.h"
 #include "plan/methods.h"
 #include "plan/selector.h"
 #include "runtime/runtime.h"
@@ -42,6 +43,13 @@ typedef struct bm_plan_options {
     int64_t target_bytes;
     double target_bpw;
     const double *sensitivity; /* for each of the source's weights, or negative; NULL unless measured */
+
+    int64_t fit_bytes; /* if not 0, the target is what this much memory leaves for the weights: see footprint.h */
+    int64_t context;   /* tokens for which the memory is counted; 0 if it is not */
+    bm_cache_parts cache_parts; /* of the source; none if its family does not tell */
+
+    int64_t keep_experts;  /* in each layer; 0 for all */
+    bm_json *kept_experts; /* a saved plan's choice of them, by layer; or NULL */
 
     bool casts;
     bm_dtype dtype; /* if it casts */

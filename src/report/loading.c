@@ -48,6 +48,15 @@ static bool append_doubt(const bm_plan *plan, const loader *target, bm_text *out
     return out->length > before;
 }
 
+/* These size their cache as they start, and by default for all that the model can take. */
+static void append_context(const bm_plan *plan, const loader *target, bm_text *out) {
+    static const char *const OPTIONS[][2] = {
+        {"vllm", "--max-model-len"}, {"sglang", "--context-length"}, {"llama.cpp", "-c"}};
+    for (size_t i = 0; plan->options->context && i < BM_COUNT(OPTIONS); i++)
+        if (bm_equal(OPTIONS[i][0], target->runtime))
+            bm_text_format(out, " %s %lld", OPTIONS[i][1], (long long)plan->options->context);
+}
+
 bool bm_describe_loading(const bm_plan *plan, const char *folder, bm_text *out) {
     const loader *target = loader_of(plan);
     const bm_runtime *usual = bm_format_runtime(plan->format);
@@ -67,6 +76,7 @@ bool bm_describe_loading(const bm_plan *plan, const char *folder, bm_text *out) 
     out->failed |= path.failed;
     bm_text_free(&path);
     bm_text_append(out, target->after);
+    append_context(plan, target, out);
     if (plan->options->ranks > 1 && target->ranks)
         bm_text_format(out, " %s %d", target->ranks, plan->options->ranks);
     return true;

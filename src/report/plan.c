@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "plan/damage.h"
+#include "report/footprint.h"
 #include "report/loading.h"
 #include "report/map.h"
 #include "report/scales.h"
@@ -92,8 +93,7 @@ bool bm_report_plan(const bm_plan *plan, bm_json *result, bm_error *err) {
     bm_json_put_real(result, "bits_per_weight",
                      plan->parameters ? 8.0 * (double)plan->bytes / (double)plan->parameters : 0);
     bm_json_put_string(result, "allocator", BM_ALLOCATORS[plan->options->allocator].name);
-    bm_json_put_integer(result, "kv_cache_bytes_per_token", bm_plan_cache_bytes(plan, 1));
-    bm_json_put_integer(result, "kv_cache_bytes_at_32768", bm_plan_cache_bytes(plan, 32768));
+    bm_report_footprint(plan, result);
     if (plan->options->target_bytes)
         bm_json_put_integer(result, "target_bytes", plan->options->target_bytes);
     if (plan->options->sensitivity)
@@ -149,8 +149,7 @@ void bm_report_output(const bm_plan *plan, const char *folder, bm_json *result) 
 }
 
 static void show_fit(const bm_json *result, bm_text *out) {
-    int64_t target = bm_json_get_integer(result, "target_bytes", 0),
-            cache = bm_json_get_integer(result, "kv_cache_bytes_per_token", 0);
+    int64_t target = bm_json_get_integer(result, "target_bytes", 0);
     if (target)
         bm_text_format(out, "That fills %.2f%% of the target, %s\n",
                        100.0 * (double)bm_json_get_integer(result, "file_bytes", 0) / (double)target,
@@ -159,10 +158,7 @@ static void show_fit(const bm_json *result, bm_text *out) {
         bm_text_format(out, "Predicted KL, with %s rounding: %.3g\n",
                        bm_json_get_string(bm_json_get(result, "measurements"), "rounding"),
                        bm_json_get_real(result, "predicted_kl", 0));
-    if (cache && bm_json_get_string(result, "allocator"))
-        bm_text_format(out, "The KV cache needs room too: up to %s a token, %s for 32,768 tokens\n",
-                       bm_show_size(cache).text,
-                       bm_show_size(bm_json_get_integer(result, "kv_cache_bytes_at_32768", 0)).text);
+    bm_show_footprint(result, out);
 }
 
 static void show_totals(const bm_json *result, bm_text *out) {

@@ -32,7 +32,7 @@ def lay_out_what_the_pages_name(folder: Path) -> None:
 
 
 def scaled_down(line: str) -> list[str]:
-    line = re.sub(r"(\d+)GB", lambda size: f"{int(size[1]) * KILOBYTES_FOR_A_GIGABYTE}kB", line)
+    line = re.sub(r"(?<!--fit )\b(\d+)GB", lambda size: f"{int(size[1]) * KILOBYTES_FOR_A_GIGABYTE}kB", line)
     words = shlex.split(re.sub(r"HuggingFaceTB/\S+", "./model", line), comments=True)[1:]
     return words + SHORT_TEXT * ("--text" in words)
 

@@ -70,7 +70,7 @@ bm_value bm_pool_tokens(bm_builder *b, bm_value values, bm_value gates, const ch
                     .constants = {bm_constant(b, position_bias, pool * gates.width)}};
     const int64_t width = overlap ? values.width / 2 : values.width;
     bm_hold(b, (bm_cache_part){BM_CACHE_ENTRIES, {1, width}, .pool = pool});
-    bm_hold(b, (bm_cache_part){BM_CACHE_INPUTS, .size = {1, pool * (values.width + gates.width)}});
+    bm_hold(b, (bm_cache_part){BM_CACHE_INPUTS, {1, pool * (values.width + gates.width)}, .pool = pool});
     return bm_emit(b, step, width, &(pooling){pool, overlap}, sizeof(pooling));
 }
 

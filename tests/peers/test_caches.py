@@ -1,0 +1,38 @@
+"""`plan --context` against the caches that the runtimes allocate."""
+
+from pathlib import Path
+
+import pytest
+
+from peers.tiny_configs import FAMILIES, variants_long
+from peers.tiny_models import tiny_model
+from support.command import bitmill_json, quantize
+
+CONTEXT = 512
+NO_MAMBA = "nemotron_h_latent"  # mlx-lm fails on a cache for a Nemotron-H with no such layer
+
+
+def predicted(model: Path, runtime: str, context: int = CONTEXT) -> int:
+    return int(bitmill_json("plan", model, "--runtime", runtime, "--context", context)["kv_cache_bytes"])
+
+
+def allocated_by_mlx(checkpoint: Path) -> int:
+    """After a prompt and one token more. MLX is lazy, so nothing is computed."""
+    import mlx.core as mx
+    from mlx_lm.models.cache import make_prompt_cache
+    from mlx_lm.utils import load_model
+
+    model, _ = load_model(checkpoint, lazy=True)
+    cache = make_prompt_cache(model)
+    for count in (CONTEXT - 1, 1):
+        model(mx.zeros((1, count), mx.int32), cache=cache)
+    return sum(layer.nbytes for layer in cache)
+
+
+@pytest.mark.parametrize(
+    "name", variants_long(name for name, case in FAMILIES.items() if case.in_mlx and name != NO_MAMBA)
+)
+def test_mlx_lm_allocates_what_was_predicted(name: str, tmp_path: Path) -> None:
+    model = tiny_model(name)[0]
+    output = quantize(model, tmp_path / "out", "--format", "mlx", "--bits", 8, "--group-size", 32)
+    assert predicted(model, "mlx") == allocated_by_mlx(output)
