@@ -57,10 +57,11 @@ bool bm_audit_headers(bm_audit *audit, bm_error *err) {
     bm_check_files(audit);
     bm_check_transforms(audit);
     bool self_describing = audit->model->store->container->self_describing;
-    if (audit->original && audit->original->store->container->self_describing && !self_describing)
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s: --source cannot be %s for a model that is not",
-                       audit->original->store->path, audit->original->store->container->name);
-    if (!self_describing)
+    if (audit->original && audit->original->as_stored != audit->model->as_stored)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s: no family describes it, so its tensors can only be compared with another such file's",
+                       (audit->model->as_stored ? audit->model : audit->original)->store->path);
+    if (!self_describing && !(audit->original && audit->original->store->container->self_describing))
         bm_check_drift(audit);
     if (!audit->original)
         bm_report_skipped(&audit->findings, "what was lost or altered since the source: T1 T2 X1 X2 X3 P2",

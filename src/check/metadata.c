@@ -11,14 +11,16 @@ static void check_tensors(bm_audit *audit) {
         const bm_tensor *tensor = stored->parts[0];
         if (stored->fault)
             bm_report(&audit->findings, BM_UNDECODABLE, BM_ERROR, tensor->name, "%s", stored->fault);
-        else if (tensor->rank == 1 && model->naming && model->naming->convention->f32_vectors &&
+        else if (tensor->rank == 1 && audit->format->convention->f32_vectors &&
                  (tensor->dtype == BM_F16 || tensor->dtype == BM_BF16))
             bm_report(&audit->findings, BM_NO_KERNEL, BM_ERROR, tensor->name,
                       "it is %s, and %s takes vectors only as F32", bm_dtype_name(tensor->dtype),
-                      model->naming->convention->runtime);
+                      audit->format->convention->runtime);
     }
     const bm_metadata_list *tokens =
         bm_metadata_find_list(&model->store->metadata, "tokenizer.ggml.tokens", BM_META_STRING);
+    if (bm_equal(bm_json_get_string(model->store->metadata.values, "tokenizer.ggml.model"), "none"))
+        return;
     if (!tokens)
         bm_report(&audit->findings, BM_SIDE_FILE_LOST, BM_ERROR, "tokenizer", "the file holds none");
     else if (model->embedding && tokens->count != model->embedding->module.rows)
@@ -52,7 +54,9 @@ static void compare(bm_audit *audit, const bm_metadata *expected) {
         bool of_tokenizer = bm_starts_with(m.key, "tokenizer.");
         bool needed = strstr(m.key, ".rope.scaling.") || bm_ends_with(m.key, "scale") ||
                       bm_ends_with(m.key, ".freq_base") || bm_ends_with(m.key, ".chat_template");
-        if (!bm_starts_with(m.key, "general.") && (value ? !agree(value, m.value) : needed))
+        bool of_file =
+            bm_starts_with(m.key, "general.") || bm_starts_with(m.key, "split.") || bm_starts_with(m.key, "quantize.");
+        if (!of_file && (value ? !agree(value, m.value) : needed))
             bm_report(&audit->findings, of_tokenizer ? BM_SIDE_FILE_CHANGED : BM_CONFIG_DRIFT,
                       of_tokenizer || !value || bm_ends_with(m.key, ".context_length") ||
                               bm_ends_with(m.key, ".feed_forward_length")
@@ -74,6 +78,10 @@ bool bm_check_metadata(bm_audit *audit, bm_error *err) {
     check_tensors(audit);
     if (!original || !audit->format || !audit->format->describe)
         return true;
+    if (original->store->container == audit->model->store->container) {
+        compare(audit, &original->store->metadata);
+        return true;
+    }
     bm_metadata expected = {0};
     bm_error cause;
     bm_describing source = {

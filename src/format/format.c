@@ -34,11 +34,24 @@ const bm_format *bm_format_of_file(const char *path) {
     return NULL;
 }
 
+const bm_format *bm_format_of_container(const bm_container *container) {
+    for (size_t i = 0; container->self_describing && i < BM_COUNT(FORMATS); i++)
+        if (FORMATS[i]->container == container)
+            return FORMATS[i];
+    return NULL;
+}
+
+const bm_preset *bm_preset_of_store(const bm_store *store) {
+    const bm_format *format = bm_format_of_container(store->container);
+    for (size_t i = 0; format && format->preset_at(i); i++)
+        if (format->preset_at(i)->number == bm_json_get_integer(store->metadata.values, "general.file_type", -1))
+            return format->preset_at(i);
+    return NULL;
+}
+
 bool bm_format_interpret(bm_store *store, const bm_names *family_files, bm_observer *observer, bm_error *err) {
-    for (size_t i = 0; i < BM_COUNT(FORMATS); i++)
-        if (FORMATS[i]->interpret && FORMATS[i]->container == store->container)
-            return FORMATS[i]->interpret(store, family_files, observer, err);
-    return true;
+    const bm_format *format = bm_format_of_container(store->container);
+    return !format || format->interpret(store, family_files, observer, err);
 }
 
 const bm_format *bm_format_of_floats(void) {

@@ -28,6 +28,7 @@ typedef struct bm_request {
     /* The source's encoding, if its codes are to pass through; otherwise NULL. The format then keeps the type of its
      * scales where it can, and refuses if it has no place for them. */
     const bm_encoding *kept;
+    const bm_metadata *metadata; /* of a self-describing output; NULL where it is not known yet */
 } bm_request;
 
 /* One matrix, or stack of them, in the output. */
@@ -155,6 +156,12 @@ const bm_preset *bm_preset_find(const bm_format *format, const char *name);
 
 /* The format whose self-describing files end as `path` does, or NULL. */
 const bm_format *bm_format_of_file(const char *path);
+
+/* The format of a self-describing container, or NULL. */
+const bm_format *bm_format_of_container(const bm_container *container);
+
+/* The preset that a self-describing store is labelled with, if bitmill has it; otherwise NULL. */
+const bm_preset *bm_preset_of_store(const bm_store *store);
 
 /* Calls the `interpret` of the store's format, if it has one. */
 bool bm_format_interpret(bm_store *store, const bm_names *family_files, bm_observer *observer, bm_error *err);

@@ -38,7 +38,8 @@ static bool check_output(const bm_call *call, bm_error *err) {
     bm_source *model =
         bm_source_open_with(bm_call_written(call), &options->families, (bm_store_options){.tolerant = true}, NULL, err);
     bm_audit audit = {.model = model, .ranks = (int)options->tp, .machine = &call->machine};
-    bool ok = model && (!options->runtime || (audit.runtime = bm_runtime_find(options->runtime, err))) &&
+    bool ok = model && (!model->store->container->self_describing || bm_source_keep_all(model, err)) &&
+              (!options->runtime || (audit.runtime = bm_runtime_find(options->runtime, err))) &&
               bm_audit_headers(&audit, err);
     for (int fault = 0; ok && fault < BM_FAULT_COUNT; fault++) {
         const bm_finding *finding = &audit.findings.found[fault][BM_ERROR];

@@ -77,7 +77,7 @@ bool bm_call_check_paths(bm_call *call, bm_arena *arena, bm_error *err) {
     const bm_options *options = call->options;
     if (!call->output && !options->report)
         return true;
-    bool writes_folder = call->command->writes_model || options->fix;
+    bool writes_folder = (call->command->writes_model || options->fix) && !bm_format_of_file(call->output);
     bool ok = list_inputs(call, arena, err) &&
               check_apart("--report", options->report, call->output, false, arena, err) &&
               check_apart("--measurements", options->measurements, call->output, false, arena, err);
@@ -96,7 +96,8 @@ bool bm_call_check_outside(const bm_store *source, const char *path, bm_error *e
     bm_arena arena = {0};
     const char *file = bm_path_resolve(&arena, path, err), *folder = file ? bm_path_resolve(&arena, home, err) : NULL;
     bool inside = folder && bm_path_within(file, folder) &&
-                  (!source->place.only || bm_is_checkpoint_file(bm_after_last(file, '/')));
+                  (!source->place.only || source->place.repository ||
+                   (!source->container->self_describing && bm_is_checkpoint_file(bm_after_last(file, '/'))));
     bm_names names = {0};
     bm_error unlisted; /* a job that copies them reports that */
     if (folder && !inside && source->place.folder && bm_path_kind_of(file) == BM_PATH_FILE)

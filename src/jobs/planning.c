@@ -50,7 +50,9 @@ static bool choose_base(bm_plan_options *plan_options, const bm_options *options
     if (!plan_options->recipe_format)
         *base = usual;
     else if (plan_options->recipe_format != format)
-        *base = bm_scheme_is_quantized(*base) ? format->adapt(*base, *base) : usual;
+        *base = bm_scheme_is_quantized(*base)
+                    ? format->adapt(bm_scheme_without_blocks(*base), bm_scheme_without_blocks(*base))
+                    : usual;
     plan_options->group_given |= options->scheme || options->group_size;
     if (options->scheme || plan_options->recipe_format != format)
         plan_options->preset = options->scheme ? bm_preset_find(format, options->scheme)
@@ -88,7 +90,7 @@ static bool check_scheme(const bm_plan_options *plan_options, bm_scheme scheme, 
                               .projection = BM_NO_PROJECTION,
                               .expert = -1};
     int64_t side = 1024 * bm_max(1, scheme.group) * bm_max(1, scheme.block_rows);
-    bm_request request = {&module, side, side, scheme, plan_options->base, BM_BF16, NULL};
+    bm_request request = {&module, side, side, scheme, plan_options->base, BM_BF16, NULL, NULL};
     bm_encoding encoding;
     if (!bm_scheme_is_quantized(scheme) || plan_options->format->encode(&request, &encoding, err))
         return true;
@@ -267,7 +269,9 @@ static bool vet(bm_planning *planning, const bm_call *call, bm_error *err) {
     const bm_format *format = planning->plan_options.format;
     bool writes = observer->refuses_unsound || call->options->allow_unsound, vetted = call->groundwork->vetted;
     call->groundwork->vetted = true;
-    return (vetted || bm_vet_source(source, observer, err)) &&
+    bool inherits = format->container->self_describing && format->container == source->store->container;
+    return (!inherits || bm_source_keep_all(source, err)) && bm_vet_export(source, format, observer, err) &&
+           (vetted || bm_vet_source(source, observer, err)) &&
            (!format->admits || format->admits(source->store, source->family, err)) &&
            (vetted ||
             (bm_refuse_gaps(source, &call->machine, writes, err) && bm_source_untie(source, &call->machine, err))) &&

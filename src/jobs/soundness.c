@@ -1,6 +1,7 @@
 #include "jobs/soundness.h"
 
 #include "base/sizes.h"
+#include "source/purpose.h"
 
 #define MERGE_ADVICE "merge it into the base model first, with PEFT's merge_and_unload or mlx_lm.fuse"
 
@@ -68,11 +69,23 @@ static bool vet_layers(const bm_source *source, bm_observer *observer, bm_error 
                       source->store->path, (long long)layers);
 }
 
+bool bm_vet_export(const bm_source *source, const bm_format *format, bm_observer *observer, bm_error *err) {
+    const bm_store *store = source->store;
+    if (!store->container->self_describing || store->container == format->container)
+        return true;
+    if (source->as_stored || !bm_source_class(source))
+        return bm_fail(
+            err, BITMILL_ERROR_UNSUPPORTED,
+            "%s: bitmill cannot rebuild the config.json of '%.100s', so it makes only another %s of it; for %s, "
+            "start from the model's safetensors release",
+            store->path, bm_json_get_string(source->config, "model_type"), store->container->name, format->name);
+    return bm_store_has_file(store, "tokenizer.json") ||
+           bm_unsound(observer, err, BITMILL_ERROR_UNSUPPORTED,
+                      "%s: bitmill cannot rebuild its tokenizer, so the output would have none; start from the model's "
+                      "safetensors release",
+                      store->path);
+}
+
 bool bm_vet_source(const bm_source *source, bm_observer *observer, bm_error *err) {
-    if (source->store->container->self_describing)
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
-                       "%s is %s, which inspect, check, eval and run read, but from which bitmill makes no other "
-                       "model; start from the model's safetensors release",
-                       source->store->path, source->store->container->name);
     return bm_vet_adapter(source, observer, err) && vet_types(source, err) && vet_layers(source, observer, err);
 }

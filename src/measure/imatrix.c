@@ -128,6 +128,11 @@ void bm_imatrix_close(bm_imatrix *imatrix) {
 /* ---- A model's matrices ---- */
 
 bool bm_imatrix_name(const bm_source *source, const bm_module *module, bm_name *name, bm_error *err) {
+    if (source->as_stored) { /* a stack that is not of experts has sums for each head, and is rounded without them */
+        const bm_weight *weight = bm_source_find(source, bm_module_tensor(module).text);
+        *name = module->block || (weight && weight->rank == 2) ? bm_module_tensor(module) : (bm_name){{0}};
+        return true;
+    }
     const bm_naming *naming = &source->family->namings[BM_CONVENTION_GGUF];
     const bm_name published = module->block ? bm_naming_stack(naming, module) : bm_module_tensor(module);
     bm_text renamed = {0};

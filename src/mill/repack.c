@@ -176,7 +176,8 @@ bool bm_repack_rows(bm_worker *worker, const bm_piece *piece, int64_t first, dou
     source.codes = tile->codes;
     if (!read_codes(worker, piece, first, &source, err))
         return false;
-    if (source.grid->tensor_scale && tensor_factor(&source) != measure) {
+    if (source.grid->tensor_scale && !bm_encoding_scales_each_matrix(&piece->item->encoding) &&
+        tensor_factor(&source) != measure) {
         share_tensor_scale(worker->kernels, &source, measure);
         worker->rows_rescaled += source.rows;
         if (!accept_loss(worker, piece, "its tensor scale is not that of the modules it is fused with", err))

@@ -52,6 +52,8 @@ static bool add_adapter(XXH3_state_t *state, const bm_overlay *overlay, bm_error
 static bool add_source(XXH3_state_t *state, const bm_store *store, bm_error *err) {
     char sample[SAMPLE_BYTES];
     add_text(state, store->place.commit ? store->place.commit : "");
+    if (store->place.commit && store->container->self_describing) /* a commit may hold many such models */
+        add_text(state, store->files.items->name);
     for (size_t i = 0; !store->place.commit && i < store->files.count; i++) {
         const bm_input *file = &store->files.items[i];
         int64_t stride = file->size / SAMPLES, bytes = bm_min(SAMPLE_BYTES, stride);

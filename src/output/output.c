@@ -104,7 +104,8 @@ bool bm_output_write(bm_output *output, int32_t tensor, int64_t offset, const vo
 
 static bool write_parts(bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err) {
     for (int part = 0; part < item->encoding.part_count; part++) {
-        if (item->encoding.parts[part].arrangement == BM_WHOLE && packed->first_row)
+        if (item->encoding.parts[part].arrangement == BM_WHOLE && !item->encoding.parts[part].matrix_rows &&
+            packed->first_row)
             continue;
         bm_region region = bm_packed_region(packed, part);
         for (int64_t run = 0; run < region.runs; run++)

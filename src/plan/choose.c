@@ -2,6 +2,7 @@
 #include "base/sizes.h"
 #include "plan/rule_matching.h"
 #include "plan/steps.h"
+#include "plan/typed_recipe.h"
 
 #include <stdlib.h>
 
@@ -24,21 +25,16 @@ static bool takes_base(const bm_plan *plan, const bm_weight *weight) {
 static bm_scheme by_preset(const bm_plan *plan, const bm_weight *weight) {
     const bm_source *source = plan->source;
     const bm_module *module = &weight->module;
-    const bm_naming *naming = bm_plan_naming(plan);
     int64_t heads = bm_source_setting(source, "num_attention_heads", 1);
-    bm_text name = {0};
-    bm_naming_rename(naming, module->block ? bm_naming_stack(naming, module).text : bm_module_tensor(module).text,
-                     &name);
-    bm_preset_case matrix = {bm_text_string(&name),
+    bm_name name = bm_plan_name_under(plan, plan->format->convention, module);
+    bm_preset_case matrix = {name.text,
                              module->layer,
                              source->layer_count,
                              source->expert_count,
                              heads / bm_source_setting(source, "num_key_value_heads", heads),
                              weight == bm_source_head(source),
                              plan->options->calibrated};
-    bm_scheme scheme = plan->format->apply_preset(plan->options->preset, &matrix);
-    bm_text_free(&name);
-    return scheme;
+    return plan->format->apply_preset(plan->options->preset, &matrix);
 }
 
 /* What was not asked for by name gives way to a scheme whose blocks divide the matrix. */
@@ -95,7 +91,7 @@ static bm_scheme carry_over(const bm_plan *plan, const bm_module *module, bm_sch
     else if (bm_scheme_equal(scheme, options->recipe_base))
         to = plan->base;
     else if (foreign)
-        to = plan->format->adapt(scheme, plan->base);
+        to = plan->format->adapt(bm_scheme_without_blocks(scheme), plan->base);
     size_t i = 0;
     while (i < log->count &&
            !(bm_scheme_equal(log->changes[i].from, scheme) && bm_scheme_equal(log->changes[i].to, to)))
@@ -143,6 +139,22 @@ static void choose_by_recipe(bm_plan *plan, const bm_weight *weight, bm_choice *
                           .rank = BM_RANK_RECIPE,
                           .dropped = verdict.dropped,
                           .literal = true};
+}
+
+/* Where the file has no type to give, the default stands. */
+static void choose_by_type(bm_plan *plan, const bm_weight *weight, bm_choice *choice, carried *log) {
+    const bm_tensor *tensor = bm_typed_recipe_find(plan, weight);
+    bm_scheme scheme = tensor ? bm_tensor_scheme(tensor) : (bm_scheme){0};
+    if (scheme.kind == BM_KEEP)
+        return;
+    bool own = plan->options->recipe_format == plan->format;
+    bool is_main = bm_scheme_equal(scheme, plan->options->recipe_base);
+    if (scheme.kind == BM_PLAIN)
+        scheme = is_main ? plan->base : own ? scheme : bm_scheme_plain(plan->dtype);
+    else
+        scheme = carry_over(plan, &weight->module, scheme, true, log);
+    *choice =
+        (bm_choice){.wish = scheme, .reason = BY_RECIPE, .entry = own ? tensor->name : NULL, .rank = BM_RANK_RECIPE};
 }
 
 static void report_recipe(const bm_plan *plan, bm_observer *observer) {
@@ -221,12 +233,14 @@ bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err) {
             choose_by_recipe(plan, &plan->source->weights.items[i], &plan->choices[i], &log);
         else
             choose_by_role(plan, &plan->source->weights.items[i], &plan->choices[i]);
+        if (options->typed_recipe)
+            choose_by_type(plan, &plan->source->weights.items[i], &plan->choices[i], &log);
     }
     if (options->converts && !bm_plan_choose_conversion(plan, err))
         return false;
     if (bm_allocator_is_vendors(options->allocator) && !BM_ALLOCATORS[options->allocator].allocate(plan, observer, err))
         return false;
-    if (!apply_rules(plan, &log, observer, err))
+    if (!apply_rules(plan, &log, observer, err) || (options->typed_recipe && !bm_typed_recipe_vet(plan, observer, err)))
         return false;
     if (options->recipe_decides)
         report_recipe(plan, observer);

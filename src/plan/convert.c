@@ -58,7 +58,7 @@ static bool run_search(const search *s, bm_scheme *found) {
     found->f32_scales = false;
     if (s->weight->stored->reordered)
         return false;
-    if (stores(s, found))
+    if ((!from.in_blocks || s->plan->format->container->self_describing) && stores(s, found))
         return true;
     for (size_t i = 0; from.kind == BM_FP8 && i < BM_COUNT(FINER_FP8); i++) {
         *found = bm_scheme_named(FINER_FP8[i]);
@@ -111,7 +111,7 @@ static bm_choice choose(bm_plan *plan, const bm_weight *weight) {
         choice.wish = to;
         choice.reason = bm_scheme_same_values(to, from) ? AS_IN_SOURCE : "it holds the source's values";
     } else {
-        to = plan->format->adapt(from, plan->base);
+        to = plan->format->adapt(bm_scheme_without_blocks(from), plan->base);
         choice.wish = bm_plan_can_store(plan, weight, to, &ignored) ? to : choice.wish;
         choice.reason = "the closest that the format has";
     }
@@ -169,7 +169,8 @@ bool bm_plan_choose_conversion(bm_plan *plan, bm_error *err) {
                        plan->format->name);
     bm_scheme base = bm_scheme_plain(plan->dtype);
     if (typical && !dense && !find_holder(plan, typical, true, &base))
-        base = plan->format->adapt(bm_weight_scheme(typical), bm_weight_scheme(typical));
+        base = plan->format->adapt(bm_scheme_without_blocks(bm_weight_scheme(typical)),
+                                   bm_scheme_without_blocks(bm_weight_scheme(typical)));
     plan->base = base;
     for (size_t i = 0; i < source->weights.count; i++)
         plan->choices[i] = choose(plan, &source->weights.items[i]);

@@ -1,14 +1,41 @@
 /* What a self-describing container says of the model, and what its files are called. */
+#include "base/sizes.h"
 #include "engine/summary.h"
 #include "plan/steps.h"
 #include "source/label.h"
 
 #include <ctype.h>
 
+/* A file in the source's own format has its header. What that says of an earlier rounding goes with the rounding. */
+static bool inherit(bm_plan *plan, bm_error *err) {
+    static const char *const STALE[] = {"general.quantized_by", "quantize.imatrix.file", "quantize.imatrix.dataset",
+                                        "quantize.imatrix.entries_count", "quantize.imatrix.chunks_count"};
+    const bm_store *store = plan->source->store;
+    bm_metadata *metadata = &plan->metadata;
+    metadata->values = bm_json_new_object();
+    metadata->inherited = &store->metadata;
+    metadata->paired_rows = store->metadata.paired_rows;
+    bm_json_put_copy(metadata->values, "general.architecture",
+                     bm_json_get(store->metadata.values, "general.architecture"));
+    if (!bm_json_has(store->metadata.values, "general.quantization_version"))
+        bm_json_put_integer(metadata->values, "general.quantization_version", 2);
+    for (size_t i = 0; !plan->options->converts && i < BM_COUNT(STALE); i++)
+        bm_json_put_null(metadata->values, STALE[i]);
+    if (!store->forgotten.count)
+        return bm_json_check(metadata->values, err);
+    const bm_tensor *vector = store->forgotten.items;
+    metadata->vector_name = vector->name;
+    bm_text_repeat(&metadata->vector, 0, (size_t)vector->bytes);
+    return bm_json_check(metadata->values, err) && bm_text_check(&metadata->vector, err) &&
+           bm_store_read(store, vector, 0, metadata->vector.data, vector->bytes, err);
+}
+
 bool bm_plan_describe(bm_plan *plan, bm_observer *observer, bm_error *err) {
     const bm_source *source = plan->source;
     if (!plan->format->describe)
         return true;
+    if (source->store->container == plan->format->container)
+        return inherit(plan, err);
     bm_name label = bm_source_label(source);
     bm_describing model = {source->store,
                            source->family,
@@ -42,9 +69,9 @@ static const bm_preset *nearest_preset(const bm_plan *plan) {
 bool bm_plan_label(bm_plan *plan, bm_placement *placement, bm_error *err) {
     if (!plan->format->describe)
         return true;
-    const bm_preset *preset = plan->options->preset ? plan->options->preset : nearest_preset(plan);
-    bm_name label = bm_source_label(plan->source);
-    char *stem = bm_arena_format(&plan->arena, err, "%.100s-%s", bm_after_last(label.text, '/'), preset->name);
+    const bm_preset *preset = plan->options->converts ? bm_preset_of_store(plan->source->store) : plan->options->preset;
+    preset = preset ? preset : nearest_preset(plan);
+    char *stem = bm_arena_format(&plan->arena, err, "%.100s-%s", bm_source_stem(plan->source).text, preset->name);
     for (char *at = stem; at && *at; at++)
         if (!isalnum((unsigned char)*at) && (at == stem || (*at != '-' && *at != '.')))
             *at = '_';

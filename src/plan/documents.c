@@ -2,6 +2,7 @@
 #include "base/sizes.h"
 #include "plan/steps.h"
 #include "source/label.h"
+#include "source/purpose.h"
 #include "source/tie.h"
 #include "store/hub/repository.h"
 #include "store/named_files.h"
@@ -55,6 +56,17 @@ static void remove_local_paths(bm_json *section) {
         remove_local_paths(member.value);
 }
 
+/* A config that was made from a header has only what bitmill's forward pass reads. Older loaders know RoPE's scaling
+ * only under its older key. */
+static void complete_config(const bm_plan *plan, bm_json *config) {
+    bm_json_append(bm_json_put(config, "architectures", bm_json_new_array()),
+                   bm_json_new_string(bm_source_class(plan->source)));
+    bm_json_put_string(config, "torch_dtype", bm_dtype_long_name(plan->dtype));
+    if (bm_json_count(bm_json_get(config, "rope_parameters")))
+        bm_json_put_copy(config, "rope_scaling", bm_json_get(config, "rope_parameters"));
+    bm_json_remove(config, "rope_parameters");
+}
+
 static bool start_config(bm_plan *plan, bm_error *err) {
     bm_json *config = plan->source->config ? bm_json_copy(plan->source->config) : bm_json_new_object();
     plan->documents.items[plan->documents.count++] =
@@ -64,6 +76,8 @@ static bool start_config(bm_plan *plan, bm_error *err) {
     bm_strip_quantization(config);
     remove_local_paths(config);
     bm_forget_named_files(config, true);
+    if (bm_plan_exports(plan))
+        complete_config(plan, config);
     if (plan->options->casts)
         name_dtype(config, plan->dtype);
     edit_section(plan, config);

@@ -14,11 +14,23 @@ bm_draft bm_draft_of(bm_name tensor, const bm_weight *weight, const bm_matrix *s
     return draft;
 }
 
+bm_name bm_plan_name_under(const bm_plan *plan, const bm_convention *convention, const bm_module *module) {
+    if (plan->source->as_stored)
+        return bm_module_tensor(module);
+    const bm_naming *naming = bm_family_naming(plan->source->family, convention);
+    bm_text renamed = {0};
+    bm_naming_rename(naming, module->block ? bm_naming_stack(naming, module).text : bm_module_tensor(module).text,
+                     &renamed);
+    bm_name name = bm_name_of("%s", bm_text_string(&renamed));
+    bm_text_free(&renamed);
+    return name;
+}
+
 bool bm_plan_rename(const bm_plan *plan, const bm_weight *weight, bm_name *tensor, bm_error *err) {
     bm_text renamed = {0};
     bm_naming_rename(bm_plan_naming_of(plan, weight), tensor->text, &renamed);
     bool ok = bm_text_check(&renamed, err);
-    if (ok && plan->format->convention && plan->format->convention->renames_all && bm_equal(tensor->text, renamed.data))
+    if (ok && bm_plan_naming(plan) && plan->format->convention->renames_all && bm_equal(tensor->text, renamed.data))
         ok =
             bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                     "%s: %s has no name for %s; pass --drop %s if the model runs without it", plan->source->store->path,
@@ -64,7 +76,8 @@ static bool encode(bm_plan *plan, const bm_draft *draft, bm_item *item, bm_error
                           scheme,
                           plan->base,
                           plan->dtype,
-                          passes && !recasts ? &bm_matrix_origin(item->slabs)->encoding : NULL};
+                          passes && !recasts ? &bm_matrix_origin(item->slabs)->encoding : NULL,
+                          &plan->metadata};
     passes = passes && plan->format->encode(&request, &item->encoding, err) &&
              (!recasts || item->encoding.grid.tensor_scale);
     item->action = passes ? BM_REPACK : BM_ROUND;

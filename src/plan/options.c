@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "plan/plan_file.h"
+#include "plan/typed_recipe.h"
 #include "store/manifests.h"
 
 #include <stdlib.h>
@@ -65,12 +66,12 @@ static bool read_manifests(bm_plan_options *options, const char *folder, bm_erro
 
 static bool read_model(bm_plan_options *options, const char *path, const bm_names *family_files, bm_error *err) {
     bm_error unopened;
-    options->example = bm_source_open(path, family_files, NULL, &unopened);
-    if (options->example && options->example->store->container->self_describing)
-        return bm_fail(
-            err, BITMILL_ERROR_UNSUPPORTED,
-            "%s: bitmill does not take %s as a recipe; pass its preset as --scheme, or its size as --target-size", path,
-            options->example->store->container->name);
+    bm_store *store = bm_store_open(path, NULL, &unopened);
+    if (store && store->container->self_describing) {
+        bm_typed_recipe_adopt(options, store);
+        return true;
+    }
+    options->example = store ? bm_source_of_store(store, family_files, NULL, &unopened) : NULL;
     if (options->example)
         return bm_declaration_of_store(options->example->store, &options->recipe, err);
     if (unopened.status != BITMILL_ERROR_IO && bm_path_kind_of(path) == BM_PATH_FOLDER &&
@@ -86,7 +87,7 @@ bool bm_plan_options_read_recipe(bm_plan_options *options, const char *path, con
     if (!(bm_is_recipe_file(path) ? read_file(options, path, err) : read_model(options, path, family_files, err)))
         return false;
     if (options->recipe_format)
-        return true; /* a saved plan */
+        return true; /* a saved plan, or a self-describing file */
     if (!options->recipe)
         return bm_fail(err, BITMILL_ERROR_INPUT,
                        "%s declares no quantization; a recipe is a quantized model, its config or manifest, or a file "
@@ -119,5 +120,6 @@ void bm_plan_options_free(bm_plan_options *options) {
     bm_json_free(options->kept_experts);
     bm_declaration_free(options->recipe);
     bm_source_close(options->example);
+    bm_store_close(options->typed_recipe);
     bm_arena_free(&options->arena);
 }

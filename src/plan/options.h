@@ -31,6 +31,7 @@ typedef struct bm_plan_options {
     const bm_format *recipe_format; /* that the recipe or saved plan was written for; NULL if there is none */
     bm_scheme recipe_base;          /* its main scheme, whose modules get `base` */
     bm_source *example;             /* the checkpoint that the recipe came with, or NULL */
+    bm_store *typed_recipe;         /* in place of all that, a self-describing file; or NULL */
 
     bool converts, allows_loss; /* values are to stay as they are; unless they cannot */
 

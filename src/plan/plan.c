@@ -40,6 +40,14 @@ static bool find_sensitivity(bm_plan *plan, bm_error *err) {
     return true;
 }
 
+/* A self-describing source may have no plain floats but those that it must hold as F32. */
+static bm_dtype usual_dtype(const bm_source *source) {
+    for (size_t i = 0; source->store->container->self_describing && i < source->stored.count; i++)
+        if (source->dtype == BM_F32 && source->stored.items[i].format)
+            return BM_BF16;
+    return source->dtype;
+}
+
 bm_plan *bm_plan_make(const bm_source *source, bm_plan_options *options, bm_observer *observer, bm_error *err) {
     bm_plan *plan = bm_allocate_zeroed(1, sizeof *plan, err);
     if (!plan)
@@ -48,7 +56,7 @@ bm_plan *bm_plan_make(const bm_source *source, bm_plan_options *options, bm_obse
                       .options = options,
                       .format = options->format,
                       .base = options->base,
-                      .dtype = options->casts ? options->dtype : source->dtype};
+                      .dtype = options->casts ? options->dtype : usual_dtype(source)};
     plan->fp8_kv_cache = decide_kv_cache(plan, observer);
     bm_plan_remark_on_source(plan, observer);
     if ((plan->choices = bm_allocate_zeroed((int64_t)source->weights.count, sizeof *plan->choices, err)) &&

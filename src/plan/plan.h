@@ -78,9 +78,9 @@ static inline bm_choice *bm_plan_choice(const bm_plan *plan, const bm_weight *we
     return &plan->choices[weight - plan->source->weights.items];
 }
 
-/* The output's naming; NULL for the published names. */
+/* The output's naming; NULL for the source's names, which are the published ones unless it is taken as stored. */
 static inline const bm_naming *bm_plan_naming(const bm_plan *plan) {
-    return bm_family_naming(plan->source->family, plan->format->convention);
+    return plan->source->as_stored ? NULL : bm_family_naming(plan->source->family, plan->format->convention);
 }
 
 static inline int64_t bm_item_rows(const bm_item *item) {

@@ -47,7 +47,7 @@ static bool loads_as_published(const bm_plan *plan, const bm_weight *weight, bm_
 static bool family_allows(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, bm_error *err) {
     const bm_naming *naming = bm_plan_naming_of(plan, weight);
     if (!naming)
-        return loads_as_published(plan, weight, scheme, err);
+        return plan->source->as_stored || loads_as_published(plan, weight, scheme, err);
     const bm_convention *convention = naming->convention;
     if (scheme.decoded || weight->module.block)
         return true;
@@ -64,7 +64,7 @@ static bool family_allows(const bm_plan *plan, const bm_weight *weight, bm_schem
 static bool can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, const bm_encoding *kept,
                       bm_error *err) {
     const bm_module *module = &weight->module;
-    bm_request request = {module, module->rows, module->cols, scheme, plan->base, plan->dtype, kept};
+    bm_request request = {module, module->rows, module->cols, scheme, plan->base, plan->dtype, kept, &plan->metadata};
     bm_encoding encoding;
     bm_latent_split split;
     if (!family_allows(plan, weight, scheme, err) || !bm_plan_latent_split(plan, weight, &split, err))
@@ -282,12 +282,16 @@ static bool keep_unstorable(bm_plan *plan, bm_observer *observer, bm_error *err)
 }
 
 bool bm_plan_is_precise(const bm_plan *plan, const bm_weight *weight) {
+    if (plan->source->as_stored && (!weight->module.is_matrix || weight->module.role == BM_ROLE_OTHER))
+        return true;
     return weight->dtype == BM_F32 && bm_weight_scheme(weight).kind == BM_PLAIN &&
-           (plan->source->dtype != BM_F32 ||
+           ((plan->source->dtype != BM_F32 && !bm_plan_exports(plan)) ||
             bm_family_has(plan->source->family, BM_SET_PRECISE, bm_module_tensor(&weight->module).text));
 }
 
 static bool needs_f32(const bm_plan *plan, const bm_weight *weight) {
+    if (plan->source->as_stored && weight->rank > 1)
+        return false;
     return plan->format->convention && plan->format->convention->f32_vectors &&
            bm_dtype_is_plain_float(weight->dtype) &&
            (!weight->module.is_matrix || weight->module.role == BM_ROLE_ROUTER);
@@ -316,7 +320,8 @@ static bm_scheme plain_form(const bm_plan *plan, const bm_weight *weight) {
     bm_dtype dtype = weight->dtype;
     if (bm_scheme_is_quantized(bm_weight_scheme(weight)))
         return bm_scheme_plain(plan->dtype);
-    if (plan->options->casts && bm_dtype_is_plain_float(dtype) && !bm_plan_is_precise(plan, weight))
+    if ((plan->options->casts || bm_plan_exports(plan)) && bm_dtype_is_plain_float(dtype) &&
+        !bm_plan_is_precise(plan, weight))
         dtype = plan->dtype;
     if (dtype == BM_I64 && bm_plan_names_in(plan, weight, BM_NAMING_INT32))
         dtype = BM_I32;

@@ -77,7 +77,8 @@ static inline bool bm_plan_follows_unit(const bm_plan *plan, size_t index) {
            plan->choices[index].rank == BM_RANK_DEFAULT;
 }
 
-/* Whether it is F32 on purpose, as any F32 tensor of a 16-bit model is. Only a rule casts it. */
+/* Whether it is F32 on purpose, as any F32 tensor of a 16-bit model is, or of a use that is unknown. Only a rule casts
+ * it. */
 bool bm_plan_is_precise(const bm_plan *plan, const bm_weight *weight);
 
 /* Whether bm_plan_runtime, if there is one, takes the weight in this scheme on so many GPUs. */
@@ -90,6 +91,14 @@ bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight);
 /* The naming that the weight is written under. Towers keep their published names: namings describe language models. */
 static inline const bm_naming *bm_plan_naming_of(const bm_plan *plan, const bm_weight *weight) {
     return bm_role_is_tower(weight->module.role) ? NULL : bm_plan_naming(plan);
+}
+
+/* The matrix's tensor, or its stack's, as that convention names it. */
+bm_name bm_plan_name_under(const bm_plan *plan, const bm_convention *convention, const bm_module *module);
+
+/* Whether the source is self-describing and the output is not, so that what was widened to F32 for it is narrowed. */
+static inline bool bm_plan_exports(const bm_plan *plan) {
+    return plan->source->store->container->self_describing && !plan->format->container->self_describing;
 }
 
 /* Whether the weight is in that set of its naming. */

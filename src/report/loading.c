@@ -37,7 +37,7 @@ static bool append_doubt(const bm_plan *plan, const loader *target, bm_text *out
     const bm_convention *convention = bm_convention_find(target->runtime);
     const bm_naming *naming = convention && convention->has_loaders ? bm_family_naming(family, convention) : NULL;
     size_t before = out->length;
-    if (!family->known || family->wrapped)
+    if ((!family->known || family->wrapped) && !plan->source->as_stored)
         bm_text_append(out, "Loading is unverified: this model's family is new to bitmill");
     else if (naming && !naming->loader)
         bm_text_format(out, "Loading is unverified: no %s loader is known for this type of model", convention->library);

@@ -67,6 +67,12 @@ bm_scheme bm_block_scheme(const bm_block_type *type) {
     return (bm_scheme){0};
 }
 
+bm_scheme bm_scheme_without_blocks(bm_scheme scheme) {
+    return scheme.in_blocks ? bm_scheme_integer(bm_scheme_is_integer(scheme) ? scheme.kind : BM_INT, scheme.bits,
+                                                (int)bm_max(scheme.group, 32))
+                            : scheme;
+}
+
 /* Takes `label` and a number from 1 to `most` off the front of `*at`. */
 static bool take_number(const char **at, const char *label, int32_t most, int32_t *number) {
     if (!bm_starts_with(*at, label) || !isdigit((unsigned char)(*at)[strlen(label)]))

@@ -49,6 +49,9 @@ const bm_block_type *bm_block_type_of(bm_scheme scheme);
 /* The reverse; `keep` for a type that bitmill cannot decode. */
 bm_scheme bm_block_scheme(const bm_block_type *type);
 
+/* The closest scheme to a GGUF type that other formats know: its bits, with one level of scales. Any other stays. */
+bm_scheme bm_scheme_without_blocks(bm_scheme scheme);
+
 bm_scheme bm_scheme_plain(bm_dtype dtype);
 
 /* BM_INT, BM_UINT or BM_AFFINE. */

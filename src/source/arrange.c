@@ -33,9 +33,8 @@ static void make_matrix(bm_weight *weight, bm_matrix matrix) {
     weight->shape[1] = matrix.cols;
 }
 
-/* The stored module as one tensor of no particular kind. */
-static bool start_weight(bm_survey *survey, const bm_stored *stored, const char *tensor, bm_weight *weight,
-                         bm_error *err) {
+bool bm_survey_start_weight(bm_survey *survey, const bm_stored *stored, const char *tensor, bm_weight *weight,
+                            bm_error *err) {
     const char *suffix = bm_ends_with(tensor, ".weight") ? ".weight" : "";
     *weight = (bm_weight){.module = {.suffix = suffix, .projection = BM_NO_PROJECTION, .expert = -1}, .stored = stored};
     if (bm_stored_is_quantized(stored)) {
@@ -243,7 +242,7 @@ static bool join_latent(bm_survey *survey, bm_weight weight, const bm_stored *ke
         return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s and %s are not two halves of one matrix for each head",
                        source->store->path, keys->name, values->name);
     bm_matrix *pieces = bm_arena_allocate(&source->arena, 2 * (size_t)heads, sizeof *pieces, err);
-    if (!pieces || !start_weight(survey, keys, tensor, &weight, err))
+    if (!pieces || !bm_survey_start_weight(survey, keys, tensor, &weight, err))
         return false;
     for (int64_t head = 0; head < heads; head++) {
         pieces[2 * head] = bm_matrix_transpose(bm_matrix_rows(bm_matrix_of(keys), head * keys->rows, keys->rows, 1));
@@ -282,7 +281,7 @@ bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
     const char *tensor = survey->tensors[index], *start = NULL, *end = NULL;
     bm_weight weight;
     bool found = false, single = expert_number(tensor, &start, &end) >= 0;
-    if (!start_weight(survey, stored, tensor, &weight, err) ||
+    if (!bm_survey_start_weight(survey, stored, tensor, &weight, err) ||
         (!single && weight.rank >= 2 && !try_stack(survey, weight, &found, err)) ||
         (!found && source->naming && source->naming->convention->halves[0] && weight.rank == 3 &&
          !try_latent(survey, &weight, &found, err)))

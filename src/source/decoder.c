@@ -194,6 +194,8 @@ static bool unpack_from(bm_decoder *decoder, const bm_stored *stored, int64_t fi
     int64_t alignment = bm_read_alignment(&stored->encoding), start = bm_round_down(first, alignment);
     int64_t end =
         bm_min(bm_min(bm_round_up(first + count, alignment), start + chunk_rows(stored)), bm_stored_rows(stored));
+    if (bm_encoding_scales_each_matrix(&stored->encoding)) /* a tile has one tensor scale */
+        end = bm_min(end, bm_round_up(first + 1, stored->rows));
     if (!bm_buffer_reserve(&decoder->tile, bm_tile_bytes(grid, chunk_rows(stored), stored->cols), err))
         return false;
     bm_tile whole = bm_tile_at(decoder->tile.data, grid, end - start, stored->cols);
@@ -221,6 +223,9 @@ static void copy_rows(const bm_tile *from, int64_t from_row, bm_tile *to, int64_
     memcpy(to->codes + to_row * to->cols, from->codes + from_row * from->cols, (size_t)(count * from->cols));
     memcpy(to->scales + to_row * to->groups, from->scales + from_row * from->groups, scale_bytes);
     memcpy(to->offsets + to_row * to->groups, from->offsets + from_row * from->groups, scale_bytes);
+    size_t super_bytes = (size_t)(count * from->supers) * sizeof(float);
+    memcpy(to->super_scales + to_row * to->supers, from->super_scales + from_row * from->supers, super_bytes);
+    memcpy(to->super_offsets + to_row * to->supers, from->super_offsets + from_row * from->supers, super_bytes);
 }
 
 bool bm_decode_codes(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t step, bm_tile *tile,

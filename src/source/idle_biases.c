@@ -45,7 +45,8 @@ static bool is_zeros(const bm_store *store, const bm_tensor *tensor, bool *zeros
 bool bm_survey_drop_idle_biases(bm_survey *survey, bm_observer *observer, bm_error *err) {
     bm_source *source = survey->source;
     /* A checker must see them where they would stop the loader. */
-    if (!source->family->known || (source->naming && source->store->tolerant))
+    if (!source->family->known || (source->naming && source->store->tolerant) ||
+        source->store->container->self_describing)
         return true;
     bm_tally idle = {0};
     size_t kept = 0;

@@ -1,5 +1,7 @@
 #include "source/label.h"
 
+#include "format/format.h"
+#include "store/gguf.h"
 #include "store/hub/repository.h"
 
 static bm_name real_folder(const bm_store *store) {
@@ -34,16 +36,37 @@ static bm_name revision_of(const bm_store *store) {
     return bm_is_hub_name(name.text) ? name : none;
 }
 
+/* "Model" of "Model-Q8_0-00001-of-00002.gguf". */
+static bm_name file_stem(const bm_store *store) {
+    const char *file = bm_after_last(store->files.items->name, '/');
+    bm_name stem = bm_name_of("%.*s", (int)bm_gguf_stem_length(file), file);
+    for (char *at = stem.text + (*stem.text != 0); *at; at++)
+        if (strchr("-.", *at) && bm_preset_find(NULL, at + 1))
+            return bm_name_of("%.*s", (int)(at - stem.text), stem.text);
+    return stem;
+}
+
 bm_name bm_source_revision(const bm_source *source) {
-    return revision_of(source->store);
+    const bm_store *store = source->store;
+    bm_name name = revision_of(store);
+    return *name.text && store->container->self_describing ? bm_name_of("%s:%s", name.text, store->files.items->name)
+                                                           : name;
 }
 
 bm_name bm_source_label(const bm_source *source) {
     return bm_store_label(source->store);
 }
 
+bm_name bm_source_stem(const bm_source *source) {
+    const bm_store *store = source->store;
+    return store->container->self_describing ? file_stem(store)
+                                             : bm_name_of("%s", bm_after_last(bm_store_label(store).text, '/'));
+}
+
 bm_name bm_store_label(const bm_store *store) {
     bm_name name = revision_of(store);
     name.text[strcspn(name.text, "@")] = 0;
+    if (!*name.text && store->container->self_describing)
+        return file_stem(store);
     return *name.text ? name : bm_name_of("%s", bm_after_last(real_folder(store).text, '/'));
 }

@@ -10,3 +10,6 @@ bm_name bm_store_label(const bm_store *store);
 
 /* "owner/model@commit" for the same two kinds; otherwise empty. */
 bm_name bm_source_revision(const bm_source *source);
+
+/* The model's own name, for its files: without an owner, or the type that a GGUF file's name ends with. */
+bm_name bm_source_stem(const bm_source *source);

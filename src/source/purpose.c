@@ -30,3 +30,9 @@ bm_purpose bm_source_purpose(const bm_source *source) {
     /* sentence-transformers loads the bare model under any name, so its embedders often keep "ForCausalLM". */
     return !source->head && bm_store_has_file(source->store, "modules.json") ? BM_EMBEDS : BM_PREDICTS_TOKENS;
 }
+
+const char *bm_source_class(const bm_source *source) {
+    const char *type = bm_json_get_string(source->config, "model_type");
+    return type ? bm_json_get_string(bm_targets_setting(&source->family->targets, "transformers", "classes"), type)
+                : NULL;
+}

@@ -10,3 +10,6 @@ typedef enum bm_purpose {
 } bm_purpose;
 
 bm_purpose bm_source_purpose(const bm_source *source);
+
+/* transformers' class for a model of this type, by its family's file; or NULL. */
+const char *bm_source_class(const bm_source *source);

@@ -54,7 +54,7 @@ static bool take_stock(bm_source *source, bool tolerant, bm_error *err) {
                      : format                                    ? format
                                                                  : "dense";
     source->naming = find_naming(source);
-    return true;
+    return !source->store->container->self_describing || source->family->known || bm_survey_forget_naming(source, err);
 }
 
 static bool publish_names(bm_survey *survey, bm_error *err) {
@@ -114,8 +114,10 @@ static bool find_weights(bm_source *source, bm_observer *observer, bm_error *err
     bm_survey survey = {.source = source};
     bool ok = publish_names(&survey, err) && find_layers(&survey, err);
     for (size_t i = 0; ok && i < source->stored.count; i++)
-        ok = source->stored.items[i].fault || bm_survey_arrange(&survey, i, err);
-    ok = ok && bm_survey_guess(&survey, err) && bm_survey_drop_idle_biases(&survey, observer, err);
+        ok = source->stored.items[i].fault ||
+             (source->as_stored ? bm_survey_take_as_stored : bm_survey_arrange)(&survey, i, err);
+    ok = ok &&
+         (source->as_stored || (bm_survey_guess(&survey, err) && bm_survey_drop_idle_biases(&survey, observer, err)));
     free(survey.tensors);
     bm_map_free(&survey.by_tensor);
     bm_text_free(&survey.scratch);
@@ -141,14 +143,23 @@ static bool load(bm_source *source, const bm_names *family_files, bool tolerant,
            take_stock(source, tolerant, err) && find_weights(source, observer, err);
 }
 
-bm_source *bm_source_open_with(const char *path, const bm_names *family_files, bm_store_options options,
-                               bm_observer *observer, bm_error *err) {
+bm_source *bm_source_of_store(bm_store *store, const bm_names *family_files, bm_observer *observer, bm_error *err) {
     bm_source *source = bm_allocate_zeroed(1, sizeof *source, err);
-    if (source && (source->store = bm_store_open_with(path, options, observer, err)) &&
-        load(source, family_files, options.tolerant, observer, err))
+    if (!source) {
+        bm_store_close(store);
+        return NULL;
+    }
+    source->store = store;
+    if (load(source, family_files, store->tolerant, observer, err))
         return source;
     bm_source_close(source);
     return NULL;
+}
+
+bm_source *bm_source_open_with(const char *path, const bm_names *family_files, bm_store_options options,
+                               bm_observer *observer, bm_error *err) {
+    bm_store *store = bm_store_open_with(path, options, observer, err);
+    return store ? bm_source_of_store(store, family_files, observer, err) : NULL;
 }
 
 bm_source *bm_source_open(const char *path, const bm_names *family_files, bm_observer *observer, bm_error *err) {
@@ -169,6 +180,29 @@ static void unload(bm_source *source) {
 bool bm_source_reload(bm_source *source, const bm_names *family_files, bm_error *err) {
     unload(source);
     return load(source, family_files, source->store->tolerant, NULL, err);
+}
+
+static bool is_renamed_whole(const bm_source *source) {
+    for (size_t i = 0; i < source->weights.count; i++) {
+        const bm_weight *weight = &source->weights.items[i];
+        if (bm_role_is_tower(weight->module.role) || bm_equal(weight->module.name, weight->stored->name))
+            return false;
+    }
+    return true;
+}
+
+bool bm_source_keep_all(bm_source *source, bm_error *err) {
+    if (source->as_stored || is_renamed_whole(source))
+        return true;
+    free(source->experts);
+    bm_map_free(&source->by_name);
+    source->by_name = (bm_map){0};
+    source->experts = NULL;
+    source->embedding = source->head = NULL;
+    source->doubtful = (bm_tally){0};
+    source->weights.count = 0;
+    source->layer_count = source->expert_count = 0;
+    return bm_survey_forget_naming(source, err) && find_weights(source, NULL, err);
 }
 
 void bm_source_close(bm_source *source) {

@@ -20,15 +20,16 @@ typedef struct bm_source {
     bm_store *store;
     bm_declaration *declaration; /* NULL if it declares no quantization */
     bm_family *family;
-    const bm_json *config;             /* config.json, or NULL */
-    const bm_json *text_config;        /* its section for the language model, or the same */
-    const char *format;                /* "dense", or as bm_declared.kind */
-    const char *layer_prefix;          /* "model.layers."; NULL if no layers were found */
-    int32_t layer_count;               /* without MTP layers */
-    int32_t expert_count;              /* routed experts in a layer that has them */
-    bm_dtype dtype;                    /* of most of its plain floats */
-    const bm_naming *naming;           /* under which it is stored; NULL for the published names and layouts */
-    bool tied;                         /* the embedding serves as the head */
+    const bm_json *config;      /* config.json, or NULL */
+    const bm_json *text_config; /* its section for the language model, or the same */
+    const char *format;         /* "dense", or as bm_declared.kind */
+    const char *layer_prefix;   /* "model.layers."; NULL if no layers were found */
+    int32_t layer_count;        /* without MTP layers */
+    int32_t expert_count;       /* routed experts in a layer that has them */
+    bm_dtype dtype;             /* of most of its plain floats */
+    const bm_naming *naming;    /* under which it is stored; NULL for the published names and layouts */
+    bool as_stored; /* a self-describing model under its own names and layouts, which only its own format can take */
+    bool tied;      /* the embedding serves as the head */
     const bm_weight *embedding, *head; /* NULL if not stored */
     bm_tally doubtful;                 /* weights that may be matrices, but of no known role or layout */
     bm_stored_list stored;
@@ -45,10 +46,17 @@ bm_source *bm_source_open(const char *path, const bm_names *family_files, bm_obs
  * in `weights`. */
 bm_source *bm_source_open_with(const char *path, const bm_names *family_files, bm_store_options options,
                                bm_observer *observer, bm_error *err);
+
+/* Takes the store, whatever the outcome. */
+bm_source *bm_source_of_store(bm_store *store, const bm_names *family_files, bm_observer *observer, bm_error *err);
 void bm_source_close(bm_source *source);
 
 /* Finds the weights anew, after the store's tensors or config have changed. */
 bool bm_source_reload(bm_source *source, const bm_names *family_files, bm_error *err);
+
+/* For an output in a self-describing source's own format: takes it as it is stored if it holds what the family's
+ * naming would not write again, such as an MTP layer. */
+bool bm_source_keep_all(bm_source *source, bm_error *err);
 
 /* The matrix of a weight, or of one expert of a stack. */
 bm_matrix bm_weight_matrix(const bm_weight *weight, int32_t index_in_stack);

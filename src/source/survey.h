@@ -33,6 +33,15 @@ bool bm_survey_guess(bm_survey *survey, bm_error *err);
 /* arrange.c: appends the weights that stored module `index` holds. */
 bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err);
 
+/* A stored module as one tensor of no particular kind, under this name. */
+bool bm_survey_start_weight(bm_survey *survey, const bm_stored *stored, const char *tensor, bm_weight *weight,
+                            bm_error *err);
+
+/* as_stored.c: the first makes the source one that is taken as it is stored, and the second then stands in for
+ * bm_survey_arrange. */
+bool bm_survey_forget_naming(bm_source *source, bm_error *err);
+bool bm_survey_take_as_stored(bm_survey *survey, size_t index, bm_error *err);
+
 /* idle_biases.c: takes biases out of the weights that a quantizer added. */
 bool bm_survey_drop_idle_biases(bm_survey *survey, bm_observer *observer, bm_error *err);
 

@@ -20,7 +20,7 @@ int32_t bm_gguf_type_of(bm_dtype dtype) {
 
 bool bm_gguf_pair_rows(const bm_metadata *metadata, bm_tensor *tensor, bm_error *err) {
     int32_t head = metadata->paired_rows;
-    if (!head || !bm_glob_match("blk.*.attn_[qk].*", tensor->name))
+    if (!head || !bm_glob_match("blk.*.attn_[qk].*", tensor->name) || bm_ends_with(tensor->name, "scale"))
         return true;
     if (head % 2 || head > UINT16_MAX || !tensor->rank || tensor->shape[0] % head)
         return bm_fail(err, BITMILL_ERROR_INPUT, "the rows of %s are not whole heads of %d, in pairs", tensor->name,
@@ -61,21 +61,58 @@ static void put_value(bm_text *out, const char *key, const bm_json *value) {
     }
 }
 
+static void put_list(bm_text *out, const bm_metadata_list *list) {
+    put_key(out, list->key, BM_META_LIST);
+    put_number(out, list->type, sizeof(uint32_t));
+    put_number(out, (uint64_t)list->count, sizeof(uint64_t));
+    bm_text_append_bytes(out, bm_text_string(&list->bytes), list->bytes.length);
+}
+
+/* The layout's own keys are not, since they are written anew. */
+static bool is_inherited(const bm_metadata *metadata, const char *key) {
+    bool own = bm_json_has(metadata->values, key) || bm_starts_with(key, "split.") ||
+               bm_equal(key, "general.file_type") || bm_equal(key, "general.alignment");
+    for (size_t i = 0; i < metadata->lists.count; i++)
+        own |= bm_equal(metadata->lists.items[i].key, key);
+    return !own;
+}
+
+static size_t put_inherited(const bm_metadata *metadata, bm_text *out) {
+    const bm_metadata *source = metadata->inherited;
+    size_t keys = 0;
+    for (size_t i = 0; i < source->as_read.count; i++) {
+        const bm_metadata_entry *entry = &source->as_read.items[i];
+        if (!is_inherited(metadata, entry->key))
+            continue;
+        put_key(out, entry->key, entry->type);
+        bm_text_append_bytes(out, entry->bytes.data, entry->bytes.length);
+        keys++;
+    }
+    for (size_t i = 0; i < source->lists.count; i++) {
+        if (!is_inherited(metadata, source->lists.items[i].key))
+            continue;
+        put_list(out, &source->lists.items[i]);
+        keys++;
+    }
+    return keys;
+}
+
 /* Gives how many keys that makes. */
 static size_t put_metadata(const bm_placement *placement, bm_text *out) {
     const bm_metadata *metadata = placement->metadata;
-    for (bm_json_member m = bm_json_first(metadata->values); m.key; m = bm_json_next(m))
+    size_t keys = 1 + metadata->lists.count;
+    for (bm_json_member m = bm_json_first(metadata->values); m.key; m = bm_json_next(m)) {
+        if (!bm_json_get(metadata->values, m.key))
+            continue;
         put_value(out, m.key, m.value);
+        keys++;
+    }
     put_key(out, "general.file_type", BM_META_U32);
     put_number(out, (uint64_t)placement->file_type, sizeof(uint32_t));
-    for (size_t i = 0; i < metadata->lists.count; i++) {
-        const bm_metadata_list *list = &metadata->lists.items[i];
-        put_key(out, list->key, BM_META_LIST);
-        put_number(out, list->type, sizeof(uint32_t));
-        put_number(out, (uint64_t)list->count, sizeof(uint64_t));
-        bm_text_append_bytes(out, bm_text_string(&list->bytes), list->bytes.length);
-    }
-    return bm_json_count(metadata->values) + 1 + metadata->lists.count;
+    keys += metadata->inherited ? put_inherited(metadata, out) : 0;
+    for (size_t i = 0; i < metadata->lists.count; i++)
+        put_list(out, &metadata->lists.items[i]);
+    return keys;
 }
 
 static size_t put_split(const bm_placement *placement, int32_t file, int32_t files, bm_text *out) {

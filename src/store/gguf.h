@@ -13,6 +13,12 @@
 
 #define BM_GGUF_ENDING ".gguf"
 
+/* Globs for a split's name, and the length of what follows its stem. */
+#define BM_GGUF_DIGITS "[0-9][0-9][0-9][0-9][0-9]"
+#define BM_GGUF_SPLIT "*-" BM_GGUF_DIGITS "-of-" BM_GGUF_DIGITS BM_GGUF_ENDING
+#define BM_GGUF_FIRST_SPLIT "*-00001-of-" BM_GGUF_DIGITS BM_GGUF_ENDING
+#define BM_GGUF_SPLIT_TAIL (sizeof "-00001-of-00003" BM_GGUF_ENDING - 1)
+
 enum { BM_GGUF_ALIGNMENT = 32, BM_GGUF_MAX_RANK = 4, BM_GGUF_LONGEST_NAME = 63 };
 
 /* The id of a plain type, or -1 if GGUF has none. */
@@ -20,6 +26,12 @@ int32_t bm_gguf_type_of(bm_dtype dtype);
 
 /* Gives a tensor of queries or keys the model's `paired_rows`. Fails if its rows are not whole heads. */
 bool bm_gguf_pair_rows(const bm_metadata *metadata, bm_tensor *tensor, bm_error *err);
+
+/* Of a file's name without its ending and its numbers as a split. */
+size_t bm_gguf_stem_length(const char *name);
+
+/* The name of the model's first file. */
+const char *bm_gguf_find_model(bm_store *store, bm_error *err);
 
 bool bm_gguf_detect(const bm_store *store);
 bool bm_gguf_open(const bm_opening *opening, bm_error *err);

@@ -10,12 +10,6 @@ enum { FIRST_READ = 64 * 1024, MOST_KEYS = 65536, MOST_TENSORS = 1 << 20, LARGES
 
 #define LARGEST_SIZE ((int64_t)1 << 56)
 
-/* "-00001-of-00003.gguf" */
-#define DIGITS "[0-9][0-9][0-9][0-9][0-9]"
-static const char SPLIT[] = "*-" DIGITS "-of-" DIGITS BM_GGUF_ENDING,
-                  FIRST_SPLIT[] = "*-00001-of-" DIGITS BM_GGUF_ENDING;
-enum { SPLIT_TAIL = sizeof "-00001-of-00003" BM_GGUF_ENDING - 1 };
-
 /* Of each type that has a fixed size. */
 static const int VALUE_BYTES[BM_META_TYPES] = {
     [BM_META_U8] = 1,  [BM_META_I8] = 1,   [BM_META_U16] = 2, [BM_META_I16] = 2, [BM_META_U32] = 4, [BM_META_I32] = 4,
@@ -27,6 +21,7 @@ typedef struct cursor {
     const bm_input *file;
     bm_text head; /* the start of the file */
     size_t at;
+    bm_map keys;
     bool failed;
     bm_error *err;
 } cursor;
@@ -128,12 +123,20 @@ static bm_json *read_value(cursor *c, bm_metadata_type type) {
 static void read_key(cursor *c, bm_metadata *metadata) {
     const char *key = take_name(c, &metadata->arena);
     bm_metadata_type type = take_type(c);
-    if (bm_json_has(metadata->values, key))
+    if (bm_map_get(&c->keys, key) >= 0)
         refuse(c, "damaged: a key appears twice");
-    if (type == BM_META_LIST)
+    c->failed = c->failed || !bm_map_put(&c->keys, key, 0, c->err);
+    if (type == BM_META_LIST) {
         read_list(c, key, metadata);
-    else
-        bm_json_put(metadata->values, key, read_value(c, type));
+        return;
+    }
+    size_t start = c->at;
+    bm_json_put(metadata->values, key, read_value(c, type));
+    char *bytes = c->failed ? NULL : bm_arena_allocate(&metadata->arena, c->at - start, 1, c->err);
+    bm_metadata_entry *entry = bytes ? BM_PUSH(&metadata->as_read, c->err) : NULL;
+    c->failed = !entry;
+    if (entry)
+        *entry = (bm_metadata_entry){key, type, {memcpy(bytes, c->head.data + start, c->at - start), c->at - start}};
 }
 
 /* ---- Tensors ---- */
@@ -190,7 +193,8 @@ static void read_tensor(cursor *c, bm_store *store, int64_t alignment, int64_t *
 
 /* ---- Files ---- */
 
-static void read_counts(cursor *c, uint64_t *tensors, uint64_t *keys) {
+/* `earlier` splits have so many tensors. */
+static void read_counts(cursor *c, size_t earlier, uint64_t *tensors, uint64_t *keys) {
     if (!bm_span_equal(take(c, 4), (bm_span){"GGUF", 4}))
         refuse(c, "it does not start with \"GGUF\"");
     uint64_t version = take_number(c, sizeof(uint32_t));
@@ -202,7 +206,7 @@ static void read_counts(cursor *c, uint64_t *tensors, uint64_t *keys) {
     }
     *tensors = take_number(c, sizeof(uint64_t));
     *keys = take_number(c, sizeof(uint64_t));
-    if (*tensors > MOST_TENSORS || *keys > MOST_KEYS)
+    if (*tensors > MOST_TENSORS - earlier || *keys > MOST_KEYS)
         refuse(c, "damaged: it counts more than the limit of 1,048,576 tensors or 65,536 keys");
 }
 
@@ -212,7 +216,7 @@ static bool read_file(const bm_opening *opening, const char *name, bm_metadata *
     if (!c.file || !bm_json_check(metadata->values = bm_json_new_object(), err))
         return false;
     uint64_t tensors = 0, keys = 0;
-    read_counts(&c, &tensors, &keys);
+    read_counts(&c, store->tensors.count, &tensors, &keys);
     for (uint64_t i = 0; !c.failed && i < keys; i++)
         read_key(&c, metadata);
     int64_t alignment = bm_json_get_integer(metadata->values, "general.alignment", BM_GGUF_ALIGNMENT), end = 0;
@@ -222,14 +226,16 @@ static bool read_file(const bm_opening *opening, const char *name, bm_metadata *
     for (uint64_t i = 0; !c.failed && i < tensors; i++)
         read_tensor(&c, store, alignment, &end);
     bm_text_free(&c.head);
+    bm_map_free(&c.keys);
     return !c.failed && bm_json_check(metadata->values, err) &&
            (!tensors || bm_opening_check_spans(opening, c.file, first, bm_round_up((int64_t)c.at, alignment), err));
 }
 
 static bool read_split(const bm_opening *opening, const char *first, int64_t number, int64_t count, bm_error *err) {
     bm_store *store = opening->store;
-    const char *name = bm_arena_format(&store->arena, err, "%.*s-%05lld%s", (int)(strlen(first) - SPLIT_TAIL), first,
-                                       (long long)number + 1, first + strlen(first) - SPLIT_TAIL + strlen("-00001"));
+    const char *name =
+        bm_arena_format(&store->arena, err, "%.*s-%05lld%s", (int)(strlen(first) - BM_GGUF_SPLIT_TAIL), first,
+                        (long long)number + 1, first + strlen(first) - BM_GGUF_SPLIT_TAIL + strlen("-00001"));
     if (!name)
         return false;
     if (!bm_place_has(&store->place, name))
@@ -245,44 +251,14 @@ static bool read_split(const bm_opening *opening, const char *first, int64_t num
     return ok;
 }
 
-/* Not a vision tower's file, a later split, or the twin that macOS leaves on foreign disks. */
-static bool starts_model(const char *name) {
-    return bm_ends_with(name, BM_GGUF_ENDING) && *name != '.' && !strstr(name, "mmproj") &&
-           (!bm_glob_match(SPLIT, name) || bm_glob_match(FIRST_SPLIT, name));
-}
-
-bool bm_gguf_detect(const bm_store *store) {
-    const bm_place *place = &store->place;
-    bool found = place->only && bm_ends_with(place->only, BM_GGUF_ENDING);
-    for (size_t i = 0; !place->only && i < place->names.count; i++)
-        found |= starts_model(place->names.items[i]);
-    return found;
-}
-
-static const char *find_model(const bm_store *store, bm_error *err) {
-    const bm_place *place = &store->place;
-    const char *found = place->only;
-    for (size_t i = 0; !place->only && i < place->names.count; i++) {
-        const char *name = place->names.items[i];
-        if (starts_model(name) && found) {
-            bm_error_set(err, BITMILL_ERROR_INPUT,
-                         "%s holds several models, such as %s and %s; give the path of one file", store->path, found,
-                         name);
-            return NULL;
-        }
-        found = starts_model(name) ? name : found;
-    }
-    return found;
-}
-
 bool bm_gguf_open(const bm_opening *opening, bm_error *err) {
     bm_store *store = opening->store;
-    const char *name = find_model(store, err);
+    const char *name = bm_gguf_find_model(store, err);
     store->framework = "gguf";
     if (!name || !read_file(opening, name, &store->metadata, err))
         return false;
     int64_t splits = bm_json_get_integer(store->metadata.values, "split.count", 1);
-    if (splits > 1 && (splits > UINT16_MAX || !bm_glob_match(FIRST_SPLIT, name) ||
+    if (splits > 1 && (splits > UINT16_MAX || !bm_glob_match(BM_GGUF_FIRST_SPLIT, name) ||
                        bm_json_get_integer(store->metadata.values, "split.no", 0)))
         return bm_fail(err, BITMILL_ERROR_INPUT,
                        "%s is one of %s splits; give the first, under its name that has -00001-of- in it", store->path,
@@ -290,5 +266,12 @@ bool bm_gguf_open(const bm_opening *opening, bm_error *err) {
     for (int64_t number = 1; number < splits; number++)
         if (!read_split(opening, name, number, splits, err))
             return false;
+    int64_t promised = bm_json_get_integer(store->metadata.values, "split.tensors.count", -1);
+    if (splits > 1 && promised >= 0 && promised != (int64_t)store->tensors.count &&
+        !store->flaws[BM_FLAW_MISSING_FILE].count && !store->flaws[BM_FLAW_SHORT_FILE].count)
+        return bm_fail(
+            err, BITMILL_ERROR_INPUT,
+            "%s: its splits hold %s tensors, and should hold %s; some are of another file, so download all again",
+            store->path, bm_show_count((int64_t)store->tensors.count).text, bm_show_count(promised).text);
     return bm_opening_sort(opening, err);
 }

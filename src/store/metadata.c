@@ -6,6 +6,7 @@ void bm_metadata_free(bm_metadata *metadata) {
     for (size_t i = 0; i < metadata->lists.count; i++)
         bm_text_free(&metadata->lists.items[i].bytes);
     free(metadata->lists.items);
+    free(metadata->as_read.items);
     bm_json_free(metadata->values);
     bm_text_free(&metadata->vector);
     bm_arena_free(&metadata->arena);

@@ -30,10 +30,21 @@ typedef struct bm_metadata_list {
     bm_text bytes; /* little-endian numbers; or for each string, 8 bytes of length and then its text */
 } bm_metadata_list;
 
+/* A value that is no list, in its stored form. */
+typedef struct bm_metadata_entry {
+    const char *key;
+    bm_metadata_type type;
+    bm_span bytes;
+} bm_metadata_entry;
+
 /* Zero-initialise, and give it `values`. */
 typedef struct bm_metadata {
     bm_json *values; /* an object of all but the lists. Whole numbers are written as u32, and others as f32 */
     BM_LIST(bm_metadata_list) lists;
+    BM_LIST(bm_metadata_entry) as_read; /* `values` again, if they came from a file, whose types JSON does not keep */
+
+    /* If not NULL, a source's keys, which are written to the byte but for those that are here too, if only as null. */
+    const struct bm_metadata *inherited;
     int32_t paired_rows; /* of the queries' and keys' tensors: see bm_tensor */
 
     /* One F32 vector that follows from the settings and from no weight, to be written with them; or NULL. */

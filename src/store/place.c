@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "base/sort.h"
 #include "base/unicode.h"
+#include "store/file_kinds.h"
 #include "store/hub/repository.h"
 
 #include <stdlib.h>
@@ -65,15 +66,36 @@ static const char *advice_on_absent(const char *path) {
     return strchr(path, '/') && !strstr(path, "://") ? "" : "; a name on the hub is written owner/model";
 }
 
+/* The length of the repository's name in "owner/model:Q4_K_M" or "owner/model/file.gguf"; otherwise all of it. The
+ * second may be a mistyped path, and is one if it starts with a folder that exists. */
+static size_t repository_length(const char *path) {
+    size_t owner = strcspn(path, "/"), colon = strcspn(path, ":");
+    if (path[colon])
+        return colon + !path[colon + 1];
+    const char *slash = path[owner] && !strchr(path, '@') ? strchr(path + owner + 1, '/') : NULL;
+    char first[128] = "";
+    memcpy(first, path, owner < sizeof first ? owner : 0);
+    return slash && bm_ends_with(path, ".gguf") && bm_path_kind_of(first) == BM_PATH_ABSENT ? (size_t)(slash - path)
+                                                                                            : strlen(path);
+}
+
+static bool open_absent(bm_place *place, const char *path, bm_observer *observer, bm_error *err) {
+    size_t length = repository_length(path);
+    const char *name = bm_arena_copy_prefix(&place->arena, path, length, err);
+    if (!name || (path[length] && !(place->wanted = bm_arena_copy(&place->arena, path + length + 1, err))))
+        return false;
+    return bm_is_hub_name(name)
+               ? open_hub(place, name, observer, err)
+               : bm_fail(err, BITMILL_ERROR_INPUT, "%s: no such folder or file%s", path, advice_on_absent(path));
+}
+
 bool bm_place_open(bm_place *place, const char *path, bm_observer *observer, bm_error *err) {
     *place = (bm_place){0};
     bm_path_kind kind = bm_path_kind_of(path);
     if (kind == BM_PATH_FOLDER)
         return open_folder(place, bm_arena_copy(&place->arena, path, err), err);
     if (kind == BM_PATH_ABSENT)
-        return bm_is_hub_name(path)
-                   ? open_hub(place, path, observer, err)
-                   : bm_fail(err, BITMILL_ERROR_INPUT, "%s: no such folder or file%s", path, advice_on_absent(path));
+        return open_absent(place, path, observer, err);
     place->only = bm_arena_copy(&place->arena, bm_after_last(path, '/'), err);
     return place->only && open_folder(place, bm_path_parent(&place->arena, path, err), err);
 }
@@ -93,8 +115,19 @@ const char *bm_place_home(const bm_place *place) {
     return place->repository ? place->repository->entry : place->folder;
 }
 
+void bm_place_isolate(bm_place *place, const char *ending) {
+    size_t kept = 0;
+    for (size_t i = 0; (place->repository || !place->only) && i < place->names.count; i++)
+        if (bm_file_kind_of(place->names.items[i]) == BM_FILE_ABOUT)
+            place->names.items[kept++] = place->names.items[i];
+    place->names.count = kept;
+    place->folders.count = 0;
+    place->only_ending = ending;
+}
+
 bm_text *bm_place_embed(bm_place *place, const char *name, bm_error *err) {
-    bm_embedded_file *file = BM_PUSH(&place->embedded, err);
+    bm_embedded_file *file = bm_names_add(&place->names, name, err) ? BM_PUSH(&place->embedded, err) : NULL;
+    bm_sort(place->names.items, place->names.count, sizeof *place->names.items, bm_compare_strings);
     if (file)
         file->name = name;
     return file ? &file->text : NULL;
@@ -109,7 +142,7 @@ static const bm_text *find_embedded(const bm_place *place, const char *name) {
 
 bool bm_place_has(const bm_place *place, const char *name) {
     if (place->only_ending && !bm_ends_with(name, place->only_ending))
-        return find_embedded(place, name) != NULL;
+        return bm_names_has(&place->names, name);
     if (!place->folder)
         return bm_repository_find(place->repository, name) != NULL;
     bm_path_kind kind = bm_path_is_contained(name) ? kind_within(place->folder, name) : BM_PATH_ABSENT;

@@ -16,14 +16,16 @@ typedef struct bm_place {
     struct bm_repository *repository; /* NULL unless the model was given by its name on a hub */
     const char *hub_name, *commit;    /* of such a model: "owner/model", and the one commit that is read */
     const char *only;                 /* the file's name, if one file was given in place of its folder */
+    const char *wanted;               /* on a hub, the name or the type of one GGUF file among many; or NULL */
     bm_names names;                   /* of the top-level entries but folders, sorted bytewise */
     bm_names folders;                 /* of the top-level folders */
-    const char *only_ending; /* if not NULL, the files there that end otherwise are no part of the checkpoint */
+    const char *only_ending; /* if not NULL, of the files that end otherwise, only `names` are part of the checkpoint */
     BM_LIST(bm_embedded_file) embedded;
     bm_arena arena;
 } bm_place;
 
-/* `path` is a folder, a file or, if it is neither, a hub name. Close the place whatever the outcome. */
+/* `path` is a folder, a file or, if it is neither, a hub name, which may go on with ":TYPE" or a GGUF file's name.
+ * Close the place whatever the outcome. */
 bool bm_place_open(bm_place *place, const char *path, bm_observer *observer, bm_error *err);
 void bm_place_close(bm_place *place);
 
@@ -32,6 +34,10 @@ const char *bm_place_home(const bm_place *place);
 
 /* True for a broken link too, so that opening it says what is wrong. */
 bool bm_place_has(const bm_place *place, const char *name);
+
+/* Leaves of the files beside a self-describing model only a card and a licence, and not even those if it is one local
+ * file among whatever others. */
+void bm_place_isolate(bm_place *place, const char *ending);
 
 /* Adds an embedded file, and gives its text to fill. */
 bm_text *bm_place_embed(bm_place *place, const char *name, bm_error *err);

@@ -31,6 +31,8 @@ void bm_snapshot_record(const bm_place *place, const bm_names *names) {
 /* Whether an output might take the file. The one that would name it may be among the missing, so any code counts for a
  * model that has its own. */
 static bool matters(const bm_store *store, const char *name, int64_t size) {
+    if (store->container->self_describing)
+        return bm_file_kind_of(name) == BM_FILE_ABOUT && !strchr(name, '/');
     if (bm_file_kind_of(name) == BM_FILE_PRIVATE)
         return false;
     if (bm_ends_with(name, ".py") && (!store->config || bm_json_has(store->config, "auto_map")))
@@ -115,6 +117,8 @@ static bool is_marked_absent(const bm_repository *repository, const char *name) 
  * with it, the whole repository was asked for. */
 static const char *doubt_about(const bm_store *store) {
     bool has_processor = has_any(store, "preprocessor_config.json processor_config.json");
+    if (store->container->self_describing)
+        return NULL;
     if (!has_any(store, "tokenizer.json tokenizer.model tiktoken.model spiece.model tekken.json vocab.json vocab.txt"))
         return has_processor && has_any(store, ".gitattributes") ? NULL : "a tokenizer";
     if (has_any(store, ".gitattributes"))

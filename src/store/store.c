@@ -58,6 +58,8 @@ static bool is_finished(const bm_place *place, bm_error *err) {
 static bool read_tensors(const bm_opening *opening, bm_error *err) {
     bm_store *store = opening->store;
     const bm_place *place = &store->place;
+    if (place->wanted)
+        store->container = &BM_CONTAINER_GGUF;
     for (size_t i = 0; !store->container && i < BM_COUNT(CONTAINERS); i++)
         store->container = CONTAINERS[i]->detect(store) ? CONTAINERS[i] : NULL;
     if (!store->container)
@@ -112,7 +114,7 @@ bm_store *bm_store_open_with(const char *path, bm_store_options options, bm_obse
     store->path = bm_arena_copy(&store->arena, path, err);
     bool ok =
         store->path && bm_place_open(&store->place, path, observer, err) && is_finished(&store->place, err) &&
-        (options.container || (store->place.only && BM_CONTAINER_GGUF.detect(store)) ||
+        (options.container || store->place.wanted || (store->place.only && BM_CONTAINER_GGUF.detect(store)) ||
          load_json(store, "config.json", &store->config, observer, err)) &&
         read_tensors(&opening, err) &&
         (store->tensors.count || options.tolerant || bm_fail(err, BITMILL_ERROR_INPUT, "%s: holds no tensors", path)) &&
@@ -141,6 +143,7 @@ void bm_store_close(bm_store *store) {
         bm_input_close(&store->files.items[i]);
     free(store->files.items);
     free(store->tensors.items);
+    free(store->forgotten.items);
     bm_map_free(&store->by_name);
     bm_json_free(store->config);
     bm_metadata_free(&store->metadata);
@@ -155,6 +158,10 @@ const bm_tensor *bm_store_find(const bm_store *store, const char *name) {
 }
 
 bool bm_store_forget(bm_store *store, const bm_tensor *tensor, bm_error *err) {
+    bm_tensor *aside = BM_PUSH(&store->forgotten, err);
+    if (!aside)
+        return false;
+    *aside = *tensor;
     store->tensors.items[tensor - store->tensors.items] = store->tensors.items[store->tensors.count - 1];
     store->tensors.count--;
     bm_map_free(&store->by_name);

@@ -3,6 +3,7 @@
 
 #include "base/sizes.h"
 #include "store/download.h"
+#include "store/file_kinds.h"
 #include "store/hub/repository.h"
 #include "store/overlay.h"
 #include "store/snapshot.h"
@@ -22,6 +23,11 @@ bool bm_store_add_stretch(const bm_store *store, const bm_tensor *tensor, int64_
                           bm_stretches *stretches, bm_error *err) {
     const bm_input *file = &store->files.items[tensor->file];
     bm_stretch *last = stretches->count ? &stretches->items[stretches->count - 1] : NULL;
+    if (tensor->paired_rows && bytes) { /* any rows lie all over their heads */
+        int64_t head = tensor->bytes / tensor->shape[0] * tensor->paired_rows;
+        bytes = bm_round_up(offset + bytes, head) - bm_round_down(offset, head);
+        offset = bm_round_down(offset, head);
+    }
     int64_t start = tensor->offset + offset;
     const bm_change *change = bm_overlay_change(store, tensor);
     if (!file->remote || !bytes || (change && change->replacement))
@@ -57,10 +63,11 @@ void bm_stop_streaming(bm_store *store) {
 /* The weights, and all else that makes the snapshot serve offline. */
 static bool list_downloads(const bm_store *store, bm_arena *arena, bm_names *names, bm_error *err) {
     const bm_names *top = &store->place.names;
-    bool ok = bm_store_side_files(store, arena, names, err);
+    bool alone = store->container->self_describing, ok = alone || bm_store_side_files(store, arena, names, err);
     for (size_t i = 0; ok && i < top->count + store->files.count; i++) {
         const char *name = i < top->count ? top->items[i] : store->files.items[i - top->count].name;
-        if (i >= top->count || (!bm_names_has(names, name) && bm_ends_with(name, ".json")))
+        if (i >= top->count || (alone ? bm_file_kind_of(name) == BM_FILE_ABOUT
+                                      : !bm_names_has(names, name) && bm_ends_with(name, ".json")))
             ok = bm_names_add(names, name, err);
     }
     return ok;

@@ -7,15 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.command import bitmill, bitmill_json, quantize, refusal
-from support.models import make_model
-from support.text import byte_level_tokenizer
-
-
-def source(folder: Path, family: str = "llama", **tokenizer: object) -> Path:
-    model = make_model(family)
-    model.config["eos_token_id"] = 257
-    (model.save(folder) / "tokenizer.json").write_text(json.dumps(byte_level_tokenizer(**tokenizer)))
-    return folder
+from support.gguf_files import source
 
 
 @pytest.fixture
@@ -166,12 +158,10 @@ def replace(file: Path, key: bytes, skip: int, value: bytes) -> None:
     file.write_bytes(data[:at] + value + data[at + len(value) :])
 
 
-def test_it_is_inspected_and_run_but_is_no_source_or_recipe(file: Path, model: Path, tmp_path: Path) -> None:
+def test_it_is_inspected_and_run(file: Path, model: Path, tmp_path: Path) -> None:
     (tmp_path / "config.json").write_text("another model's, and broken")
     assert bitmill_json("inspect", file)["parameters"] == bitmill_json("inspect", model)["parameters"]
     assert bitmill("run", file, "--prompt", "abc", "--tokens", 3).stdout
-    assert "safetensors release" in refusal("quantize", file, "--format", "mlx", "-o", tmp_path / "x/out")
-    assert "as a recipe" in refusal("plan", model, "--recipe", file)
 
 
 def test_check_holds_its_settings_against_the_source(file: Path, model: Path) -> None:

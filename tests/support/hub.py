@@ -132,7 +132,7 @@ class Hub:
 
 
 def _is_large(name: str) -> bool:
-    return name.endswith((".safetensors", ".bin"))
+    return name.endswith((".safetensors", ".bin", ".gguf"))
 
 
 def _entry(name: str, data: bytes) -> dict[str, Any]:

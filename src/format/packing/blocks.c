@@ -43,6 +43,12 @@ bool bm_layout_gguf(bm_scheme scheme, bm_encoding *encoding) {
     return true;
 }
 
+void bm_layout_gguf_tensor_scale(int64_t rows, bm_encoding *encoding) {
+    encoding->grid.tensor_scale = BM_TENSOR_SCALE_MULTIPLIES;
+    encoding->parts[encoding->part_count++] =
+        (bm_part){".scale", BM_TENSOR_SCALE, BM_F32, BM_WHOLE, .matrix_rows = rows};
+}
+
 /* ---- Fields ---- */
 
 /* One block, and what it stands for. */

@@ -65,6 +65,7 @@ typedef struct bm_part {
     bm_dimensions dimensions;
     bool less_one;              /* zero points are stored less one */
     const bm_block_type *block; /* of BM_IN_BLOCKS */
+    int64_t matrix_rows; /* if not 0, this BM_WHOLE part has a number for each matrix of a stack, of so many rows */
 } bm_part;
 
 typedef struct bm_encoding {
@@ -78,6 +79,11 @@ static inline bm_encoding bm_encoding_plain(bm_dtype dtype, const char *suffix) 
     return (bm_encoding){.grid = {.scheme = bm_scheme_plain(dtype), .input_type = dtype, .scale_type = dtype},
                          .part_count = 1,
                          .parts = {{.suffix = suffix, .content = BM_CODES, .dtype = dtype}}};
+}
+
+/* Whether every matrix has a tensor scale of its own, even in a stack or a unit. */
+static inline bool bm_encoding_scales_each_matrix(const bm_encoding *encoding) {
+    return encoding->parts[encoding->part_count - 1].matrix_rows != 0;
 }
 
 /* The index of the part with this content, or -1. */

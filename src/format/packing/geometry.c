@@ -33,7 +33,7 @@ static bm_layout layout_of(const bm_encoding *encoding, int part, int64_t cols) 
     case BM_WORDS_DOWN_ROWS:
         return (bm_layout){width, 1, width * element / 8, field, element};
     default:
-        return (bm_layout){1, 1, whole_elements(p, cols) * element / 8, 0, 1};
+        return (bm_layout){1, 1, whole_elements(p, cols) * element / 8, p->matrix_rows > 0, bm_max(p->matrix_rows, 1)};
     }
 }
 
@@ -60,7 +60,7 @@ int bm_part_shape(const bm_encoding *encoding, int part, int64_t stack, int64_t 
     const int64_t elements = layout.unit_bytes * 8 / bm_dtype_bits(p->dtype);
     int rank = 0;
     if (p->arrangement == BM_WHOLE) {
-        shape[0] = elements;
+        shape[0] = p->matrix_rows && stack ? stack : elements;
         return p->dimensions == BM_SQUEEZED && elements == 1 ? 0 : 1;
     }
     if (stack)
@@ -101,7 +101,7 @@ static int64_t fill_units(bm_layout layout, int64_t rows) {
 static int64_t alignment_of(const bm_encoding *encoding, bool for_reading) {
     int64_t alignment = 1;
     for (int i = 0; i < encoding->part_count; i++) {
-        if (!for_reading || encoding->parts[i].arrangement != BM_BY_ROWS)
+        if (!encoding->parts[i].matrix_rows && (!for_reading || encoding->parts[i].arrangement != BM_BY_ROWS))
             alignment = fill_units(layout_of(encoding, i, 1), alignment);
     }
     return alignment;

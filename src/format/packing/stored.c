@@ -87,6 +87,11 @@ static const bm_tensor *owner_of(const bm_store *store, const bm_tensor *tensor,
     size_t length = strlen(tensor->name) - strlen(COMPANIONS[companion].suffix);
     for (const char *const *suffix = COMPANIONS[companion].suffix[0] == '.' ? DOTTED : JOINED; *suffix; suffix++) {
         const bm_tensor *codes = find_beside(store, tensor->name, length, *suffix);
+        if (store->container->self_describing) /* beside any other type, a scale is a parameter of the model's */
+            return codes && codes->block_id == BM_GGUF_NVFP4 &&
+                           (companion == BM_HAS_SCALE || companion == BM_HAS_INPUT_SCALE)
+                       ? codes
+                       : NULL;
         if (codes && bm_equal(codes_suffix(codes), *suffix))
             return codes;
     }
@@ -208,25 +213,34 @@ static void describe_plain(const bm_tensor *tensor, const char *suffix, bm_store
     item->cols = is_matrix ? tensor->shape[tensor->rank - 1] : 1;
 }
 
-/* Blocks hold their own scales, and the container states their type. */
-static void describe_blocks(bm_recognition *state, const bm_tensor *tensor, bool has_companions) {
+/* Blocks hold their own scales, and the container states their type. An input scale changes no weight, and is passed
+ * over. */
+static void describe_blocks(bm_recognition *state, const bm_tensor *tensor) {
     const bm_block_type *type = bm_block_type_by_id(tensor->block_id);
     bm_stored *item = state->item;
     if (!bm_scheme_is_quantized(bm_block_scheme(type)) || !bm_layout_gguf(bm_block_scheme(type), &item->encoding))
         bm_fault(state, "is %s, which bitmill cannot decode", type->name);
-    else if (has_companions || tensor->rank < 2 || tensor->rank > 3 || !bm_ends_with(tensor->name, ".weight"))
-        bm_fault(state, "is %s, but is no matrix or has a scale beside it, which bitmill cannot read", type->name);
+    else if (tensor->rank < 2 || tensor->rank > 3 || !bm_ends_with(tensor->name, ".weight"))
+        bm_fault(state, "is %s, but is no matrix, which bitmill cannot read", type->name);
     if (item->fault || state->failed)
         return;
     item->format = state->store->framework;
     item->stack = tensor->rank == 3 ? tensor->shape[0] : 0;
     item->rows = tensor->shape[tensor->rank - 2];
     item->cols = tensor->shape[tensor->rank - 1] / type->bytes * type->weights;
+    const bm_tensor *scale = find_beside(state->store, item->name, strlen(item->name), ".scale");
+    if (!scale || type->id != BM_GGUF_NVFP4)
+        return;
+    bm_layout_gguf_tensor_scale(item->rows, &item->encoding);
+    memset(state->beside, 0, sizeof state->beside);
+    state->beside[BM_HAS_SCALE] = scale;
+    bind_part(state, 1);
 }
 
 static bool add_item(bm_recognition *state, const bm_tensor *tensor, const size_t *next, size_t members,
                      bm_stored_list *list) {
-    const char *suffix = codes_suffix(tensor), *end = tensor->name + strlen(tensor->name);
+    bool typed = state->store->container->self_describing;
+    const char *suffix = typed ? NULL : codes_suffix(tensor), *end = tensor->name + strlen(tensor->name);
     bool quantized = suffix;
     if (!quantized)
         suffix = bm_ends_with(tensor->name, ".weight") ? end - strlen(".weight") : end;
@@ -236,10 +250,10 @@ static bool add_item(bm_recognition *state, const bm_tensor *tensor, const size_
         return false;
     item->parts[0] = state->codes = tensor;
     if (tensor->block_id)
-        describe_blocks(state, tensor, members != 0);
+        describe_blocks(state, tensor);
     else if (quantized)
         bind_module(state, next, members);
-    else if (is_stray_scale(state->store, tensor))
+    else if (!typed && is_stray_scale(state->store, tensor))
         bm_fault(state, "belongs to a quantized weight, but no codes stand beside it");
     else
         describe_plain(tensor, suffix, item);

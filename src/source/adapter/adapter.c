@@ -264,7 +264,7 @@ static bool bind_parts(const bm_binding *binding, bool tied, bm_error *err) {
 
 static bool bind(bm_binding *binding, const bm_names *family_files, const bm_machine *machine, bm_error *err) {
     bm_source *source = binding->source;
-    if (source->naming)
+    if (source->naming || source->as_stored)
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                        "%s has a runtime's own names and layouts, and an adapter has transformers'; start from the "
                        "release that it was trained on",

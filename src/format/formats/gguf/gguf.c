@@ -7,9 +7,23 @@
 /* The version of the blocks' layouts. */
 enum { QUANTIZATION_VERSION = 2 };
 
+enum { SMALLEST_BLOCK = 32 };
+
 /* Narrowest first. */
 static const char *const CANDIDATES[] = {"q2_k", "q3_k", "iq4_xs", "iq4_nl", "q4_k", "q4_1",
                                          "q5_0", "q5_k", "q5_1",   "q6_k",   "q8_0", NULL};
+
+/* Every architecture loads a tensor scale, but in b9222 only these multiply by it, and only in their layers. */
+static const char SCALED_ARCHITECTURES[] = "llama qwen2 qwen3 qwen3moe granitemoe";
+
+static bool takes_tensor_scale(const bm_request *request) {
+    if (request->kept && request->kept->parts[0].block)
+        return request->kept->grid.tensor_scale; /* it stays as llama.cpp had it */
+    const char *architecture =
+        request->metadata ? bm_json_get_string(request->metadata->values, "general.architecture") : NULL;
+    return request->scheme.kind == BM_NVFP4 && (!request->kept || request->kept->grid.tensor_scale) &&
+           bm_role_is_body(request->module->role) && architecture && bm_has_word(SCALED_ARCHITECTURES, architecture);
+}
 
 static bool encode(const bm_request *request, bm_encoding *encoding, bm_error *err) {
     bm_scheme scheme = request->scheme;
@@ -18,8 +32,10 @@ static bool encode(const bm_request *request, bm_encoding *encoding, bm_error *e
             "gguf", request,
             "it holds q2_k to q6_k, q4_0, q4_1, q5_0, q5_1, q8_0, iq4_nl, iq4_xs, mxfp4 and nvfp4, without suffixes",
             err);
-    if (request->kept && request->kept->grid.tensor_scale)
-        return bm_cannot_store("gguf", request, "bitmill writes no place there for the source's tensor scale", err);
+    if (takes_tensor_scale(request))
+        bm_layout_gguf_tensor_scale(request->rows, encoding);
+    else if (request->kept && request->kept->grid.tensor_scale)
+        return bm_cannot_store("gguf", request, "llama.cpp would pass over the source's tensor scale there", err);
     return bm_require_whole_blocks(request, err);
 }
 
@@ -34,9 +50,12 @@ static bm_scheme adapt(bm_scheme scheme, bm_scheme base) {
 
 /* As llama-quantize replaces the types whose blocks have 256 weights. */
 static bm_scheme fit(bm_scheme scheme, int64_t cols) {
-    static const int32_t INSTEAD[][2] = {{BM_Q2_K, BM_Q4_0}, {BM_Q3_K, BM_Q4_0}, {BM_Q4_K, BM_Q5_0},
-                                         {BM_Q5_K, BM_Q5_1}, {BM_Q6_K, BM_Q8_0}, {BM_IQ4_XS, BM_IQ4_NL}};
+    static const int32_t INSTEAD[][2] = {{BM_Q2_K, BM_Q4_0},      {BM_Q3_K, BM_Q4_0}, {BM_Q4_K, BM_Q5_0},
+                                         {BM_Q5_K, BM_Q5_1},      {BM_Q6_K, BM_Q8_0}, {BM_IQ4_XS, BM_IQ4_NL},
+                                         {BM_GGUF_NVFP4, BM_Q5_0}};
     const bm_block_type *type = bm_scheme_is_packed(scheme) ? bm_block_type_of(scheme) : NULL;
+    if (type && cols % SMALLEST_BLOCK)
+        return (bm_scheme){0};
     for (size_t i = 0; type && cols % type->weights && i < BM_COUNT(INSTEAD); i++)
         if (INSTEAD[i][0] == type->id)
             return bm_block_scheme(bm_block_type_by_id(INSTEAD[i][1]));
@@ -45,6 +64,12 @@ static bm_scheme fit(bm_scheme scheme, int64_t cols) {
 
 static bool admits(const bm_store *store, const bm_family *family, bm_error *err) {
     const char *type = bm_json_get_string(store->config, "model_type");
+    if (store->container == BM_FORMAT_GGUF.container)
+        return bm_json_has(store->metadata.values, BM_GGUF_TOKENIZER "model") ||
+               bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s has no tokenizer, so it is no language model; bitmill does not "
+                       "rewrite an mmproj or an adapter",
+                       store->path);
     if (bm_gguf_target(family, type))
         return true;
     bm_text known = {0};
@@ -75,13 +100,13 @@ static bool describe(const bm_describing *model, bm_metadata *metadata, bm_error
 }
 
 static bool interpret(bm_store *store, const bm_names *family_files, bm_observer *observer, bm_error *err) {
-    store->place.only_ending = store->container->ending;
+    bm_place_isolate(&store->place, store->container->ending);
     if (!bm_gguf_read_settings(store, family_files, err))
         return false;
     for (size_t i = 0; i < store->tensors.count; i++)
         if (!bm_gguf_pair_rows(&store->metadata, &store->tensors.items[i], err))
             return bm_fail_within(err, "%s", store->path);
-    return bm_gguf_read_tokenizer(store, observer, err);
+    return bm_gguf_read_tokenizer(store, observer, err) && bm_gguf_make_side_files(store, err);
 }
 
 const bm_format BM_FORMAT_GGUF = {

@@ -47,3 +47,6 @@ bool bm_gguf_write_tokenizer(const bm_describing *model, bm_metadata *metadata, 
 
 /* Embeds a tokenizer.json in the store's place, or warns why there is none. */
 bool bm_gguf_read_tokenizer(bm_store *store, bm_observer *observer, bm_error *err);
+
+/* side_files.c: embeds a tokenizer_config.json, with the chat template, and a generation_config.json. */
+bool bm_gguf_make_side_files(bm_store *store, bm_error *err);
