@@ -9,7 +9,7 @@ from checks.tree import ROOT, sources
 
 LAYERS = (
     "base", "kernels", "matrix", "device", "store", "text", "scheme", "rounding", "cuda", "model", "format", "runtime",
-    "source", "engine", "measure", "plan", "output", "mill", "tune", "check", "report", "jobs",
+    "source", "engine", "measure", "prune", "plan", "output", "mill", "tune", "check", "report", "jobs",
 )  # fmt: skip
 CLIENTS = ("cli", "examples", "include", "python")
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')

@@ -3,17 +3,33 @@
 #include "jobs/job.h"
 #include "jobs/soundness.h"
 #include "output/folder.h"
+#include "prune/prune.h"
+#include "report/pruning.h"
 
 #include <unistd.h>
 
-static bool audit_model(const bm_call *call, const char *path, const bm_source *original, bm_audit *audit,
-                        bm_error *err) {
+/* A pruned model is compared with the experts that it kept. */
+static bool prune_alike(const bm_call *call, bm_source *original, const bm_source *model, bm_error *err) {
+    if (!original || original->store->pruning)
+        return true;
+    if (!bm_source_prune_like(original, model, call->options->headers ? NULL : call->machine.kernels,
+                              &call->options->families, err))
+        return false;
+    const bm_pruning *pruning = original->store->pruning;
+    if (pruning)
+        bm_note(call->machine.observer, "it is pruned to %d of the source's %d experts, and is compared with those",
+                pruning->count, pruning->experts);
+    bm_report_pruning(original, call->result);
+    return true;
+}
+
+static bool audit_model(const bm_call *call, const char *path, bm_source *original, bm_audit *audit, bm_error *err) {
     const bm_options *options = call->options;
     bm_store_options opening = {.tolerant = true};
     *audit = (bm_audit){.original = original, .ranks = (int)options->tp, .machine = &call->machine};
     if ((options->runtime && !(audit->runtime = bm_runtime_find(options->runtime, err))) ||
         !(audit->model = bm_source_open_with(path, &options->families, opening, call->machine.observer, err)) ||
-        !bm_audit_headers(audit, err))
+        !prune_alike(call, original, audit->model, err) || !bm_audit_headers(audit, err))
         return false;
     if (options->headers) {
         bm_report_skipped(&audit->findings, "its values: F2 V1 V2 V3 X1 X2 X3", "--headers was given");
@@ -74,8 +90,7 @@ static bool report_remaining(bm_call *call, const bm_audit *audit, bm_error *err
 }
 
 /* The copy is checked like any other checkpoint, and is kept only if it passes. */
-static bool mend(bm_call *call, bm_audit *audit, bm_error *err) {
-    const bm_source *original = audit->original;
+static bool mend(bm_call *call, bm_source *original, bm_audit *audit, bm_error *err) {
     const bm_finding *foreseen = bm_unmendable_error(audit);
     bool force = call->options->force, is_new = bm_path_kind_of(call->output) == BM_PATH_ABSENT;
     bm_json_put_string(call->result, "output", call->output);
@@ -117,7 +132,7 @@ static bool run(bm_call *call, bm_error *err) {
         (!options->source || (original = bm_call_open(call, options->source, options->adapter, err))) &&
         (!options->fix || !original || bm_folder_check_place(call->output, original->store, options->force, err)) &&
         audit_model(call, call->models[0], original, &audit, err) && report(&audit, call, err) &&
-        (!options->fix || mend(call, &audit, err));
+        (!options->fix || mend(call, original, &audit, err));
     close_audit(&audit);
     bm_source_close(original);
     return ok;

@@ -1,6 +1,7 @@
 #include "jobs/groundwork.h"
 
 #include "jobs/forward.h"
+#include "source/adapter/adapter.h"
 
 #include <stdlib.h>
 
@@ -16,6 +17,25 @@ bm_network *bm_groundwork_network(const bm_call *call, bm_error *err) {
     if (!ground->network)
         ground->network = bm_network_build(ground->source, err);
     return ground->network;
+}
+
+bm_network *bm_groundwork_teacher(const bm_call *call, bm_error *err) {
+    bm_groundwork *ground = call->groundwork;
+    if (!ground->source->store->pruning)
+        return bm_groundwork_network(call, err);
+    if (ground->teacher)
+        return ground->teacher;
+    const bm_names *families = &call->options->families;
+    const bm_store_options opening = {.download = true, .memory = call->machine.memory};
+    bm_machine machine = call->machine;
+    machine.observer = NULL; /* all was said when it was first opened */
+    bm_source_close(ground->whole);
+    if ((ground->whole = bm_source_open_with(call->models[0], families, opening, NULL, err)) &&
+        (!call->options->adapter || bm_source_merge(ground->whole, call->options->adapter, families, &machine, err))) {
+        ground->whole->tied = ground->source->tied;
+        ground->teacher = bm_network_build(ground->whole, err);
+    }
+    return ground->teacher;
 }
 
 bool bm_groundwork_text(const bm_call *call, bool hold_out, bm_error *err) {
@@ -52,6 +72,8 @@ void bm_groundwork_clear(bm_groundwork *groundwork) {
     bm_batch_free(&groundwork->text);
     bm_batch_free(&groundwork->held);
     free(groundwork->measurements.sensitivity);
+    bm_network_free(groundwork->teacher);
+    bm_source_close(groundwork->whole);
     bm_network_free(groundwork->network);
     bm_source_close(groundwork->source);
     *groundwork = (bm_groundwork){0};

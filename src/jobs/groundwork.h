@@ -16,6 +16,8 @@ typedef struct bm_groundwork {
     bm_source *source;
     bool vetted;
     bm_network *network;
+    bm_source *whole;             /* if `source` is pruned, the same model as it came; NULL until it is wanted */
+    bm_network *teacher;          /* of that */
     bm_measurements measurements; /* its `sensitivity` is NULL until they are taken */
 
     bm_batch text, held; /* for calibration, and apart from it; the second may stay empty */
@@ -31,6 +33,9 @@ bm_source *bm_groundwork_source(const bm_call *call, bm_error *err);
 
 /* That of the source, which is vetted by then. */
 bm_network *bm_groundwork_network(const bm_call *call, bm_error *err);
+
+/* The network that results are to be like, and are scored against: the source's from before any pruning. */
+bm_network *bm_groundwork_teacher(const bm_call *call, bm_error *err);
 
 /* Fills `text` and `pass`; and `held`, with `hold_out` or if the groundwork is shared. */
 bool bm_groundwork_text(const bm_call *call, bool hold_out, bm_error *err);

@@ -8,6 +8,7 @@
 #include "jobs/family_format.h"
 #include "jobs/groundwork.h"
 #include "jobs/measuring.h"
+#include "jobs/pruning.h"
 #include "jobs/soundness.h"
 #include "plan/knapsack.h"
 #include "source/tie.h"
@@ -275,6 +276,7 @@ static bool vet(bm_planning *planning, const bm_call *call, bm_error *err) {
            (!format->admits || format->admits(source->store, source->family, err)) &&
            (vetted ||
             (bm_refuse_gaps(source, &call->machine, writes, err) && bm_source_untie(source, &call->machine, err))) &&
+           bm_pruning_begin(call, &planning->plan_options, err) &&
            bm_take_context(&planning->plan_options, call, source, err);
 }
 
@@ -291,10 +293,13 @@ bool bm_planning_rehearse(bm_planning *planning, const bm_call *call, bm_error *
     return possible;
 }
 
-bool bm_planning_plan(bm_planning *planning, const bm_call *call, bm_error *err) {
-    bool ok = planning->plan_options.allocator == BM_ALLOCATOR_MEASURED
-                  ? bm_planning_rehearse(planning, call, err) && bm_call_measure(call, &planning->plan_options, err)
-                  : vet(planning, call, err);
+bool bm_planning_plan(bm_planning *planning, bm_call *call, bm_error *err) {
+    bm_plan_options *plan_options = &planning->plan_options;
+    const bool measures = plan_options->allocator == BM_ALLOCATOR_MEASURED;
+    const bool prunes = call->options->keep_experts || plan_options->keep_experts;
+    bool ok = (measures || prunes ? bm_planning_rehearse : vet)(planning, call, err) &&
+              (!bm_pruning_is_pending(call) || bm_pruning_finish(call, plan_options, err)) &&
+              (!measures || bm_call_measure(call, plan_options, err));
     return ok &&
            (planning->plan = bm_plan_make(planning->source, &planning->plan_options, call->machine.observer, err));
 }

@@ -133,7 +133,7 @@ static bool make_room_for_head_inputs(bm_groundwork *ground, const bm_plan *plan
 
 bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_writing *writing, bm_error *err) {
     if (!(tuned->effort = bm_effort_find(call->options->effort, err)) || !choose_products(tuned, call, plan, err) ||
-        !(tuned->network = bm_groundwork_network(call, err)) ||
+        !(tuned->network = bm_groundwork_network(call, err)) || !(tuned->teacher = bm_groundwork_teacher(call, err)) ||
         !make_room_for_head_inputs(call->groundwork, plan, err) ||
         (call->options->stats && !(tuned->statistics = bm_groundwork_given_statistics(call, err))))
         return false;
@@ -186,7 +186,7 @@ void bm_tuned_score(const bm_tuned *tuned, const bm_call *call) {
     bm_quality qualities[2];
     bm_arena arena = {0};
     if (bm_runnable_open(&output, call, bm_call_written(call), NULL, &err) &&
-        bm_compare(&call->machine, (bm_network *[]){tuned->network, output.network}, 2, text, qualities, &arena, NULL,
+        bm_compare(&call->machine, (bm_network *[]){tuned->teacher, output.network}, 2, text, qualities, &arena, NULL,
                    &err)) {
         bm_json *held = bm_json_put(call->result, "quality", bm_json_new_object());
         bm_json_put_integer(held, "tokens", text->count);

@@ -8,7 +8,7 @@
 
 /* Zero-initialise; bm_tuned_free follows, whatever happens. The network and the statistics are the groundwork's. */
 typedef struct bm_tuned {
-    bm_network *network;
+    bm_network *network, *teacher;
     const bm_effort *effort;
     bm_dtype products, gradient_products;
     bm_tuned_tiles *tuned_tiles;

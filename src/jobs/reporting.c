@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "jobs/lone_file.h"
 #include "jobs/reproduce.h"
+#include "prune/prune.h"
 #include "report/page.h"
 #include "source/label.h"
 
@@ -158,9 +159,14 @@ bool bm_reporting_add(const bm_call *call, bm_json *page, const bm_source *model
     if (!page)
         return true;
     bm_pairs pairs = {.model = model, .source = source};
-    bool ok = (!source || compare(call, &pairs, err)) && require_page(call, model, 0, err);
+    bm_source *alike = NULL; /* a pruned model is compared with the experts that it kept */
+    bool ok = !source || model->expert_count >= source->expert_count ||
+              ((pairs.source = alike = bm_call_open(call, call->options->source, call->options->adapter, err)) &&
+               bm_source_prune_like(alike, model, call->machine.kernels, &call->options->families, err));
+    ok = ok && (!source || compare(call, &pairs, err)) && require_page(call, model, 0, err);
     bm_json *entry = ok ? bm_page_add_checkpoint(page, model, source ? &pairs : NULL, err) : NULL;
     free(pairs.list.items);
+    bm_source_close(alike);
     if (!entry)
         return false;
     if (source)

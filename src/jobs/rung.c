@@ -31,13 +31,14 @@ static void announce(const bm_plan *plan, const bm_machine *machine) {
 /* Whoever gives one of these expects better than plain rounding, and must not believe that they got it. */
 static void warn_of_unused_options(const bm_plan *plan, const bm_call *call, bool statistics) {
     const bm_options *options = call->options;
-    bool pass = (statistics && !options->stats) || plan->options->allocator == BM_ALLOCATOR_MEASURED ||
+    const bool prunes = plan->source->store->pruning && !plan->options->kept_experts;
+    bool pass = prunes || (statistics && !options->stats) || plan->options->allocator == BM_ALLOCATOR_MEASURED ||
                 (call->groundwork->shared && options->text);
     const struct {
         const char *name;
         bool unused;
     } uses[] = {{"text", options->text && !pass},     {"windows", options->windows && !pass},
-                {"window", options->window && !pass}, {"stats", options->stats && !statistics},
+                {"window", options->window && !pass}, {"stats", options->stats && !statistics && !prunes},
                 {"effort", options->effort != NULL},  {"products", options->products != NULL}};
     for (size_t i = 0; i < BM_COUNT(uses); i++)
         if (uses[i].unused)

@@ -7,6 +7,7 @@
 #include "source/label.h"
 #include "store/safetensors.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -62,7 +63,8 @@ static bool declare_step(gatherer *g, int32_t layer, const bm_step *step, bool c
     if (counts)
         return !step->experts ||
                declare(g, bm_statistic_of_layer(layer, "experts.tokens"), BM_I64, 0, step->experts, err);
-    bool ok = true;
+    bool ok =
+        !step->experts || declare(g, bm_statistic_of_layer(layer, "experts.saliency"), BM_F32, step->experts, 1, err);
     for (int i = 0; ok && i < bm_step_projections(step); i++)
         ok = declare_matrix(g, step->linears[i].matrix, step->experts, err);
     for (unsigned i = 0; ok && i < BM_COUNT(CACHE_FIGURES); i++)
@@ -197,6 +199,33 @@ static bool watch_product(void *context, const bm_product *product, int stream, 
            (!product->routed || !product->sums || count_tokens(g, product->matrix, rows, err));
 }
 
+typedef struct {
+    const bm_kernels *kernels;
+    const bm_product *product;
+    double sum;
+} contribution;
+
+static bool add_contributions(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    (void)err;
+    contribution *c = context;
+    for (int64_t r = 0; r < bm_min(views[0].rows, c->product->routed[0] - first); r++) {
+        const float *row = bm_view_at(views[0], r, 0);
+        const double share = c->product->shares[0][first + r];
+        c->sum += share * share * c->kernels->dot(row, row, views[0].cols);
+    }
+    return true;
+}
+
+static bool watch_expert(void *context, const bm_product *product, const bm_tape *out, bm_error *err) {
+    const gatherer *g = context;
+    contribution c = {g->kernels, .product = product};
+    if (!bm_sweep_run(&(bm_sweep){.tapes = {out}}, add_contributions, &c, err))
+        return false;
+    const float mean = (float)fmin(c.sum / (double)bm_max(product->routed[0], 1), FLT_MAX);
+    return put(g, bm_statistic_of_layer(product->matrix->weight->module.layer, "experts.saliency"),
+               product->matrix->expert, &mean, sizeof mean, err);
+}
+
 static bool watch_output(void *context, int32_t layer, const bm_step *step, const bm_tape *out, bm_error *err) {
     gatherer *g = context;
     float peak = 0;
@@ -245,7 +274,7 @@ bm_gatherer *bm_gatherer_new(const bm_network *network, const bm_machine *machin
 }
 
 bm_hook bm_gatherer_hook(bm_gatherer *g) {
-    return (bm_hook){g, watch_product, .output = watch_output};
+    return (bm_hook){g, watch_product, .output = watch_output, .expert_output = watch_expert};
 }
 
 bool bm_gatherer_finish(bm_gatherer *g, const bm_tape *states, bm_error *err) {

@@ -157,7 +157,7 @@ static int64_t find_index(const bm_imatrix *imatrix, const bm_source *source, co
     return index < 0 && is_head ? bm_map_get(&imatrix->by_name, "output.weight") : index;
 }
 
-bool bm_imatrix_find(const bm_imatrix *imatrix, const bm_source *source, const bm_module *module,
+bool bm_imatrix_find(const bm_imatrix *imatrix, const bm_source *source, const bm_module *module, int64_t matrices,
                      const bm_imatrix_entry **entry, bm_error *err) {
     bm_name name;
     *entry = NULL;
@@ -167,7 +167,6 @@ bool bm_imatrix_find(const bm_imatrix *imatrix, const bm_source *source, const b
     if (index < 0)
         return true;
     const bm_imatrix_entry *found = *entry = &imatrix->entries.items[index];
-    const int64_t matrices = module->block ? source->expert_count : 1;
     return (found->values == matrices * module->cols && (!found->matrices || found->matrices == matrices)) ||
            bm_fail(err, BITMILL_ERROR_INPUT,
                    "%s: %s has %lld sums, but in %s it is %lld x %lld inputs; take the imatrix of that model",

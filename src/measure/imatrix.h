@@ -36,8 +36,9 @@ void bm_imatrix_close(bm_imatrix *imatrix);
 /* The matrix's name in an imatrix. Empty if the family has none for it, or GGUF holds it with other inputs. */
 bool bm_imatrix_name(const bm_source *source, const bm_module *module, bm_name *name, bm_error *err);
 
-/* Gives the matrix's entry, or NULL if it has none. Fails if that has another shape. */
-bool bm_imatrix_find(const bm_imatrix *imatrix, const bm_source *source, const bm_module *module,
+/* Gives the matrix's entry, or NULL if it has none. Fails if that has another shape, or is not of so many `matrices`.
+ */
+bool bm_imatrix_find(const bm_imatrix *imatrix, const bm_source *source, const bm_module *module, int64_t matrices,
                      const bm_imatrix_entry **entry, bm_error *err);
 
 /* `count` of the entry's mean squares, from `first`. Those of a matrix that saw no token are zeros. */

@@ -47,7 +47,7 @@ static bool add_counts(merger *m, const bm_tensor *tensor, bm_error *err) {
 static bool merge_row(const merger *m, const bm_tensor *tensor, int64_t index, float *row, double *merged,
                       bm_error *err) {
     int64_t width = tensor->shape[tensor->rank - 1], bytes = width * (int64_t)sizeof *row, total = 0;
-    bool mean = bm_ends_with(tensor->name, ".mean_square");
+    bool mean = bm_ends_with(tensor->name, ".mean_square") || bm_ends_with(tensor->name, ".saliency");
     memset(merged, 0, (size_t)width * sizeof *merged);
     for (int share = 0; share < m->count; share++) {
         int64_t tokens = m->shares[share].tokens;

@@ -6,6 +6,7 @@
 #include "measure/fingerprint.h"
 #include "measure/imatrix.h"
 #include "source/label.h"
+#include "store/pruning.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -21,7 +22,7 @@ typedef struct {
     bool checked;
     float peak;            /* its largest value */
     const float *of_layer; /* of experts' mean squares: [cols] */
-    const int64_t *tokens; /* of those too: [experts] */
+    const int64_t *tokens; /* of those too, for each of the source's experts */
 } summary;
 
 struct bm_statistics {
@@ -29,6 +30,7 @@ struct bm_statistics {
     const char *path;
     bm_store *store; /* NULL for an imatrix */
     bm_imatrix imatrix;
+    int64_t experts; /* in a layer of the file: the source's, or as many as it had before it was pruned */
 
     /* An imatrix is seen as the tensors that bitmill's own file would have. The `file` of each is its entry's number.
      */
@@ -62,6 +64,13 @@ bm_statistic_name bm_statistic_of_module(const bm_module *module, const char *fi
 }
 
 /* ---- Either kind of file ---- */
+
+/* The file's number for one of the source's experts. */
+static int32_t row_of(const bm_statistics *statistics, int32_t layer, int32_t expert) {
+    const bm_source *source = statistics->source;
+    return statistics->experts == source->expert_count ? expert
+                                                       : bm_pruning_kept(source->store->pruning, layer)[expert];
+}
 
 static const bm_tensors *tensors_of(const bm_statistics *statistics) {
     return statistics->store ? &statistics->store->tensors : &statistics->seen;
@@ -104,6 +113,7 @@ static bool see(bm_statistics *statistics, bm_statistic_name name, const bm_imat
 
 static bool open_imatrix(bm_statistics *statistics, bm_error *err) {
     const bm_source *source = statistics->source;
+    statistics->experts = source->store->pruning ? source->store->pruning->experts : source->expert_count;
     bool ok = bm_imatrix_open(&statistics->imatrix, statistics->path, err);
     for (size_t i = 0; ok && i < source->weights.count; i++) {
         const bm_module *module = &source->weights.items[i].module;
@@ -111,12 +121,12 @@ static bool open_imatrix(bm_statistics *statistics, bm_error *err) {
         const bool routed = is_routed(module);
         if (!module->is_matrix || module->expert > 0 || bm_role_is_tower(module->role))
             continue;
-        ok = bm_imatrix_find(&statistics->imatrix, source, module, &entry, err) &&
+        ok = bm_imatrix_find(&statistics->imatrix, source, module, routed ? statistics->experts : 1, &entry, err) &&
              (!entry || see(statistics, bm_statistic_of_module(module, "mean_square"), entry, BM_F32,
-                            routed ? source->expert_count : 1, module->cols, err)) &&
+                            routed ? statistics->experts : 1, module->cols, err)) &&
              (!entry || !routed ||
               see(statistics, bm_statistic_of_layer(module->layer, "experts.tokens"), entry, BM_I64, 1,
-                  source->expert_count, err));
+                  statistics->experts, err));
     }
     return ok;
 }
@@ -198,10 +208,10 @@ static bool check_shape(const bm_statistics *statistics, const bm_tensor *tensor
                    bm_dtype_name(dtype), bm_show_shape((int64_t[]){rows, cols} + (rows == 1), 2 - (rows == 1)).text);
 }
 
-static const int64_t *read_tokens(bm_statistics *statistics, int32_t layer, bm_error *err) {
+static int64_t *read_tokens(bm_statistics *statistics, int32_t layer, bm_error *err) {
     bm_statistic_name name = bm_statistic_of_layer(layer, "experts.tokens");
     const bm_tensor *tensor = look_up(statistics, name.text);
-    int64_t experts = statistics->source->expert_count;
+    int64_t experts = statistics->experts;
     if (!tensor) {
         bm_error_set(err, BITMILL_ERROR_INPUT, "%s: %s is missing", statistics->path, name.text);
         return NULL;
@@ -218,9 +228,10 @@ static const int64_t *read_tokens(bm_statistics *statistics, int32_t layer, bm_e
 /* The mean over the experts' tokens. Inner channels mean something else in each expert, so they are averaged too. */
 static bool average_experts(bm_statistics *statistics, const bm_module *module, const float *values, summary *kept,
                             bm_error *err) {
-    int64_t experts = statistics->source->expert_count, cols = module->cols;
+    int64_t experts = statistics->experts, cols = module->cols;
     float *mean = bm_arena_allocate(&statistics->arena, (size_t)cols, sizeof *mean, err);
-    if (!mean || !(kept->tokens = read_tokens(statistics, module->layer, err)))
+    int64_t *tokens = mean ? read_tokens(statistics, module->layer, err) : NULL;
+    if (!(kept->tokens = tokens))
         return false;
     double all = 0, level = 0;
     for (int64_t e = 0; e < experts; e++)
@@ -232,6 +243,8 @@ static bool average_experts(bm_statistics *statistics, const bm_module *module, 
     for (int64_t c = 0; module->projection == BM_DOWN && c < cols; c++)
         mean[c] = (float)level;
     kept->of_layer = mean;
+    for (int32_t e = 0; e < statistics->source->expert_count; e++)
+        tokens[e] = tokens[row_of(statistics, module->layer, e)];
     return true;
 }
 
@@ -266,14 +279,16 @@ static bool admit_all(bm_statistics *statistics, bm_error *err) {
         const bm_module *module = &source->weights.items[i].module;
         if (!module->is_matrix)
             continue;
-        int64_t rows = is_routed(module) ? source->expert_count : 1;
+        int64_t rows = is_routed(module) ? statistics->experts : 1;
         ok = admit(statistics, bm_statistic_of_module(module, "mean_square").text, rows, module->cols,
                    is_routed(module) ? module : NULL, err) &&
              admit(statistics, bm_statistic_of_module(module, "peak").text, 1, rows, NULL, err);
         any |= bm_statistics_cover(statistics, module) || bm_statistics_input_peak(statistics, module) > 0;
     }
     for (int32_t layer = 0; ok && layer < source->layer_count; layer++)
-        ok = admit(statistics, bm_statistic_of_layer(layer, "key_peak").text, 1, 1, NULL, err) &&
+        ok = admit(statistics, bm_statistic_of_layer(layer, "experts.saliency").text, statistics->experts, 1, NULL,
+                   err) &&
+             admit(statistics, bm_statistic_of_layer(layer, "key_peak").text, 1, 1, NULL, err) &&
              admit(statistics, bm_statistic_of_layer(layer, "value_peak").text, 1, 1, NULL, err);
     return ok && (any || bm_fail(err, BITMILL_ERROR_INPUT, "%s: it names no matrix of %s; calibrate that model",
                                  statistics->path, source->store->path));
@@ -286,6 +301,15 @@ static bool open_own(bm_statistics *statistics, bm_observer *observer, bm_error 
     bm_json *header = statistics->store ? read_header(path, err) : NULL;
     bool ok = header && check_metadata(bm_json_get(header, "__metadata__"), path, statistics->source, observer, err);
     bm_json_free(header);
+    const bm_pruning *pruning = statistics->source->store->pruning;
+    statistics->experts = statistics->source->expert_count;
+    for (int32_t layer = 0; ok && pruning && layer < pruning->layers; layer++) {
+        const bm_tensor *peaks = look_up(statistics, bm_statistic_of_layer(layer, "experts.input.peak").text);
+        const bm_tensor *each =
+            peaks ? peaks : look_up(statistics, bm_statistic_of_layer(layer, "experts.tokens").text);
+        if (each && bm_tensor_elements(each) == pruning->experts)
+            statistics->experts = pruning->experts;
+    }
     return ok;
 }
 
@@ -341,7 +365,8 @@ bool bm_statistics_mean_squares(const bm_statistics *statistics, const bm_module
                                 bm_error *err) {
     const bm_tensor *tensor = look_up(statistics, bm_statistic_of_module(module, "mean_square").text);
     int64_t bytes = module->cols * (int64_t)sizeof(float);
-    return read_tensor(statistics, tensor, is_routed(module) ? expert * bytes : 0, means, bytes, err);
+    return read_tensor(statistics, tensor, is_routed(module) ? row_of(statistics, module->layer, expert) * bytes : 0,
+                       means, bytes, err);
 }
 
 bool bm_statistics_importance(const bm_statistics *statistics, const bm_module *module, int32_t expert,
@@ -376,4 +401,19 @@ bool bm_statistics_cache_peaks(const bm_statistics *statistics, int32_t layer, f
 const int64_t *bm_statistics_expert_tokens(const bm_statistics *statistics, int32_t layer) {
     const bm_tensor *tensor = look_up(statistics, bm_statistic_of_layer(layer, "experts.input.mean_square").text);
     return tensor ? summary_of(statistics, tensor)->tokens : NULL;
+}
+
+bool bm_statistics_have_saliency(const bm_statistics *statistics, int32_t layer) {
+    return find(statistics, bm_statistic_of_layer(layer, "experts.saliency")) &&
+           bm_statistics_expert_tokens(statistics, layer);
+}
+
+bool bm_statistics_saliency(const bm_statistics *statistics, int32_t layer, float *saliency, bm_error *err) {
+    const bm_tensor *tensor = find(statistics, bm_statistic_of_layer(layer, "experts.saliency"));
+    const int64_t *tokens = bm_statistics_expert_tokens(statistics, layer);
+    if (!read_tensor(statistics, tensor, 0, saliency, tensor->bytes, err))
+        return false;
+    for (int64_t e = 0; e < statistics->experts; e++)
+        saliency[e] *= (float)tokens[e];
+    return true;
 }

@@ -13,7 +13,8 @@ typedef struct bm_statistics bm_statistics;
 /* Whether the file's header says that it is one, of any version, or an imatrix. */
 bool bm_is_statistics_file(const char *path);
 
-/* Checks every number in the file, and its shapes against the source's, which outlives it. */
+/* Checks every number in the file, and its shapes against the source's, which outlives it. Those of a whole model
+ * also serve it once it is pruned. */
 bm_statistics *bm_statistics_open(const char *path, const bm_source *source, bm_observer *observer, bm_error *err);
 void bm_statistics_close(bm_statistics *statistics);
 
@@ -40,6 +41,10 @@ bool bm_statistics_cache_peaks(const bm_statistics *statistics, int32_t layer, f
 /* The tokens routed to each of the layer's experts; NULL where it has none. */
 const int64_t *bm_statistics_expert_tokens(const bm_statistics *statistics, int32_t layer);
 
+/* What each of a layer's experts added to the model's state, by which they are pruned; for a source that is whole. */
+bool bm_statistics_have_saliency(const bm_statistics *statistics, int32_t layer);
+bool bm_statistics_saliency(const bm_statistics *statistics, int32_t layer, float *saliency, bm_error *err);
+
 /* ---- Names, for the writer ---- */
 
 typedef struct bm_statistic_name {
@@ -49,5 +54,5 @@ typedef struct bm_statistic_name {
 /* `figure` is "mean_square" or "peak". */
 bm_statistic_name bm_statistic_of_module(const bm_module *module, const char *figure);
 
-/* `figure` is "experts.tokens", "key_peak" or "value_peak". */
+/* `figure` is "experts.tokens", "experts.saliency", "key_peak" or "value_peak". */
 bm_statistic_name bm_statistic_of_layer(int32_t layer, const char *figure);

@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "store/overlay.h"
+#include "store/pruning.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -64,6 +65,9 @@ static bool add_source(XXH3_state_t *state, const bm_store *store, bm_error *err
             XXH3_128bits_update(state, sample, (size_t)bytes);
         }
     }
+    if (store->pruning)
+        XXH3_128bits_update(state, store->pruning->kept,
+                            (size_t)store->pruning->layers * (size_t)store->pruning->count * sizeof(int32_t));
     return !store->overlay || add_adapter(state, store->overlay, err);
 }
 

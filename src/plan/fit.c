@@ -4,6 +4,7 @@
 #include "plan/damage.h"
 #include "plan/footprint.h"
 #include "plan/menu.h"
+#include "prune/counts.h"
 
 #include <stdlib.h>
 
@@ -109,14 +110,38 @@ static void leave_room(fitting *work, bm_observer *observer) {
                                : "the target leaves room to spare: every unit has the widest scheme allowed");
 }
 
+/* Adds to the refusal of the smallest plan, which is `excess` bytes too large, how many experts would fit. */
+static bool suggest_pruning(const bm_plan *plan, int64_t excess, bm_error *err) {
+    const bm_source *source = plan->source;
+    double bytes = 0;
+    for (size_t i = 0; i < source->weights.count; i++) {
+        const bm_weight *weight = &source->weights.items[i];
+        if (weight->module.block && weight->module.layer >= 0 && weight->module.is_matrix && !plan->choices[i].dropped)
+            bytes += (double)bm_menu_weight_bytes(plan, weight, plan->choices[i].scheme);
+    }
+    bm_routers routers = {0};
+    bm_expert_counts counts;
+    bm_error refusal = *err;
+    int32_t count = 0;
+    if (!plan->options->target_is_data && bytes > (double)excess &&
+        bm_find_expert_counts(source, &routers, &counts, err))
+        count = bm_largest_expert_count(source, bm_plan_runtime(plan), counts,
+                                        (int64_t)(counts.experts * (1 - (double)excess / bytes)));
+    free(routers.items);
+    *err = refusal;
+    return count &&
+           bm_fail(err, refusal.status, "%s. With --keep-experts %d or fewer, it would fit", refusal.message, count);
+}
+
 static bool search_budget(fitting *work, bm_observer *observer, bm_error *err) {
     const bm_plan_options *options = work->plan->options;
     int64_t size = 0, parameters = 0, target = 0;
     if (!try_budget(work, 0, &size, &parameters, err) || !find_target(work->plan, parameters, &target, err))
         return false;
     if (size > target)
-        return options->fit_bytes ? fail_to_fit(work->plan, size, err)
-                                  : fail_impossible(work->plan, size, parameters, err);
+        return (options->fit_bytes ? fail_to_fit(work->plan, size, err)
+                                   : fail_impossible(work->plan, size, parameters, err)) ||
+               suggest_pruning(work->plan, size - target, err);
     int64_t budget = target - (size - bm_units_bytes(&work->menu.units));
     for (int attempt = 0;; attempt++) {
         if (!try_budget(work, attempt < MOST_ATTEMPTS ? budget : 0, &size, &parameters, err))

@@ -3,6 +3,7 @@
 #include "base/schema.h"
 #include "measure/fingerprint.h"
 #include "source/label.h"
+#include "store/pruning.h"
 
 enum { VERSION = 1 };
 
@@ -24,13 +25,18 @@ static const char *key_of(const bm_module *module) {
     return module->stacked ? module->stacked : module->name;
 }
 
+/* As before any pruning, so that one file serves every count of experts. */
 static int64_t layer_parameters(const bm_source *source) {
-    int64_t parameters = 0;
-    for (size_t i = 0; i < source->weights.count; i++)
-        parameters += source->weights.items[i].module.layer >= 0 && source->weights.items[i].module.is_matrix
-                          ? bm_module_parameters(&source->weights.items[i].module)
-                          : 0;
-    return parameters;
+    const bm_pruning *pruning = source->store->pruning;
+    int64_t parameters = 0, pruned = 0;
+    for (const bm_weight *weight = source->weights.items; weight < source->weights.items + source->weights.count;
+         weight++) {
+        const bm_module *module = &weight->module;
+        bool cut =
+            pruning && (module->block || pruning->picks[weight->stored->parts[0] - source->store->tensors.items].kept);
+        *(cut ? &pruned : &parameters) += module->layer >= 0 && module->is_matrix ? bm_module_parameters(module) : 0;
+    }
+    return parameters + (pruning ? pruned / pruning->count * pruning->experts : 0);
 }
 
 static bool count_members(const bm_source *source, bm_map *members, bm_error *err) {

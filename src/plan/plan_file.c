@@ -3,6 +3,7 @@
 #include "base/schema.h"
 #include "base/sizes.h"
 #include "plan/fold.h"
+#include "plan/kept.h"
 #include "source/label.h"
 
 enum { VERSION = 1, LARGEST_ALIGNMENT = 1 << 30 };
@@ -19,6 +20,8 @@ static const bm_field FIELDS[] = {{MARK, BM_JSON_INTEGER, true},
                                   {"shard_size", BM_JSON_INTEGER, false},
                                   {"alignment", BM_JSON_INTEGER, false},
                                   {"optiq_target_bpw", BM_JSON_REAL, false},
+                                  {"keep_experts", BM_JSON_INTEGER, false},
+                                  {"kept_experts", BM_JSON_OBJECT, false},
                                   {"rules", BM_JSON_ARRAY, false},
                                   {"manifest", BM_JSON_OBJECT, false},
                                   {0}};
@@ -58,6 +61,15 @@ static bool read_settings(const bm_json *json, bm_plan_options *options, bm_erro
                    "\"shard_size\" must be positive, and \"optiq_target_bpw\" a number of bits");
 }
 
+static bool read_pruning(const bm_json *json, bm_plan_options *options, bm_error *err) {
+    const bm_json *kept = bm_json_get(json, "kept_experts");
+    options->keep_experts = bm_json_get_integer(json, "keep_experts", 0);
+    options->kept_experts = kept ? bm_json_share(kept) : NULL;
+    return (options->keep_experts > 0 && options->keep_experts <= INT32_MAX) ||
+           (!kept && !bm_json_get(json, "keep_experts")) ||
+           bm_fail(err, BITMILL_ERROR_INPUT, "\"keep_experts\" must be the number of experts that each layer keeps");
+}
+
 static bool read_manifest(const bm_json *folded, bm_plan_options *options, bm_error *err) {
     bm_json *manifest = folded ? bm_unfold(folded, err) : NULL;
     bool ok = !folded || (manifest && bm_declaration_read(manifest, "its \"manifest\"", &options->recipe, err));
@@ -69,7 +81,7 @@ bool bm_plan_file_read(const bm_json *json, const char *path, bm_plan_options *o
     const bm_json *rules = bm_json_get(json, "rules");
     bool ok = bm_json_check_version(json, MARK, VERSION, err) && bm_json_conforms(json, FIELDS, "the plan", err) &&
               bm_json_all_strings(rules, "\"rules\"", err) && read_settings(json, options, err) &&
-              read_manifest(bm_json_get(json, "manifest"), options, err);
+              read_pruning(json, options, err) && read_manifest(bm_json_get(json, "manifest"), options, err);
     for (size_t i = 0; ok && i < bm_json_count(rules); i++)
         ok = bm_plan_options_add_rule(options, bm_json_string(bm_json_at(rules, i)), "the plan's rule", true, err);
     if (!ok && err->status == BITMILL_ERROR_USAGE)
@@ -117,6 +129,11 @@ bool bm_plan_file_write(const bm_plan *plan, const char *path, bm_error *err) {
         bm_json_put_integer(file, "alignment", plan->alignment);
     if (options->nominal_bpw > 0 && plan->format->nominal_rounding)
         bm_json_put_real(file, "optiq_target_bpw", options->nominal_bpw);
+    const bm_pruning *pruning = plan->source->store->pruning;
+    if (pruning)
+        bm_json_put_integer(file, "keep_experts", pruning->count);
+    if (pruning && pruning->chosen)
+        bm_kept_experts_write(pruning, bm_json_put(file, "kept_experts", bm_json_new_object()));
     bool ok = bm_plan_as_rules(plan, bm_json_put(file, "rules", bm_json_new_array()), err) &&
               put_manifest(plan, file, err) && bm_json_save(file, path, err);
     bm_json_free(file);

@@ -5,6 +5,7 @@
 #include "report/card_frame.h"
 #include "report/groups.h"
 #include "report/loading.h"
+#include "report/pruning.h"
 #include "report/scales.h"
 #include "rounding/search.h"
 #include "source/label.h"
@@ -187,6 +188,7 @@ static void append_facts(const bm_making *making, const char *base, bm_text *out
                    BITMILL_VERSION);
     bm_describe_rounding(making, "`", out);
     bm_text_append(out, "\n");
+    bm_describe_pruning(plan->source, out);
     append_calibration(making, out);
     bm_describe_scales(making->scales, "- **Static scales:** ", out);
     bm_text_format(out, "- **Size:** %s (%s bytes) of weight files; %.3f bits per weight over %s parameters, ",

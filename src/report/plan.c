@@ -5,6 +5,7 @@
 #include "report/footprint.h"
 #include "report/loading.h"
 #include "report/map.h"
+#include "report/pruning.h"
 #include "report/scales.h"
 #include "report/shares.h"
 
@@ -94,6 +95,7 @@ bool bm_report_plan(const bm_plan *plan, bm_json *result, bm_error *err) {
                      plan->parameters ? 8.0 * (double)plan->bytes / (double)plan->parameters : 0);
     bm_json_put_string(result, "allocator", BM_ALLOCATORS[plan->options->allocator].name);
     bm_report_footprint(plan, result);
+    bm_report_pruning(plan->source, result);
     if (plan->options->target_bytes)
         bm_json_put_integer(result, "target_bytes", plan->options->target_bytes);
     if (plan->options->sensitivity)
@@ -173,6 +175,7 @@ static void show_totals(const bm_json *result, bm_text *out) {
          kind = bm_json_next(kind), separator = ", ")
         bm_text_format(out, "%s%s %s", separator, bm_show_count(bm_json_integer(kind.value, 0)).text, kind.key);
     bm_text_append(out, "\n");
+    bm_show_pruning(result, out);
     bm_describe_scales(bm_json_get(result, "static_scales"), "Static scales: ", out);
     show_fit(result, out);
 }

@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "store/file_kinds.h"
+#include "store/pruning.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -62,7 +63,8 @@ void bm_overlay_free(bm_overlay *overlay) {
 }
 
 const bm_change *bm_overlay_change(const bm_store *store, const bm_tensor *tensor) {
-    const bm_change *change = store->overlay ? &store->overlay->changes[tensor - store->tensors.items] : NULL;
+    const bm_tensors *whole = store->pruning ? &store->pruning->whole : &store->tensors;
+    const bm_change *change = store->overlay ? &store->overlay->changes[tensor - whole->items] : NULL;
     return change && (change->replacement || change->updates) ? change : NULL;
 }
 

@@ -47,7 +47,7 @@ typedef struct bm_overlay {
 bool bm_overlay_prepare(bm_store *store, int readers, int64_t memory, bm_error *err);
 void bm_overlay_free(bm_overlay *overlay);
 
-/* NULL if the tensor is read as it is stored. */
+/* NULL if the tensor, which is one from before any pruning, is read as it is stored. */
 const bm_change *bm_overlay_change(const bm_store *store, const bm_tensor *tensor);
 
 /* Both take whole elements. The first reads a tensor's replacement; the second updates what has been read. */

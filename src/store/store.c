@@ -5,6 +5,7 @@
 #include "base/system.h"
 #include "store/opening.h"
 #include "store/overlay.h"
+#include "store/pruning.h"
 
 #include <stdlib.h>
 
@@ -139,6 +140,7 @@ void bm_store_close(bm_store *store) {
         return;
     bm_stop_streaming(store);
     bm_overlay_free(store->overlay);
+    bm_pruning_free(store->pruning);
     for (size_t i = 0; i < store->files.count; i++)
         bm_input_close(&store->files.items[i]);
     free(store->files.items);
@@ -185,16 +187,22 @@ static bool read_stored(const bm_store *store, const bm_tensor *tensor, int64_t 
     return ok;
 }
 
+static bool read_merged(const bm_store *store, const bm_tensor *tensor, int64_t offset, void *data, int64_t bytes,
+                        bm_error *err) {
+    const bm_change *change = bm_overlay_change(store, tensor);
+    return (change && change->replacement ? bm_overlay_replace : read_stored)(store, tensor, offset, data, bytes,
+                                                                              err) &&
+           (!change || bm_overlay_update(store, tensor, offset, data, bytes, err));
+}
+
 bool bm_store_read(const bm_store *store, const bm_tensor *tensor, int64_t offset, void *data, int64_t bytes,
                    bm_error *err) {
     if (offset < 0 || bytes < 0 || offset > tensor->bytes - bytes)
         return bm_fail(err, BITMILL_ERROR_INPUT, "%s: tensor %s has %s bytes, too few for %s at offset %s",
                        bm_store_file_of(store, tensor), tensor->name, bm_show_count(tensor->bytes).text,
                        bm_show_count(bytes).text, bm_show_count(offset).text);
-    const bm_change *change = bm_overlay_change(store, tensor);
-    return (change && change->replacement ? bm_overlay_replace : read_stored)(store, tensor, offset, data, bytes,
-                                                                              err) &&
-           (!change || bm_overlay_update(store, tensor, offset, data, bytes, err));
+    return store->pruning ? bm_pruning_read(store, tensor, offset, data, bytes, read_merged, err)
+                          : read_merged(store, tensor, offset, data, bytes, err);
 }
 
 bool bm_store_has_file(const bm_store *store, const char *name) {

@@ -58,6 +58,7 @@ typedef struct bm_store {
     bm_place place;
     bm_read_ahead *ahead;
     struct bm_overlay *overlay; /* an adapter that is merged into what is read; or NULL */
+    struct bm_pruning *pruning; /* experts that are taken out of `tensors` and `config`; or NULL */
     bm_arena arena;
 } bm_store;
 

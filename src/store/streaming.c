@@ -6,6 +6,7 @@
 #include "store/file_kinds.h"
 #include "store/hub/repository.h"
 #include "store/overlay.h"
+#include "store/pruning.h"
 #include "store/snapshot.h"
 
 #include <stdlib.h>
@@ -19,8 +20,8 @@ bool bm_store_is_remote(const bm_store *store) {
     return false;
 }
 
-bool bm_store_add_stretch(const bm_store *store, const bm_tensor *tensor, int64_t offset, int64_t bytes,
-                          bm_stretches *stretches, bm_error *err) {
+static bool add_stretch(const bm_store *store, const bm_tensor *tensor, int64_t offset, int64_t bytes,
+                        bm_stretches *stretches, bm_error *err) {
     const bm_input *file = &store->files.items[tensor->file];
     bm_stretch *last = stretches->count ? &stretches->items[stretches->count - 1] : NULL;
     if (tensor->paired_rows && bytes) { /* any rows lie all over their heads */
@@ -41,6 +42,17 @@ bool bm_store_add_stretch(const bm_store *store, const bm_tensor *tensor, int64_
     if (last)
         *last = (bm_stretch){file, start, bytes};
     return last != NULL;
+}
+
+bool bm_store_add_stretch(const bm_store *store, const bm_tensor *tensor, int64_t offset, int64_t bytes,
+                          bm_stretches *stretches, bm_error *err) {
+    for (int64_t done = 0, run = bytes; done < bytes; done += run, run = bytes - done) {
+        int64_t at = offset + done;
+        const bm_tensor *whole = bm_pruning_locate(store, tensor, &at, &run);
+        if (!add_stretch(store, whole, at, run, stretches, err))
+            return false;
+    }
+    return true;
 }
 
 bool bm_store_expect(bm_store *store, const bm_stretches *stretches, bm_read_ahead_shape shape, bm_error *err) {

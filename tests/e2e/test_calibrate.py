@@ -29,6 +29,8 @@ def expected_statistics(forward: Forward) -> dict[str, Array]:
             each = [forward.inputs[f"model.layers.{layer}.block_sparse_moe.experts.{e}.{leaf}"] for e in range(EXPERTS)]
             expected |= figures(f"layers.{layer}.experts.{kind}", each, stacked=True)
             expected[f"layers.{layer}.experts.tokens"] = np.array([len(x) for x in each])
+            added = [forward.added[f"model.layers.{layer}.block_sparse_moe.experts.{e}"] for e in range(EXPERTS)]
+            expected[f"layers.{layer}.experts.saliency"] = np.array([[(y**2).sum() / max(len(y), 1)] for y in added])
     return expected
 
 

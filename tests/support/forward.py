@@ -44,6 +44,7 @@ class Forward:
     inputs: dict[str, Array] = field(default_factory=dict)  # by module, [tokens, inputs]
     cached: list[tuple[Array, Array]] = field(default_factory=list)  # each layer's keys and values
     residuals: list[Array] = field(default_factory=list)
+    added: dict[str, Array] = field(default_factory=dict)  # by expert, what it added for each of its tokens
 
     @staticmethod
     def of(model: Model) -> "Forward":
@@ -91,7 +92,9 @@ class Forward:
         shares, out = np.exp(log_softmax(np.where(chosen, logits, -np.inf))), np.zeros_like(x)
         for expert in range(logits.shape[-1]):
             own = chosen[..., expert]
-            out[own] += shares[own, expert, None] * self._glu(f"{block}.experts.{expert}", "w1 w3 w2", x[own])
+            name = f"{block}.experts.{expert}"
+            self.added[name] = shares[own, expert, None] * self._glu(name, "w1 w3 w2", x[own])
+            out[own] += self.added[name]
         return out
 
     def run(self, ids: Array) -> Array:
