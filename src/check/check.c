@@ -81,6 +81,7 @@ void bm_audit_free(bm_audit *audit) {
     bm_findings_free(&audit->findings);
     bm_json_free(audit->working_ranks);
     bm_json_free(audit->errors);
+    bm_metadata_free(&audit->amendments);
     free(audit->entries.items);
     free(audit->stored_at.items);
     free(audit->lost.items);

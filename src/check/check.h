@@ -31,6 +31,7 @@ typedef struct bm_audit {
     BM_LIST(size_t) stored_at;       /* for each entry, its place in model->stored */
     bm_measured *measured;           /* for each of model->stored */
     BM_LIST(const bm_weight *) lost; /* the original's weights that the model lacks */
+    bm_metadata amendments;          /* of a self-describing model: the keys that differ, as the original gives them */
     bm_json *working_ranks;          /* the usual tensor-parallel sizes that the loader can cut it for; or NULL */
     bm_json *errors;                 /* from each quantized matrix's name to its relative error against the original */
 } bm_audit;

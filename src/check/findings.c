@@ -152,7 +152,9 @@ static const char *fix_for(const bm_findings *findings, int fault) {
                    fault == BM_INDEX_WRONG;
     if (follows && findings->found[BM_FILE_MISSING][BM_ERROR].count)
         return "first fetch the file that is missing or short, since this may only follow from that";
-    return findings->beyond_fixing && strstr(FAULTS[fault].fix, "--fix") ? REQUANTIZE : FAULTS[fault].fix;
+    if (findings->header_only && bm_is_header_fault((bm_fault_id)fault))
+        return fault == BM_NO_KERNEL ? "check --fix widens it" : "check --fix --source writes the source's";
+    return findings->header_only && strstr(FAULTS[fault].fix, "--fix") ? REQUANTIZE : FAULTS[fault].fix;
 }
 
 static bool write_finding(const bm_findings *findings, int fault, int severity, bm_json *row, bm_error *err) {

@@ -81,9 +81,14 @@ typedef struct bm_finding {
 /* Zero-initialise. For one thread at a time. */
 typedef struct bm_findings {
     bm_finding found[BM_FAULT_COUNT][BM_SEVERITY_COUNT];
-    bm_json *skipped;   /* a list of {"check", "reason"} */
-    bool beyond_fixing; /* the container is one that --fix refuses */
+    bm_json *skipped; /* a list of {"check", "reason"} */
+    bool header_only; /* --fix mends only what bm_is_header_fault says */
 } bm_findings;
+
+/* The faults that --fix mends in a self-describing file. */
+static inline bool bm_is_header_fault(bm_fault_id fault) {
+    return fault == BM_CONFIG_DRIFT || fault == BM_SIDE_FILE_CHANGED || fault == BM_NO_KERNEL;
+}
 
 void bm_report(bm_findings *findings, bm_fault_id fault, bm_severity severity, const char *tensor, const char *format,
                ...) BM_PRINTF(5);

@@ -47,41 +47,50 @@ static bm_name show(const bm_json *value) {
 }
 
 /* Other writers leave out keys that llama.cpp can infer, and have other names for one tokenizer's rules. */
-static void compare(bm_audit *audit, const bm_metadata *expected) {
-    const bm_metadata *stored = &audit->model->store->metadata;
-    for (bm_json_member m = bm_json_first(expected->values); m.key; m = bm_json_next(m)) {
-        const bm_json *value = bm_json_get(stored->values, m.key);
-        bool of_tokenizer = bm_starts_with(m.key, "tokenizer.");
-        bool needed = strstr(m.key, ".rope.scaling.") || bm_ends_with(m.key, "scale") ||
-                      bm_ends_with(m.key, ".freq_base") || bm_ends_with(m.key, ".chat_template");
-        bool of_file =
-            bm_starts_with(m.key, "general.") || bm_starts_with(m.key, "split.") || bm_starts_with(m.key, "quantize.");
-        if (!of_file && (value ? !agree(value, m.value) : needed))
-            bm_report(&audit->findings, of_tokenizer ? BM_SIDE_FILE_CHANGED : BM_CONFIG_DRIFT,
-                      of_tokenizer || !value || bm_ends_with(m.key, ".context_length") ||
-                              bm_ends_with(m.key, ".feed_forward_length")
-                          ? BM_WARNING
-                          : BM_ERROR,
-                      m.key, "it is %s, and by the source %s", show(value).text, show(m.value).text);
+static void compare_value(bm_audit *audit, const char *key, const bm_json *expected) {
+    const bm_json *value = bm_json_get(audit->model->store->metadata.values, key);
+    bool of_file = bm_starts_with(key, "general.") || bm_starts_with(key, "split.") || bm_starts_with(key, "quantize.");
+    bool of_tokenizer = bm_starts_with(key, "tokenizer.");
+    bool needed = strstr(key, ".rope.scaling.") || bm_ends_with(key, "scale") || bm_ends_with(key, ".freq_base") ||
+                  bm_ends_with(key, ".chat_template") || bm_ends_with(key, ".pre") || bm_ends_with(key, "eos_token_id");
+    bool may_be_meant = bm_ends_with(key, ".context_length") || bm_ends_with(key, ".feed_forward_length");
+    if (of_file || (value ? agree(value, expected) : !needed))
+        return;
+    bm_report(&audit->findings, of_tokenizer ? BM_SIDE_FILE_CHANGED : BM_CONFIG_DRIFT,
+              of_tokenizer || !value || may_be_meant ? BM_WARNING : BM_ERROR, key, "it is %s, and by the source %s",
+              show(value).text, show(expected).text);
+    if (!may_be_meant)
+        bm_json_put_copy(audit->amendments.values, key, expected);
+}
+
+/* A tokenizer's lists belong together, so if one differs, all are amended. */
+static bool compare(bm_audit *audit, const bm_metadata *expected, bm_error *err) {
+    const bm_metadata_list *lists = expected->lists.items, *end = lists + expected->lists.count;
+    bool differs = false, ok = true;
+    audit->amendments.values = bm_json_new_object();
+    for (bm_json_member m = bm_json_first(expected->values); m.key; m = bm_json_next(m))
+        compare_value(audit, m.key, m.value);
+    for (const bm_metadata_list *list = lists; list < end; list++) {
+        const bm_metadata_list *own = bm_metadata_find_list(&audit->model->store->metadata, list->key, list->type);
+        if (list->type != BM_META_STRING || !bm_starts_with(list->key, "tokenizer.") ||
+            (own && bm_span_equal(bm_span_of(&own->bytes), bm_span_of(&list->bytes))))
+            continue;
+        bm_report(&audit->findings, BM_SIDE_FILE_CHANGED, BM_WARNING, list->key, "it differs from the source's");
+        differs = true;
     }
-    for (const bm_metadata_list *list = expected->lists.items; list < expected->lists.items + expected->lists.count;
-         list++) {
-        const bm_metadata_list *own = bm_metadata_find_list(stored, list->key, list->type);
-        if (list->type == BM_META_STRING && !(own && bm_span_equal(bm_span_of(&own->bytes), bm_span_of(&list->bytes))))
-            bm_report(&audit->findings, BM_SIDE_FILE_CHANGED, BM_WARNING, list->key, "it differs from the source's");
-    }
+    for (const bm_metadata_list *list = lists; ok && differs && list < end; list++)
+        ok = !bm_starts_with(list->key, "tokenizer.") || bm_metadata_copy_list(&audit->amendments, list, err);
+    return ok && bm_json_check(audit->amendments.values, err);
 }
 
 bool bm_check_metadata(bm_audit *audit, bm_error *err) {
     const bm_source *original = audit->original;
-    audit->findings.beyond_fixing = !audit->model->store->container->mendable;
+    audit->findings.header_only = true;
     check_tensors(audit);
     if (!original || !audit->format || !audit->format->describe)
         return true;
-    if (original->store->container == audit->model->store->container) {
-        compare(audit, &original->store->metadata);
-        return true;
-    }
+    if (original->store->container == audit->model->store->container)
+        return compare(audit, &original->store->metadata, err);
     bm_metadata expected = {0};
     bm_error cause;
     bm_describing source = {
@@ -89,12 +98,11 @@ bool bm_check_metadata(bm_audit *audit, bm_error *err) {
     bool known = audit->format->admits(original->store, original->family, &cause) &&
                  (source.arithmetic = bm_summarise_arithmetic(original, &cause)) &&
                  audit->format->describe(&source, &expected, &cause);
-    if (known)
-        compare(audit, &expected);
-    else
+    bool ok = known ? compare(audit, &expected, err) : cause.status != BITMILL_ERROR_MEMORY || bm_fail_memory(err);
+    if (!known)
         bm_report_skipped(&audit->findings, "its settings and tokenizer against the source's: T2 P2",
                           "bitmill would not write this source in this format");
     bm_json_free(source.arithmetic);
     bm_metadata_free(&expected);
-    return known || cause.status != BITMILL_ERROR_MEMORY || bm_fail_memory(err);
+    return ok;
 }

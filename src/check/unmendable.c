@@ -19,6 +19,9 @@ static const struct {
     {BM_SIDE_FILE_LOST, true},      {BM_WRONG_SHAPE, true},   {BM_STRAY_TENSOR, true},    {BM_FOREIGN_PREFIX, false}};
 
 const bm_finding *bm_unmendable_error(const bm_audit *audit) {
+    for (int fault = 0; audit->findings.header_only && fault < BM_FAULT_COUNT; fault++)
+        if (audit->findings.found[fault][BM_ERROR].count && !bm_is_header_fault((bm_fault_id)fault))
+            return &audit->findings.found[fault][BM_ERROR];
     for (size_t i = 0; i < BM_COUNT(UNMENDABLE); i++) {
         const bm_finding *finding = &audit->findings.found[UNMENDABLE[i].fault][BM_ERROR];
         if (finding->count && !(UNMENDABLE[i].source_helps && audit->original))
@@ -55,8 +58,8 @@ bool bm_repair_may_start(const bm_audit *audit, bm_error *err) {
     const bm_store *store = audit->model->store;
     const bm_flaw *missing = &store->flaws[BM_FLAW_MISSING_FILE], *cut = &store->flaws[BM_FLAW_SHORT_FILE];
     if (!store->container->mendable)
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s: --fix mends safetensors checkpoints, not %s", store->path,
-                       store->container->name);
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s: --fix mends safetensors checkpoints and GGUF, not %s",
+                       store->path, store->container->name);
     /* A fresh index would hide the loss. */
     bool lacks_shard = missing->count && store->flaws[BM_FLAW_MISPLACED_TENSOR].count == 0 &&
                        bm_glob_match("*-of-*", missing->subject);

@@ -143,6 +143,9 @@ struct bm_format {
     bool (*admits)(const bm_store *store, const bm_family *family, bm_error *err);
     bool (*describe)(const bm_describing *model, bm_metadata *metadata, bm_error *err);
     bool (*interpret)(bm_store *store, const bm_names *family_files, bm_observer *observer, bm_error *err);
+
+    /* Appends the model's chat template, if it has one, for the container's index. False if that cannot state it. */
+    bool (*write_chat)(const bm_store *store, const bm_metadata *metadata, bm_text *out);
 };
 
 /* NULL past the last one. */

@@ -1,6 +1,9 @@
 #include "report/check.h"
 #include "check/repair.h"
-#include "jobs/job.h"
+#include "jobs/closing.h"
+#include "jobs/convert.h"
+#include "jobs/lone_file.h"
+#include "jobs/paths.h"
 #include "jobs/soundness.h"
 #include "output/folder.h"
 #include "prune/prune.h"
@@ -89,6 +92,56 @@ static bool report_remaining(bm_call *call, const bm_audit *audit, bm_error *err
     return ok;
 }
 
+static void note_repair(bm_json *repairs, bm_fault_id fault, int64_t count, const char *message) {
+    bm_json *row = count ? bm_json_append(repairs, bm_json_new_object()) : NULL;
+    if (!row)
+        return;
+    bm_json_put_string(row, "kind", bm_fault_kind(fault));
+    bm_json_put_integer(row, "count", count);
+    bm_json_put_string(row, "message", message);
+    bm_json_put_boolean(row, "exact", true);
+}
+
+static void note_header_repairs(const bm_audit *audit, bm_json *repairs) {
+    const bm_metadata *amended = &audit->amendments;
+    note_repair(repairs, BM_NO_KERNEL, audit->findings.found[BM_NO_KERNEL][BM_ERROR].count,
+                "vectors were widened to F32");
+    for (bm_json_member m = bm_json_first(amended->values); m.key; m = bm_json_next(m))
+        note_repair(repairs, bm_starts_with(m.key, "tokenizer.") ? BM_SIDE_FILE_CHANGED : BM_CONFIG_DRIFT, 1,
+                    bm_name_of("%s is now the source's", m.key).text);
+    note_repair(repairs, BM_SIDE_FILE_CHANGED, (int64_t)amended->lists.count,
+                "the tokenizer's lists are now the source's");
+}
+
+/* A self-describing file is converted to its own format, with its keys amended. */
+static bool mend_header(bm_call *call, bm_audit *audit, bm_json *repairs, bm_error *err) {
+    const bm_source *original = audit->original;
+    bm_metadata amendments = audit->amendments;
+    bm_options options = {.format = audit->format->name,
+                          .runtime = call->options->runtime,
+                          .force = call->options->force,
+                          .allow_unsound = call->options->allow_unsound,
+                          .families = call->options->families};
+    bm_call copying = *call;
+    bm_arena arena = {0};
+    copying.options = &options;
+    copying.result = bm_json_new_object();
+    note_header_repairs(audit, repairs);
+    audit->amendments = (bm_metadata){0};
+    close_audit(audit);
+    bool ok = bm_convert(&copying, &amendments, &arena, err) &&
+              audit_model(call, bm_call_written(&copying), original, audit, err) && report_remaining(call, audit, err);
+    const bm_finding *left = ok ? first_error(&audit->findings) : NULL;
+    if (left && !allows(call, left))
+        bm_closing_withdraw(&copying);
+    else
+        ok = ok && bm_lone_file_finish(&copying, err);
+    bm_json_free(copying.result);
+    bm_metadata_free(&amendments);
+    bm_arena_free(&arena);
+    return ok;
+}
+
 /* The copy is checked like any other checkpoint, and is kept only if it passes. */
 static bool mend(bm_call *call, bm_source *original, bm_audit *audit, bm_error *err) {
     const bm_finding *foreseen = bm_unmendable_error(audit);
@@ -97,10 +150,12 @@ static bool mend(bm_call *call, bm_source *original, bm_audit *audit, bm_error *
     bm_json *repairs = bm_json_put(call->result, "repairs", bm_json_new_array());
     call->unsound = false;
     if (!bm_repair_may_start(audit, err) || !bm_vet_adapter(audit->model, call->machine.observer, err) ||
-        !bm_folder_check_place(call->output, audit->model->store, force, err))
+        (!audit->findings.header_only && !bm_folder_check_place(call->output, audit->model->store, force, err)))
         return false;
     if (foreseen && !allows(call, foreseen))
         return report_remaining(call, audit, err);
+    if (audit->findings.header_only)
+        return mend_header(call, audit, repairs, err);
     bm_written written = {0};
     bool ok = bm_repair(audit, call->output, force, repairs, &written, err);
     close_audit(audit);
@@ -127,12 +182,14 @@ static bool run(bm_call *call, bm_error *err) {
     const bm_options *options = call->options;
     bm_source *original = NULL;
     bm_audit audit = {0};
-    bool ok =
-        check_usage(call, err) &&
-        (!options->source || (original = bm_call_open(call, options->source, options->adapter, err))) &&
-        (!options->fix || !original || bm_folder_check_place(call->output, original->store, options->force, err)) &&
-        audit_model(call, call->models[0], original, &audit, err) && report(&audit, call, err) &&
-        (!options->fix || mend(call, original, &audit, err));
+    bool ok = check_usage(call, err) &&
+              (!options->source || (original = bm_call_open(call, options->source, options->adapter, err))) &&
+              (!options->fix || !original ||
+               (bm_format_of_file(call->output)
+                    ? bm_call_check_outside(original->store, call->output, err)
+                    : bm_folder_check_place(call->output, original->store, options->force, err))) &&
+              audit_model(call, call->models[0], original, &audit, err) && report(&audit, call, err) &&
+              (!options->fix || mend(call, original, &audit, err));
     close_audit(&audit);
     bm_source_close(original);
     return ok;

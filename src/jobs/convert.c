@@ -1,4 +1,5 @@
-#include "report/convert.h"
+#include "jobs/convert.h"
+
 #include "jobs/closing.h"
 #include "jobs/groundwork.h"
 #include "jobs/lone_file.h"
@@ -6,6 +7,7 @@
 #include "jobs/scales.h"
 #include "jobs/writing.h"
 #include "output/folder.h"
+#include "report/convert.h"
 #include "report/plan.h"
 
 #include <stdlib.h>
@@ -68,18 +70,24 @@ static bool write_out(const bm_plan *plan, const bm_call *call, bm_error *err) {
     return ok;
 }
 
-static bool run(bm_call *call, bm_error *err) {
+bool bm_convert(bm_call *call, const bm_metadata *amendments, bm_arena *arena, bm_error *err) {
     bm_planning planning = {0};
-    bm_arena arena = {0};
-    bool ok = bm_planning_open_conversion(&planning, call, err) && bm_lone_file_begin(call, &planning, &arena, err) &&
-              bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
-              bm_planning_plan(&planning, call, err) && refuse_loss(planning.plan, err) &&
-              bm_scales_foresee(call, planning.plan, &(bool){0}, err) &&
-              bm_scales_settle(call, planning.plan, NULL, err) && bm_report_plan(planning.plan, call->result, err) &&
-              write_out(planning.plan, call, err);
+    bool ok = bm_planning_open_conversion(&planning, call, err);
+    planning.plan_options.amendments = amendments;
+    ok = ok && (!amendments || bm_source_take_as_stored(planning.source, err)) &&
+         bm_lone_file_begin(call, &planning, arena, err) &&
+         bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
+         bm_planning_plan(&planning, call, err) && refuse_loss(planning.plan, err) &&
+         bm_scales_foresee(call, planning.plan, &(bool){0}, err) && bm_scales_settle(call, planning.plan, NULL, err) &&
+         bm_report_plan(planning.plan, call->result, err) && write_out(planning.plan, call, err);
     bm_planning_free(&planning);
     bm_groundwork_clear(call->groundwork); /* the check takes its place in memory */
-    ok = ok && bm_closing_run(call, err) && bm_lone_file_finish(call, err);
+    return ok && bm_closing_run(call, err);
+}
+
+static bool run(bm_call *call, bm_error *err) {
+    bm_arena arena = {0};
+    bool ok = bm_convert(call, NULL, &arena, err) && bm_lone_file_finish(call, err);
     bm_arena_free(&arena);
     return ok;
 }

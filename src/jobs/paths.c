@@ -77,13 +77,22 @@ bool bm_call_check_paths(bm_call *call, bm_arena *arena, bm_error *err) {
     const bm_options *options = call->options;
     if (!call->output && !options->report)
         return true;
-    bool writes_folder = (call->command->writes_model || options->fix) && !bm_format_of_file(call->output);
+    bool writes_folder = call->command->writes_model || options->fix;
     bool ok = list_inputs(call, arena, err) &&
               check_apart("--report", options->report, call->output, false, arena, err) &&
               check_apart("--measurements", options->measurements, call->output, false, arena, err);
     for (size_t i = 0; ok && i < call->inputs.count; i++)
         ok = check_apart("--report", options->report, call->inputs.items[i], true, arena, err) &&
              (writes_folder || check_apart("-o", call->output, call->inputs.items[i], true, arena, err));
+    return ok;
+}
+
+bool bm_call_check_no_input(const bm_call *call, const char *path, bm_error *err) {
+    bm_arena arena = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < call->inputs.count; i++)
+        ok = check_apart("-o", path, call->inputs.items[i], true, &arena, err);
+    bm_arena_free(&arena);
     return ok;
 }
 

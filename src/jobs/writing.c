@@ -5,6 +5,7 @@
 #include "jobs/closing.h"
 #include "jobs/groundwork.h"
 #include "jobs/launcher.h"
+#include "jobs/lone_file.h"
 #include "mill/piece.h"
 #include "output/digest.h"
 #include "output/documents.h"
@@ -77,7 +78,7 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
     if (!bm_call_part(call, &to->part, &to->parts, err) || !bm_mill_check(plan, &call->machine, err) ||
         !bm_closing_foresee(call, plan->tensors.count, err) ||
         !(plan->format->container->self_describing
-              ? name_file(call, plan, err)
+              ? bm_lone_file_check(call, plan, err) && name_file(call, plan, err)
               : bm_store_note_left_behind(plan->source->store, NULL, call->machine.observer, err)) ||
         !bm_writing_digest(writing, call->options, plan, err) || !(writing->output = bm_output_begin(plan, to, err)))
         return false;

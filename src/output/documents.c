@@ -131,6 +131,7 @@ static bool save_index(const bm_plan *plan, bm_arena *arena, const char *folder,
     for (size_t i = 0; i < plan->files.count; i++)
         names[i] = plan->files.items[i].name;
     plan->format->container->write_index(plan->tensors.items, plan->tensors.count, names, plan->parameters, text);
+    bm_text_append(text, bm_text_string(&plan->index_tail));
     return save(arena, folder, plan->format->container->index, text, err);
 }
 

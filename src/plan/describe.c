@@ -21,6 +21,8 @@ static bool inherit(bm_plan *plan, bm_error *err) {
         bm_json_put_integer(metadata->values, "general.quantization_version", 2);
     for (size_t i = 0; !plan->options->converts && i < BM_COUNT(STALE); i++)
         bm_json_put_null(metadata->values, STALE[i]);
+    if (plan->options->amendments && !bm_metadata_merge(metadata, plan->options->amendments, err))
+        return false;
     if (!store->forgotten.count)
         return bm_json_check(metadata->values, err);
     const bm_tensor *vector = store->forgotten.items;
@@ -77,5 +79,16 @@ bool bm_plan_label(bm_plan *plan, bm_placement *placement, bm_error *err) {
             *at = '_';
     placement->metadata = &plan->metadata;
     placement->file_type = preset->number;
-    return (placement->stem = stem) != NULL;
+    return (placement->stem = plan->options->lone_file ? plan->options->lone_file : stem) != NULL;
+}
+
+bool bm_plan_write_chat(bm_plan *plan, bm_observer *observer, bm_error *err) {
+    bool needed = bm_runtime_needs_index(plan->options->runtime);
+    if (!plan->format->write_chat || (plan->options->lone_file && !needed) ||
+        plan->format->write_chat(plan->source->store, &plan->metadata, &plan->index_tail))
+        return bm_text_check(&plan->index_tail, err);
+    (needed ? bm_warn : bm_note)(
+        observer, "the chat template is more than fixed text around each turn, so the Modelfile has no TEMPLATE, and "
+                  "Ollama 0.24 will use the most similar of its own; `ollama show --template` says which");
+    return true;
 }

@@ -129,7 +129,8 @@ bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
         bm_scheme candidate = options->candidates.items[end ? widths - 1 : 0];
         contents.nominal_bits[end] = bm_scheme_is_quantized(candidate) ? candidate.bits : 16;
     }
-    bool ok = (!plan->format->compose ||
+    bool ok = bm_plan_write_chat(plan, observer, err) &&
+              (!plan->format->compose ||
                (start_config(plan, err) && plan->format->compose(&contents, &plan->documents, err))) &&
               bm_plan_consult_runtimes(plan, &contents, observer, err);
     free(entries);

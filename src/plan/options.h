@@ -21,9 +21,10 @@ typedef struct bm_plan_options {
     const bm_format *format;
     bm_scheme base;
     const bm_preset *preset; /* that gives each matrix its scheme, where `base` is its own; or NULL */
-    bool lone_file;          /* the output is one self-describing file, and no folder */
-    bool group_given;        /* otherwise the base's group may be lowered to fit the model */
-    BM_LIST(bm_rule) rules;  /* the last that matches wins */
+    const char
+        *lone_file;   /* borrowed: if the output is a self-describing file and no folder, its name without an ending */
+    bool group_given; /* otherwise the base's group may be lowered to fit the model */
+    BM_LIST(bm_rule) rules; /* the last that matches wins */
 
     /* A manifest to follow. That of a saved plan only lends its labels and order. */
     bm_declaration *recipe;
@@ -33,7 +34,8 @@ typedef struct bm_plan_options {
     bm_source *example;             /* the checkpoint that the recipe came with, or NULL */
     bm_store *typed_recipe;         /* in place of all that, a self-describing file; or NULL */
 
-    bool converts, allows_loss; /* values are to stay as they are; unless they cannot */
+    bool converts, allows_loss;    /* values are to stay as they are; unless they cannot */
+    const bm_metadata *amendments; /* borrowed: keys that replace those of a self-describing source; or NULL */
 
     bm_allocator allocator;
     double nominal_bpw; /* above 0 if a vendor's allocator is to make the plan, or made the recipe */

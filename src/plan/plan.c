@@ -83,6 +83,7 @@ void bm_plan_forget_layout(bm_plan *plan) {
 void bm_plan_clear(bm_plan *plan) {
     free(plan->side_files.items);
     bm_metadata_free(&plan->metadata);
+    bm_text_free(&plan->index_tail);
     for (int i = 0; i < plan->documents.count; i++)
         bm_json_free(plan->documents.items[i].json);
     bm_plan_forget_layout(plan);

@@ -65,6 +65,7 @@ typedef struct bm_plan {
     bm_planned_files files;
     bm_documents documents;
     bm_metadata metadata;                  /* in their place, for a self-describing container */
+    bm_text index_tail;                    /* what its index file goes on with */
     BM_LIST(bm_side_file) side_files;      /* if any, they are copied in place of the source's */
     int64_t parameters, bytes, file_bytes; /* `bytes` counts tensor data */
     bm_arena arena;

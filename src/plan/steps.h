@@ -10,6 +10,9 @@ enum { BM_RANK_DEFAULT, BM_RANK_RECIPE, BM_RANK_RULES, BM_RANK_FORCED = INT32_MA
 bool bm_plan_describe(bm_plan *plan, bm_observer *observer, bm_error *err);
 bool bm_plan_label(bm_plan *plan, bm_placement *placement, bm_error *err);
 
+/* The chat template in its index file, if that is to be kept. */
+bool bm_plan_write_chat(bm_plan *plan, bm_observer *observer, bm_error *err);
+
 /* choose.c: each weight's wish, from defaults, the recipe or an allocator, and then the rules. */
 bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err);
 

@@ -68,8 +68,12 @@ bool bm_describe_loading(const bm_plan *plan, const char *folder, bm_text *out) 
         return false;
     bm_text_append(out, target->before);
     bm_text path = {0};
-    bm_text_append(&path, folder);
-    if (target->takes != FOLDER && !plan->options->lone_file)
+    const char *lone = plan->options->lone_file;
+    bm_text_append_bytes(&path, folder, lone ? (size_t)(bm_after_last(folder, '/') - folder) : strlen(folder));
+    if (lone)
+        bm_text_append(&path, target->takes == INDEX ? bm_name_of("%s.%s", lone, plan->format->container->index).text
+                                                     : plan->files.items->name);
+    else if (target->takes != FOLDER)
         bm_text_format(&path, "%s%s", bm_ends_with(folder, "/") ? "" : "/",
                        target->takes == INDEX ? plan->format->container->index : plan->files.items->name);
     bm_text_append_quoted_path(out, bm_text_string(&path));

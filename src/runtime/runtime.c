@@ -32,6 +32,10 @@ static const bm_runtime OLLAMA = {"ollama", "Ollama 0.24", GGUF_ABILITIES, &BM_F
 static const bm_runtime *const RUNTIMES[] = {&BM_RUNTIME_VLLM, &BM_RUNTIME_SGLANG, &TRANSFORMERS, &MLX, &LLAMA_CPP,
                                              &OLLAMA};
 
+bool bm_runtime_needs_index(const bm_runtime *runtime) {
+    return runtime == &OLLAMA;
+}
+
 const bm_runtime *bm_runtime_find(const char *name, bm_error *err) {
     const char *names[BM_COUNT(RUNTIMES)];
     for (size_t i = 0; i < BM_COUNT(RUNTIMES); i++)

@@ -14,6 +14,9 @@ const char *bm_runtime_release(const bm_runtime *runtime); /* "vLLM 0.36" */
 /* Whether it joins q, k and v, gate and up, and a layer's experts, so that each set needs one scheme. */
 bool bm_runtime_fuses_units(const bm_runtime *runtime);
 
+/* Whether it is given a self-describing container's index file, and not the weights. NULL is not. */
+bool bm_runtime_needs_index(const bm_runtime *runtime);
+
 /* Whether some of its models do not know a fused module's members, in this format. `runtime` may be NULL. */
 bool bm_runtime_needs_fused_names(const bm_runtime *runtime, const bm_format *format);
 

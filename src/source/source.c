@@ -192,8 +192,10 @@ static bool is_renamed_whole(const bm_source *source) {
 }
 
 bool bm_source_keep_all(bm_source *source, bm_error *err) {
-    if (source->as_stored || is_renamed_whole(source))
-        return true;
+    return source->as_stored || is_renamed_whole(source) || bm_source_take_as_stored(source, err);
+}
+
+bool bm_source_take_as_stored(bm_source *source, bm_error *err) {
     free(source->experts);
     bm_map_free(&source->by_name);
     source->by_name = (bm_map){0};

@@ -58,6 +58,9 @@ bool bm_source_reload(bm_source *source, const bm_names *family_files, bm_error 
  * naming would not write again, such as an MTP layer. */
 bool bm_source_keep_all(bm_source *source, bm_error *err);
 
+/* The same, whatever it holds. */
+bool bm_source_take_as_stored(bm_source *source, bm_error *err);
+
 /* The matrix of a weight, or of one expert of a stack. */
 bm_matrix bm_weight_matrix(const bm_weight *weight, int32_t index_in_stack);
 

@@ -235,6 +235,7 @@ static void write_modelfile(const bm_tensor *tensors, size_t count, const char *
 const bm_container BM_CONTAINER_GGUF = {
     .name = "GGUF",
     .self_describing = true,
+    .mendable = true,
     .ending = BM_GGUF_ENDING,
     .detect = bm_gguf_detect,
     .open = bm_gguf_open,

@@ -21,6 +21,24 @@ bm_metadata_list *bm_metadata_add_list(bm_metadata *metadata, const char *key, b
     return list;
 }
 
+bool bm_metadata_copy_list(bm_metadata *metadata, const bm_metadata_list *list, bm_error *err) {
+    bm_metadata_list *copy = bm_metadata_add_list(metadata, list->key, list->type, err);
+    if (!copy)
+        return false;
+    copy->count = list->count;
+    bm_text_append_bytes(&copy->bytes, bm_text_string(&list->bytes), list->bytes.length);
+    return bm_text_check(&copy->bytes, err);
+}
+
+bool bm_metadata_merge(bm_metadata *metadata, const bm_metadata *other, bm_error *err) {
+    for (bm_json_member m = bm_json_first(other->values); m.key; m = bm_json_next(m))
+        bm_json_put_copy(metadata->values, m.key, m.value);
+    for (size_t i = 0; i < other->lists.count; i++)
+        if (!bm_metadata_copy_list(metadata, &other->lists.items[i], err))
+            return false;
+    return bm_json_check(metadata->values, err);
+}
+
 const bm_metadata_list *bm_metadata_find_list(const bm_metadata *metadata, const char *key, bm_metadata_type type) {
     for (size_t i = 0; i < metadata->lists.count; i++)
         if (bm_equal(metadata->lists.items[i].key, key) && metadata->lists.items[i].type == type)

@@ -58,6 +58,11 @@ void bm_metadata_free(bm_metadata *metadata);
 /* An empty list, which is valid until the next is added. */
 bm_metadata_list *bm_metadata_add_list(bm_metadata *metadata, const char *key, bm_metadata_type type, bm_error *err);
 
+bool bm_metadata_copy_list(bm_metadata *metadata, const bm_metadata_list *list, bm_error *err);
+
+/* Adds copies of the other's values and lists. */
+bool bm_metadata_merge(bm_metadata *metadata, const bm_metadata *other, bm_error *err);
+
 /* NULL unless there is such a list, of this type. */
 const bm_metadata_list *bm_metadata_find_list(const bm_metadata *metadata, const char *key, bm_metadata_type type);
 

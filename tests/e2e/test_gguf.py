@@ -1,13 +1,16 @@
 """GGUF outputs as files: their places, sizes and refusals, and damaged ones as input. tests/peers loads them."""
 
 import json
+import shutil
 import struct
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from support.command import bitmill, bitmill_json, quantize, refusal
-from support.gguf_files import source
+from support.command import bitmill, bitmill_json, execute, quantize, refusal, tool
+from support.folders import contents
+from support.gguf_files import U32, Entry, Gguf, source
 
 
 @pytest.fixture
@@ -50,6 +53,61 @@ def test_a_file_is_absent_until_its_last_part_is_done(model: Path, tmp_path: Pat
         assert not file.exists()
         bitmill("quantize", model, "-o", file, "--part", part)
     assert file.read_bytes() == whole.read_bytes()
+
+
+def test_splits_and_a_modelfile_go_beside_a_files_place(model: Path, tmp_path: Path) -> None:
+    line = ("quantize", model, "-o", tmp_path / "new/m.gguf", "--shard-size", "400kB", "--runtime", "ollama")
+    result = bitmill_json(*line)
+    splits = [f"m-{n + 1:05}-of-{result['files']:05}.gguf" for n in range(result["files"])]
+    assert len(splits) > 1 and names(tmp_path / "new") == [*splits, "m.Modelfile"]
+    assert result["file"] == str(tmp_path / "new" / splits[0])
+    assert result["load_command"] == f"ollama create my-model -f {tmp_path}/new/m.Modelfile"
+    assert (tmp_path / "new/m.Modelfile").read_text().splitlines()[1:] == [f"FROM ./{name}" for name in splits]
+    bitmill("check", result["file"], "--source", model)
+    for name in (*splits[:-1], "m.Modelfile"):
+        (tmp_path / "new" / name).unlink()
+    assert f"{splits[-1]} exists; pass --force" in refusal(*line)
+    assert bitmill_json(*line, "--force")["file_bytes"] == sum((tmp_path / "new" / n).stat().st_size for n in splits)
+
+
+@pytest.mark.parametrize("splits", [[], ["shard-size=400kB"]])
+def test_after_a_kill_a_file_is_whole_or_absent_and_is_resumed(
+    splits: list[str], model: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("BITMILL_RECORD_SECONDS", "1e-9")
+    options, out = ["scheme=q4_0", "threads=1", *splits], tmp_path / "out"
+    calls = int(execute(tool("mishap_tool"), "kill", 10**9, model, tmp_path / "whole/m.gguf", *options).stdout)
+    expected, resumed = contents(tmp_path / "whole"), 0
+    for call in (calls // 2, calls - 9, calls - 4, calls - 1):
+        execute(tool("mishap_tool"), "kill", call, model, out / "m.gguf", *options, status=None)
+        if (out / min(expected)).exists():
+            assert expected.items() <= contents(out).items()
+        else:
+            line = ("quantize", model, "-o", out / "m.gguf", *(f"--{option}" for option in options))
+            if (out / "m.gguf.partial/bitmill.unfinished").exists():
+                resumed += bitmill_json(*line)["resumed"]
+            else:
+                assert "wrote to the end" in refusal(*line)
+                bitmill(*line, "--force")
+            assert contents(out) == expected
+        shutil.rmtree(out)
+    assert resumed
+
+
+def test_the_card_and_the_report_give_the_types(model: Path, tmp_path: Path) -> None:
+    bitmill("quantize", model, "--format", "gguf", "-o", tmp_path / "out", "--set", "attention=iq4_xs")
+    card = (tmp_path / "out/README.md").read_text()
+    assert "iq4_xs" in card and "q6_k" in card and "llama-cli -m MODEL/my_model-Q4_K_M.gguf" in card
+    bitmill(
+        "quantize", tmp_path / "out", "-o", tmp_path / "m.gguf", "--scheme", "q2_k", "--report", tmp_path / "r.html"
+    )
+    assert "q2_k" in (tmp_path / "r.html").read_text()
+
+
+def test_a_template_that_ollama_cannot_be_given_is_warned_of(model: Path, tmp_path: Path) -> None:
+    (model / "chat_template.jinja").write_text("{% for m in messages %}{{ loop.index }}. {{ m.content }}{% endfor %}")
+    assert "has no TEMPLATE" in bitmill("quantize", model, "--runtime", "ollama", "-o", tmp_path / "out").stderr
+    assert "TEMPLATE" not in (tmp_path / "out/Modelfile").read_text()
 
 
 def test_force_replaces_only_the_older_model(model: Path, tmp_path: Path) -> None:
@@ -103,8 +161,6 @@ def test_a_quantized_source_goes_straight_in(options: str, model: Path, tmp_path
         ("--scheme int3-g64", 2, "gguf cannot store"),
         ("--set norm=bf16", 1, "only f32"),
         ("--bits 4", 2, "--scheme Q4_K_M"),
-        ("--shard-size 1MB", 2, "give -o a folder"),
-        ("--runtime ollama", 2, "give -o a folder"),
         ("--runtime vllm", 1, "does not load the format gguf"),
         ("--format mlx --scheme Q4_K_M", 2, "pass --format gguf"),
     ],
@@ -168,7 +224,28 @@ def test_check_holds_its_settings_against_the_source(file: Path, model: Path) ->
     replace(file, b"llama.rope.freq_base", 4, struct.pack("<f", 500))
     bitmill("check", file)
     said = bitmill("check", file, "--source", model, status=1).stdout
-    assert "llama.rope.freq_base" in said and "--fix" not in said
+    assert "llama.rope.freq_base" in said and "--fix --source" in said
+
+
+def test_fix_mends_the_header_and_the_vectors_but_no_weights(file: Path, model: Path, tmp_path: Path) -> None:
+    sound, broken = Gguf.read(file), Gguf.read(file)
+    broken.keys["llama.rope.freq_base"] = (6, struct.pack("<f", 500))
+    broken.keys["tokenizer.ggml.eos_token_id"] = (U32, struct.pack("<I", 11))
+    del broken.keys["tokenizer.ggml.pre"], broken.keys["tokenizer.ggml.merges"]
+    norm = sound.tensors["output_norm.weight"]
+    broken.tensors["output_norm.weight"] = Entry(norm.shape, 30, np.frombuffer(norm.data, "<u2")[1::2].tobytes())
+    line = ("check", broken.write(tmp_path / "broken.gguf"), "--fix", "-o", tmp_path / "mended.gguf")
+    assert len(bitmill_json(*line)["repairs"]) == 1
+    assert Gguf.read(tmp_path / "mended.gguf") == Gguf(broken.keys, sound.tensors)
+    for original in (model, file):
+        result = bitmill_json(*line, "--source", original, "--force")
+        assert (len(result["repairs"]), result["remaining"]) == (5, [])
+        assert Gguf.read(tmp_path / "mended.gguf") == sound
+    assert "never written to" in refusal("check", line[1], "--source", file, "--fix", "-o", file, "--force")
+    broken.tensors["blk.0.attn_q.weight"] = broken.tensors["blk.1.attn_q.weight"]
+    broken.write(tmp_path / "broken.gguf")
+    assert "cannot mend" in bitmill(*line[:-1], tmp_path / "new.gguf", "--source", model, status=1).stderr
+    assert not list(tmp_path.glob("new.gguf*"))
 
 
 def test_a_setting_that_bitmill_does_not_know_stops_the_forward_pass(file: Path) -> None:

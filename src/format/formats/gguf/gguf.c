@@ -125,4 +125,5 @@ const bm_format BM_FORMAT_GGUF = {
     .admits = admits,
     .describe = describe,
     .interpret = interpret,
+    .write_chat = bm_gguf_write_chat,
 };

@@ -50,3 +50,9 @@ bool bm_gguf_read_tokenizer(bm_store *store, bm_observer *observer, bm_error *er
 
 /* side_files.c: embeds a tokenizer_config.json, with the chat template, and a generation_config.json. */
 bool bm_gguf_make_side_files(bm_store *store, bm_error *err);
+
+/* The text of the token whose id is under this key; empty if there is none. */
+bm_span bm_gguf_special_token(const bm_metadata *metadata, const char *key);
+
+/* ollama.c: a Modelfile's TEMPLATE. */
+bool bm_gguf_write_chat(const bm_store *store, const bm_metadata *metadata, bm_text *out);

@@ -6,15 +6,15 @@
 
 static const char TEMPLATE[] = "tokenizer.chat_template";
 
-static void put_token(const bm_metadata *metadata, const char *id_key, const char *key, bm_json *config) {
+bm_span bm_gguf_special_token(const bm_metadata *metadata, const char *key) {
     const bm_metadata_list *tokens = bm_metadata_find_list(metadata, BM_GGUF_TOKENIZER "tokens", BM_META_STRING);
-    int64_t id = bm_json_get_integer(metadata->values, id_key, -1);
+    int64_t id = bm_json_get_integer(metadata->values, key, -1);
     if (!tokens || id < 0 || id >= tokens->count)
-        return;
+        return (bm_span){"", 0};
     bm_span rest = bm_span_of(&tokens->bytes), token = bm_metadata_take_string(&rest);
     while (id-- > 0)
         token = bm_metadata_take_string(&rest);
-    bm_json_put_string(config, key, bm_name_of("%.*s", (int)bm_min((int64_t)token.length, INT16_MAX), token.data).text);
+    return token;
 }
 
 /* One text, or if there are named ones too, a list of them all. */
@@ -51,8 +51,11 @@ bool bm_gguf_make_side_files(bm_store *store, bm_error *err) {
     bm_json *tokenizer = bm_json_new_object();
     bm_json_put_string(tokenizer, "tokenizer_class", "PreTrainedTokenizerFast");
     bm_json_put_boolean(tokenizer, "clean_up_tokenization_spaces", false);
-    for (size_t i = 0; i < BM_COUNT(TOKENS); i++)
-        put_token(&store->metadata, TOKENS[i][0], TOKENS[i][1], tokenizer);
+    for (size_t i = 0; i < BM_COUNT(TOKENS); i++) {
+        bm_span token = bm_gguf_special_token(&store->metadata, TOKENS[i][0]);
+        if (token.length && token.length < sizeof(bm_name))
+            bm_json_put_string(tokenizer, TOKENS[i][1], bm_name_of("%.*s", (int)token.length, token.data).text);
+    }
     put_templates(&store->metadata, tokenizer);
     if (!embed(store, "tokenizer_config.json", tokenizer, err))
         return false;

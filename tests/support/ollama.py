@@ -1,0 +1,69 @@
+"""Ollama as conda-forge builds it, on loopback, with a home of its own."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from support.command import execute
+from support.places import CACHE
+
+VERSION = "0.24.0"
+
+
+def program() -> Path:
+    folder = Path(os.getenv("OLLAMA") or CACHE / f"ollama-{VERSION}")
+    if not (folder / "bin/ollama").exists():
+        if not shutil.which("micromamba"):
+            pytest.skip("Ollama needs micromamba, or OLLAMA set to where it is installed")
+        execute(
+            "micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", f"ollama={VERSION}=cpu*", timeout=1800
+        )
+    return folder / "bin/ollama"
+
+
+@dataclass
+class Ollama:
+    environment: dict[str, str]
+
+    def create(self, modelfile: Path) -> None:
+        execute(program(), "create", "model", "-f", modelfile, env=self.environment)
+
+    def chat(self, messages: list[dict[str, str]], **more: object) -> Any:
+        options = {"num_thread": 1, "num_ctx": 256, "num_predict": 40, "temperature": 0}
+        body = json.dumps({"model": "model", "messages": messages, "stream": False, "options": options} | more)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{self.environment['OLLAMA_HOST']}/api/chat", body.encode(), timeout=300) as answer:
+            return json.load(answer)
+
+    def prompt(self, messages: list[dict[str, str]]) -> str:
+        return str(self.chat(messages, _debug_render_only=True)["_debug_info"]["rendered_template"])
+
+
+@contextmanager
+def serving(home: Path) -> Iterator[Ollama]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    environment = {"HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{address[1]}", "OLLAMA_NO_CLOUD": "1"}
+    home.mkdir()
+    with (
+        (home / "log").open("w") as log,
+        subprocess.Popen([program(), "serve"], env=environment, stdout=log, stderr=log) as server,
+    ):
+        try:
+            while "Listening on" not in (home / "log").read_text():
+                assert server.poll() is None, (home / "log").read_text()
+                time.sleep(0.1)
+            yield Ollama(environment)
+        finally:
+            server.terminate()
