@@ -52,8 +52,13 @@ static const bm_format *format_for(const bm_mending *mending, const bm_stored *s
     for (size_t i = 0; format && i < audit->entries.count; i++) {
         const bm_entry *entry = &mending->entries.items[i];
         const bm_stored *stored = bm_entry_stored(audit, i);
-        bm_request request = {entry->module, entry->rows,         entry->cols,       entry->scheme,
-                              base,          audit->model->dtype, &stored->encoding, NULL};
+        bm_request request = {entry->module,
+                              entry->rows,
+                              entry->cols,
+                              entry->scheme,
+                              base,
+                              audit->model->dtype,
+                              .kept = &stored->encoding};
         bm_encoding encoding;
         if (!stored->format)
             continue;

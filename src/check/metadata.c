@@ -39,7 +39,8 @@ static bool agree(const bm_json *stored, const bm_json *expected) {
 static bm_name show(const bm_json *value) {
     bm_text text = {0};
     bm_error ignored;
-    bm_json_write(value, (bm_json_style){0}, &text, &ignored);
+    if (value)
+        bm_json_write(value, (bm_json_style){0}, &text, &ignored);
     bm_name shown = text.length > 100 ? bm_name_of("a text of %zu bytes", bm_json_string_length(value))
                                       : bm_name_of("%s", value ? bm_text_string(&text) : "absent");
     bm_text_free(&text);

@@ -29,6 +29,7 @@ typedef struct bm_request {
      * scales where it can, and refuses if it has no place for them. */
     const bm_encoding *kept;
     const bm_metadata *metadata; /* of a self-describing output; NULL where it is not known yet */
+    bool has_bias;               /* told only for NVFP4 */
 } bm_request;
 
 /* One matrix, or stack of them, in the output. */

@@ -91,7 +91,7 @@ static bool check_scheme(const bm_plan_options *plan_options, bm_scheme scheme, 
                               .projection = BM_NO_PROJECTION,
                               .expert = -1};
     int64_t side = 1024 * bm_max(1, scheme.group) * bm_max(1, scheme.block_rows);
-    bm_request request = {&module, side, side, scheme, plan_options->base, BM_BF16, NULL, NULL};
+    bm_request request = {&module, side, side, scheme, plan_options->base, BM_BF16, .kept = NULL};
     bm_encoding encoding;
     if (!bm_scheme_is_quantized(scheme) || plan_options->format->encode(&request, &encoding, err))
         return true;

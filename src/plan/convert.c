@@ -112,6 +112,8 @@ static bm_choice choose(bm_plan *plan, const bm_weight *weight) {
         choice.reason = bm_scheme_same_values(to, from) ? AS_IN_SOURCE : "it holds the source's values";
     } else {
         to = plan->format->adapt(bm_scheme_without_blocks(from), plan->base);
+        if (from.kind == BM_NVFP4 && plan->format->fit) /* it has no place for the tensor scale */
+            to = plan->format->fit(bm_scheme_named("q6_k"), weight->module.cols);
         choice.wish = bm_plan_can_store(plan, weight, to, &ignored) ? to : choice.wish;
         choice.reason = "the closest that the format has";
     }

@@ -84,6 +84,11 @@ bool bm_plan_label(bm_plan *plan, bm_placement *placement, bm_error *err) {
 
 bool bm_plan_write_chat(bm_plan *plan, bm_observer *observer, bm_error *err) {
     bool needed = bm_runtime_needs_index(plan->options->runtime);
+    if (needed && plan->files.count > 1 &&
+        !bm_unsound(observer, err, BITMILL_ERROR_UNSUPPORTED,
+                    "%s imports splits, and then cannot load them; leave out --shard-size",
+                    bm_runtime_release(plan->options->runtime)))
+        return false;
     if (!plan->format->write_chat || (plan->options->lone_file && !needed) ||
         plan->format->write_chat(plan->source->store, &plan->metadata, &plan->index_tail))
         return bm_text_check(&plan->index_tail, err);

@@ -70,14 +70,10 @@ static bool encode(bm_plan *plan, const bm_draft *draft, bm_item *item, bm_error
         return true;
     }
     bool recasts = passes && bm_scheme_recasts(scheme, bm_matrix_origin(item->slabs)->encoding.grid.scheme);
-    bm_request request = {&draft->weight->module,
-                          item->slabs->rows,
-                          item->slabs->cols,
-                          scheme,
-                          plan->base,
-                          plan->dtype,
-                          passes && !recasts ? &bm_matrix_origin(item->slabs)->encoding : NULL,
-                          &plan->metadata};
+    bm_request request = bm_plan_request(plan, &draft->weight->module, scheme,
+                                         passes && !recasts ? &bm_matrix_origin(item->slabs)->encoding : NULL);
+    request.rows = item->slabs->rows;
+    request.cols = item->slabs->cols;
     passes = passes && plan->format->encode(&request, &item->encoding, err) &&
              (!recasts || item->encoding.grid.tensor_scale);
     item->action = passes ? BM_REPACK : BM_ROUND;

@@ -74,7 +74,9 @@ static candidates list_candidates(const bm_plan *plan) {
 
 static int64_t shape_bytes(const bm_plan *plan, const bm_module *module, int64_t stack, int64_t rows, int64_t cols,
                            bm_scheme scheme) {
-    bm_request request = {module, rows, cols, scheme, plan->base, plan->dtype, NULL, &plan->metadata};
+    bm_request request = bm_plan_request(plan, module, scheme, NULL);
+    request.rows = rows;
+    request.cols = cols;
     bm_encoding encoding;
     bm_error ignored;
     if (!bm_scheme_is_packed(scheme) || !plan->format->encode(&request, &encoding, &ignored))

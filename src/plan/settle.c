@@ -61,10 +61,17 @@ static bool family_allows(const bm_plan *plan, const bm_weight *weight, bm_schem
                    convention->runtime);
 }
 
+bm_request bm_plan_request(const bm_plan *plan, const bm_module *module, bm_scheme scheme, const bm_encoding *kept) {
+    bool has_bias = scheme.kind == BM_NVFP4 && plan->format->container->self_describing &&
+                    bm_source_find(plan->source, bm_name_of("%s.bias", module->name).text);
+    return (bm_request){module,      module->rows, module->cols,    scheme,  plan->base,
+                        plan->dtype, kept,         &plan->metadata, has_bias};
+}
+
 static bool can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, const bm_encoding *kept,
                       bm_error *err) {
     const bm_module *module = &weight->module;
-    bm_request request = {module, module->rows, module->cols, scheme, plan->base, plan->dtype, kept, &plan->metadata};
+    bm_request request = bm_plan_request(plan, module, scheme, kept);
     bm_encoding encoding;
     bm_latent_split split;
     if (!family_allows(plan, weight, scheme, err) || !bm_plan_latent_split(plan, weight, &split, err))

@@ -31,6 +31,9 @@ bool bm_plan_can_store(const bm_plan *plan, const bm_weight *weight, bm_scheme s
 /* The same with the source's codes and scales. */
 bool bm_plan_can_keep(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, bm_error *err);
 
+/* What to ask the format for a matrix. `kept` is as in bm_request. */
+bm_request bm_plan_request(const bm_plan *plan, const bm_module *module, bm_scheme scheme, const bm_encoding *kept);
+
 /* items.c: the output's modules under the format's names. */
 bool bm_plan_list_items(bm_plan *plan, bm_error *err);
 

@@ -18,7 +18,7 @@ static bool would_load(const trial *t, bm_scheme from, bm_scheme to) {
         bm_encoding encoding;
         if (bm_scheme_equal(entry.scheme, from))
             entry.scheme = to;
-        bm_request request = {entry.module, entry.rows, entry.cols, entry.scheme, to, BM_BF16, NULL, NULL};
+        bm_request request = {entry.module, entry.rows, entry.cols, entry.scheme, to, BM_BF16, .kept = NULL};
         if (!bm_target_accepts(&t->target, &entry, &ignored) ||
             (bm_scheme_is_packed(entry.scheme) && bm_scheme_is_packed(to) &&
              !t->target.format->encode(&request, &encoding, &ignored)))

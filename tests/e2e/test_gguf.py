@@ -56,15 +56,18 @@ def test_a_file_is_absent_until_its_last_part_is_done(model: Path, tmp_path: Pat
 
 
 def test_splits_and_a_modelfile_go_beside_a_files_place(model: Path, tmp_path: Path) -> None:
-    line = ("quantize", model, "-o", tmp_path / "new/m.gguf", "--shard-size", "400kB", "--runtime", "ollama")
+    result = bitmill_json("quantize", model, "-o", tmp_path / "one/m.gguf", "--runtime", "ollama")
+    assert names(tmp_path / "one") == ["m.Modelfile", "m.gguf"]
+    assert result["load_command"] == f"ollama create my-model -f {tmp_path}/one/m.Modelfile"
+    assert (tmp_path / "one/m.Modelfile").read_text().endswith("\nFROM ./m.gguf\n")
+    line = ("quantize", model, "-o", tmp_path / "new/m.gguf", "--shard-size", "400kB")
     result = bitmill_json(*line)
     splits = [f"m-{n + 1:05}-of-{result['files']:05}.gguf" for n in range(result["files"])]
-    assert len(splits) > 1 and names(tmp_path / "new") == [*splits, "m.Modelfile"]
+    assert len(splits) > 1 and names(tmp_path / "new") == splits
     assert result["file"] == str(tmp_path / "new" / splits[0])
-    assert result["load_command"] == f"ollama create my-model -f {tmp_path}/new/m.Modelfile"
-    assert (tmp_path / "new/m.Modelfile").read_text().splitlines()[1:] == [f"FROM ./{name}" for name in splits]
+    assert result["load_command"] == f"llama-cli -m {result['file']}"
     bitmill("check", result["file"], "--source", model)
-    for name in (*splits[:-1], "m.Modelfile"):
+    for name in splits[:-1]:
         (tmp_path / "new" / name).unlink()
     assert f"{splits[-1]} exists; pass --force" in refusal(*line)
     assert bitmill_json(*line, "--force")["file_bytes"] == sum((tmp_path / "new" / n).stat().st_size for n in splits)
@@ -161,6 +164,7 @@ def test_a_quantized_source_goes_straight_in(options: str, model: Path, tmp_path
         ("--scheme int3-g64", 2, "gguf cannot store"),
         ("--set norm=bf16", 1, "only f32"),
         ("--bits 4", 2, "--scheme Q4_K_M"),
+        ("--runtime ollama --shard-size 400kB", 1, "leave out --shard-size"),
         ("--runtime vllm", 1, "does not load the format gguf"),
         ("--format mlx --scheme Q4_K_M", 2, "pass --format gguf"),
     ],

@@ -217,6 +217,13 @@ def test_codes_that_fit_come_in(options: str, fidelity: str, model: Path, tmp_pa
     assert all(np.abs(before[name] - after[name]).max() <= np.abs(before[name]).max() / 500 for name in before)
 
 
+def test_nvfp4_is_widened_where_llama_cpp_would_pass_over_its_tensor_scale(tmp_path: Path) -> None:
+    packed = quantize(source(tmp_path / "model", "granitemoe"), tmp_path / "packed", "--format", "modelopt")
+    assert "--allow-loss" in refusal("convert", packed, "-o", tmp_path / "m.gguf")
+    file = write(packed, tmp_path / "m.gguf", "--allow-loss", command="convert")
+    assert max(bitmill_json("check", file, "--source", packed)["relative_errors"].values()) < 0.025
+
+
 # ---- On a hub ----
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peers.test_gguf import ODD_TEXTS, PASSAGE, error, tiny, trained, write
-from peers.tiny_configs import Case, config
+from peers.test_gguf import MORE, ODD_TEXTS, PASSAGE, error, tiny, trained, write
+from peers.tiny_configs import CASES, Case, config
 from peers.tiny_models import tiny_model
 from support import llama
 from support.command import bitmill, bitmill_json
 from support.gguf_files import U32, Gguf
 from support.tensors import Array
+from support.text import byte_level_tokenizer
 
 
 def logits_of(folder: Path, ids: list[int]) -> Array:
@@ -72,18 +73,14 @@ def test_llama_cpp_loads_a_file_that_was_quantized_again(known: bool, tmp_path: 
     assert error(np.array(llama.ask(tmp_path / "m.gguf", ids=ids)["logits"]), logits) < 0.05
 
 
-def widths_of_64(kind: str, folder: Path) -> Path:
-    from support.gguf_files import source
-
-    return source(folder, kind)
-
-
-@pytest.mark.parametrize("name", ["llama-biases", "mixtral", "qwen2", "qwen3", "qwen3_moe", "granitemoe"])
-def test_llama_cpp_multiplies_by_every_tensor_scale_that_is_written(name: str, tmp_path: Path) -> None:
-    from peers.test_gguf import MORE
-    from peers.tiny_configs import CASES
-    from support.text import byte_level_tokenizer
-
+@pytest.mark.parametrize(
+    ("name", "scaled"),
+    [
+        *((name, True) for name in ("llama", "mixtral", "qwen3", "qwen3_moe")),
+        *((name, False) for name in ("llama-biases", "qwen2", "granitemoe")),
+    ],
+)
+def test_llama_cpp_multiplies_by_every_tensor_scale_that_is_written(name: str, scaled: bool, tmp_path: Path) -> None:
     widths = {"hidden_size": 128, "intermediate_size": 64, "moe_intermediate_size": 64, "head_dim": 32}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     made, ids, _ = tiny_model(f"{name}-64", Case((MORE.get(name) or CASES[name]).config | widths | heads))
@@ -91,6 +88,6 @@ def test_llama_cpp_multiplies_by_every_tensor_scale_that_is_written(name: str, t
     (model / "tokenizer.json").write_text(json.dumps(byte_level_tokenizer()))
     file = write(model, tmp_path / "m.gguf", "--scheme", "nvfp4")
     bitmill("convert", file, "--format", "dense", "--dtype", "f32", "-o", tmp_path / "out")
-    assert any(tensor.endswith(".scale") for tensor in Gguf.read(file).tensors)
+    assert any(tensor.endswith(".scale") for tensor in Gguf.read(file).tensors) == scaled
     ids = ids[0].tolist()
     assert error(np.array(llama.ask(file, ids=ids)["logits"]), logits_of(tmp_path / "out", ids)) < 0.06

@@ -14,7 +14,7 @@ from support.places import hub_model
 
 pytestmark = pytest.mark.long
 
-QUESTION = {"role": "user", "content": "What is the capital of France? Answer in one short sentence."}
+QUESTION = {"role": "user", "content": "What is the capital of France?"}
 SYSTEM, ANSWER = {"role": "system", "content": "Be brief."}, {"role": "assistant", "content": "Paris."}
 CONVERSATIONS = [[QUESTION], [SYSTEM, QUESTION], [QUESTION, ANSWER, QUESTION], [SYSTEM, QUESTION, ANSWER, QUESTION]]
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -43,14 +43,12 @@ def test_a_real_model_gets_its_own_prompts_and_answers_and_stops(ollama: Ollama,
         "ollama",
         "--scheme",
         "q8_0",
-        "--shard-size",
-        "80MB",
         "-o",
         tmp_path / "a b.gguf",
     )
     ollama.create(tmp_path / "a b.Modelfile")
     assert [ollama.prompt(messages) for messages in CONVERSATIONS] == [rendered(model, m) for m in CONVERSATIONS]
-    answer = ollama.chat([QUESTION])
+    answer = ollama.chat([{"role": "user", "content": QUESTION["content"] + " Answer in one short sentence."}])
     assert "Paris" in answer["message"]["content"] and answer["done_reason"] == "stop"
 
 
@@ -72,7 +70,7 @@ def test_a_templates_text_stays_text_and_the_first_token_is_not_doubled(ollama: 
     (model / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<|end|>"}))
     (model / "chat_template.jinja").write_text(
         "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}"
-        "{% raw %}" + odd + "{% endraw %}{{ m.content }}{% endfor %}>"
+        "{{ " + json.dumps(odd, ensure_ascii=False) + " }}{{ m.content }}{% endfor %}>"
     )
     file = bitmill_json("quantize", model, "-o", tmp_path / "m.gguf")["file"]
     bitmill("convert", file, "--runtime", "ollama", "-o", tmp_path / "out")

@@ -40,7 +40,7 @@ class Ollama:
         execute(program(), "create", "model", "-f", modelfile, env=self.environment)
 
     def chat(self, messages: list[dict[str, str]], **more: object) -> Any:
-        options = {"num_thread": 1, "num_ctx": 256, "num_predict": 40, "temperature": 0}
+        options = {"num_thread": 1, "num_ctx": 512, "num_predict": 40, "temperature": 0}
         body = json.dumps({"model": "model", "messages": messages, "stream": False, "options": options} | more)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{self.environment['OLLAMA_HOST']}/api/chat", body.encode(), timeout=300) as answer:

@@ -13,8 +13,9 @@ enum { SMALLEST_BLOCK = 32 };
 static const char *const CANDIDATES[] = {"q2_k", "q3_k", "iq4_xs", "iq4_nl", "q4_k", "q4_1",
                                          "q5_0", "q5_k", "q5_1",   "q6_k",   "q8_0", NULL};
 
-/* Every architecture loads a tensor scale, but in b9222 only these multiply by it, and only in their layers. */
-static const char SCALED_ARCHITECTURES[] = "llama qwen2 qwen3 qwen3moe granitemoe";
+/* Every architecture loads a tensor scale, but in b9222 only these multiply by it, only in their layers, and
+ * partly after adding the bias. */
+static const char SCALED_ARCHITECTURES[] = "llama qwen3 qwen3moe";
 
 static bool takes_tensor_scale(const bm_request *request) {
     if (request->kept && request->kept->parts[0].block)
@@ -22,7 +23,8 @@ static bool takes_tensor_scale(const bm_request *request) {
     const char *architecture =
         request->metadata ? bm_json_get_string(request->metadata->values, "general.architecture") : NULL;
     return request->scheme.kind == BM_NVFP4 && (!request->kept || request->kept->grid.tensor_scale) &&
-           bm_role_is_body(request->module->role) && architecture && bm_has_word(SCALED_ARCHITECTURES, architecture);
+           bm_role_is_body(request->module->role) && !request->has_bias && architecture &&
+           bm_has_word(SCALED_ARCHITECTURES, architecture);
 }
 
 static bool encode(const bm_request *request, bm_encoding *encoding, bm_error *err) {

@@ -86,6 +86,8 @@ static const char *exception(const type_mix *mix, const bm_preset_case *matrix) 
     bool values = strstr(tensor, ".attn_v.") != NULL;
     if (bm_equal(base, "mxfp4"))
         return strstr(tensor, "_exps.") ? NULL : "q8_0";
+    if (bm_equal(base, "nvfp4") && matrix->layer < 0 && !matrix->is_head) /* an embedding has no tensor scale */
+        return "q4_k";
     if (matrix->is_head)
         return bm_equal(base, "q8_0") ? NULL : "q6_k";
     if (matrix->experts == 8 && (values || strstr(tensor, ".attn_k.")))
