@@ -114,8 +114,7 @@ static void note_header_repairs(const bm_audit *audit, bm_json *repairs) {
 }
 
 /* A self-describing file is converted to its own format, with its keys amended. */
-static bool mend_header(bm_call *call, bm_audit *audit, bm_json *repairs, bm_error *err) {
-    const bm_source *original = audit->original;
+static bool mend_header(bm_call *call, bm_source *original, bm_audit *audit, bm_json *repairs, bm_error *err) {
     bm_metadata amendments = audit->amendments;
     bm_options options = {.format = audit->format->name,
                           .runtime = call->options->runtime,
@@ -155,7 +154,7 @@ static bool mend(bm_call *call, bm_source *original, bm_audit *audit, bm_error *
     if (foreseen && !allows(call, foreseen))
         return report_remaining(call, audit, err);
     if (audit->findings.header_only)
-        return mend_header(call, audit, repairs, err);
+        return mend_header(call, original, audit, repairs, err);
     bm_written written = {0};
     bool ok = bm_repair(audit, call->output, force, repairs, &written, err);
     close_audit(audit);

@@ -17,7 +17,7 @@ from support.hub import NAME, serving
 from support.models import EXPERT_WIDTH, EXPERTS, HIDDEN, make_model, save_hollow
 from support.places import ROOT
 from support.tensors import Array, Tensor, differences, read_folder, write_file
-from support.text import byte_tokenizer
+from support.text import byte_level_tokenizer, byte_tokenizer
 
 MLX = ("--format", "mlx")
 DENSE = ("--format", "dense")
@@ -74,6 +74,18 @@ def test_quantizing_gives_the_merged_models_bytes(trio: tuple[Path, Path, Path],
     bitmill("quantize", base, "--adapter", lora, "-o", "out", *options.split(), cwd=tmp_path)
     bitmill("quantize", merged, "-o", "expected", *options.split(), cwd=tmp_path)
     assert contents_but_card(tmp_path / "out") == contents_but_card(tmp_path / "expected")
+
+
+def test_a_gguf_file_has_the_merged_weights(trio: tuple[Path, Path, Path], tmp_path: Path) -> None:
+    base, merged = (Path(shutil.copytree(trio[n], tmp_path / str(n) / "model")) for n in (0, 2))
+    for model in (base, merged):
+        (model / "tokenizer.json").write_text(json.dumps(byte_level_tokenizer()))
+        (model / "generation_config.json").write_text('{"eos_token_id": 2}')
+    bitmill("quantize", base, "--adapter", trio[1], "-o", tmp_path / "out.gguf", "--scheme", "q4_0")
+    bitmill("quantize", merged, "-o", tmp_path / "expected.gguf", "--scheme", "q4_0")
+    assert (tmp_path / "out.gguf").read_bytes() == (tmp_path / "expected.gguf").read_bytes()
+    line = ("quantize", tmp_path / "out.gguf", "--adapter", trio[1], "-o", tmp_path / "again.gguf")
+    assert "start from the release that it was trained on" in refusal(*line)
 
 
 def test_the_other_commands_see_the_merged_model(trio: tuple[Path, Path, Path], tmp_path: Path) -> None:

@@ -271,6 +271,13 @@ def test_splits_in_a_subfolder_are_streamed_once(hub: Hub, floats: Path, tmp_pat
     assert hub.sent < 1.1 * floats.stat().st_size and not hub.home.exists()
 
 
+def test_a_checkpoint_is_streamed_into_a_file(hub: Hub, model: Path, floats: Path, tmp_path: Path) -> None:
+    hub.publish(model)
+    bitmill("quantize", NAME, "-o", tmp_path / "m.gguf", "--scheme", "bf16", env=hub.environment())
+    assert (tmp_path / "m.gguf").read_bytes() == floats.read_bytes()
+    assert hub.sent < 1.1 * floats.stat().st_size and not hub.home.exists()
+
+
 def test_a_forward_pass_downloads_only_its_file_and_then_works_offline(hub: Hub, floats: Path, tmp_path: Path) -> None:
     line = ("run", f"{NAME}:BF16", "--prompt", "abc", "--tokens", 2)
     assert bitmill(*line, env=hub.environment()).stdout == bitmill(*line, env=hub.environment(HF_HUB_OFFLINE=1)).stdout

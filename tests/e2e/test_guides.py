@@ -27,13 +27,14 @@ def lay_out_what_the_pages_name(folder: Path) -> None:
     (folder / "calibration.txt").write_text("The mill turns, and the grain comes down as flour. " * 8)
     (folder / "held-out.txt").write_text("Quite other words are kept aside for judging it by. " * 8)
     quantize(source, folder / "download", "--format", "gptq")
+    bitmill("quantize", source, "-o", folder / "theirs.gguf", "--scheme", "q8_0")
     for settings in settings_files(quantize(source, folder / "broken", "--format", "gptq")):
         settings["bits"] = 8
 
 
 def scaled_down(line: str) -> list[str]:
     line = re.sub(r"(?<!--fit )\b(\d+)GB", lambda size: f"{int(size[1]) * KILOBYTES_FOR_A_GIGABYTE}kB", line)
-    words = shlex.split(re.sub(r"HuggingFaceTB/\S+", "./model", line), comments=True)[1:]
+    words = shlex.split(re.sub(r"HuggingFaceTB/\S+", "./model", line).replace("~/", "home/"), comments=True)[1:]
     return words + SHORT_TEXT * ("--text" in words)
 
 

@@ -1,5 +1,6 @@
 """--memory caps the peak resident memory, as the system measures it."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from support.command import BITMILL, peak_memory, refusal
-from support.models import save_hollow
+from support.models import DENSE_WIDTH, make_model, save_hollow
+from support.text import byte_level_tokenizer
 
 pytestmark = pytest.mark.unsanitized
 
@@ -33,6 +35,20 @@ def test_a_tensor_larger_than_the_cap(tmp_path: Path, format_name: str, shapes: 
     family = "gpt_oss" if shapes is TRANSPOSED else "llama"
     source = save_hollow(tmp_path / "source", shapes, model_type=family)
     assert measure(source, tmp_path / "out", "--format", format_name, "--memory", CAP, "--threads", 64) < CAP
+
+
+def test_gguf_streams_out_and_in(tmp_path: Path) -> None:
+    model = make_model()
+    shapes = {name: tuple(2**16 if n == DENSE_WIDTH else n for n in t.shape) for name, t in model.tensors.items()}
+    source = save_hollow(
+        tmp_path / "source", shapes, **model.config | {"intermediate_size": 2**16, "eos_token_id": 257}
+    )
+    (source / "tokenizer.json").write_text(json.dumps(byte_level_tokenizer()))
+    for start, file, scheme in ((source, "a.gguf", "q8_0"), (tmp_path / "a.gguf", "b.gguf", "q4_0")):
+        options = ("--scheme", scheme, "--memory", CAP, "--threads", 64, "--allow-unsound")
+        assert peak_memory(BITMILL, "quantize", start, "-o", tmp_path / file, *options) < CAP
+    assert (tmp_path / "a.gguf").stat().st_size > CAP
+    shutil.rmtree(tmp_path)
 
 
 def test_copied_tensors_and_side_files_stream_too(tmp_path: Path) -> None:

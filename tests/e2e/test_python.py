@@ -20,6 +20,7 @@ import pytest
 from support.command import BITMILL, bitmill_json, execute, quantize
 from support.folders import contents, looks_whole
 from support.forward import save_ids
+from support.gguf_files import source
 from support.hub import NAME, Answer, Hub, serving
 from support.models import make_model
 from support.places import ROOT
@@ -78,6 +79,13 @@ def test_functions_do_what_the_commands_do(model: Path, tmp_path: Path) -> None:
     planned = bitmill.plan(str(model), tmp_path / "plan.json", format="awq")
     assert bitmill.plan(model, recipe=tmp_path / "plan.json")["bytes"] == planned["bytes"]
     assert bitmill.inspect(model)["parameters"] == bitmill_json("inspect", model)["parameters"]
+
+
+def test_gguf_goes_out_and_comes_in(tmp_path: Path) -> None:
+    model, file = source(tmp_path / "model"), tmp_path / "m.gguf"
+    assert bitmill.quantize(model, file, scheme="Q5_0", set={"head": "q4_0"})["file"] == str(file)
+    assert bitmill.plan(model, recipe=file)["file_bytes"] == file.stat().st_size
+    assert bitmill.convert(file, tmp_path / "again.gguf")["exact"]
 
 
 def test_jobs_with_a_forward_pass(model: Path, tmp_path: Path) -> None:

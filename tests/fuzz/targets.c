@@ -199,6 +199,12 @@ static const fuzz_job GGUF[] = {
     WEIGHTS("check ./in"),
     WEIGHTS("eval ./in text=./ids.jsonl windows=1 window=6"),
     WEIGHTS("run ./in prompt=ab tokens=1"),
+    HEADERS("plan ./llama recipe=./in format=mlx"),
+    HEADERS("plan ./in recipe=./in"),
+    HEADERS("plan ./in runtime=ollama target-bpw=6"),
+    WEIGHTS("quantize ./in ./out format=gguf scheme=q8_0"),
+    WEIGHTS("convert ./in ./out format=mlx allow-loss=true"),
+    WEIGHTS("check ./in ./out fix=true"),
 };
 
 /* A quantized model: its config, its manifests and its tensors. */
