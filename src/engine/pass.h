@@ -41,7 +41,7 @@ typedef struct bm_gradient {
     const float *shares;
     int64_t routed;
 
-    const bm_tape *in; /* x: [tokens][matrix.cols]. NULL if `matrix` is */
+    const bm_tape *in; /* x, [tokens][matrix.cols]; for the sum, the inputs of all the step's experts */
 } bm_gradient;
 
 /* Any function may be NULL. */

@@ -290,7 +290,7 @@ bool bm_experts_backward(bm_pass *pass, const bm_step *step, const bm_step_tapes
               bm_tape_read(of->in[BM_IN_SHARES], 0, m->tokens, u.of_shares, err);
     for (size_t i = 0; ok && i < BM_COUNT(moved); i++)
         ok = bm_tape_send_to_device(moved[i], err);
-    ok = ok && bm_show_gradient(pass, (bm_gradient){step, .rows = of->out}, err);
+    ok = ok && bm_show_gradient(pass, (bm_gradient){step, .rows = of->out, .in = tapes->in[BM_IN_X]}, err);
     for (int32_t expert = 0; ok && expert < step->experts; expert++)
         ok = expert_backward(&u, tapes, of, expert, err);
     for (size_t i = 0; ok && i < BM_COUNT(moved); i++)

@@ -1,9 +1,11 @@
 #include "jobs/groundwork.h"
 
 #include "jobs/forward.h"
+#include "output/folder.h"
 #include "source/adapter/adapter.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 bm_source *bm_groundwork_source(const bm_call *call, bm_error *err) {
     bm_groundwork *ground = call->groundwork;
@@ -66,7 +68,24 @@ bm_statistics *bm_groundwork_given_statistics(const bm_call *call, bm_error *err
         ground, bm_statistics_open(call->options->stats, ground->source, call->machine.observer, err), ORIGIN);
 }
 
+const char *bm_groundwork_early_gradients(const bm_call *call, bm_error *err) {
+    bm_groundwork *ground = call->groundwork;
+    ground->made_folder = bm_path_kind_of(call->output) == BM_PATH_ABSENT;
+    ground->early_folder = bm_arena_copy(&ground->arena, call->output, err);
+    return ground->early_gradients =
+               ground->early_folder ? bm_path_join(&ground->arena, call->output, BM_GRADIENTS_FILE, err) : NULL;
+}
+
+void bm_groundwork_abandon(const bm_groundwork *groundwork) {
+    if (!groundwork->early_gradients || bm_output_is_unfinished(groundwork->early_folder, NULL))
+        return;
+    unlink(groundwork->early_gradients);
+    if (groundwork->made_folder)
+        rmdir(groundwork->early_folder);
+}
+
 void bm_groundwork_clear(bm_groundwork *groundwork) {
+    bm_arena_free(&groundwork->arena);
     free(groundwork->head_inputs.hessian);
     bm_statistics_close(groundwork->statistics);
     bm_batch_free(&groundwork->text);

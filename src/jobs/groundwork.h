@@ -26,6 +26,11 @@ typedef struct bm_groundwork {
     bm_statistics *statistics;
     bm_name statistics_origin; /* how they were gathered; they serve only a job that would do the same */
     bm_head_inputs head_inputs;
+
+    /* The output's folder and its file of gradients, if measuring may have made them before the output was begun. */
+    const char *early_folder, *early_gradients;
+    bool made_folder;
+    bm_arena arena;
 } bm_groundwork;
 
 /* The call's first model, with its adapter. */
@@ -48,6 +53,12 @@ bm_statistics *bm_groundwork_keep(bm_groundwork *groundwork, bm_statistics *stat
 
 /* Those of --stats. */
 bm_statistics *bm_groundwork_given_statistics(const bm_call *call, bm_error *err);
+
+/* The path of the output folder's file of gradients. */
+const char *bm_groundwork_early_gradients(const bm_call *call, bm_error *err);
+
+/* After a failure that the same command would meet again: removes that file, unless the folder has been begun. */
+void bm_groundwork_abandon(const bm_groundwork *groundwork);
 
 /* Leaves it as if zero-initialised. */
 void bm_groundwork_clear(bm_groundwork *groundwork);

@@ -96,6 +96,12 @@ static bool has_forward_pass(const bm_call *call) {
            (call->command->needs_output && calibrates);
 }
 
+bool bm_is_hopeless(bm_error *failure) {
+    return bm_shortage_check(failure) &&
+           (failure->status == BITMILL_ERROR_USAGE || failure->status == BITMILL_ERROR_INPUT ||
+            failure->status == BITMILL_ERROR_UNSUPPORTED);
+}
+
 int64_t bm_call_forward_memory(const bm_call *call) {
     return call->options->memory ? call->options->memory : bm_available_memory() / 2;
 }
@@ -156,6 +162,8 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
     bool ok = bm_json_check(call->result, err) && check_arguments(call, err) &&
               bm_call_check_paths(call, &arena, err) && bm_progress_add(&job->observer, 0, err) &&
               set_up_machine(call, &kernels, err) && call->command->run(call, err);
+    if (!ok && bm_is_hopeless(err))
+        bm_groundwork_abandon(&groundwork);
     bm_groundwork_clear(&groundwork);
     call->groundwork = NULL;
     bm_call_close_accelerator(call, ok);

@@ -32,6 +32,9 @@ typedef struct bm_command {
 bitmill_status bm_job_run(bitmill_job *job, const bm_command *command, const char *const *models, size_t model_count,
                           const char *output);
 
+/* Whether the same command would fail in the same way, so that its work is not worth keeping. */
+bool bm_is_hopeless(bm_error *failure);
+
 /* The cap of a job with a forward pass: --memory, or half of what is available. */
 int64_t bm_call_forward_memory(const bm_call *call);
 

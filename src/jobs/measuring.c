@@ -4,47 +4,103 @@
 #include "base/sizes.h"
 #include "jobs/forward.h"
 #include "jobs/groundwork.h"
+#include "jobs/quantize_tuned.h"
+#include "output/copies.h"
+#include "output/digest.h"
+#include "output/folder.h"
+#include "tune/gradients.h"
 
 #include <stdlib.h>
 
-/* Every disturbed copy reads the same tokens as the clean one, so a few are enough to rank matrices. */
-enum { MEASURED_WINDOWS = 8, MEASURED_LENGTH = 256 };
+/* Where the rounding has no backward pass to share, a few tokens are enough to rank matrices. */
+enum { USUAL_WINDOWS = 8, MOST_WINDOWS = 32, MOST_LENGTH = 256 };
 
-static bool measure(const bm_call *call, const bm_source *source, bm_measurements *found, bm_error *err) {
+static bool get_short_text(const bm_call *call, const bm_network *network, bm_batch *text, bm_error *err) {
     bm_options options = *call->options;
     bm_call shorter = *call;
-    options.windows = options.windows ? bm_min(options.windows, MEASURED_WINDOWS) : MEASURED_WINDOWS;
-    options.window = options.window ? bm_min(options.window, MEASURED_LENGTH) : MEASURED_LENGTH;
+    options.windows = options.windows ? bm_min(options.windows, MOST_WINDOWS) : USUAL_WINDOWS;
+    options.window = options.window ? bm_min(options.window, MOST_LENGTH) : MOST_LENGTH;
     shorter.options = &options;
-    bm_batch batch = {0};
-    bm_network *network = bm_network_build(source, err);
-    found->tokens = options.windows * options.window;
-    if (network)
-        bm_note(call->machine.observer,
-                "measured allocator: three passes of %s tokens, each with several disturbed copies of the model",
-                bm_show_count(found->tokens).text);
-    bool ok = network && bm_calibration_text(&shorter, network, &batch, NULL, err) &&
-              bm_measure_sensitivity(network, &call->machine, &batch, found->weighted, found->sensitivity,
-                                     &found->check, err);
-    bm_batch_free(&batch);
-    bm_network_free(network);
+    return bm_calibration_text(&shorter, network, text, NULL, err);
+}
+
+/* The file goes where tuning will look for it, although the output is not begun until there is a plan. */
+static bool share_with_tuning(const bm_call *call, bm_gradient_job *job, bm_error *err) {
+    bm_groundwork *ground = call->groundwork;
+    uint64_t content = 0;
+    if (!bm_copy_hash_all(ground->source->store, &call->machine, &content, err))
+        return false;
+    job->origin = bm_digest_more(ground->pass, &content, sizeof content);
+    job->spares_other = !ground->gradients && !call->options->force && bm_output_is_unfinished(call->output, NULL);
+    job->path = ground->gradients ? ground->gradients : bm_groundwork_early_gradients(call, err);
+    return job->path != NULL;
+}
+
+static bool announce(const bm_call *call, const bm_gradient_job *job, bm_error *err) {
+    const bm_machine *machine = &call->machine;
+    bm_gradient_cost cost;
+    if (!bm_algebra_load(err) || !bm_gradient_cost_of(job, &cost, err))
+        return false;
+    const int64_t reserve = bm_max(cost.reserve, bm_trial_bytes(job->network, machine, job->text));
+    if (!bm_machine_require(machine, bm_workspace_bytes(machine, reserve) + bm_timing_bytes(machine),
+                            "measuring this model", err))
+        return false;
+    const bm_name time =
+        machine->accelerator
+            ? bm_name_of("with the %s", machine->accelerator->facts.name)
+            : bm_name_of("about %s", bm_show_seconds(bm_forward_seconds(machine, job->products, cost.operations)).text);
+    bm_note(machine->observer, "measured allocator: one backward pass over %s tokens%s, %s",
+            bm_show_count(job->text->windows * job->text->length).text, job->path ? ", which tuning shares" : "",
+            time.text);
+    return true;
+}
+
+static bool find_prices(const bm_call *call, bm_gradient_job *job, bm_batch *short_text, bm_error *err) {
+    bm_gradients gradients = {0};
+    if (!(job->effort = bm_effort_find(call->options->effort, err)))
+        return false;
+    const bool shares = job->pricing == BM_TUNED && job->effort->gradients;
+    job->text = shares ? &call->groundwork->text : short_text;
+    bool ok = (shares ? bm_gradient_products(call, &job->products, err) && bm_groundwork_text(call, true, err) &&
+                            (!call->command->writes_model || share_with_tuning(call, job, err))
+                      : get_short_text(call, job->network, short_text, err)) &&
+              announce(call, job, err) && bm_take_gradients(job, &gradients, err);
+    bm_gradients_close(&gradients);
+    return ok;
+}
+
+static bool measure(const bm_call *call, bm_measurements *found, bm_error *err) {
+    const bm_source *source = call->groundwork->source;
+    const int64_t count = (int64_t)source->weights.count;
+    bm_gradient_job job = {bm_groundwork_network(call, err), &call->machine, .products = BM_F32,
+                           .pricing = found->method};
+    bm_batch short_text = {0};
+    double *plain = NULL;
+    bool ok = job.network && (job.prices = bm_allocate_zeroed(count, sizeof *job.prices, err)) &&
+              (plain = bm_allocate(count, sizeof *plain, err)) && find_prices(call, &job, &short_text, err) &&
+              bm_prices_to_sensitivities(source, job.prices, plain, found->sensitivity, err) &&
+              bm_check_prediction(job.network, &call->machine, job.text, plain, &found->check, err);
+    found->tokens = ok ? job.text->windows * job.text->length : 0;
+    bm_batch_free(&short_text);
+    free(job.prices);
+    free(plain);
     return ok;
 }
 
 static bool obtain(const bm_call *call, const bm_source *source, bm_measurements *found, bm_error *err) {
     const char *path = call->options->measurements;
-    bool weighted = found->weighted;
+    const bm_method method = found->method;
     if (path && bm_path_kind_of(path) != BM_PATH_ABSENT) {
         if (!bm_measurements_read(found, source, path, err))
             return false;
-        if (found->weighted != weighted)
+        if (found->method != method)
             bm_note(call->machine.observer,
                     "%s was measured for %s rounding; it serves, but a new file would fit this one better", path,
-                    found->weighted ? "calibrated" : "plain");
+                    BM_METHODS[found->method].name);
         return true;
     }
     /* Read back, so that this run plans from the very numbers that later ones will. */
-    return (!path || bm_call_check_new_file(call, source->store, path, err)) && measure(call, source, found, err) &&
+    return (!path || bm_call_check_new_file(call, source->store, path, err)) && measure(call, found, err) &&
            (!path ||
             (bm_measurements_write(found, source, path, err) && bm_measurements_read(found, source, path, err)));
 }
@@ -53,7 +109,7 @@ bool bm_call_measure(const bm_call *call, bm_plan_options *plan_options, bm_erro
     const bm_source *source = call->groundwork->source;
     bm_measurements *found = &call->groundwork->measurements;
     if (!found->sensitivity) {
-        found->weighted = plan_options->method >= BM_WEIGHTED;
+        found->method = plan_options->method >= BM_WEIGHTED ? plan_options->method : BM_NEAREST;
         if (!(found->sensitivity = bm_allocate_zeroed((int64_t)source->weights.count, sizeof(double), err)) ||
             !obtain(call, source, found, err))
             return false;
@@ -62,6 +118,7 @@ bool bm_call_measure(const bm_call *call, bm_plan_options *plan_options, bm_erro
                 BM_CHECKED_PLANS, found->check.rank_correlation);
     }
     plan_options->sensitivity = found->sensitivity;
+    plan_options->sensitivity_is_tuned = found->method == BM_TUNED;
     bm_measurements_describe(found, bm_json_put(call->result, "measurements", bm_json_new_object()));
     return true;
 }

@@ -87,14 +87,20 @@ static bool hides_bf16_rounding(const bm_plan *plan) {
     return false;
 }
 
-static bool choose_products(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
+bool bm_gradient_products(const bm_call *call, bm_dtype *products, bm_error *err) {
     const char *wish = call->options->products;
-    bool coarse = wish || hides_bf16_rounding(plan);
-    bool refused = bm_equal(wish, "f32") || !(coarse || tuned->effort->gradients);
+    const bool refused = bm_equal(wish, "f32");
     const char *obstacle = refused || call->machine.accelerator ? NULL : bm_bf16_products_load();
-    if (obstacle && wish)
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "--products bf16: %s; leave the option out", obstacle);
-    tuned->gradient_products = refused || obstacle ? BM_F32 : BM_BF16;
+    *products = refused || obstacle ? BM_F32 : BM_BF16;
+    return !(obstacle && wish) ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "--products bf16: %s; leave the option out", obstacle);
+}
+
+static bool choose_products(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
+    const bool coarse = call->options->products || hides_bf16_rounding(plan);
+    tuned->gradient_products = BM_F32;
+    if ((coarse || tuned->effort->gradients) && !bm_gradient_products(call, &tuned->gradient_products, err))
+        return false;
     tuned->products = coarse ? tuned->gradient_products : BM_F32;
     bm_json_put_string(call->result, "products", tuned->products == BM_F32 ? "f32" : "bf16");
     return true;

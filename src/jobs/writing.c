@@ -132,9 +132,7 @@ bool bm_writing_complete(bm_writing *writing, const bm_call *call, bm_error *err
 }
 
 void bm_writing_end(bm_writing *writing, bm_error *failure) {
-    bool hopeless = failure && bm_shortage_check(failure) &&
-                    (failure->status == BITMILL_ERROR_USAGE || failure->status == BITMILL_ERROR_INPUT ||
-                     failure->status == BITMILL_ERROR_UNSUPPORTED);
+    bool hopeless = failure && bm_is_hopeless(failure);
     if (failure && !hopeless && writing->output && !writing->complete) {
         size_t used = strlen(failure->message);
         snprintf(failure->message + used, sizeof failure->message - used,

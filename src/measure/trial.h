@@ -1,30 +1,24 @@
-/* A trial runs several disturbed copies of a model beside the clean one, in one pass. A copy is disturbed by rounding
- * some of its matrices to a few bits as they meet their inputs. */
+/* A trial holds predicted damage against the real KL of a few random plans, whose models run beside the clean one in
+ * one pass. Each matrix is rounded plainly as it meets its inputs. */
 #pragma once
 
 #include "engine/batch.h"
 #include "engine/pass.h"
+#include "scheme/grid.h"
 
-typedef struct bm_trial {
-    const bm_network *network;
-    const bm_machine *machine;
-    const bm_batch *batch;
-    bool weighted; /* round by a search under each matrix's inputs, and not plainly */
+enum { BM_CHECKED_PLANS = 6 };
 
-    int streams;                         /* stream 0 is the clean one */
-    const uint8_t *bits;                 /* [streams][source's weights]: affine bits, or 0 to leave a weight as it is */
-    int32_t first_layer[BM_MAX_STREAMS]; /* before which a stream is clean, and is not run; not falling. -1: the
-                                            embedding */
+typedef struct bm_prediction_check {
+    double predicted[BM_CHECKED_PLANS], measured[BM_CHECKED_PLANS];
+    double rank_correlation; /* Spearman's */
+} bm_prediction_check;
 
-    /* Either: [streams][layers]. Every stream starts each layer clean, and this is the relative squared error that it
-     * leaves. Or, if that is NULL, the streams go on to the head, and `kl` is their mean divergence from the clean one.
-     */
-    double *layer_errors;
-    double kl[BM_MAX_STREAMS];
-} bm_trial;
+/* Affine, in groups of 64. At 4 bits, it is the grid that sensitivities are given for. */
+bm_grid bm_trial_grid(int bits);
 
-/* The scheme of a disturbance. */
-bm_scheme bm_trial_scheme(int bits);
+/* The reserve of a trial on a part of this text. Only the text's sizes are read. */
+int64_t bm_trial_bytes(const bm_network *network, const bm_machine *machine, const bm_batch *text);
 
-/* Each layer counts as one unit of progress. */
-bool bm_trial_run(bm_trial *trial, bm_error *err);
+/* `sensitivity` is for plain rounding, by weight; those with a negative one are left as they are. */
+bool bm_check_prediction(const bm_network *network, const bm_machine *machine, const bm_batch *text,
+                         const double *sensitivity, bm_prediction_check *check, bm_error *err);

@@ -41,7 +41,9 @@ bool bm_folder_check_place(const char *folder, const bm_store *source, bool forc
               (kind != BM_PATH_FOLDER || bm_list_folder(&arena, folder, &names, err));
     if (ok && kind != BM_PATH_FOLDER && kind != BM_PATH_ABSENT)
         ok = bm_fail(err, BITMILL_ERROR_INPUT, "%s exists and is not a folder; -o names the folder to write", folder);
-    if (ok && names.count && !force && !bm_names_has(&names, BM_UNFINISHED_FILE))
+    /* Measuring leaves its gradients there before the folder is begun. */
+    if (ok && names.count > bm_names_has(&names, BM_GRADIENTS_FILE) && !force &&
+        !bm_names_has(&names, BM_UNFINISHED_FILE))
         ok = fail_not_empty(folder, err);
     free(names.items);
     bm_arena_free(&arena);

@@ -22,16 +22,12 @@ struct bm_output {
     int fidelity;          /* the worst of all parts' */
     bm_weight_file *files; /* one for each of the plan's */
     const char *gradients_path;
-    bm_file gradients; /* closed unless the job has asked for it */
     bm_side_files side_files;
     bool made_folder;
     bool vacant; /* the journal is in our hands, and stands for no work */
     bool joined, flush_failed;
     bm_arena arena;
 };
-
-/* Makes all that was written durable. */
-bool bm_output_flush(bm_output *output, bm_error *err);
 
 /* With the journal acquired: claims this run's part of the job that the folder holds, or begins the folder anew. */
 bool bm_output_join(bm_output *output, bm_error *err);

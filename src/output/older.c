@@ -209,8 +209,6 @@ static bool is_taken(const survey *s, const char *name) {
 
 static bool is_draft(const survey *s, const char *name) {
     bm_name stem = bm_name_of("%.*s", (int)(strlen(name) - strlen(BM_PARTIAL)), name);
-    if (bm_equal(name, BM_GRADIENTS_FILE))
-        return true;
     return bm_ends_with(name, BM_PARTIAL) &&
            (is_taken(s, stem.text) || role_by_name(s, stem.text) != NO_ROLE ||
             (s->intent->begun && (bm_equal(stem.text, "manifest.json") || bm_format_of_file(stem.text))));

@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "base/system.h"
 #include "output/copies.h"
+#include "output/digest.h"
 #include "output/folder.h"
 #include "output/joining.h"
 
@@ -152,6 +153,14 @@ bool bm_output_read_packed(const bm_output *output, const bm_item *item, const b
     return true;
 }
 
+const char *bm_output_gradients_path(const bm_output *output) {
+    return output->to->gradients ? output->to->gradients : output->gradients_path;
+}
+
+bm_digest bm_output_origin(const bm_output *output) {
+    return bm_digest_more(output->to->pass, &output->progress.source.content, sizeof output->progress.source.content);
+}
+
 static bool remove_gradients(const bm_output *output, bm_error *err) {
     return unlink(output->gradients_path) == 0 || errno == ENOENT ||
            bm_fail_system(err, errno, "%s: cannot remove", output->gradients_path);
@@ -171,7 +180,7 @@ static bool check_undisturbed(const bm_output *output, bm_error *err) {
                                   output->to->folder);
 }
 
-bool bm_output_flush(bm_output *output, bm_error *err) {
+static bool flush(bm_output *output, bm_error *err) {
     /* After a failed flush the system may report the next as good, with the data lost. */
     if (output->flush_failed)
         return bm_fail(err, BITMILL_ERROR_IO, "%s: cannot write", output->to->folder);
@@ -183,12 +192,11 @@ bool bm_output_flush(bm_output *output, bm_error *err) {
         if (output->flush_failed)
             return false;
     }
-    output->flush_failed = output->gradients.path && !bm_file_sync(&output->gradients, err);
-    return !output->flush_failed;
+    return true;
 }
 
 bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *err) {
-    if (!bm_output_flush(output, err) || !check_undisturbed(output, err) ||
+    if (!flush(output, err) || !check_undisturbed(output, err) ||
         !bm_journal_write(&output->journal, &output->header, output->to->part, &progress, err))
         return false;
     output->progress = progress;
@@ -250,7 +258,6 @@ void bm_output_close(bm_output *output, bool abandon) {
         if (removes && output->files[i].partial)
             unlink(output->files[i].partial);
     }
-    bm_file_close(&output->gradients);
     if (removes && output->gradients_path)
         unlink(output->gradients_path);
     if (removes)

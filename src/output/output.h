@@ -45,13 +45,11 @@ bool bm_output_is_busy(const bm_output *output, const bm_item *item);
 bool bm_output_read(const bm_output *output, int32_t tensor, int64_t offset, void *data, int64_t bytes, bm_error *err);
 bool bm_output_read_packed(const bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err);
 
-/* Gives a file of at least `bytes` for a job of one part to keep its gradients in, or NULL after a failure. `key`
- * stands for all that decides them but the source and the pass. `*layers` gets how many the file holds already, from
- * any run with that key; with none, it is zero throughout. A folder's own file goes when the folder is finished. */
-const bm_file *bm_output_gradients(bm_output *output, bm_digest key, int64_t bytes, int64_t *layers, bm_error *err);
+/* Where a job of one part keeps its gradients. A folder's own file goes when the folder is finished. */
+const char *bm_output_gradients_path(const bm_output *output);
 
-/* Makes that file durable, and records that it holds this many layers. They count as the output's first. */
-bool bm_output_record_gradients(bm_output *output, int64_t layers, bm_error *err);
+/* A digest of the pass and of the source's bytes. */
+bm_digest bm_output_origin(const bm_output *output);
 
 /* Makes all that was written durable, and then records that it was. */
 bool bm_output_record(bm_output *output, bm_progress_record progress, bm_error *err);

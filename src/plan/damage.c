@@ -56,7 +56,8 @@ bool bm_sensitivity_by_rule(const bm_source *source, double *sensitivity, bm_err
 double bm_weight_damage(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme) {
     if (bm_scheme_same_values(scheme, bm_weight_scheme(weight)))
         return 0;
-    return plan->sensitivity[weight - plan->source->weights.items] * bm_scheme_noise(scheme);
+    return plan->sensitivity[weight - plan->source->weights.items] *
+           bm_scheme_noise(scheme, plan->options->sensitivity_is_tuned);
 }
 
 double bm_plan_damage(const bm_plan *plan) {

@@ -87,7 +87,10 @@ static bool take_file(bm_measurements *measurements, const bm_source *source, co
     }
     bm_map_free(&members);
     measurements->tokens = bm_json_get_integer(file, "tokens", 0);
-    measurements->weighted = bm_equal(bm_json_get_string(file, "rounding"), "weighted");
+    measurements->method = BM_NEAREST;
+    for (bm_method method = BM_WEIGHTED; method < BM_METHOD_COUNT; method++)
+        if (bm_equal(bm_json_get_string(file, "rounding"), BM_METHODS[method].name))
+            measurements->method = method;
     measurements->check.rank_correlation = bm_json_get_real(file, "rank_correlation", 0);
     for (size_t i = 0; i < BM_CHECKED_PLANS; i++) {
         measurements->check.predicted[i] = bm_json_get_real(bm_json_at(bm_json_get(file, "checks"), i), "predicted", 0);
@@ -105,7 +108,7 @@ bool bm_measurements_read(bm_measurements *measurements, const bm_source *source
 
 void bm_measurements_describe(const bm_measurements *measurements, bm_json *object) {
     bm_json_put_integer(object, "tokens", measurements->tokens);
-    bm_json_put_string(object, "rounding", measurements->weighted ? "weighted" : "nearest");
+    bm_json_put_string(object, "rounding", BM_METHODS[measurements->method].name);
     bm_json_put_real(object, "rank_correlation", measurements->check.rank_correlation);
     bm_json *checks = bm_json_put(object, "checks", bm_json_new_array());
     for (size_t i = 0; i < BM_CHECKED_PLANS; i++) {

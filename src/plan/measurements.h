@@ -1,12 +1,12 @@
 /* Measured sensitivities in a file, so that another target costs seconds. See docs/reference/allocators.md. */
 #pragma once
 
-#include "measure/sensitivity.h"
+#include "measure/trial.h"
 #include "plan/plan.h"
 
 typedef struct bm_measurements {
     double *sensitivity; /* the caller's: one for each of the source's weights; negative where there is none */
-    bool weighted;       /* measured under calibrated rounding */
+    bm_method method;    /* that they are for: BM_NEAREST, BM_WEIGHTED or BM_TUNED */
     int64_t tokens;
     bm_prediction_check check;
 } bm_measurements;

@@ -46,6 +46,7 @@ typedef struct bm_plan_options {
     int64_t target_bytes;
     double target_bpw;
     const double *sensitivity; /* for each of the source's weights, or negative; NULL unless measured */
+    bool sensitivity_is_tuned; /* it was measured for tuned rounding */
 
     int64_t fit_bytes; /* if not 0, the target is what this much memory leaves for the weights: see footprint.h */
     int64_t context;   /* tokens for which the memory is counted; 0 if it is not */

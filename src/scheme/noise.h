@@ -4,5 +4,8 @@
 #include "scheme/scheme.h"
 
 /* The KL divergence that rounding a matrix to this scheme causes, over what affine4-g64 would cause. 0 if it is not
- * quantized. docs/reference/allocators.md gives the model. */
-double bm_scheme_noise(bm_scheme scheme);
+ * quantized. `tuned` says that both are rounded so. docs/reference/allocators.md gives the model. */
+double bm_scheme_noise(bm_scheme scheme, bool tuned);
+
+/* The squared error that a search for scales leaves in typical weights, over their mean square. */
+double bm_scheme_searched_error(bm_scheme scheme);

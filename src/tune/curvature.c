@@ -43,6 +43,15 @@ static int64_t set_aside(bm_curvature *c, int64_t floats) {
     return (c->floats += floats) - floats;
 }
 
+/* `share` is that of the tokens whose gradients it will get. */
+static int64_t place_blocks(bm_curvature *c, int64_t rows, int64_t block, double share) {
+    c->adding_floats =
+        bm_max(c->adding_floats, c->tokens + 2 * BATCH + (bm_round_up(rows, block) + block) * block +
+                                     bm_min(BATCH, c->tokens) * rows + bm_sweep_floats(c->tokens, rows, 0));
+    c->operations += share * (double)c->tokens * (double)(rows * block);
+    return set_aside(c, rows / block * triangle(block) + triangle(rows % block));
+}
+
 /* The squares of an earlier plain product of the stage with the same input, or 0. */
 static int64_t shared_squares(const bm_curvature *c, const bm_stage *stage, const bm_step *step) {
     for (const bm_step *other = stage->steps.items; step->kind == BM_STEP_LINEAR && other < step; other++)
@@ -52,32 +61,32 @@ static int64_t shared_squares(const bm_curvature *c, const bm_stage *stage, cons
     return 0;
 }
 
-static void place_step(bm_curvature *c, const bm_stage *stage, const bm_step *step, bm_is_tuned *is_tuned,
-                       const void *context) {
+static void place_step(bm_curvature *c, const bm_stage *stage, const bm_step *step) {
     bm_curvature_place inputs = {.squares = shared_squares(c, stage, step)}, sum = {0};
     for (int64_t i = 0; i < linear_count(step); i++) {
         const bm_operand *matrix = step->linears[i].matrix;
-        if (!is_tuned(context, matrix))
+        if (!bm_role_is_body(matrix->weight->module.role))
             continue;
         const int64_t block = bm_curvature_cuts(c->effort, step, matrix).block;
         bm_curvature_place *place = bm_curvature_is_shared(step, matrix) ? &sum : &inputs;
         if (!place->squares)
             place->squares = set_aside(c, c->tokens);
+        const double share = step->experts && place != &sum ? (double)step->in[BM_IN_CHOICES].width / step->experts : 1;
         if (!place->blocks || place != &sum)
-            place->blocks = set_aside(c, matrix->rows / block * triangle(block) + triangle(matrix->rows % block));
+            place->blocks = place_blocks(c, matrix->rows, block, share);
         c->places[matrix->id] = *place;
     }
 }
 
 bool bm_curvature_lay_out(bm_curvature *curvature, const bm_network *network, const bm_effort *effort, int64_t tokens,
-                          bm_is_tuned *is_tuned, const void *context, bm_error *err) {
+                          bm_error *err) {
     *curvature = (bm_curvature){effort, tokens, .slot_floats = tokens * bm_network_residual_width(network)};
     curvature->floats = 2 * curvature->slot_floats;
     if (!(curvature->places = bm_allocate_zeroed(network->operand_count, sizeof *curvature->places, err)))
         return false;
     for (const bm_stage *stage = network->stages + 1; stage < network->stages + network->stage_count - 1; stage++)
         for (const bm_step *step = stage->steps.items; step < stage->steps.items + stage->steps.count; step++)
-            place_step(curvature, stage, step, is_tuned, context);
+            place_step(curvature, stage, step);
     return true;
 }
 
@@ -112,11 +121,6 @@ typedef struct {
     float *blocks, *factors; /* [blocks][block · block] and [BATCH] */
     bm_view scaled;          /* a batch of rows, each times its factor */
 } summing;
-
-int64_t bm_curvature_add_floats(int64_t tokens, int64_t rows, int64_t block) {
-    return tokens + 2 * BATCH + (bm_round_up(rows, block) + block) * block + bm_min(BATCH, tokens) * rows +
-           bm_sweep_floats(tokens, rows, 0);
-}
 
 static bm_view block_of(const summing *s, int64_t index) {
     const int64_t size = bm_min(s->block, s->scaled.cols - index * s->block);

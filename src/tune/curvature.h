@@ -1,5 +1,5 @@
 /* What a backward pass tells tuned rounding: how much each token matters to a matrix, and G, the curvature of the KL at
- * its outputs. It is kept in a file, whose layout follows from the plan and the number of tokens:
+ * its outputs. It is kept in a file, whose layout follows from the model and the number of tokens:
  *
  *     two slots for the gradient between stages, [tokens][width] each, in which a killed pass finds its place;
  *     for each set of matrices with one input, [tokens] squared lengths of their gradients, summed;
@@ -23,18 +23,17 @@ typedef struct bm_curvature {
     int64_t tokens;
     int64_t slot_floats, floats; /* of one slot, and of the whole */
     bm_curvature_place *places;  /* by operand */
+    int64_t adding_floats;       /* the most reserve that bm_curvature_add takes */
+    double operations;           /* of all its products */
 
     /* The caller sets these before anything is read or written. */
     const bm_file *file;
     bm_workspace *space;
 } bm_curvature;
 
-/* Whether a matrix is to be tuned. */
-typedef bool bm_is_tuned(const void *context, const bm_operand *matrix);
-
-/* bm_curvature_free follows, whatever happens. */
+/* Every matrix of a layer's body gets a place. bm_curvature_free follows, whatever happens. */
 bool bm_curvature_lay_out(bm_curvature *curvature, const bm_network *network, const bm_effort *effort, int64_t tokens,
-                          bm_is_tuned *is_tuned, const void *context, bm_error *err);
+                          bm_error *err);
 void bm_curvature_free(bm_curvature *curvature);
 
 static inline bm_curvature_place bm_curvature_place_of(const bm_curvature *curvature, const bm_operand *matrix) {
@@ -54,9 +53,6 @@ bool bm_curvature_clear(const bm_curvature *curvature, const bm_stage *stage, bm
 
 /* A bm_hook's `gradient`, whose context is the curvature. */
 bool bm_curvature_add(void *curvature, const bm_gradient *gradient, bm_error *err);
-
-/* The reserve that this takes for a matrix. */
-int64_t bm_curvature_add_floats(int64_t tokens, int64_t rows, int64_t block);
 
 /* Writes an open tape to slot 0 or 1, or fills it from there. */
 bool bm_curvature_save(const bm_curvature *curvature, int slot, const bm_tape *gradient, bm_error *err);

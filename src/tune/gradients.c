@@ -1,61 +1,200 @@
 #include "tune/gradients.h"
 
+#include "base/sizes.h"
 #include "engine/backward.h"
 #include "engine/head_gradient.h"
 #include "output/digest.h"
 
+/* The file's record. Behind the curvature lie two slots for the prices so far. */
+typedef struct {
+    int32_t stages; /* taken back, not counting the last, which goes with the head */
+    int32_t priced; /* 1 + the method that all of those were priced for, or 0 */
+} progress;
+
+typedef struct {
+    const bm_gradient_job *job;
+    bm_gradients *gradients;
+    bm_curvature *curvature; /* NULL without a file */
+    progress at;
+    bm_workspace space;
+    bm_loader loader;
+    bm_backward backward;
+    bm_pricer pricer;
+} taking;
+
+static int64_t bytes_of(int64_t floats) {
+    return floats * (int64_t)sizeof(float);
+}
+
+static int64_t price_bytes(const bm_gradient_job *job) {
+    return (int64_t)(job->network->source->weights.count * sizeof(bm_price));
+}
+
+static int32_t layers_of(const bm_gradient_job *job) {
+    return job->network->stage_count - 2;
+}
+
+static bm_pass pass_of(const bm_gradient_job *job) {
+    return (bm_pass){.ids = job->text->ids,
+                     job->text->windows,
+                     job->text->length,
+                     .filler_rows = job->path ? job->effort->filler_rows : 0};
+}
+
+/* ---- The cost ---- */
+
+int64_t bm_products_bytes(const bm_machine *machine, bm_dtype products) {
+    return products == BM_BF16 && !machine->accelerator ? bm_bf16_products_bytes(bm_pool_size(machine->pool)) : 0;
+}
+
+/* The layers run forward, most of each runs again, and all go backward; the head's logits are found and taken back. */
+bool bm_gradient_cost_of(const bm_gradient_job *job, bm_gradient_cost *cost, bm_error *err) {
+    const bm_network *network = job->network;
+    const bm_pass pass = pass_of(job);
+    const int64_t tokens = pass.sequences * pass.length, products = bm_products_bytes(job->machine, job->products);
+    bm_curvature curvature;
+    bool ok = bm_curvature_lay_out(&curvature, network, job->effort, tokens, err);
+    *cost = (bm_gradient_cost){.kept_bytes = bytes_of(network->stage_count * curvature.slot_floats)};
+    int64_t beside = job->path ? bytes_of(curvature.adding_floats) : 0;
+    if (job->prices)
+        beside = bm_pricer_bytes(network, job->machine, tokens, job->pricing, &cost->outside) + beside;
+    cost->outside += products + network->operand_count * (int64_t)sizeof(bm_curvature_place);
+    cost->reserve = bm_backward_bytes(network, job->machine, &pass) + beside + bytes_of(tokens) + products +
+                    network->operand_count * (int64_t)sizeof(bm_curvature_place);
+    cost->file_bytes = job->path ? bytes_of(curvature.floats) + 2 * price_bytes(job) : 0;
+    cost->operations =
+        (job->path ? curvature.operations : 0) + 2 * (double)tokens *
+                                                     ((job->prices ? 3.25 : 2.75) * (double)network->active_floats +
+                                                      2 * (double)(network->vocabulary * network->hidden));
+    bm_curvature_free(&curvature);
+    return ok;
+}
+
+/* ---- The pass ---- */
+
+static bool at_gradient(void *context, const bm_gradient *gradient, bm_error *err) {
+    taking *t = context;
+    return (!t->curvature || bm_curvature_add(t->curvature, gradient, err)) &&
+           (!t->job->prices || bm_price_matrix(&t->pricer, gradient, err));
+}
+
 /* Takes the loss back through the head and the stage before it. */
-static bool start_at_head(const bm_tuning_job *job, bm_backward *backward, bm_error *err) {
-    bm_pass *pass = &backward->pass;
-    bm_progress_start(job->machine->observer, "drawing labels", "slices", job->network->head_slices);
-    float *labels = bm_take(pass->loader->space, pass->state->rows, err);
-    bool ok =
-        labels && bm_head_gradient(pass->loader, pass->state, job->text, (int32_t *)labels, &backward->gradient, err);
-    bm_give(pass->loader->space, labels);
-    return ok && bm_backward_run_stage(backward, err);
+static bool start_at_head(taking *t, bm_error *err) {
+    const bm_gradient_job *job = t->job;
+    bm_pass *pass = &t->backward.pass;
+    bm_progress_start(job->machine->observer, "drawing labels", "slices",
+                      job->network->head_slices * (job->prices ? 2 : 1));
+    int32_t *labels = (int32_t *)bm_take(&t->space, pass->state->rows, err);
+    bool ok = labels && bm_head_gradient(&t->loader, pass->state, job->text, labels, &t->backward.gradient, err) &&
+              (!job->prices ||
+               (bm_tape_bring_to_host(pass->state, err) && bm_price_head(&t->pricer, pass->state, labels, err)));
+    bm_give(&t->space, (float *)labels);
+    return ok && bm_backward_run_stage(&t->backward, err);
 }
 
-static bool start_at_slot(bm_backward *backward, const bm_curvature *curvature, int slot, bm_error *err) {
-    backward->gradient = bm_tape_move(backward->pass.state); /* it has the right shape */
-    return bm_curvature_restore(curvature, slot, &backward->gradient, err);
+static bool start_at_slot(taking *t, bm_error *err) {
+    t->backward.gradient = bm_tape_move(t->backward.pass.state); /* it has the right shape */
+    return bm_curvature_restore(t->curvature, t->at.stages % 2, &t->backward.gradient, err);
 }
 
-/* The slots take turns, so the one that the file's record stands for is never the one being written. */
-static bool take_layer_back(const bm_tuning_job *job, bm_backward *backward, const bm_curvature *curvature,
-                            bm_error *err) {
-    const int64_t done = job->network->stage_count - backward->stage;
-    return bm_curvature_clear(curvature, &job->network->stages[backward->stage - 1], err) &&
-           bm_backward_run_stage(backward, err) &&
-           bm_curvature_save(curvature, (int)(done % 2), &backward->gradient, err) &&
-           bm_output_record_gradients(job->output, done, err) && bm_progress_add(job->machine->observer, 1, err);
+static int64_t price_slot(const taking *t) {
+    return bytes_of(t->curvature->floats) + t->at.stages % 2 * price_bytes(t->job);
 }
 
-static bm_digest key_of(const bm_tuning_job *job, const bm_curvature *curvature) {
-    const bm_name method =
-        bm_name_of("%s %s %s", BITMILL_VERSION, job->effort->name, bm_dtype_name(job->gradient_products));
-    const bm_digest key = bm_digest_more((bm_digest){0}, method.text, strlen(method.text));
+static bool tell_journal(const taking *t, bm_error *err) {
+    if (!t->job->output)
+        return true;
+    bm_progress_record record = bm_output_progress(t->job->output);
+    record.layers = bm_max(record.layers, bm_min(t->at.stages, layers_of(t->job)));
+    return bm_output_record(t->job->output, record, err);
+}
+
+/* The slots take turns, so the one that the record stands for is never the one being written. */
+static bool record_stage(taking *t, bm_error *err) {
+    const bm_gradient_job *job = t->job;
+    t->at = (progress){t->at.stages + 1, job->prices ? 1 + (int32_t)job->pricing : 0};
+    return !t->curvature ||
+           (bm_curvature_save(t->curvature, t->at.stages % 2, &t->backward.gradient, err) &&
+            (!job->prices || bm_file_write(t->curvature->file, price_slot(t), job->prices, price_bytes(job), err)) &&
+            bm_workfile_record(&t->gradients->file, &t->at, sizeof t->at, err) && tell_journal(t, err));
+}
+
+static bool take_stage_back(taking *t, bm_error *err) {
+    const int32_t stage = t->backward.stage - 1;
+    return (!t->curvature || bm_curvature_clear(t->curvature, &t->job->network->stages[stage], err)) &&
+           bm_backward_run_stage(&t->backward, err) &&
+           (stage || bm_price_embedding(&t->pricer, &t->backward.gradient, err)) && record_stage(t, err) &&
+           bm_progress_add(t->job->machine->observer, stage > 0, err);
+}
+
+/* Prices also need the first stage, which leads from the embedding. */
+static bool run(taking *t, bm_error *err) {
+    const bm_gradient_job *job = t->job;
+    const int32_t layers = layers_of(job), done = t->at.stages;
+    bm_gradient_cost cost;
+    t->backward.pass = pass_of(job);
+    t->backward.pass.loader = &t->loader;
+    t->backward.pass.hook = (bm_hook){t, .gradient = at_gradient};
+    t->pricer = (bm_pricer){&t->loader, job->text, job->pricing, .prices = job->prices};
+    if (!bm_gradient_cost_of(job, &cost, err) ||
+        !bm_workspace_open(&t->space, job->machine, cost.reserve,
+                           job->prices ? "measuring this model" : "tuning this model", err))
+        return false;
+    t->space.limit -= cost.outside;
+    t->space.products = job->products;
+    bm_progress_start(job->machine->observer, "running the original", "layers", layers - done);
+    bool ok = bm_loader_open(&t->loader, job->network, &t->space, false, err) &&
+              bm_backward_begin(&t->backward, done ? 1 + layers - done : layers + 2, err) &&
+              (done ? start_at_slot(t, err) : start_at_head(t, err));
+    if (ok)
+        bm_progress_start(job->machine->observer, "finding gradients", "layers", layers - done);
+    while (ok && t->backward.stage > (job->prices ? 0 : 1))
+        ok = take_stage_back(t, err);
+    return ok;
+}
+
+/* ---- The file ---- */
+
+static bm_digest key_of(const bm_gradient_job *job, const bm_curvature *curvature) {
+    const bm_name method = bm_name_of("%s %s", BITMILL_VERSION, bm_dtype_name(job->products));
+    const bm_digest key = bm_digest_more(job->origin, method.text, strlen(method.text));
     return bm_digest_more(key, curvature->places, (size_t)job->network->operand_count * sizeof *curvature->places);
 }
 
-bool bm_take_gradients(const bm_tuning_job *job, bm_loader *loader, bm_curvature *curvature, bm_error *err) {
-    const int64_t layers = job->network->stage_count - 2, bytes = curvature->floats * (int64_t)sizeof(float);
-    int64_t done = 0;
-    if (!(curvature->file = bm_output_gradients(job->output, key_of(job, curvature), bytes, &done, err)))
+static bool open_file(taking *t, bm_error *err) {
+    const bm_gradient_job *job = t->job;
+    bm_workfile *file = &t->gradients->file;
+    bm_curvature *curvature = &t->gradients->curvature;
+    if (!bm_curvature_lay_out(curvature, job->network, job->effort, job->text->windows * job->text->length, err) ||
+        !bm_workfile_open(file, job->path, key_of(job, curvature), bytes_of(curvature->floats) + 2 * price_bytes(job),
+                          &t->at, sizeof t->at, err))
         return false;
-    if (done >= layers)
-        return bm_output_record_gradients(job->output, layers, err);
-    loader->space->products = job->gradient_products;
-    bm_backward backward = {.pass = bm_tuning_backward_pass(job)};
-    backward.pass.loader = loader;
-    backward.pass.hook = (bm_hook){curvature, .gradient = bm_curvature_add};
-    bm_progress_start(job->machine->observer, "running the original", "layers", layers - done);
-    bool ok = bm_backward_begin(&backward, (int32_t)(done ? 1 + layers - done : layers + 2), err) &&
-              (done ? start_at_slot(&backward, curvature, (int)(done % 2), err) : start_at_head(job, &backward, err));
-    if (ok)
-        bm_progress_start(job->machine->observer, "finding gradients", "layers", layers - done);
-    while (ok && backward.stage > 1)
-        ok = take_layer_back(job, &backward, curvature, err);
-    bm_backward_end(&backward);
-    loader->space->products = job->products;
+    const bool serves = t->at.stages && (!job->prices || t->at.priced == 1 + (int32_t)job->pricing);
+    t->at = serves ? t->at : (progress){0};
+    if (!serves && job->spares_other)
+        return true;
+    t->curvature = curvature;
+    curvature->file = &file->file;
+    curvature->space = &t->space;
+    return serves ? !job->prices || bm_file_read(&file->file, price_slot(t), job->prices, price_bytes(job), err)
+                  : bm_workfile_create(file, job->path, job->beside, "start again with --force --effort fast", err);
+}
+
+bool bm_take_gradients(const bm_gradient_job *job, bm_gradients *gradients, bm_error *err) {
+    taking t = {job, .gradients = gradients};
+    bool ok = !job->path || open_file(&t, err);
+    if (ok && t.at.stages && job->prices)
+        bm_note(job->machine->observer, "going on from the gradients that an earlier run found");
+    ok = ok && (t.at.stages >= layers_of(job) + (job->prices != NULL) ? tell_journal(&t, err) : run(&t, err));
+    gradients->curvature.space = NULL;
+    bm_pricer_end(&t.pricer);
+    bm_backward_end(&t.backward);
+    bm_loader_close(&t.loader);
+    bm_workspace_close(&t.space);
     return ok;
+}
+
+void bm_gradients_close(bm_gradients *gradients) {
+    bm_workfile_close(&gradients->file);
+    bm_curvature_free(&gradients->curvature);
 }

@@ -1,7 +1,6 @@
 #include "tune/job.h"
 
 #include "base/sizes.h"
-#include "engine/backward.h"
 #include "measure/calibrate.h"
 #include "rounding/search.h"
 #include "tune/covariance.h"
@@ -21,10 +20,6 @@ const bm_grid *bm_tuning_grid(const bm_tuning_job *job, const bm_operand *matrix
     return grid && bm_search_covers(grid) && aligned ? grid : NULL;
 }
 
-bool bm_tuning_covers(const void *job, const bm_operand *matrix) {
-    return bm_tuning_grid(job, matrix) != NULL;
-}
-
 bm_pass bm_tuning_pass(const bm_tuning_job *job) {
     return (bm_pass){.ids = job->text->ids,
                      job->text->windows,
@@ -34,9 +29,16 @@ bm_pass bm_tuning_pass(const bm_tuning_job *job) {
                      .filler_rows = FILLER_ROWS};
 }
 
-bm_pass bm_tuning_backward_pass(const bm_tuning_job *job) {
-    return (bm_pass){
-        .ids = job->text->ids, job->text->windows, job->text->length, .filler_rows = job->effort->filler_rows};
+static bm_gradient_job gradient_job(const bm_tuning_job *job, const char *path) {
+    return (bm_gradient_job){job->network, job->machine, job->text, job->effort, job->gradient_products, .path = path};
+}
+
+bool bm_tuning_gradients(const bm_tuning_job *job, bm_gradients *gradients, bm_error *err) {
+    bm_gradient_job backward = gradient_job(job, bm_output_gradients_path(job->output));
+    backward.origin = bm_output_origin(job->output);
+    backward.output = job->output;
+    backward.beside = bm_tuned_tiles_plan(job->tuned_tiles)->file_bytes;
+    return bm_take_gradients(&backward, gradients, err);
 }
 
 /* ---- The cost ---- */
@@ -45,7 +47,7 @@ typedef struct {
     const bm_tuning_job *job;
     bm_tuning_cost *cost;
     int64_t tokens;
-    int64_t rounding, recording; /* the most bytes that one matrix takes beside each pass's */
+    int64_t rounding; /* the most bytes that one matrix takes beside the pass's */
 } costing;
 
 static int64_t bytes_of(int64_t floats) {
@@ -54,15 +56,12 @@ static int64_t bytes_of(int64_t floats) {
 
 /* Gives the bytes that rounding the matrix's rows against each other takes outside the workspace. An expert's are
  * rounded while the coupling of its layer's down projections is held. */
-static int64_t add_gradient_cost(costing *c, const bm_step *step, const bm_operand *matrix, const bm_grid *grid,
-                                 double fed) {
+static int64_t add_gradient_cost(costing *c, const bm_step *step, const bm_operand *matrix, const bm_grid *grid) {
     const bm_effort *effort = c->job->effort;
     const bm_row_cuts cuts = bm_curvature_cuts(effort, step, matrix);
     const bool shared = bm_curvature_is_shared(step, matrix);
     const double area = (double)matrix->rows * (double)cuts.block, count = (double)bm_max(step->experts, 1);
-    c->cost->token_operations += (shared ? (double)c->tokens : count * fed) * area;
     c->cost->operations += count * area * (double)matrix->cols;
-    c->recording = bm_max(c->recording, bytes_of(bm_curvature_add_floats(c->tokens, matrix->rows, cuts.block)));
     const bm_operand *down = step->experts && !shared ? bm_expert_down(step, 0)->matrix : NULL;
     return bm_coupling_bytes(matrix->rows, cuts.block) + bytes_of(cuts.block * cuts.block) +
            (down ? bm_coupling_bytes(down->rows, bm_curvature_cuts(effort, step, down).block) : 0) +
@@ -74,7 +73,7 @@ static void add_cost(costing *c, const bm_step *step, const bm_operand *matrix, 
     const bm_tuning_job *job = c->job;
     const bm_grid *grid = bm_tuned_tiles_grid(job->tuned_tiles, matrix->weight, matrix->expert);
     const int64_t tile = grid ? bm_tile_bytes(grid, matrix->rows, matrix->cols) : 0;
-    if (!grid || !bm_tuning_covers(job, matrix)) {
+    if (!grid || !bm_tuning_grid(job, matrix)) {
         c->rounding = bm_max(c->rounding, job->effort->whole_damage ? tile : 0);
         return;
     }
@@ -87,7 +86,7 @@ static void add_cost(costing *c, const bm_step *step, const bm_operand *matrix, 
     int64_t outside =
         bm_tuner_bytes(&device, grid->scheme, matrix->rows, matrix->cols, bm_pool_size(job->machine->pool));
     if (step && job->effort->gradients) {
-        outside += add_gradient_cost(c, step, matrix, grid, fed);
+        outside += add_gradient_cost(c, step, matrix, grid);
         work += 5 * c->tokens; /* emphases and weights */
     }
     c->cost->outside = bm_max(c->cost->outside, outside);
@@ -109,22 +108,16 @@ static void add_matrices(costing *c) {
         add_cost(c, NULL, network->head[0], network->head_slices, 0);
 }
 
-/* The layers run forward, most of each runs again, and all go backward; the head's logits are found and taken back. */
-static bool add_backward_pass(costing *c, bm_error *err) {
-    const bm_tuning_job *job = c->job;
-    const bm_network *network = job->network;
-    const bm_pass pass = bm_tuning_backward_pass(job);
-    bm_curvature curvature;
-    bool ok = bm_curvature_lay_out(&curvature, network, job->effort, c->tokens, bm_tuning_covers, job, err);
-    c->cost->file_bytes = bytes_of(curvature.floats);
-    c->cost->kept_bytes = bytes_of(network->stage_count * curvature.slot_floats);
-    bm_curvature_free(&curvature);
-    c->cost->token_operations +=
-        2 * (double)c->tokens *
-        (2.75 * (double)network->active_floats + 2 * (double)(network->vocabulary * network->hidden));
-    c->cost->reserve =
-        bm_max(c->cost->reserve, bm_backward_bytes(network, job->machine, &pass) + c->recording + bytes_of(c->tokens)) +
-        network->operand_count * (int64_t)sizeof(bm_curvature_place);
+/* It has a workspace of its own, before the rounding's. */
+static bool add_backward_pass(const bm_tuning_job *job, bm_tuning_cost *cost, bm_error *err) {
+    const bm_gradient_job backward = gradient_job(job, "");
+    bm_gradient_cost own;
+    bool ok = bm_gradient_cost_of(&backward, &own, err);
+    cost->file_bytes = own.file_bytes;
+    cost->kept_bytes = own.kept_bytes;
+    cost->token_operations += own.operations;
+    cost->reserve =
+        bm_max(cost->reserve + job->network->operand_count * (int64_t)sizeof(bm_curvature_place), own.reserve);
     return ok;
 }
 
@@ -140,11 +133,8 @@ bool bm_tuning_cost_of(const bm_tuning_job *job, bm_tuning_cost *cost, bm_error 
     cost->reserve =
         bm_pass_bytes(network, job->machine, &pass) + bm_max(c.rounding, bm_gatherer_bytes(network, c.tokens));
     bm_simulation_close(&simulation);
-    ok = ok && (!job->effort->gradients || add_backward_pass(&c, err));
-    int64_t products = (job->products == BM_BF16 || job->gradient_products == BM_BF16) && !job->machine->accelerator
-                           ? bm_bf16_products_bytes(bm_pool_size(job->machine->pool))
-                           : 0;
+    const int64_t products = bm_products_bytes(job->machine, job->products);
     cost->reserve += products;
     cost->outside += products;
-    return ok;
+    return ok && (!job->effort->gradients || add_backward_pass(job, cost, err));
 }

@@ -4,7 +4,7 @@
 #include "engine/batch.h"
 #include "engine/pass.h"
 #include "mill/tuned_tiles.h"
-#include "tune/effort.h"
+#include "tune/gradients.h"
 
 /* What a tied head is fed in the original model. */
 typedef struct bm_head_inputs {
@@ -28,12 +28,11 @@ typedef struct bm_tuning_job {
 /* The matrix's grid if the job tunes it, and otherwise NULL. */
 const bm_grid *bm_tuning_grid(const bm_tuning_job *job, const bm_operand *matrix);
 
-/* The same as a bm_is_tuned, whose context is the job. */
-bool bm_tuning_covers(const void *job, const bm_operand *matrix);
-
-/* The job's two passes, with no loader, hook or simulation yet. */
+/* The job's pass, with no loader, hook or simulation yet. */
 bm_pass bm_tuning_pass(const bm_tuning_job *job);
-bm_pass bm_tuning_backward_pass(const bm_tuning_job *job);
+
+/* Takes the backward pass, unless the job's file of gradients holds it. bm_gradients_close follows. */
+bool bm_tuning_gradients(const bm_tuning_job *job, bm_gradients *gradients, bm_error *err);
 
 static inline bool bm_has_tied_head(const bm_network *network) {
     return network->embedding->weight == network->head[0]->weight;

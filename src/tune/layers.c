@@ -4,7 +4,6 @@
 #include "rounding/gptq.h"
 #include "rounding/search.h"
 #include "tune/covariance.h"
-#include "tune/gradients.h"
 #include "tune/untuned.h"
 
 #include <stdlib.h>
@@ -18,7 +17,7 @@ typedef struct {
     bm_loader loader;
     bm_pass pass;
     bm_simulation simulation;
-    bm_curvature curvature;
+    bm_gradients gradients;
     int64_t backward_layers; /* those of the output's recorded layers that stand for the backward pass */
     bool replaying;          /* what it meets was written by an earlier run */
     bm_hook watcher;         /* the gatherer's */
@@ -46,7 +45,7 @@ static void forget_layer(tuning *t) {
 }
 
 static bool has_gradients(const tuning *t, const bm_operand *matrix) {
-    return bm_curvature_place_of(&t->curvature, matrix).blocks != 0;
+    return bm_curvature_place_of(&t->gradients.curvature, matrix).blocks != 0;
 }
 
 static bool make_tuner(tuning *t, const bm_operand *matrix, bm_scheme scheme, bm_error *err) {
@@ -76,10 +75,10 @@ static bool recall(tuning *t, const bm_operand *matrix, float *values, bm_error 
 static bool round_two_sided(tuning *t, const bm_product *product, const float *values, const float *drift, float peak,
                             bm_tile *tile, bm_error *err) {
     const bool shared = bm_curvature_is_shared(product->step, product->matrix);
-    const int64_t tokens = product->routed && !shared ? product->routed[0] : t->curvature.tokens;
+    const int64_t tokens = product->routed && !shared ? product->routed[0] : t->gradients.curvature.tokens;
     bm_coupling *own = NULL, **coupling = shared ? &t->downs : &own;
     if (!*coupling)
-        *coupling = bm_curvature_coupling(&t->curvature, product->step, product->matrix, tokens, err);
+        *coupling = bm_curvature_coupling(&t->gradients.curvature, product->step, product->matrix, tokens, err);
     bool ok =
         *coupling && bm_round_two_sided(t->job->machine->kernels, t->tuner, *coupling, values, drift, peak, tile, err);
     bm_coupling_free(own);
@@ -123,12 +122,12 @@ typedef struct {
 } weighing;
 
 static bool weigh_rows(tuning *t, const bm_product *product, weighing *w, bm_error *err) {
-    const int64_t tokens = t->curvature.tokens;
+    const int64_t tokens = t->gradients.curvature.tokens;
     *w = (weighing){.weights = product->shares ? product->shares[0] : NULL};
     if (!has_gradients(t, product->matrix))
         return true;
     if (!(w->of_tokens = bm_take(&t->space, 3 * tokens, err)) ||
-        !bm_curvature_emphases(&t->curvature, product->matrix, w->of_tokens, err))
+        !bm_curvature_emphases(&t->gradients.curvature, product->matrix, w->of_tokens, err))
         return false;
     float *emphases = w->of_tokens + tokens, *weights = emphases + tokens;
     for (int64_t row = 0; product->shares && row < product->routed[0]; row++) {
@@ -331,16 +330,11 @@ static bool run(tuning *t, bm_gatherer *gatherer, bm_error *err) {
 
 /* The file is not needed once every layer is rounded, and may be gone by then. */
 static bool find_curvature(tuning *t, bm_error *err) {
-    const bm_tuning_job *job = t->job;
-    bm_curvature *curvature = &t->curvature;
-    t->backward_layers = job->network->stage_count - 2;
-    if (bm_output_progress(job->output).layers >= 2 * t->backward_layers)
-        return true;
-    if (!bm_curvature_lay_out(curvature, job->network, job->effort, t->pass.sequences * t->pass.length,
-                              bm_tuning_covers, job, err))
-        return false;
-    curvature->space = &t->space;
-    return bm_take_gradients(job, &t->loader, curvature, err);
+    t->backward_layers = t->job->network->stage_count - 2;
+    bool ok = bm_output_progress(t->job->output).layers >= 2 * t->backward_layers ||
+              bm_tuning_gradients(t->job, &t->gradients, err);
+    t->gradients.curvature.space = &t->space;
+    return ok;
 }
 
 bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
@@ -349,16 +343,15 @@ bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
     t.pass.hook = (bm_hook){&t, at_product, .output = after_step};
     t.pass.simulation = &t.simulation;
     bm_tuning_cost cost = {0};
-    bool ok = bm_tuning_cost_of(job, &cost, err) &&
+    bool ok = (!job->effort->gradients || find_curvature(&t, err)) && bm_tuning_cost_of(job, &cost, err) &&
               (!job->effort->whole_damage || bm_simulate_output(&t.simulation, job->tuned_tiles, err)) &&
               bm_workspace_open(&t.space, job->machine, cost.reserve, "tuning this model", err);
     t.space.limit -= cost.outside;
     t.space.products = job->products;
-    ok = ok && bm_loader_open(&t.loader, job->network, &t.space, false, err) &&
-         (!job->effort->gradients || find_curvature(&t, err)) && run(&t, gatherer, err);
+    ok = ok && bm_loader_open(&t.loader, job->network, &t.space, false, err) && run(&t, gatherer, err);
     forget_inputs(&t);
     forget_layer(&t);
-    bm_curvature_free(&t.curvature);
+    bm_gradients_close(&t.gradients);
     bm_simulation_close(&t.simulation);
     bm_pass_end(&t.pass);
     bm_loader_close(&t.loader);

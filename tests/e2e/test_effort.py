@@ -9,7 +9,7 @@ from support.command import bitmill_json, quantize, refusal
 from support.decoding import decode_folder
 from support.folders import contents
 from support.forward import lively_model
-from support.tuning import damage, kill_after_layers, recorded_layers, text_options
+from support.tuning import damage, kill_after_layers, kill_when, recorded_layers, recorded_work, text_options
 
 LAYERS = 8
 GRADIENTS = "bitmill.gradients.partial"
@@ -95,3 +95,17 @@ def test_a_folder_is_finished_with_the_effort_that_began_it(tmp_path: Path) -> N
     assert (result["resumed"], result["effort"]) == (True, "fast")
     whole = quantize(source, tmp_path / "whole", *settings, "--effort", "fast")
     assert contents(output)["model.safetensors"] == contents(whole)["model.safetensors"]
+
+
+@pytest.mark.unsanitized
+def test_measuring_and_tuning_share_a_backward_pass_that_outlives_a_kill(tmp_path: Path) -> None:
+    (source, settings), output = deep_job(tmp_path), tmp_path / "out"
+    settings[:2] = ["--format", "mlx", "--target-bpw", 6]
+    kill_when(lambda: recorded_work(output / GRADIENTS)[0] >= 2, source, output, *settings)
+    assert [path.name for path in output.iterdir()] == [GRADIENTS]
+    kill_after_layers(1, source, output, *settings)
+    assert recorded_work(output / GRADIENTS)[0] == LAYERS + 1  # tuning alone does not go on to the embedding
+    result = bitmill_json("quantize", source, "-o", output, *settings)
+    assert any("gradients that an earlier run found" in note for note in result["notes"])
+    assert contents(output) == contents(quantize(source, tmp_path / "whole", *settings))
+    assert result["predicted_kl"] == pytest.approx(bitmill_json("plan", source, *settings)["predicted_kl"], rel=1e-4)

@@ -174,13 +174,30 @@ def test_a_measured_plan_beats_the_uniform_one_of_its_size(moe: Path, tmp_path: 
     assert result["measurements"]["rank_correlation"] > 0.5
 
 
+@pytest.mark.parametrize(
+    "module", ["model.layers.0.self_attn.v_proj", "model.layers.1.mlp.experts.down_proj", "lm_head"]
+)
+def test_a_sensitivity_is_the_kl_of_rounding_that_matrix_alone(tmp_path: Path, text: Path, module: str) -> None:
+    """No router follows these. Gradients hold its choices fixed, and so miss the damage of changing them."""
+    source = make_model("qwen3_moe" if "experts" in module else "llama").save(tmp_path / "source")
+    saved, windows = tmp_path / "measured.json", ["--text", text, "--window", 32, "--windows", 32]
+    bitmill(
+        "plan", source, "--format", "mlx", "--target-bpw", 4, "--rounding", "nearest", "--measurements", saved, *windows
+    )
+    only = ["--set", "*=keep", "--set", f"{module.replace('experts.', 'experts.*')}=affine4-g64", "--allow-unsound"]
+    kl = bitmill_json(
+        "eval", quantize(source, tmp_path / "out", "--format", "mlx", *only), "--source", source, *windows
+    )["kl"]
+    assert json.loads(saved.read_text())["sensitivity"][module] == pytest.approx(kl, rel=0.35)
+
+
 def test_saved_measurements_give_the_same_plan_and_suit_one_model(moe: Path, tmp_path: Path, text: Path) -> None:
     saved = tmp_path / "measured.json"
     options = ["--format", "mlx", "--target-bpw", 4, "--measurements", saved]
     first = bitmill_json("plan", moe, *options, "--text", text, *MEASURING)
     again = bitmill_json("plan", moe, *options)
     assert schemes(again) == schemes(first) and again["measurements"] == first["measurements"]
-    assert not any("passes" in note for note in again["notes"])
+    assert not any("backward pass" in note for note in again["notes"])
     assert "model.layers.1.mlp.experts.down_proj" in json.loads(saved.read_text())["sensitivity"]
     assert str(saved) in refusal("plan", make_model().save(tmp_path / "other"), *options)
     sibling = make_model("qwen3_moe")

@@ -1,9 +1,11 @@
 """Running tuned rounding on a made-up model, scoring it, and killing it."""
 
+import os
 import re
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -34,10 +36,24 @@ def recorded_layers(output: Path) -> int:
     return int(found[1]) if found else 0
 
 
+def recorded_work(path: Path) -> list[int]:
+    """The record of a file of gradients or of training, as 32-bit integers."""
+    try:
+        with path.open("rb") as file:
+            file.seek(-224, os.SEEK_END)
+            return np.frombuffer(file.read(), np.int32).tolist()
+    except OSError:
+        return [0] * 56
+
+
 def kill_after_layers(layers: int, source: Path, output: Path, *settings: object) -> None:
+    kill_when(lambda: recorded_layers(output) >= layers, source, output, *settings)
+
+
+def kill_when(reached: Callable[[], bool], source: Path, output: Path, *settings: object) -> None:
     command = [str(word) for word in (BITMILL, "quantize", source, "-o", output, "-q", *settings)]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL) as run:
-        while run.poll() is None and recorded_layers(output) < layers:
+        while run.poll() is None and not reached():
             time.sleep(0.005)
         run.kill()
     assert run.returncode == -signal.SIGKILL
