@@ -39,14 +39,22 @@ static bool list_entries(bm_audit *audit, bm_error *err) {
     return ok;
 }
 
+static bool has_open_towers(const bm_source *model) {
+    for (size_t i = 0; i < model->weights.count; i++)
+        if (bm_role_is_sense(model->weights.items[i].module.role) && !bm_is_set_aside(model, &model->weights.items[i]))
+            return true;
+    return false;
+}
+
 static bool prepare(bm_audit *audit, bm_error *err) {
     const bm_source *model = audit->model;
     bm_error ignored;
     const bm_format *format = bm_format_find(model->format, &ignored);
     audit->format = format && bm_format_suits(format, model->family) ? format : NULL;
-    audit->loader = audit->runtime  ? audit->runtime
-                    : audit->format ? bm_format_runtime(audit->format)
-                                    : bm_runtime_find("vllm", &ignored);
+    audit->loader = audit->runtime ? audit->runtime
+                    : audit->format
+                        ? bm_model_runtime(audit->format, model->family, model->config, has_open_towers(model))
+                        : bm_runtime_find("vllm", &ignored);
     audit->measured = bm_allocate_zeroed((int64_t)model->stored.count, sizeof *audit->measured, err);
     return audit->measured && list_entries(audit, err);
 }

@@ -53,7 +53,13 @@ static void report(bm_audit *audit, const bm_entry *entry, const bm_ruling *ruli
 static void check_entry(bm_audit *audit, const bm_entry *entry, bool names_routers) {
     bm_declaration *declaration = audit->model->declaration;
     bm_ruling written = bm_resolve_as(declaration, NULL, entry);
-    bm_ruling loaded = bm_resolve_as(declaration, audit->loader, entry);
+    const bm_target target = {audit->loader, audit->format, audit->model->family, audit->model->config, 1};
+    bm_module module = *entry->module;
+    bm_entry sought = *entry;
+    sought.name = bm_lookup_name(&target, declaration, entry);
+    sought.module = &module;
+    module.joined = NULL;
+    bm_ruling loaded = bm_resolve_as(declaration, audit->loader, &sought);
     bool as_written = holds(declaration, &written, entry), as_loaded = holds(declaration, &loaded, entry);
     if (as_written && as_loaded)
         return;
@@ -63,11 +69,18 @@ static void check_entry(bm_audit *audit, const bm_entry *entry, bool names_route
         return;
     /* Whether a router is a linear layer is up to each runtime's code for the model, so a config may pass over all. */
     bool sure = bm_scheme_is_packed(entry->scheme) || entry->module->role != BM_ROLE_ROUTER || names_routers;
-    bool by_loader = audit->runtime || bm_declaration_is(declaration, BM_LOADERS_DEFINE_IT);
+    bool by_loader =
+        audit->runtime || bm_runtime_runs_towers(audit->loader) || bm_declaration_is(declaration, BM_LOADERS_DEFINE_IT);
     bool grave = sure && !(by_loader ? as_loaded : as_written);
     bool show_loaded = !as_loaded && (by_loader || as_written);
-    report(audit, entry, show_loaded ? &loaded : &written, show_loaded ? audit->loader : NULL,
-           grave ? BM_ERROR : BM_WARNING, as_written);
+    if (!loaded.clause && !bm_equal(sought.name, entry->name) && show_loaded)
+        bm_report(&audit->findings, BM_OVERRIDE_WRONG, grave ? BM_ERROR : BM_WARNING, entry->name,
+                  "it is stored as %s, but %s looks for its override under \"%s\", finds none, and takes it for %s",
+                  bm_scheme_show(entry->scheme).text, bm_runtime_release(audit->loader), sought.name,
+                  bm_scheme_show(loaded.verdict.scheme).text);
+    else
+        report(audit, entry, show_loaded ? &loaded : &written, show_loaded ? audit->loader : NULL,
+               grave ? BM_ERROR : BM_WARNING, as_written);
 }
 
 /* MLX's shapes fit any bits and group size of the same product, so the width is held to the model's. */
@@ -124,6 +137,9 @@ static bool check_stored(bm_audit *audit) {
     bool quantized = false;
     for (size_t i = 0; i < model->stored.count; i++) {
         const bm_stored *stored = &model->stored.items[i];
+        if (!stored->fault && bm_stored_is_aside(model, stored) &&
+            !(model->declaration && bm_equal(stored->format, model->declaration->facts.kind)))
+            continue; /* it is as its source had it, and no config speaks of it */
         quantized |= stored->fault || stored->format;
         if (stored->fault)
             bm_report(&audit->findings, BM_UNDECODABLE, BM_ERROR, stored->parts[0]->name, "%s", stored->fault);

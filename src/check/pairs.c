@@ -9,7 +9,7 @@ enum { WINDOW = 2 << 20 };
 
 /* A wrapper is published under older names and newer, which a naming makes one, and gives back as one of them. */
 static const bm_weight *find_respelled(const bm_source *other, const char *name) {
-    const bm_weight *found = NULL;
+    const bm_weight *found = bm_source_find_alias(other, name);
     bm_text there = {0}, back = {0};
     for (int i = 0; !found && i < BM_CONVENTION_COUNT; i++) {
         const bm_naming *naming = &other->family->namings[i];

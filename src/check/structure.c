@@ -115,11 +115,12 @@ static bool load_alike(const bm_entry *a, const bm_entry *b) {
 
 static bool check_units(bm_audit *audit, bm_error *err) {
     bool fused = audit->loader && bm_runtime_fuses_units(audit->loader) && !audit->model->naming;
+    bool joins = bm_runtime_runs_towers(audit->loader);
     bm_map firsts = {0};
     bool ok = true;
-    for (size_t i = 0; ok && fused && i < audit->entries.count; i++) {
+    for (size_t i = 0; ok && (fused || joins) && i < audit->entries.count; i++) {
         const bm_entry *entry = &audit->entries.items[i];
-        const char *unit = entry->module->fused;
+        const char *unit = joins ? entry->module->joined : entry->module->fused;
         int64_t first = unit ? bm_map_get(&firsts, unit) : -1;
         const bm_entry *other = first < 0 ? entry : &audit->entries.items[first];
         if (unit && first < 0)

@@ -163,7 +163,7 @@ static const option_row OPTIONS[] = {
      TEXT,
      AT(candidates),
      .effect = ON_PLAN},
-    {{"runtime", "vllm|sglang|transformers|mlx|llama.cpp|ollama",
+    {{"runtime", "vllm|sglang|transformers|mlx|mlx-vlm|llama.cpp|ollama",
       "The runtime that must load it. For writing, it also implies a format.", SHAPING " check", 0},
      TEXT,
      AT(runtime),

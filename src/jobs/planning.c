@@ -38,7 +38,8 @@ static bool choose_format(bm_plan_options *plan_options, const bm_options *optio
     else if (!plan_options->format && bm_allocator_is_vendors(bm_allocator_named(options->allocator)))
         plan_options->format = bm_format_find(BM_ALLOCATORS[bm_allocator_named(options->allocator)].format, err);
     return plan_options->format ||
-           fail_without_format(", --runtime (vllm, sglang, transformers, mlx, llama.cpp, ollama) or --recipe FILE",
+           fail_without_format(", --runtime (vllm, sglang, transformers, mlx, mlx-vlm, llama.cpp, ollama) or "
+                               "--recipe FILE",
                                err);
 }
 

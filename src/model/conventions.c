@@ -4,6 +4,7 @@
 
 const bm_convention BM_CONVENTIONS[BM_CONVENTION_COUNT] = {
     [BM_CONVENTION_MLX] = {.target = "mlx",
+                           .tower_target = "mlx-vlm",
                            .runtime = "mlx-lm",
                            .library = "MLX",
                            .framework = "mlx",
@@ -26,7 +27,7 @@ const bm_convention BM_CONVENTIONS[BM_CONVENTION_COUNT] = {
 
 const bm_convention *bm_convention_find(const char *target) {
     for (int i = 0; i < BM_CONVENTION_COUNT; i++)
-        if (bm_equal(BM_CONVENTIONS[i].target, target))
+        if (bm_equal(BM_CONVENTIONS[i].target, target) || bm_equal(BM_CONVENTIONS[i].tower_target, target))
             return &BM_CONVENTIONS[i];
     return NULL;
 }

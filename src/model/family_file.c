@@ -122,15 +122,21 @@ static bool check_targets(const bm_json *section, bm_error *err) {
     return ok;
 }
 
+static const bm_json *target_section(const bm_json *file, const char *key) {
+    return key ? bm_json_get(bm_json_get(file, "targets"), key) : NULL;
+}
+
 /* A convention's section stands under "targets", or at the top of the file. */
 static bool check_namings(const bm_json *file, bm_error *err) {
     for (int i = 0; i < BM_CONVENTION_COUNT; i++) {
         const char *key = BM_CONVENTIONS[i].target;
-        const bm_json *sections[] = {bm_json_get(file, key), bm_json_get(bm_json_get(file, "targets"), key)};
+        const bm_json *sections[] = {bm_json_get(file, key), target_section(file, key),
+                                     target_section(file, BM_CONVENTIONS[i].tower_target)};
         if (sections[0] && !bm_json_conforms(sections[0], NAMING_FIELDS, bm_name_of("\"%s\"", key).text, err))
             return false;
         for (size_t j = 0; j < BM_COUNT(sections); j++)
             if (!check_each(bm_json_get(sections[j], "renames"), check_rename, err) ||
+                !check_each(bm_json_get(sections[j], "aliases"), check_rename, err) ||
                 !bm_naming_check(sections[j], err))
                 return false;
     }
@@ -188,11 +194,12 @@ static bool add_units(const bm_json *rules, bm_family *family, bm_error *err) {
     return true;
 }
 
-/* One checkpoint is to serve every runtime of its format, so it keeps to the units of them all. */
+/* One checkpoint is to serve every runtime of its format, so it keeps to the units of them all. Those of a convention
+ * are its naming's. */
 static bool add_targets(const bm_json *section, bm_family *family, bm_error *err) {
     bool ok = bm_targets_add(&family->targets, section, err);
     for (bm_json_member target = bm_json_first(section); ok && target.key; target = bm_json_next(target))
-        ok = add_units(bm_json_get(target.value, "units"), family, err);
+        ok = bm_convention_find(target.key) || add_units(bm_json_get(target.value, "units"), family, err);
     return ok;
 }
 
@@ -218,7 +225,8 @@ static bool add_stacks(const bm_json *rules, bm_family *family, bm_error *err) {
 static bool add_namings(const bm_json *file, bm_family *family, bm_error *err) {
     for (bm_naming *naming = family->namings; naming < family->namings + BM_CONVENTION_COUNT; naming++) {
         const char *key = naming->convention->target;
-        if (!bm_naming_add(naming, bm_json_get(bm_json_get(file, "targets"), key), err) ||
+        if (!bm_naming_add(naming, target_section(file, key), err) ||
+            !bm_naming_add(naming, target_section(file, naming->convention->tower_target), err) ||
             !bm_naming_add(naming, bm_json_get(file, key), err))
             return false;
     }

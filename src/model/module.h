@@ -36,9 +36,14 @@ static inline bool bm_role_is_body(bm_role role) {
            role == BM_ROLE_EXPERT || role == BM_ROLE_SHARED_EXPERT;
 }
 
+/* The towers through which a model sees and hears. */
+static inline bool bm_role_is_sense(bm_role role) {
+    return role == BM_ROLE_VISION || role == BM_ROLE_AUDIO;
+}
+
 /* The parts of a checkpoint that stand apart from its language model. */
 static inline bool bm_role_is_tower(bm_role role) {
-    return role == BM_ROLE_MTP || role == BM_ROLE_VISION || role == BM_ROLE_AUDIO;
+    return role == BM_ROLE_MTP || bm_role_is_sense(role);
 }
 
 /* One matrix, or one projection of a stack of experts (so a fused gate and up are two modules), or any other tensor.
@@ -69,6 +74,7 @@ typedef struct bm_module {
     const char *renamed;                 /* what vLLM calls that unit, or else the matrix, where it changes the name */
     const char *renamed_by_transformers; /* what it calls the matrix, or an expert's block, where it changes the name */
     const char *stacked;                 /* of an expert: "<block>.<leaf>" */
+    const char *joined;                  /* the path of the module that a convention's runtime concatenates it into */
     const char *paths[BM_CONVENTION_COUNT][2]; /* of a matrix: see bm_naming_path */
 } bm_module;
 

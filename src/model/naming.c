@@ -19,6 +19,17 @@ bool bm_naming_check(const bm_json *section, bm_error *err) {
     return ok;
 }
 
+static bool add_pairs(bm_renames *renames, const bm_json *pairs, bm_error *err) {
+    for (size_t i = 0; i < bm_json_count(pairs); i++) {
+        const bm_json *pair = bm_json_at(pairs, i);
+        bm_rename *rename = BM_PUSH(renames, err);
+        if (!rename)
+            return false;
+        *rename = (bm_rename){bm_json_string(bm_json_at(pair, 0)), bm_json_string(bm_json_at(pair, 1))};
+    }
+    return true;
+}
+
 bool bm_naming_add(bm_naming *naming, const bm_json *section, bm_error *err) {
     naming->experts = naming->experts ? naming->experts : bm_json_get_string(section, "experts");
     naming->router = naming->router ? naming->router : bm_json_get_string(section, "router");
@@ -30,15 +41,15 @@ bool bm_naming_add(bm_naming *naming, const bm_json *section, bm_error *err) {
         if (pattern && !(added && (*added = bm_regex_compile(pattern, err))))
             return false;
     }
-    const bm_json *pairs = bm_json_get(section, "renames");
-    for (size_t i = 0; i < bm_json_count(pairs); i++) {
-        const bm_json *pair = bm_json_at(pairs, i);
-        bm_rename *rename = BM_PUSH(&naming->renames, err);
-        if (!rename)
+    const bm_json *units = bm_json_get(section, "units");
+    for (size_t i = 0; i < bm_json_count(units); i++) {
+        const bm_json **unit = BM_PUSH(&naming->units, err);
+        if (!unit)
             return false;
-        *rename = (bm_rename){bm_json_string(bm_json_at(pair, 0)), bm_json_string(bm_json_at(pair, 1))};
+        *unit = bm_json_at(units, i);
     }
-    return true;
+    return add_pairs(&naming->aliases, bm_json_get(section, "aliases"), err) &&
+           add_pairs(&naming->renames, bm_json_get(section, "renames"), err);
 }
 
 void bm_naming_free(bm_naming *naming) {
@@ -47,7 +58,9 @@ void bm_naming_free(bm_naming *naming) {
             bm_regex_free(naming->sets[set].items[i]);
         free(naming->sets[set].items);
     }
+    free(naming->aliases.items);
     free(naming->renames.items);
+    free(naming->units.items);
 }
 
 bool bm_naming_has(const bm_naming *naming, bm_naming_set set, const char *tensor) {
@@ -75,8 +88,9 @@ bm_name bm_naming_stack(const bm_naming *naming, const bm_module *expert) {
 static void rename_all(const bm_naming *naming, const char *name, bool forward, bm_text *out) {
     bm_text names[2] = {{0}};
     int turn = 0;
-    for (size_t i = 0; naming && i < naming->renames.count; i++) {
-        const bm_rename *rename = &naming->renames.items[i];
+    size_t aliases = naming && forward ? naming->aliases.count : 0;
+    for (size_t i = 0; naming && i < aliases + naming->renames.count; i++) {
+        const bm_rename *rename = i < aliases ? &naming->aliases.items[i] : &naming->renames.items[i - aliases];
         bm_text_clear(&names[turn]);
         if (bm_rewrite(forward ? rename->from : rename->to, forward ? rename->to : rename->from, name, &names[turn])) {
             name = bm_text_string(&names[turn]);

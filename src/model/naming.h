@@ -31,10 +31,14 @@ typedef struct bm_rename {
     const char *from, *to; /* templates for bm_rewrite */
 } bm_rename;
 
+typedef BM_LIST(bm_rename) bm_renames;
+
 /* The family's data owns the strings. Zero-initialise, and set `convention`. */
 typedef struct bm_naming {
     const bm_convention *convention;
-    BM_LIST(bm_rename) renames;
+    bm_renames aliases; /* other spellings of published names: applied before the renames, and never undone */
+    bm_renames renames;
+    BM_LIST(const bm_json *) units; /* {"name", "members"}: matrices that it concatenates as it loads */
     BM_LIST(bm_regex *) sets[BM_NAMING_SETS];
     const char *experts; /* what replaces "experts" in a stack's name */
     const char *router;  /* the scheme that its own converter gives routers, or NULL */
@@ -50,6 +54,9 @@ typedef struct bm_naming {
     {"needs_head", BM_JSON_BOOLEAN, false}, {"float", BM_JSON_STRING, false},                                   \
     {"add_one", BM_JSON_STRING, false}, {"conv", BM_JSON_STRING, false}, {"latent", BM_JSON_STRING, false},     \
     {"grouped", BM_JSON_STRING, false}, {"int32", BM_JSON_STRING, false},                               \
+    {"aliases", BM_JSON_ARRAY, false}, {"wraps", BM_JSON_ARRAY, false}, {"whole_latent", BM_JSON_BOOLEAN, false}, \
+    {"copies_head", BM_JSON_BOOLEAN, false}, {"renames_overrides", BM_JSON_BOOLEAN, false},                     \
+    {"needs_tower", BM_JSON_BOOLEAN, false},                                                                    \
     {"architecture", BM_JSON_STRING, false}, {"model_types", BM_JSON_ARRAY, false},                             \
     {"heeds", BM_JSON_ARRAY, false}, {"pairs_rows", BM_JSON_BOOLEAN, false},                                    \
     {"pre_tokenizer", BM_JSON_STRING, false}

@@ -11,7 +11,7 @@
     {"floats", BM_JSON_ARRAY, false}, {"refuses", BM_JSON_ARRAY, false}, {"packs", BM_JSON_ARRAY, false},     \
     {"no_kv_scales", BM_JSON_STRING, false}, {"joins_shared_experts", BM_JSON_ARRAY, false},                   \
     {"cache", BM_JSON_OBJECT, false}, {"expert_counts", BM_JSON_ARRAY, false},                                 \
-    {"no_expert_fallback", BM_JSON_STRING, false}
+    {"no_expert_fallback", BM_JSON_STRING, false}, {"unverified", BM_JSON_BOOLEAN, false}
 /* clang-format on */
 
 static const bm_field TARGET_FIELDS[] = {
@@ -138,6 +138,10 @@ const bm_json *bm_targets_setting(const bm_family_targets *targets, const char *
             return bm_json_get(section->json, key);
     }
     return NULL;
+}
+
+bool bm_targets_flag(const bm_family_targets *targets, const char *runtime, const char *key) {
+    return bm_json_boolean(bm_targets_setting(targets, runtime, key), false);
 }
 
 const char *bm_targets_format(const bm_family_targets *targets, const char *runtime) {

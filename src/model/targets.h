@@ -44,11 +44,12 @@ void bm_targets_free(bm_family_targets *targets);
 
 /* A key of the runtime's section, from the file of highest precedence that has it; or NULL. */
 const bm_json *bm_targets_setting(const bm_family_targets *targets, const char *runtime, const char *key);
+bool bm_targets_flag(const bm_family_targets *targets, const char *runtime, const char *key);
 
 /* The format that the runtime alone implies for this family, or NULL for the runtime's usual one. */
 const char *bm_targets_format(const bm_family_targets *targets, const char *runtime);
 
-/* Whether the runtime's class for this family lets the head, the embedding or a router be packed. */
+/* Whether the runtime's class for this family lets the head, the embedding, a router or a tower be packed. */
 bool bm_targets_packs(const bm_family_targets *targets, const char *runtime, bm_role role);
 
 /* Why the runtime does not load the scales of an FP8 KV cache for this family, or NULL if it does. */

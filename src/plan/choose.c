@@ -242,6 +242,7 @@ bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err) {
         return false;
     if (!apply_rules(plan, &log, observer, err) || (options->typed_recipe && !bm_typed_recipe_vet(plan, observer, err)))
         return false;
+    bm_plan_choose_runtime(plan);
     if (options->recipe_decides)
         report_recipe(plan, observer);
     for (size_t i = 0; i < log.count; i++)

@@ -102,7 +102,7 @@ static bm_choice choose(bm_plan *plan, const bm_weight *weight) {
     bm_scheme from = bm_weight_scheme(weight), to;
     bm_choice choice = {.reason = AS_IN_SOURCE, .rank = BM_RANK_RECIPE, .literal = true};
     bm_error ignored;
-    if (!bm_scheme_is_quantized(from))
+    if (!bm_scheme_is_quantized(from) || bm_plan_keeps_foreign(plan, weight))
         return choice;
     choice.wish = bm_scheme_plain(plan->dtype);
     if (plan->base.kind == BM_PLAIN || !weight->module.is_matrix || must_be_float(plan, &weight->module)) {

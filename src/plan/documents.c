@@ -92,7 +92,8 @@ static size_t list_entries(const bm_plan *plan, bm_entry *entries) {
         const bm_item *item = &plan->items.items[i];
         const bm_module *module = &item->weight->module;
         bool as_stored = item->encoding.grid.scheme.kind == BM_PLAIN && !item->halved;
-        if (module->is_matrix && !bm_item_is_cache_scale(item))
+        bool foreign = item->action == BM_REPACK && bm_plan_keeps_foreign(plan, item->weight);
+        if (module->is_matrix && !bm_item_is_cache_scale(item) && !foreign)
             entries[count++] =
                 (bm_entry){.name = item->name,
                            .module = module,

@@ -34,7 +34,7 @@ static void take_choices(const fitting *work) {
 static int64_t counted_size(const bm_plan *plan) {
     if (plan->options->fit_bytes)
         return bm_plan_resident_bytes(plan) * bm_max(plan->options->ranks, 1);
-    return plan->options->target_is_data ? plan->bytes : plan->file_bytes;
+    return plan->options->target_is_data ? plan->bytes - plan->aside.bytes : plan->file_bytes - plan->aside.file_bytes;
 }
 
 /* Lays out the best plan whose free units take `budget` bytes, gives its size as the target counts it, and forgets it.
@@ -45,7 +45,7 @@ static bool try_budget(fitting *work, int64_t budget, int64_t *size, int64_t *pa
     take_choices(work);
     bool ok = bm_plan_settle(plan, NULL, err) && bm_plan_list_items(plan, err) && bm_plan_lay_out(plan, err);
     *size = counted_size(plan);
-    *parameters = plan->parameters;
+    *parameters = plan->parameters - plan->aside.parameters;
     bm_plan_forget_layout(plan);
     return ok;
 }
@@ -133,15 +133,55 @@ static bool suggest_pruning(const bm_plan *plan, int64_t excess, bm_error *err) 
            bm_fail(err, refusal.status, "%s. With --keep-experts %d or fewer, it would fit", refusal.message, count);
 }
 
+/* The first 8-bit scheme that the weight would load in, or `keep`. */
+static bm_scheme eight_bits_for(const bm_plan *plan, const bm_weight *weight) {
+    const bm_scheme schemes[] = {bm_scheme_integer(plan->base.kind, 8, plan->base.group),
+                                 bm_scheme_integer(plan->base.kind, 8, 32), bm_scheme_named("fp8-channel"),
+                                 bm_scheme_named("mxfp8")};
+    bm_error ignored;
+    for (size_t i = bm_scheme_is_integer(plan->base) ? 0 : 2; i < BM_COUNT(schemes); i++)
+        if (bm_plan_can_store(plan, weight, schemes[i], &ignored) &&
+            bm_plan_would_load(plan, weight, schemes[i], (int)bm_max(plan->options->ranks, 1)))
+            return schemes[i];
+    return (bm_scheme){0};
+}
+
+/* Towers are kept unless no plan would fit with them, for nothing here measures their damage. Gives those it narrowed.
+ */
+static bm_tally narrow_towers(const fitting *work) {
+    const bm_plan *plan = work->plan;
+    bm_tally narrowed = {0};
+    for (size_t i = 0; plan->source->family->known && i < plan->source->weights.count; i++) {
+        const bm_weight *weight = &plan->source->weights.items[i];
+        if (!bm_role_is_sense(weight->module.role) || !weight->module.is_linear ||
+            work->wished[i].rank != BM_RANK_DEFAULT || bm_plan_sets_aside(plan, weight) ||
+            bm_scheme_is_quantized(bm_weight_scheme(weight)) || plan->choices[i].dropped)
+            continue;
+        bm_scheme scheme = eight_bits_for(plan, weight);
+        if (!bm_scheme_is_quantized(scheme))
+            continue;
+        work->wished[i] =
+            (bm_choice){.wish = scheme, .reason = "no plan fits with it in floats", .rank = BM_RANK_RECIPE};
+        bm_tally_add(&narrowed, weight->module.name);
+    }
+    return narrowed;
+}
+
 static bool search_budget(fitting *work, bm_observer *observer, bm_error *err) {
     const bm_plan_options *options = work->plan->options;
     int64_t size = 0, parameters = 0, target = 0;
     if (!try_budget(work, 0, &size, &parameters, err) || !find_target(work->plan, parameters, &target, err))
         return false;
+    bm_tally narrowed = size > target ? narrow_towers(work) : (bm_tally){0};
+    if (narrowed.count && !try_budget(work, 0, &size, &parameters, err))
+        return false;
     if (size > target)
         return (options->fit_bytes ? fail_to_fit(work->plan, size, err)
                                    : fail_impossible(work->plan, size, parameters, err)) ||
                suggest_pruning(work->plan, size - target, err);
+    if (narrowed.count)
+        bm_note(observer, "given 8 bits, since no plan fits the target with the towers in floats: %s",
+                bm_tally_show(&narrowed).text);
     int64_t budget = target - (size - bm_units_bytes(&work->menu.units));
     for (int attempt = 0;; attempt++) {
         if (!try_budget(work, attempt < MOST_ATTEMPTS ? budget : 0, &size, &parameters, err))

@@ -69,6 +69,11 @@ static bool encode(bm_plan *plan, const bm_draft *draft, bm_item *item, bm_error
         item->action = passes ? BM_COPY : BM_CAST;
         return true;
     }
+    if (bm_plan_keeps_foreign(plan, draft->weight) && bm_scheme_equal(scheme, bm_weight_scheme(draft->weight))) {
+        item->encoding = draft->weight->stored->encoding;
+        item->action = BM_REPACK;
+        return true;
+    }
     bool recasts = passes && bm_scheme_recasts(scheme, bm_matrix_origin(item->slabs)->encoding.grid.scheme);
     bm_request request = bm_plan_request(plan, &draft->weight->module, scheme,
                                          passes && !recasts ? &bm_matrix_origin(item->slabs)->encoding : NULL);
@@ -98,7 +103,7 @@ bool bm_plan_add_item(bm_plan *plan, const bm_draft *draft, bm_error *err) {
                       .rank = draft->rank,
                       .leader = (int32_t)plan->items.count - 1,
                       .halved = bm_plan_halves(plan, draft->weight),
-                      .aside = bm_plan_naming(plan) && !bm_plan_naming_of(plan, draft->weight)};
+                      .aside = bm_plan_sets_aside(plan, draft->weight)};
     memcpy(item->shape, draft->shape, sizeof item->shape);
     return encode(plan, draft, item, err);
 }

@@ -156,8 +156,8 @@ bool bm_plan_list_items(bm_plan *plan, bm_error *err) {
                                          add_single(plan, weight, bm_module_tensor(&weight->module), err)))
             return false;
     }
-    bool headless =
-        bm_plan_needs_head(plan) && source->tied && !source->head && !bm_plan_choice(plan, source->embedding)->dropped;
+    bool headless = ((bm_plan_needs_head(plan) && !source->head) || bm_plan_copies_head(plan)) && source->tied &&
+                    !bm_plan_choice(plan, source->embedding)->dropped;
     return (!headless || add_single(plan, source->embedding, bm_name_of("lm_head.weight"), err)) &&
            add_cache_scales(plan, err) && share_tensor_scales(plan, err);
 }

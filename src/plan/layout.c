@@ -26,6 +26,7 @@ static bool list_parts(bm_plan *plan, bm_item *item, bm_placement *layout, bm_er
         tensor->bytes = bm_tensor_elements(tensor) * bm_dtype_bits(tensor->dtype) / 8;
         tensor->block_id = (uint16_t)(encoding->parts[part].block ? encoding->parts[part].block->id : 0);
         plan->bytes += tensor->bytes;
+        plan->aside.bytes += item->aside ? tensor->bytes : 0;
         if (!(tensor->name = bm_arena_format(&plan->arena, err, "%s%s", item->name, encoding->parts[part].suffix)))
             return false;
     }
@@ -66,6 +67,8 @@ static bool adopt(bm_plan *plan, const bm_placement *layout, bm_error *err) {
     }
     for (size_t i = 0; i < plan->files.count; i++)
         plan->file_bytes += plan->files.items[i].bytes;
+    if (layout->placings.items[layout->placings.count - 1].aside) /* its file is the last */
+        plan->aside.file_bytes = plan->files.items[plan->files.count - 1].bytes;
     plan->alignment = layout->alignment;
     return true;
 }
@@ -80,6 +83,7 @@ bool bm_plan_lay_out(bm_plan *plan, bm_error *err) {
     for (size_t i = 0; ok && i < plan->items.count; i++) {
         bm_item *item = &plan->items.items[i];
         plan->parameters += bm_item_is_cache_scale(item) ? 0 : bm_item_rows(item) * item->slabs->cols;
+        plan->aside.parameters += item->aside ? bm_item_rows(item) * item->slabs->cols : 0;
         ok = list_parts(plan, item, &layout, err);
     }
     if (ok && !layout.placings.count)

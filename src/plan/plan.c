@@ -58,9 +58,13 @@ bm_plan *bm_plan_make(const bm_source *source, bm_plan_options *options, bm_obse
                       .base = options->base,
                       .dtype = options->casts ? options->dtype : usual_dtype(source)};
     plan->fp8_kv_cache = decide_kv_cache(plan, observer);
-    bm_plan_remark_on_source(plan, observer);
-    if ((plan->choices = bm_allocate_zeroed((int64_t)source->weights.count, sizeof *plan->choices, err)) &&
-        bm_plan_describe(plan, observer, err) && find_sensitivity(plan, err) && bm_plan_choose(plan, observer, err) &&
+    plan->choices = bm_allocate_zeroed((int64_t)source->weights.count, sizeof *plan->choices, err);
+    if (plan->choices) {
+        bm_plan_choose_runtime(plan);
+        bm_plan_remark_on_source(plan, observer);
+    }
+    if (plan->choices && bm_plan_describe(plan, observer, err) && find_sensitivity(plan, err) &&
+        bm_plan_choose(plan, observer, err) &&
         (options->allocator < BM_ALLOCATOR_RULES || bm_plan_fit(plan, observer, err)) &&
         bm_plan_settle(plan, observer, err) && bm_plan_list_items(plan, err) && bm_plan_lay_out(plan, err) &&
         bm_plan_vet(plan, observer, err) && bm_plan_compose(plan, observer, err)) {
@@ -76,6 +80,7 @@ void bm_plan_forget_layout(bm_plan *plan) {
         bm_text_free(&plan->files.items[i].header);
     plan->files.count = plan->tensors.count = plan->items.count = 0;
     plan->parameters = plan->bytes = plan->file_bytes = 0;
+    memset(&plan->aside, 0, sizeof plan->aside);
     bm_arena_free(&plan->arena);
     plan->arena = (bm_arena){0};
 }

@@ -52,7 +52,7 @@ typedef struct bm_plan {
     const bm_source *source;
     bm_plan_options *options;
     const bm_format *format;
-    const bm_runtime *stand_in; /* one that loads the output where the format's usual one does not, or NULL */
+    const bm_runtime *stand_in; /* one that loads the output, or more of it, in place of the usual one; or NULL */
     bm_scheme base;
     bm_dtype dtype; /* the model's float type in the output */
     bool fp8_kv_cache;
@@ -68,6 +68,9 @@ typedef struct bm_plan {
     bm_text index_tail;                    /* what its index file goes on with */
     BM_LIST(bm_side_file) side_files;      /* if any, they are copied in place of the source's */
     int64_t parameters, bytes, file_bytes; /* `bytes` counts tensor data */
+    struct {
+        int64_t parameters, bytes, file_bytes;
+    } aside; /* the part of those that the runtime never opens, and that counts against no size */
     bm_arena arena;
 } bm_plan;
 

@@ -72,17 +72,27 @@ static bool vet_strays(const bm_plan *plan, const bool *strays, bm_observer *obs
                       kept.count > 1 ? " and the like" : "");
 }
 
-/* A runtime's converters rename, transpose and shift tensors. Only what a family describes is undone, and that is its
- * language model. What bitmill set aside is as its source had it. */
+/* MLX's converters move a convolution's inputs behind its kernel, which is square. */
+static bool is_channels_last(const bm_weight *weight) {
+    return weight->rank >= 4 && weight->shape[weight->rank - 1] != weight->shape[weight->rank - 2];
+}
+
+/* A runtime's converters rename, transpose and shift tensors. Only what a family describes is undone: its language
+ * model, and the names of towers that a test has loaded. What bitmill set aside is as its source had it. */
+static bool is_as_published(const bm_source *source, const bm_weight *weight) {
+    const char *type = bm_json_get_string(source->config, "model_type");
+    bool described = bm_role_is_sense(weight->module.role) &&
+                     bm_targets_tested(&source->family->targets, source->naming->convention->tower_target, type);
+    return described ? !is_channels_last(weight) : bm_stored_is_aside(source, weight->stored);
+}
+
 static bool vet_renamed_towers(const bm_plan *plan, bm_observer *observer, bm_error *err) {
     const bm_source *source = plan->source;
     bm_tally foreign = {0};
     bm_role role = BM_ROLE_OTHER;
     for (size_t i = 0; source->naming && source->naming != bm_plan_naming(plan) && i < source->weights.count; i++) {
         const bm_weight *weight = &source->weights.items[i];
-        if (!bm_role_is_tower(weight->module.role) || plan->choices[i].dropped ||
-            bm_ends_with(bm_store_file_of(source->store, weight->stored->parts[0]),
-                         source->naming->convention->aside_file))
+        if (!bm_role_is_tower(weight->module.role) || plan->choices[i].dropped || is_as_published(source, weight))
             continue;
         role = foreign.count ? role : weight->module.role;
         bm_tally_add(&foreign, weight->module.name);
@@ -92,6 +102,21 @@ static bool vet_renamed_towers(const bm_plan *plan, bm_observer *observer, bm_er
                       "names and layouts that %s's converter changed stay changed, and other runtimes would misread "
                       "them: %s; start from the original model, or pass --drop %s",
                       source->naming->convention->library, bm_tally_show(&foreign).text, BM_ROLE_NAMES[role]);
+}
+
+static bool vet_for_tower_runtime(const bm_plan *plan, bm_observer *observer, bm_error *err) {
+    const bm_runtime *runtime = bm_plan_tower_runtime(plan);
+    if (bm_plan_tower_flag(plan, "needs_tower") && bm_plan_leaves_out(plan, BM_ROLE_VISION))
+        return bm_unsound(observer, err, BITMILL_ERROR_UNSUPPORTED,
+                          "%s does not build this family without its vision tower; keep it, and shrink it with --set "
+                          "vision=affine8-g64",
+                          bm_runtime_release(runtime));
+    if (!bm_plan_copies_head(plan) || plan->source->tied)
+        return true;
+    return bm_unsound(observer, err, BITMILL_ERROR_UNSUPPORTED,
+                      "%s takes the embedding for this family's head, and this model has a head of its own; this would "
+                      "load: --runtime %s",
+                      bm_runtime_release(runtime), bm_runtime_name(bm_format_runtime(plan->format)));
 }
 
 /* A rule that casts the body's matrices asks for floats in so many words, as for an MLX model in BF16. */
@@ -111,7 +136,8 @@ static bool vet_purpose(const bm_plan *plan, bm_observer *observer, bm_error *er
 bool bm_plan_vet(const bm_plan *plan, bm_observer *observer, bm_error *err) {
     bool *strays = bm_find_strays(plan->source, err);
     bool ok = strays && vet_drops(plan, strays, observer, err) && vet_strays(plan, strays, observer, err) &&
-              vet_renamed_towers(plan, observer, err) && vet_purpose(plan, observer, err);
+              vet_renamed_towers(plan, observer, err) && vet_for_tower_runtime(plan, observer, err) &&
+              vet_purpose(plan, observer, err);
     free(strays);
     return ok;
 }

@@ -17,7 +17,11 @@ void bm_plan_remark_on_source(const bm_plan *plan, bm_observer *observer) {
     if (source->doubtful.count)
         bm_note(observer, "in doubt, and so kept unless a rule says otherwise: %s",
                 bm_tally_show(&source->doubtful).text);
-    if (naming && convention->has_loaders && !naming->loader)
+    if (bm_plan_tower_runtime(plan)) {
+        if (naming && !bm_tower_runtime(plan->format, source->family, source->config))
+            bm_warn(observer, "no test has loaded this type of model in %s, which may expect other names and layouts",
+                    convention->tower_target);
+    } else if (naming && convention->has_loaders && !naming->loader)
         bm_warn(observer,
                 "no %s loader is known for this model, so one may expect other names and layouts than those written",
                 convention->library);
@@ -32,6 +36,7 @@ void bm_plan_remark_on_source(const bm_plan *plan, bm_observer *observer) {
 
 /* Remarks that the schemes alone do not make plain. */
 static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
+    const bm_convention *convention = plan->format->convention;
     bm_tally larger = {0}, widened = {0}, aside = {0};
     int64_t growth = 0;
     for (size_t i = 0; i < plan->items.count; i++) {
@@ -61,8 +66,10 @@ static void remark_on_items(const bm_plan *plan, bm_observer *observer) {
         bm_note(observer, "quantized in the source, and widened to %s: %s", bm_dtype_name(plan->dtype),
                 bm_tally_show(&widened).text);
     if (aside.count)
-        bm_note(observer, "kept in %s, which %s does not open: %s", plan->format->convention->aside_file,
-                plan->format->convention->runtime, bm_tally_show(&aside).text);
+        bm_note(observer, "kept in %s, which %s does not load%s: %s", convention->aside_file,
+                bm_plan_tower_runtime(plan) ? convention->tower_target : convention->runtime,
+                plan->options->allocator == BM_NO_ALLOCATOR ? "" : " and the target does not count",
+                bm_tally_show(&aside).text);
 }
 
 static void remark_on_scales(const bm_plan *plan, bm_observer *observer) {

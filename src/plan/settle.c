@@ -5,6 +5,8 @@
 
 #include <stdlib.h>
 
+enum { SMALLEST_AFFINE_GROUP = 32 };
+
 bool bm_plan_latent_split(const bm_plan *plan, const bm_weight *weight, bm_latent_split *split, bm_error *err) {
     const bm_source *source = plan->source;
     *split = (bm_latent_split){0};
@@ -58,7 +60,7 @@ static bool family_allows(const bm_plan *plan, const bm_weight *weight, bm_schem
                        convention->plain_head_key, convention->runtime);
     return !bm_plan_names_in(plan, weight, BM_NAMING_FLOAT) ||
            bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s holds it as a plain parameter, which cannot be quantized",
-                   convention->runtime);
+                   bm_role_is_sense(weight->module.role) ? convention->tower_target : convention->runtime);
 }
 
 bm_request bm_plan_request(const bm_plan *plan, const bm_module *module, bm_scheme scheme, const bm_encoding *kept) {
@@ -155,9 +157,10 @@ int32_t *bm_plan_find_units(const bm_plan *plan, bm_error *err) {
     bm_map firsts = {0};
     for (size_t i = 0; units && i < source->weights.count; i++) {
         const bm_module *module = &source->weights.items[i].module;
-        const char *unit = plan->format->fuses_units                      ? module->fused
-                           : plan->format->experts != BM_EXPERTS_SEPARATE ? module->stacked
-                                                                          : NULL;
+        const char *unit = plan->format->fuses_units                       ? module->fused
+                           : module->joined && bm_plan_tower_runtime(plan) ? module->joined
+                           : plan->format->experts != BM_EXPERTS_SEPARATE  ? module->stacked
+                                                                           : NULL;
         bool member = unit && module->is_matrix && !plan->choices[i].dropped;
         int64_t first = member ? bm_map_get(&firsts, unit) : -1;
         units[i] = (int32_t)(first < 0 ? (int64_t)i : first);
@@ -219,7 +222,7 @@ static bool fail_unstorable(const bm_plan *plan, const bm_weight *weight, const 
 
 /* What the family's file has against the wish in a runtime that is to load the output, if floats are the remedy. */
 static const bm_limit *float_limit(const bm_plan *plan, const bm_module *module, bm_scheme wish, bm_target *target) {
-    const bm_runtime *asked = plan->options->runtime;
+    const bm_runtime *asked = plan->options->runtime ? plan->options->runtime : bm_plan_tower_runtime(plan);
     for (size_t i = 0; (target->runtime = asked ? (i ? NULL : asked) : bm_format_runtime_at(plan->format, i)); i++) {
         const bm_limit *limit = bm_target_limit(target, module, wish);
         if (limit && limit->keeps_floats)
@@ -251,6 +254,12 @@ static void keep_floats(bm_plan *plan, bm_observer *observer) {
         bm_note(observer, "%s: not quantized, for %s", bm_tally_show(&kept).text, cause.text);
 }
 
+/* A rule for a whole tower is not refused for the few matrices that no rule could quantize: most towers have some. */
+static bool is_beyond_any_scheme(const bm_plan *plan, const bm_weight *weight) {
+    return bm_role_is_sense(weight->module.role) && bm_plan_naming_of(plan, weight) &&
+           (weight->module.cols % SMALLEST_AFFINE_GROUP || bm_plan_names_in(plan, weight, BM_NAMING_FLOAT));
+}
+
 /* A group size that someone chose is never changed or passed over; a default gives way. */
 static bool keep_unstorable(bm_plan *plan, bm_observer *observer, bm_error *err) {
     bm_tally kept = {0};
@@ -266,7 +275,8 @@ static bool keep_unstorable(bm_plan *plan, bm_observer *observer, bm_error *err)
             continue;
         }
         bool misfit = choice->wish.group && weight->module.cols % choice->wish.group;
-        if (choice->demanded || (misfit && plan->options->group_given && weight->module.role != BM_ROLE_ROUTER))
+        if (!is_beyond_any_scheme(plan, weight) &&
+            (choice->demanded || (misfit && plan->options->group_given && weight->module.role != BM_ROLE_ROUTER)))
             return fail_unstorable(plan, weight, choice, err);
         if (!kept.count) {
             first_cause = *err;
@@ -335,8 +345,20 @@ static bm_scheme plain_form(const bm_plan *plan, const bm_weight *weight) {
     return bm_scheme_plain(dtype);
 }
 
+/* No manifest declares such a module, so its tensors alone must tell its scheme, as those of floating-point codes do.
+ */
+bool bm_plan_keeps_foreign(const bm_plan *plan, const bm_weight *weight) {
+    bm_scheme stored = bm_weight_scheme(weight);
+    bm_error ignored;
+    return bm_plan_sets_aside(plan, weight) && bm_scheme_is_packed(stored) && !bm_scheme_is_integer(stored) &&
+           weight->module.is_matrix && !weight->module.stack && bm_matrix_is_direct(&weight->matrix) &&
+           !bm_plan_can_keep(plan, weight, stored, &ignored);
+}
+
 bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight) {
     bm_scheme stored = bm_weight_scheme(weight);
+    if (bm_plan_keeps_foreign(plan, weight))
+        return stored;
     bool split = bm_plan_halves(plan, weight), joined = !weight->matrix.stored;
     bm_error ignored;
     bool stays = bm_scheme_is_quantized(stored) && weight->module.is_matrix && !weight->stored->reordered &&
@@ -383,7 +405,7 @@ bool bm_plan_settle(bm_plan *plan, bm_observer *observer, bm_error *err) {
     bm_tally changed = unite(plan, units);
     if (changed.count)
         bm_warn(observer, "%s: given the scheme of the modules that %s runtimes %s", bm_tally_show(&changed).text,
-                plan->format->name, plan->format->fuses_units ? "fuse them with" : "stack them with");
+                plan->format->name, plan->format->fuses_units ? "fuse them with" : "stack or join them with");
     keep_floats(plan, observer);
     bool ok = keep_unstorable(plan, observer, err);
     changed = ok ? unite(plan, units) : (bm_tally){0};

@@ -46,6 +46,10 @@ bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err);
 /* refusals.c: refuses as unsound a plan that drops what loaders need, or that quantizes nothing. */
 bool bm_plan_vet(const bm_plan *plan, bm_observer *observer, bm_error *err);
 
+/* verdict.c: without --runtime, finds whether the weights that are kept call for another than the format's usual one.
+ */
+void bm_plan_choose_runtime(bm_plan *plan);
+
 /* verdict.c: refuses as unsound an output that would not load. */
 bool bm_plan_consult_runtimes(bm_plan *plan, const bm_contents *contents, bm_observer *observer, bm_error *err);
 
@@ -94,9 +98,10 @@ bool bm_plan_would_load(const bm_plan *plan, const bm_weight *weight, bm_scheme 
  * loads them. */
 bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight);
 
-/* The naming that the weight is written under. Towers keep their published names: namings describe language models. */
-static inline const bm_naming *bm_plan_naming_of(const bm_plan *plan, const bm_weight *weight) {
-    return bm_role_is_tower(weight->module.role) ? NULL : bm_plan_naming(plan);
+/* The runtime that was named or that the model calls for, if it runs towers under a naming; otherwise NULL. */
+static inline const bm_runtime *bm_plan_tower_runtime(const bm_plan *plan) {
+    const bm_runtime *runtime = plan->stand_in ? plan->stand_in : plan->options->runtime;
+    return bm_runtime_runs_towers(runtime) ? runtime : NULL;
 }
 
 /* The matrix's tensor, or its stack's, as that convention names it. */
@@ -107,6 +112,27 @@ static inline bool bm_plan_exports(const bm_plan *plan) {
     return plan->source->store->container->self_describing && !plan->format->container->self_describing;
 }
 
+/* A key of that runtime's section of the family's file. */
+static inline bool bm_plan_tower_flag(const bm_plan *plan, const char *key) {
+    const bm_runtime *runtime = bm_plan_tower_runtime(plan);
+    return runtime && bm_targets_flag(&plan->source->family->targets, bm_runtime_name(runtime), key);
+}
+
+/* The naming that the weight is written under. A tower that the runtime never opens keeps its published names. */
+static inline const bm_naming *bm_plan_naming_of(const bm_plan *plan, const bm_weight *weight) {
+    bm_role role = weight->module.role;
+    bool opened = !bm_role_is_tower(role) || (bm_role_is_sense(role) && bm_plan_tower_runtime(plan));
+    return opened ? bm_plan_naming(plan) : NULL;
+}
+
+/* Whether the weight is set aside, in a file that the runtime never opens. */
+static inline bool bm_plan_sets_aside(const bm_plan *plan, const bm_weight *weight) {
+    return bm_plan_naming(plan) && !bm_plan_naming_of(plan, weight);
+}
+
+/* Whether it is set aside in its source's own encoding, which the format lacks, so as not to be widened. */
+bool bm_plan_keeps_foreign(const bm_plan *plan, const bm_weight *weight);
+
 /* Whether the weight is in that set of its naming. */
 static inline bool bm_plan_names_in(const bm_plan *plan, const bm_weight *weight, bm_naming_set set) {
     const bm_naming *naming = bm_plan_naming_of(plan, weight);
@@ -114,7 +140,13 @@ static inline bool bm_plan_names_in(const bm_plan *plan, const bm_weight *weight
 }
 
 static inline bool bm_plan_halves(const bm_plan *plan, const bm_weight *weight) {
-    return bm_naming_path(bm_plan_naming_of(plan, weight), &weight->module, 1) != NULL;
+    return bm_naming_path(bm_plan_naming_of(plan, weight), &weight->module, 1) &&
+           !bm_plan_tower_flag(plan, "whole_latent");
+}
+
+/* Whether the runtime builds a head, and fills it with the embedding's codes whatever is stored. */
+static inline bool bm_plan_copies_head(const bm_plan *plan) {
+    return bm_plan_tower_flag(plan, "copies_head");
 }
 
 static inline bool bm_plan_needs_head(const bm_plan *plan) {

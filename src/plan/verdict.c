@@ -17,6 +17,17 @@ const bm_runtime *bm_plan_runtime(const bm_plan *plan) {
     return usual.runtime && !is_demanded(plan) && bm_target_lacks_model(&usual) ? NULL : usual.runtime;
 }
 
+void bm_plan_choose_runtime(bm_plan *plan) {
+    const bm_source *source = plan->source;
+    bool has_towers = false;
+    for (size_t i = 0; i < source->weights.count; i++)
+        has_towers |= bm_role_is_sense(source->weights.items[i].module.role) && !plan->choices[i].dropped;
+    const bm_runtime *runtime = bm_model_runtime(plan->format, source->family, source->config, has_towers);
+    plan->stand_in = !plan->options->runtime && bm_runtime_runs_towers(runtime) ? runtime : NULL;
+    if (plan->stand_in && !source->tied && bm_plan_copies_head(plan))
+        plan->stand_in = NULL;
+}
+
 static bool may_stand_in(const bm_plan *plan, const bm_runtime *runtime) {
     const bm_source *source = plan->source;
     const char *type = bm_json_get_string(source->config, "model_type");

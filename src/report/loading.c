@@ -17,6 +17,7 @@ static const loader LOADERS[] = {
     {"sglang", "python -m sglang.launch_server --model-path ", "", "--tp-size", false, FOLDER},
     {"transformers", "transformers chat ", "", NULL, true, FOLDER},
     {"mlx", "mlx_lm.generate --model ", " --prompt Hello", NULL, true, FOLDER},
+    {"mlx-vlm", "mlx_vlm.generate --model ", " --prompt Hello", NULL, true, FOLDER},
     {"llama.cpp", "llama-cli -m ", "", NULL, true, FIRST_FILE},
     {"ollama", "ollama create my-model -f ", "", NULL, true, INDEX}};
 
@@ -35,10 +36,15 @@ static const loader *loader_of(const bm_plan *plan) {
 static bool append_doubt(const bm_plan *plan, const loader *target, bm_text *out) {
     const bm_family *family = plan->source->family;
     const bm_convention *convention = bm_convention_find(target->runtime);
-    const bm_naming *naming = convention && convention->has_loaders ? bm_family_naming(family, convention) : NULL;
+    const bm_runtime *runtime = bm_plan_tower_runtime(plan);
+    const bm_naming *naming =
+        convention && convention->has_loaders && !runtime ? bm_family_naming(family, convention) : NULL;
     size_t before = out->length;
     if ((!family->known || family->wrapped) && !plan->source->as_stored)
         bm_text_append(out, "Loading is unverified: this model's family is new to bitmill");
+    else if ((runtime && !bm_tower_runtime(plan->format, family, plan->source->config)) ||
+             bm_targets_flag(&family->targets, target->runtime, "unverified"))
+        bm_text_format(out, "Loading is unverified: no test has loaded this type of model in %s", target->runtime);
     else if (naming && !naming->loader)
         bm_text_format(out, "Loading is unverified: no %s loader is known for this type of model", convention->library);
     else if (naming && !bm_equal(naming->loader, convention->runtime))

@@ -91,6 +91,8 @@ bool bm_report_plan(const bm_plan *plan, bm_json *result, bm_error *err) {
     bm_json_put_integer(result, "parameters", plan->parameters);
     bm_json_put_integer(result, "bytes", plan->bytes);
     bm_json_put_integer(result, "file_bytes", plan->file_bytes);
+    if (plan->aside.file_bytes)
+        bm_json_put_integer(result, "unloaded_bytes", plan->aside.file_bytes);
     bm_json_put_real(result, "bits_per_weight",
                      plan->parameters ? 8.0 * (double)plan->bytes / (double)plan->parameters : 0);
     bm_json_put_string(result, "allocator", BM_ALLOCATORS[plan->options->allocator].name);
@@ -152,9 +154,9 @@ void bm_report_output(const bm_plan *plan, const char *folder, bm_json *result) 
 
 static void show_fit(const bm_json *result, bm_text *out) {
     int64_t target = bm_json_get_integer(result, "target_bytes", 0);
+    int64_t counted = bm_json_get_integer(result, "file_bytes", 0) - bm_json_get_integer(result, "unloaded_bytes", 0);
     if (target)
-        bm_text_format(out, "That fills %.2f%% of the target, %s\n",
-                       100.0 * (double)bm_json_get_integer(result, "file_bytes", 0) / (double)target,
+        bm_text_format(out, "That fills %.2f%% of the target, %s\n", 100.0 * (double)counted / (double)target,
                        bm_show_size(target).text);
     if (bm_json_has(result, "predicted_kl"))
         bm_text_format(out, "Predicted KL, with %s rounding: %.3g\n",

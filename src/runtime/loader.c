@@ -1,6 +1,7 @@
 #include "runtime/loader.h"
 
 #include "base/sizes.h"
+#include "format/formats/mlx.h"
 
 enum {
     ALL_LINEARS = 1,       /* without a list of blocks, the general setting covers towers too */
@@ -46,6 +47,27 @@ static bm_ruling by_parent(bm_declaration *declaration, const char *block, bm_ru
         if (strncmp(declaration->settings.list.items[i].key, block, length) == 0)
             return bm_ruling_by(&declaration->settings.list.items[i]);
     return otherwise;
+}
+
+const char *bm_lookup_name(const bm_target *target, bm_declaration *declaration, const bm_entry *entry) {
+    const bm_module *module = entry->module;
+    if (!target->format || !target->runtime ||
+        target->runtime != bm_tower_runtime(target->format, target->family, target->config))
+        return entry->name;
+    const bm_naming *naming = bm_family_naming(target->family, target->format->convention);
+    const char *second = bm_naming_path(naming, module, 1);
+    const bm_family_targets *targets = &target->family->targets;
+    const char *runtime = bm_runtime_name(target->runtime);
+    if (second && bm_targets_flag(targets, runtime, "whole_latent"))
+        return entry->name;
+    const char *path = module->joined                  ? module->joined
+                       : bm_equal(second, entry->name) ? second
+                                                       : bm_naming_path(naming, module, 0);
+    if (bm_clauses_named(&declaration->settings, path))
+        return path;
+    if (bm_clauses_named(&declaration->settings, bm_mlx_short_path(path)))
+        return bm_mlx_short_path(path);
+    return bm_targets_flag(targets, runtime, "renames_overrides") && !module->block ? entry->name : path;
 }
 
 bm_ruling bm_resolve_as(bm_declaration *declaration, const bm_runtime *runtime, const bm_entry *entry) {

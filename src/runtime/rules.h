@@ -35,7 +35,9 @@ struct bm_runtime {
     bool fuses_units;
     bool joins_experts;  /* in compressed-tensors, all of a model's take one scheme, and only if published one by one */
     bool refuses_floats; /* it does not load a model as transformers saves it */
-    bool unverified;     /* no test has compared what it computes, so it never stands in for another */
+    bool runs_towers; /* it is a convention's `tower_target`: it serves only models that a test has loaded, or if named
+                       */
+    bool unverified;  /* no test has compared what it computes, so it never stands in for another */
 
     /* Rules that the table cannot hold; each may be NULL. `takes_matrix` is asked about packed matrices that the table
      * allows, and `takes_output` about an output whose matrices all passed. The error gives the cause. */

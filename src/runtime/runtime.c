@@ -1,5 +1,6 @@
 #include "runtime/runtime.h"
 
+#include "base/schema.h"
 #include "format/manifest/writing.h"
 #include "runtime/rules.h"
 
@@ -24,13 +25,16 @@ static const bm_runtime TRANSFORMERS = {"transformers", "transformers 5.21", TRA
                                         &BM_FORMAT_COMPRESSED_TENSORS, .joins_experts = true};
 static const bm_runtime MLX = {"mlx", "mlx-lm 0.32", MLX_ABILITIES, &BM_FORMAT_MLX, .fuses_units = false};
 
+static const bm_ability MLX_VLM_ABILITIES[] = {{"mlx", "*", BM_ANYWHERE}, {0}};
+static const bm_runtime MLX_VLM = {"mlx-vlm", "mlx-vlm 0.8", MLX_VLM_ABILITIES, &BM_FORMAT_MLX, .runs_towers = true};
+
 static const bm_ability GGUF_ABILITIES[] = {{"gguf", "*", BM_ANYWHERE}, {0}};
 static const bm_runtime LLAMA_CPP = {"llama.cpp", "llama.cpp b9222", GGUF_ABILITIES, &BM_FORMAT_GGUF,
                                      .refuses_floats = true};
 static const bm_runtime OLLAMA = {"ollama", "Ollama 0.24", GGUF_ABILITIES, &BM_FORMAT_GGUF, .refuses_floats = true};
 
-static const bm_runtime *const RUNTIMES[] = {&BM_RUNTIME_VLLM, &BM_RUNTIME_SGLANG, &TRANSFORMERS, &MLX, &LLAMA_CPP,
-                                             &OLLAMA};
+static const bm_runtime *const RUNTIMES[] = {&BM_RUNTIME_VLLM, &BM_RUNTIME_SGLANG, &TRANSFORMERS, &MLX,
+                                             &MLX_VLM,         &LLAMA_CPP,         &OLLAMA};
 
 bool bm_runtime_needs_index(const bm_runtime *runtime) {
     return runtime == &OLLAMA;
@@ -68,6 +72,10 @@ bool bm_runtime_is_unverified(const bm_runtime *runtime) {
     return runtime->unverified;
 }
 
+bool bm_runtime_runs_towers(const bm_runtime *runtime) {
+    return runtime && runtime->runs_towers;
+}
+
 const bm_format *bm_runtime_format(const bm_runtime *runtime) {
     return runtime->format;
 }
@@ -81,9 +89,25 @@ static bool reads(const bm_runtime *runtime, const bm_format *format) {
 
 const bm_runtime *bm_format_runtime_at(const bm_format *format, size_t index) {
     for (size_t i = 0; format != &BM_FORMAT_DENSE && i < BM_COUNT(RUNTIMES); i++)
-        if (reads(RUNTIMES[i], format) && index-- == 0)
+        if (reads(RUNTIMES[i], format) && !RUNTIMES[i]->runs_towers && index-- == 0)
             return RUNTIMES[i];
     return NULL;
+}
+
+const bm_runtime *bm_tower_runtime(const bm_format *format, const bm_family *family, const bm_json *config) {
+    bm_error ignored;
+    const char *name = format->convention ? format->convention->tower_target : NULL;
+    const bm_json *inner = bm_targets_setting(&family->targets, name, "wraps");
+    bool tested = bm_targets_tested(&family->targets, name, bm_json_get_string(config, "model_type")) &&
+                  (!inner || bm_json_lists(inner, bm_json_get_string(bm_text_config(config), "model_type")));
+    return tested ? bm_runtime_find(name, &ignored) : NULL;
+}
+
+const bm_runtime *bm_model_runtime(const bm_format *format, const bm_family *family, const bm_json *config,
+                                   bool has_towers) {
+    const bm_runtime *other = bm_tower_runtime(format, family, config);
+    return other && (has_towers || !bm_family_naming(family, format->convention)->loader) ? other
+                                                                                          : bm_format_runtime(format);
 }
 
 bool bm_family_check_targets(const bm_family *family, bm_error *err) {

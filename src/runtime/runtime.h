@@ -6,7 +6,7 @@
 
 typedef struct bm_runtime bm_runtime;
 
-/* "vllm", "sglang", "transformers", "mlx", "llama.cpp" or "ollama". A wrong name is a usage error. */
+/* "vllm", "sglang", "transformers", "mlx", "mlx-vlm", "llama.cpp" or "ollama". A wrong name is a usage error. */
 const bm_runtime *bm_runtime_find(const char *name, bm_error *err);
 const char *bm_runtime_name(const bm_runtime *runtime);
 const char *bm_runtime_release(const bm_runtime *runtime); /* "vLLM 0.36" */
@@ -26,6 +26,10 @@ bool bm_runtime_joins_experts(const bm_runtime *runtime);
 /* Whether its rules were only read in its source. */
 bool bm_runtime_is_unverified(const bm_runtime *runtime);
 
+/* Whether it takes a format's names with vision and audio towers, which the format's usual runtime never opens.
+ * `runtime` may be NULL. */
+bool bm_runtime_runs_towers(const bm_runtime *runtime);
+
 /* Whether the attention heads of the model with this config.json can be shared among `ranks` GPUs. */
 bool bm_heads_divide(const bm_json *config, int ranks);
 
@@ -38,6 +42,14 @@ const bm_runtime *bm_format_runtime_at(const bm_format *format, size_t index);
 static inline const bm_runtime *bm_format_runtime(const bm_format *format) {
     return bm_format_runtime_at(format, 0);
 }
+
+/* The format's runtime that runs towers, which is not among those above, if a test has loaded this model's type in it;
+ * otherwise NULL. */
+const bm_runtime *bm_tower_runtime(const bm_format *format, const bm_family *family, const bm_json *config);
+
+/* The runtime that one model is first meant for: that one, if it has towers or no other loader; else the usual one. */
+const bm_runtime *bm_model_runtime(const bm_format *format, const bm_family *family, const bm_json *config,
+                                   bool has_towers);
 
 /* Fails if the family's "targets" name a runtime or a format that does not exist. */
 bool bm_family_check_targets(const bm_family *family, bm_error *err);

@@ -99,6 +99,39 @@ static void find_ends(bm_source *source) {
     source->tied = source->embedding && bm_json_get_boolean(source->text_config, "tie_word_embeddings", outer);
 }
 
+/* NULL if none knows other spellings. */
+static const bm_naming *naming_with_aliases(const bm_family *family) {
+    for (int i = 0; i < BM_CONVENTION_COUNT; i++)
+        if (family->namings[i].aliases.count)
+            return &family->namings[i];
+    return NULL;
+}
+
+static bool index_aliases(bm_source *source, bm_error *err) {
+    const bm_naming *naming = naming_with_aliases(source->family);
+    bm_text name = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && naming && i < source->weights.count; i++) {
+        const bm_module *module = &source->weights.items[i].module;
+        if (module->block)
+            continue;
+        bm_text_clear(&name);
+        bm_naming_rename(naming, bm_module_tensor(module).text, &name);
+        const char *key = bm_text_check(&name, err) ? bm_arena_copy(&source->arena, name.data, err) : NULL;
+        ok = key && bm_map_put(&source->by_alias, key, (int64_t)i, err);
+    }
+    bm_text_free(&name);
+    return ok;
+}
+
+const bm_weight *bm_source_find_alias(const bm_source *source, const char *name) {
+    bm_text renamed = {0};
+    bm_naming_rename(naming_with_aliases(source->family), name, &renamed);
+    int64_t index = bm_map_get(&source->by_alias, bm_text_string(&renamed));
+    bm_text_free(&renamed);
+    return index < 0 ? NULL : &source->weights.items[index];
+}
+
 bool bm_survey_order(bm_source *source, bm_error *err) {
     if (!bm_sort_under_cap(source->weights.items, source->weights.count, sizeof(bm_weight), compare_weights, err))
         return false;
@@ -109,7 +142,7 @@ bool bm_survey_order(bm_source *source, bm_error *err) {
             return false;
     }
     find_ends(source);
-    return index_experts(source, err);
+    return index_aliases(source, err) && index_experts(source, err);
 }
 
 const bm_weight *bm_source_expert(const bm_source *source, int32_t layer, int32_t expert, bm_projection projection,

@@ -77,6 +77,18 @@ static bool find_units(const bm_survey *survey, bm_module *module, bm_error *err
     return true;
 }
 
+static bool find_joined(const bm_survey *survey, const bm_naming *naming, const char *path, bm_module *module,
+                        bm_error *err) {
+    for (size_t i = 0; !module->block && !bm_role_is_tower(module->role) && i < naming->units.count; i++) {
+        const bm_json *rule = naming->units.items[i];
+        const bm_unit_rule unit = {bm_json_get_string(rule, "name"), bm_json_get(rule, "members"), false};
+        if (joins(survey, module->name, &unit))
+            return (module->joined = bm_arena_format(&survey->source->arena, err, "%.*s.%s", bm_parent_length(path),
+                                                     path, unit.name)) != NULL;
+    }
+    return true;
+}
+
 static bool find_path(bm_survey *survey, const bm_naming *naming, bm_module *module, bm_error *err) {
     bm_source *source = survey->source;
     const char **paths = module->paths[naming->convention - BM_CONVENTIONS];
@@ -90,7 +102,8 @@ static bool find_path(bm_survey *survey, const bm_naming *naming, bm_module *mod
     if (bm_ends_with(path->data, ".weight"))
         path->data[path->length - strlen(".weight")] = 0;
     if (!bm_naming_has(naming, BM_NAMING_LATENT, bm_module_tensor(module).text))
-        return (paths[0] = bm_arena_copy(&source->arena, path->data, err)) != NULL;
+        return (paths[0] = bm_arena_copy(&source->arena, path->data, err)) &&
+               find_joined(survey, naming, paths[0], module, err);
     for (size_t i = 0; i < BM_COUNT(naming->convention->halves); i++)
         if (!(paths[i] = bm_arena_format(&source->arena, err, "%.*s.%s", bm_parent_length(path->data), path->data,
                                          naming->convention->halves[i])))

@@ -57,6 +57,11 @@ static bool take_stock(bm_source *source, bool tolerant, bm_error *err) {
     return !source->store->container->self_describing || source->family->known || bm_survey_forget_naming(source, err);
 }
 
+bool bm_stored_is_aside(const bm_source *source, const bm_stored *stored) {
+    return source->naming &&
+           bm_equal(source->store->files.items[stored->parts[0]->file].name, source->naming->convention->aside_file);
+}
+
 static bool publish_names(bm_survey *survey, bm_error *err) {
     bm_source *source = survey->source;
     if (!(survey->tensors = bm_allocate((int64_t)source->stored.count, sizeof *survey->tensors, err)))
@@ -66,7 +71,7 @@ static bool publish_names(bm_survey *survey, bm_error *err) {
         bool plain = !stored->fault && !stored->format;
         bm_name tensor = plain ? bm_name_of("%s", stored->parts[0]->name) : bm_name_of("%s.weight", stored->name);
         bm_text_clear(&survey->scratch);
-        bm_naming_undo(source->naming, tensor.text, &survey->scratch);
+        bm_naming_undo(bm_stored_is_aside(source, stored) ? NULL : source->naming, tensor.text, &survey->scratch);
         const char *name = bm_text_string(&survey->scratch);
         if (!bm_text_check(&survey->scratch, err) || !(survey->tensors[i] = bm_arena_copy(&source->arena, name, err)))
             return false;
@@ -169,6 +174,7 @@ bm_source *bm_source_open(const char *path, const bm_names *family_files, bm_obs
 static void unload(bm_source *source) {
     free(source->experts);
     bm_map_free(&source->by_name);
+    bm_map_free(&source->by_alias);
     free(source->weights.items);
     free(source->stored.items);
     bm_arena_free(&source->arena);

@@ -35,7 +35,8 @@ typedef struct bm_source {
     bm_stored_list stored;
     BM_LIST(bm_weight) weights; /* in the order of the model's definition: embedding, layers, final norm, head, rest */
     bm_map by_name;             /* a tensor's published name, to its (first) weight */
-    int32_t *experts;           /* [layer][bias?][projection][expert]: an index into `weights`, or -1 */
+    bm_map by_alias;  /* where tensors are published under several names, by the one that a naming makes of all */
+    int32_t *experts; /* [layer][bias?][projection][expert]: an index into `weights`, or -1 */
     bm_arena arena;
 } bm_source;
 
@@ -94,6 +95,12 @@ extern const bm_promise BM_PROMISES[BM_PROMISE_COUNT];
 
 /* Each gives NULL when the model has no such tensor. Names include ".weight" where the tensor's does. */
 const bm_weight *bm_source_find(const bm_source *source, const char *name);
+
+/* The same, for a name that may be another spelling of the source's own. */
+const bm_weight *bm_source_find_alias(const bm_source *source, const char *name);
+
+/* Whether the module lies in the file where bitmill sets aside, as its source had it, what a runtime never opens. */
+bool bm_stored_is_aside(const bm_source *source, const bm_stored *stored);
 
 /* `name` follows "<layer_prefix><layer>.": "self_attn.q_proj.weight". */
 const bm_weight *bm_source_in_layer(const bm_source *source, int32_t layer, const char *name);

@@ -65,7 +65,7 @@ static bool read_manifest(bm_declaration *declaration, bm_error *err) {
 bm_ruling bm_mlx_resolve(bm_declaration *declaration, const bm_module *module) {
     /* Older checkpoints have the published name where mlx-lm now splits or renames. */
     const char *names[] = {module->paths[BM_CONVENTION_MLX][0], module->paths[BM_CONVENTION_MLX][1],
-                           module->block ? NULL : module->name};
+                           module->block ? NULL : module->name, module->joined};
     bm_clause *found = NULL;
     for (size_t i = 0; i < BM_COUNT(names); i++) {
         bm_clause *clause = bm_clauses_named(&declaration->settings, names[i]);
@@ -156,6 +156,27 @@ static bool declare(bm_amendment *amendment, const bm_entry *entry) {
     return true;
 }
 
+const char *bm_mlx_short_path(const char *path) {
+    static const char WRAPPED[] = "language_model.";
+    return bm_starts_with(path, WRAPPED) ? path + strlen(WRAPPED) : path;
+}
+
+/* mlx-vlm looks a setting up under the path of the module that it builds, after it has renamed and joined, and then
+ * under the short path, which a recipe may have brought. */
+static void declare_paths(const bm_contents *contents, bm_json *settings, bm_scheme general) {
+    for (const bm_entry *entry = contents->entries; entry < contents->entries + contents->entry_count; entry++) {
+        const bm_module *module = entry->module;
+        const char *const *paths = module->paths[BM_CONVENTION_MLX];
+        const char *path = module->joined ? module->joined : bm_equal(paths[1], entry->name) ? paths[1] : paths[0];
+        if (module->role == BM_ROLE_MTP || !bm_scheme_is_packed(entry->scheme))
+            continue;
+        bool listed = bm_json_has(settings, path);
+        if (listed ? !bm_equal(path, entry->name)
+                   : bm_json_has(settings, bm_mlx_short_path(path)) || !bm_scheme_same_values(entry->scheme, general))
+            put_setting(bm_json_put(settings, path, bm_json_new_object()), entry->scheme, general.kind != BM_AFFINE);
+    }
+}
+
 /* OptiQ names every module, under a general setting of 4 bits. */
 static void put_optiq_settings(const bm_contents *contents, bm_scheme main, bm_json *settings) {
     put_setting(settings, bm_scheme_integer(BM_AFFINE, 4, main.kind == BM_AFFINE ? main.group : 64), true);
@@ -184,8 +205,10 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
         put_optiq_settings(contents, main, settings);
     else if (!recipe || !bm_scheme_same_values(contents->recipe->facts.base, contents->base))
         put_setting(settings, main, true);
-    if (!bm_amend(&AMENDER, contents, settings, NULL, err))
+    bm_scheme general;
+    if (!bm_amend(&AMENDER, contents, settings, NULL, err) || !read_setting(settings, &general, err))
         return false;
+    declare_paths(contents, settings, general);
     bm_json_put_copy(config, "quantization_config", settings);
     return optiq ? bm_optiq_compose(contents, documents, err) : bm_json_check(config, err);
 }

@@ -11,3 +11,6 @@ bm_ruling bm_mlx_resolve(bm_declaration *declaration, const bm_module *module);
 
 /* Adds optiq/metadata.json. */
 bool bm_optiq_compose(const bm_contents *contents, bm_documents *documents, bm_error *err);
+
+/* A module's path within the language model, under which mlx-vlm also finds its setting. */
+const char *bm_mlx_short_path(const char *path);
