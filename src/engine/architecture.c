@@ -1,5 +1,6 @@
 #include "engine/architecture.h"
 
+#include "engine/carry.h"
 #include "engine/description.h"
 #include "engine/inventory.h"
 
@@ -39,40 +40,104 @@ static void add_ends(bm_builder *b, const bm_model_settings *model) {
     network->floats = 0;
     if (head && (head == embedding || bm_fits(b, head, head->matrix, rows, network->hidden)) && network->embedding)
         slice_head(b, head);
+    if (head && model->head_bias) {
+        bm_name name = bm_name_of("%s.bias", head == embedding ? "lm_head" : head->module.name);
+        const bm_weight *bias = bm_source_find(network->source, name.text);
+        if (bias)
+            network->head_bias = bm_operand_of(b, bias, bias->matrix, rows, 0);
+        else
+            bm_report_mismatch(b, BM_TENSOR_MISSING, name.text, "is missing");
+    }
 }
 
 /* ---- Stages ---- */
 
 static bm_value build_entry(bm_builder *b, const bm_model_settings *model, bm_value embedded) {
     float factor = (float)model->embedding_scale * (model->embedding_by_root ? sqrtf((float)embedded.width) : 1);
-    return bm_scaled(b, embedded, factor, bm_max(model->streams.count, 1));
+    bm_value x = bm_scaled(b, embedded, factor, bm_max(model->streams.count, 1));
+    bm_insist(b, !model->streams.count || !(model->altup.count || model->layer_inputs.width),
+              "its family gives hyper-connections together with AltUp or inputs for each layer");
+    if (model->layer_inputs.width)
+        bm_begin_layer_inputs(b, x);
+    return model->altup.count ? bm_altup_spread(b, &model->altup, x) : x;
 }
 
-/* norm_after(block(norm_before(x))), added to `onto` unless that is absent. */
+/* What a sublayer read: the residual as it then was, and that under the sublayer's norm. */
+typedef struct {
+    bm_value residual, normed;
+} input;
+
+/* norm_after(block(x)), added to `onto` unless that is absent. */
 static bm_value apply(bm_builder *b, const bm_sublayer *sublayer, bm_value x, bm_value onto) {
-    x = bm_normed(b, x, sublayer->norm_before);
+    const float usual_scale = b->residual_scale;
+    b->residual_scale *= (float)sublayer->output_scale;
     size_t outer = bm_enter(b, sublayer->scope);
+    x = bm_scaled(b, x, (float)sublayer->input_scale, 1);
     x = sublayer->block->build(b, sublayer->settings, x, sublayer->norm_after ? (bm_value){0} : onto);
     bm_leave(b, outer);
-    return sublayer->norm_after ? bm_added_onto(b, onto, bm_normed(b, x, sublayer->norm_after)) : x;
+    x = sublayer->norm_after ? bm_added_onto(b, onto, bm_normed(b, x, sublayer->norm_after)) : x;
+    b->residual_scale = usual_scale;
+    return onto.id ? x : bm_scaled(b, x, (float)sublayer->output_scale, 1);
 }
 
-static bm_value connect(bm_builder *b, const bm_model_settings *model, const bm_sublayer *sublayer, bm_value residual) {
-    if (!model->streams.count)
-        return apply(b, sublayer, residual, residual);
+static bm_value connect_streams(bm_builder *b, const bm_model_settings *model, const bm_sublayer *sublayer,
+                                bm_value residual) {
     bm_value weights = bm_hyper_weights(b, &model->streams, residual, sublayer->streams, false);
-    return bm_hyper_write(b, residual, weights, apply(b, sublayer, bm_hyper_read(b, residual, weights), (bm_value){0}));
+    bm_value x = bm_normed(b, bm_hyper_read(b, residual, weights), sublayer->norm_before);
+    return bm_hyper_write(b, residual, weights, apply(b, sublayer, x, (bm_value){0}));
 }
 
-static bm_value build_layer(bm_builder *b, const bm_forward *forward, const bm_model_settings *model,
-                            bm_value residual) {
+/* It fills `inputs[place]`. */
+static bm_value connect(bm_builder *b, const bm_model_settings *model, const bm_sublayer *sublayer, input *inputs,
+                        size_t place, bm_value residual) {
+    const int64_t beside = sublayer->beside;
+    if (!bm_insist(b, beside < 0 || (beside < (int64_t)place && inputs[beside].residual.id),
+                   "\"%s\" stands beside place %lld of layer %d, where no plain sublayer precedes it", sublayer->name,
+                   (long long)beside, b->layer))
+        return residual;
+    if (model->streams.count)
+        return connect_streams(b, model, sublayer, residual);
+    input *own = &inputs[place];
+    *own = beside < 0 ? (input){residual, residual} : inputs[beside];
+    if (sublayer->norm_before)
+        own->normed = bm_normed(b, own->residual, sublayer->norm_before);
+    return apply(b, sublayer, own->normed, residual);
+}
+
+static bm_value build_sublayers(bm_builder *b, const bm_forward *forward, const bm_model_settings *model,
+                                bm_value residual) {
+    input inputs[BM_MOST_PLACES] = {0};
     for (size_t place = 0; !b->failed && place < bm_places_in_layer(forward); place++) {
         bm_sublayer sublayer;
-        if (bm_describe_sublayer(b, forward, place, &sublayer) && sublayer.block)
-            residual = connect(b, model, &sublayer, residual);
+        if (bm_describe_sublayer(b, forward, place, &sublayer) && sublayer.block) {
+            b->carry->name = sublayer.name;
+            b->carry->lender = sublayer.lender;
+            b->carry->lends_until = bm_last_borrower(b, forward, place, sublayer.name);
+            residual = connect(b, model, &sublayer, inputs, place, residual);
+        }
         free(sublayer.settings);
     }
-    return model->layer_scale ? bm_scaled_by(b, residual, model->layer_scale) : residual;
+    return residual;
+}
+
+/* With AltUp, the sublayers work on the first stream's prediction, and the layer's own input goes to the other streams.
+ */
+static bm_value build_layer(bm_builder *b, const bm_forward *forward, const bm_model_settings *model,
+                            bm_value residual) {
+    const bm_altup_settings *altup = &model->altup;
+    const bm_layer_input_settings *own = &model->layer_inputs;
+    if (altup->count) {
+        bm_value predictions = bm_altup_predict(b, altup, residual),
+                 active = bm_slice(b, predictions, 0, model->hidden);
+        residual = bm_altup_correct(b, altup, predictions, active, build_sublayers(b, forward, model, active));
+        if (own->width)
+            residual = bm_altup_add_to_others(b, residual, bm_layer_input(b, own, bm_altup_output(b, altup, residual)));
+    } else {
+        residual = build_sublayers(b, forward, model, residual);
+        if (own->width)
+            residual = bm_sum(b, residual, bm_layer_input(b, own, residual));
+    }
+    return model->layer_scale ? bm_scaled_by(b, residual, model->layer_scale, 1) : residual;
 }
 
 static bm_value build_exit(bm_builder *b, const bm_model_settings *model, bm_value residual) {
@@ -80,6 +145,8 @@ static bm_value build_exit(bm_builder *b, const bm_model_settings *model, bm_val
     if (streams->count)
         residual = bm_hyper_read(
             b, residual, streams->head ? bm_hyper_weights(b, streams, residual, streams->head, true) : (bm_value){0});
+    if (model->altup.count)
+        residual = bm_altup_merge(b, &model->altup, residual);
     return bm_normed(b, residual, model->final_norm);
 }
 
@@ -90,15 +157,21 @@ static void add_stages(bm_builder *b, const bm_forward *forward, const bm_model_
                    network->source->layer_count, layers))
         return;
     network->stages = bm_builder_allocate(b, layers + 2, sizeof(bm_stage));
+    bm_carry carry = {0};
+    b->carry = &carry;
     bm_value x = {.width = network->hidden};
     for (int32_t i = -1; !b->failed && i <= layers; i++) {
         b->stage = &network->stages[network->stage_count++];
         b->layer = b->stage->layer = i < layers ? i : -1;
-        x.id = BM_STAGE_INPUT;
+        x = bm_carry_unpack(b, (bm_value){BM_STAGE_INPUT, x.width});
         x = i < 0 ? build_entry(b, model, x) : i < layers ? build_layer(b, forward, model, x) : build_exit(b, model, x);
+        network->residual_width = i < 0 ? x.width : network->residual_width;
+        x = bm_carry_pack(b, x);
+        network->widest_state = bm_max(network->widest_state, x.width);
         if (!b->listener)
             bm_stage_mark_last_readers(b->stage);
     }
+    b->carry = NULL;
 }
 
 /* ---- The whole ---- */
@@ -117,7 +190,7 @@ static bm_network *assemble(bm_builder *b, const bm_source *source, const bm_for
     if (bm_describe_model(b, forward, &model)) {
         network->hidden = model.hidden;
         network->block = model.diffusion_block;
-        network->logit_scale = 1 / (float)model.logit_divisor;
+        network->logit_scale = (float)model.logit_scale / (float)model.logit_divisor;
         network->logit_cap = (float)fmax(model.logit_cap, 0);
         network->longest = model.longest ? model.longest : network->longest;
         b->norm = model.norm;

@@ -13,6 +13,7 @@ static const struct {
     [BM_STEP_COMPUTE] = {bm_compute_backward, bm_compute_backward_floats},
     [BM_STEP_LINEAR] = {bm_linear_backward, bm_linear_floats},
     [BM_STEP_EXPERTS] = {bm_experts_backward, bm_experts_backward_floats},
+    [BM_STEP_LOOK_UP] = {NULL, bm_look_up_floats},
 };
 
 int64_t bm_backward_bytes(const bm_network *network, const bm_machine *machine, const bm_pass *pass) {
@@ -76,6 +77,8 @@ bool bm_backward_begin(bm_backward *backward, int32_t stages, bm_error *err) {
 /* ---- Backward ---- */
 
 bool bm_run_step_backward(bm_pass *pass, const bm_step *step, bm_tape *values, bm_tape *gradients, bm_error *err) {
+    if (step->op ? !step->op->backward : !KINDS[step->kind].run) /* choices that are carried on, or no input */
+        return true;
     bm_step_tapes tapes = {.out = values + step->out.id}, of = {.out = gradients + step->out.id};
     for (int i = 0; i < BM_STEP_INPUTS; i++) {
         tapes.in[i] = values + step->in[i].id;

@@ -131,6 +131,13 @@ const bm_weight *bm_expect_matrix(bm_builder *b, const char *name, int64_t rows,
     return weight && bm_fits(b, weight, weight->matrix, rows, cols) ? weight : NULL;
 }
 
+void bm_pass_over(bm_builder *b, const char *name) {
+    const bm_weight *found[] = {bm_find_weight(b, name), bm_find_weight(b, bm_suffixed(name, ".bias").text)};
+    for (size_t i = 0; i < BM_COUNT(found); i++)
+        if (found[i])
+            b->used[found[i] - b->network->source->weights.items] = true;
+}
+
 /* ---- Steps ---- */
 
 bm_value bm_emit(bm_builder *b, bm_step step, int64_t width, const void *settings, size_t settings_size) {
@@ -187,6 +194,13 @@ bm_value bm_project_group(bm_builder *b, bm_value x, const bm_weight *weight, in
     if (operand)
         operand->first_row = group * rows;
     return emit_linear(b, (bm_value){0}, x, (bm_linear){operand, NULL}, rows);
+}
+
+bm_value bm_look_up(bm_builder *b, const bm_weight *table, int64_t first, int64_t width) {
+    bm_step step = {BM_STEP_LOOK_UP, .first_column = first};
+    step.table = bm_operand_of(b, table, table->matrix, table->matrix.rows, table->matrix.cols);
+    b->network->floats -= bm_operand_floats(step.table);
+    return bm_emit(b, step, width, NULL, 0);
 }
 
 void bm_mark_cached(bm_builder *b, bm_value value, unsigned as) {

@@ -24,6 +24,7 @@ typedef struct bm_norm_style {
     double epsilon;
     bool from_one; /* weights are stored as offsets from 1 */
     bool centred;  /* a LayerNorm, with a bias, where the default is an RMSNorm */
+    bool unbiased; /* that LayerNorm has no bias */
 } bm_norm_style;
 
 typedef struct bm_builder {
@@ -33,7 +34,8 @@ typedef struct bm_builder {
     float residual_scale; /* of each sublayer's output */
     int32_t layer;        /* -1 beside the layers */
     char scope[512];      /* what precedes the names of tensors: "self_attn." */
-    bool *used;           /* for each of the source's weights */
+    struct bm_carry *carry;
+    bool *used; /* for each of the source's weights */
 
     /* With a listener, a mismatch is no failure: building goes on, to find them all, and the network cannot be run. */
     bm_mismatch_listener *listener;
@@ -83,6 +85,9 @@ bm_operand *bm_constant(bm_builder *b, const char *name, int64_t floats);
 /* The same for a tensor that was found by other means. */
 bm_operand *bm_operand_of(bm_builder *b, const bm_weight *weight, bm_matrix matrix, int64_t rows, int64_t cols);
 
+/* Lets a checkpoint hold this tensor and its bias, though nothing reads them. */
+void bm_pass_over(bm_builder *b, const char *name);
+
 /* ---- Steps ---- */
 
 /* Appends a step with an output of this width. `settings` are copied. */
@@ -97,6 +102,9 @@ bm_value bm_project_onto(bm_builder *b, bm_value onto, bm_value x, const char *n
 
 /* The product with one of `groups` equal blocks of a matrix's rows. The whole matrix has been found to fit. */
 bm_value bm_project_group(bm_builder *b, bm_value x, const bm_weight *weight, int64_t group, int64_t groups);
+
+/* `width` columns, from `first`, of each token's row in a table that has been found to fit. */
+bm_value bm_look_up(bm_builder *b, const bm_weight *table, int64_t first, int64_t width);
 
 /* The matrix `name` if it is [rows, cols], and otherwise NULL and a mismatch. */
 const bm_weight *bm_expect_matrix(bm_builder *b, const char *name, int64_t rows, int64_t cols);

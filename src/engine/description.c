@@ -5,16 +5,17 @@ static const bm_block *const BLOCKS[] = {&BM_GROUPED_ATTENTION,
                                          &BM_COMPRESSED_ATTENTION,
                                          &BM_GATED_DELTA_NET,
                                          &BM_KIMI_DELTA_ATTENTION,
+                                         &BM_MAMBA,
                                          &BM_MAMBA2,
                                          &BM_SHORT_CONVOLUTION,
                                          &BM_MLP,
-                                         &BM_EXPERTS};
-
-enum { MOST_PLACES = 16 };
+                                         &BM_EXPERTS,
+                                         &BM_LAUREL};
 
 static const bm_setting NORM_SETTINGS[] = {BM_SETTING(bm_norm_style, epsilon, REAL, .required = true),
                                            BM_SETTING(bm_norm_style, from_one, FLAG),
                                            BM_SETTING(bm_norm_style, centred, FLAG),
+                                           BM_SETTING(bm_norm_style, unbiased, FLAG),
                                            {0}};
 
 const bm_setting BM_MODEL_SETTINGS[] = {
@@ -26,23 +27,30 @@ const bm_setting BM_MODEL_SETTINGS[] = {
     BM_SETTING(bm_model_settings, embedding_scale, REAL, .otherwise = 1),
     BM_SETTING(bm_model_settings, embedding_by_root, FLAG),
     BM_SETTING(bm_model_settings, residual_scale, REAL, .otherwise = 1),
+    BM_SETTING(bm_model_settings, logit_scale, REAL, .otherwise = 1),
+    BM_SETTING(bm_model_settings, head_bias, FLAG),
     BM_SETTING(bm_model_settings, logit_divisor, REAL, .otherwise = 1),
     BM_SETTING(bm_model_settings, layer_scale, TEXT),
     BM_SETTING(bm_model_settings, logit_cap, REAL),
     BM_SETTING(bm_model_settings, longest, SIZE),
     BM_SETTING(bm_model_settings, diffusion_block, SIZE),
     BM_SETTING(bm_model_settings, streams, GROUP, .members = BM_STREAM_SETTINGS),
+    BM_SETTING(bm_model_settings, altup, GROUP, .members = BM_ALTUP_SETTINGS),
+    BM_SETTING(bm_model_settings, layer_inputs, GROUP, .members = BM_LAYER_INPUT_SETTINGS),
     {0}};
 
 /* Which layers a sublayer is for. Numbers count from 0, and -1 is a rule that is not given. */
 typedef struct {
     const char *has;                /* a tensor that the layer must have */
+    int64_t last;                   /* it must be one of the last so many */
     char type[BM_LONGEST_TEXT + 1]; /* the layer's, by the config; unless empty, it overrules the numbers below */
     const char *is;
     int64_t from, before;
     int64_t every, except_every; /* the last of each run of this many layers */
+    int64_t runs_from;           /* where one such run starts */
     const bm_json *except;
     const bm_json *among; /* if given, it overrules the other numbers */
+    bool from_one;        /* `among` counts from 1 */
 } condition;
 
 static const bm_setting CONDITION_SETTINGS[] = {BM_SETTING(condition, has, TEXT),
@@ -54,11 +62,16 @@ static const bm_setting CONDITION_SETTINGS[] = {BM_SETTING(condition, has, TEXT)
                                                 BM_SETTING(condition, except_every, SIZE, .otherwise = -1),
                                                 BM_SETTING(condition, except, NUMBERS),
                                                 BM_SETTING(condition, among, NUMBERS),
+                                                BM_SETTING(condition, from_one, FLAG),
+                                                BM_SETTING(condition, runs_from, COUNT),
+                                                BM_SETTING(condition, last, COUNT, .otherwise = -1),
                                                 {0}};
 
 /* What every sublayer may say, beside its block's settings. */
 typedef struct {
-    const char *block, *like, *scope, *norm_before, *norm_after, *streams;
+    const char *block, *like, *scope, *norm_before, *norm_after, *streams, *borrows_from;
+    int64_t beside;
+    double input_scale, output_scale;
     condition when;
 } frame;
 
@@ -68,6 +81,10 @@ static const bm_setting FRAME_SETTINGS[] = {BM_SETTING(frame, block, TEXT, .requ
                                             BM_SETTING(frame, norm_before, TEXT),
                                             BM_SETTING(frame, norm_after, TEXT),
                                             BM_SETTING(frame, streams, TEXT),
+                                            BM_SETTING(frame, borrows_from, TEXT),
+                                            BM_SETTING(frame, beside, COUNT, .otherwise = -1),
+                                            BM_SETTING(frame, input_scale, REAL, .otherwise = 1),
+                                            BM_SETTING(frame, output_scale, REAL, .otherwise = 1),
                                             BM_SETTING(frame, when, GROUP, .members = CONDITION_SETTINGS),
                                             {0}};
 
@@ -97,6 +114,13 @@ static bool check_sublayer(const bm_forward *forward, bm_json_member sublayer, b
         return false;
     if (!bm_json_get(when, "type") != !bm_json_get(when, "is"))
         return bm_fail(err, BITMILL_ERROR_INPUT, "%s.when needs both \"type\" and \"is\", or neither", place.text);
+    const char *lender = bm_json_get_string(sublayer.value, "borrows_from");
+    if (lender &&
+        !(block->lends &&
+          bm_equal(block->name, bm_json_get_string(bm_json_get(member(forward, "sublayers"), lender), "block"))))
+        return bm_fail(err, BITMILL_ERROR_INPUT,
+                       "%s.borrows_from must name a sublayer of the same block, which is attention or latent_attention",
+                       place.text);
     return !bm_json_get(sublayer.value, "streams") || bm_json_get(member(forward, "model"), "streams") ||
            bm_fail(err, BITMILL_ERROR_INPUT, "%s has \"streams\", and so forward.model needs them too", place.text);
 }
@@ -112,8 +136,8 @@ static bool check_sublayers(const bm_forward *forward, bm_error *err) {
 
 static bool check_layer(const bm_forward *forward, bm_error *err) {
     size_t places = bm_places_in_layer(forward);
-    if (!places || places > MOST_PLACES)
-        return bm_fail(err, BITMILL_ERROR_INPUT, "forward.layer must list from 1 to %d sublayers", MOST_PLACES);
+    if (!places || places > BM_MOST_PLACES)
+        return bm_fail(err, BITMILL_ERROR_INPUT, "forward.layer must list from 1 to %d sublayers", BM_MOST_PLACES);
     for (size_t place = 0; place < places; place++) {
         const bm_json *names = bm_json_at(member(forward, "layer"), place);
         for (size_t i = 0; i < bm_listed_count(names); i++) {
@@ -165,38 +189,68 @@ static bool lists_number(const bm_json *list, int64_t number) {
 
 static bool holds(const bm_builder *b, const condition *when) {
     int64_t layer = b->layer;
-    if (when->has && !bm_find_weight(b, when->has))
+    if ((when->has && !bm_find_weight(b, when->has)) ||
+        (when->last >= 0 && layer < b->network->source->layer_count - when->last))
         return false;
     if (*when->type)
         return when->is && bm_has_word(when->is, when->type);
     if (when->among)
-        return lists_number(when->among, layer);
+        return lists_number(when->among, layer + when->from_one);
     if (lists_number(when->except, layer))
         return false;
     bool by_number = when->from >= 0 || when->before >= 0 || when->every > 0 || when->except_every > 0;
     return (by_number || !when->is) && layer >= when->from && (when->before < 0 || layer < when->before) &&
-           (when->every <= 0 || (layer + 1) % when->every == 0) &&
-           (when->except_every <= 0 || (layer + 1) % when->except_every != 0);
+           (when->every <= 0 || (layer + 1 - when->runs_from) % when->every == 0) &&
+           (when->except_every <= 0 || (layer + 1 - when->runs_from) % when->except_every != 0);
 }
 
 size_t bm_places_in_layer(const bm_forward *forward) {
     return bm_json_count(member(forward, "layer"));
 }
 
-bool bm_describe_sublayer(bm_builder *b, const bm_forward *forward, size_t place, bm_sublayer *sublayer) {
+/* The name of the first sublayer at the place whose condition holds, with its frame. NULL for none, or after a failure.
+ */
+static const char *choose_sublayer(bm_builder *b, const bm_forward *forward, size_t place, frame *f) {
     const bm_json *names = bm_json_at(member(forward, "layer"), place);
-    *sublayer = (bm_sublayer){0};
     for (size_t i = 0; i < bm_listed_count(names); i++) {
-        const bm_json *written = bm_json_get(member(forward, "sublayers"), bm_json_string(bm_listed_at(names, i)));
-        frame f;
-        if (!read_settings(b, written, FRAME_SETTINGS, &f))
-            return false;
-        if (!holds(b, &f.when))
-            continue;
-        const bm_block *block = block_of(written, b->err);
-        void *settings = block ? bm_allocate_zeroed(1, block->settings_size, b->err) : NULL;
-        *sublayer = (bm_sublayer){block, settings, f.scope, f.norm_before, f.norm_after, f.streams};
-        return bm_proceed(b, settings) && block && read_settings(b, written, block->settings, settings);
+        const char *name = bm_json_string(bm_listed_at(names, i));
+        if (read_settings(b, bm_json_get(member(forward, "sublayers"), name), FRAME_SETTINGS, f) && holds(b, &f->when))
+            return name;
     }
-    return true;
+    return NULL;
+}
+
+bool bm_describe_sublayer(bm_builder *b, const bm_forward *forward, size_t place, bm_sublayer *sublayer) {
+    frame f;
+    const char *name = choose_sublayer(b, forward, place, &f);
+    *sublayer = (bm_sublayer){0};
+    if (!name)
+        return !b->failed;
+    const bm_json *written = bm_json_get(member(forward, "sublayers"), name);
+    const bm_block *block = block_of(written, b->err);
+    void *settings = block ? bm_allocate_zeroed(1, block->settings_size, b->err) : NULL;
+    *sublayer = (bm_sublayer){block, settings,       f.scope,  f.norm_before, f.norm_after,  f.streams,
+                              name,  f.borrows_from, f.beside, f.input_scale, f.output_scale};
+    return bm_proceed(b, settings) && block && read_settings(b, written, block->settings, settings);
+}
+
+static bool is_lender(const bm_forward *forward, const char *name) {
+    for (bm_json_member m = bm_json_first(member(forward, "sublayers")); m.key; m = bm_json_next(m))
+        if (bm_equal(bm_json_get_string(m.value, "borrows_from"), name))
+            return true;
+    return false;
+}
+
+int32_t bm_last_borrower(bm_builder *b, const bm_forward *forward, size_t place, const char *name) {
+    const int32_t own = b->layer, end = is_lender(forward, name) ? b->network->source->layer_count : 0;
+    int32_t last = 0;
+    while (++b->layer < end) {
+        frame f;
+        const char *later = choose_sublayer(b, forward, place, &f);
+        if (bm_equal(later, name))
+            break;
+        last = later && bm_equal(f.borrows_from, name) ? b->layer : last;
+    }
+    b->layer = own;
+    return last;
 }

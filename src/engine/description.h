@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/blocks/blocks.h"
+#include "engine/blocks/widening.h"
 #include "model/forward.h"
 
 /* forward.model */
@@ -13,12 +14,15 @@ typedef struct bm_model_settings {
     const char *final_norm;
     double embedding_scale;
     bool embedding_by_root; /* the embedding is also multiplied by the root of `hidden` */
-    double residual_scale, logit_divisor;
+    double residual_scale, logit_scale, logit_divisor;
+    bool head_bias;
     const char *layer_scale; /* a tensor of each layer: one number, by which it multiplies the residual at its end */
     double logit_cap;        /* see bm_network */
     int64_t longest;         /* the most tokens for which the description holds; 0 for any number */
     int64_t diffusion_block; /* see bm_network.block */
     bm_stream_settings streams;
+    bm_altup_settings altup;
+    bm_layer_input_settings layer_inputs;
 } bm_model_settings;
 
 extern const bm_setting BM_MODEL_SETTINGS[];
@@ -30,6 +34,10 @@ typedef struct bm_sublayer {
     const char *scope;     /* precedes the names of the block's tensors, but not of the next three */
     const char *norm_before, *norm_after;
     const char *streams; /* the stem of its hyper-connection's tensors */
+    const char *name;    /* in the family file */
+    const char *lender;  /* see bm_carry */
+    int64_t beside;      /* an earlier place whose input it shares, or -1 */
+    double input_scale, output_scale;
 } bm_sublayer;
 
 /* Finds the source's section, and fails for any mistake in it, whatever the config says. Where no family describes the
@@ -41,5 +49,10 @@ bool bm_describe_model(bm_builder *b, const bm_forward *forward, bm_model_settin
 
 /* The sublayer of `b->layer` at one of bm_places_in_layer places. */
 bool bm_describe_sublayer(bm_builder *b, const bm_forward *forward, size_t place, bm_sublayer *sublayer);
+
+/* The last layer that borrows from that sublayer, whose name is given; 0 if none does. */
+int32_t bm_last_borrower(bm_builder *b, const bm_forward *forward, size_t place, const char *name);
+
+enum { BM_MOST_PLACES = 16 };
 
 size_t bm_places_in_layer(const bm_forward *forward);

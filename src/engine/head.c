@@ -13,6 +13,13 @@ int64_t bm_head_bytes(const bm_network *network, const bm_machine *machine, int6
     return floats * (int64_t)sizeof(float);
 }
 
+void bm_finish_logits(const bm_loader *loader, bm_view logits, int64_t first) {
+    for (int64_t t = 0; loader->head_bias && t < logits.rows; t++)
+        loader->space->machine->kernels->accumulate(bm_view_at(logits, t, 0), loader->head_bias + first,
+                                                    loader->network->logit_scale, logits.cols);
+    bm_soft_cap(logits, loader->network->logit_cap);
+}
+
 typedef struct {
     const bm_loader *loader;
     const bm_operand *slice;
@@ -27,7 +34,7 @@ static bool multiply_stretch(void *context, int64_t first, const bm_view *views,
     bm_view own = bm_view_cols(all, work->slice->first_row, work->slice->rows);
     bm_multiply(work->loader->space->machine->pool, network->logit_scale, views[0],
                 bm_view_transpose(bm_view_of(work->weights, work->slice->rows, work->slice->cols)), 0, own);
-    bm_soft_cap(own, network->logit_cap);
+    bm_finish_logits(work->loader, own, work->slice->first_row);
     return true;
 }
 
@@ -78,7 +85,7 @@ static void logits_of(const scoring *work, int model, int64_t row, int64_t entry
     bm_multiply(NULL, work->readouts[model].loader->network->logit_scale,
                 bm_view_rows(work->views[model], row, out.rows),
                 bm_view_transpose(bm_view_rows(weights, entry, out.cols)), 0, out);
-    bm_soft_cap(out, work->readouts[model].loader->network->logit_cap);
+    bm_finish_logits(work->readouts[model].loader, out, work->slice->first_row + entry);
 }
 
 static void score_tile(const scoring *work, int64_t row, int64_t entry, bm_view a) {

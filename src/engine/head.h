@@ -34,3 +34,6 @@ bool bm_head_score(const bm_readout *readouts, int count, const int32_t *targets
 
 /* The reserve that either function takes. */
 int64_t bm_head_bytes(const bm_network *network, const bm_machine *machine, int64_t rows, int readouts);
+
+/* Adds the bias and applies the cap to scaled products with the head's rows from `first`. */
+void bm_finish_logits(const bm_loader *loader, bm_view logits, int64_t first);

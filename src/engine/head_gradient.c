@@ -4,6 +4,7 @@
 #include "engine/head_gradient.h"
 
 #include "base/sizes.h"
+#include "engine/head.h"
 #include "engine/random.h"
 
 #include <math.h>
@@ -52,7 +53,7 @@ static void absorb(void *context, int64_t first, int64_t end) {
     const bm_kernels *kernels = d->loader->space->machine->kernels;
     const int64_t count = d->slice->rows;
     const float cap = d->loader->network->logit_cap;
-    bm_soft_cap(bm_view_of(d->masses + first * count, end - first, count), cap);
+    bm_finish_logits(d->loader, bm_view_of(d->masses + first * count, end - first, count), d->slice->first_row);
     for (int64_t t = first; t < end; t++) {
         const int64_t token = d->first + t;
         float *masses = d->masses + t * count, top = fmaxf(d->tops[token], kernels->largest(masses, count));

@@ -13,7 +13,7 @@ int64_t bm_loader_bytes(const bm_network *network, const bm_machine *machine) {
         if (weight->module.is_matrix)
             most = bm_max(most, bm_reader_bytes(&weight->matrix, READ_AHEAD_BYTES));
     }
-    return most * bm_pool_size(machine->pool);
+    return most * bm_pool_size(machine->pool) + bm_operand_floats(network->head_bias) * (int64_t)sizeof(float);
 }
 
 bool bm_loader_open(bm_loader *loader, const bm_network *network, bm_workspace *space, bool keep, bm_error *err) {
@@ -27,7 +27,8 @@ bool bm_loader_open(bm_loader *loader, const bm_network *network, bm_workspace *
                   bm_reader_new(network->source->store, space->machine->kernels, READ_AHEAD_BYTES, err)))
             return false;
     space->limit -= bm_loader_bytes(network, space->machine);
-    return true;
+    return !network->head_bias || ((loader->head_bias = bm_allocate(network->vocabulary, sizeof(float), err)) &&
+                                   bm_load_into(loader, network->head_bias, loader->head_bias, err));
 }
 
 void bm_loader_close(bm_loader *loader) {
@@ -39,6 +40,7 @@ void bm_loader_close(bm_loader *loader) {
         bm_give(loader->space, loader->kept[i]);
     loader->space->spare += loader->kept_bytes;
     free(loader->readers);
+    free(loader->head_bias);
     free(loader->kept);
     *loader = (bm_loader){0};
 }

@@ -10,6 +10,7 @@ typedef struct bm_loader {
     const bm_network *network;
     bm_workspace *space;
     bm_reader **readers; /* one for each thread */
+    float *head_bias;    /* [vocabulary], or NULL if the head has none */
     float **kept;        /* by operand; NULL unless it keeps what it has loaded */
     int64_t kept_bytes;
     int64_t left_free; /* spare bytes that it does not fill; the caller may set them */
@@ -19,7 +20,7 @@ typedef struct bm_loader {
     void *context;
 } bm_loader;
 
-/* What its readers come to hold. This is part of the workspace's reserve. */
+/* What its readers come to hold, and the head's bias. This is part of the workspace's reserve. */
 int64_t bm_loader_bytes(const bm_network *network, const bm_machine *machine);
 
 /* With `keep`, operands stay in memory as long as there is room, for jobs that pass through the network often. */

@@ -32,10 +32,11 @@ typedef struct bm_linear {
 typedef enum bm_step_kind {
     BM_STEP_COMPUTE, /* an operation */
     BM_STEP_LINEAR,  /* out = onto + gain (W x + bias) */
-    BM_STEP_EXPERTS  /* out = onto + gain Σ share · expert(x), over each token's chosen experts */
+    BM_STEP_EXPERTS, /* out = onto + gain Σ share · expert(x), over those of a token's choices that it has */
+    BM_STEP_LOOK_UP  /* out = some columns of each token's row of a table */
 } bm_step_kind;
 
-/* The inputs of the last two kinds. `onto` may be absent. */
+/* The inputs of products and experts. `onto` may be absent. */
 enum { BM_IN_X, BM_IN_ONTO, BM_IN_CHOICES, BM_IN_SHARES };
 
 /* What a runtime would keep of a step's output in its KV cache. */
@@ -47,7 +48,7 @@ typedef struct bm_step {
     unsigned last_reader; /* bit i: no later step reads input i */
     unsigned cached;
 
-    const bm_op *op; /* NULL for the two kinds with matrices */
+    const bm_op *op; /* NULL for the other kinds */
     bm_op_needs needs;
     const void *settings;
     const bm_operand *constants[BM_STEP_CONSTANTS]; /* each may be NULL */
@@ -56,6 +57,9 @@ typedef struct bm_step {
     int32_t experts;
     float gain;
     bm_glu glu; /* experts have no gate if it is `squared` */
+
+    const bm_operand *table; /* never loaded whole. A token beyond its rows takes the first */
+    int64_t first_column;
 } bm_step;
 
 static inline bool bm_step_chooses_experts(const bm_step *step) {
@@ -75,7 +79,8 @@ static inline const bm_linear *bm_expert_down(const bm_step *step, int32_t exper
     return bm_expert_linears(step, expert + 1) - 1;
 }
 
-/* Its output is its last step's, or its input if it has none. */
+/* Its output is its last step's, or its input if it has none. Between two layers that is the residual, and behind it
+ * whatever later layers borrow (carry.h). */
 typedef struct bm_stage {
     int32_t layer; /* -1 for the first stage and the last, which lead from the embedding and to the head */
     BM_LIST(bm_step) steps;
@@ -88,13 +93,16 @@ typedef struct bm_network {
     const bm_operand *embedding;
     const bm_operand **head; /* in slices of the vocabulary */
     int64_t head_slices;
+    const bm_operand *head_bias; /* or NULL */
     float logit_scale;
     float logit_cap; /* see bm_soft_cap */
     int64_t vocabulary, hidden;
-    int64_t longest; /* the most positions for which its position encoding is fixed */
-    int64_t block;   /* a diffusion model's block of tokens; 0 for one that predicts the next token */
+    int64_t residual_width; /* `hidden`, for each of its streams */
+    int64_t widest_state;   /* the most floats that a token takes from one stage to the next */
+    int64_t longest;        /* the most positions for which its position encoding is fixed */
+    int64_t block;          /* a diffusion model's block of tokens; 0 for one that predicts the next token */
     int64_t operand_count;
-    int64_t floats;        /* in all operands but the embedding */
+    int64_t floats;        /* in all operands but the embedding and tables */
     int64_t active_floats; /* in the matrices that one token meets, the head aside */
     bm_arena arena;
 } bm_network;
@@ -106,12 +114,6 @@ void bm_network_free(bm_network *network);
 
 /* Fills each step's `last_reader`, once the stage is whole. */
 void bm_stage_mark_last_readers(bm_stage *stage);
-
-/* The floats that a token carries from one layer to the next. */
-static inline int64_t bm_network_residual_width(const bm_network *network) {
-    const bm_stage *entry = network->stages;
-    return entry->steps.count ? entry->steps.items[entry->steps.count - 1].out.width : network->hidden;
-}
 
 static inline int64_t bm_operand_floats(const bm_operand *operand) {
     return operand ? operand->rows * operand->cols : 0;

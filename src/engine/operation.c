@@ -25,6 +25,15 @@ const bm_op *const BM_OPS[] = {&BM_OP_NORM,
                                &BM_OP_WEIGH_STREAMS,
                                &BM_OP_READ_STREAMS,
                                &BM_OP_WRITE_STREAMS,
+                               &BM_OP_TANH,
+                               &BM_OP_XIELU,
+                               &BM_OP_SPARSIFY,
+                               &BM_OP_MATCH_SIZE,
+                               &BM_OP_MIX,
+                               &BM_OP_CHANNEL_SCAN,
+                               &BM_OP_FIND_RIVALS,
+                               &BM_OP_SHARE_AMONG_RIVALS,
+                               &BM_OP_SUM_IDLE_SHARES,
                                NULL};
 
 void bm_soft_cap(bm_view logits, float cap) {

@@ -11,6 +11,7 @@ static const struct {
     [BM_STEP_COMPUTE] = {bm_run_compute, bm_compute_floats},
     [BM_STEP_LINEAR] = {bm_run_linear, bm_linear_floats},
     [BM_STEP_EXPERTS] = {bm_run_experts, bm_experts_floats},
+    [BM_STEP_LOOK_UP] = {bm_run_look_up, bm_look_up_floats},
 };
 
 static int64_t simulation_floats(const bm_pass *pass, int32_t layer, const bm_step *step, int threads) {

@@ -1,4 +1,4 @@
-/* Running one step of a pass. For pass.c, backward.c and the files of the three kinds of step. */
+/* Running one step of a pass. For pass.c, backward.c and the files of each kind of step. */
 #pragma once
 
 #include "engine/pass.h"
@@ -14,10 +14,12 @@ typedef struct bm_step_tapes {
 bool bm_run_compute(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bm_error *err);
 bool bm_run_linear(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bm_error *err);
 bool bm_run_experts(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bm_error *err);
+bool bm_run_look_up(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bm_error *err);
 
 int64_t bm_compute_floats(const bm_pass *pass, const bm_step *step, int threads);
 int64_t bm_linear_floats(const bm_pass *pass, const bm_step *step, int threads);
 int64_t bm_experts_floats(const bm_pass *pass, const bm_step *step, int threads);
+int64_t bm_look_up_floats(const bm_pass *pass, const bm_step *step, int threads);
 
 /* Runs the stage's first `count` steps. `values` is [value's id][stream], and holds the stage's input. */
 bool bm_run_steps(bm_pass *pass, const bm_stage *stage, size_t count, bm_tape *values, bm_error *err);

@@ -45,6 +45,10 @@ static void flatten(const bm_setting *table, const char *values, const char *pla
     }
 }
 
+static bool is_plainly_joined(const bm_sublayer *sublayer) {
+    return !sublayer->lender && sublayer->beside < 0 && sublayer->input_scale == 1 && sublayer->output_scale == 1;
+}
+
 static bm_json *summarise_layer(bm_builder *b, const bm_forward *forward) {
     bm_json *out = bm_json_new_object();
     bm_name blocks = {""};
@@ -53,7 +57,9 @@ static bm_json *summarise_layer(bm_builder *b, const bm_forward *forward) {
         if (bm_describe_sublayer(b, forward, place, &sublayer) && sublayer.block) {
             flatten(sublayer.block->settings, sublayer.settings, sublayer.block->name, false, out);
             blocks = bm_name_of("%.900s%s%s%s", blocks.text, *blocks.text ? " " : "", sublayer.block->name,
-                                sublayer.norm_before && !sublayer.norm_after ? "" : " with other norms");
+                                !sublayer.norm_before || sublayer.norm_after ? " with other norms"
+                                : is_plainly_joined(&sublayer)               ? ""
+                                                                             : " joined in another way");
         }
         free(sublayer.settings);
     }

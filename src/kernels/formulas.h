@@ -46,11 +46,12 @@ BM_INLINE float bm_dot_by_parts(const float *x, const float *y, int64_t count) {
     return bm_total_of_parts(parts) + rest;
 }
 
-/* SwiGLU and its kin: g sigmoid(sharpness g + cubic g³) (u + shift), where g = min(gate, limit) and u is `up` within
- * ±limit. The cubic term makes GELU, in its form with tanh. */
+/* SwiGLU and its kin: g sigmoid(sharpness g + cubic g³) (u + shift), where g = min(gate, limit + slack) and u is
+ * `up` within ±limit. The cubic term makes GELU, in its form with tanh. */
 typedef struct bm_glu {
     float limit, sharpness, shift, cubic;
     int32_t squared; /* it is max(gate, 0)² instead, whatever `up` is. With a bool here, GCC vectorises no loop */
+    float slack;
 } bm_glu;
 
 /* What g is divided by. */
@@ -59,7 +60,7 @@ BM_INLINE float bm_glu_damping(float g, bm_glu glu) {
 }
 
 BM_INLINE float bm_glu_of(float gate, float up, bm_glu glu) {
-    float g = gate > glu.limit ? glu.limit : gate;
+    float g = gate > glu.limit + glu.slack ? glu.limit + glu.slack : gate;
     float u = up > glu.limit ? glu.limit : up;
     u = u < -glu.limit ? -glu.limit : u;
     float gated = g / bm_glu_damping(g, glu) * (u + glu.shift), positive = gate < 0 ? 0 : gate,
@@ -73,13 +74,13 @@ BM_INLINE float bm_glu_gate_slope(float gate, float up, bm_glu glu) {
     u = u < -glu.limit ? -glu.limit : u;
     float open = 1 / bm_glu_damping(gate, glu);
     float slope = open * (1 + (glu.sharpness + 3 * glu.cubic * gate * gate) * gate * (1 - open)) * (u + glu.shift);
-    slope = gate > glu.limit ? 0 : slope;
+    slope = gate > glu.limit + glu.slack ? 0 : slope;
     float positive = gate < 0 ? 0 : gate, twice = 2 * positive;
     return glu.squared ? twice : slope;
 }
 
 BM_INLINE float bm_glu_up_slope(float gate, float up, bm_glu glu) {
-    float g = gate > glu.limit ? glu.limit : gate;
+    float g = gate > glu.limit + glu.slack ? glu.limit + glu.slack : gate;
     float slope = g / bm_glu_damping(g, glu);
     slope = glu.squared ? 0 : slope;
     slope = up > glu.limit ? 0 : slope;

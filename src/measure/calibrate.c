@@ -193,9 +193,9 @@ static bool watch_product(void *context, const bm_product *product, int stream, 
     if (stream)
         return true;
     int64_t rows = product->routed ? product->routed[0] : product->in->rows;
-    /* The groups of a grouped projection come one after another, and share their figures. */
-    return (product->same_inputs || measure(g, product->in, rows, product->matrix->first_row > 0, err)) &&
-           record(g, product->matrix, err) &&
+    /* The groups of a layer's grouped projection come one after another, and share their figures. */
+    bool more = product->matrix->first_row > 0 && product->matrix->weight->module.layer >= 0;
+    return (product->same_inputs || measure(g, product->in, rows, more, err)) && record(g, product->matrix, err) &&
            (!product->routed || !product->sums || count_tokens(g, product->matrix, rows, err));
 }
 

@@ -19,15 +19,10 @@ typedef struct {
     int64_t *expert_tokens;
 } runner;
 
-int64_t bm_stream_width(const bm_network *network) {
-    const bm_stage *entry = &network->stages[0];
-    return entry->steps.count ? entry->steps.items[entry->steps.count - 1].out.width : network->hidden;
-}
-
 static int64_t reserve_for(const bm_network *network, const bm_machine *machine, const bm_pass *sizes, int count) {
     int64_t tokens = sizes->sequences * sizes->length;
     int64_t pass = bm_pass_bytes(network, machine, sizes) - bm_loader_bytes(network, machine);
-    int64_t errors = bm_sweep_floats(tokens, 2 * bm_stream_width(network), 0) * (int64_t)sizeof(float);
+    int64_t errors = bm_sweep_floats(tokens, 2 * network->widest_state, 0) * (int64_t)sizeof(float);
     return bm_max(bm_max(pass, errors), bm_head_bytes(network, machine, tokens, count));
 }
 
@@ -45,7 +40,7 @@ static bool check_alike(const bm_network *source, const bm_network *model, bm_er
     } sizes[] = {{"layers", source->stage_count - 2, model->stage_count - 2},
                  {"tokens in its vocabulary", source->vocabulary, model->vocabulary},
                  {"hidden channels", source->hidden, model->hidden},
-                 {"residual channels", bm_stream_width(source), bm_stream_width(model)},
+                 {"residual channels", source->residual_width, model->residual_width},
                  {"tokens in a diffusion block", source->block, model->block}};
     for (size_t i = 0; i < BM_COUNT(sizes); i++)
         if (sizes[i].expected != sizes[i].found)
@@ -60,6 +55,7 @@ static bool check_alike(const bm_network *source, const bm_network *model, bm_er
 
 typedef struct {
     const bm_kernels *kernels;
+    int64_t width;
     double sum;
 } error_sum;
 
@@ -70,9 +66,9 @@ static bool add_errors(void *context, int64_t first, const bm_view *views, bm_er
     float difference[256];
     for (int64_t t = 0; t < views[0].rows; t++) {
         const float *x = bm_view_at(views[0], t, 0), *y = bm_view_at(views[1], t, 0);
-        double error = 0, size = kernels->dot(x, x, views[0].cols);
-        for (int64_t at = 0, n = 0; at < views[0].cols; at += n) {
-            n = bm_min((int64_t)BM_COUNT(difference), views[0].cols - at);
+        double error = 0, size = kernels->dot(x, x, work->width);
+        for (int64_t at = 0, n = 0; at < work->width; at += n) {
+            n = bm_min((int64_t)BM_COUNT(difference), work->width - at);
             kernels->scale(difference, x + at, -1, n);
             kernels->accumulate(difference, y + at, 1, n);
             error += kernels->dot(difference, difference, n);
@@ -82,27 +78,32 @@ static bool add_errors(void *context, int64_t first, const bm_view *views, bm_er
     return true;
 }
 
-bool bm_relative_squared_error(const bm_tape *clean, const bm_tape *other, double *error, bm_error *err) {
-    error_sum work = {.kernels = clean->space->machine->kernels};
+bool bm_relative_squared_error(const bm_network *network, const bm_tape *clean, const bm_tape *other, double *error,
+                               bm_error *err) {
+    error_sum work = {clean->space->machine->kernels, .width = network->residual_width};
     bool ok = bm_sweep_run(&(bm_sweep){.tapes = {clean, other}}, add_errors, &work, err);
     *error = work.sum / (double)clean->rows;
     return ok;
 }
 
+typedef struct {
+    int64_t *tokens, experts; /* a choice past these is of an expert with no weights */
+} tally;
+
 static bool add_choices(void *context, int64_t first, const bm_view *views, bm_error *err) {
     (void)first, (void)err;
-    int64_t *tokens = context;
-    for (int64_t t = 0; t < views->rows; t++)
-        for (int64_t i = 0; i < views->cols; i++)
-            tokens[(int64_t)*bm_view_at(*views, t, i)]++;
+    const tally *counts = context;
+    for (int64_t i = 0; i < views->rows * views->cols; i++)
+        if ((int64_t)views->data[i] < counts->experts)
+            counts->tokens[(int64_t)views->data[i]]++;
     return true;
 }
 
 static bool count_choices(void *context, int32_t layer, const bm_step *step, const bm_tape *out, bm_error *err) {
     const runner *r = context;
-    return !bm_step_chooses_experts(step) ||
-           bm_sweep_run(&(bm_sweep){.tapes = {out}}, add_choices,
-                        r->expert_tokens + (int64_t)layer * r->loader.network->source->expert_count, err);
+    const int64_t experts = r->loader.network->source->expert_count;
+    return !bm_step_chooses_experts(step) || bm_sweep_run(&(bm_sweep){.tapes = {out}}, add_choices,
+                                                          &(tally){r->expert_tokens + layer * experts, experts}, err);
 }
 
 static bool run_stage(runner *runners, int count, bm_quality *qualities, bm_error *err) {
@@ -112,7 +113,8 @@ static bool run_stage(runner *runners, int count, bm_quality *qualities, bm_erro
         if (!bm_pass_run_stage(&runners[i].pass, err))
             return false;
         double error = 0;
-        if (i && layer >= 0 && !bm_relative_squared_error(runners[0].pass.state, runners[i].pass.state, &error, err))
+        if (i && layer >= 0 &&
+            !bm_relative_squared_error(network, runners[0].pass.state, runners[i].pass.state, &error, err))
             return false;
         if (layer >= 0)
             qualities[i].layer_errors[layer] = sqrt(error);

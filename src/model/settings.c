@@ -52,7 +52,7 @@ static const char *unmet_type(bm_setting_type type, const bm_json *value) {
 
 /* ---- Checking a family file ---- */
 
-static const bm_setting CONDITION = {.name = "if", .type = BM_SETTING_FLAG};
+static const bm_setting CONDITION = {.name = "if", .type = BM_SETTING_FLAG}, TERM = {.type = BM_SETTING_SIZE};
 
 static bool refuse_key(const char *place, bm_suggestion suggestion, bm_error *err) {
     if (suggestion.best)
@@ -84,7 +84,7 @@ static bool check_keys(const bm_json *keys, const char *place, bm_error *err) {
 }
 
 static bool check_value(const bm_json *written, const bm_setting *setting, const char *place, bm_error *err) {
-    static const char *const OF_KEY[] = {"key", "default", "null", "per_layer", "length", NULL};
+    static const char *const OF_KEY[] = {"key", "default", "null", "per_layer", "length", "times", "plus", NULL};
     static const char *const OF_IF[] = {"if", "then", "else", NULL};
     const char *const *known = bm_json_has(written, "key") ? OF_KEY : bm_json_has(written, "if") ? OF_IF : NULL;
     if (!known)
@@ -97,7 +97,11 @@ static bool check_value(const bm_json *written, const bm_setting *setting, const
             return refuse_key(place, suggestion, err);
         bm_name inner = bm_name_of("%s.%s", place, m.key);
         bool is_flag = bm_equal(m.key, "per_layer") || bm_equal(m.key, "length");
+        bool is_term = bm_equal(m.key, "times") || bm_equal(m.key, "plus");
+        if (is_term && setting->type > BM_SETTING_WIDTH)
+            return bm_fail(err, BITMILL_ERROR_INPUT, "%s is only for settings that are whole numbers", inner.text);
         bool ok = bm_equal(m.key, "key")  ? check_keys(m.value, inner.text, err)
+                  : is_term               ? check_constant(m.value, &TERM, inner.text, err)
                   : is_flag               ? check_constant(m.value, &CONDITION, inner.text, err)
                   : bm_equal(m.key, "if") ? check_value(m.value, &CONDITION, inner.text, err)
                                           : check_value(m.value, setting, inner.text, err);
@@ -156,9 +160,10 @@ typedef struct {
 typedef struct {
     const bm_json *value;
     const char *key;
-    char letter;    /* if not 0, `value` is a string with a letter for each layer, and this is the layer's */
-    int64_t length; /* if not 0, `value` is a list that stands for its length */
-    bool in_config; /* the value is config.json's, not the family file's */
+    char letter;         /* if not 0, `value` is a string with a letter for each layer, and this is the layer's */
+    int64_t length;      /* if not 0, `value` is a list that stands for its length */
+    bool in_config;      /* the value is config.json's, not the family file's */
+    int64_t times, plus; /* what is done to a whole number of config.json; 0 for nothing */
 } finding;
 
 static const bm_json *member_numbered(const bm_json *object, int32_t number) {
@@ -170,13 +175,21 @@ static const bm_json *member_numbered(const bm_json *object, int32_t number) {
     return NULL;
 }
 
-/* Follows a key such as "linear_attn_config.num_heads", in which a star is the layer's number. `*is_null` is set where
- * the config says null. */
+/* One step of a key. A star is the layer's number, and a number is a place in a list. */
+static const bm_json *step_into(const bm_json *parent, const char *step, int32_t layer) {
+    bool is_list = bm_json_type_of(parent) == BM_JSON_ARRAY;
+    if (bm_equal(step, "*"))
+        return is_list ? bm_json_at(parent, (size_t)bm_max(layer, 0)) : member_numbered(parent, layer);
+    if (is_list && *step && !step[strspn(step, "0123456789")])
+        return bm_json_at(parent, strtoul(step, NULL, 10));
+    return bm_json_get(parent, step);
+}
+
+/* Follows a key such as "linear_attn_config.num_heads". `*is_null` is set where the config says null. */
 static const bm_json *look_up(const bm_json *config, const char *key, int32_t layer, bool *is_null) {
     for (const char *dot; (dot = strchr(key, '.')); key = dot + 1)
-        config = bm_starts_with(key, "*.") ? member_numbered(config, layer)
-                                           : bm_json_get(config, bm_name_of("%.*s", (int)(dot - key), key).text);
-    const bm_json *value = bm_json_get(config, key);
+        config = step_into(config, bm_name_of("%.*s", (int)(dot - key), key).text, layer);
+    const bm_json *value = step_into(config, key, layer);
     *is_null |= !value && bm_json_has(config, key);
     return bm_json_type_of(value) == BM_JSON_OBJECT && !bm_json_count(value) ? NULL : value;
 }
@@ -212,6 +225,8 @@ static bool resolve(const reading *r, const bm_json *written, finding *found) {
     if (!found->value)
         return resolve(r, bm_json_get(written, is_null && bm_json_has(written, "null") ? "null" : "default"), found);
     found->in_config = true;
+    found->times = bm_json_get_integer(written, "times", 0);
+    found->plus = bm_json_get_integer(written, "plus", 0);
     if (bm_json_get_boolean(written, "length", false) && bm_json_type_of(found->value) == BM_JSON_ARRAY)
         found->length = bm_min((int64_t)bm_json_count(found->value), BM_LARGEST_SETTING);
     return !per_layer || pick_layer(r, found);
@@ -252,7 +267,9 @@ static bool store(const reading *r, const bm_setting *setting, finding found, vo
     case BM_SETTING_COUNT:
     case BM_SETTING_WIDTH:
         *(int64_t *)out = found.length ? found.length : bm_json_integer(found.value, (int64_t)setting->otherwise);
-        return true;
+        *(int64_t *)out = *(int64_t *)out * bm_max(found.times, 1) + found.plus;
+        return *(int64_t *)out <= BM_LARGEST_SETTING ||
+               bm_fail(r->err, BITMILL_ERROR_INPUT, "%s in config.json is too large", key);
     case BM_SETTING_REAL:
         *(double *)out = bm_json_real(found.value, setting->otherwise);
         return true;

@@ -1,7 +1,7 @@
 /* Typed settings, read from a family file's "forward" section into C structs. There a setting is one of
  *
  *     4                                                     a constant
- *     {"key": "sliding_window", "default": 4096}            a key of config.json; also "null", "per_layer", "length"
+ *     {"key": "sliding_window", "default": 4096}            a key of config.json; also "null", "per_layer" and so on
  *     {"if": <a flag>, "then": <setting>, "else": <setting>}
  *
  * This is the only code through which config.json reaches the forward pass. docs/forward.md has the rules. */

@@ -80,7 +80,7 @@ static void place_step(bm_curvature *c, const bm_stage *stage, const bm_step *st
 
 bool bm_curvature_lay_out(bm_curvature *curvature, const bm_network *network, const bm_effort *effort, int64_t tokens,
                           bm_error *err) {
-    *curvature = (bm_curvature){effort, tokens, .slot_floats = tokens * bm_network_residual_width(network)};
+    *curvature = (bm_curvature){effort, tokens, .slot_floats = tokens * network->widest_state};
     curvature->floats = 2 * curvature->slot_floats;
     if (!(curvature->places = bm_allocate_zeroed(network->operand_count, sizeof *curvature->places, err)))
         return false;

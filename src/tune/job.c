@@ -16,7 +16,8 @@ enum {
 const bm_grid *bm_tuning_grid(const bm_tuning_job *job, const bm_operand *matrix) {
     const bm_grid *grid = bm_tuned_tiles_grid(job->tuned_tiles, matrix->weight, matrix->expert);
     bool in_bands = matrix->first_row || matrix->rows < matrix->weight->module.rows;
-    bool aligned = !in_bands || matrix->weight->module.layer < 0 || matrix->rows % BAND_MULTIPLE == 0;
+    bool is_end = matrix->weight == job->network->embedding->weight || matrix->weight == job->network->head[0]->weight;
+    bool aligned = !in_bands || is_end || matrix->rows % BAND_MULTIPLE == 0;
     return grid && bm_search_covers(grid) && aligned ? grid : NULL;
 }
 

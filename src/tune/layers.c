@@ -208,6 +208,8 @@ static bool at_product(void *context, const bm_product *product, int stream, flo
 static bool after_step(void *context, int32_t layer, const bm_step *step, const bm_tape *out, bm_error *err) {
     tuning *t = context;
     forget_layer(t);
+    if (step->table && !bm_foresee_look_up(t->job->tuned_tiles, step, &out[1], err))
+        return false;
     return !t->watcher.output || t->watcher.output(t->watcher.context, layer, step, out, err);
 }
 

@@ -4,6 +4,8 @@
 #include "rounding/nearest.h"
 #include "rounding/search.h"
 
+#include <stdlib.h>
+
 /* Static scales come from the very pass that is to follow them, so each activation is scaled by its own peak. */
 static bm_coarsening with_own_peak(bm_coarsening how) {
     how.own_peak = how.peak > 0;
@@ -59,4 +61,48 @@ bool bm_foresee_rounding(bm_tuned_tiles *tuned_tiles, bm_workspace *space, const
         bm_tile_decode(kernels, &tile, values);
     bm_give(space, memory);
     return ok;
+}
+
+/* ---- Tables ---- */
+
+enum { TASK_TOKENS = 64 };
+
+typedef struct {
+    const bm_machine *machine;
+    const bm_grid *grid;
+    float peak;
+    bm_view rows;
+} table_rows;
+
+static bool round_rows(void *context, int64_t index, int worker, bm_error *err) {
+    (void)worker;
+    const table_rows *work = context;
+    const int64_t count = bm_min(TASK_TOKENS, work->rows.rows - index * TASK_TOKENS);
+    float *values = bm_view_at(work->rows, index * TASK_TOKENS, 0);
+    void *memory = bm_allocate(bm_tile_bytes(work->grid, count, work->rows.cols), 1, err);
+    if (!memory)
+        return false;
+    bm_tile tile = bm_tile_at(memory, work->grid, count, work->rows.cols);
+    if (bm_search_covers(work->grid) ? bm_round_search(work->machine->kernels, values, BM_F32, work->peak, NULL, &tile)
+                                     : bm_round_nearest(work->machine->kernels, values, BM_F32, work->peak, &tile))
+        bm_tile_decode(work->machine->kernels, &tile, values); /* the mill reports weights that are too large */
+    free(memory);
+    return true;
+}
+
+static bool round_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    (void)first;
+    table_rows *work = context;
+    work->rows = views[0];
+    return bm_pool_run(work->machine->pool, bm_ceil_div(views[0].rows, TASK_TOKENS), round_rows, work, err);
+}
+
+bool bm_foresee_look_up(bm_tuned_tiles *tuned_tiles, const bm_step *step, const bm_tape *out, bm_error *err) {
+    const bm_weight *table = step->table->weight;
+    table_rows work = {out->space->machine, .grid = bm_tuned_tiles_grid(tuned_tiles, table, -1)};
+    if (!work.grid || work.grid->scheme.block_rows != 1 ||
+        out->width % bm_max(bm_max(work.grid->scheme.group, work.grid->scheme.super_group), 1))
+        return true;
+    return (!bm_grid_needs_peak(work.grid) || bm_tuned_tiles_peak(tuned_tiles, table, -1, &work.peak, err)) &&
+           bm_sweep_run(&(bm_sweep){{out}, .updates = 1}, round_stretch, &work, err);
 }

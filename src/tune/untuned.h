@@ -12,3 +12,8 @@ bool bm_simulate_output(bm_simulation *simulation, const bm_tuned_tiles *tuned_t
  * matrix. It takes the matrix's tile from the reserve. */
 bool bm_foresee_rounding(bm_tuned_tiles *tuned_tiles, bm_workspace *space, const bm_operand *matrix, float *values,
                          bm_error *err);
+
+/* A table has no inputs to be tuned against, so the mill rounds it. This rounds what a step has looked up in the same
+ * way, so that later matrices see that damage, where groups fit those columns. A scale for a whole row is taken from
+ * them alone. */
+bool bm_foresee_look_up(bm_tuned_tiles *tuned_tiles, const bm_step *step, const bm_tape *out, bm_error *err);

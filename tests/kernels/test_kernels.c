@@ -232,7 +232,7 @@ LOOP(gate, c->kernels->gate(c->floats, c->floats, x, n))
 
 /* The length chooses among the kinds, and the variant a limit. */
 static bm_glu glu_of(const call *c, int64_t n) {
-    return (bm_glu){c->variant ? 0.5f : INFINITY, 1.702f, 1, n % 3 == 1 ? 0.07f : 0, n % 3 == 2};
+    return (bm_glu){c->variant ? 0.5f : INFINITY, 1.702f, 1, n % 3 == 1 ? 0.07f : 0, n % 3 == 2, n % 2 ? 0.25f : 0};
 }
 
 LOOP(apply_glu, c->kernels->apply_glu(c->floats, x, c->scales, glu_of(c, n), n))

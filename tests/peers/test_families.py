@@ -34,7 +34,8 @@ def mlx_logits(checkpoint: Path, ids: Array) -> Array:
     mx.disable_compile()  # on a CPU it needs a C++ compiler
     model, _ = load_model(checkpoint, strict=True)
     model.set_dtype(mx.float32)
-    return np.array(model(mx.array(ids)))
+    shares_keys = getattr(model, "model_type", "") == "gemma3n"  # it does so only through a cache
+    return np.array(model(mx.array(ids), cache=model.make_cache()) if shares_keys else model(mx.array(ids)))
 
 
 def assert_same(found: Array, expected: Array) -> None:

@@ -17,9 +17,11 @@ from support.places import ROOT
 # transformers has no code for LLaDA2, whose publisher's is a relative of Ling's. These are keys of that code which
 # transformers' Ling lacks, and keys that the publishers' own code reads beside those of transformers.
 BAILING_KEYS = "score_function norm_head moe_shared_expert_intermediate_size moe_router_enable_expert_bias"
-CODE = {"llada2_moe": "bailing_hybrid", "kimi_k2": "deepseek_v3"}
+CODE = {"llada2_moe": "bailing_hybrid", "kimi_k2": "deepseek_v3", "step3p5": "step3p7"}
 PUBLISHERS_KEYS = {
     "deepseek_v2": "use_mla scoring_func",
+    "hunyuan_v1_dense": "use_cla use_qk_norm",
+    "hunyuan_v1_moe": "use_cla use_qk_norm",
     "llada2_moe": f"{BAILING_KEYS} use_bias",
     "bailing_hybrid": f"{BAILING_KEYS} expert_swiglu_limit_list share_expert_swiglu_limit_list",
 }

@@ -122,6 +122,48 @@ FAMILIES = {
     "lfm2_moe": Case(
         config("lfm2_moe", LFM2, EXPERTS, num_experts=5, num_dense_layers=1, use_expert_bias=True, norm_topk_prob=True)
     ),
+    "gemma4_small": Case(wrapped("gemma4", "text_config", GEMMA4_SMALL, **GEMMA4_WRAPPER)),
+    "gemma3n_text": Case(GEMMA3N, in_mlx=False),
+    "gemma3n": Case(wrapped("gemma3n", "text_config", GEMMA3N, tie_word_embeddings=True)),
+    "cohere": Case(config("cohere", COHERE, use_qk_norm=True)),
+    "cohere2": Case(config("cohere2", COHERE, sliding_window=11, sliding_window_pattern=2)),
+    "hunyuan_v1_dense": Case(config("hunyuan_v1_dense", HUNYUAN)),
+    "hunyuan_v1_moe": Case(
+        config("hunyuan_v1_moe", HUNYUAN, intermediate_size=64, num_experts=5, moe_topk=[2, 3]), in_mlx=False
+    ),
+    "apertus": Case(
+        config(
+            "apertus",
+            scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT),
+            hidden_act="xielu",
+            mlp_bias=False,
+            attention_bias=False,
+            post_norm=False,
+            qk_norm=True,
+        )
+    ),
+    "phimoe": Case(PHIMOE),
+    "deepseek_v32": Case(DEEPSEEK_V32),
+    "glm_moe_dsa": Case(GLM_MOE_DSA),
+    "kimi_linear": Case(KIMI_LINEAR),
+    "mimo_v2_flash": Case(MIMO),
+    "step3p5": Case(STEP3P5),
+    "step3p7": Case(wrapped("step3p7", "text_config", STEP3P5, vision_config=STEP_TOWER), in_mlx=False),
+    "longcat_flash": Case(LONGCAT),
+    "jamba": Case(JAMBA),
+    "bamba": Case(config("bamba", MAMBA_HEADS, attn_layer_indices=[1]), in_mlx=False),
+    "falcon_h1": Case(FALCON_H1, in_mlx=False),
+    "mamba": Case(MAMBA_ALONE | dict(model_type="mamba", state_size=16, tie_word_embeddings=True)),
+    "mamba2": Case(MAMBA2 | dict(tie_word_embeddings=False, time_step_limit=[0.0, float("inf")])),
+    "glm": Case(config("glm", WIDE_HEADS, attention_bias=True, partial_rotary_factor=1.0)),  # mlx-lm turns all
+    "helium": Case(config("helium", head_dim=32, attention_bias=False, mlp_bias=False)),
+    "cwm": Case(config("cwm", WIDE_HEADS, WINDOW_FIRST, scaled("linear")), in_mlx=False),
+    "youtu": Case(config("youtu", LATENT, qk_rope_head_dim=32, v_head_dim=96), in_mlx=False),
+    "starcoder2": Case(config("starcoder2", hidden_act="gelu_pytorch_tanh", norm_epsilon=1e-4)),
+    "stablelm": Case(config("stablelm", use_qkv_bias=True, partial_rotary_factor=0.5, layer_norm_eps=1e-4)),
+    "nemotron": Case(config("nemotron", hidden_act="relu2", norm_eps=1e-4, partial_rotary_factor=0.25)),
+    "phi": Case(config("phi", hidden_act="gelu_new", partial_rotary_factor=0.25, layer_norm_eps=1e-4)),
+    "exaone_moe": Case(EXAONE_MOE | dict(is_moe_layer=[False, True])),
 }
 
 # Types whose files give a forward pass, and say nothing of runtimes.
@@ -202,17 +244,33 @@ SETTINGS = {
     ),
     "lfm2-numbered": Case(without(config("lfm2", LFM2, conv_bias=True, full_attn_idxs=[0]), "layer_types")),
     "bailing_hybrid-full-query": Case(BAILING_HYBRID | dict(q_lora_rank=None)),
+    "bailing_hybrid-clamped": Case(
+        BAILING_HYBRID | dict(expert_swiglu_limit_list=[0, 0.75], share_expert_swiglu_limit_list=[None, 1.25])
+    ),
+    "deepseek_v32-sparse": Case(DEEPSEEK_V32 | dict(index_topk=12)),
+    "glm_moe_dsa-shared": Case(GLM_MOE_DSA | dict(index_topk=12, num_hidden_layers=4, index_topk_pattern="FSFS")),
+    "glm_moe_dsa-every-third": Case(
+        GLM_MOE_DSA | dict(index_topk=12, num_hidden_layers=5, index_topk_freq=3, index_skip_topk_offset=1)
+    ),
+    "mimo_v2_flash-window": Case(MIMO | dict(sliding_window_size=11)),
+    "glm-half-turned": Case(config("glm", WIDE_HEADS)),
+    "phimoe-longrope": Case(PHIMOE | dict(rope_scaling=PHIMOE_ROPE, original_max_position_embeddings=64)),
+    "jamba-two-experts": Case(JAMBA | dict(num_experts_per_tok=2)),
+    "jamba-dense": Case(JAMBA | dict(num_experts=1, mamba_dt_rank="auto", attn_layer_offset=1, mamba_proj_bias=True)),
+    "falcon_h1-norm-first": Case(FALCON_H1 | dict(mamba_norm_before_gate=True, tie_word_embeddings=True)),
+    "falcon_h1-no-norm": Case(FALCON_H1 | dict(mamba_rms_norm=False, mamba_d_ssm=None, mamba_d_head="auto")),
+    "stablelm-parallel": Case(config("stablelm", use_parallel_residual=True)),
+    "phi-head-norms": Case(config("phi", hidden_act="gelu_new", qk_layernorm=True)),
+    "gemma3n_text-unscaled": Case(GEMMA3N | dict(altup_correct_scale=False, intermediate_size=320)),
 }
 
 
 # Families that bitmill names for mlx-lm but does not run.
 UNRUN = {
-    "deepseek_v32": Case(DEEPSEEK_V3 | INDEXER | dict(model_type="deepseek_v32", index_head_dim=64, index_topk=64)),
     "bailing_moe": Case(
         {key: value for key, value in LLADA2.items() if key not in ("block_size", "architectures")}
         | dict(model_type="bailing_moe")
     ),
-    "gemma4_small": Case(wrapped("gemma4", "text_config", GEMMA4 | PER_LAYER, **GEMMA4_WRAPPER)),
     "gpt2": Case(
         dict(model_type="gpt2", vocab_size=VOCABULARY, n_embd=WIDTH, n_head=6, n_layer=2, n_positions=64, n_ctx=64)
         | dict(layer_norm_epsilon=1e-5)
@@ -225,7 +283,9 @@ CASES = RUN | SETTINGS | UNRUN
 # leaves the slower tests of them to `long`.
 VARIANTS = """deepseek_v2 ernie4_5 gemma3 gemma3_text gemma4_text glm4 glm4_moe glm4_moe_lite granite granitemoehybrid
 lfm2_moe llama4 minimax_m2 ministral3 mistral3 nemotron_h_latent olmo2 olmo3 olmoe phi3 qwen2_5_vl qwen2_moe qwen3_next
-qwen3_vl qwen3_vl_moe seed_oss smollm3 dots1 mistral4 gemma4_small"""
+qwen3_vl qwen3_vl_moe seed_oss smollm3 dots1 mistral4 gemma4_small gemma3n cohere cohere2 hunyuan_v1_dense
+hunyuan_v1_moe deepseek_v32 glm_moe_dsa kimi_linear mimo_v2_flash step3p5 step3p7 bamba falcon_h1 mamba mamba2 glm
+helium cwm youtu starcoder2 stablelm nemotron phi exaone_moe"""
 
 
 def is_variant(name: str) -> bool:

@@ -17,12 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from peers.tiny_configs import CASES, VOCABULARY, Case, Config
+from peers.tiny_configs import CASES, STEP_TOWER, VOCABULARY, Case, Config, wrapped
 from support.places import CACHE
 from support.tensors import E2M1, E4M3, Array, Tensor, read_folder, write_file
 
 SEQUENCES = 2
 FUSED_ATTENTION = ("llada2_moe", "bailing_moe")
+ARCHITECTURES = {"gemma3n": "Gemma3nForConditionalGeneration", "step3p5": "Step3p5ForCausalLM"}
 KEPT_IN_F32 = r"A_log|dt_bias|correction_bias|expert_bias|hc_.*(base|scale)|attn_sink"
 
 # ---- The model ----
@@ -30,7 +31,9 @@ KEPT_IN_F32 = r"A_log|dt_bias|correction_bias|expert_bias|hc_.*(base|scale)|attn
 # The centre and spread of what is not a matrix; the first that matches. A centre of None keeps the initial value, which
 # for a norm is 1, or 0 where the weight is an offset.
 SMALL_TENSORS: list[tuple[str, float | None, float]] = [
-    (r"(norm\d?|ln_.)\.weight$", None, 0.25),
+    (r"(norm\d?|ln_.|norm_f|layernorm\.\d)\.weight$", None, 0.25),
+    (r"act_fn\.eps$", 0.0, 0.0),
+    (r"act_fn\.\w+$", 0.5, 0.25),
     (r"dt_bias$", -2.0, 1.0),
     (r"(correction|expert)_bias$", 0.0, 0.0625),
     (r"(sinks|scale|scalar)$", 1.0, 0.25),
@@ -56,7 +59,7 @@ def _randomize(model: Any, rng: np.random.Generator) -> None:
             )
             inputs = 1 if is_input else shape[-1]
             values = rng.integers(-3, 4, shape) * 2.0 ** -round(math.log2(2 * math.sqrt(inputs)))
-        tensor.copy_(torch.from_numpy(values))
+        tensor.copy_(torch.from_numpy(np.asarray(values)))
 
 
 def _add_low_rank_query(model: Any, config: Config) -> None:
@@ -74,21 +77,45 @@ def _add_low_rank_query(model: Any, config: Config) -> None:
         )
 
 
+def _add_clamps(model: Any, config: Config) -> None:
+    """It also ignores Ling's limits. This is SGLang's arithmetic, which caps the gate after its SiLU."""
+    from torch.nn.functional import silu
+
+    def clamped(limit: float) -> Any:
+        return lambda gate, up: silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+
+    limits = zip(config["expert_swiglu_limit_list"], config["share_expert_swiglu_limit_list"], strict=True)
+    for layer, (routed, shared) in zip(model.model.layers, limits, strict=True):
+        if routed:
+            layer.mlp.experts._apply_gate = lambda both, glu=clamped(routed): glu(*both.chunk(2, dim=-1))  # noqa: B008
+        if shared:
+            mlp = layer.mlp.shared_experts
+            mlp.forward = lambda x, m=mlp, glu=clamped(shared): m.down_proj(glu(m.gate_proj(x), m.up_proj(x)))  # noqa: B008
+
+
 def _instantiate(config: Config) -> Any:
     import transformers
 
     settings = copy.deepcopy(config.get("llm_config", config))
     settings.pop("quantization_config", None)
+    if settings["model_type"] == "gemma3n":  # whose towers need timm
+        settings = settings["text_config"]
+    if settings["model_type"] == "step3p5":  # which transformers has only within its successor
+        settings = wrapped("step3p7", "text_config", settings, vision_config=dict(STEP_TOWER))
     if (
         settings["model_type"] in FUSED_ATTENTION
     ):  # transformers lacks them; their layers are GLM-4.5's under other names
         settings |= {"model_type": "glm4_moe", "n_routed_experts": config["num_experts"], "n_shared_experts": 1}
     if "expert_capacity" in settings:  # a shortlist takes the place of groups
         settings |= {"n_group": 1, "topk_group": 1}
-    kind = transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
+    kind = (
+        transformers.AutoModelForImageTextToText if "vision_config" in settings else transformers.AutoModelForCausalLM
+    )
     model = kind.from_config(transformers.AutoConfig.for_model(**settings), attn_implementation="eager")
     if settings["model_type"] == "bailing_hybrid" and settings["q_lora_rank"]:
         _add_low_rank_query(model, settings)
+    if "expert_swiglu_limit_list" in settings:
+        _add_clamps(model, settings)
     return model.float().eval().requires_grad_(False)
 
 
@@ -141,6 +168,8 @@ PUBLISHED_NAMES = {
     "llada2_moe": FUSED_NAMES,
     "bailing_moe": FUSED_NAMES,
     "gemma3": [(r"^vision_tower\.", "vision_tower.vision_model.")],
+    "gemma3n": [(r"^model\.", "model.language_model.")],
+    "kimi_linear": [(r"block_sparse_moe(\.\w+_proj)", r"mlp\1")],
     "gpt2": [(r"^transformer\.", "")],
     "bailing_hybrid": BAILING_NAMES,
     "lingv3_tts": [*BAILING_NAMES, (r"^", "model.")],
@@ -158,6 +187,19 @@ def _published_arrays(model: Any, model_type: str, scratch: Path) -> dict[str, A
             arrays[f"{block}query_key_value.weight"] = np.concatenate(parts)
     if model_type == "qwen3_vl_moe":
         arrays |= {name: array.swapaxes(1, 2) for name, array in arrays.items() if ".experts." in name}
+    if model_type == "step3p5":
+        arrays = {name: array for name, array in arrays.items() if not name.startswith("vi")}
+    if model_type == "longcat_flash":  # transformers gives a gate and an up projection to experts that have no weights
+        for name in [name for name in arrays if re.search(r"experts\.\d+\.(gate|up)", name)]:
+            if re.sub("gate_proj|up_proj", "down_proj", name) not in arrays:
+                del arrays[name]
+    if model_type == "gemma3n":  # the release has keys and values, which nothing reads, in the layers that borrow them
+        arrays |= {
+            name.replace(".0.", f".{layer}."): array
+            for layer in (2, 3)
+            for name, array in arrays.items()
+            if re.search(r"\.0\.self_attn\.[kv]_", name)
+        }
     if model_type == "lingv3_tts":
         arrays["stop_head.weight"] = arrays["model.lm_head.weight"][:2]
     return arrays
@@ -209,7 +251,10 @@ def _build(case: Case, folder: Path) -> None:
     tensors = {key: part for name, array in arrays.items() for key, part in _stored(name, array, case, rng).items()}
     (folder / "model").mkdir(parents=True)
     write_file(folder / "model/model.safetensors", tensors)
-    config = {"architectures": [type(model).__name__], "dtype": "bfloat16"} | case.config
+    config = {
+        "architectures": [ARCHITECTURES.get(case.config["model_type"], type(model).__name__)],
+        "dtype": "bfloat16",
+    } | case.config
     (folder / "model/config.json").write_text(json.dumps(config, indent=2))
     ids = rng.integers(3, VOCABULARY, (SEQUENCES, case.length), dtype=np.int32)
     np.savez(folder / "reference.npz", ids=ids, logits=_logits(model, case.config, ids))

@@ -360,3 +360,144 @@ PER_LAYER = dict(
 GLM4V_ROPE = dict(rope_type="default", rope_theta=500.0, partial_rotary_factor=0.5, mrope_section=[2, 3, 3])
 GLM4V_TEXT = config("glm4v_text", rope_parameters=GLM4V_ROPE)
 GLM4V_MOE_TEXT = GLM4V_TEXT | GROUPED | dict(model_type="glm4v_moe_text", n_routed_experts=12)
+GEMMA4_SMALL = GEMMA4 | PER_LAYER | dict(use_double_wide_mlp=True)
+GEMMA3N = without(GEMMA3, "query_pre_attn_scalar", "sliding_window_pattern") | dict(
+    model_type="gemma3n_text",
+    rope_scaling=None,
+    num_hidden_layers=4,
+    num_kv_shared_layers=2,
+    layer_types=PER_LAYER["layer_types"],
+    intermediate_size=[320, 256, 320, 384],
+    activation_sparsity_pattern=[0.95, 0.6, 0.0, 0.0],
+    hidden_size_per_layer_input=64,
+    vocab_size_per_layer_input=256,
+    final_logit_softcapping=3.0,
+    altup_num_inputs=3,
+    altup_active_idx=0,
+    altup_coef_clip=120.0,
+    altup_correct_scale=True,
+    laurel_rank=64,
+)
+WINDOW_FIRST = dict(layer_types=["sliding_attention", "full_attention"], sliding_window=11)
+COHERE = dict(layer_norm_eps=1e-4, logit_scale=0.75, tie_word_embeddings=True, head_dim=32)
+HUNYUAN = WIDE_HEADS | dict(attention_bias=False, rope_scaling=dict(type="dynamic", alpha=50.0, factor=1.0))
+DEEPSEEK_V32 = DEEPSEEK_V3 | INDEXER | dict(model_type="deepseek_v32", index_head_dim=64, index_topk=64)
+GLM_MOE_DSA = without(DEEPSEEK_V32, "rope_scaling", "rope_theta") | dict(
+    model_type="glm_moe_dsa",
+    rope_parameters=dict(rope_type="default", rope_theta=500.0),
+    moe_layer_freq=1,
+    attention_bias=False,
+)
+KIMI_LINEAR = config(
+    "kimi_linear",
+    LATENT,
+    q_lora_rank=None,
+    head_dim=64,
+    qk_rope_head_dim=32,
+    v_head_dim=96,
+    mla_use_nope=True,
+    model_max_length=256,
+    linear_attn_config=dict(num_heads=2, head_dim=64, short_conv_kernel_size=4, kda_layers=[1], full_attn_layers=[2]),
+    moe_intermediate_size=64,
+    first_k_dense_replace=1,
+    num_experts=5,
+    num_experts_per_token=2,
+    num_shared_experts=1,
+    routed_scaling_factor=2.0,
+)
+MIMO = without(config("mimo_v2_flash", GROUPED, WIDE_HEADS), "rms_norm_eps", "first_k_dense_replace") | dict(
+    layernorm_epsilon=1e-5,
+    hybrid_layer_pattern=[0, 1],
+    moe_layer_freq=[0, 1],
+    head_dim=96,
+    v_head_dim=64,
+    rope_theta=5e6,
+    partial_rotary_factor=0.334,
+    attention_value_scale=0.5,
+    add_swa_attention_sink_bias=True,
+    add_full_attention_sink_bias=False,
+    sliding_window_size=64,
+    swa_rope_theta=1e4,
+    swa_num_attention_heads=4,
+    swa_num_key_value_heads=4,
+    swa_head_dim=96,
+    swa_v_head_dim=64,
+    n_routed_experts=12,
+    n_shared_experts=None,
+    scoring_func="sigmoid",
+    topk_method="noaux_tc",
+)
+STEP3P5 = without(config("step3p5", WIDE_HEADS, WINDOW_FIRST), "num_key_value_heads") | dict(
+    num_attention_groups=2,
+    attention_other_setting=dict(
+        attention_type="sliding_attention", num_attention_heads=8, num_attention_groups=2, head_dim=64
+    ),
+    use_head_wise_attn_gate=True,
+    rope_theta=[90.0, 500.0],
+    partial_rotary_factors=[1.0, 0.5],
+    moe_layers_enum="1",
+    moe_num_experts=5,
+    moe_top_k=2,
+    moe_intermediate_size=64,
+    share_expert_dim=128,
+    moe_router_scaling_factor=2.0,
+    swiglu_limits=[0.0, 0.75],
+    swiglu_limits_shared=[1.0, 1.25],
+)
+STEP_TOWER = ENCODER | dict(image_size=56, patch_size=14)
+LONGCAT = without(config("longcat_flash", LATENT), "num_hidden_layers", "intermediate_size") | dict(
+    num_layers=2,
+    attention_method="MLA",
+    attention_bias=False,
+    head_dim=32,
+    qk_rope_head_dim=32,
+    v_head_dim=96,
+    mla_scale_q_lora=True,
+    mla_scale_kv_lora=True,
+    ffn_hidden_size=320,
+    expert_ffn_hidden_size=64,
+    n_routed_experts=5,
+    zero_expert_num=3,
+    zero_expert_type="identity",
+    moe_topk=3,
+    routed_scaling_factor=2.0,
+)
+MAMBA_LAYERS = dict(mamba_d_state=32, mamba_d_conv=4, mamba_expand=2, mamba_conv_bias=True, mamba_proj_bias=False)
+MAMBA_HEADS = MAMBA_LAYERS | dict(mamba_n_heads=8, mamba_d_head=48, mamba_n_groups=2, mamba_chunk_size=16)
+JAMBA = config(
+    "jamba",
+    MAMBA_LAYERS,
+    mamba_d_state=16,
+    mamba_dt_rank=32,
+    attn_layer_period=2,
+    attn_layer_offset=0,
+    expert_layer_period=2,
+    expert_layer_offset=1,
+    num_experts=4,
+    num_experts_per_tok=4,  # mlx-lm makes their shares sum to 1, and Jamba does not
+)
+FALCON_H1 = config(
+    "falcon_h1",
+    MAMBA_HEADS,
+    WIDE_HEADS,
+    mamba_d_ssm=384,
+    mamba_rms_norm=True,
+    mamba_norm_before_gate=False,
+    embedding_multiplier=1.5,
+    lm_head_multiplier=0.7,
+    attention_in_multiplier=1.25,
+    attention_out_multiplier=0.9,
+    key_multiplier=0.4,
+    ssm_in_multiplier=0.8,
+    ssm_out_multiplier=0.6,
+    ssm_multipliers=[0.7, 1.5, 0.6, 1.2, 0.9],
+    mlp_multipliers=[1.4, 0.55],
+)
+MAMBA_ALONE = dict(vocab_size=VOCABULARY, hidden_size=WIDTH, num_hidden_layers=2, layer_norm_epsilon=1e-5)
+MAMBA_ALONE |= dict(
+    expand=2, conv_kernel=4, use_bias=False, use_conv_bias=True, time_step_rank=32, intermediate_size=384
+)
+MAMBA2 = MAMBA_ALONE | dict(model_type="mamba2", num_heads=8, head_dim=48, state_size=32, n_groups=1, chunk_size=16)
+PHIMOE = config("phimoe", LOCAL_EXPERTS, attention_bias=True, lm_head_bias=True, router_jitter_noise=0.2)
+PHIMOE_ROPE = LONG_ROPE | dict(type="longrope", short_mscale=1.25, long_mscale=1.5, original_max_position_embeddings=64)
+EXAONE_MOE = config("exaone_moe", GROUPED, WIDE_HEADS, WINDOW_FIRST, num_experts=12, num_shared_experts=1)

@@ -132,4 +132,4 @@ static bm_value build(bm_builder *b, const void *settings, bm_value x, bm_value 
     return bm_project_onto(b, onto, project_groups(b, s, heads), s->output_up, false);
 }
 
-const bm_block BM_COMPRESSED_ATTENTION = {"compressed_attention", SETTINGS, sizeof(compressed), build};
+const bm_block BM_COMPRESSED_ATTENTION = {"compressed_attention", SETTINGS, sizeof(compressed), .build = build};

@@ -83,7 +83,8 @@ static bm_value build_delta_net(bm_builder *b, const void *settings, bm_value x,
     return bm_project_onto(b, onto, bm_activated(b, in.gates, heads, BM_SWIGLU), s->output, false);
 }
 
-const bm_block BM_GATED_DELTA_NET = {"gated_delta_net", DELTA_NET_SETTINGS, sizeof(delta_net), build_delta_net};
+const bm_block BM_GATED_DELTA_NET = {"gated_delta_net", DELTA_NET_SETTINGS, sizeof(delta_net),
+                                     .build = build_delta_net};
 
 /* ---- Kimi Delta Attention ---- */
 
@@ -137,4 +138,4 @@ static bm_value build_kimi_delta(bm_builder *b, const void *settings, bm_value x
 }
 
 const bm_block BM_KIMI_DELTA_ATTENTION = {"kimi_delta_attention", KIMI_DELTA_SETTINGS, sizeof(kimi_delta),
-                                          build_kimi_delta};
+                                          .build = build_kimi_delta};

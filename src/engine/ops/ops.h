@@ -10,6 +10,10 @@ static inline float bm_sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }
 
+static inline float bm_softplus(float x) {
+    return x > 20 ? x : log1pf(expf(x));
+}
+
 /* ---- Token by token ---- */
 
 /* Over each run of `width` floats. With no `name` there is no weight. */
@@ -18,8 +22,9 @@ typedef struct bm_norm {
     int64_t width;
     float epsilon;
     bool from_one;
-    bool centred; /* a LayerNorm, with a bias */
-    bool grouped; /* each run has weights of its own */
+    bool centred;  /* a LayerNorm, with a bias */
+    bool grouped;  /* each run has weights of its own */
+    bool unbiased; /* it is centred, and has no bias */
 } bm_norm;
 
 bm_value bm_normalise(bm_builder *b, bm_value x, bm_norm norm);
@@ -37,7 +42,7 @@ bm_value bm_join(bm_builder *b, bm_value left, bm_value right); /* `left` may be
 
 /* `copies` of factor · x, side by side. */
 bm_value bm_scaled(bm_builder *b, bm_value x, float factor, int64_t copies);
-bm_value bm_scaled_by(bm_builder *b, bm_value x, const char *name); /* a tensor of one number */
+bm_value bm_scaled_by(bm_builder *b, bm_value x, const char *name, int64_t floats); /* a tensor of 1 or x.width */
 bm_value bm_sum(bm_builder *b, bm_value x, bm_value y);
 bm_value bm_times(bm_builder *b, bm_value x, bm_value y);
 
@@ -50,6 +55,21 @@ bm_value bm_gated(bm_builder *b, bm_value x, bm_value gates);
 #define BM_SWIGLU ((bm_glu){.limit = INFINITY, .sharpness = 1})
 
 bm_value bm_activated(bm_builder *b, bm_value gates, bm_value up, bm_glu glu);
+
+bm_value bm_tanh(bm_builder *b, bm_value x);
+
+/* xIELU (Huang and Schlag, 2024). Its four tensors are under the scope `name`. */
+bm_value bm_xielu(bm_builder *b, bm_value x, const char *name);
+
+/* By how much each of a token's values passes the point below which `share` of a like normal distribution lies, or 0.
+ */
+bm_value bm_sparsify(bm_builder *b, bm_value x, double share);
+
+/* `x`, brought to the root mean square of `like`. Its own mean square counts as at least `least`. */
+bm_value bm_match_size(bm_builder *b, bm_value x, bm_value like, float least);
+
+/* `x` is m runs of `width` floats, and `weights` are [n][m]: gives n runs, each a weighted sum of those. */
+bm_value bm_mix(bm_builder *b, bm_value x, bm_value weights, int64_t width);
 
 /* ---- Rotary positions ---- */
 
@@ -72,6 +92,8 @@ typedef struct bm_rope_settings {
     bool adjacent; /* pairs are neighbours, not half the width apart */
     bm_rope_scaling scaling;
     double length, original_length; /* of texts after scaling and before; the latter overrules the scaling's own */
+    double alpha;                   /* if not 0, NTK scaling by it takes the place of `scaling` */
+    double magnitude;               /* if not 0, it overrules that of a scaling */
 } bm_rope_settings;
 
 extern const bm_setting BM_ROPE_SETTINGS[];
@@ -170,11 +192,16 @@ typedef struct bm_state_space {
 bm_value bm_state_space_scan(bm_builder *b, const bm_state_space *model, const char *log_rate, const char *step_bias,
                              const char *skip);
 
+/* Mamba-1's, in which every channel is a head, with a step of its own and a rate for each float of its state. `steps`
+ * have their bias already. */
+bm_value bm_channel_scan(bm_builder *b, const bm_state_space *model, const char *log_rate, const char *skip);
+
 /* ---- Routing ---- */
 
 typedef struct bm_routing {
     bm_value choices, shares; /* a float for each chosen expert */
     bm_value input_scale;     /* if present, the one chosen expert's input is multiplied by it, and the share is 1 */
+    bm_value idle_share;      /* if present, the sum of the shares of experts that give back their input */
 } bm_routing;
 
 typedef struct bm_router_settings {
@@ -192,6 +219,8 @@ typedef struct bm_router_settings {
     const char *expert_scales; /* [experts]: each share is multiplied by its expert's */
     const char *norm;          /* the matrix reads its input under this norm, and over the root of its width */
     bool scales_input;         /* see bm_routing */
+    int64_t idle;              /* LongCat: so many more experts, after the others, give back their input */
+    double margin; /* PhiMoE: shares come from the logits that are within twice this part of each choice's; or NAN */
 } bm_router_settings;
 
 extern const bm_setting BM_ROUTER_SETTINGS[];

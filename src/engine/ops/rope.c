@@ -26,6 +26,8 @@ const bm_setting BM_ROPE_SETTINGS[] = {BM_SETTING(bm_rope_settings, theta, REAL,
                                        BM_SETTING(bm_rope_settings, scaling, RECORD, .members = SCALING_SETTINGS),
                                        BM_SETTING(bm_rope_settings, length, REAL),
                                        BM_SETTING(bm_rope_settings, original_length, REAL),
+                                       BM_SETTING(bm_rope_settings, alpha, REAL),
+                                       BM_SETTING(bm_rope_settings, magnitude, REAL),
                                        {0}};
 
 /* Frequencies under construction. */
@@ -140,6 +142,8 @@ bm_rope bm_rope_of(bm_builder *b, const bm_rope_settings *settings, int64_t widt
         !bm_insist(b, width > 0 && width % 2 == 0, "RoPE cannot turn a width of %lld", (long long)width))
         return rope;
     double theta = positive(b, "rope_theta", settings->theta);
+    if (settings->alpha != 0 && width > 2)
+        theta *= pow(positive(b, "alpha", settings->alpha), (double)width / (double)(width - 2));
     stretching s = {b,         settings, &settings->scaling, bm_builder_allocate(b, width / 2, sizeof(float)),
                     width / 2, &rope};
     if (!s.frequencies)
@@ -149,11 +153,13 @@ bm_rope bm_rope_of(bm_builder *b, const bm_rope_settings *settings, int64_t widt
     for (int64_t i = 0; i < s.pairs; i++)
         s.frequencies[i] = (float)pow(theta, -(double)i / (double)s.pairs);
     const char *type = s.scaling->rope_type ? s.scaling->rope_type : s.scaling->type;
-    if (!type || bm_equal(type, "default") || bm_equal(type, "mrope")) /* whose axes all count alike in a text */
+    if (!type || settings->alpha != 0 || bm_equal(type, "default") ||
+        bm_equal(type, "mrope")) /* whose axes all count alike in a text */
         return rope;
     for (size_t i = 0; i < BM_COUNT(SCALINGS); i++)
         if (bm_equal(type, SCALINGS[i].type)) {
             SCALINGS[i].stretch(&s);
+            rope.magnitude = settings->magnitude != 0 ? (float)settings->magnitude : rope.magnitude;
             return rope;
         }
     bm_proceed(b, bm_settings_refuse("rope_type", type, b->err));

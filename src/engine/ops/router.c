@@ -22,6 +22,8 @@ const bm_setting BM_ROUTER_SETTINGS[] = {BM_SETTING(bm_router_settings, matrix, 
                                          BM_SETTING(bm_router_settings, expert_scales, TEXT),
                                          BM_SETTING(bm_router_settings, norm, TEXT),
                                          BM_SETTING(bm_router_settings, scales_input, FLAG),
+                                         BM_SETTING(bm_router_settings, idle, COUNT),
+                                         BM_SETTING(bm_router_settings, margin, REAL, .otherwise = NAN),
                                          {0}};
 
 /* What the steps need of those. */
@@ -40,7 +42,7 @@ static void score(const bm_op_args *span) {
         float x = span->in[0].data[i];
         span->out.data[i] = r->scoring == SOFTMAX   ? x
                             : r->scoring == SIGMOID ? 1 / (1 + expf(-x))
-                                                    : sqrtf(x > 20 ? x : log1pf(expf(x)));
+                                                    : sqrtf(bm_softplus(x));
     }
     for (int64_t at = 0; r->scoring == SOFTMAX && at < count; at += span->out.cols)
         bm_softmax(span->kernels, span->out.data + at, span->out.cols, -INFINITY);
@@ -227,7 +229,90 @@ static void list_router(bm_builder *b, const bm_router_settings *s, int64_t expe
                               s->group_scores};
 }
 
+/* ---- PhiMoE's SparseMixer, as it runs outside training. A choice's share is its softmax among its rivals: the experts
+ * that were not chosen before it, and whose logits are close to its own. ---- */
+
+/* [chosen][experts]: 1 for a rival, and otherwise 0. Choices come best first. Its settings are the margin. */
+static void find_rivals(const bm_op_args *span) {
+    const int64_t experts = span->in[0].cols;
+    const float margin = *(const float *)span->settings;
+    for (int64_t t = 0; t < span->out.rows; t++)
+        for (int64_t turn = 0; turn < span->in[1].cols; turn++) {
+            const float *logits = bm_view_at(span->in[0], t, 0), *choices = bm_view_at(span->in[1], t, 0);
+            float *rivals = bm_view_at(span->out, t, turn * experts), top = logits[(int64_t)choices[turn]];
+            for (int64_t e = 0; e < experts; e++)
+                rivals[e] = top - logits[e] > 2 * margin * fmaxf(fabsf(logits[e]), top) ? 0 : 1;
+            for (int64_t i = 0; i <= turn; i++)
+                rivals[(int64_t)choices[i]] = i == turn ? 1 : 0;
+        }
+}
+
+const bm_op BM_OP_FIND_RIVALS = {"find rivals", .forward = find_rivals, .discrete_inputs = 1 << 1, .output = BM_PICKS};
+
+/* Leaves that softmax in the scratch. */
+static const float *weigh_rivals(const bm_op_args *span, int64_t t, int64_t turn) {
+    const int64_t experts = span->in[0].cols;
+    const float *logits = bm_view_at(span->in[0], t, 0), *rivals = bm_view_at(span->in[2], t, turn * experts);
+    for (int64_t e = 0; e < experts; e++)
+        span->scratch[e] = rivals[e] != 0 ? logits[e] : -INFINITY;
+    bm_softmax(span->kernels, span->scratch, experts, -INFINITY);
+    return span->scratch;
+}
+
+static void share_among_rivals(const bm_op_args *span) {
+    for (int64_t t = 0; t < span->out.rows; t++)
+        for (int64_t i = 0; i < span->out.cols; i++)
+            *bm_view_at(span->out, t, i) = weigh_rivals(span, t, i)[(int64_t)*bm_view_at(span->in[1], t, i)];
+}
+
+static void rivals_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    for (int64_t t = 0; t < of_output.rows; t++)
+        for (int64_t i = 0; i < of_output.cols; i++) {
+            float *of_logits = bm_view_at(of_inputs[0], t, 0);
+            const float pull = *bm_view_at(of_output, t, i) * *bm_view_at(span->out, t, i);
+            span->kernels->accumulate(of_logits, weigh_rivals(span, t, i), -pull, span->in[0].cols);
+            of_logits[(int64_t)*bm_view_at(span->in[1], t, i)] += pull;
+        }
+}
+
+const bm_op BM_OP_SHARE_AMONG_RIVALS = {"share among rivals", .forward = share_among_rivals, .needs = choice_needs,
+                                        .discrete_inputs = 1 << 1 | 1 << 2, .backward = rivals_backward};
+
+static bm_value shares_by_margin(bm_builder *b, bm_value logits, bm_value choices, float margin) {
+    bm_step step = {.op = &BM_OP_FIND_RIVALS, .in = {logits, choices}};
+    bm_value rivals = bm_emit(b, step, choices.width * logits.width, &margin, sizeof margin);
+    step = (bm_step){.op = &BM_OP_SHARE_AMONG_RIVALS, .in = {logits, choices, rivals}};
+    return bm_emit(b, step, choices.width, NULL, 0);
+}
+
+/* ---- The shares of experts with no weights. Its settings are the number of the first. ---- */
+
+static bool is_idle(const bm_op_args *span, int64_t t, int64_t i) {
+    return (int64_t)*bm_view_at(span->in[1], t, i) >= *(const int64_t *)span->settings;
+}
+
+static void sum_idle(const bm_op_args *span) {
+    for (int64_t t = 0; t < span->out.rows; t++) {
+        span->out.data[t] = 0;
+        for (int64_t i = 0; i < span->in[0].cols; i++)
+            span->out.data[t] += is_idle(span, t, i) ? *bm_view_at(span->in[0], t, i) : 0;
+    }
+}
+
+static void sum_idle_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
+    for (int64_t t = 0; t < of_output.rows; t++)
+        for (int64_t i = 0; i < span->in[0].cols; i++)
+            *bm_view_at(of_inputs[0], t, i) += is_idle(span, t, i) ? of_output.data[t] : 0;
+}
+
+const bm_op BM_OP_SUM_IDLE_SHARES = {"sum idle shares", .forward = sum_idle, .discrete_inputs = 1 << 1,
+                                     .backward = sum_idle_backward};
+
+/* ---- The whole ---- */
+
 bm_routing bm_route(bm_builder *b, const bm_router_settings *settings, bm_value x, int64_t experts) {
+    const int64_t first_idle = experts;
+    experts += settings->idle;
     router r = {.scoring = settings->scoring, .normalised = settings->normalised, .factor = (float)settings->scale};
     int64_t count = settings->chosen;
     bm_insist(b, count <= experts, "a token cannot choose %lld of %lld experts", (long long)count, (long long)experts);
@@ -241,7 +326,13 @@ bm_routing bm_route(bm_builder *b, const bm_router_settings *settings, bm_value 
     bm_routing routing = {.choices = chosen(b, settings, scores, &r)};
     bm_step step = {.op = &BM_OP_SHARE_EXPERTS, .in = {scores, routing.choices}};
     step.constants[0] = bm_constant(b, settings->expert_scales, experts);
-    routing.shares = bm_emit(b, step, count, &r, sizeof r);
+    routing.shares = isnan(settings->margin)
+                         ? bm_emit(b, step, count, &r, sizeof r)
+                         : shares_by_margin(b, logits, routing.choices, (float)fmax(settings->margin, 0));
+    if (settings->idle)
+        routing.idle_share =
+            bm_emit(b, (bm_step){.op = &BM_OP_SUM_IDLE_SHARES, .in = {routing.shares, routing.choices}}, 1, &first_idle,
+                    sizeof first_idle);
     if (!settings->scales_input)
         return routing;
     if (count > 1 && !b->failed)

@@ -25,7 +25,7 @@ typedef struct {
 
 static time_step step_at(const bm_op_args *span, token own) {
     const bm_state_space *m = span->settings;
-    float x = *own.step + span->constants[STEP_BIAS][span->part], soft = x > 20 ? x : log1pf(expf(x));
+    float x = *own.step + span->constants[STEP_BIAS][span->part], soft = bm_softplus(x);
     float size = soft < m->least_step ? m->least_step : soft, rate = expf(span->constants[LOG_RATE][span->part]);
     return (time_step){size, soft < m->least_step ? 0 : bm_sigmoid(x), rate, bm_exponential(-rate * size)};
 }

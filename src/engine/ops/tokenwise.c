@@ -78,13 +78,18 @@ bm_value bm_normalise(bm_builder *b, bm_value x, bm_norm norm) {
     bm_step step = {.op = &BM_OP_NORM, .in = {x}};
     int64_t floats = norm.grouped ? x.width : norm.width;
     step.constants[0] = bm_constant(b, norm.name, floats);
-    if (norm.centred && norm.name)
+    if (norm.centred && !norm.unbiased && norm.name)
         step.constants[1] = bm_constant(b, bm_suffixed(norm.name, ".bias").text, floats);
     return bm_emit(b, step, x.width, &norm, sizeof norm);
 }
 
 bm_norm bm_usual_norm(const bm_builder *b, const char *name, int64_t width) {
-    return (bm_norm){name, width, (float)b->norm.epsilon, b->norm.from_one, .centred = b->norm.centred};
+    return (bm_norm){name,
+                     width,
+                     (float)b->norm.epsilon,
+                     b->norm.from_one,
+                     .centred = b->norm.centred,
+                     .unbiased = b->norm.unbiased};
 }
 
 bm_value bm_normed(bm_builder *b, bm_value x, const char *name) {
@@ -194,19 +199,26 @@ bm_value bm_times(bm_builder *b, bm_value x, bm_value y) {
     return bm_emit(b, (bm_step){.op = &BM_OP_PRODUCT, .in = {x, y}}, x.width, NULL, 0);
 }
 
+/* Its settings are how many factors there are, which repeat along a token's values. */
 static void scale(const bm_op_args *span) {
-    span->kernels->scale(span->out.data, span->in[0].data, *span->constants[0], span->out.rows * span->out.cols);
+    const int64_t floats = *(const int64_t *)span->settings;
+    for (int64_t at = 0; at < span->out.rows * span->out.cols; at += floats)
+        for (int64_t i = 0; i < floats; i++)
+            span->out.data[at + i] = span->in[0].data[at + i] * span->constants[0][i];
 }
 
 static void scale_backward(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]) {
-    span->kernels->accumulate(of_inputs[0].data, of_output.data, *span->constants[0], of_output.rows * of_output.cols);
+    const int64_t floats = *(const int64_t *)span->settings;
+    for (int64_t at = 0; at < of_output.rows * of_output.cols; at += floats)
+        for (int64_t i = 0; i < floats; i++)
+            of_inputs[0].data[at + i] += of_output.data[at + i] * span->constants[0][i];
 }
 
 const bm_op BM_OP_SCALE = {"scale", .forward = scale, .backward = scale_backward};
 
-bm_value bm_scaled_by(bm_builder *b, bm_value x, const char *name) {
-    bm_step step = {.op = &BM_OP_SCALE, .in = {x}, .constants = {bm_constant(b, name, 1)}};
-    return bm_emit(b, step, x.width, NULL, 0);
+bm_value bm_scaled_by(bm_builder *b, bm_value x, const char *name, int64_t floats) {
+    bm_step step = {.op = &BM_OP_SCALE, .in = {x}, .constants = {bm_constant(b, name, floats)}};
+    return bm_emit(b, step, x.width, &floats, sizeof floats);
 }
 
 static void gate(const bm_op_args *span) {
