@@ -29,7 +29,8 @@ static void judge_copy(bm_audit *audit, const bm_pair *p) {
     const bm_module *module = &p->weight->module;
     const char *name = p->weight->stored->parts[0]->name;
     bool cast = p->weight->stored->parts[0]->dtype != p->source->stored->parts[0]->dtype ||
-                p->weight->matrix.addend != 0 || p->source->matrix.addend != 0;
+                p->weight->matrix.addend != 0 || p->source->matrix.addend != 0 || p->weight->matrix.function ||
+                p->source->matrix.function;
     double mean = d->error_sum / d->count;
     if (!(cast ? d->beyond_rounding : d->unequal) || bm_ends_with(name, "k_scale") || bm_ends_with(name, "v_scale"))
         return;

@@ -33,10 +33,12 @@ static bool is_faulty(const bm_source *model, const char *module) {
     return false;
 }
 
-/* Such a runtime has no place for MTP, and bitmill sets all towers aside for it in a file of their own. */
+/* Such a runtime has no place for MTP, and bitmill sets all towers aside for it in a file of their own, or
+ * leaves them out. */
 static bool is_left_out_by_naming(const bm_source *model, bm_role role) {
     const char *aside = model->naming ? model->naming->convention->aside_file : NULL;
-    return aside && (role == BM_ROLE_MTP || (bm_role_is_tower(role) && bm_store_has_file(model->store, aside)));
+    return model->naming &&
+           (role == BM_ROLE_MTP || (bm_role_is_tower(role) && (!aside || bm_store_has_file(model->store, aside))));
 }
 
 static void check_promises(bm_audit *audit) {

@@ -68,7 +68,8 @@ bool bm_compare_matrices(bm_comparer *comparer, const bm_matrix *model, const bm
                          float addend, bm_observer *observer, bm_difference *difference, bm_error *err) {
     *difference = (bm_difference){.first_unequal = -1, .erased_group = -1, .wild_group = -1};
     int64_t step = block_rows(model->cols);
-    float slack = model->addend != 0 || source->addend != 0; /* a norm was rounded with 1 added */
+    float slack = model->addend != 0 || source->addend != 0 || model->function ||
+                  source->function; /* it was rounded with 1 added, or as a rate */
     for (int i = 0; i < 2; i++)
         if (!bm_buffer_reserve(&comparer->values[i], step * model->cols * (int64_t)sizeof(float), err))
             return false;

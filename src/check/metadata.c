@@ -1,7 +1,7 @@
 /* A self-describing container's header: against its own tensors, and against what the source would give. */
 #include "check/steps.h"
 
-#include "engine/summary.h"
+#include "engine/header.h"
 
 #include <math.h>
 
@@ -94,16 +94,11 @@ bool bm_check_metadata(bm_audit *audit, bm_error *err) {
         return compare(audit, &original->store->metadata, err);
     bm_metadata expected = {0};
     bm_error cause;
-    bm_describing source = {
-        original->store, original->family, "", original->embedding ? original->embedding->module.rows : 0, NULL, NULL};
-    bool known = audit->format->admits(original->store, original->family, &cause) &&
-                 (source.arithmetic = bm_summarise_arithmetic(original, &cause)) &&
-                 audit->format->describe(&source, &expected, &cause);
+    bool known = bm_describe_in_format(audit->format, original, "", NULL, &expected, &cause);
     bool ok = known ? compare(audit, &expected, err) : cause.status != BITMILL_ERROR_MEMORY || bm_fail_memory(err);
     if (!known)
         bm_report_skipped(&audit->findings, "its settings and tokenizer against the source's: T2 P2",
                           "bitmill would not write this source in this format");
-    bm_json_free(source.arithmetic);
     bm_metadata_free(&expected);
     return ok;
 }

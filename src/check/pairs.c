@@ -24,6 +24,29 @@ static const bm_weight *find_respelled(const bm_source *other, const char *name)
     return found;
 }
 
+/* A runtime that names every tensor anew gives several spellings one name, and gives back only the first. */
+static const bm_weight *find_renamed(const bm_source *other, const bm_weight *weight) {
+    const bm_weight *found = NULL, *end = other->weights.items + other->weights.count;
+    bm_text wanted = {0}, name = {0};
+    for (int i = 0; i < BM_CONVENTION_COUNT; i++) {
+        const bm_naming *naming = &other->family->namings[i];
+        if (!BM_CONVENTIONS[i].renames_all || bm_starts_with(weight->stored->name, weight->module.name))
+            continue;
+        bm_text_clear(&wanted);
+        bm_naming_rename(naming, bm_module_tensor(&weight->module).text, &wanted);
+        for (const bm_weight *one = other->weights.items; !found && one < end; one++) {
+            if (one->module.layer != weight->module.layer || one->module.block)
+                continue;
+            bm_text_clear(&name);
+            bm_naming_rename(naming, bm_module_tensor(&one->module).text, &name);
+            found = name.length && bm_equal(bm_text_string(&name), bm_text_string(&wanted)) ? one : NULL;
+        }
+    }
+    bm_text_free(&wanted);
+    bm_text_free(&name);
+    return found;
+}
+
 const bm_weight *bm_counterpart(const bm_source *other, const bm_weight *weight, int32_t index, bm_matrix *matrix) {
     const bm_module *module = &weight->module;
     int32_t expert = module->stack ? index : module->expert;
@@ -34,6 +57,7 @@ const bm_weight *bm_counterpart(const bm_source *other, const bm_weight *weight,
         found->module.projection != module->projection && found[1].stored == found->stored)
         found++; /* the second half of a fused stack */
     found = found ? found : find_respelled(other, bm_module_tensor(module).text);
+    found = found || module->block ? found : find_renamed(other, weight);
     if (!found && module->block) /* a tower's experts, which one of the two stores one by one */
         found =
             bm_source_find(other, module->stack ? bm_name_of("%s.%d.%s.weight", module->block, index, module->leaf).text

@@ -210,13 +210,20 @@ static void refuse_type(const bm_source *source, bm_error *err) {
     bm_text known = {0};
     bm_forward_list_types(source->family, &known);
     const char *type = bm_json_get_string(source->text_config, "model_type");
-    bm_error_set(
-        err, BITMILL_ERROR_UNSUPPORTED,
-        "%s: bitmill has no forward pass for %s%.100s%s. Without one, inspect, plan, convert and check still work, "
-        "and so does quantize with --rounding nearest or search, or with --stats from another program "
-        "(docs/reference/statistics.md). A --family file can describe one (docs/forward.md). It runs %s",
-        source->store->path, type ? "models of type '" : "a model with no model_type in a config.json",
-        type ? type : "", type ? "'" : "", bm_text_string(&known));
+    if (source->as_stored)
+        bm_error_set(
+            err, BITMILL_ERROR_UNSUPPORTED,
+            "%s: bitmill cannot run %.100s, and so can neither score nor calibrate it. inspect and check still "
+            "work, and quantize to its own format without --text. docs/gguf-models.md lists what it runs",
+            source->store->path, type);
+    else
+        bm_error_set(
+            err, BITMILL_ERROR_UNSUPPORTED,
+            "%s: bitmill has no forward pass for %s%.100s%s. Without one, inspect, plan, convert and check still work, "
+            "and so does quantize with --rounding nearest or search, or with --stats from another program "
+            "(docs/reference/statistics.md). A --family file can describe one (docs/forward.md). It runs %s",
+            source->store->path, type ? "models of type '" : "a model with no model_type in a config.json",
+            type ? type : "", type ? "'" : "", bm_text_string(&known));
     bm_text_free(&known);
 }
 

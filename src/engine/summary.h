@@ -1,13 +1,13 @@
-/* A model's arithmetic as one flat object, for a format whose header states it. */
+/* A model's arithmetic as flat objects, for a format whose header states it. */
 #pragma once
 
 #include "source/source.h"
 
-/* Every setting of the family's "forward" section that is not at its neutral value, under its place there:
+/* A list with an object for each layer. That has the settings of the family's "forward" section under their places:
  *
- *     {"model.layers": 30, "model.norm.epsilon": 1e-5, "attention.heads": 9, "attention.rope.theta": 1e5, …,
- *      "layer": "attention mlp"}
+ *     {"blocks": "attention mlp", "model.layers": 30, "attention.heads": 9, "attention.q_norm": true, …}
  *
- * A sublayer's settings follow the name of its block. Tensors' names are left out. Fails with
- * BITMILL_ERROR_UNSUPPORTED if nothing describes the model, or if its layers are not all alike. */
+ * A sublayer's settings follow the name of its block, and a tensor's name is `true`. Sizes that follow from others are
+ * worked out. RoPE is under "rope" whatever the block, with what it comes to: "rope.frequencies", "rope.magnitude", and
+ * "rope.divisors" of the plain frequencies. Fails with BITMILL_ERROR_UNSUPPORTED if nothing describes the model. */
 bm_json *bm_summarise_arithmetic(const bm_source *source, bm_error *err);

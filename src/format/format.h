@@ -97,9 +97,14 @@ typedef struct bm_describing {
     const bm_store *store; /* for its config and side files */
     const bm_family *family;
     const char *name;
-    int64_t vocabulary;  /* the embedding's rows */
-    bm_json *arithmetic; /* as engine/summary.h gives it; the format may change it */
+    int64_t vocabulary;        /* the embedding's rows */
+    const bm_json *arithmetic; /* as engine/summary.h gives it */
+    const bm_names *tensors;   /* under the format's names; without routed experts */
     bm_observer *observer;
+
+    /* The arithmetic of the same tensors under another family and config. */
+    const void *source;
+    bm_json *(*summarise)(const struct bm_describing *model, bm_family *family, const bm_json *config, bm_error *err);
 } bm_describing;
 
 struct bm_format {

@@ -16,8 +16,16 @@ bool bm_load_importance(bm_worker *worker, const bm_piece *piece, bm_error *err)
     bool weighted = worker->statistics && worker->plan->options->method >= BM_WEIGHTED && item->action == BM_ROUND &&
                     !bm_item_has_other_inputs(item);
     worker->importance = weighted ? importance : NULL;
-    return !weighted ||
-           bm_statistics_importance(worker->statistics, module, item->expert + (int32_t)piece->slab, importance, err);
+    if (!weighted)
+        return true;
+    const bm_order *order = item->slabs->column_order;
+    float *published = order ? bm_worker_values(worker) : importance;
+    int32_t expert = item->expert + (item->slab_rows ? 0 : (int32_t)piece->slab);
+    if (!bm_statistics_importance(worker->statistics, module, expert, published, err))
+        return false;
+    if (order)
+        bm_order_apply(order, published, importance, module->cols);
+    return true;
 }
 
 bool bm_round_rows(bm_worker *worker, const bm_piece *piece, int64_t first, double measure, bm_tile *tile,

@@ -9,10 +9,11 @@
 
 enum { BAND_ROWS = 128, BAND_WEIGHTS = 1024 * 1024, WINDOW_BYTES = 1024 * 1024 };
 
-/* One matrix that is rounded anew: a slab of an item, or every `turns`th row of one from its row `turn`. */
+/* Rows of one matrix that is rounded anew: a slab of an item, or every `turns`th row of one from its row `turn`. */
 typedef struct slot {
     const bm_item *item;
     bm_matrix matrix;
+    int64_t first, rows; /* all of the matrix's, unless the item is a cut of it */
     int64_t slab, turn, turns, rows_recalled;
     struct slot *next; /* of those over the same stored module */
 } slot;
@@ -42,8 +43,10 @@ static bool index_slabs(bm_tuned_tiles *tuned_tiles, bm_error *err) {
             bm_arena_allocate(&tuned_tiles->arena, (size_t)count, sizeof *slots, err);
         for (int64_t at = 0; slots && at < count; at++) {
             bm_matrix matrix = bm_matrix_rows(item->slabs[at / turns], at % turns, item->slabs->rows / turns, turns);
+            int64_t rows = matrix.rows, start = item->slab_rows ? item->slab_rows[at] : 0;
+            matrix = item->slab_rows ? item->weight->matrix : matrix;
             slot **first = &tuned_tiles->by_stored[bm_matrix_origin(&matrix) - plan->source->stored.items];
-            slots[at] = (slot){item, matrix, at / turns, at % turns, turns, 0, *first};
+            slots[at] = (slot){item, matrix, start, rows, at / turns, at % turns, turns, 0, *first};
             *first = &slots[at];
         }
         if (!slots)
@@ -171,9 +174,10 @@ bool bm_tuned_tiles_put(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, in
     bm_buffer buffer = {0};
     bool ok = true;
     for (slot *one = NULL; ok && (one = find(tuned_tiles, weight, expert, one));) {
-        for (int64_t row = 0; ok && row < tile->rows; row += band_rows(tile->cols)) {
-            bm_tile band = bm_tile_rows(tile, row, bm_min(band_rows(tile->cols), tile->rows - row));
-            ok = put_band(tuned_tiles, one, first + row, &band, &buffer, err);
+        int64_t end = bm_min(first + tile->rows, one->first + one->rows);
+        for (int64_t row = bm_max(first, one->first); ok && row < end; row += band_rows(tile->cols)) {
+            bm_tile band = bm_tile_rows(tile, row - first, bm_min(band_rows(tile->cols), end - row));
+            ok = put_band(tuned_tiles, one, row - one->first, &band, &buffer, err);
         }
     }
     free(buffer.data);
@@ -213,13 +217,15 @@ bool bm_tuned_tiles_recall(bm_tuned_tiles *tuned_tiles, const bm_weight *weight,
                            int64_t count, float *values, bm_error *err) {
     int64_t cols = weight->module.cols;
     bm_buffer buffers[2] = {{0}};
-    slot *one = find(tuned_tiles, weight, expert, NULL);
-    bool ok = true;
-    for (int64_t row = 0; ok && row < count; row += band_rows(cols))
-        ok = recall_band(tuned_tiles, one, first + row, bm_min(band_rows(cols), count - row), buffers,
-                         values + row * cols, err);
-    for (; one; one = find(tuned_tiles, weight, expert, one))
-        one->rows_recalled += count;
+    bool ok = true, whole = false; /* a slot of all the rows has been read, and any other is a copy */
+    for (slot *one = NULL; ok && (one = find(tuned_tiles, weight, expert, one));) {
+        int64_t start = bm_max(first, one->first), end = bm_min(first + count, one->first + one->rows);
+        for (int64_t row = start; ok && !whole && row < end; row += band_rows(cols))
+            ok = recall_band(tuned_tiles, one, row - one->first, bm_min(band_rows(cols), end - row), buffers,
+                             values + (row - first) * cols, err);
+        one->rows_recalled += bm_max(end - start, 0);
+        whole = !one->item->slab_rows;
+    }
     free(buffers[0].data);
     free(buffers[1].data);
     return ok;
@@ -282,7 +288,7 @@ const bm_plan *bm_tuned_tiles_plan(const bm_tuned_tiles *tuned_tiles) {
 bool bm_tuned_tiles_has(const bm_tuned_tiles *tuned_tiles, const bm_item *item, int64_t slab) {
     const slot *slots = tuned_tiles->by_item[item - tuned_tiles->plan->items.items];
     for (int64_t at = slab * turns_of(item); slots && at < (slab + 1) * turns_of(item); at++)
-        if (slots[at].rows_recalled < slots[at].matrix.rows)
+        if (slots[at].rows_recalled < slots[at].rows)
             return false;
     return slots != NULL;
 }

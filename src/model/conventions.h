@@ -14,6 +14,8 @@ typedef struct bm_convention {
     const char *halves[2];      /* the modules that it makes of a BM_NAMING_LATENT matrix: for keys, then for values */
     const char *aside_file;     /* for what the runtime never opens; NULL to leave that out */
     const char *plain_head_key; /* a config key under which it normalises the head, which then cannot be packed */
+    const char *layers;         /* what precedes a layer's number in the names that a section's "names" give */
+    bool has_lineage;           /* see lineage.h */
     bool has_paths;             /* manifests and selectors know modules by its names */
     bool renames_all;           /* it has no tensor under a published name */
     bool f32_vectors;           /* it takes only F32 for all but matrices, and prefers that for routers */

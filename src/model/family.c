@@ -3,13 +3,12 @@
 #include "base/schema.h"
 #include "base/sizes.h"
 #include "model/family_file.h"
+#include "model/lineage.h"
 
 #include <stdlib.h>
 
 /* The texts of the files in families/, ended by NULL. The build generates it. */
 extern const char *const BM_FAMILY_FILES[];
-
-static const char ROOT_FAMILY[] = "common";
 
 const char *const BM_TEXT_SECTIONS[] = {"text_config", "llm_config", "language_config", NULL};
 
@@ -52,6 +51,7 @@ static bool add_outlines(bm_json *outlines, bm_error *err) {
         keep_only(file, "name model_types extends forward targets");
         keep_only(bm_json_get(file, "forward"), "model_types extends");
         keep_only(bm_json_get(file, "targets"), "llama.cpp"); /* a GGUF file finds its family by that architecture */
+        keep_only(bm_json_first(bm_json_get(file, "targets")).value, "architecture model_types extends");
         if (!bm_json_append(outlines, file))
             return bm_fail_memory(err);
     }
@@ -66,12 +66,21 @@ static bool is_for_type(const bm_json *file, const bm_json *config) {
 
 /* Marks the outlines that `file` is or builds on. */
 static void mark_kin(const bm_json *outlines, const bm_json *file, bool *wanted) {
+    const bm_convention *gguf = &BM_CONVENTIONS[BM_CONVENTION_GGUF];
     const char *names[] = {bm_json_get_string(file, "name"), bm_json_get_string(file, "extends"),
-                           bm_json_get_string(bm_json_get(file, "forward"), "extends")};
-    for (size_t i = 0; i < bm_json_count(outlines); i++)
-        for (size_t n = 0; !wanted[i] && n < BM_COUNT(names); n++)
-            if ((wanted[i] = names[n] && is_named(bm_json_at(outlines, i), names[n])))
-                mark_kin(outlines, bm_json_at(outlines, i), wanted);
+                           bm_json_get_string(bm_json_get(file, "forward"), "extends"),
+                           bm_json_get_string(bm_section_for(file, gguf), "extends")};
+    const char *architecture = bm_json_get_string(bm_section_for(file, gguf), "architecture");
+    for (size_t i = 0; i < bm_json_count(outlines); i++) {
+        const bm_json *other = bm_json_at(outlines, i);
+        bool kin = bm_equal(architecture, bm_json_get_string(bm_section_for(other, gguf), "architecture"));
+        for (size_t n = 0; n < BM_COUNT(names); n++)
+            kin |= is_named(other, names[n]);
+        if (kin && !wanted[i]) {
+            wanted[i] = true;
+            mark_kin(outlines, other, wanted);
+        }
+    }
 }
 
 static bool add_built_in(bm_json *all, const bm_json *outlines, const bm_json *config, bm_error *err) {
@@ -81,7 +90,7 @@ static bool add_built_in(bm_json *all, const bm_json *outlines, const bm_json *c
         mark_kin(outlines, bm_json_at(all, i), wanted);
     for (size_t i = 0; ok && i < count; i++) {
         const bm_json *file = bm_json_at(outlines, i);
-        if (is_named(file, ROOT_FAMILY) || is_for_type(file, config) || is_for_type(file, bm_text_config(config)))
+        if (is_named(file, BM_ROOT_FAMILY) || is_for_type(file, config) || is_for_type(file, bm_text_config(config)))
             mark_kin(outlines, file, wanted);
     }
     for (size_t i = 0; ok && i < count; i++)
@@ -121,7 +130,7 @@ static bool add_file(assembly *work, size_t index, bm_error *err) {
     const char *parent = bm_json_get_string(file, "extends");
     return bm_family_file_add(file, work->family, work->sets, err) &&
            add_named(work, bm_json_get_string(file, "name"), err) &&
-           (!parent || bm_equal(parent, ROOT_FAMILY) || add_named(work, parent, err));
+           (!parent || bm_equal(parent, BM_ROOT_FAMILY) || add_named(work, parent, err));
 }
 
 static bool add_named(assembly *work, const char *name, bm_error *err) {
@@ -168,9 +177,12 @@ static bool assemble(assembly *work, const bm_json *config, const bm_names *file
     family->wrapped = family->known && !bm_equal(type, outer);
     if (!family->known)
         family->name = outer ? outer : "unknown";
-    if (!add_named(work, ROOT_FAMILY, err))
+    if (!add_named(work, BM_ROOT_FAMILY, err))
         return false;
     bm_targets_narrow(&family->targets, bm_text_config(config));
+    for (int i = 0; i < BM_CONVENTION_COUNT; i++)
+        if (BM_CONVENTIONS[i].has_lineage && !bm_lineage_add(family, config, &family->namings[i], err))
+            return false;
     for (bm_naming *naming = family->namings; naming < family->namings + BM_CONVENTION_COUNT; naming++)
         if (naming->loader && (!*naming->loader || !bm_equal(type, outer)))
             naming->loader = NULL;

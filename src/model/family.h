@@ -8,6 +8,9 @@
 #include "model/naming.h"
 #include "model/targets.h"
 
+/* The family that all others build on. */
+#define BM_ROOT_FAMILY "common"
+
 typedef struct bm_role_rule {
     bm_regex *pattern;
     bm_role role;

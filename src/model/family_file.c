@@ -137,6 +137,7 @@ static bool check_namings(const bm_json *file, bm_error *err) {
         for (size_t j = 0; j < BM_COUNT(sections); j++)
             if (!check_each(bm_json_get(sections[j], "renames"), check_rename, err) ||
                 !check_each(bm_json_get(sections[j], "aliases"), check_rename, err) ||
+                !check_each(bm_json_get(sections[j], "unwraps"), check_rename, err) ||
                 !bm_naming_check(sections[j], err))
                 return false;
     }
@@ -225,6 +226,8 @@ static bool add_stacks(const bm_json *rules, bm_family *family, bm_error *err) {
 static bool add_namings(const bm_json *file, bm_family *family, bm_error *err) {
     for (bm_naming *naming = family->namings; naming < family->namings + BM_CONVENTION_COUNT; naming++) {
         const char *key = naming->convention->target;
+        if (naming->convention->has_lineage)
+            continue;
         if (!bm_naming_add(naming, target_section(file, key), err) ||
             !bm_naming_add(naming, target_section(file, naming->convention->tower_target), err) ||
             !bm_naming_add(naming, bm_json_get(file, key), err))

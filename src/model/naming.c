@@ -8,7 +8,8 @@
 static const char *const SET_KEYS[BM_NAMING_SETS] = {
     [BM_NAMING_DROP] = "drop",       [BM_NAMING_FLOAT] = "float", [BM_NAMING_ROUTER] = "router_also",
     [BM_NAMING_ADD_ONE] = "add_one", [BM_NAMING_CONV] = "conv",   [BM_NAMING_LATENT] = "latent",
-    [BM_NAMING_GROUPED] = "grouped", [BM_NAMING_INT32] = "int32"};
+    [BM_NAMING_GROUPED] = "grouped", [BM_NAMING_INT32] = "int32", [BM_NAMING_DECAY] = "decay",
+    [BM_NAMING_RATE] = "rate"};
 
 bool bm_naming_check(const bm_json *section, bm_error *err) {
     const char *router = bm_json_get_string(section, "router");
@@ -31,6 +32,11 @@ static bool add_pairs(bm_renames *renames, const bm_json *pairs, bm_error *err) 
 }
 
 bool bm_naming_add(bm_naming *naming, const bm_json *section, bm_error *err) {
+    const bm_json **kept = section ? BM_PUSH(&naming->sections, err) : NULL;
+    if (!kept)
+        return !section;
+    *kept = section;
+    naming->layers = naming->layers ? naming->layers : bm_json_get_string(section, "layers");
     naming->experts = naming->experts ? naming->experts : bm_json_get_string(section, "experts");
     naming->router = naming->router ? naming->router : bm_json_get_string(section, "router");
     naming->loader = naming->loader ? naming->loader : bm_json_get_string(section, "loader");
@@ -61,6 +67,7 @@ void bm_naming_free(bm_naming *naming) {
     free(naming->aliases.items);
     free(naming->renames.items);
     free(naming->units.items);
+    free(naming->sections.items);
 }
 
 bool bm_naming_has(const bm_naming *naming, bm_naming_set set, const char *tensor) {
@@ -104,10 +111,80 @@ static void rename_all(const bm_naming *naming, const char *name, bool forward, 
     }
 }
 
+/* ---- A section's "names", which go by what follows a layer's number ---- */
+
+static const char *const ENDINGS[] = {"", ".weight", ".bias"};
+
+/* What follows "<layers><number>." in the name, or NULL. */
+static const char *within_layer(const char *name, const char *layers) {
+    const char *number = layers && bm_starts_with(name, layers) ? name + strlen(layers) : "";
+    size_t digits = strspn(number, "0123456789");
+    return digits && number[digits] == '.' ? number + digits + 1 : NULL;
+}
+
+/* Empty if no section names it. */
+static bm_name name_within(const bm_naming *naming, const char *published) {
+    for (size_t e = 0; e < BM_COUNT(ENDINGS); e++) {
+        bm_name stem = bm_name_of("%.*s", (int)strlen(published) - (int)strlen(ENDINGS[e]), published);
+        for (size_t i = 0; bm_ends_with(published, ENDINGS[e]) && i < naming->sections.count; i++) {
+            const char *name = bm_json_get_string(bm_json_get(naming->sections.items[i], "names"), stem.text);
+            if (name)
+                return bm_name_of("%s%s", name, ENDINGS[e]);
+        }
+    }
+    return (bm_name){""};
+}
+
+/* The first published name that leads to this one; empty if none does. */
+static bm_name published_within(const bm_naming *naming, const char *name) {
+    for (size_t i = 0; i < naming->sections.count; i++)
+        for (bm_json_member m = bm_json_first(bm_json_get(naming->sections.items[i], "names")); m.key;
+             m = bm_json_next(m)) {
+            if (!bm_json_string(m.value) || !bm_starts_with(name, bm_json_string(m.value)))
+                continue;
+            bm_name published = bm_name_of("%s%s", m.key, name + bm_json_string_length(m.value));
+            if (bm_equal(name_within(naming, published.text).text, name))
+                return published;
+        }
+    return (bm_name){""};
+}
+
+static bool rename_in_layer(const bm_naming *naming, const char *name, bool forward, bm_text *out) {
+    const char *prefixes[] = {naming->convention->layers, naming->layers}, *from = prefixes[forward];
+    const char *within = prefixes[!forward] ? within_layer(name, from) : NULL;
+    bm_name other = within ? (forward ? name_within : published_within)(naming, within) : (bm_name){""};
+    if (*other.text)
+        bm_text_format(out, "%s%.*s%s", prefixes[!forward], (int)(within - name - (int)strlen(from)),
+                       name + strlen(from), other.text);
+    return *other.text;
+}
+
+/* By the first of the "unwraps" that fits, which are never undone. False if none does. */
+static bool unwrap(const bm_naming *naming, const char *name, bm_text *out) {
+    for (size_t i = 0; i < naming->sections.count; i++) {
+        const bm_json *pairs = bm_json_get(naming->sections.items[i], "unwraps"), *pair = NULL;
+        for (size_t j = 0; (pair = bm_json_at(pairs, j)); j++)
+            if (bm_rewrite(bm_json_string(bm_json_at(pair, 0)), bm_json_string(bm_json_at(pair, 1)), name, out))
+                return true;
+    }
+    return false;
+}
+
 void bm_naming_rename(const bm_naming *naming, const char *name, bm_text *out) {
-    rename_all(naming, name, true, out);
+    bm_text bare = {0};
+    const char *own = naming && unwrap(naming, name, &bare) ? bm_text_string(&bare) : name;
+    size_t start = out->length;
+    if (!naming || !rename_in_layer(naming, own, true, out))
+        rename_all(naming, own, true, out);
+    if (own != name && !out->failed && bm_equal(out->data + start, own)) { /* it has no name there */
+        out->length = start;
+        bm_text_append(out, name);
+    }
+    out->failed |= bare.failed;
+    bm_text_free(&bare);
 }
 
 void bm_naming_undo(const bm_naming *naming, const char *name, bm_text *out) {
-    rename_all(naming, name, false, out);
+    if (!naming || !rename_in_layer(naming, name, false, out))
+        rename_all(naming, name, false, out);
 }

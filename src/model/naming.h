@@ -24,6 +24,8 @@ typedef enum bm_naming_set {
     BM_NAMING_LATENT,  /* kv_b_proj, which it splits by head into the convention's halves */
     BM_NAMING_GROUPED, /* matrices that it holds as a stack of `o_groups` */
     BM_NAMING_INT32,   /* integer tables that it holds as I32 */
+    BM_NAMING_DECAY,   /* logarithms of rates, which it holds as -exp(x) */
+    BM_NAMING_RATE,    /* the same, as exp(x) */
     BM_NAMING_SETS
 } bm_naming_set;
 
@@ -38,7 +40,9 @@ typedef struct bm_naming {
     const bm_convention *convention;
     bm_renames aliases; /* other spellings of published names: applied before the renames, and never undone */
     bm_renames renames;
-    BM_LIST(const bm_json *) units; /* {"name", "members"}: matrices that it concatenates as it loads */
+    BM_LIST(const bm_json *) units;    /* {"name", "members"}: matrices that it concatenates as it loads */
+    BM_LIST(const bm_json *) sections; /* all that were added */
+    const char *layers; /* what precedes a layer's number in the published names, once they are unwrapped */
     BM_LIST(bm_regex *) sets[BM_NAMING_SETS];
     const char *experts; /* what replaces "experts" in a stack's name */
     const char *router;  /* the scheme that its own converter gives routers, or NULL */
@@ -53,13 +57,16 @@ typedef struct bm_naming {
     {"router", BM_JSON_STRING, false}, {"drop", BM_JSON_STRING, false}, {"router_also", BM_JSON_STRING, false}, \
     {"needs_head", BM_JSON_BOOLEAN, false}, {"float", BM_JSON_STRING, false},                                   \
     {"add_one", BM_JSON_STRING, false}, {"conv", BM_JSON_STRING, false}, {"latent", BM_JSON_STRING, false},     \
-    {"grouped", BM_JSON_STRING, false}, {"int32", BM_JSON_STRING, false},                               \
     {"aliases", BM_JSON_ARRAY, false}, {"wraps", BM_JSON_ARRAY, false}, {"whole_latent", BM_JSON_BOOLEAN, false}, \
     {"copies_head", BM_JSON_BOOLEAN, false}, {"renames_overrides", BM_JSON_BOOLEAN, false},                     \
     {"needs_tower", BM_JSON_BOOLEAN, false},                                                                    \
-    {"architecture", BM_JSON_STRING, false}, {"model_types", BM_JSON_ARRAY, false},                             \
-    {"heeds", BM_JSON_ARRAY, false}, {"pairs_rows", BM_JSON_BOOLEAN, false},                                    \
-    {"pre_tokenizer", BM_JSON_STRING, false}
+    {"grouped", BM_JSON_STRING, false}, {"int32", BM_JSON_STRING, false}, {"decay", BM_JSON_STRING, false},     \
+    {"rate", BM_JSON_STRING, false}, {"layers", BM_JSON_STRING, false}, {"names", BM_JSON_OBJECT, false},       \
+    {"unwraps", BM_JSON_ARRAY, false}, {"architecture", BM_JSON_STRING, false},                                 \
+    {"model_types", BM_JSON_ARRAY, false}, {"extends", BM_JSON_STRING, false}, {"when", BM_JSON_STRING, false}, \
+    {"terms", BM_JSON_OBJECT, false}, {"keys", BM_JSON_OBJECT, false}, {"config", BM_JSON_OBJECT, false},       \
+    {"needs", BM_JSON_OBJECT, false}, {"ignores", BM_JSON_ARRAY, false}, {"layouts", BM_JSON_OBJECT, false},    \
+    {"types", BM_JSON_OBJECT, false}, {"pre_tokenizer", BM_JSON_STRING, false}
 /* clang-format on */
 
 /* Checks the values of a section, which may be NULL. */

@@ -1,6 +1,6 @@
 /* What a self-describing container says of the model, and what its files are called. */
 #include "base/sizes.h"
-#include "engine/summary.h"
+#include "engine/header.h"
 #include "plan/steps.h"
 #include "source/label.h"
 
@@ -14,7 +14,7 @@ static bool inherit(bm_plan *plan, bm_error *err) {
     bm_metadata *metadata = &plan->metadata;
     metadata->values = bm_json_new_object();
     metadata->inherited = &store->metadata;
-    metadata->paired_rows = store->metadata.paired_rows;
+    metadata->vectors = store->metadata.vectors ? bm_json_share(store->metadata.vectors) : NULL;
     bm_json_put_copy(metadata->values, "general.architecture",
                      bm_json_get(store->metadata.values, "general.architecture"));
     if (!bm_json_has(store->metadata.values, "general.quantization_version"))
@@ -23,13 +23,13 @@ static bool inherit(bm_plan *plan, bm_error *err) {
         bm_json_put_null(metadata->values, STALE[i]);
     if (plan->options->amendments && !bm_metadata_merge(metadata, plan->options->amendments, err))
         return false;
-    if (!store->forgotten.count)
-        return bm_json_check(metadata->values, err);
-    const bm_tensor *vector = store->forgotten.items;
-    metadata->vector_name = vector->name;
-    bm_text_repeat(&metadata->vector, 0, (size_t)vector->bytes);
-    return bm_json_check(metadata->values, err) && bm_text_check(&metadata->vector, err) &&
-           bm_store_read(store, vector, 0, metadata->vector.data, vector->bytes, err);
+    for (size_t i = 0; i < store->metadata.rearrangements.count; i++) {
+        bm_rearrangement *rule = BM_PUSH(&metadata->rearrangements, err);
+        if (!rule)
+            return false;
+        *rule = store->metadata.rearrangements.items[i];
+    }
+    return bm_json_check(metadata->values, err);
 }
 
 bool bm_plan_describe(bm_plan *plan, bm_observer *observer, bm_error *err) {
@@ -39,17 +39,7 @@ bool bm_plan_describe(bm_plan *plan, bm_observer *observer, bm_error *err) {
     if (source->store->container == plan->format->container)
         return inherit(plan, err);
     bm_name label = bm_source_label(source);
-    bm_describing model = {source->store,
-                           source->family,
-                           bm_after_last(label.text, '/'),
-                           source->embedding ? source->embedding->module.rows : 0,
-                           NULL,
-                           observer};
-    bool ok = plan->format->admits(source->store, source->family, err) &&
-              (model.arithmetic = bm_summarise_arithmetic(source, err)) &&
-              plan->format->describe(&model, &plan->metadata, err);
-    bm_json_free(model.arithmetic);
-    return ok;
+    return bm_describe_in_format(plan->format, source, bm_after_last(label.text, '/'), observer, &plan->metadata, err);
 }
 
 /* The usual preset of the base that holds the most parameters. */

@@ -100,6 +100,7 @@ bool bm_plan_add_item(bm_plan *plan, const bm_draft *draft, bm_error *err) {
                       .slab_count = draft->slab_count,
                       .expert = draft->expert,
                       .interleaved = draft->interleaved,
+                      .slab_rows = draft->slab_rows,
                       .rank = draft->rank,
                       .leader = (int32_t)plan->items.count - 1,
                       .halved = bm_plan_halves(plan, draft->weight),

@@ -12,7 +12,8 @@ typedef struct bm_draft {
     int32_t rank;
     int64_t shape[BM_MAX_RANK];
     int32_t expert;   /* whose the first slab is */
-    bool interleaved; /* see bm_item */
+    bool interleaved; /* see bm_item, as for the next */
+    const int64_t *slab_rows;
 } bm_draft;
 
 /* One matrix, or with `stacked` a stack of them; for an expert's bias, a vector or a table. */

@@ -29,6 +29,8 @@ static bool transform(const bm_plan *plan, bm_draft *draft, bm_matrix *slab, bm_
     const char *tensor = draft->tensor.text;
     if (draft->rank == 1 && bm_naming_has(naming, BM_NAMING_ADD_ONE, tensor))
         slab->addend += 1;
+    if (bm_naming_has(naming, BM_NAMING_DECAY, tensor) || bm_naming_has(naming, BM_NAMING_RATE, tensor))
+        slab->function += bm_naming_has(naming, BM_NAMING_DECAY, tensor) ? BM_NEGATED_EXP : BM_EXP;
     if (draft->rank == 3 && draft->shape[1] == 1 && bm_naming_has(naming, BM_NAMING_CONV, tensor)) {
         draft->shape[1] = draft->shape[2];
         draft->shape[2] = 1;
@@ -42,6 +44,41 @@ static bool transform(const bm_plan *plan, bm_draft *draft, bm_matrix *slab, bm_
     draft->rank = 3;
     memcpy(draft->shape, (int64_t[]){groups, slab->rows / groups, slab->cols}, 3 * sizeof(int64_t));
     return true;
+}
+
+static bool add_cuts(bm_plan *plan, const bm_draft *whole, const bm_rearrangement *rule, bm_error *err) {
+    int64_t grain = bm_cut_grain(rule), count = whole->slabs->rows / grain;
+    int64_t *starts = bm_arena_allocate(&plan->arena, (size_t)count, sizeof *starts, err);
+    bm_matrix *slabs = starts ? bm_allocate(count, sizeof *slabs, err) : NULL;
+    bool ok = slabs != NULL;
+    for (int cut = 0; ok && cut < rule->cut_count; cut++) {
+        bm_draft draft = *whole;
+        draft.tensor = bm_name_of("%s", bm_cut_name(whole->tensor.text, rule->cuts[cut].leaf).text);
+        draft.shape[0] = bm_cut_rows(rule, cut);
+        draft.slabs = slabs;
+        draft.slab_count = draft.shape[0] / grain;
+        draft.slab_rows = starts;
+        for (int64_t i = 0; i < draft.slab_count; i++) {
+            *starts = bm_cut_source_row(rule, cut, i * grain);
+            slabs[i] = bm_matrix_rows(*whole->slabs, *starts++, grain, 1);
+        }
+        ok = bm_plan_add_item(plan, &draft, err);
+    }
+    free(slabs);
+    return ok;
+}
+
+/* The draft has its name in the container by now. A source of the same kind has its columns in that order already. */
+static bool add_arranged(bm_plan *plan, const bm_draft *draft, bm_matrix *slab, bm_error *err) {
+    const bm_rearrangement *rule = bm_rearrangement_of(&plan->metadata.rearrangements, draft->tensor.text);
+    if (rule && rule->cut_count && draft->weight->module.is_matrix && slab->rows == bm_cut_rows(rule, -1))
+        return add_cuts(plan, draft, rule, err);
+    if (rule && rule->columns.outer && !bm_order_fits(&rule->columns, slab->cols))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s: the shape of %s does not agree with config.json",
+                       plan->source->store->path, draft->weight->module.name);
+    if (rule && rule->columns.outer)
+        slab->column_order = slab->column_order ? NULL : &rule->columns;
+    return bm_plan_add_item(plan, draft, err);
 }
 
 static bool add_single(bm_plan *plan, const bm_weight *weight, bm_name tensor, bm_error *err) {
@@ -60,7 +97,7 @@ static bool add_single(bm_plan *plan, const bm_weight *weight, bm_name tensor, b
         draft.tensor = bm_name_of("%.*s.%s", (int)kv_owner, module->name, plan->format->kv_scales[which]);
     if (bm_plan_naming_of(plan, weight))
         return transform(plan, &draft, &slab, err) && bm_plan_rename(plan, weight, &draft.tensor, err) &&
-               bm_plan_add_item(plan, &draft, err);
+               add_arranged(plan, &draft, &slab, err);
     if (module->is_matrix && bm_plan_choice(plan, weight)->scheme.kind == BM_PLAIN &&
         bm_family_has(plan->source->family, BM_SET_TRANSPOSED, tensor.text)) {
         slab = bm_matrix_transpose(slab);

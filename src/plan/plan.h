@@ -39,7 +39,8 @@ typedef struct bm_item {
     int32_t tensors[BM_MAX_PARTS]; /* each part's place in the plan's tensors */
     int32_t leader;                /* the first of the items that share its tensor scale; itself if none do */
     bool halved;                   /* it is one half of a matrix that the naming splits by head */
-    bool aside;                    /* goes in a file that the format's loaders do not open */
+    const int64_t *slab_rows; /* [slab_count] if it is a cut of its weight: where each slab starts there; else NULL */
+    bool aside;               /* goes in a file that the format's loaders do not open */
 } bm_item;
 
 typedef struct bm_side_file {

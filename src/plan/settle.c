@@ -311,7 +311,7 @@ static bool needs_f32(const bm_plan *plan, const bm_weight *weight) {
         return false;
     return plan->format->convention && plan->format->convention->f32_vectors &&
            bm_dtype_is_plain_float(weight->dtype) &&
-           (!weight->module.is_matrix || weight->module.role == BM_ROLE_ROUTER);
+           (!weight->module.is_matrix || weight->module.role == BM_ROLE_ROUTER || weight->module.rows == 1);
 }
 
 /* A router takes another scheme if a rule names it. */

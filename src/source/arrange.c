@@ -62,7 +62,8 @@ static bool orient_stack(const bm_source *source, const bm_stored *stored, const
     bool down = rule->projection == BM_DOWN;
     bool fits = (down ? stored->rows : stored->cols) == hidden,
          fits_turned = (down ? stored->cols : stored->rows) == hidden;
-    *transposed = !bm_stored_is_quantized(stored) && (fits != fits_turned ? fits_turned : rule->transposed);
+    *transposed = !bm_stored_is_quantized(stored) && !source->store->container->self_describing &&
+                  (fits != fits_turned ? fits_turned : rule->transposed);
     return source->family->known || (!rule->fused && (bm_stored_is_quantized(stored) || (fits && !fits_turned)));
 }
 
@@ -91,6 +92,10 @@ static bool push_stack(bm_survey *survey, const bm_stack_rule *rule, bm_weight w
         weight.module.leaf = survey->source->family->expert_leaves[weight.module.projection];
         weight.matrix =
             rule->interleaved ? bm_matrix_rows(whole, half, rows, halves) : bm_matrix_rows(whole, half * rows, rows, 1);
+        if (half && !weight.stack_rule &&
+            !(weight.module.name = bm_arena_format(&survey->source->arena, err, "%s.%s%s", weight.module.block,
+                                                   weight.module.leaf, rule->bias ? ".bias" : "")))
+            return false;
         if (!describe_and_push(survey, weight, BM_ROLE_EXPERT, err))
             return false;
     }
@@ -139,7 +144,8 @@ static bool find_plain_stack(bm_survey *survey, bm_weight *weight, bm_stack_rule
     *rule = (bm_stack_rule){.bias = bm_ends_with(name.text, ".bias")};
     if (rule->bias)
         name.text[bm_parent_length(name.text)] = 0;
-    rule->projection = bm_family_projection(family, bm_after_last(name.text, '.'));
+    rule->fused = survey->source->naming && bm_ends_with(name.text, ".gate_up_proj");
+    rule->projection = rule->fused ? BM_GATE : bm_family_projection(family, bm_after_last(name.text, '.'));
     name.text[bm_parent_length(name.text)] = 0;
     const char *container = bm_after_last(name.text, '.');
     bm_weight viewed = *weight;
@@ -273,6 +279,68 @@ static void undo_transforms(const bm_naming *naming, const char *tensor, bm_weig
         weight->dtype = BM_I64;
     if (weight->rank == 1 && bm_naming_has(naming, BM_NAMING_ADD_ONE, tensor))
         weight->matrix.addend = -1;
+    if (bm_naming_has(naming, BM_NAMING_DECAY, tensor) || bm_naming_has(naming, BM_NAMING_RATE, tensor))
+        weight->matrix.function = bm_naming_has(naming, BM_NAMING_DECAY, tensor) ? BM_LOG_OF_NEGATED : BM_LOG;
+}
+
+/* ---- A container's rearrangements ---- */
+
+static bool restore_columns(const bm_source *source, bm_weight *weight, bm_error *err) {
+    const char *name = weight->stored->parts[0]->name;
+    const bm_rearrangement *rule = bm_rearrangement_of(&source->store->metadata.rearrangements, name);
+    if (!rule || !rule->columns.outer)
+        return true;
+    weight->matrix.column_order = &rule->columns_back;
+    return bm_order_fits(&rule->columns, weight->matrix.cols) ||
+           bm_fail(err, BITMILL_ERROR_INPUT, "%s: the shape of %s does not agree with the model's settings",
+                   source->store->path, name);
+}
+
+/* The stored module that is one cut of the rule's tensor, in the layer of `beside`; NULL unless it is there and fits.
+ */
+static const bm_stored *find_cut(const bm_survey *survey, const bm_rearrangement *rule, int cut, const char *beside) {
+    bm_text published = {0};
+    bm_naming_undo(survey->source->naming, bm_cut_name(beside, rule->cuts[cut].leaf).text, &published);
+    int64_t index = bm_map_get(&survey->by_tensor, bm_text_string(&published));
+    const bm_stored *stored = index < 0 ? NULL : &survey->source->stored.items[index];
+    bm_text_free(&published);
+    return stored && !stored->fault && !stored->stack && holds_floats(stored) && stored->rows == bm_cut_rows(rule, cut)
+               ? stored
+               : NULL;
+}
+
+static bool join_cuts(bm_survey *survey, const bm_rearrangement *rule, const bm_stored *const cuts[], bm_error *err) {
+    bm_source *source = survey->source;
+    int64_t grain = bm_cut_grain(rule), count = bm_cut_rows(rule, -1) / grain;
+    bm_matrix *pieces = bm_arena_allocate(&source->arena, (size_t)count, sizeof *pieces, err);
+    bm_weight weight;
+    bm_text_clear(&survey->scratch);
+    bm_naming_undo(source->naming, bm_cut_name(cuts[0]->parts[0]->name, rule->leaf).text, &survey->scratch);
+    if (!pieces || !bm_survey_start_weight(survey, cuts[0], bm_text_string(&survey->scratch), &weight, err))
+        return false;
+    for (int cut = 0; cut < rule->cut_count; cut++)
+        for (int64_t row = 0; row < cuts[cut]->rows; row += grain)
+            pieces[bm_cut_source_row(rule, cut, row) / grain] = bm_matrix_rows(bm_matrix_of(cuts[cut]), row, grain, 1);
+    make_matrix(&weight, count == 1 ? *pieces : bm_matrix_join(pieces, (int)count, false));
+    return push_single(survey, weight, err);
+}
+
+/* `*found` says whether the module is a cut of a matrix. The first cut pushes that. */
+static bool try_cuts(bm_survey *survey, const bm_stored *stored, bool *found, bm_error *err) {
+    const bm_rearrangements *rules = &survey->source->store->metadata.rearrangements;
+    for (const bm_rearrangement *rule = rules->items; rule < rules->items + rules->count; rule++) {
+        const bm_stored *cuts[BM_MOST_CUTS] = {0};
+        bool whole = true;
+        *found = false;
+        for (int cut = 0; !rule->foreign && cut < rule->cut_count; cut++) {
+            cuts[cut] = find_cut(survey, rule, cut, stored->parts[0]->name);
+            whole &= cuts[cut] && cuts[cut]->cols == stored->cols;
+            *found |= cuts[cut] == stored;
+        }
+        if ((*found &= whole))
+            return cuts[0] != stored || join_cuts(survey, rule, cuts, err);
+    }
+    return true;
 }
 
 bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
@@ -284,7 +352,8 @@ bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
     if (!bm_survey_start_weight(survey, stored, tensor, &weight, err) ||
         (!single && weight.rank >= 2 && !try_stack(survey, weight, &found, err)) ||
         (!found && source->naming && source->naming->convention->halves[0] && weight.rank == 3 &&
-         !try_latent(survey, &weight, &found, err)))
+         !try_latent(survey, &weight, &found, err)) ||
+        (!found && source->naming && weight.rank == 2 && !try_cuts(survey, stored, &found, err)))
         return false;
     if (found)
         return true;
@@ -298,5 +367,5 @@ bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
     }
     if (renamed)
         undo_transforms(source->naming, tensor, &weight);
-    return push_single(survey, weight, err);
+    return restore_columns(source, &weight, err) && push_single(survey, weight, err);
 }

@@ -99,9 +99,12 @@ bool bm_survey_forget_naming(bm_source *source, bm_error *err) {
     source->as_stored = true;
     source->family->known = false;
     source->naming = NULL;
-    store->metadata.paired_rows = 0;
-    for (size_t i = 0; i < store->tensors.count; i++)
-        store->tensors.items[i].paired_rows = 0;
+    for (size_t i = 0; i < store->tensors.count; i++) {
+        if (!bm_rearrange_tensor(&store->metadata.rearrangements, true, &store->tensors.items[i], err))
+            return false;
+        store->tensors.items[i].row_order = NULL;
+    }
+    store->metadata.rearrangements.count = 0;
     for (size_t i = 0; architecture && i < BM_COUNT(FOR_PRESETS); i++) {
         const bm_json *value =
             bm_json_get(store->metadata.values, bm_name_of("%.100s.%s", architecture, FOR_PRESETS[i][0]).text);

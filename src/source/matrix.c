@@ -18,7 +18,7 @@ bm_matrix bm_matrix_column(const bm_stored *stored) {
 
 /* Rows of joined matrices that all lie in one piece are that piece's own, so that their codes stay within reach. */
 static bm_matrix within_piece(bm_matrix matrix) {
-    if (!matrix.pieces || matrix.transposed || matrix.addend != 0 || !matrix.rows)
+    if (!matrix.pieces || matrix.transposed || bm_matrix_is_altered(&matrix) || !matrix.rows)
         return matrix;
     if (matrix.interleaved)
         return matrix.row_step % matrix.piece_count
@@ -78,7 +78,8 @@ bool bm_matrix_equal(const bm_matrix *a, const bm_matrix *b) {
     return a->stored == b->stored && a->pieces == b->pieces && a->interleaved == b->interleaved && a->rows == b->rows &&
            a->cols == b->cols && a->width == b->width && a->transposed == b->transposed &&
            a->first_row == b->first_row && a->row_step == b->row_step && a->first_col == b->first_col &&
-           a->col_step == b->col_step && a->addend == b->addend;
+           a->col_step == b->col_step && a->addend == b->addend && a->function == b->function &&
+           a->column_order == b->column_order;
 }
 
 const bm_stored *bm_matrix_origin(const bm_matrix *matrix) {

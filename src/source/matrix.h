@@ -4,6 +4,9 @@
 
 #include "format/packing/stored.h"
 
+/* Each is undone by the one of the other sign. */
+typedef enum bm_function { BM_LOG_OF_NEGATED = -2, BM_LOG, BM_AS_IT_IS, BM_EXP, BM_NEGATED_EXP } bm_function;
+
 typedef struct bm_matrix {
     int64_t rows, cols;
 
@@ -20,6 +23,9 @@ typedef struct bm_matrix {
 
     int64_t width; /* of the rows underneath; a plain tensor can be seen at any width that divides it */
     float addend;  /* added to every value */
+
+    bm_function function;         /* applied to every value */
+    const bm_order *column_order; /* in which each row's values are then put, or NULL; some metadata owns it */
 } bm_matrix;
 
 /* All of `stored`, a stack as one tall matrix. */
@@ -41,9 +47,14 @@ bm_matrix bm_matrix_join(const bm_matrix *pieces, int count, bool interleaved);
 /* The view of which two are the even and the odd rows. False, leaving `whole` as it is, if there is none. */
 bool bm_matrix_reunite(const bm_matrix halves[2], bm_matrix *whole);
 
+/* Whether its values are other than those underneath, or elsewhere in their row. */
+static inline bool bm_matrix_is_altered(const bm_matrix *matrix) {
+    return matrix->addend != 0 || matrix->function || matrix->column_order;
+}
+
 /* Whether its rows are rows of one stored module, so that codes can be read as well as values. */
 static inline bool bm_matrix_is_direct(const bm_matrix *matrix) {
-    return matrix->stored && !matrix->transposed && matrix->addend == 0;
+    return matrix->stored && !matrix->transposed && !bm_matrix_is_altered(matrix);
 }
 
 /* Whether they are the same view of the same thing. */

@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "source/decoder.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 enum { STAGED_WEIGHTS = 64 * 1024, TURNED_ROWS = 32 };
@@ -62,6 +63,8 @@ static bm_matrix underneath(const bm_matrix *matrix, int64_t step) {
     under.row_step = step;
     under.transposed = false;
     under.addend = 0;
+    under.function = BM_AS_IT_IS;
+    under.column_order = NULL;
     return under;
 }
 
@@ -82,7 +85,7 @@ int64_t bm_reader_bytes(const bm_matrix *matrix, int64_t window_bytes) {
     for (int i = 0; i < matrix->piece_count; i++)
         below = bm_max(below, bm_reader_bytes(&matrix->pieces[i], window_bytes));
     int stagings = (matrix->row_step != 1) + matrix->interleaved;
-    int64_t floats = stagings ? stagings * staged_rows(matrix->width) * matrix->width : 0;
+    int64_t floats = stagings * staged_rows(matrix->width) * matrix->width + (matrix->column_order ? matrix->cols : 0);
     if (matrix->transposed)
         floats += TURNED_ROWS * matrix->width +
                   bm_min(matrix->rows, bm_reader_window_rows(matrix, window_bytes)) * matrix->cols;
@@ -212,6 +215,36 @@ static bool read_transposed(bm_reader *reader, const bm_matrix *matrix, int64_t 
     return true;
 }
 
+static float apply(bm_function function, float value) {
+    switch (function) {
+    case BM_EXP:
+        return expf(value);
+    case BM_NEGATED_EXP:
+        return -expf(value);
+    case BM_LOG:
+        return logf(value);
+    case BM_LOG_OF_NEGATED:
+        return logf(-value);
+    default:
+        return value;
+    }
+}
+
+static bool alter(bm_reader *reader, const bm_matrix *matrix, int64_t count, float *values, bm_error *err) {
+    int64_t cols = matrix->cols;
+    for (int64_t i = 0; (matrix->addend != 0 || matrix->function) && i < count * cols; i++)
+        if (!isfinite(values[i] = apply(matrix->function, values[i] + matrix->addend)))
+            return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s has a value that is no rate of decay, so it is damaged",
+                           reader->decoder.store->path, bm_matrix_origin(matrix)->name);
+    for (float *row = values; matrix->column_order && row < values + count * cols; row += cols) {
+        float *copy = bm_buffer_reserve(&reader->staged, cols * (int64_t)sizeof(float), err);
+        if (!copy)
+            return false;
+        bm_order_apply(matrix->column_order, memcpy(copy, row, (size_t)cols * sizeof *row), row, cols);
+    }
+    return true;
+}
+
 bool bm_read_values(bm_reader *reader, const bm_matrix *matrix, int64_t first, int64_t count, float *values,
                     float *peak, bm_error *err) {
     float largest = 0;
@@ -223,9 +256,9 @@ bool bm_read_values(bm_reader *reader, const bm_matrix *matrix, int64_t first, i
               ? read_consecutive(reader, matrix, first, count, values, &largest, err)
               : (matrix->transposed ? read_transposed : read_thinned)(reader, matrix, first, count, values, err)))
         return false;
-    for (size_t i = 0; matrix->addend != 0 && i < total; i++)
-        values[i] += matrix->addend;
-    if (peak && (!consecutive || matrix->addend != 0))
+    if (bm_matrix_is_altered(matrix) && !alter(reader, matrix, count, values, err))
+        return false;
+    if (peak && (!consecutive || bm_matrix_is_altered(matrix)))
         largest = reader->decoder.kernels->widen[BM_F32](values, values, total);
     if (peak && largest > *peak)
         *peak = largest;

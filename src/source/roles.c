@@ -112,9 +112,13 @@ static bool find_path(bm_survey *survey, const bm_naming *naming, bm_module *mod
 }
 
 static bool find_paths(bm_survey *survey, bm_module *module, bm_error *err) {
-    for (int i = 0; i < BM_CONVENTION_COUNT; i++)
-        if (BM_CONVENTIONS[i].has_paths && !find_path(survey, &survey->source->family->namings[i], module, err))
+    for (int i = 0; i < BM_CONVENTION_COUNT; i++) {
+        const bm_naming *naming = &survey->source->family->namings[i];
+        bool wanted = BM_CONVENTIONS[i].has_paths ||
+                      (!module->block && bm_naming_has(naming, BM_NAMING_LATENT, bm_module_tensor(module).text));
+        if (wanted && !find_path(survey, naming, module, err))
             return false;
+    }
     return true;
 }
 

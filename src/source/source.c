@@ -1,6 +1,7 @@
 #include "source/source.h"
 
 #include "base/sizes.h"
+#include "model/lineage.h"
 #include "runtime/runtime.h"
 #include "source/survey.h"
 
@@ -54,7 +55,8 @@ static bool take_stock(bm_source *source, bool tolerant, bm_error *err) {
                      : format                                    ? format
                                                                  : "dense";
     source->naming = find_naming(source);
-    return !source->store->container->self_describing || source->family->known || bm_survey_forget_naming(source, err);
+    return !source->store->container->self_describing || bm_lineage_setting(source->naming, "architecture") ||
+           bm_survey_forget_naming(source, err);
 }
 
 bool bm_stored_is_aside(const bm_source *source, const bm_stored *stored) {
@@ -191,7 +193,8 @@ bool bm_source_reload(bm_source *source, const bm_names *family_files, bm_error 
 static bool is_renamed_whole(const bm_source *source) {
     for (size_t i = 0; i < source->weights.count; i++) {
         const bm_weight *weight = &source->weights.items[i];
-        if (bm_role_is_tower(weight->module.role) || bm_equal(weight->module.name, weight->stored->name))
+        bool recut = weight->matrix.pieces || (i && weight[-1].stored == weight->stored);
+        if (recut || bm_role_is_tower(weight->module.role) || bm_equal(weight->module.name, weight->stored->name))
             return false;
     }
     return true;

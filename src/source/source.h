@@ -56,7 +56,7 @@ void bm_source_close(bm_source *source);
 bool bm_source_reload(bm_source *source, const bm_names *family_files, bm_error *err);
 
 /* For an output in a self-describing source's own format: takes it as it is stored if it holds what the family's
- * naming would not write again, such as an MTP layer. */
+ * naming would not write again, such as an MTP layer, or a matrix in parts that may each have a type of their own. */
 bool bm_source_keep_all(bm_source *source, bm_error *err);
 
 /* The same, whatever it holds. */

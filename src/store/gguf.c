@@ -1,7 +1,6 @@
 #include "store/gguf.h"
 
 #include "base/blocks.h"
-#include "base/pattern.h"
 #include "base/sizes.h"
 
 enum { VERSION = 3, MOST_SPLITS = 9999 };
@@ -16,17 +15,6 @@ int32_t bm_gguf_type_of(bm_dtype dtype) {
         if (PLAIN[i].dtype == dtype)
             return PLAIN[i].id;
     return -1;
-}
-
-bool bm_gguf_pair_rows(const bm_metadata *metadata, bm_tensor *tensor, bm_error *err) {
-    int32_t head = metadata->paired_rows;
-    if (!head || !bm_glob_match("blk.*.attn_[qk].*", tensor->name) || bm_ends_with(tensor->name, "scale"))
-        return true;
-    if (head % 2 || head > UINT16_MAX || !tensor->rank || tensor->shape[0] % head)
-        return bm_fail(err, BITMILL_ERROR_INPUT, "the rows of %s are not whole heads of %d, in pairs", tensor->name,
-                       head);
-    tensor->paired_rows = (uint16_t)head;
-    return true;
 }
 
 /* ---- The header ---- */
@@ -121,7 +109,7 @@ static size_t put_split(const bm_placement *placement, int32_t file, int32_t fil
     put_key(out, "split.count", BM_META_U16);
     put_number(out, (uint64_t)files, sizeof(uint16_t));
     put_key(out, "split.tensors.count", BM_META_I32);
-    put_number(out, placement->placings.count + (placement->metadata->vector_name != NULL), sizeof(int32_t));
+    put_number(out, placement->placings.count + bm_json_count(placement->metadata->vectors), sizeof(int32_t));
     return 3;
 }
 
@@ -144,16 +132,21 @@ static void align(bm_text *out) {
     bm_text_repeat(out, 0, (size_t)bm_round_up((int64_t)out->length, BM_GGUF_ALIGNMENT) - out->length);
 }
 
-/* The metadata's vector is the first file's first tensor, and so its values can end the header. */
+static void put_vector(bm_text *out, const bm_json *numbers) {
+    for (size_t i = 0; i < bm_json_count(numbers); i++)
+        bm_text_append_bytes(out, &(float){(float)bm_json_real(bm_json_at(numbers, i), 0)}, sizeof(float));
+    align(out);
+}
+
+/* The metadata's vectors are the first file's first tensors, and so their values can end the header. */
 static void plan_file(const bm_placement *placement, bm_placing *list, size_t count, int32_t files,
                       bm_planned_file *file) {
-    const bm_metadata *metadata = placement->metadata;
     int32_t number = list->tensor.file;
-    bool has_vector = !number && metadata->vector_name;
+    const bm_json *vectors = number ? NULL : placement->metadata->vectors;
     bm_text *out = &file->header;
     bm_text_append(out, "GGUF");
     put_number(out, VERSION, sizeof(uint32_t));
-    put_number(out, count + has_vector, sizeof(uint64_t));
+    put_number(out, count + bm_json_count(vectors), sizeof(uint64_t));
     size_t count_at = out->length;
     put_number(out, 0, sizeof(uint64_t));
     uint64_t keys = number ? 0 : put_metadata(placement, out);
@@ -161,15 +154,17 @@ static void plan_file(const bm_placement *placement, bm_placing *list, size_t co
     if (!out->failed)
         memcpy(out->data + count_at, &keys, sizeof keys);
 
-    int64_t bytes = (int64_t)metadata->vector.length, offset = 0;
-    if (has_vector)
-        offset = put_tensor(
-            out, &(bm_tensor){metadata->vector_name, BM_F32, .bytes = bytes, .rank = 1, .shape = {bytes / 4}}, 0);
+    int64_t offset = 0;
+    for (bm_json_member m = bm_json_first(vectors); m.key; m = bm_json_next(m)) {
+        int64_t floats = (int64_t)bm_json_count(m.value);
+        offset =
+            put_tensor(out, &(bm_tensor){m.key, BM_F32, .bytes = 4 * floats, .rank = 1, .shape = {floats}}, offset);
+    }
     for (size_t i = 0; i < count; i++)
         offset = put_tensor(out, &list[i].tensor, offset);
     align(out);
-    bm_text_append_bytes(out, bm_text_string(&metadata->vector), has_vector ? (size_t)bytes : 0);
-    align(out);
+    for (bm_json_member m = bm_json_first(vectors); m.key; m = bm_json_next(m))
+        put_vector(out, m.value);
     file->bytes = (int64_t)out->length;
     for (size_t i = 0; i < count; i++) {
         list[i].tensor.offset = file->bytes;
@@ -187,7 +182,7 @@ static bool admit(const bm_placement *placement, bm_tensor *tensor, bm_error *er
                        "dimensions, and names of %d bytes",
                        tensor->name, bm_dtype_name(tensor->dtype), tensor->rank, BM_GGUF_MAX_RANK,
                        BM_GGUF_LONGEST_NAME);
-    return bm_gguf_pair_rows(placement->metadata, tensor, err);
+    return bm_rearrange_tensor(&placement->metadata->rearrangements, true, tensor, err);
 }
 
 /* One file, unless a size is given. */

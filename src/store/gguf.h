@@ -24,9 +24,6 @@ enum { BM_GGUF_ALIGNMENT = 32, BM_GGUF_MAX_RANK = 4, BM_GGUF_LONGEST_NAME = 63 }
 /* The id of a plain type, or -1 if GGUF has none. */
 int32_t bm_gguf_type_of(bm_dtype dtype);
 
-/* Gives a tensor of queries or keys the model's `paired_rows`. Fails if its rows are not whole heads. */
-bool bm_gguf_pair_rows(const bm_metadata *metadata, bm_tensor *tensor, bm_error *err);
-
 /* Of a file's name without its ending and its numbers as a split. */
 size_t bm_gguf_stem_length(const char *name);
 

@@ -8,7 +8,8 @@ void bm_metadata_free(bm_metadata *metadata) {
     free(metadata->lists.items);
     free(metadata->as_read.items);
     bm_json_free(metadata->values);
-    bm_text_free(&metadata->vector);
+    bm_json_free(metadata->vectors);
+    free(metadata->rearrangements.items);
     bm_arena_free(&metadata->arena);
     *metadata = (bm_metadata){0};
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json_cursor.h"
-#include "base/memory.h"
+#include "store/rearrangement.h"
 
 /* The types of values, under GGUF's numbers. */
 typedef enum bm_metadata_type {
@@ -45,11 +45,11 @@ typedef struct bm_metadata {
 
     /* If not NULL, a source's keys, which are written to the byte but for those that are here too, if only as null. */
     const struct bm_metadata *inherited;
-    int32_t paired_rows; /* of the queries' and keys' tensors: see bm_tensor */
+    bm_rearrangements rearrangements;
 
-    /* One F32 vector that follows from the settings and from no weight, to be written with them; or NULL. */
-    const char *vector_name;
-    bm_text vector;
+    /* Tensors that follow from the settings and from no weight, to be written with them; or NULL. It is an object of
+     * lists of numbers, each to be a vector of F32. */
+    bm_json *vectors;
     bm_arena arena;
 } bm_metadata;
 

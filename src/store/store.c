@@ -145,7 +145,6 @@ void bm_store_close(bm_store *store) {
         bm_input_close(&store->files.items[i]);
     free(store->files.items);
     free(store->tensors.items);
-    free(store->forgotten.items);
     bm_map_free(&store->by_name);
     bm_json_free(store->config);
     bm_metadata_free(&store->metadata);
@@ -160,12 +159,12 @@ const bm_tensor *bm_store_find(const bm_store *store, const char *name) {
 }
 
 bool bm_store_forget(bm_store *store, const bm_tensor *tensor, bm_error *err) {
-    bm_tensor *aside = BM_PUSH(&store->forgotten, err);
-    if (!aside)
-        return false;
-    *aside = *tensor;
     store->tensors.items[tensor - store->tensors.items] = store->tensors.items[store->tensors.count - 1];
     store->tensors.count--;
+    return bm_store_reindex(store, err);
+}
+
+bool bm_store_reindex(bm_store *store, bm_error *err) {
     bm_map_free(&store->by_name);
     store->by_name = (bm_map){0};
     return bm_opening_sort(&(bm_opening){.store = store}, err);

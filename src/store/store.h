@@ -49,7 +49,6 @@ typedef struct bm_store {
     BM_LIST(bm_input) files;
     bm_tensors tensors; /* in natural order of their names, whatever the sharding */
     bm_map by_name;
-    bm_tensors forgotten;  /* no weights, but settings of a self-describing container */
     bm_metadata metadata;  /* of a self-describing container, from which its format makes `config` */
     bm_json *config;       /* config.json; NULL if there is none */
     const char *framework; /* the first "format" in a header's "__metadata__", such as "pt" or "mlx"; or NULL */
@@ -77,7 +76,10 @@ void bm_store_close(bm_store *store);
 /* NULL when absent. */
 const bm_tensor *bm_store_find(const bm_store *store, const char *name);
 
-/* Takes a tensor out of the list and into `forgotten`, before anything points into that. */
+/* Sorts the tensors and indexes them again, after the list has changed and before anything points into it. */
+bool bm_store_reindex(bm_store *store, bm_error *err);
+
+/* Takes a tensor out of the list, before anything points into that. */
 bool bm_store_forget(bm_store *store, const bm_tensor *tensor, bm_error *err);
 
 /* The file that holds the tensor, for messages. */

@@ -24,8 +24,9 @@ static bool add_stretch(const bm_store *store, const bm_tensor *tensor, int64_t 
                         bm_stretches *stretches, bm_error *err) {
     const bm_input *file = &store->files.items[tensor->file];
     bm_stretch *last = stretches->count ? &stretches->items[stretches->count - 1] : NULL;
-    if (tensor->paired_rows && bytes) { /* any rows lie all over their heads */
-        int64_t head = tensor->bytes / tensor->shape[0] * tensor->paired_rows;
+    if (tensor->row_order && bytes) { /* any rows lie all over their period */
+        int64_t period = tensor->row_order->period;
+        int64_t head = period ? tensor->bytes / tensor->shape[0] * period : tensor->bytes;
         bytes = bm_round_up(offset + bytes, head) - bm_round_down(offset, head);
         offset = bm_round_down(offset, head);
     }

@@ -5,6 +5,21 @@
 
 enum { BM_MAX_RANK = 8, BM_MAX_NAME_BYTES = 512 };
 
+/* Another order for rows or columns. From `first` on, in each `period`, a table of [outer][inner] runs of `unit` is
+ * transposed. To make neighbours of the pairs that RoPE turns in heads of 8, it is {8, 0, 2, 4, 1}: 0 4 1 5 2 6 3 7. */
+typedef struct bm_order {
+    int64_t period; /* 0 for once */
+    int64_t first, outer, inner, unit;
+} bm_order;
+
+/* The new place of `index`, and how many from there stay together. */
+static inline int64_t bm_order_place(const bm_order *order, int64_t index, int64_t *run) {
+    int64_t at = (order->period ? index % order->period : index) - order->first, cell = at / order->unit;
+    bool moves = at >= 0 && cell < order->outer * order->inner;
+    *run = moves ? order->unit - at % order->unit : at < 0 ? -at : 1;
+    return moves ? index + (cell % order->inner * order->outer + cell / order->inner - cell) * order->unit : index;
+}
+
 /* A stored tensor, in a source or in a planned output. */
 typedef struct bm_tensor {
     const char *name;
@@ -13,11 +28,8 @@ typedef struct bm_tensor {
     int64_t offset, bytes; /* within that file */
     int32_t rank;
     uint16_t block_id; /* if not 0, each row of this U8 tensor is blocks of that bm_block_type */
-
-    /* If not 0, the rows come in heads of this many, and the file holds each head's two halves interleaved, so that the
-     * pairs that RoPE turns are neighbours. For 8 rows, it has 0 4 1 5 2 6 3 7. Only bm_tensor_locate knows. */
-    uint16_t paired_rows;
     int64_t shape[BM_MAX_RANK];
+    const bm_order *row_order; /* in the file, or NULL; the metadata owns it. Only bm_tensor_locate knows */
 } bm_tensor;
 
 typedef BM_LIST(bm_tensor) bm_tensors;
@@ -31,10 +43,10 @@ static inline int64_t bm_tensor_elements(const bm_tensor *tensor) {
 
 /* Where byte `offset` of the tensor lies in its file. Lowers `bytes` to as many as lie together from there. */
 static inline int64_t bm_tensor_locate(const bm_tensor *tensor, int64_t offset, int64_t *bytes) {
-    if (!tensor->paired_rows || !*bytes)
+    if (!tensor->row_order || !*bytes)
         return tensor->offset + offset;
-    int64_t row_bytes = tensor->bytes / tensor->shape[0], row = offset / row_bytes, within = offset % row_bytes;
-    int64_t half = tensor->paired_rows / 2, in_head = row % tensor->paired_rows;
-    *bytes = *bytes < row_bytes - within ? *bytes : row_bytes - within;
-    return tensor->offset + (row - in_head + in_head % half * 2 + in_head / half) * row_bytes + within;
+    int64_t row_bytes = tensor->bytes / tensor->shape[0], within = offset % row_bytes, rows = 0;
+    int64_t row = bm_order_place(tensor->row_order, offset / row_bytes, &rows);
+    *bytes = *bytes < rows * row_bytes - within ? *bytes : rows * row_bytes - within;
+    return tensor->offset + row * row_bytes + within;
 }

@@ -197,7 +197,7 @@ def test_a_family_file_describes_another_type(tmp_path: Path) -> None:
     (tmp_path / "family.json").write_text(json.dumps(family))
     command = ["quantize", model, "-o", tmp_path / "m.gguf", "--family", tmp_path / "family.json"]
     assert "does not write GGUF for models of type 'alpaca'" in refusal(*command)
-    target = {"model_types": ["alpaca"], "architecture": "llama", "pairs_rows": True, "pre_tokenizer": "olmo"}
+    target = {"model_types": ["alpaca"], "architecture": "llama", "pre_tokenizer": "olmo"}
     (tmp_path / "family.json").write_text(json.dumps(family | {"targets": {"llama.cpp": target}}))
     bitmill(*command)
     assert b"olmo" in (tmp_path / "m.gguf").read_bytes()[:4096]

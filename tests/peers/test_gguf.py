@@ -9,90 +9,18 @@ from typing import Any
 import numpy as np
 import pytest
 
-from peers.tiny_configs import CASES, EXPERTS, SHORT, WIDE_HEADS, Case, config, scaled
+from peers.gguf_cases import error, evaluate, perplexity, tiny, write
+from peers.tiny_configs import Case, config
 from peers.tiny_models import tiny_model
 from support import llama
 from support import text as own
-from support.command import bitmill, bitmill_json, execute, refusal
+from support.command import bitmill, bitmill_json, execute
 from support.models import Model
 from support.places import hub_model
-from support.tensors import Array
 
 PASSAGE = Path(__file__).with_name("passage.txt")
 ODD_TEXTS = ["Hello  world,\n\n 12345 it's DON'T\t\r\n x  ", "naïve café, 東京 и Москва 🙂", "fooBar/baz_9 (a+b)=c;\n"]
-MORE = {
-    "qwen3_moe": Case(config("qwen3_moe", EXPERTS, WIDE_HEADS, num_experts=5, norm_topk_prob=True)),
-    "qwen3-yarn": Case(config("qwen3", WIDE_HEADS, scaled("yarn", **SHORT))),
-}
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-
-def tiny(name: str, folder: Path) -> tuple[Path, list[int], Array]:
-    model, ids, logits = tiny_model(name, MORE.get(name) or CASES[name])
-    shutil.copytree(model, folder / "model")
-    (folder / "model/tokenizer.json").write_text(json.dumps(own.byte_level_tokenizer()))
-    return folder / "model", ids[0].tolist(), logits[0]
-
-
-def write(model: Path, file: Path, *options: object) -> Path:
-    assert bitmill_json("quantize", model, "-o", file, *options)["file_bytes"] == file.stat().st_size
-    return file
-
-
-def perplexity(logits: Array, ids: list[int]) -> float:
-    scores = np.asarray(logits, np.float64)[:-1]
-    return float(np.exp(np.mean(np.logaddexp.reduce(scores, axis=1) - scores[np.arange(len(scores)), ids[1:]])))
-
-
-def evaluate(model: Path, ids: list[int], scratch: Path) -> float:
-    (scratch / "ids.jsonl").write_text(json.dumps({"input_ids": ids}))
-    result = bitmill_json("eval", model, "--text", scratch / "ids.jsonl", "--window", len(ids), "--windows", 1)
-    return float(result["models"][0]["perplexity"])
-
-
-def error(logits: Array, expected: Array) -> float:
-    """The median over tokens, since a near tie in a router may fall either way."""
-    return float(np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)))
-
-
-@pytest.mark.parametrize(
-    "name",
-    "llama mistral mixtral qwen2 qwen3 qwen3_moe granitemoe llama-linear llama-dynamic llama-biases "  # noqa: SIM905
-    "llama-rope-parameters llama-foreign-keys qwen2-window-off qwen3-yarn".split(),
-)
-def test_llama_cpp_and_bitmill_read_what_transformers_computes(name: str, tmp_path: Path) -> None:
-    model, ids, logits = tiny(name, tmp_path)
-    file = write(model, tmp_path / "model.gguf", "--scheme", "f32")
-    assert error(np.array(llama.ask(file, ids=ids)["logits"]), logits) < 0.004  # its cache is F16
-    assert evaluate(file, ids, tmp_path) == pytest.approx(perplexity(logits, ids), rel=1e-3)
-    assert not [
-        found for found in bitmill_json("check", file, "--source", model)["findings"] if found["severity"] != "note"
-    ]
-
-
-@pytest.mark.parametrize("name", ["mistral-window", "mixtral-window"])
-def test_a_window_becomes_the_context_length(name: str, tmp_path: Path) -> None:
-    model, ids, logits = tiny(name, tmp_path)
-    assert "11 tokens as its context" in bitmill("quantize", model, "-o", tmp_path / "m.gguf", "--scheme", "f32").stderr
-    assert error(np.array(llama.ask(tmp_path / "m.gguf", ids=ids[:11])["logits"]), logits[:11]) < 0.004
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("llama-longrope", "longrope"),
-        ("llama-yarn", "beta_fast"),
-        ("mistral-yarn", "attention_factor"),
-        ("qwen2-window", "differ in attention.window"),
-        ("qwen3_moe-unnormalised", "differ in"),
-        ("qwen3_moe-window", "normalised"),
-        ("deepseek_v3", "does not write GGUF for models of type 'deepseek_v3'"),
-        ("qwen3_5", "does not write GGUF"),
-    ],
-)
-def test_what_gguf_cannot_state_is_refused(name: str, cause: str, tmp_path: Path) -> None:
-    assert cause in refusal("quantize", tiny(name, tmp_path)[0], "-o", tmp_path / "m.gguf", "--allow-unsound")
-    assert not list(tmp_path.glob("m.gguf*"))
 
 
 @pytest.mark.parametrize(

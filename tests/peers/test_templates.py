@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 import tarfile
 from collections.abc import Sequence
 from datetime import datetime
@@ -15,7 +14,7 @@ from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
 
 from support.command import bitmill_json, execute
-from support.places import CACHE
+from support.converter import source_archive
 from support.templates import TEMPLATES, VARIABLES, render
 from support.text import TOKENIZE
 
@@ -93,14 +92,8 @@ def test_a_real_model(smol: Path, tmp_path: Path) -> None:
 # ---- The templates that llama.cpp collects ----
 
 
-def collected_templates(scratch: Path) -> dict[str, str]:
-    release = "0.3.38"
-    archive = CACHE / "templates" / f"llama_cpp_python-{release}.tar.gz"
-    if not archive.exists():
-        execute(sys.executable, "-m", "venv", scratch / "pip")
-        wanted = ("--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={release}")
-        execute(scratch / "pip/bin/pip", "download", "--dest", archive.parent, *wanted, timeout=900)
-    with tarfile.open(archive) as files:
+def collected_templates() -> dict[str, str]:
+    with tarfile.open(source_archive()) as files:
         return {
             Path(member.name).stem: file.read().decode()
             for member in files
@@ -111,7 +104,7 @@ def collected_templates(scratch: Path) -> dict[str, str]:
 @pytest.mark.long
 def test_real_templates(tmp_path: Path) -> None:
     """Each rendering is the same, or fails in both, or is refused by name."""
-    templates, variables = collected_templates(tmp_path), variables_of([{"messages": m} for m in PLAIN] + FANCY)
+    templates, variables = collected_templates(), variables_of([{"messages": m} for m in PLAIN] + FANCY)
     equal, failed, refused, rendered = 0, 0, {}, set()
     for (name, template), answers in zip(
         templates.items(), render(tmp_path, [*templates.values()], variables), strict=True

@@ -1,5 +1,6 @@
 #include "format/formats/gguf/gguf.h"
 
+#include "format/formats/gguf/formulas.h"
 #include "format/manifest/writing.h"
 #include "format/packing/blocks.h"
 #include "store/gguf.h"
@@ -65,39 +66,30 @@ static bm_scheme fit(bm_scheme scheme, int64_t cols) {
 }
 
 static bool admits(const bm_store *store, const bm_family *family, bm_error *err) {
-    const char *type = bm_json_get_string(store->config, "model_type");
     if (store->container == BM_FORMAT_GGUF.container)
         return bm_json_has(store->metadata.values, BM_GGUF_TOKENIZER "model") ||
                bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                        "%s has no tokenizer, so it is no language model; bitmill does not "
                        "rewrite an mmproj or an adapter",
                        store->path);
-    if (bm_gguf_target(family, type))
+    if (bm_lineage_setting(bm_gguf_naming(family), "architecture"))
         return true;
-    bm_text known = {0};
-    for (size_t i = 0; i < bm_json_count(family->data); i++) {
-        const bm_json *targets = bm_json_get(bm_json_at(family->data, i), "targets");
-        const bm_json *types = bm_json_get(bm_json_get(targets, BM_FORMAT_GGUF.convention->target), "model_types");
-        for (size_t j = 0; j < bm_json_count(types) && bm_json_string(bm_json_at(types, j)); j++)
-            bm_text_format(&known, "%s%s", known.length ? ", " : "", bm_json_string(bm_json_at(types, j)));
-    }
-    bm_error_set(err, BITMILL_ERROR_UNSUPPORTED,
-                 "%s: bitmill does not write GGUF for models of type '%.100s', since a guess at llama.cpp's names and "
-                 "settings would give a worse model and no error. It does for %s; a --family file can describe another "
-                 "(docs/gguf.md)",
-                 store->path, type ? type : "", bm_text_string(&known));
-    bm_text_free(&known);
-    return false;
+    const char *type = bm_json_get_string(bm_text_config(store->config), "model_type");
+    return bm_fail(
+        err, BITMILL_ERROR_UNSUPPORTED,
+        "%s: bitmill does not write GGUF for models of type '%.100s', since a guess at llama.cpp's names and "
+        "settings would give a worse model and no error. docs/gguf-models.md lists the types that it writes, "
+        "and says how a --family file describes another",
+        store->path, type ? type : "");
 }
 
 static bool describe(const bm_describing *model, bm_metadata *metadata, bm_error *err) {
-    const bm_json *target = bm_gguf_target(model->family, bm_json_get_string(model->store->config, "model_type"));
     bm_json *values = metadata->values = bm_json_new_object();
-    bm_json_put_string(values, "general.architecture", bm_json_get_string(target, "architecture"));
+    bm_json_put_null(values, "general.architecture"); /* so that it comes first */
     bm_json_put_string(values, "general.type", "model");
     bm_json_put_string(values, "general.name", model->name);
     bm_json_put_integer(values, "general.quantization_version", QUANTIZATION_VERSION);
-    return bm_json_check(values, err) && bm_gguf_write_settings(model, target, metadata, err) &&
+    return bm_json_check(values, err) && bm_gguf_write_settings(model, metadata, err) &&
            bm_gguf_write_tokenizer(model, metadata, err) && bm_json_check(values, err);
 }
 
@@ -105,9 +97,6 @@ static bool interpret(bm_store *store, const bm_names *family_files, bm_observer
     bm_place_isolate(&store->place, store->container->ending);
     if (!bm_gguf_read_settings(store, family_files, err))
         return false;
-    for (size_t i = 0; i < store->tensors.count; i++)
-        if (!bm_gguf_pair_rows(&store->metadata, &store->tensors.items[i], err))
-            return bm_fail_within(err, "%s", store->path);
     return bm_gguf_read_tokenizer(store, observer, err) && bm_gguf_make_side_files(store, err);
 }
 

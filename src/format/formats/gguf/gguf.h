@@ -7,11 +7,9 @@
 const bm_preset *bm_gguf_preset_at(size_t index);
 bm_scheme bm_gguf_apply_preset(const bm_preset *preset, const bm_preset_case *matrix);
 
-/* settings.c: between a model's arithmetic and the keys under its architecture's name. */
+/* settings.c and config.c: between a model's arithmetic and the keys under its architecture's name. */
 
-/* The section of the family's "targets" that names the architecture of models of this type, or NULL. */
-const bm_json *bm_gguf_target(const bm_family *family, const char *model_type);
-bool bm_gguf_write_settings(const bm_describing *model, const bm_json *target, bm_metadata *metadata, bm_error *err);
+bool bm_gguf_write_settings(const bm_describing *model, bm_metadata *metadata, bm_error *err);
 
 /* Replaces the store's config. A model that no family describes gets a type that says so, and no settings. */
 bool bm_gguf_read_settings(bm_store *store, const bm_names *family_files, bm_error *err);

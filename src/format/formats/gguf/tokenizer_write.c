@@ -1,5 +1,5 @@
 /* tokenizer.json and the files around it, as the keys from which llama.cpp builds a tokenizer of its own. */
-#include "format/formats/gguf/gguf.h"
+#include "format/formats/gguf/formulas.h"
 
 #include "base/sizes.h"
 #include "text/tokenizer.h"
@@ -77,21 +77,15 @@ static const bm_splitter *find_splitter(const bm_json *outline) {
     return NULL;
 }
 
-static const char *stated_splitter(const bm_family *family) {
-    for (size_t i = 0; i < family->targets.sections.count; i++)
-        if (bm_json_get(family->targets.sections.items[i].json, "pre_tokenizer"))
-            return bm_json_get_string(family->targets.sections.items[i].json, "pre_tokenizer");
-    return NULL;
-}
-
 static bool write_byte_rules(const writing *w, const bm_json *outline) {
     bm_json *values = w->metadata->values;
     const bm_json *normalizers = bm_json_get(outline, "normalizer"),
                   *normalizer = part_at(normalizers, "normalizers", 0);
     const bm_splitter *splitter = find_splitter(outline);
-    const char *stated = stated_splitter(w->model->family), *names = stated     ? stated
-                                                                     : splitter ? splitter->names
-                                                                                : "default";
+    const char *stated = bm_json_string(bm_lineage_setting(bm_gguf_naming(w->model->family), "pre_tokenizer")),
+               *names = stated     ? stated
+                        : splitter ? splitter->names
+                                   : "default";
     bm_json_put_string(values, BM_GGUF_TOKENIZER "model", "gpt2");
     bm_json_put_string(values, BM_GGUF_TOKENIZER "pre", bm_name_of("%.*s", (int)strcspn(names, " "), names).text);
     if (has_type(normalizer, "NFC"))
@@ -104,7 +98,7 @@ static bool write_byte_rules(const writing *w, const bm_json *outline) {
                w,
                "its tokenizer's pre_tokenizer is none that bitmill knows llama.cpp to have, so text would be cut into "
                "other tokens; if llama.cpp has it, give its name as \"pre_tokenizer\" in a --family file "
-               "(docs/gguf.md)");
+               "(docs/gguf-models.md)");
 }
 
 /* Spaces become marks and the text may get one in front, by a normalizer or by Metaspace. Nothing else may happen. */
@@ -238,7 +232,8 @@ static const bm_json *listed(const bm_json *one_or_list, size_t index) {
 
 /* `role` is "bos", "eos", "unk" or "pad". -1 if no file names one. */
 static int64_t special_id(const writing *w, const char *role) {
-    const bm_json *by_text[] = {w->settings, w->specials}, *by_id[] = {w->model->store->config, w->generation};
+    const bm_json *by_text[] = {w->settings, w->specials}, *config = w->model->store->config;
+    const bm_json *by_id[] = {config, bm_text_config(config), w->generation};
     int64_t id = -1;
     for (size_t i = 0; id < 0 && i < BM_COUNT(by_text); i++) {
         const bm_json *token = bm_json_get(by_text[i], bm_name_of("%s_token", role).text);
@@ -259,6 +254,7 @@ static void put_id(const writing *w, const char *role, int64_t id) {
 static bool write_stops(const writing *w, int64_t end) {
     const bm_json *ids = bm_json_get(w->generation, "eos_token_id");
     ids = ids ? ids : bm_json_get(w->model->store->config, "eos_token_id");
+    ids = ids ? ids : bm_json_get(bm_text_config(w->model->store->config), "eos_token_id");
     int64_t others[2] = {-1, -1};
     for (size_t i = 0, count = 0; listed(ids, i); i++) {
         int64_t id = valid_id(w, bm_json_integer(listed(ids, i), -1));

@@ -1,0 +1,111 @@
+"""Tiny models that llama.cpp can compute. They are those of tiny_configs, with what it has fixed put right."""
+
+# ruff: noqa: C408 (settings read better without quotes)
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from peers.tiny_configs import CASES
+from peers.tiny_models import tiny_model
+from peers.tiny_parts import LONG_ROPE, SHORT, Case, scaled
+from support import text as own
+from support.command import bitmill_json
+from support.tensors import Array
+
+
+def changed(name: str, *parts: dict[str, Any], **settings: Any) -> Case:
+    """A case with other settings in its language model."""
+    case = CASES[name]
+    settings |= {key: value for part in parts for key, value in part.items()}
+    inner = case.config.get("text_config")
+    return replace(case, config=case.config | ({"text_config": inner | settings} if inner else settings))
+
+
+def sections(*sizes: int, **settings: Any) -> dict[str, Any]:
+    return dict(rope_parameters=dict(rope_type="default", rope_theta=500.0, mrope_section=list(sizes), **settings))
+
+
+USUAL_YARN = scaled("yarn", **SHORT)
+LATENT_YARN = scaled("yarn", type="yarn", mscale=0.7, mscale_all_dim=0.7, **SHORT)
+LONGER = dict(max_position_embeddings=2048, original_max_position_embeddings=512)
+FOURTH_GLOBAL = dict(num_hidden_layers=4, layer_types=["sliding_attention"] * 3 + ["full_attention"])
+DELTA = dict(linear_key_head_dim=64, linear_num_value_heads=6, mtp_num_hidden_layers=0)
+DELTA |= sections(3, 3, 2, partial_rotary_factor=0.25)
+NARROW = dict(hidden_size=32, intermediate_size=32, num_attention_heads=2, num_key_value_heads=1)
+MISTRAL4_ROPE = CASES["mistral4"].config["text_config"]["rope_parameters"] | dict(beta_fast=32.0)
+
+AS_THEY_ARE = """llama mistral mixtral qwen2 qwen3 granite granitemoe granitemoehybrid qwen2_moe olmo2 glm4 glm4_moe
+glm4_moe_lite phi3 minimax_m2 lfm2 lfm2_moe ministral3 mistral3 gemma gemma4_text gemma4 arcee glm4v
+glm4v_moe ernie4_5_moe qwen2_5_vl qwen2_vl glm5_next exaone4-unwindowed llama-linear llama-dynamic llama-yarn
+llama-biases llama-rope-parameters llama-foreign-keys mistral-yarn qwen2-window-off deepseek_v3-full-query"""
+
+WRITTEN = {name: CASES[name] for name in AS_THEY_ARE.split()} | {
+    "afmoe": changed("afmoe", FOURTH_GLOBAL, global_attn_every_n_layers=4),
+    "bailing_hybrid": changed("bailing_hybrid", moe_shared_expert_intermediate_size=64, norm_topk_prob=True),
+    "deepseek_v2": changed("deepseek_v2-lite", LATENT_YARN, n_group=1, topk_group=1),
+    "deepseek_v3": changed("deepseek_v3", LATENT_YARN),
+    "deepseek_v3-fp8": changed("deepseek_v3-fp8", LATENT_YARN),
+    "deepseek_v4": changed("deepseek_v4", scaled("yarn", type="yarn", **SHORT)),
+    "deepseek_v4-fp4": changed("deepseek_v4-fp4", scaled("yarn", type="yarn", **SHORT)),
+    "dots1": changed("dots1", num_key_value_heads=6, scoring_func="sigmoid"),
+    "ernie4_5": changed("ernie4_5", use_bias=False),
+    "exaone4": changed("exaone4", NARROW, num_hidden_layers=64, layer_types=FOURTH_GLOBAL["layer_types"] * 16),
+    "gemma2": changed("gemma2", query_pre_attn_scalar=64, sliding_window=11),
+    "gemma3": changed("gemma3", query_pre_attn_scalar=64),
+    "gemma3_text": changed("gemma3_text", query_pre_attn_scalar=64),
+    "gpt_oss": changed("gpt_oss", USUAL_YARN),
+    "gpt_oss-mxfp4": changed("gpt_oss-mxfp4", USUAL_YARN),
+    "granitemoehybrid-dense": changed("granitemoehybrid-dense", mamba_n_groups=1, intermediate_size=128),
+    "llama-longrope": changed("llama-longrope", scaled("longrope", 4.0, **LONG_ROPE), LONGER),
+    "llama4": changed("llama4", attention_chunk_size=8192),
+    "mistral4": changed("mistral4", rope_parameters=MISTRAL4_ROPE),
+    "nemotron_h": changed("nemotron_h", hybrid_override_pattern="ME*E"),
+    "nemotron_h-dense": changed("nemotron_h", hybrid_override_pattern="M-*-"),
+    "nemotron_h_latent": changed("nemotron_h_latent", num_hidden_layers=3, hybrid_override_pattern="M*E"),
+    "olmoe": changed("olmoe", num_key_value_heads=6),
+    "olmo3": changed("olmo3", USUAL_YARN),
+    "phi3-longrope": changed("phi3-longrope", LONGER, sliding_window=None),
+    "qwen3-yarn": changed("qwen3", scaled("yarn", attention_factor=1.5, **SHORT)),
+    "qwen3_5": changed("qwen3_5", DELTA),
+    "qwen3_5_moe": changed("qwen3_5_moe", DELTA),
+    "qwen3_moe": changed("qwen3_moe", mlp_only_layers=[]),
+    "qwen3_next": changed("qwen3_next", DELTA),
+    "qwen3_vl": changed("qwen3_vl", sections(11, 11, 10)),
+    "qwen3_vl_moe": changed("qwen3_vl_moe", sections(11, 11, 10)),
+    "seed_oss": changed("seed_oss", attention_out_bias=False),
+    "solar_open": changed("solar_open", partial_rotary_factor=1.0),
+    "smollm3": changed("smollm3", num_hidden_layers=4, no_rope_layers=[1, 1, 1, 0]),
+}
+
+
+def tiny(name: str, folder: Path, case: Case | None = None) -> tuple[Path, list[int], Array]:
+    """A copy of the model with a tokenizer, some tokens, and transformers' logits."""
+    model, ids, logits = tiny_model(name, case or WRITTEN.get(name) or CASES[name])
+    shutil.copytree(model, folder / "model")
+    (folder / "model/tokenizer.json").write_text(json.dumps(own.byte_level_tokenizer()))
+    return folder / "model", ids[0].tolist(), logits[0]
+
+
+def write(model: Path, file: Path, *options: object) -> Path:
+    assert bitmill_json("quantize", model, "-o", file, *options)["file_bytes"] == file.stat().st_size
+    return file
+
+
+def perplexity(logits: Array, ids: list[int]) -> float:
+    scores = np.asarray(logits, np.float64)[:-1]
+    return float(np.exp(np.mean(np.logaddexp.reduce(scores, axis=1) - scores[np.arange(len(scores)), ids[1:]])))
+
+
+def evaluate(model: Path, ids: list[int], scratch: Path) -> float:
+    (scratch / "ids.jsonl").write_text(json.dumps({"input_ids": ids}))
+    result = bitmill_json("eval", model, "--text", scratch / "ids.jsonl", "--window", len(ids), "--windows", 1)
+    return float(result["models"][0]["perplexity"])
+
+
+def error(logits: Array, expected: Array) -> float:
+    """The median over tokens, since a near tie in a router may fall either way."""
+    return float(np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)))
