@@ -14,6 +14,10 @@ static bitmill_status quantize(bitmill_job *job, const cli_request *request) {
     return bitmill_quantize(job, request->models[0], request->output);
 }
 
+static bitmill_status ladder(bitmill_job *job, const cli_request *request) {
+    return bitmill_ladder(job, request->models[0], request->output);
+}
+
 static bitmill_status convert(bitmill_job *job, const cli_request *request) {
     return bitmill_convert(job, request->models[0], request->output);
 }
@@ -76,6 +80,24 @@ static const cli_command COMMANDS[] = {
         .run = quantize,
     },
     {
+        .name = "ladder",
+        .arguments = "MODEL -o OUT --sizes S,S,...",
+        .summary = "Write several sizes, scored and ready to publish",
+        .details =
+            "Does what quantize does for each size, from one download, one calibration and one set of measurements "
+            "and gradients. Scores them in one pass, puts the scores into their cards and one report, and prints "
+            "the commands that upload them. If it is stopped, the same command goes on.",
+        .output = "OUT",
+        .output_help = "The folder in which each size gets its own.",
+        .needs_output = true,
+        .examples = {{"Make four widths for MLX", "./model --format mlx --sizes 3,4,6,8 --text sample.txt -o out"},
+                     {"Make the best file of each size",
+                      "./model --format mlx --sizes 24GB,48GB --text sample.txt -o out"},
+                     {"Make presets of llama.cpp",
+                      "./model --format gguf --sizes Q3_K_M,Q4_K_M --text sample.txt -o out"}},
+        .run = ladder,
+    },
+    {
         .name = "convert",
         .arguments = "MODEL -o OUT --format FORMAT",
         .summary = "Repack a quantized checkpoint for another runtime",
@@ -124,7 +146,8 @@ static const cli_command COMMANDS[] = {
         .several_models = true,
         .examples = {{"See what quantizing cost", "out --source ./model --text sample.txt"},
                      {"Compare two in one pass, in little memory",
-                      "out3 out4 --source ./model --text sample.txt --memory 1GiB"}},
+                      "out3 out4 --source ./model --text sample.txt --memory 1GiB"},
+                     {"Put the score into the model's card", "out --source ./model --text sample.txt --card"}},
         .run = evaluate,
     },
     {
@@ -133,7 +156,8 @@ static const cli_command COMMANDS[] = {
         .summary = "Continue a prompt, to see that a model talks sense",
         .details =
             "Writes the likeliest tokens, until the model's end token or --tokens. It is a smoke test, not a server.",
-        .examples = {{"Try a quantized model", "out --prompt 'The capital of France is'"}},
+        .examples = {{"Try a quantized model", "out --prompt 'The capital of France is'"},
+                     {"Ask an instruct model", "out --chat --prompt 'What is the capital of France?'"}},
         .run = run,
     },
 };

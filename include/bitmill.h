@@ -78,6 +78,10 @@ BITMILL_API bitmill_status bitmill_plan(bitmill_job *job, const char *model, con
 /* Writes a checkpoint into the folder `output`. With the "part" option, it is whole once a result says "complete". */
 BITMILL_API bitmill_status bitmill_quantize(bitmill_job *job, const char *model, const char *output);
 
+/* Writes a checkpoint for each of the "sizes" option into its own folder within `output`, and scores them:
+ * docs/ladder.md. */
+BITMILL_API bitmill_status bitmill_ladder(bitmill_job *job, const char *model, const char *output);
+
 /* Repacks a checkpoint into the "format" option without rounding it again, and proves that the values stayed. */
 BITMILL_API bitmill_status bitmill_convert(bitmill_job *job, const char *model, const char *output);
 

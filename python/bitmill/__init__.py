@@ -45,6 +45,7 @@ __all__ = [
     "convert",
     "evaluate",
     "inspect",
+    "ladder",
     "plan",
     "quantize",
     "run",
@@ -68,6 +69,11 @@ def plan(
 def quantize(model: PathLike, output: PathLike, *, progress: Progress | None = None, **options: Option) -> Result:
     """Writes a whole checkpoint into the folder `output`."""
     return perform("quantize", [encode(model), encode(output)], progress, options)
+
+
+def ladder(model: PathLike, output: PathLike, *, progress: Progress | None = None, **options: Option) -> Result:
+    """Writes a checkpoint for each of `sizes`, such as [3, 4, "24GB"], within the folder `output`, and scores them."""
+    return perform("ladder", [encode(model), encode(output)], progress, options)
 
 
 def convert(model: PathLike, output: PathLike, *, progress: Progress | None = None, **options: Option) -> Result:

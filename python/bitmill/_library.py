@@ -39,6 +39,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "inspect": (c_int, c_void_p, c_char_p),
     "plan": (c_int, c_void_p, c_char_p, c_char_p),
     "quantize": (c_int, c_void_p, c_char_p, c_char_p),
+    "ladder": (c_int, c_void_p, c_char_p, c_char_p),
     "convert": (c_int, c_void_p, c_char_p, c_char_p),
     "check": (c_int, c_void_p, c_char_p, c_char_p),
     "calibrate": (c_int, c_void_p, c_char_p, c_char_p),

@@ -220,8 +220,31 @@ static int32_t first_token(int64_t sequence, int64_t vocabulary, const bm_tokeni
     return id;
 }
 
+/* Where a sequence stands in a prompt. Past its end, the model is answering. */
+typedef struct {
+    size_t prompt, token;
+} cue;
+
+/* Of every two sequences one answers prompts, the next whenever an answer has ended. `cues` has an item for each two.
+ */
+static void put_prompts(const drawing *work, const bm_prompts *prompts, const int32_t *ids, cue *cues) {
+    const size_t answering = (size_t)bm_ceil_div(work->writer->sequences, 2);
+    for (size_t i = 0; prompts->list.count && i < answering; i++) {
+        cue *at = &cues[i];
+        if (!work->position)
+            *at = (cue){i % prompts->list.count, 0};
+        else if (at->token > prompts->list.items[at->prompt].count &&
+                 is_among(ids[2 * (int64_t)i * work->writer->cache.capacity + work->position - 1], &prompts->stops))
+            *at = (cue){(at->prompt + answering) % prompts->list.count, 0};
+        const bm_tokens *prompt = &prompts->list.items[at->prompt];
+        if (at->token++ < prompt->count)
+            work->latest[2 * i] = prompt->items[at->token - 1];
+    }
+}
+
 /* `ids` is [sequences][capacity], and then room for one more token of each. */
-static bool write_samples(writer *w, const bm_tokenizer *tokenizer, int32_t *ids, bm_error *err) {
+static bool write_samples(writer *w, const bm_tokenizer *tokenizer, const bm_prompts *prompts, cue *cues, int32_t *ids,
+                          bm_error *err) {
     const bm_machine *machine = w->space.machine;
     int64_t length = w->cache.capacity;
     drawing work = {w, ids + w->sequences * length, 0};
@@ -232,6 +255,7 @@ static bool write_samples(writer *w, const bm_tokenizer *tokenizer, int32_t *ids
         if (work.position && (!feed(w, work.latest, work.position - 1, 1, w->sequences, err) ||
                               !bm_pool_run(machine->pool, w->sequences, draw, &work, err)))
             return false;
+        put_prompts(&work, prompts, ids, cues);
         for (int64_t s = 0; s < w->sequences; s++)
             ids[s * length + work.position] = work.latest[s];
         if (!bm_progress_add(machine->observer, w->sequences, err))
@@ -240,8 +264,12 @@ static bool write_samples(writer *w, const bm_tokenizer *tokenizer, int32_t *ids
     return true;
 }
 
+int64_t bm_sample_length(int64_t window) {
+    return bm_ceil_div(window, bm_ceil_div(window, SAMPLE_TOKENS));
+}
+
 static writer sample_writer(const bm_network *network, int64_t count, int64_t length) {
-    int64_t sample = bm_ceil_div(length, bm_ceil_div(length, SAMPLE_TOKENS));
+    int64_t sample = bm_sample_length(length);
     return (writer){network, bm_ceil_div(count * length, sample), 1, 1, .cache.capacity = sample};
 }
 
@@ -265,12 +293,14 @@ bool bm_check_sampling(const bm_network *network, const bm_machine *machine, int
 }
 
 bool bm_sample_windows(const bm_network *network, const bm_machine *machine, const bm_tokenizer *tokenizer,
-                       int64_t count, int64_t length, bm_windows *windows, bm_error *err) {
+                       const bm_prompts *prompts, int64_t count, int64_t length, bm_windows *windows, bm_error *err) {
     if (!bm_check_sampling(network, machine, count, length, 0, err))
         return false;
     writer w = sample_writer(network, count, length);
     *windows = (bm_windows){bm_allocate(w.sequences * (w.cache.capacity + 1), sizeof(int32_t), err), count, length};
-    bool ok = windows->ids && open_writer(&w, machine, err) && write_samples(&w, tokenizer, windows->ids, err);
+    cue *cues = windows->ids ? bm_allocate(w.sequences, sizeof *cues, err) : NULL;
+    bool ok = cues && open_writer(&w, machine, err) && write_samples(&w, tokenizer, prompts, cues, windows->ids, err);
+    free(cues);
     close_writer(&w);
     if (!ok) {
         free(windows->ids);

@@ -4,6 +4,7 @@
 #include "base/machine.h"
 #include "engine/network.h"
 #include "text/corpus.h"
+#include "text/prompts.h"
 
 /* Appends to `tokens`, which is not empty, the likeliest continuation: `most` tokens, or fewer and then one of `stops`.
  * A diffusion model fills a block at a time, its surest mask first. It runs as runtimes would serve it. */
@@ -15,7 +16,11 @@ bool bm_continue(const bm_network *network, const bm_machine *machine, bm_tokens
 bool bm_check_sampling(const bm_network *network, const bm_machine *machine, int64_t count, int64_t length,
                        int64_t afterwards, bm_error *err);
 
+/* The tokens of one sample of calibration text. */
+int64_t bm_sample_length(int64_t window);
+
 /* Has the model write calibration text: windows made of short samples at temperature 1, each from one random token that
- * `tokenizer` (which may be NULL) does not call special. Fails where bm_check_sampling does. */
+ * `tokenizer` (which may be NULL) does not call special. If there are `prompts`, every other sample answers those
+ * instead. Fails where bm_check_sampling does. */
 bool bm_sample_windows(const bm_network *network, const bm_machine *machine, const bm_tokenizer *tokenizer,
-                       int64_t count, int64_t length, bm_windows *windows, bm_error *err);
+                       const bm_prompts *prompts, int64_t count, int64_t length, bm_windows *windows, bm_error *err);

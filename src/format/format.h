@@ -117,6 +117,7 @@ struct bm_format {
     bool keeps_column_order;      /* it can declare columns that are out of group order */
     bool keeps_f32_scales;        /* its F32 scales in a 16-bit model are a choice, which a recipe passes on */
     const char *nominal_rounding; /* if it records a nominal_bpw, the rounding that goes with one; otherwise NULL */
+    bool has_compressor_presets;  /* llm-compressor writes it, so NVFP4 and the like mean that tool's presets */
     bool fuses_units;             /* its runtimes need a unit's members to share one scheme and one tensor scale */
     bool quantizes_ends;          /* embedding and head get the chosen scheme by default */
     bool experts_only;            /* it quantizes routed experts, all of a model's or none, and nothing else */

@@ -103,15 +103,20 @@ static bool mark_card(const bm_call *call, const bm_json *unsound, bm_error *err
     return ok;
 }
 
+void bm_closing_conclude(const bm_call *call) {
+    const bool sound = !call->machine.observer->unsound;
+    bm_json_put_boolean(call->result, "checked", sound && bm_json_get_boolean(call->result, "complete", false));
+    if (sound)
+        return;
+    bm_json_put_null(call->result, "load_command");
+    bm_json_put_null(call->result, "loading");
+}
+
 bool bm_closing_run(const bm_call *call, bm_error *err) {
     const bm_observer *observer = call->machine.observer;
     bool complete = bm_json_get_boolean(call->result, "complete", false);
     if (complete && !observer->unsound && !check_output(call, err))
         return bm_closing_withdraw(call);
-    bm_json_put_boolean(call->result, "checked", complete && !observer->unsound);
-    if (!observer->unsound)
-        return true;
-    bm_json_put_null(call->result, "load_command");
-    bm_json_put_null(call->result, "loading");
-    return !complete || mark_card(call, observer->unsound, err) || bm_closing_withdraw(call);
+    bm_closing_conclude(call);
+    return !complete || !observer->unsound || mark_card(call, observer->unsound, err) || bm_closing_withdraw(call);
 }

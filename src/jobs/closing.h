@@ -12,3 +12,6 @@ bool bm_closing_run(const bm_call *call, bm_error *err);
 
 /* Removes the config of a completed output whose job fails, so that nothing loads it. Gives false. */
 bool bm_closing_withdraw(const bm_call *call);
+
+/* Only what that adds to the result, for an output that an earlier run has checked. */
+void bm_closing_conclude(const bm_call *call);

@@ -1,91 +1,119 @@
 #include "engine/simulation.h"
-#include "jobs/forward.h"
+#include "jobs/contest.h"
+#include "jobs/paths.h"
 #include "jobs/reporting.h"
-#include "measure/compare.h"
+#include "output/documents.h"
 #include "report/forward.h"
+#include "report/scores.h"
+#include "source/label.h"
 
+#include <errno.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 enum { WINDOWS = 16 };
 
-/* Models that are run side by side. With --source, that is the first. */
-typedef struct {
-    bm_runnable models[BM_MAX_COMPARED];
-    bm_network *networks[BM_MAX_COMPARED];
-    bm_quality qualities[BM_MAX_COMPARED];
-    int count;
-    bm_batch batch;
-    bm_arena arena;
-} contest;
-
-static bool enter(contest *c, const bm_call *call, const char *path, bm_error *err) {
-    const char *adapter = c->count ? NULL : call->options->adapter; /* for the source, or else each model in turn */
-    bool ok = bm_runnable_open(&c->models[c->count], call, path, adapter, err);
-    c->networks[c->count] = c->models[c->count].network;
-    c->count++;
-    return ok;
-}
-
-static bool read_batch(contest *c, const bm_call *call, bm_error *err) {
-    const bm_network *network = c->networks[0];
+static bool read_batch(const bm_contest *contest, const bm_call *call, bm_batch *batch, bm_error *err) {
+    const bm_network *network = contest->networks[0];
     bm_corpus corpus;
     int64_t count = call->options->windows ? call->options->windows : WINDOWS;
-    int64_t needed = bm_compare_bytes(network, &call->machine, count, bm_window_length(call), c->count);
+    int64_t needed = bm_compare_bytes(network, &call->machine, count, bm_window_length(call), contest->count);
     if (!bm_call_corpus(call, network, needed, "evaluating this model", &corpus, err))
         return false;
     bm_windows windows = {0};
     bool ok = bm_corpus_first(&corpus, count, bm_window_length(call), &windows, err) &&
-              bm_batch_make(&c->batch, network, &windows, err);
+              bm_batch_make(batch, network, &windows, err);
     free(windows.ids);
     bm_corpus_free(&corpus);
     return ok;
 }
 
-static void describe(const contest *c, int index, const bm_call *call, bm_json *entry) {
-    const bm_source *source = c->models[index].source;
-    const bm_quality *quality = &c->qualities[index];
-    bm_json_put_string(entry, "model", source->store->path);
-    bm_json_put_string(entry, "format", source->format);
-    bm_json_put_integer(entry, "file_bytes", bm_store_bytes(source->store));
-    bm_json_put_string(entry, "scored", c->networks[index]->block ? "masked tokens" : "next tokens");
-    bm_json_put_integer(entry, "tokens", c->batch.count);
-    bm_json_put_real(entry, "perplexity", quality->perplexity);
-    bm_json_put_boolean(entry, "weights_only", bm_tell_of_simulation(source, call->machine.observer));
-    if (!call->options->source)
-        return;
-    bm_json_put_real(entry, "source_perplexity", c->qualities[0].perplexity);
-    bm_json_put_real(entry, "kl", quality->kl);
-    bm_json_put_real(entry, "kl_standard_error", quality->kl_standard_error);
-    bm_json_put_real(entry, "kl_median", quality->kl_median);
-    bm_json_put_real(entry, "kl_p99", quality->kl_p99);
-    bm_json_put_real(entry, "top1", quality->top1);
-    bm_json *errors = bm_json_put(entry, "layer_errors", bm_json_new_array());
-    for (int32_t layer = 0; layer < source->layer_count; layer++)
-        bm_json_append(errors, bm_json_new_real(quality->layer_errors[layer]));
+/* A hub's cache holds the hub's own bytes, and the source is never written to. */
+static bool check_card(const bm_call *call, const bm_source *model, const bm_source *source, bm_error *err) {
+    const bm_store *store = model->store;
+    if (bm_path_kind_of(store->path) != BM_PATH_FOLDER || *bm_source_revision(model).text)
+        return bm_fail(
+            err, BITMILL_ERROR_INPUT,
+            "--card writes into a model's own folder, and %s is %s; give a folder of yours, or use --markdown",
+            store->path, *bm_source_revision(model).text ? "a hub's" : "one file");
+    if (!source && call->options->adapter)
+        return bm_fail(err, BITMILL_ERROR_USAGE, "--card would give %s the score of another model; leave out --adapter",
+                       store->path);
+    bm_arena arena = {0};
+    const char *card = bm_path_join(&arena, store->path, BM_CARD_FILE, err);
+    bool ok = card && (!source || bm_call_check_outside(source->store, card, err)) &&
+              (access(store->path, W_OK) == 0 || bm_fail_system(err, errno, "%s: cannot write there", store->path));
+    bm_arena_free(&arena);
+    return ok;
 }
 
-/* Appends an entry for each of `paths`. */
+/* A label will not do for a local model: the GGUF files of one model all have the same. */
+static bm_name name_of(const bm_source *model) {
+    const bm_store *store = model->store;
+    if (store->place.only || *bm_source_revision(model).text)
+        return store->place.only ? bm_name_of("%s", store->place.only) : bm_source_label(model);
+    bm_arena arena = {0};
+    bm_error unresolved;
+    const char *folder = bm_path_resolve(&arena, store->path, &unresolved);
+    const bm_name name = bm_name_of("%s", bm_after_last(folder ? folder : store->path, '/'));
+    bm_arena_free(&arena);
+    return name;
+}
+
+static void describe(const bm_contest *contest, int index, const bm_call *call, const bm_batch *batch, bm_json *entry) {
+    const bm_source *source = contest->models[index].source;
+    bm_json_put_string(entry, "model", source->store->path);
+    bm_json_put_string(entry, "name", name_of(source).text);
+    bm_json_put_string(entry, "format", source->format);
+    bm_json_put_integer(entry, "file_bytes", bm_store_bytes(source->store));
+    bm_contest_describe(contest, index, call, batch, entry);
+}
+
+/* Appends an entry for each of `paths`. The adapter is for the source, or else for each model in turn. */
 static bool hold_contest(const bm_call *call, const char *const *paths, size_t count, bm_json *entries, bm_json *page,
                          int64_t *spilled, bm_error *err) {
-    contest c = {0};
-    bool ok = !call->options->source || enter(&c, call, call->options->source, err);
-    int first = c.count;
-    if (ok && first && paths == call->models)
-        bm_tell_of_simulation(c.models[0].source, call->machine.observer);
-    for (size_t i = 0; ok && i < count; i++)
-        ok = enter(&c, call, paths[i], err);
-    ok = ok && read_batch(&c, call, err) &&
-         bm_compare(&call->machine, c.networks, c.count, &c.batch, c.qualities, &c.arena, spilled, err);
-    for (int i = first; ok && i < c.count; i++) {
-        bm_json *entry = bm_json_append(entries, bm_json_new_object());
-        describe(&c, i, call, entry);
-        ok = bm_reporting_add(call, page, c.models[i].source, first ? c.models[0].source : NULL, &c.qualities[i], entry,
-                              err);
+    const bm_options *options = call->options;
+    bm_contest contest = {0};
+    bm_batch batch = {0};
+    bool ok = !options->source || bm_contest_enter(&contest, call, options->source, options->adapter, err);
+    const int first = contest.count;
+    const bm_source *source = first ? contest.models[0].source : NULL;
+    if (ok && first && paths == call->models) {
+        bm_tell_of_simulation(source, call->machine.observer);
+        bm_json_put_string(call->result, "source_name", bm_source_label(source).text);
     }
-    for (int i = 0; i < c.count; i++)
-        bm_runnable_close(&c.models[i]);
-    bm_batch_free(&c.batch);
-    bm_arena_free(&c.arena);
+    for (size_t i = 0; ok && i < count; i++)
+        ok = bm_contest_enter(&contest, call, paths[i], first ? NULL : options->adapter, err) &&
+             (!options->card || check_card(call, contest.models[contest.count - 1].source, source, err));
+    ok = ok && read_batch(&contest, call, &batch, err) && bm_contest_run(&contest, call, &batch, spilled, err);
+    for (int i = first; ok && i < contest.count; i++) {
+        bm_json *entry = bm_json_append(entries, bm_json_new_object());
+        describe(&contest, i, call, &batch, entry);
+        ok = bm_reporting_add(call, page, contest.models[i].source, source, &contest.qualities[i], entry, err);
+    }
+    bm_contest_free(&contest);
+    bm_batch_free(&batch);
+    return ok;
+}
+
+static bool publish(const bm_call *call, const bm_json *entries, bm_error *err) {
+    const bm_options *options = call->options;
+    bm_card_score score = {NULL, entries, bm_json_get_string(call->result, "source_name"), options->text,
+                           options->more_text};
+    bool ok = bm_json_check(entries, err);
+    if (ok && options->markdown) {
+        bm_text table = {0};
+        bm_describe_siblings(&score, &table);
+        ok = bm_text_check(&table, err);
+        bm_json_put_string(call->result, "markdown", bm_text_string(&table));
+        bm_text_free(&table);
+    }
+    for (size_t i = 0; ok && options->card && i < call->model_count; i++) {
+        score.figures = bm_json_at(entries, i);
+        ok = bm_documents_edit_card(call->models[i], bm_card_put_score, &score, err);
+        if (ok)
+            bm_note(call->machine.observer, "the score is in the " BM_CARD_FILE " of %s", call->models[i]);
+    }
     return ok;
 }
 
@@ -102,7 +130,7 @@ static bool evaluate(bm_call *call, bm_error *err) {
         size_t left = call->model_count - i;
         ok = hold_contest(call, call->models + i, left < together ? left : together, entries, page, &spilled, err);
     }
-    ok = ok && bm_reporting_finish(call, page, err);
+    ok = ok && bm_reporting_finish(call, page, err) && publish(call, entries, err);
     bm_json_free(page);
     if (!ok)
         return false;

@@ -8,6 +8,7 @@
 #include "jobs/groundwork.h"
 #include "output/digest.h"
 #include "source/tie.h"
+#include "text/stops.h"
 
 #include <errno.h>
 #include <math.h>
@@ -132,15 +133,44 @@ static bool cut_text(const bm_call *call, const bm_network *network, int64_t cou
     return ok;
 }
 
+/* A model with no template, or whose prompts would leave no room for answers, gets none. */
+static bool get_prompts(const bm_call *call, const bm_network *network, bm_tokenizer *tokenizer, bm_prompts *prompts,
+                        bm_error *err) {
+    const bm_source *source = network->source;
+    const char *wish = call->options->own_text;
+    const int64_t longest = bm_sample_length(bm_window_length(call)) * 3 / 4;
+    if (!bm_equal(wish, "answers"))
+        return true;
+    bool ok =
+        (tokenizer ||
+         bm_fail(err, BITMILL_ERROR_INPUT, "%s has no tokenizer that bitmill reads", source->store->path)) &&
+        bm_add_stops(source->store, source->text_config, &prompts->stops, err) &&
+        bm_prompts_render(prompts, source->store, tokenizer, network->vocabulary, longest,
+                          bm_machine_room(&call->machine) / 2, err) &&
+        (prompts->list.count || bm_fail(err, BITMILL_ERROR_INPUT,
+                                        "its template makes every prompt longer than %lld tokens", (long long)longest));
+    if (ok || wish || err->status == BITMILL_ERROR_MEMORY)
+        return ok || bm_fail_within(err, "--own-text answers");
+    bm_note(call->machine.observer, "the model answers no prompts: %s", err->message);
+    bm_prompts_free(prompts);
+    return true;
+}
+
 static bool sample_text(const bm_call *call, const bm_network *network, int64_t count, int64_t held_count,
                         bm_windows *windows, bm_windows *held, bm_error *err) {
     const bm_store *store = network->source->store;
     bm_error unread; /* it only keeps special tokens from starting a sample */
     bm_tokenizer *tokenizer = bm_tokenizer_load(store, &unread);
     int64_t length = bm_window_length(call);
-    bm_note(call->machine.observer, "with no --text, the model writes its own: %s tokens",
-            bm_show_count((count + held_count) * length).text);
-    bool ok = bm_sample_windows(network, &call->machine, tokenizer, count + held_count, length, windows, err);
+    bm_prompts prompts = {0};
+    bool ok = get_prompts(call, network, tokenizer, &prompts, err);
+    if (ok)
+        bm_note(call->machine.observer, "with no --text, the model writes its own: %s tokens%s",
+                bm_show_count((count + held_count) * length).text,
+                prompts.list.count ? ", half of them in answer to prompts" : "");
+    ok =
+        ok && bm_sample_windows(network, &call->machine, tokenizer, &prompts, count + held_count, length, windows, err);
+    bm_prompts_free(&prompts);
     bm_tokenizer_free(tokenizer);
     if (!ok)
         return false;
@@ -255,12 +285,12 @@ bool bm_prepare_statistics(const bm_call *call, bool peaks_only, bm_digest *pass
                           ? scale_windows(call)
                           : options.windows;
     gathering.options = &options;
-    bool ok = *ground->pass.text ||
-              (bm_groundwork_network(call, err) &&
-               (options.text ||
-                announce_gathering(call, ground->network, bm_calibration_count(&gathering, ground->network), err)) &&
-               bm_groundwork_text(&gathering, false, err) &&
-               (!options.text || announce_gathering(call, ground->network, ground->text.windows, err)));
+    const bool text_first = options.text || *ground->pass.text;
+    const bm_network *network = bm_groundwork_network(call, err);
+    bool ok = network &&
+              (text_first || announce_gathering(call, network, bm_calibration_count(&gathering, network), err)) &&
+              bm_groundwork_text(&gathering, false, err) &&
+              (!text_first || ground->statistics || announce_gathering(call, network, ground->text.windows, err));
     *pass = ground->pass;
     return ok;
 }

@@ -1,5 +1,6 @@
 #include "jobs/groundwork.h"
 
+#include "base/sizes.h"
 #include "jobs/forward.h"
 #include "output/folder.h"
 #include "source/adapter/adapter.h"
@@ -43,10 +44,28 @@ bm_network *bm_groundwork_teacher(const bm_call *call, bm_error *err) {
 bool bm_groundwork_text(const bm_call *call, bool hold_out, bm_error *err) {
     bm_groundwork *ground = call->groundwork;
     const bm_network *network = bm_groundwork_network(call, err);
+    if (!*ground->pass.text) /* what was taken only to score on may now be calibrated on */
+        bm_batch_free(&ground->held);
     return network &&
            (*ground->pass.text || (bm_calibration_text(call, network, &ground->text,
                                                        hold_out || ground->shared ? &ground->held : NULL, err) &&
                                    bm_digest_calibration(network, &ground->text, &ground->pass, err)));
+}
+
+bool bm_groundwork_scoring_text(const bm_call *call, int64_t usual, bm_error *err) {
+    bm_groundwork *ground = call->groundwork;
+    const int64_t length = bm_window_length(call);
+    bm_corpus corpus;
+    if (!bm_call_corpus(call, ground->network, 0, "scoring this model", &corpus, err))
+        return false;
+    const int64_t asked = call->options->windows;
+    const int64_t count = asked ? asked : bm_max(1, bm_min(usual, bm_corpus_capacity(&corpus, length)));
+    bm_windows windows = {0};
+    bool ok = bm_corpus_first(&corpus, count, length, &windows, err) &&
+              bm_batch_make(&ground->held, ground->network, &windows, err);
+    free(windows.ids);
+    bm_corpus_free(&corpus);
+    return ok;
 }
 
 bm_statistics *bm_groundwork_statistics(const bm_groundwork *groundwork, const char *origin) {

@@ -45,6 +45,9 @@ bm_network *bm_groundwork_teacher(const bm_call *call, bm_error *err);
 /* Fills `text` and `pass`; and `held`, with `hold_out` or if the groundwork is shared. */
 bool bm_groundwork_text(const bm_call *call, bool hold_out, bm_error *err);
 
+/* For text that nothing is calibrated on: fills `held` with the first --windows of it, or else with up to `usual`. */
+bool bm_groundwork_scoring_text(const bm_call *call, int64_t usual, bm_error *err);
+
 /* The statistics, if they have this origin; otherwise NULL. */
 bm_statistics *bm_groundwork_statistics(const bm_groundwork *groundwork, const char *origin);
 

@@ -4,7 +4,9 @@
 #include "base/sizes.h"
 #include "device/device.h"
 #include "format/list.h"
+#include "jobs/ladder_sizes.h"
 #include "runtime/runtime.h"
+#include "store/hub/repository.h"
 #include "tune/effort.h"
 
 #include <stdlib.h>
@@ -74,8 +76,18 @@ static bool check_assignment(const char *value, bm_error *err) {
     return check_scheme(scheme, err);
 }
 
+static bool check_sizes(const char *value, bm_error *err) {
+    return bm_rung_sizes_read(&(bm_rung_sizes){0}, value, err);
+}
+
+static bool check_base_model(const char *value, bm_error *err) {
+    return (bm_is_hub_name(value) && !strchr(value, '@')) ||
+           bm_fail(err, BITMILL_ERROR_USAGE, "expected a model's name on the hub, as OWNER/NAME, not '%.200s'", value);
+}
+
 #define AT(member) .offset = offsetof(bm_options, member)
-#define PLANNING "plan quantize"
+#define ONE_SIZE "plan quantize"
+#define PLANNING ONE_SIZE " ladder"
 #define SHAPING PLANNING " convert"
 
 /* A WORD is held to the choices in its placeholder. */
@@ -85,8 +97,16 @@ static const option_row OPTIONS[] = {
      AT(format),
      .check = check_format,
      .effect = ON_PLAN},
-    {{"scheme", "SCHEME", "The main scheme, such as int4-g128, affine3-g64, nvfp4, fp8-channel or Q4_K_M.", PLANNING,
-      0},
+    {{"sizes", "S,S,...",
+      "Each is a width (4), bits a weight (4.5bpw), a size (24GB; with --context, a machine's memory) or a scheme "
+      "(Q4_K_M).",
+      "ladder", 0},
+     TEXT,
+     AT(sizes),
+     .check = check_sizes,
+     .effect = ON_PLAN},
+    {{"scheme", "SCHEME", "The main scheme, such as int4-g128, affine3-g64, nvfp4, fp8-channel, W4A16 or Q4_K_M.",
+      PLANNING, 0},
      TEXT,
      AT(scheme),
      .check = check_main_scheme,
@@ -124,19 +144,19 @@ static const option_row OPTIONS[] = {
      TEXT,
      AT(recipe),
      .effect = ON_PLAN},
-    {{"target-size", "SIZE", "The most that the weight files may take; the bits go where they matter most.", PLANNING,
+    {{"target-size", "SIZE", "The most that the weight files may take; the bits go where they matter most.", ONE_SIZE,
       0},
      SIZE,
      AT(target_size),
      1,
      INT64_MAX,
      .effect = ON_PLAN},
-    {{"target-bpw", "X", "A target in bits per weight, scales and floats included.", PLANNING, 0},
+    {{"target-bpw", "X", "A target in bits per weight, scales and floats included.", ONE_SIZE, 0},
      REAL,
      AT(target_bpw),
      .effect = ON_PLAN},
     {{"fit", "SIZE", "The memory of the machine, or of each GPU, in which weights, KV cache and runtime must fit.",
-      PLANNING, 0},
+      ONE_SIZE, 0},
      SIZE,
      AT(fit),
      1,
@@ -226,6 +246,18 @@ static const option_row OPTIONS[] = {
      TEXT,
      AT(report),
      .effect = ON_ANSWER},
+    {{"base-model", "OWNER/NAME",
+      "The source's name on the hub, for the card of a model that is made from a local copy.",
+      "quantize ladder convert", 0},
+     TEXT,
+     AT(base_model),
+     .check = check_base_model,
+     .effect = ON_ANSWER},
+    {{"markdown", NULL, "Give the scores as a Markdown table.", "eval", 0}, SWITCH, AT(markdown), .effect = ON_ANSWER},
+    {{"card", NULL, "Write each model's score into the README.md of its folder.", "eval", 0},
+     SWITCH,
+     AT(card),
+     .effect = ON_ANSWER},
     {{"force", NULL, "Replace the output if it exists.", SHAPING " calibrate check eval", 0},
      SWITCH,
      AT(force),
@@ -254,6 +286,12 @@ static const option_row OPTIONS[] = {
     {{"column", "KEY", "The key of each record that holds its text or conversation.", PLANNING " calibrate eval", 0},
      TEXT,
      AT(column),
+     .effect = ON_PLAN},
+    {{"own-text", "answers|free",
+      "With no --text, whether half of what the model writes answers built-in prompts (free).", PLANNING " calibrate",
+      0},
+     WORD,
+     AT(own_text),
      .effect = ON_PLAN},
     {{"windows", "N", "Windows of text to use (eval: 16; calibration: 64, or more for many experts).",
       PLANNING " calibrate eval", 0},

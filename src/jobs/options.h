@@ -8,12 +8,13 @@ typedef struct bm_options {
     int64_t bits, group_size, tp, shard_size;
     double target_bpw;
     int64_t target_size, fit, context, keep_experts;
-    const char *candidates, *measurements;
+    const char *sizes, *candidates, *measurements;
     bm_names sets, drops;
-    const char *part, *report;
+    const char *part, *report, *base_model;
+    bool markdown, card;
     bool allow_loss, allow_unsound, force, fix, headers;
 
-    const char *source, *adapter, *text, *column, *stats, *prompt;
+    const char *source, *adapter, *text, *column, *own_text, *stats, *prompt;
     bm_names more_text;
     bool chat;
     int64_t windows, window, tokens;

@@ -9,6 +9,7 @@
 #include "jobs/groundwork.h"
 #include "jobs/measuring.h"
 #include "jobs/pruning.h"
+#include "jobs/scheme_names.h"
 #include "jobs/soundness.h"
 #include "plan/knapsack.h"
 #include "source/tie.h"
@@ -180,8 +181,13 @@ static bool choose_allocator(bm_plan_options *plan_options, const bm_options *op
 
 static bool add_rules(bm_plan_options *plan_options, const bm_options *options, bm_error *err) {
     bool ok = true;
-    for (size_t i = 0; ok && i < options->sets.count; i++)
-        ok = bm_plan_options_add_rule(plan_options, options->sets.items[i], "--set", false, err);
+    for (size_t i = 0; ok && i < options->sets.count; i++) {
+        const char *rule = options->sets.items[i],
+                   *meant = bm_scheme_in_format(plan_options->format, bm_after_last(rule, '='));
+        ok = bm_plan_options_add_rule(plan_options, rule, "--set", false, err);
+        if (ok && meant)
+            plan_options->rules.items[plan_options->rules.count - 1].scheme = bm_scheme_named(meant);
+    }
     for (size_t i = 0; ok && i < options->drops.count; i++)
         ok = bm_plan_options_add_drop(plan_options, options->drops.items[i], err);
     if (!ok && err->status == BITMILL_ERROR_INPUT)
@@ -236,11 +242,12 @@ static bool read_recipe(bm_plan_options *plan_options, const bm_options *options
 }
 
 bool bm_planning_open(bm_planning *planning, const bm_call *call, bm_error *err) {
-    const bm_options *options = call->options;
+    bm_options named = *call->options, *options = &named;
     bm_plan_options *plan_options = &planning->plan_options;
     bool base_from_recipe = options->recipe && !options->scheme && !options->bits && !options->group_size;
     return (!options->recipe || read_recipe(plan_options, options, err)) &&
            choose_format(plan_options, options, call->command->writes_model ? call->output : NULL, err) &&
+           bm_name_main_scheme(plan_options->format, options, call->machine.observer, err) &&
            choose_base(plan_options, options, err) &&
            (base_from_recipe || check_scheme(plan_options, plan_options->base, err)) &&
            choose_allocator(plan_options, options, err) && add_rules(plan_options, options, err) &&
@@ -289,6 +296,7 @@ bool bm_planning_rehearse(bm_planning *planning, const bm_call *call, bm_error *
     unheard.refuses_unsound = call->machine.observer->refuses_unsound;
     bm_plan *plan = bm_plan_make(planning->source, &planning->plan_options, &unheard, err);
     bool possible = plan != NULL;
+    planning->rehearsed_bytes = plan ? plan->file_bytes : 0;
     bm_plan_free(plan);
     bm_observer_free(&unheard);
     return possible;

@@ -9,6 +9,7 @@ typedef struct bm_planning {
     bm_plan_options plan_options;
     bm_source *source; /* the groundwork's */
     bm_plan *plan;
+    int64_t rehearsed_bytes; /* of the weight files, after bm_planning_rehearse */
 } bm_planning;
 
 /* Reads the options and any recipe, and then opens the model, so that a slip in the former is reported at once. */

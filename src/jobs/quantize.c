@@ -1,3 +1,4 @@
+#include "jobs/advice.h"
 #include "jobs/closing.h"
 #include "jobs/groundwork.h"
 #include "jobs/lone_file.h"
@@ -20,6 +21,7 @@ static bool write_plan(const bm_plan *plan, bm_call *call, bm_error *err) {
         bm_tuned_score(&rung.tuned, call);
         ok = bm_writing_revise_card(&rung.writing, call, err);
     }
+    bm_advise(call, plan);
     ok = ok && report(&rung.writing, call, err);
     bm_rung_free(&rung);
     return ok;

@@ -45,7 +45,7 @@ bool bm_reporting_check(const bm_call *call, const bm_store *model, bm_error *er
     return ok;
 }
 
-static bm_json *start_page(const bm_call *call, const bm_source *model, bm_error *err) {
+bm_json *bm_reporting_start(const bm_call *call, const bm_source *model, bm_error *err) {
     bm_text command = {0};
     bm_append_command(call, model, &command);
     bm_json *page = bm_text_check(&command, err) ? bm_page_new(call->command->name, command.data) : NULL;
@@ -106,7 +106,7 @@ static bool put_expert_use(const bm_call *call, const bm_making *making, bm_json
 
 static bool write_plan(const bm_call *call, const bm_making *making, const bm_pairs *compared, bm_error *err) {
     const bm_plan *plan = making->plan;
-    bm_json *page = require_page(call, plan->source, 0, err) ? start_page(call, plan->source, err) : NULL;
+    bm_json *page = require_page(call, plan->source, 0, err) ? bm_reporting_start(call, plan->source, err) : NULL;
     bm_json *entry = page ? bm_page_add_plan(page, plan, compared, err) : NULL;
     bm_text rounding = {0};
     if (compared)
@@ -151,7 +151,7 @@ bool bm_reporting_begin(const bm_call *call, bm_json **page, bm_error *err) {
     bool ok = !call->options->source || check_against(call, call->options->source, err);
     for (size_t i = 0; ok && i < call->model_count; i++)
         ok = check_against(call, call->models[i], err);
-    return ok && (*page = start_page(call, NULL, err));
+    return ok && (*page = bm_reporting_start(call, NULL, err));
 }
 
 bool bm_reporting_add(const bm_call *call, bm_json *page, const bm_source *model, const bm_source *source,
@@ -171,8 +171,9 @@ bool bm_reporting_add(const bm_call *call, bm_json *page, const bm_source *model
         return false;
     if (source)
         bm_json_put_string(page, "source", bm_source_label(source).text);
-    bm_page_put_quality(entry, figures);
-    for (int64_t layer = 0; model->expert_count && layer < model->layer_count; layer++)
+    bm_json_put_copy(entry, "name", bm_json_get(figures, "name"));
+    bm_page_put_quality(entry, quality ? figures : NULL);
+    for (int64_t layer = 0; quality && model->expert_count && layer < model->layer_count; layer++)
         bm_page_add_expert_tokens(entry, quality->expert_tokens + layer * model->expert_count, model->expert_count);
     return true;
 }

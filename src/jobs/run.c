@@ -2,33 +2,12 @@
 #include "engine/simulation.h"
 #include "jobs/forward.h"
 #include "report/forward.h"
-#include "text/chat.h"
 #include "text/conversation.h"
+#include "text/stops.h"
 
 #include <stdlib.h>
 
 enum { TOKENS = 32, CHAT_TOKENS = 256 };
-
-/* `eos_token_id` is one number or a list. */
-static bool add_stops(bm_tokens *stops, const bm_json *config, bm_error *err) {
-    const bm_json *ids = bm_json_get(config, "eos_token_id");
-    bool listed = bm_json_type_of(ids) == BM_JSON_ARRAY;
-    for (size_t i = 0; i < (listed ? bm_json_count(ids) : 1); i++) {
-        int64_t id = bm_json_integer(listed ? bm_json_at(ids, i) : ids, -1);
-        if (id >= 0 && id <= INT32_MAX && !bm_tokens_append(stops, (int32_t)id, err))
-            return false;
-    }
-    return true;
-}
-
-static bool read_stops(bm_tokens *stops, const bm_source *source, bm_error *err) {
-    bm_json *generation = NULL;
-    bool ok = bm_store_load_json(source->store, "generation_config.json", &generation, err) &&
-              add_stops(stops, generation, err) && add_stops(stops, source->text_config, err) &&
-              add_stops(stops, source->config, err);
-    bm_json_free(generation);
-    return ok;
-}
 
 /* Starts with the tokenizer's first token, if it has one and the prompt does not. */
 static bool encode_prompt(const char *prompt, bm_tokenizer *tokenizer, bm_tokens *tokens, bm_error *err) {
@@ -39,15 +18,6 @@ static bool encode_prompt(const char *prompt, bm_tokenizer *tokenizer, bm_tokens
     if (tokens->count > 1 && tokens->items[0] == begin && tokens->items[1] == begin)
         memmove(tokens->items, tokens->items + 1, --tokens->count * sizeof *tokens->items);
     return true;
-}
-
-/* The tokenizer's end token closes a turn, though the config of a tuned model may still name only its base's. */
-static bool add_end_of_turn(const char *text, bm_tokenizer *tokenizer, bm_tokens *stops, bm_error *err) {
-    size_t before = stops->count;
-    bool ok = !text || bm_tokenizer_encode(tokenizer, text, strlen(text), stops, err);
-    if (stops->count > before + 1)
-        stops->count = before;
-    return ok;
 }
 
 /* A template writes any first token itself. */
@@ -61,7 +31,7 @@ static bool encode_question(bm_call *call, const bm_store *store, bm_tokenizer *
     bm_text text = {0};
     bool ok = chat && bm_json_check(question, err) && bm_chat_render(chat, &request, &text, err) &&
               bm_tokenizer_encode(tokenizer, bm_text_string(&text), text.length, tokens, err) &&
-              add_end_of_turn(bm_chat_end_token(chat), tokenizer, stops, err);
+              bm_add_end_of_turn(chat, tokenizer, stops, err);
     if (ok)
         bm_json_put_string(call->result, "rendered_prompt", bm_text_string(&text));
     bm_text_free(&text);
@@ -122,7 +92,8 @@ static bool run(bm_call *call, bm_error *err) {
     bm_tokenizer *tokenizer = NULL;
     bm_tokens tokens = {0}, stops = {0};
     bool ok = bm_runnable_open(&model, call, call->models[0], call->options->adapter, err) &&
-              (tokenizer = bm_tokenizer_load(model.source->store, err)) && read_stops(&stops, model.source, err) &&
+              (tokenizer = bm_tokenizer_load(model.source->store, err)) &&
+              bm_add_stops(model.source->store, model.source->text_config, &stops, err) &&
               (options->chat ? encode_question(call, model.source->store, tokenizer, &tokens, &stops, err)
                              : encode_prompt(options->prompt, tokenizer, &tokens, err)) &&
               check_prompt(model.network, &tokens, err);

@@ -59,7 +59,9 @@ static bool refuse_earlier_ruin(const bm_call *call, bm_error *err) {
                       call->output);
 }
 
-static bool name_file(const bm_call *call, const bm_plan *plan, bm_error *err) {
+bool bm_writing_name_file(const bm_call *call, const bm_plan *plan, bm_error *err) {
+    if (!plan->format->container->self_describing)
+        return true;
     bm_arena arena = {0};
     const char *path = bm_path_join(&arena, call->output, plan->files.items->name, err);
     bm_json_put_string(call->result, "file", path);
@@ -78,7 +80,7 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
     if (!bm_call_part(call, &to->part, &to->parts, err) || !bm_mill_check(plan, &call->machine, err) ||
         !bm_closing_foresee(call, plan->tensors.count, err) ||
         !(plan->format->container->self_describing
-              ? bm_lone_file_check(call, plan, err) && name_file(call, plan, err)
+              ? bm_lone_file_check(call, plan, err) && bm_writing_name_file(call, plan, err)
               : bm_store_note_left_behind(plan->source->store, NULL, call->machine.observer, err)) ||
         !bm_writing_digest(writing, call->options, plan, err) || !(writing->output = bm_output_begin(plan, to, err)))
         return false;
@@ -100,7 +102,8 @@ bm_making bm_writing_making(const bm_writing *writing, const bm_call *call) {
                        bm_json_get(call->result, "static_scales"),
                        call->options->text,
                        call->options->stats,
-                       call->options->more_text};
+                       call->options->more_text,
+                       call->options->base_model};
 }
 
 bool bm_writing_revise_card(const bm_writing *writing, const bm_call *call, bm_error *err) {

@@ -24,6 +24,9 @@ bool bm_writing_digest(bm_writing *writing, const bm_options *options, const bm_
 /* Sets `*found` to whether the folder holds this very job, unfinished. */
 bool bm_writing_was_begun(bm_writing *writing, const bm_call *call, const bm_plan *plan, bool *found, bm_error *err);
 
+/* Gives the result its "file", if the model is opened by one. */
+bool bm_writing_name_file(const bm_call *call, const bm_plan *plan, bm_error *err);
+
 /* Checks memory and disk, and makes the folder or takes it up again. */
 bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *plan, bm_error *err);
 

@@ -196,7 +196,8 @@ bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, int6
     XXH3_128bits_update(&state, input, bytes);
     ADD_NUMBERS(&state, window);
     bm_text config = {0};
-    bool ok = bm_json_write(store->config, (bm_json_style){0}, &config, err) && add_source(&state, store, err);
+    bool ok = (!store->config || bm_json_write(store->config, (bm_json_style){0}, &config, err)) &&
+              add_source(&state, store, err);
     XXH3_128bits_update(&state, config.data, ok ? config.length : 0);
     bm_text_free(&config);
     *digest = conclude(&state);

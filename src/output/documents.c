@@ -1,6 +1,7 @@
 #include "output/documents.h"
 
 #include "base/sizes.h"
+#include "base/unicode.h"
 #include "output/folder.h"
 #include "store/file_kinds.h"
 #include "store/overlay.h"
@@ -106,6 +107,41 @@ bool bm_documents_write_card(const bm_text *card, const char *folder, bm_error *
     bool ok = modelfile && write_card(card, folder, err);
     if (ok && utimensat(AT_FDCWD, config, NULL, 0) != 0)
         utimensat(AT_FDCWD, modelfile, NULL, 0);
+    bm_arena_free(&arena);
+    return ok;
+}
+
+static bool is_as_written(bm_arena *arena, const char *folder, const bm_text *card, struct timespec time) {
+    bm_error ignored;
+    struct stat last;
+    const char *config = bm_path_join(arena, folder, "config.json", &ignored);
+    const char *modelfile = bm_path_join(arena, folder, BM_MODELFILE, &ignored);
+    return config && modelfile && strstr(bm_text_string(card), BM_CARD_OPENING) &&
+           (stat(config, &last) == 0 || stat(modelfile, &last) == 0) &&
+           (time.tv_sec != last.st_mtim.tv_sec ? time.tv_sec < last.st_mtim.tv_sec
+                                               : time.tv_nsec <= last.st_mtim.tv_nsec);
+}
+
+/* A card that the user has not edited must not come to look so. Its time goes back a second, which still tells programs
+ * that copy folders of the change; that of config.json vouches for other files too, and stays. */
+bool bm_documents_edit_card(const char *folder, bm_card_editor *edit, const void *context, bm_error *err) {
+    bm_arena arena = {0};
+    bm_text old = {0}, card = {0};
+    struct stat before;
+    const char *path = bm_path_join(&arena, folder, BM_CARD_FILE, err);
+    bool exists = path && stat(path, &before) == 0;
+    bool ok = path && (!exists || bm_read_file(path, BM_JSON_MAX_BYTES, &old, err));
+    if (ok && memchr(bm_text_string(&old), 0, old.length))
+        ok = bm_decode_text(&old, path, err);
+    ok = ok && edit(context, &old, &card, err);
+    bool changed = ok && (card.length != old.length || memcmp(card.data, old.data, card.length) != 0);
+    ok = ok && (!changed || write_card(&card, folder, err));
+    if (ok && changed && exists && is_as_written(&arena, folder, &old, before.st_mtim)) {
+        before.st_mtim.tv_sec--;
+        utimensat(AT_FDCWD, path, (struct timespec[]){{.tv_nsec = UTIME_OMIT}, before.st_mtim}, 0);
+    }
+    bm_text_free(&old);
+    bm_text_free(&card);
     bm_arena_free(&arena);
     return ok;
 }

@@ -24,5 +24,11 @@ bool bm_documents_copy_side_files(const bm_side_files *side_files, const bm_text
 /* Replaces the card of a finished folder. */
 bool bm_documents_write_card(const bm_text *card, const char *folder, bm_error *err);
 
+/* Appends what `old`, which may be empty, is to become. */
+typedef bool bm_card_editor(const void *context, const bm_text *old, bm_text *card, bm_error *err);
+
+/* Changes the card of any finished folder, or gives it one. */
+bool bm_documents_edit_card(const char *folder, bm_card_editor *edit, const void *context, bm_error *err);
+
 /* The manifests, then the index, and last config.json. */
 bool bm_documents_write(const bm_plan *plan, const char *folder, bm_error *err);

@@ -5,11 +5,12 @@
 #include "report/card_frame.h"
 #include "report/groups.h"
 #include "report/loading.h"
+#include "report/markdown.h"
 #include "report/pruning.h"
 #include "report/scales.h"
+#include "report/scores.h"
 #include "rounding/search.h"
 #include "source/label.h"
-#include "store/data_set.h"
 #include "store/overlay.h"
 
 #include <stdlib.h>
@@ -117,42 +118,6 @@ static bool append_recipe(const bm_plan *plan, bm_text *out, bm_error *err) {
 
 /* ---- The section ---- */
 
-/* Nothing in a code span is markup, if its fence is longer than any run of backticks within. */
-static void append_code(const char *text, bm_text *out) {
-    size_t fence = 1;
-    for (const char *at = text; *at; at++)
-        fence = (size_t)bm_max((int64_t)fence, (int64_t)strspn(at, "`") + 1);
-    bm_text_repeat(out, '`', fence);
-    bm_text_append(out, fence > 1 ? " " : "");
-    bm_text_append_printable(out, text);
-    bm_text_append(out, fence > 1 ? " " : "");
-    bm_text_repeat(out, '`', fence);
-}
-
-static void append_quality(const bm_json *quality, bm_text *out) {
-    if (!bm_json_get(quality, "kl")) {
-        bm_text_append(out, "not measured; `bitmill eval MODEL --source BASE --text FILE` measures it");
-        return;
-    }
-    bm_text_format(out, "KL divergence from the base model of %#.3g nats a token", bm_json_get_real(quality, "kl", 0));
-    if (bm_json_get(quality, "top1"))
-        bm_text_format(out, ", the same likeliest token %.1f%% of the time",
-                       100 * bm_json_get_real(quality, "top1", 0));
-    if (bm_json_get(quality, "perplexity") && bm_json_get(quality, "source_perplexity"))
-        bm_text_format(out, ", perplexity %.2f against %.2f", bm_json_get_real(quality, "perplexity", 0),
-                       bm_json_get_real(quality, "source_perplexity", 0));
-    bm_text_format(out, "; measured on %s held-out tokens of the calibration text",
-                   bm_show_count(bm_json_get_integer(quality, "tokens", 0)).text);
-}
-
-/* A card is published, so of a local path it gives only the last part. */
-static void append_file_name(const char *path, bm_text *out) {
-    bm_name whole = bm_name_of("%s", path);
-    for (size_t end = strlen(whole.text); end > 1 && whole.text[end - 1] == '/';)
-        whole.text[--end] = 0;
-    append_code(bm_is_hub_address(path) ? path : bm_after_last(bm_ends_with(path, "/") ? whole.text : path, '/'), out);
-}
-
 /* The data that the rounding went by. Tuning takes text even where statistics are given. */
 static void append_calibration(const bm_making *making, bm_text *out) {
     if (making->plan->options->method < BM_WEIGHTED || !(making->tuned_tiles || making->statistics))
@@ -163,25 +128,37 @@ static void append_calibration(const bm_making *making, bm_text *out) {
                         : file == making->text_file ? "the text of "
                                                     : "the statistics of ");
     if (file)
-        append_file_name(file, out);
+        bm_markdown_file_name(file, out);
     for (size_t i = 0; file && file == making->text_file && i < making->more_text.count; i++) {
         bm_text_append(out, ", ");
-        append_file_name(making->more_text.items[i], out);
+        bm_markdown_file_name(making->more_text.items[i], out);
     }
     bm_text_append(out, "\n");
 }
 
-static void append_facts(const bm_making *making, const char *base, bm_text *out) {
-    const bm_plan *plan = making->plan;
-    bm_text_append(out, "## About this checkpoint\n\n- **Base model:** ");
-    append_code(base, out);
-    if (plan->source->declaration) {
+static const char BASE_MODEL[] = "- **Base model:** ";
+
+static bm_name base_of(const bm_making *making) {
+    return making->base_model ? bm_name_of("%s", making->base_model) : bm_source_label(making->plan->source);
+}
+
+static void append_base(const bm_making *making, bm_text *out) {
+    const bm_source *source = making->plan->source;
+    bm_text_append(out, BASE_MODEL);
+    bm_markdown_code(base_of(making).text, out);
+    if (source->declaration) {
         bm_text_append(out, ", itself quantized, as ");
-        append_code(plan->source->format, out);
+        bm_markdown_code(source->format, out);
     }
+}
+
+static void append_facts(const bm_making *making, bm_text *out) {
+    const bm_plan *plan = making->plan;
+    bm_text_append(out, "## About this checkpoint\n\n");
+    append_base(making, out);
     if (plan->source->store->overlay) {
         bm_text_append(out, "\n- **Adapter:** ");
-        append_code(bm_store_label(plan->source->store->overlay->adapter).text, out);
+        bm_markdown_code(bm_store_label(plan->source->store->overlay->adapter).text, out);
         bm_text_append(out, ", a LoRA, merged before rounding");
     }
     bm_text_format(out, "\n- **Format:** `%s`, written by bitmill %s\n- **Rounding:** ", plan->format->name,
@@ -195,9 +172,8 @@ static void append_facts(const bm_making *making, const char *base, bm_text *out
                    bm_show_size(plan->file_bytes).text, bm_show_count(plan->file_bytes).text,
                    8.0 * (double)plan->bytes / (double)bm_max(plan->parameters, 1),
                    bm_show_count(plan->parameters).text);
-    bm_text_append(out, "scales included\n- **Quality:** ");
-    append_quality(making->quality, out);
-    bm_text_append(out, "\n");
+    bm_text_append(out, "scales included\n");
+    bm_describe_score(&(bm_card_score){.figures = making->quality}, out);
 }
 
 /* The section's last part. */
@@ -224,7 +200,7 @@ bool bm_card_mark_unsound(const bm_text *old, const bm_json *reasons, bm_text *c
                    LOADING);
     for (size_t i = 0; i < bm_json_count(reasons); i++) {
         bm_text_append(&ending, "- ");
-        append_code(bm_json_string(bm_json_at(reasons, i)), &ending);
+        bm_markdown_code(bm_json_string(bm_json_at(reasons, i)), &ending);
         bm_text_append(&ending, "\n");
     }
     bm_card_replace_ending(old, LOADING, bm_text_string(&ending), card);
@@ -233,17 +209,35 @@ bool bm_card_mark_unsound(const bm_text *old, const bm_json *reasons, bm_text *c
     return ok;
 }
 
+static bm_card_facts facts_of(const bm_plan *plan, const char *base) {
+    return (bm_card_facts){base, bm_scheme_is_quantized(plan->base) && !plan->source->store->overlay,
+                           plan->format->convention ? plan->format->convention->framework : NULL};
+}
+
 bool bm_card_compose(const bm_making *making, bm_observer *observer, bm_text *card, bm_error *err) {
     const bm_plan *plan = making->plan;
-    bm_name base = bm_source_label(plan->source);
-    bm_card_facts facts = {base.text, bm_scheme_is_quantized(plan->base) && !plan->source->store->overlay,
-                           plan->format->convention ? plan->format->convention->framework : NULL};
+    bm_name base = base_of(making);
+    bm_card_facts facts = facts_of(plan, base.text);
     bm_text section = {0};
-    append_facts(making, base.text, &section);
+    append_facts(making, &section);
     bool ok = append_recipe(plan, &section, err);
     append_loading(plan, &section);
     ok = ok && bm_text_check(&section, err) &&
          bm_card_frame(plan->source->store, &facts, section.data, observer, card, err);
     bm_text_free(&section);
+    return ok;
+}
+
+bool bm_card_name_base(const void *making, const bm_text *old, bm_text *card, bm_error *err) {
+    const bm_name base = base_of(making);
+    const bm_card_facts facts = facts_of(((const bm_making *)making)->plan, base.text);
+    bm_text line = {0}, named = {0};
+    append_base(making, &line);
+    bm_text_append(&line, "\n");
+    bm_card_replace_line(old, BASE_MODEL, bm_text_string(&line), &named);
+    bm_card_reframe(&named, &facts, card);
+    bool ok = bm_text_check(&line, err) && bm_text_check(&named, err) && bm_text_check(card, err);
+    bm_text_free(&line);
+    bm_text_free(&named);
     return ok;
 }

@@ -13,6 +13,7 @@ typedef struct bm_making {
     const bm_json *scales;                   /* as bm_report_scales puts them */
     const char *text_file, *statistics_file; /* the job's --text and --stats, if it has them */
     bm_names more_text;
+    const char *base_model; /* the source's name on a hub, if the user has given it */
 } bm_making;
 
 /* Appends the card, which depends on nothing but `making` and the source's card. */
@@ -20,6 +21,9 @@ bool bm_card_compose(const bm_making *making, bm_observer *observer, bm_text *ca
 
 /* Appends `old`, a card that was composed so, with these reasons in place of how to load the checkpoint. */
 bool bm_card_mark_unsound(const bm_text *old, const bm_json *reasons, bm_text *card, bm_error *err);
+
+/* A bm_card_editor, whose context is a bm_making: names its base model in a card that was composed of the same plan. */
+bool bm_card_name_base(const void *making, const bm_text *old, bm_text *card, bm_error *err);
 
 /* Appends what was really done to the matrices: "`weighted` for 210 matrices; `search` for 1". `quote` stands on both
  * sides of each rounding's name. */

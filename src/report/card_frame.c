@@ -12,20 +12,39 @@
 /* Our section stands between these lines. */
 static const char OPENING[] = BM_CARD_OPENING "\n", CLOSING[] = "<!-- bitmill: end -->\n";
 
+/* In a card that bitmill did not write, its few lines start with this one, and the card stays its author's. */
+static const char GUEST_OPENING[] = "<!-- bitmill: score -->\n";
+
 static const char BASE_FOLLOWS[] =
     "The base model's own card follows. Its figures and examples are the base model's.\n\n---\n\n";
 
-static void take_old_section(bm_excerpt *text) {
-    bm_excerpt line = bm_excerpt_line(text->start, text->end);
-    while (line.end < text->end && bm_excerpt_is_blank(line))
-        line = bm_excerpt_line(line.end, text->end);
-    for (bool open = bm_excerpt_begins(line, OPENING); open && line.end < text->end;) {
-        line = bm_excerpt_line(line.end, text->end);
-        if (bm_excerpt_begins(line, CLOSING)) {
-            text->start = line.end + bm_excerpt_begins((bm_excerpt){line.end, text->end}, "\n");
-            return;
-        }
+/* An editor may have changed the line's end. */
+static bool is_line(bm_excerpt line, const char *words) {
+    line = bm_excerpt_trim(line, "\r\n");
+    return (size_t)(line.end - line.start) == strlen(words) - 1 && !memcmp(line.start, words, strlen(words) - 1);
+}
+
+/* The lines between our two, or a span of NULLs. Unless `anywhere`, only blank lines may come before. */
+static bm_excerpt find_section(bm_excerpt text, bool anywhere) {
+    const char *first = NULL;
+    for (bm_excerpt line = {0, text.start}; line.end < text.end;) {
+        line = bm_excerpt_line(line.end, text.end);
+        if (first && is_line(line, CLOSING))
+            return (bm_excerpt){first, line.start};
+        if (!first && (is_line(line, OPENING) || is_line(line, GUEST_OPENING)))
+            first = line.end;
+        if (!first && !anywhere && !bm_excerpt_is_blank(line))
+            break;
     }
+    return (bm_excerpt){0};
+}
+
+static void take_old_section(bm_excerpt *text) {
+    const char *closing = find_section(*text, false).end;
+    if (!closing)
+        return;
+    text->start = bm_excerpt_line(closing, text->end).end;
+    text->start += bm_excerpt_begins(*text, "\n");
 }
 
 /* As UTF-8 if it is in any Unicode encoding, and otherwise as it is. */
@@ -62,7 +81,11 @@ bool bm_card_frame(const bm_store *source, const bm_card_facts *facts, const cha
     bool has_card = (!source->place.only || source->config) && bm_store_has_file(source, BM_CARD_FILE);
     bool ok = !has_card || (bm_input_open(&input, &source->place, BM_CARD_FILE, err) && read_card(&input, &old, err));
     bm_excerpt text = span_of(&old);
-    bm_front_matter_append(bm_front_matter_take(&text), facts, card);
+    if (!bm_front_matter_append(bm_front_matter_take(&text), facts, card))
+        bm_warn(observer,
+                "the front matter of %s is in a form of YAML that bitmill does not edit, so the output's still "
+                "describes the source; mend its base_model, library_name, tags and model-index before publishing",
+                input.path);
     take_old_section(&text);
     if (ok && input.size > LARGEST_CARD) {
         bm_warn(observer, "%s is over %s, so the output's card takes only its front matter", input.path,
@@ -86,4 +109,54 @@ void bm_card_replace_ending(const bm_text *old, const char *heading, const char 
     bm_text_append(card, ending);
     take_old_section(&text);
     close_section(text, card);
+}
+
+void bm_card_reframe(const bm_text *old, const bm_card_facts *facts, bm_text *card) {
+    bm_excerpt text = span_of(old), matter = bm_front_matter_take(&text);
+    text.start += matter.start && bm_excerpt_begins(text, "\n");
+    bm_front_matter_append(matter, facts, card);
+    bm_excerpt_append(text, card);
+}
+
+/* ---- Edits within the section ---- */
+
+/* The first line of `text` that begins so, or an empty span at its end. */
+static bm_excerpt find_line(bm_excerpt text, const char *beginning) {
+    bm_excerpt line = bm_excerpt_line(text.start, text.end);
+    while (line.start < text.end && !bm_excerpt_begins(line, beginning))
+        line = bm_excerpt_line(line.end, text.end);
+    return line;
+}
+
+static void splice(const bm_text *old, bm_excerpt gone, const char *put, bm_text *card) {
+    bm_excerpt_append((bm_excerpt){span_of(old).start, gone.start}, card);
+    bm_text_append(card, put);
+    bm_excerpt_append((bm_excerpt){gone.end, span_of(old).end}, card);
+}
+
+void bm_card_replace_line(const bm_text *old, const char *beginning, const char *line, bm_text *card) {
+    static const char MARK[] = "\xEF\xBB\xBF";
+    bm_excerpt text = span_of(old), section = find_section(text, true);
+    if (section.start) {
+        splice(old, find_line(section, beginning), line, card);
+        return;
+    }
+    text.start += bm_excerpt_begins(text, MARK) ? strlen(MARK) : 0;
+    bm_front_matter_take(&text);
+    bm_excerpt_append((bm_excerpt){span_of(old).start, text.start}, card);
+    bm_text_format(card, "%s%s\n%s\n%s\n", card->length && card->data[card->length - 1] != '\n' ? "\n" : "",
+                   GUEST_OPENING, line, CLOSING);
+    bm_excerpt_append(text, card);
+}
+
+void bm_card_replace_part(const bm_text *old, const char *heading, const char *part, bm_text *card) {
+    static const char ANY_HEADING[] = "### ";
+    const bm_excerpt section = find_section(span_of(old), true);
+    if (!section.start) {
+        bm_excerpt_append(span_of(old), card);
+        return;
+    }
+    bm_excerpt gone = find_line(section, ANY_HEADING);
+    gone.end = is_line(gone, heading) ? find_line((bm_excerpt){gone.end, section.end}, ANY_HEADING).start : gone.start;
+    splice(old, gone, part, card);
 }

@@ -11,3 +11,12 @@ bool bm_card_frame(const bm_store *source, const bm_card_facts *facts, const cha
 
 /* Appends `old`, which bm_card_frame made, with `ending` in place of its section from the line `heading` on. */
 void bm_card_replace_ending(const bm_text *old, const char *heading, const char *ending, bm_text *card);
+
+/* Appends `old` with its front matter made true to these facts. */
+void bm_card_reframe(const bm_text *old, const bm_card_facts *facts, bm_text *card);
+
+/* Appends `old` with `line` in place of the one in our section that begins so. A card with no such section gets one. */
+void bm_card_replace_line(const bm_text *old, const char *beginning, const char *line, bm_text *card);
+
+/* Appends `old`, with `part` as the first under a heading in our section. One with this `heading` there goes. */
+void bm_card_replace_part(const bm_text *old, const char *heading, const char *part, bm_text *card);

@@ -1,12 +1,13 @@
 #include "report/forward.h"
 
+#include "base/map.h"
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "report/table.h"
 
 #include <stdlib.h>
 
-enum { SHOWN_LAYERS = 8 };
+enum { SHOWN_LAYERS = 8, SHORT_LABEL = 17 /* leaves room for every column */ };
 
 static double real(const bm_json *object, const char *key) {
     return bm_json_get_real(object, key, 0);
@@ -21,41 +22,66 @@ static const char *string(const bm_json *object, const char *key) {
     return text ? text : "";
 }
 
-static void show_models(const bm_json *models, const char *source, bm_text *out) {
-    bm_table table = {.columns = source ? "lrrrrrrr" : "lrr"};
-    bm_table_heading(&table, source ? "model|size|perplexity|KL|error|median|99%|top-1" : "model|size|perplexity");
+static size_t longest(const bm_json *models, const char *key) {
+    size_t most = 0;
+    for (size_t i = 0; i < bm_json_count(models); i++)
+        most = (size_t)bm_max((int64_t)most, (int64_t)strlen(string(bm_json_at(models, i), key)));
+    return most;
+}
+
+/* Long paths give way to their last parts, if those tell the models apart. */
+static const char *label_key(const bm_json *models) {
+    bm_map seen = {0};
+    bm_error ignored;
+    bool by_name = longest(models, "model") > SHORT_LABEL;
+    for (size_t i = 0; by_name && i < bm_json_count(models); i++) {
+        const char *name = string(bm_json_at(models, i), "name");
+        by_name = bm_map_get(&seen, name) < 0 && bm_map_put(&seen, name, 0, &ignored);
+    }
+    bm_map_free(&seen);
+    return by_name ? "name" : "model";
+}
+
+static void show_models(const bm_json *result, const char *key, bm_text *out) {
+    const bm_json *models = bm_json_get(result, "models");
+    const bool source = bm_json_get(result, "source"), tails = source && longest(models, key) <= SHORT_LABEL;
+    bm_table table = {.columns = tails ? "lrrrrrrr" : source ? "lrrrrr" : "lrr"};
+    bm_table_heading(&table, "model|size|perplexity");
     if (source) {
-        bm_table_cell(&table, "%s", source);
-        bm_table_cell(&table, "source");
+        bm_table_heading(&table, tails ? "KL|error|median|99%|top-1" : "KL|error|top-1");
+        bm_table_cell(&table, "(source)");
+        bm_table_cell(&table, "-");
         bm_table_cell(&table, "%.3f", real(bm_json_at(models, 0), "source_perplexity"));
-        bm_table_heading(&table, "-|-|-|-|-");
+        bm_table_heading(&table, tails ? "-|-|-|-|-" : "-|-|-");
     }
     for (size_t i = 0; i < bm_json_count(models); i++) {
         const bm_json *model = bm_json_at(models, i);
-        bm_table_cell(&table, "%s", string(model, "model"));
+        bm_table_cell(&table, "%s", string(model, key));
         bm_table_cell(&table, "%s", bm_show_size(bm_json_get_integer(model, "file_bytes", 0)).text);
         bm_table_cell(&table, "%.3f", real(model, "perplexity"));
         if (!source)
             continue;
         bm_table_cell(&table, "%#.4g", real(model, "kl"));
         bm_table_cell(&table, "%#.2g", real(model, "kl_standard_error"));
-        bm_table_cell(&table, "%#.3g", real(model, "kl_median"));
-        bm_table_cell(&table, "%#.3g", real(model, "kl_p99"));
+        if (tails) {
+            bm_table_cell(&table, "%#.3g", real(model, "kl_median"));
+            bm_table_cell(&table, "%#.3g", real(model, "kl_p99"));
+        }
         bm_table_cell(&table, "%.1f%%", 100 * real(model, "top1"));
     }
     bm_table_finish(&table, out);
 }
 
 /* A few layers spread over the depth; the JSON has them all. */
-static void show_layers(const bm_json *models, bm_text *out) {
+static void show_layers(const bm_json *models, const char *key, bm_text *out) {
     int64_t layers = (int64_t)bm_json_count(bm_json_get(bm_json_at(models, 0), "layer_errors"));
-    int64_t shown = bm_min(layers, SHOWN_LAYERS);
+    int64_t shown = bm_min(layers, longest(models, key) <= SHORT_LABEL ? SHOWN_LAYERS : SHOWN_LAYERS - 2);
     char columns[SHOWN_LAYERS + 2] = "l";
     memset(columns + 1, 'r', (size_t)shown);
     bm_table table = {.columns = columns};
     for (size_t row = 0; row <= bm_json_count(models); row++) {
         const bm_json *model = row ? bm_json_at(models, row - 1) : NULL;
-        bm_table_cell(&table, "%s", row ? string(model, "model") : "error after layer");
+        bm_table_cell(&table, "%s", row ? string(model, key) : "error after layer");
         for (int64_t i = 0; i < shown; i++) {
             size_t layer = (size_t)(i * (layers - 1) / bm_max(shown - 1, 1));
             if (row)
@@ -71,10 +97,15 @@ static void show_layers(const bm_json *models, bm_text *out) {
 void bm_report_evaluation(const bm_json *result, bm_text *out) {
     const bm_json *models = bm_json_get(result, "models"), *first = bm_json_at(models, 0);
     const char *source = bm_json_get_string(result, "source");
-    show_models(models, source, out);
+    if (bm_json_get(result, "markdown")) {
+        bm_text_append(out, string(result, "markdown"));
+        return;
+    }
+    const char *key = label_key(models);
+    show_models(result, key, out);
     if (source) {
         bm_text_append(out, "\n");
-        show_layers(models, out);
+        show_layers(models, key, out);
     }
     bm_text_format(out, "\nScored on %s %s in %s.%s\n", count_of(first, "tokens").text, string(first, "scored"),
                    bm_show_seconds(real(result, "seconds")).text,

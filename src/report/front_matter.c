@@ -1,12 +1,13 @@
 #include "report/front_matter.h"
 
+#include "base/json.h"
 #include "model/naming.h"
 #include "store/hub/repository.h"
 
 #include <ctype.h>
 
 /* The source's scores and its successor. */
-static const char STALE_KEYS[] = "model-index new_version";
+static const char STALE_KEYS[] = "model-index eval_results new_version";
 
 /* Tags that tell how the source is stored, or which other files lie beside it. */
 static const char STALE_TAGS[] =
@@ -38,23 +39,6 @@ bm_excerpt bm_front_matter_take(bm_excerpt *text) {
 
 static bool starts_entry(bm_excerpt line) {
     return !bm_excerpt_is_blank(line) && !strchr(" \t-#]", *line.start);
-}
-
-/* Whether entries can be taken out and added line by line: each starts its line, and none is an anchor for another. */
-static bool is_editable(bm_excerpt matter) {
-    bool has_key = false;
-    for (bm_excerpt line = {0, matter.start}; line.end != matter.end;) {
-        line = bm_excerpt_line(line.end, matter.end);
-        if (bm_excerpt_is_blank(line) || *line.start == '#')
-            continue;
-        if (starts_entry(line) ? strchr("{}[\"'?.", *line.start) != NULL : !has_key)
-            return false;
-        const char *colon = starts_entry(line) ? memchr(line.start, ':', (size_t)(line.end - line.start)) : NULL;
-        if (colon && bm_excerpt_begins(bm_excerpt_trim((bm_excerpt){colon + 1, line.end}, " \t"), "&"))
-            return false;
-        has_key |= starts_entry(line);
-    }
-    return true;
 }
 
 /* A key or a scalar, unquoted and in lower case. */
@@ -173,15 +157,58 @@ static void append_entries(bm_excerpt matter, const bm_card_facts *facts, bm_tex
                        facts->quantized ? "base_model_relation: quantized\n" : "");
 }
 
-void bm_front_matter_append(bm_excerpt matter, const bm_card_facts *facts, bm_text *out) {
+/* Whether entries can be taken out and added line by line: each starts its line, and none that may go or change is an
+ * anchor for another or refers to one. */
+static bool is_editable(bm_excerpt matter) {
+    for (bm_excerpt entry = {0, matter.start}, value; entry.end != matter.end;) {
+        entry = entry_at(entry.end, matter.end);
+        const word key = key_of(entry, &value);
+        for (bm_excerpt line = {0, entry.start}; !starts_entry(entry) && line.end != entry.end;) {
+            line = bm_excerpt_line(line.end, entry.end);
+            if (!bm_excerpt_is_blank(line) && *bm_excerpt_trim(line, " \t").start != '#')
+                return false;
+        }
+        value = bm_excerpt_trim(value, " \t");
+        bool changes = bm_has_word(STALE_KEYS, key.text) || bm_has_word("tags library_name base_model", key.text);
+        bool linked = bm_excerpt_begins(value, "&") || (bm_equal(key.text, "tags") && bm_excerpt_begins(value, "*"));
+        if (starts_entry(entry) && (strchr("{}[?.", *entry.start) || (changes && linked)))
+            return false;
+    }
+    return true;
+}
+
+/* JSON is YAML too. This gives each of its members a line. */
+static bool unfold_json(bm_excerpt matter, bm_text *lines) {
+    bm_error other;
+    matter = bm_excerpt_trim(matter, " \t\r\n");
+    bm_json *object = bm_excerpt_begins(matter, "{")
+                          ? bm_json_parse(matter.start, (size_t)(matter.end - matter.start), "", &other)
+                          : NULL;
+    bool ok = object != NULL;
+    for (bm_json_member m = bm_json_first(object); ok && m.key; m = bm_json_next(m)) {
+        bm_json_write_string(m.key, lines);
+        bm_text_append(lines, m.value ? ": " : ": null");
+        ok = !m.value || bm_json_write(m.value, (bm_json_style){0}, lines, &other);
+        bm_text_append(lines, "\n");
+    }
+    bm_json_free(object);
+    return ok;
+}
+
+bool bm_front_matter_append(bm_excerpt matter, const bm_card_facts *facts, bm_text *out) {
     if (!matter.start && !facts->library && !bm_is_hub_name(facts->base))
-        return;
-    static const char NONE[] = "";
-    matter = matter.start ? matter : (bm_excerpt){NONE, NONE};
+        return true;
+    bm_text lines = {0};
+    if (!matter.start || unfold_json(matter, &lines))
+        matter = (bm_excerpt){bm_text_string(&lines), bm_text_string(&lines) + lines.length};
+    const bool editable = is_editable(matter);
     bm_text_append(out, "---\n");
-    if (is_editable(matter))
+    if (editable)
         append_entries(matter, facts, out);
     else
         bm_excerpt_append(matter, out);
     bm_text_append(out, "---\n\n");
+    out->failed |= lines.failed;
+    bm_text_free(&lines);
+    return editable;
 }

@@ -14,5 +14,5 @@ typedef struct bm_card_facts {
 bm_excerpt bm_front_matter_take(bm_excerpt *text);
 
 /* Appends the source's `matter` between fences, less what is true only of the source and with the `facts`. All else
- * stays byte for byte. */
-void bm_front_matter_append(bm_excerpt matter, const bm_card_facts *facts, bm_text *out);
+ * stays byte for byte, unless it is JSON. False if it is in a form that cannot be edited, and was appended as it is. */
+bool bm_front_matter_append(bm_excerpt matter, const bm_card_facts *facts, bm_text *out);

@@ -6,7 +6,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { LABEL_WIDTH = 18, LAYERS_IN_A_LINE = 50, FLOAT_BITS = 16 };
+enum { LABEL_WIDTH = 17, LAYERS_IN_A_LINE = 50, FLOAT_BITS = 16 };
 
 typedef struct cell {
     double parameters, code_bits, stored_bits;

@@ -215,7 +215,8 @@ bm_json *bm_page_add_checkpoint(bm_json *page, const bm_source *model, const bm_
 
 /* A browser's JSON has no NaN, so what is not finite is left out. */
 void bm_page_put_quality(bm_json *entry, const bm_json *quality) {
-    static const char *const KEYS[] = {"tokens", "kl", "top1", "perplexity", "source_perplexity", "weights_only"};
+    static const char *const KEYS[] = {
+        "tokens", "kl", "kl_standard_error", "top1", "perplexity", "source_perplexity", "weights_only"};
     bm_json *figures = quality ? bm_json_put(entry, "quality", bm_json_new_object()) : NULL;
     for (size_t i = 0; figures && i < BM_COUNT(KEYS); i++)
         if (bm_json_get(quality, KEYS[i]) && isfinite(bm_json_get_real(quality, KEYS[i], 0)))

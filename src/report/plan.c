@@ -221,6 +221,7 @@ void bm_summarise_output(const bm_json *result, bm_text *out) {
             bm_show_count(bm_json_get_integer(held, "tokens", 0)).text, bm_json_get_real(held, "kl", 0),
             bm_json_get_real(held, "kl_standard_error", 0), 100 * bm_json_get_real(held, "top1", 0),
             bm_json_get_real(held, "perplexity", 0), bm_json_get_real(held, "source_perplexity", 0));
+    show_line("For less damage in the same bytes, add ", bm_json_get_string(result, "better_with"), out);
     show_line("Written to ", bm_json_get_string(result, "output"), out);
     show_line("Report: ", bm_json_get_string(result, "report"), out);
     show_line("Load it with: ", bm_json_get_string(result, "load_command"), out);

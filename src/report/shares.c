@@ -44,7 +44,7 @@ void bm_shares_show(const bm_json *result, bm_text *out) {
     const bm_json *rows = bm_json_get(result, "roles");
     bool reasons = bm_json_has(bm_json_at(rows, 0), "reason");
     bm_table table = {.columns = reasons ? "llrrrrl" : "llrrrr"};
-    bm_table_heading(&table, reasons ? "role|scheme|modules|parameters|size|bits|decided by"
+    bm_table_heading(&table, reasons ? "role|scheme|modules|parameters|size|bits|why"
                                      : "role|scheme|modules|parameters|size|bits");
     for (size_t i = 0; i < bm_json_count(rows); i++) {
         const bm_json *row = bm_json_at(rows, i);

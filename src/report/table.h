@@ -16,5 +16,6 @@ void bm_table_cell(bm_table *table, const char *format, ...) BM_PRINTF(2);
 /* A row of fixed cells, separated by '|'. */
 void bm_table_heading(bm_table *table, const char *cells);
 
-/* Appends the table to `out` and frees it. */
+/* Appends the table to `out` and frees it. It fits 80 columns: where it would not, the longest cells of its 'l' columns
+ * stand below it, as numbered notes. */
 void bm_table_finish(bm_table *table, bm_text *out);

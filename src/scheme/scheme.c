@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "base/text.h"
+#include "scheme/presets.h"
 
 #include <ctype.h>
 #include <stdio.h>
@@ -123,6 +124,10 @@ static bool parse_suffix(const char *suffix, bm_scheme *scheme) {
 }
 
 bool bm_scheme_parse(const char *text, bm_scheme *scheme, bm_error *err) {
+    const char *preset = NULL;
+    if (!bm_compressor_preset(text, &preset, err))
+        return false;
+    text = preset ? preset : text;
     bm_scheme_text lower = {{0}};
     bool ok = strlen(text) < sizeof lower.text;
     for (size_t i = 0; ok && text[i]; i++)
@@ -139,7 +144,8 @@ bool bm_scheme_parse(const char *text, bm_scheme *scheme, bm_error *err) {
     return ok || bm_fail(err, BITMILL_ERROR_USAGE,
                          "unknown scheme '%.100s'; write intB-gG, uintB-gG or affineB-gG (such as int4-g128, with B "
                          "from 2 to 8, or -channel for -gG), or one of nvfp4, nvfp4-a4, mxfp4, mxfp8, fp8, "
-                         "fp8-channel, fp8-block, bf16, f16, f32, keep, or a GGUF type such as q4_k, iq4_xs or q8_0",
+                         "fp8-channel, fp8-block, bf16, f16, f32, keep, a preset of llm-compressor such as W4A16, or a "
+                         "GGUF type such as q4_k, iq4_xs or q8_0",
                          text);
 }
 

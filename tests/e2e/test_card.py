@@ -1,12 +1,16 @@
 """The output's README.md, and the map of bits in the terminal."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
+import yaml
+from huggingface_hub import ModelCard
 
-from support.command import bitmill, bitmill_json, quantize
+from support.command import bitmill, bitmill_json, quantize, refusal
 from support.forward import lively_model, save_ids
+from support.gguf_files import source as gguf_source
 from support.models import make_model
 
 MATTER = "license: other\nbase_model:\n- old/one\n# why\n- old/two\ntags:\n  - a\n"
@@ -52,7 +56,9 @@ def test_the_card_keeps_the_sources_and_tells_what_was_done(tmp_path: Path) -> N
         ("---\nnever closed", "---\n{base}---\n\n---\nnever closed"),
         ("---\n---", "---\n{base}---\n\n"),
         ("", "---\n{base}---\n\n"),
-        ('---\n{"license": "mit"}\n---\n', '---\n{"license": "mit"}\n---\n\n'),
+        ('---\n{"license": "mit", "model-index": [{}]}\n---\n', '---\n"license": "mit"\n{base}---\n\n'),
+        ("---\nlanguage: &a [en]\nother: *a\n---\n", "---\nlanguage: &a [en]\nother: *a\n{base}---\n\n"),
+        ("---\ntags: &a [en]\nlanguage: *a\n---\n", "---\ntags: &a [en]\nlanguage: *a\n---\n\n"),
     ],
 )
 def test_a_hub_name_becomes_the_base_model(tmp_path: Path, old: str, rest: str) -> None:
@@ -103,6 +109,54 @@ SCORES = "model-index:\n- name: base\n  results:\n  - task: x\nnew_version: a/b\
 def test_the_front_matter_is_true_of_the_output(tmp_path: Path, format_: str, old: str, new: str) -> None:
     card = card_of(tmp_path, f"---\n{old}---\ntext".encode(), "--format", format_)
     assert SECTION.sub("", card) == f"---\n{new}---\n\ntext"
+
+
+@pytest.mark.parametrize(("format_", "library"), [("mlx", "mlx"), ("gguf", "gguf"), ("gptq", "transformers")])
+@pytest.mark.parametrize("as_json", [False, True])
+def test_the_hubs_parser_reads_it(tmp_path: Path, format_: str, library: str, as_json: bool) -> None:
+    result = {"task": {"type": "a"}, "dataset": {"type": "b", "name": "c"}, "metrics": [{"type": "d", "value": 1}]}
+    matter = {"library_name": "transformers", "base_model": ["grand/parent"], "tags": ["onnx", "é: b"]}
+    matter |= {"model-index": [{"name": "base", "results": [result]}]}
+    old = f"---\n{json.dumps(matter, indent=1) if as_json else yaml.safe_dump(matter)}\n---\ntext"
+    assert ModelCard(old).data.eval_results
+    source = gguf_source(tmp_path / "source")
+    (source / "README.md").write_text(old)
+    bitmill("quantize", source, "-o", tmp_path / "out", "--format", format_, "--base-model", "own/er")
+    assert ModelCard.load(tmp_path / "out/README.md").data.to_dict() == {
+        "library_name": library,
+        "base_model": "own/er",
+        "base_model_relation": "quantized",
+        "tags": ["é: b", *[library] * (format_ != "gptq")],
+    }
+
+
+def test_eval_gives_a_table_and_writes_into_cards(tmp_path: Path) -> None:
+    source = lively_model().save(tmp_path / "source")
+    ours, theirs = (quantize(source, tmp_path / name, "--format", "mlx") for name in ("ours", "a|`b"))
+    (theirs / "README.md").write_bytes(b"---\r\nlicense: mit\r\n---\r\n# Theirs\r\n")
+    before = (ours / "README.md").read_text().splitlines()
+    save_ids(tmp_path / "mine.jsonl", 2, 16)
+    text = ["--text", tmp_path / "mine.jsonl", "--windows", 2, "--window", 16]
+    kl = bitmill_json("eval", ours, "--source", source, *text, "--card")["kl"]
+    (changed,) = set((ours / "README.md").read_text().splitlines()) - set(before)
+    assert f"from `source` of {kl:#.3g} nats" in changed and changed.endswith("on 30 tokens of `mine.jsonl`")
+
+    for _ in range(2):
+        table = bitmill("eval", ours, theirs, "--source", source, *text, "--card", "--markdown").stdout
+    assert [line.count("|") for line in table.splitlines()[:5]] == [6, 6, 6, 6, 0] and f"| {kl:#.3g} ± " in table
+    for folder in (ours, theirs):
+        card = (folder / "README.md").read_text()
+        assert card.replace(" (this one)", "").count(table) == card.count("**Quality:**") == 1
+        assert str(tmp_path) not in card
+    card = (theirs / "README.md").read_bytes()
+    assert re.sub(rb"(?s)<!--.*-->\n\n", b"", card) == b"---\r\nlicense: mit\r\n---\r\n# Theirs\r\n"
+    assert "nats" not in (quantize(theirs, tmp_path / "again", "--format", "dense") / "README.md").read_text()
+    quantize(source, ours, "--format", "gptq", "--force")
+    assert "README.md" in refusal("quantize", source, "-o", theirs, "--format", "gptq", "--force")
+
+    cached = lively_model().save(tmp_path / CACHED)
+    for model, message in ((cached, "a hub's"), (ours / "model.safetensors", "one file"), (source, "never written")):
+        assert message in refusal("eval", model, "--source", source, *text, "--card")
 
 
 def test_the_card_names_what_the_rounding_went_by(tmp_path: Path) -> None:

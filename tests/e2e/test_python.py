@@ -2,6 +2,7 @@
 
 import ctypes.util
 import importlib
+import itertools
 import json
 import locale
 import platform
@@ -201,6 +202,20 @@ def test_an_interruption_stops_the_job(stalling_hub: Hub, tmp_path: Path, kind: 
         signal.signal(signal.SIGINT, previous)
     assert not looks_whole(tmp_path / "out")
     assert all(thread.name != "bitmill" for thread in threading.enumerate())
+
+
+def test_a_ladder_does_shared_work_once(tmp_path: Path) -> None:
+    model = make_model().save(tmp_path / "model")
+    stages: list[str] = []
+    rows = save_ids(tmp_path / "unused.jsonl", 2, 16)
+    result = bitmill.ladder(
+        model, tmp_path / "out", format="mlx", sizes=[4, 4.5, 5.5], text=rows, windows=1, window=16,
+        progress=lambda event: stages.append(event.text) if event.kind == "progress" and not event.done else None,
+    )  # fmt: skip
+    assert [rung["name"] for rung in result["models"]] == ["4bit", "4.5bpw", "5.5bpw"] and "hf upload" in result.summary
+    begun = [stage for stage, _ in itertools.groupby(stages)]
+    assert [begun.count(stage) for stage in ("finding gradients", "tuning", "evaluating")] == [1, 3, 1]
+    assert sum("random mixed plans" in note for note in result["notes"]) == 1
 
 
 def test_text_may_be_any_iterable_of_documents(tmp_path: Path) -> None:

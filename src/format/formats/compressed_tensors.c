@@ -253,6 +253,7 @@ const bm_format BM_FORMAT_COMPRESSED_TENSORS = {
     .default_scheme = "int4-g128",
     .bits_kind = BM_INT,
     .experts = BM_EXPERTS_SEPARATE,
+    .has_compressor_presets = true,
     .fuses_units = true,
     .metadata = "pt",
     .kv_scales = {"k_scale", "v_scale"},

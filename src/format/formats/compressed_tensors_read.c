@@ -1,31 +1,8 @@
 /* compressed-tensors' config: groups of targets, each with arguments for weights and activations. */
 #include "format/formats/compressed_tensors.h"
+#include "scheme/presets.h"
 
 #include <stdio.h>
-
-/* A group may be a preset's name with only a list of targets. */
-static const struct {
-    const char *name, *scheme;
-} PRESETS[] = {
-    {"W2A16", "int2-g128"},
-    {"W3A16", "int3-g128"},
-    {"W4A16", "int4-g128"},
-    {"W5A16", "int5-g128"},
-    {"W6A16", "int6-g128"},
-    {"W7A16", "int7-g128"},
-    {"W8A16", "int8-g128"},
-    {"W4A16_ASYM", "uint4-g128"},
-    {"W8A8", "int8-channel:dynamic"},
-    {"FP8", "fp8"},
-    {"FP8_DYNAMIC", "fp8-channel"},
-    {"FP8_BLOCK", "fp8-block"},
-    {"NVFP4A16", "nvfp4"},
-    {"NVFP4", "nvfp4-a4"},
-    {"MXFP4A16", "mxfp4"},
-    {"MXFP4", "mxfp4:dynamic"},
-    {"MXFP8A16", "mxfp8"},
-    {"MXFP8", "mxfp8:dynamic"},
-};
 
 static bool detect(const bm_json *manifest) {
     return bm_method_is(manifest, "compressed-tensors") || bm_method_is(manifest, "sparseml") ||
@@ -110,8 +87,9 @@ bool bm_compressed_group(const char *name, const bm_json *group, bm_scheme *sche
                          bm_error *err) {
     *scheme = bm_unquantized();
     if (bm_json_type_of(group) == BM_JSON_ARRAY) {
-        for (size_t i = 0; i < BM_COUNT(PRESETS); i++)
-            *scheme = bm_equal(name, PRESETS[i].name) ? bm_scheme_named(PRESETS[i].scheme) : *scheme;
+        const char *preset = bm_compressor_homonym(name);
+        if (preset || (bm_compressor_preset(name, &preset, err) && preset))
+            *scheme = bm_scheme_named(preset);
         return bm_scheme_is_quantized(*scheme) || bm_refuse_feature(err, "the preset \"%.100s\"", name);
     }
     if (bm_json_type_of(group) != BM_JSON_OBJECT)

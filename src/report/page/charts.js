@@ -63,9 +63,19 @@ function chart({ width, height, x, y, line = [], marks = [] }) {
       r,
       tip: () => [p.name, `${x.title}: ${x.show(p.x)}`, `${y.title}: ${y.show(p.y)}`].filter(Boolean).join("\n"),
     });
+  // A name takes the first corner of its mark where it covers nothing; with none, it is left to the tooltip.
+  const taken = marks.map((p) => [across.at(p.x) - 5, across.at(p.x) + 5, up.at(p.y) - 5, up.at(p.y) + 5]);
+  const isFree = ([x1, x2, y1, y2]) =>
+    x1 >= left && x2 <= width && y1 >= 12 && y2 <= bottom && taken.every(([a, b, c, d]) => x2 <= a || b <= x1 || y2 <= c || d <= y1);
   const name = (p) => {
-    const side = across.at(p.x) > 0.7 * width ? -1 : 1;
-    return text(across.at(p.x) + 8 * side, up.at(p.y) - 8, side > 0 ? "start" : "end", p.name, { class: "name" });
+    const px = across.at(p.x),
+      py = up.at(p.y),
+      length = 7.5 * p.name.length;
+    const corners = [-8, 16, -22].flatMap((dy) => [px + 8, px - 8 - length].map((x1) => [x1, x1 + length, py + dy - 11, py + dy + 3]));
+    const box = corners.find(isFree);
+    if (!box) return null;
+    taken.push(box);
+    return text(box[0] > px ? box[0] : box[1], box[3] - 3, box[0] > px ? "start" : "end", p.name, { class: "name" });
   };
   return svg(
     "svg",

@@ -2,6 +2,7 @@
 
 const report = JSON.parse(document.getElementById("data").textContent);
 const fewKinds = new Set(report.models[0].groups.filter((g) => g.matrix && g.layer >= 0).map((g) => g.kind)).size <= 10;
+const several = report.models.length > 1;
 const state = { model: 0, byKind: fewKinds, expertView: 0, picked: null, search: "" };
 
 function change(changes, redraw = draw) {
@@ -13,6 +14,8 @@ function errorMeasure(model) {
   if (model.groups.some((g) => g.errors)) return WEIGHT_ERROR;
   return report.prediction ? damageMeasure(model) : null;
 }
+
+const heldOut = report.held_out ?? report.command !== "eval";
 
 const widthOf = (id) => Math.max(320, document.getElementById(id).clientWidth - 38);
 
@@ -43,19 +46,14 @@ function drawHeading(model) {
     model.rounding && `rounding: ${model.rounding}`,
     report.source && `against ${report.source}`,
     quality.tokens &&
-      `scored on ${count(quality.tokens)} tokens${report.command === "eval" ? "" : " held out of the calibration text"}`,
+      `scored on ${count(quality.tokens)} tokens${heldOut ? " held out of the calibration text" : ""}`,
     quality.weights_only && "runtimes also quantize its activations or KV cache, which these figures leave out",
   ];
-  document.title = `${model.name}: bitmill ${report.command}`;
+  document.title = `${(several && report.source) || model.name}: bitmill ${report.command}`;
   const heading = document.getElementById("heading");
   heading.replaceChildren();
   fill(heading, {}, [
-    choices(
-      report.models.map((m) => m.name),
-      state.model,
-      (index) => change({ model: index, picked: null }),
-    ),
-    html("h1", {}, model.name),
+    html("h1", {}, several && report.source ? `${report.source}: ${model.name}` : model.name),
     html("p", {}, about.filter(Boolean).join(" · ")),
     html(
       "dl",
@@ -63,6 +61,35 @@ function drawHeading(model) {
       figures.map(([label, value, show]) => html("div", {}, html("dt", {}, label), html("dd", {}, show(value)))),
     ),
   ]);
+}
+
+function drawComparison(model) {
+  if (!several) return;
+  const columns = [
+    [">weight files", (m) => m.file_bytes, size],
+    [">bits a weight", (m) => m.bits_per_weight, (bits) => bits.toFixed(2)],
+    [">KL", (m) => m.quality?.kl, figure],
+    [">standard error", (m) => m.quality?.kl_standard_error, (error) => String(Number(error.toPrecision(2)))],
+    [">same likeliest token", (m) => m.quality?.top1, percent],
+    [">perplexity", (m) => m.quality?.perplexity, (value) => value.toFixed(2)],
+    [">weight error", (m) => WEIGHT_ERROR.of(m.groups.filter((g) => g.matrix)), percent],
+  ].filter(([, of]) => report.models.some((m) => of(m) != null));
+  const rows = report.models.map((m, index) => [
+    html(
+      "div",
+      { class: "choices" },
+      html("button", { "aria-pressed": m === model, click: () => change({ model: index, picked: null }) }, m.name),
+    ),
+    ...columns.map(([, of, show]) => (of(m) == null ? "" : show(of(m)))),
+  ]);
+  const quality = model.quality ?? {};
+  const about = [
+    quality.kl != null && "KL is in nats a token; lower is better.",
+    quality.source_perplexity && `The source's perplexity is ${quality.source_perplexity.toFixed(2)}.`,
+    "Choose a model to see it below.",
+  ];
+  const headings = ["model", ...columns.map(([heading]) => heading)];
+  section("comparison", "Side by side", null, about.filter(Boolean).join(" "), table(headings, rows));
 }
 
 function drawMaps(model) {
@@ -168,8 +195,8 @@ function drawCurve(model) {
       line: prediction.curve.filter(([, y], i) => i < 2 || y >= faint).map(([x, y]) => ({ x, y })),
       marks: [{ x: model.file_bytes, y: prediction.damage, name: "this plan", here: true }],
     };
-  } else if (report.command === "eval" && scored.length) {
-    about = `Measured on the text.${scored.length > 1 ? "" : " Give eval more models to see them side by side."}`;
+  } else if (!prediction && scored.length) {
+    about = `Measured on the text.${scored.length > 1 ? "" : " With more models, they stand here side by side."}`;
     unit = report.source ? "KL, nats a token" : "perplexity";
     points = {
       marks: scored.map((m) => ({
@@ -180,7 +207,8 @@ function drawCurve(model) {
       })),
     };
   }
-  section("curve", title, null, about ?? "No data: this format and these options leave no other size to choose.");
+  const lack = prediction ? "this format and these options leave no other size to choose" : "scores need --text FILE";
+  section("curve", title, null, about ?? `No data: ${lack}.`);
   if (points)
     document.getElementById("curve").append(
       chart({

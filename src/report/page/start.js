@@ -1,8 +1,8 @@
 // Draws the page.
 
 function draw(model) {
-  for (const part of [drawHeading, drawMaps, drawDepth, drawBytes, drawCurve, drawExperts, drawMatrices, drawCommand])
-    part(model);
+  const parts = [drawComparison, drawHeading, drawMaps, drawDepth, drawBytes, drawCurve, drawExperts, drawMatrices];
+  for (const part of [...parts, drawCommand]) part(model);
 }
 
 for (const group of report.models.flatMap((model) => model.groups)) group.order = report.roles.indexOf(group.role);
