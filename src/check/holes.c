@@ -7,6 +7,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "base/sort.h"
+#include "source/adapter/adapter.h"
 
 #include <stdlib.h>
 
@@ -190,8 +191,8 @@ bool bm_check_holes(bm_audit *audit, bm_error *err) {
     bool ok = p.scratch, remote = false;
     for (size_t i = 0; ok && i < model->weights.count; i++) {
         const bm_weight *weight = &model->weights.items[i];
-        const bm_stored *stored = weight->stored;
-        bool wanted = weight->module.is_matrix && !(i && weight[-1].stored == stored);
+        const bm_stored *stored = bm_stored_in_files(model, weight->stored);
+        bool wanted = weight->module.is_matrix && !(i && weight[-1].stored == weight->stored);
         for (int part = 0; ok && wanted && part < stored->encoding.part_count; part++) {
             bm_content content = stored->encoding.parts[part].content;
             extent *e = content <= BM_OFFSETS ? BM_PUSH(&extents, err) : NULL;

@@ -118,6 +118,7 @@ static bool check_targets(const bm_json *section, bm_error *err) {
     bool ok = bm_targets_check(section, err);
     for (bm_json_member target = bm_json_first(section); ok && target.key; target = bm_json_next(target))
         ok = check_each(bm_json_get(target.value, "units"), check_unit, err) &&
+             check_each(bm_json_get(target.value, "published_names"), check_rename, err) &&
              check_each(bm_json_get(target.value, "renames"), check_rename, err);
     return ok;
 }

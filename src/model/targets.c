@@ -14,8 +14,11 @@
     {"no_expert_fallback", BM_JSON_STRING, false}, {"unverified", BM_JSON_BOOLEAN, false}
 /* clang-format on */
 
-static const bm_field TARGET_FIELDS[] = {
-    COMMON_FIELDS, {"renames", BM_JSON_ARRAY, false}, {"classes", BM_JSON_OBJECT, false}, {0}};
+static const bm_field TARGET_FIELDS[] = {COMMON_FIELDS,
+                                         {"renames", BM_JSON_ARRAY, false},
+                                         {"published_names", BM_JSON_ARRAY, false},
+                                         {"classes", BM_JSON_OBJECT, false},
+                                         {0}};
 static const bm_field CONVENTION_FIELDS[] = {COMMON_FIELDS, BM_NAMING_FIELDS, {0}};
 
 static const bm_field LIMIT_FIELDS[] = {{"why", BM_JSON_STRING, true},      {"match", BM_JSON_STRING, false},

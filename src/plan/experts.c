@@ -2,6 +2,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "plan/item.h"
+#include "store/overlay.h"
 
 #include <stdlib.h>
 
@@ -195,7 +196,7 @@ static bool add_as_loaders_expect(const block *all, bm_error *err) {
     bool whole = true, untouched = !source->naming && !source->store->container->own_model_code, publishable = true;
     for (const bm_weight *weight = all->first; weight < all->end; weight++) {
         whole &= is_kept(all, weight) && bm_plan_choice(all->plan, weight)->scheme.kind == BM_PLAIN;
-        untouched &= bm_weight_scheme(weight).kind == BM_PLAIN;
+        untouched &= bm_weight_scheme(weight).kind == BM_PLAIN && !bm_tensor_is_decoded(weight->stored->parts[0]);
         publishable &= published_rule(source->family, &weight->module) != NULL;
     }
     if (whole && untouched && all->end[-1].module.stack)

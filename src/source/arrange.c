@@ -3,6 +3,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "source/survey.h"
+#include "store/overlay.h"
 
 /* An expert's tensors follow those of the expert before it, so its twin is among the last few weights. */
 enum { TWIN_DISTANCE = 8 };
@@ -10,6 +11,11 @@ enum { TWIN_DISTANCE = 8 };
 static bool holds_floats(const bm_stored *stored) {
     return bm_stored_is_quantized(stored) ||
            (bm_dtype_is_plain_float(stored->parts[0]->dtype) && stored->parts[0]->bytes);
+}
+
+/* Codes are held [outputs, inputs] under ".weight" however the floats are published, and so is what was decoded. */
+static bool is_from_codes(const bm_stored *stored) {
+    return bm_stored_is_quantized(stored) || bm_tensor_is_decoded(stored->parts[0]);
 }
 
 static bool push(bm_survey *survey, const bm_weight *weight, bm_error *err) {
@@ -62,9 +68,9 @@ static bool orient_stack(const bm_source *source, const bm_stored *stored, const
     bool down = rule->projection == BM_DOWN;
     bool fits = (down ? stored->rows : stored->cols) == hidden,
          fits_turned = (down ? stored->cols : stored->rows) == hidden;
-    *transposed = !bm_stored_is_quantized(stored) && !source->store->container->self_describing &&
+    *transposed = !is_from_codes(stored) && !source->store->container->self_describing &&
                   (fits != fits_turned ? fits_turned : rule->transposed);
-    return source->family->known || (!rule->fused && (bm_stored_is_quantized(stored) || (fits && !fits_turned)));
+    return source->family->known || (!rule->fused && (is_from_codes(stored) || (fits && !fits_turned)));
 }
 
 /* Expert 0's matrix, and the way to the next. False if the tensor is not what the rule describes. */
@@ -111,7 +117,7 @@ static const bm_stack_rule *find_published_stack(bm_survey *survey, bm_weight *w
         bool suffixed = bm_ends_with(rule->tensor, ".weight");
         bm_weight viewed = *weight;
         bm_text_clear(&survey->scratch);
-        if ((suffixed != !!*weight->module.suffix && !bm_stored_is_quantized(weight->stored)) ||
+        if ((suffixed != !!*weight->module.suffix && !is_from_codes(weight->stored)) ||
             !bm_rewrite(rule->tensor, rule->block ? rule->block : "*", suffixed ? full.text : bare.text,
                         &survey->scratch) ||
             !view_stack(survey->source, rule, &viewed))
@@ -362,7 +368,7 @@ bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
         (bm_stored_is_quantized(stored) ||
          (*weight.module.suffix && !bm_family_has(source->family, BM_SET_NOT_MATRIX, tensor)))) {
         bool transposed =
-            !bm_stored_is_quantized(stored) && !renamed && bm_family_has(source->family, BM_SET_TRANSPOSED, tensor);
+            !is_from_codes(stored) && !renamed && bm_family_has(source->family, BM_SET_TRANSPOSED, tensor);
         make_matrix(&weight, transposed ? bm_matrix_transpose(bm_matrix_of(stored)) : bm_matrix_of(stored));
     }
     if (renamed)

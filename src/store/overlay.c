@@ -56,6 +56,7 @@ void bm_overlay_free(bm_overlay *overlay) {
         free(overlay->slots->values);
     }
     free(overlay->slots);
+    free(overlay->files.tensors.items);
     bm_arena_free(&overlay->arena);
     bm_json_free(overlay->config);
     bm_store_close(overlay->adapter);

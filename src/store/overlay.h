@@ -38,10 +38,23 @@ typedef struct bm_overlay {
     bm_json *config;    /* adapter_config.json */
     bm_change *changes; /* by position in the store's tensors */
     bool has_template;  /* the adapter's tokenizer_config.json holds a chat template */
+
+    /* Quantized modules that are shown as floats: see source/adapter/decoding.c, which owns their type. */
+    void *modules;
+    int64_t module_count;
+    bm_store files; /* the tensors as they are stored, which it owns, over the store's own files */
+    bool (*decode)(const struct bm_overlay *overlay, const bm_tensor *tensor, int64_t first, int64_t count, void *data,
+                   bm_error *err);
+
     bm_kernels kernels;
     struct bm_slots *slots;
     bm_arena arena;
 } bm_overlay;
+
+/* Whether the tensor lies in no file, and is the overlay's module number ~offset, as [outputs, inputs]. */
+static inline bool bm_tensor_is_decoded(const bm_tensor *tensor) {
+    return tensor->offset < 0;
+}
 
 /* Once the changes are known: makes the slots resident, as many as suit the readers and the job's cap. */
 bool bm_overlay_prepare(bm_store *store, int readers, int64_t memory, bm_error *err);

@@ -177,6 +177,10 @@ const char *bm_store_file_of(const bm_store *store, const bm_tensor *tensor) {
 static bool read_stored(const bm_store *store, const bm_tensor *tensor, int64_t offset, void *data, int64_t bytes,
                         bm_error *err) {
     const bm_input *file = &store->files.items[tensor->file];
+    if (bm_tensor_is_decoded(tensor)) {
+        int64_t size = bm_dtype_bytes(tensor->dtype);
+        return store->overlay->decode(store->overlay, tensor, offset / size, bytes / size, data, err);
+    }
     bool ok = true;
     for (int64_t done = 0, run = bytes; ok && done < bytes; done += run, run = bytes - done) {
         int64_t at = bm_tensor_locate(tensor, offset + done, &run);

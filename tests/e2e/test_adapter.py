@@ -247,14 +247,41 @@ def test_what_is_not_merged_is_refused(trio: tuple[Path, Path, Path], tmp_path: 
     assert not (tmp_path / "out/config.json").exists()
 
 
-def test_other_files_and_quantized_targets_are_refused(trio: tuple[Path, Path, Path], tmp_path: Path) -> None:
-    base, lora, _ = trio
+def test_other_files_are_refused(trio: tuple[Path, Path, Path], tmp_path: Path) -> None:
+    base = trio[0]
     assert "holds no adapter_model.safetensors" in refusal("inspect", base, "--adapter", base)
     for name, said in {"adapters.safetensors": "mlx_lm.fuse", "adapter_model.bin": "pickle"}.items():
         (tmp_path / name).touch()
         assert said in refusal("inspect", base, "--adapter", tmp_path)
-    for kind, said in {"gptq": "--format dense", "mlx": "a runtime's own names"}.items():
-        assert said in refusal("inspect", quantize(base, tmp_path / kind, "--format", kind), "--adapter", lora)
+
+
+@pytest.mark.parametrize(
+    "kind", ["gptq", "awq", "mlx", "modelopt --scheme nvfp4", "compressed-tensors --scheme fp8-block"]
+)
+def test_a_quantized_source_gives_what_its_floats_do(trio: tuple[Path, Path, Path], tmp_path: Path, kind: str) -> None:
+    packed, lora = quantize(trio[0], tmp_path / "packed", "--format", *kind.split()), trio[1]
+    bitmill("convert", packed, "-o", tmp_path / "floats", *DENSE)
+    expected = quantize(tmp_path / "floats", tmp_path / "expected", "--adapter", lora, *MLX, "--set", "embedding=bf16")
+    out = quantize(packed, tmp_path / "out", "--adapter", lora, *MLX, "--set", "embedding=bf16")
+    assert not differences(read_folder(out), read_folder(expected))
+    bitmill("check", out, "--source", packed, "--adapter", lora)
+    again = bitmill_json("plan", packed, "--adapter", lora, "--recipe", packed)["manifest"]
+    assert again == bitmill_json("plan", packed, "--recipe", packed)["manifest"]
+
+
+def test_what_an_adapter_leaves_keeps_its_codes(tmp_path: Path) -> None:
+    model = make_model("mixtral")
+    model.config["tie_word_embeddings"] = True
+    vocabulary = model.tensors.pop("lm_head.weight").shape[0]
+    packed = quantize(model.save(tmp_path / "base"), tmp_path / "packed", *MLX)
+    lora = save_adapter(tmp_path / "lora", SOUND | factors("lm_head", vocabulary, HIDDEN))
+    before, after = read_folder(packed), read_folder(quantize(packed, tmp_path / "out", "--adapter", lora, *MLX))
+    changed = {name.rpartition(".")[0] for name in after if name not in before or after[name] != before[name]}
+    assert changed - {"model.embed_tokens"} == {QUERY, "lm_head"}
+    save_ids(tmp_path / "ids.json", 2, 32)
+    text = ("--text", tmp_path / "ids.json", "--windows", 2, "--window", 32)
+    assert 0 < bitmill_json("eval", tmp_path / "out", "--source", packed, "--adapter", lora, *text)["kl"] < 0.1
+    quantize(packed, tmp_path / "pruned", "--adapter", lora, *MLX, "--keep-experts", 3, "--rounding", "nearest", *text)
 
 
 @pytest.mark.unsanitized

@@ -9,8 +9,8 @@ from typing import Any
 import pytest
 
 from peers import tiny_configs
-from peers.tiny_models import _instantiate
-from support.command import bitmill, refusal
+from peers.tiny_models import _instantiate, tiny_model
+from support.command import bitmill, quantize, refusal
 
 SIZES = dict(
     vocab_size=96,
@@ -150,7 +150,7 @@ def test_the_merge_is_pefts(tmp_path: Path, name: str) -> None:
 
 
 @pytest.mark.parametrize(
-    "model_type", ["gemma3", "qwen2_5_vl", "qwen3_vl_moe", "lfm2_moe", "glm5_next", "bailing_hybrid"]
+    "model_type", ["gemma3", "qwen2_5_vl", "qwen3_vl_moe", "lfm2_moe", "glm5_next", "bailing_hybrid", "deepseek_v4"]
 )
 def test_modules_that_transformers_renames_are_found(tmp_path: Path, model_type: str) -> None:
     import peft
@@ -168,6 +168,41 @@ def test_modules_that_transformers_renames_are_found(tmp_path: Path, model_type:
     bitmill("convert", tmp_path / "base", "--adapter", tmp_path / "lora", "--format", "dense", "-o", tmp_path / "out")
     found = type(model).from_pretrained(tmp_path / "out").state_dict()
     torch.testing.assert_close(found, trained.merge_and_unload().state_dict(), atol=1e-6, rtol=1e-6)
+
+
+PACKED = {
+    "deepseek_v3-fp8": [],
+    "deepseek_v4-fp4": [],
+    "gpt_oss-mxfp4": [],
+    "deepseek_v3": ["--format", "mlx"],
+    "gpt_oss": ["--format", "mlx"],
+    "deepseek_v4": ["--format", "mlx"],
+    "llama4": ["--runtime", "mlx-vlm"],
+    "gpt2": ["--format", "gptq", "--group-size", "32"],
+    "granitemoe": ["--format", "autoround", "--group-size", "32"],
+}
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_a_quantized_source_is_merged_as_its_floats_are(tmp_path: Path, name: str) -> None:
+    """PEFT's merge into the decoded model is the reference."""
+    import peft
+    import torch
+    import transformers
+
+    source = tiny_model(name)[0]
+    source = quantize(source, tmp_path / "packed", *PACKED[name]) if PACKED[name] else source
+    bitmill("convert", source, "--format", "dense", "-o", tmp_path / "floats")
+    kind = transformers.AutoModelForImageTextToText if name == "llama4" else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(tmp_path / "floats", dtype="float32")
+    stacks = [name for name in STACKS["target_parameters"] if any(key.endswith(name) for key in model.state_dict())]
+    stacks = ["input_linear.weight", "output_linear.weight"] if name == "granitemoe" and not stacks else stacks
+    settings = peft.LoraConfig(r=2, target_modules="all-linear", target_parameters=stacks, init_lora_weights=False)
+    trained = peft.get_peft_model(model, settings)
+    trained.save_pretrained(tmp_path / "lora")
+    bitmill("convert", source, "--adapter", tmp_path / "lora", "--format", "dense", "-o", tmp_path / "out")
+    found = kind.from_pretrained(tmp_path / "out", dtype="float32").state_dict()
+    torch.testing.assert_close(found, trained.merge_and_unload().state_dict(), atol=1e-6, rtol=2**-8)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@
 #include "source/adapter/binding.h"
 #include "source/tie.h"
 
+#include <stdlib.h>
+
 #define WEIGHTS_FILE "adapter_model.safetensors"
 
 /* ---- Opening ---- */
@@ -113,8 +115,6 @@ static bool touches_tied_pair(const bm_binding *binding) {
 
 static bool add_head(bm_source *source, bm_error *err) {
     bm_store *store = source->store;
-    if (bm_stored_is_quantized(source->embedding->stored))
-        return true; /* refused with the tensor that needs it */
     bm_tensor head = *source->embedding->stored->parts[0];
     head.name = bm_starts_with(head.name, "language_model.") ? "language_model.lm_head.weight" : "lm_head.weight";
     bm_tensor *added = BM_PUSH(&store->tensors, err);
@@ -142,10 +142,23 @@ static bool shares_embedding(const bm_binding *binding, bool is_own) {
 
 /* ---- Whole tensors ---- */
 
+/* Whether the tensor holds other values than transformers' does, or may hold them in another order. */
+static bool is_rearranged(const bm_source *source, const bm_weight *weight) {
+    const bm_name tensor = bm_module_tensor(&weight->module);
+    bool relaid = source->naming || bm_tensor_is_decoded(weight->stored->parts[0]);
+    return relaid && (weight->rank > 2 || bm_naming_transforms(source->naming, tensor.text) ||
+                      bm_family_has(source->family, BM_SET_TRANSPOSED, tensor.text));
+}
+
 /* The vocabulary may have grown or shrunk. */
 static bool replace(const bm_binding *binding, const bm_weight *weight, const bm_tensor *with, bm_error *err) {
     const bm_source *source = binding->source;
     bm_tensor *tensor = &source->store->tensors.items[weight->stored->parts[0] - source->store->tensors.items];
+    if (is_rearranged(source, weight))
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s is not laid out as in transformers; start from what `bitmill convert --format dense` makes "
+                       "of this model",
+                       tensor->name);
     int free_axes =
         weight == source->embedding || weight == source->head || bm_lora_names("lm_head.bias", tensor->name);
     bool floats = bm_dtype_is_plain_float(tensor->dtype) && bm_dtype_is_plain_float(with->dtype);
@@ -260,15 +273,61 @@ static bool bind_parts(const bm_binding *binding, bool tied, bm_error *err) {
     return bm_binding_require(binding, source->head, err) || bm_fail_within(err, "%s", adapter->path);
 }
 
+/* ---- Quantized modules ---- */
+
+static void choose_view(const bm_source *source, const bm_matrix *view, bool *chosen) {
+    if (view->stored)
+        chosen[view->stored - source->stored.items] = bm_stored_is_quantized(view->stored);
+    for (int32_t i = 0; i < view->piece_count; i++)
+        choose_view(source, &view->pieces[i], chosen);
+}
+
+/* A layer's experts are one unit, so a change to any decodes them all. `layers` has a flag for each. */
+static void choose_target(const bm_binding *binding, const bm_tensor *tensor, bool *chosen, bool *layers) {
+    const bm_name target = target_of(tensor);
+    const bm_weight *weight = bm_binding_find(binding, target.text, ending_of(tensor)->part ? ".weight" : "");
+    const char *rest = NULL;
+    int64_t layer = weight ? weight->module.layer : bm_binding_layer(binding, target.text, &rest);
+    if (weight)
+        choose_view(binding->source, &weight->matrix, chosen);
+    if (layer >= 0 && layer < binding->source->layer_count &&
+        (weight ? weight->module.block && weight->module.is_matrix : strstr(rest, ".experts") != NULL))
+        layers[layer] = true;
+}
+
+static bool decode_targets(const bm_binding *binding, const bm_names *family_files, int64_t memory, bm_error *err) {
+    const bm_source *source = binding->source;
+    const bm_store *adapter = binding->overlay->adapter;
+    bool *chosen = bm_allocate_zeroed((int64_t)source->stored.count + source->layer_count, sizeof *chosen, err);
+    if (!chosen)
+        return false;
+    bool *layers = chosen + source->stored.count;
+    bool ends = source->embedding && source->tied && touches_tied_pair(binding);
+    for (size_t i = 0; !bm_equal(source->format, "dense") && i < adapter->tensors.count; i++)
+        choose_target(binding, &adapter->tensors.items[i], chosen, layers);
+    for (const bm_weight *weight = source->weights.items; weight < source->weights.items + source->weights.count;
+         weight++) {
+        int32_t layer = weight->module.layer;
+        if ((weight->module.block && layer >= 0 && layer < source->layer_count && layers[layer]) ||
+            (ends && (weight == source->embedding || weight == source->head)))
+            choose_view(source, &weight->matrix, chosen);
+    }
+    bool ok = bm_binding_decode(binding, chosen, family_files, memory, err);
+    free(chosen);
+    return ok;
+}
+
 /* ---- All of it ---- */
 
 static bool bind(bm_binding *binding, const bm_names *family_files, const bm_machine *machine, bm_error *err) {
     bm_source *source = binding->source;
-    if (source->naming || source->as_stored)
+    if (source->store->container->self_describing || (source->naming && !source->family->known))
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                        "%s has a runtime's own names and layouts, and an adapter has transformers'; start from the "
                        "release that it was trained on",
                        source->store->path);
+    if (!decode_targets(binding, family_files, machine->memory, err))
+        return false;
     bool tied = source->embedding && touches_tied_pair(binding);
     if (tied && !part_head(source, family_files, machine, &tied, err))
         return false;
@@ -283,6 +342,10 @@ static void note_merge(const bm_store *store, const char *path, bm_observer *obs
         changed += bm_overlay_change(store, &store->tensors.items[i]) != NULL;
     bm_note(observer, "the adapter %s%s%.200s%s is merged into %s tensor%s of %s", path, base ? " (trained on " : "",
             base ? base : "", base ? ")" : "", bm_show_count(changed).text, changed == 1 ? "" : "s", store->path);
+    if (store->overlay->module_count)
+        bm_note(observer, "%s quantized module%s decoded for that, and so count%s as floats",
+                bm_show_count(store->overlay->module_count).text, store->overlay->module_count == 1 ? " is" : "s are",
+                store->overlay->module_count == 1 ? "s" : "");
     if (bm_store_place_of(store, "tokenizer_config.json") != &store->place)
         bm_note(observer, "the tokenizer that was saved with the adapter takes the place of the model's");
 }

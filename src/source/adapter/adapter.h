@@ -8,3 +8,6 @@
  * adapter_model.safetensors or a hub name. Fails unless every tensor of the adapter finds its place. */
 bool bm_source_merge(bm_source *source, const char *path, const bm_names *family_files, const bm_machine *machine,
                      bm_error *err);
+
+/* The module as the files hold it: `stored` itself, unless it was decoded for an adapter. */
+const bm_stored *bm_stored_in_files(const bm_source *source, const bm_stored *stored);

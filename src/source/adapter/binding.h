@@ -22,6 +22,13 @@ typedef struct bm_lora_pair {
 /* The weight that transformers loads as `module` and `suffix`, under whichever name it is stored; or NULL. */
 const bm_weight *bm_binding_find(const bm_binding *binding, const char *module, const char *suffix);
 
+/* Shows the `chosen` of the source's stored modules, which are quantized, as floats, and finds its weights anew. */
+bool bm_binding_decode(const bm_binding *binding, const bool *chosen, const bm_names *family_files, int64_t memory,
+                       bm_error *err);
+
+/* The number of the language model's layer that transformers' module is in, or -1. `rest` is what follows it. */
+int64_t bm_binding_layer(const bm_binding *binding, const char *module, const char **rest);
+
 /* Fails unless the weight is there, and is not quantized. */
 bool bm_binding_require(const bm_binding *binding, const bm_weight *weight, bm_error *err);
 

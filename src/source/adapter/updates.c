@@ -29,8 +29,7 @@ static const char *const BLOCKS[][2] = {
     {"*.self_attn.o_proj.*", "*.attention.dense.*"},
 };
 
-const bm_weight *bm_binding_find(const bm_binding *binding, const char *module, const char *suffix) {
-    const bm_name name = bm_name_of("%s%s", module, suffix);
+static const bm_weight *find_moved(const bm_binding *binding, bm_name name) {
     const bm_weight *found = NULL;
     bm_text moved = {0}, renamed = {0};
     for (size_t i = 0; !found && i < BM_COUNT(TRUNKS) * BM_COUNT(BLOCKS); i++) {
@@ -46,6 +45,21 @@ const bm_weight *bm_binding_find(const bm_binding *binding, const char *module, 
     return found;
 }
 
+const bm_weight *bm_binding_find(const bm_binding *binding, const char *module, const char *suffix) {
+    const bm_json *pairs = bm_targets_setting(&binding->source->family->targets, "transformers", "published_names");
+    bm_name name = bm_name_of("%s%s", module, suffix);
+    const bm_weight *found = find_moved(binding, name);
+    bm_text renamed = {0};
+    for (size_t i = 0; !found && i < bm_json_count(pairs); i++) {
+        const bm_json *pair = bm_json_at(pairs, i);
+        bm_text_clear(&renamed);
+        if (bm_rewrite(bm_json_string(bm_json_at(pair, 0)), bm_json_string(bm_json_at(pair, 1)), name.text, &renamed))
+            found = find_moved(binding, name = bm_name_of("%s", bm_text_string(&renamed)));
+    }
+    bm_text_free(&renamed);
+    return found;
+}
+
 bool bm_binding_require(const bm_binding *binding, const bm_weight *weight, bm_error *err) {
     const char *model = binding->source->store->path;
     if (!weight)
@@ -55,8 +69,8 @@ bool bm_binding_require(const bm_binding *binding, const bm_weight *weight, bm_e
                        model);
     return !bm_stored_is_quantized(weight->stored) ||
            bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
-                   "%s holds %s as %s, and an adapter is merged into floats; start from the model's float release, or "
-                   "from what `bitmill convert --format dense` makes of this one",
+                   "%s holds %s as %s, which cannot be decoded for this adapter; start from what `bitmill convert "
+                   "--format dense` makes of it",
                    model, weight->module.name, bm_scheme_show(bm_weight_scheme(weight)).text);
 }
 
@@ -81,9 +95,9 @@ static bool overlap(const bm_axis *a, const bm_axis *b) {
            b->first <= a->first + (a->count - 1) * a->step;
 }
 
-static bool add_update(const bm_binding *binding, const bm_weight *weight, bm_update update, bm_error *err) {
-    bm_change *change = bm_binding_change(binding, weight);
-    const bm_tensor *tensor = weight->stored->parts[0];
+static bool add_update(const bm_binding *binding, const bm_stored *stored, bm_update update, bm_error *err) {
+    const bm_tensor *tensor = stored->parts[0];
+    bm_change *change = &binding->overlay->changes[tensor - binding->source->store->tensors.items];
     if (!bm_dtype_is_plain_float(tensor->dtype))
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s is %s, and an adapter is merged into BF16, F16 or F32",
                        tensor->name, bm_dtype_name(tensor->dtype));
@@ -122,6 +136,29 @@ static bm_update row_update(int64_t row, int64_t width, const bm_tensor *values,
                        .scale = scale};
 }
 
+typedef struct product {
+    bm_factor outputs, inputs;
+    int64_t rank;
+    float scale;
+} product;
+
+/* A view that is joined is so from whole pieces, one after another. */
+static bool bind_view(const bm_binding *binding, const bm_matrix *view, product p, bm_error *err) {
+    for (int32_t i = 0; i < view->piece_count; p.outputs.start += view->pieces[i++].rows * p.outputs.line_step)
+        if (!bind_view(binding, &view->pieces[i], p, err))
+            return false;
+    bm_update update = {{view->first_row, view->row_step, view->rows, p.outputs},
+                        {0, 1, view->cols, p.inputs},
+                        .width = view->width,
+                        .rank = p.rank,
+                        .scale = p.scale};
+    if (view->transposed) {
+        update.rows = (bm_axis){view->first_row, view->row_step, view->cols, p.inputs};
+        update.cols = (bm_axis){view->first_col, view->col_step, view->rows, p.outputs};
+    }
+    return !view->stored || add_update(binding, view->stored, update, err);
+}
+
 /* ---- Linear layers, embeddings and convolutions ---- */
 
 static bool bind_bias(const bm_binding *binding, const bm_lora_pair *pair, float scale, bm_error *err) {
@@ -131,7 +168,7 @@ static bool bind_bias(const bm_binding *binding, const bm_lora_pair *pair, float
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                        "its B has a bias, and the layer has none of that size to add it to, so it cannot be merged");
     return bm_binding_require(binding, bias, err) &&
-           add_update(binding, bias, row_update(0, count, pair->bias, 0, scale), err);
+           add_update(binding, bias->stored, row_update(0, count, pair->bias, 0, scale), err);
 }
 
 static bool bind_linear(const bm_binding *binding, const bm_lora_pair *pair, const bm_weight *weight, bm_error *err) {
@@ -140,11 +177,17 @@ static bool bind_linear(const bm_binding *binding, const bm_lora_pair *pair, con
     const bm_tensor *tensor = weight->stored->parts[0];
     if (tensor->rank < 2 || !tensor->bytes)
         return fail_shapes(pair, weight, err);
-    int64_t rank = pair->a->shape[0], rows = tensor->shape[0], width = width_of(tensor);
+    bool viewed = binding->source->naming && weight->module.is_matrix; /* it may be split, or stacked in groups */
+    if (binding->source->naming && !viewed && tensor->rank > 2)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s may have its axes in %s's order; start from the release that the adapter was trained on",
+                       tensor->name, binding->source->naming->convention->library);
+    int64_t rank = pair->a->shape[0], rows = viewed ? weight->matrix.rows : tensor->shape[0];
+    int64_t width = viewed ? weight->matrix.cols : width_of(tensor);
     bm_axis outputs = {0, 1, pair->b->shape[0], factor_b(pair->b, 0, 1)};
     bm_axis inputs = {0, 1, width_of(pair->a), factor_a(pair->a, 0, rank)};
     /* PEFT goes by each layer's class, whatever "fan_in_fan_out" says, so that counts only where no family knows. */
-    bool said = !binding->source->family->known && weight != binding->source->head &&
+    bool said = !binding->source->family->known && !bm_tensor_is_decoded(tensor) && weight != binding->source->head &&
                 bm_json_get_boolean(binding->settings.config, "fan_in_fan_out", false);
     bool turned = pair->embeds || weight->matrix.transposed || (said && inputs.count == rows);
     bm_update update = {turned ? inputs : outputs, turned ? outputs : inputs, .width = width, .rank = rank};
@@ -152,17 +195,15 @@ static bool bind_linear(const bm_binding *binding, const bm_lora_pair *pair, con
         return fail_shapes(pair, weight, err);
     const bm_name parameter = bm_name_of("%s.weight", pair->module);
     bool is_parameter = bm_lora_lists(&binding->settings, "target_parameters", parameter.text);
-    return bm_lora_scale(&binding->settings, is_parameter ? parameter.text : pair->module, rank, &update.scale, err) &&
-           add_update(binding, weight, update, err) && (!pair->bias || bind_bias(binding, pair, update.scale, err));
+    if (!bm_lora_scale(&binding->settings, is_parameter ? parameter.text : pair->module, rank, &update.scale, err))
+        return false;
+    const product whole = {update.rows.factor, update.cols.factor, rank, update.scale};
+    return (weight->matrix.pieces ? bind_view(binding, &weight->matrix, whole, err)
+                                  : add_update(binding, weight->stored, update, err)) &&
+           (!pair->bias || bind_bias(binding, pair, update.scale, err));
 }
 
 /* ---- Experts ---- */
-
-typedef struct product {
-    bm_factor outputs, inputs;
-    int64_t rank;
-    float scale;
-} product;
 
 static bool bind_expert(const bm_binding *binding, int32_t layer, int32_t expert, bm_projection projection,
                         const product *p, bm_error *err) {
@@ -174,16 +215,7 @@ static bool bind_expert(const bm_binding *binding, int32_t layer, int32_t expert
         first.cols != view.cols)
         return bm_fail(err, BITMILL_ERROR_INPUT, "%s has another shape than the layer's first expert",
                        weight->module.name);
-    bm_update update = {{view.first_row, view.row_step, view.rows, p->outputs},
-                        {0, 1, view.cols, p->inputs},
-                        .width = view.width,
-                        .rank = p->rank,
-                        .scale = p->scale};
-    if (view.transposed) {
-        update.rows = (bm_axis){view.first_row, view.row_step, view.cols, p->inputs};
-        update.cols = (bm_axis){view.first_col, view.col_step, view.rows, p->outputs};
-    }
-    return add_update(binding, weight, update, err);
+    return bind_view(binding, &view, *p, err);
 }
 
 /* "….experts.17.up_proj", where the source has a stack or another spelling. */
@@ -203,6 +235,16 @@ static bool bind_one_expert(const bm_binding *binding, const bm_lora_pair *pair,
            bind_expert(binding, layer, expert, projection, &p, err);
 }
 
+/* The rule by which the family's floats hold gates, and so transformers does, though this source may not. */
+static const bm_stack_rule *published_gates(const bm_binding *binding, const bm_weight *gate) {
+    const bm_family *family = binding->source->family;
+    bool as_published = gate->stack_rule && !bm_tensor_is_decoded(gate->stored->parts[0]);
+    for (size_t i = 0; !as_published && i < family->stacks.count; i++)
+        if (family->stacks.items[i].published && family->stacks.items[i].fused && !family->stacks.items[i].bias)
+            return &family->stacks.items[i];
+    return gate->stack_rule;
+}
+
 /* A stack's A is over its inputs or over its outputs, by the release of PEFT and the model's class. Shapes tell which,
  * unless the matrices are square; but then those of the layer's other stack do. */
 static bool settle_square(const bm_binding *binding, const bm_lora_pair *pair, const bm_weight *gate, bool down,
@@ -218,9 +260,12 @@ static bool settle_square(const bm_binding *binding, const bm_lora_pair *pair, c
     }
     /* Since 0.22, A is over the inputs of a stack that is [outputs][inputs], or whose class says that it is turned. */
     const char *version = bm_json_get_string(binding->settings.config, "peft_version");
-    bool interleaved = gate->stack_rule && gate->stack_rule->interleaved;
+    const bm_stack_rule *rule = published_gates(binding, gate);
+    bool interleaved = rule && rule->interleaved;
+    bool as_stored = gate->stack_rule && !bm_tensor_is_decoded(gate->stored->parts[0]);
+    bool turned = as_stored ? gate->matrix.transposed : rule && rule->transposed;
     *flipped = false;
-    return (version && bm_compare_naturally(version, "0.22") >= 0 && (!gate->matrix.transposed || interleaved)) ||
+    return (version && bm_compare_naturally(version, "0.22") >= 0 && (!turned || interleaved)) ||
            bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                    "the experts are square, so nothing tells their inputs from their outputs; merge the adapter with "
                    "the release of PEFT that trained it");
@@ -238,7 +283,8 @@ static bool bind_stack(const bm_binding *binding, const bm_lora_pair *pair, int3
     if ((other != inner && other != 2 * inner) || pair->a->shape[0] % experts)
         return fail_shapes(pair, gate, err);
     bool down = other == inner, flipped = (across_a == hidden) == down;
-    bool interleaved = gate->stack_rule && gate->stack_rule->interleaved;
+    const bm_stack_rule *rule = published_gates(binding, gate);
+    bool interleaved = rule && rule->interleaved;
     const char *parameter = !bm_ends_with(pair->module, ".experts") ? "weight" : down ? "down_proj" : "gate_up_proj";
     product p = {.rank = pair->a->shape[0] / experts};
     bool ok =
@@ -270,6 +316,12 @@ static bool is_in_layers(const bm_binding *binding, const char *module, const ch
     return false;
 }
 
+int64_t bm_binding_layer(const bm_binding *binding, const char *module, const char **rest) {
+    const char *start = NULL;
+    int64_t layer = bm_first_number(module, &start, rest);
+    return layer >= 0 && layer <= INT32_MAX && is_in_layers(binding, module, *rest) ? layer : -1;
+}
+
 bool bm_bind_pair(const bm_binding *binding, const bm_lora_pair *pair, bm_error *err) {
     if (pair->a->rank < 2 || pair->b->rank < 2 || !pair->a->bytes || !pair->b->bytes ||
         width_of(pair->b) != pair->a->shape[0])
@@ -277,8 +329,8 @@ bool bm_bind_pair(const bm_binding *binding, const bm_lora_pair *pair, bm_error 
                        bm_show_shape_of(pair->a).text, bm_show_shape_of(pair->b).text);
     const bm_weight *weight = bm_binding_find(binding, pair->module, ".weight");
     const char *start = NULL, *end = NULL;
-    int64_t layer = weight && !weight->module.stack ? -1 : bm_first_number(pair->module, &start, &end);
-    if (layer < 0 || layer > INT32_MAX || pair->bias || pair->embeds || !is_in_layers(binding, pair->module, end))
+    int64_t layer = weight && !weight->module.stack ? -1 : bm_binding_layer(binding, pair->module, &end);
+    if (layer < 0 || pair->bias || pair->embeds)
         return bind_linear(binding, pair, weight, err);
     if (weight || bm_ends_with(pair->module, ".experts"))
         return bind_stack(binding, pair, (int32_t)layer, err);
@@ -323,7 +375,7 @@ bool bm_bind_tokens(const bm_binding *binding, const char *module, const bm_tens
                            tensor->name, (long long)token);
         bm_update update = row_update(token, rows->shape[1], rows, i * rows->shape[1], 1);
         update.overwrites = true;
-        if (!add_update(binding, weight, update, err))
+        if (!add_update(binding, weight->stored, update, err))
             return false;
     }
     return true;
