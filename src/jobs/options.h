@@ -17,7 +17,7 @@ typedef struct bm_options {
     const char *source, *adapter, *text, *column, *own_text, *stats, *prompt;
     bm_names more_text;
     bool chat;
-    int64_t windows, window, tokens;
+    int64_t windows, window, tokens, train_layers;
 
     bm_names families;
     int64_t threads, memory;

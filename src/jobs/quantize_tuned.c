@@ -7,6 +7,7 @@
 #include "jobs/lone_file.h"
 #include "measure/compare.h"
 #include "tune/layers.h"
+#include "tune/training.h"
 
 typedef struct {
     bm_batch sizes; /* of the text, or until that is there, of what was asked for */
@@ -25,8 +26,11 @@ static bool require_memory(const bm_tuned *tuned, const bm_call *call, const bm_
                          tuned->effort,
                          tuned->products,
                          .tuned_tiles = bm_tuned_tiles_new(plan, machine, NULL, err),
-                         .gradient_products = tuned->gradient_products};
-    if (!job.tuned_tiles || !bm_tuning_cost_of(&job, &need->cost, err)) {
+                         .gradient_products = tuned->gradient_products,
+                         .teacher = tuned->teacher == tuned->network ? NULL : tuned->teacher,
+                         .held = &(bm_batch){.windows = bm_min(BM_HELD_WINDOWS, need->sizes.windows)}};
+    if (!job.tuned_tiles || !bm_tuning_cost_of(&job, &need->cost, err) ||
+        (tuned->effort->trains && !bm_add_training_cost(&job, &need->cost, err))) {
         bm_tuned_tiles_free(job.tuned_tiles);
         return false;
     }
@@ -73,8 +77,10 @@ static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *
     if (need.cost.file_bytes && !(call->groundwork->shared && call->groundwork->statistics))
         bm_note(machine->observer,
                 "the backward pass keeps %s of activations, and puts %s in the output folder until that is finished; "
-                "--effort fast does without it, in about half the time",
-                bm_show_size(need.cost.kept_bytes).text, bm_show_size(need.cost.file_bytes).text);
+                "%s",
+                bm_show_size(need.cost.kept_bytes).text, bm_show_size(need.cost.file_bytes).text,
+                tuned->effort->trains ? "training may stop well before that time"
+                                      : "--effort fast does without it, in about half the time");
     return true;
 }
 
@@ -106,6 +112,15 @@ static bool choose_products(bm_tuned *tuned, const bm_call *call, const bm_plan 
     return true;
 }
 
+bool bm_check_held_out(const bm_call *call, const bm_effort *effort, bm_error *err) {
+    const int64_t windows = call->groundwork->text.windows;
+    return !effort->trains || call->groundwork->held.count ||
+           bm_fail(
+               err, BITMILL_ERROR_USAGE,
+               "--effort high stops by held-out text, and %s windows leave none; give more --text or fewer --windows",
+               bm_show_count(windows).text);
+}
+
 /* Where neither the text nor the tuning fits, the advice is for the tuning, which takes more. */
 static bool get_text(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
     if (bm_groundwork_text(call, true, err))
@@ -115,19 +130,26 @@ static bool get_text(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, 
     return false;
 }
 
-/* With no --effort, a folder that was begun without gradients, as every release before them did, is finished so. */
+/* With no --effort, an unfinished folder is finished with the one that began it. Releases before gradients were fast.
+ */
 static bool name_job(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_writing *writing, bm_error *err) {
-    bool begun_fast = false;
     writing->pass = call->groundwork->pass;
-    if (!call->options->effort && !bm_writing_was_begun(writing, call, plan, &begun_fast, err))
-        return false;
-    if (begun_fast) {
-        tuned->effort = &BM_EFFORT_FAST;
-        bm_note(call->machine.observer, "%s was begun with --effort fast, and is finished so", call->output);
+    for (const bm_effort *const *other = BM_EFFORTS + 1; !call->options->effort && *other; other++) {
+        bool begun = false;
+        writing->effort = (*other)->gradients ? (*other)->name : NULL;
+        if (!bm_writing_was_begun(writing, call, plan, &begun, err))
+            return false;
+        if (!begun)
+            continue;
+        tuned->effort = *other;
+        bm_note(call->machine.observer, "%s was begun with --effort %s, and is finished so", call->output,
+                (*other)->name);
     }
     writing->effort = tuned->effort->gradients ? tuned->effort->name : NULL;
     bm_json_put_string(call->result, "effort", tuned->effort->name);
-    return true;
+    if (call->options->train_layers && !tuned->effort->trains)
+        bm_warn(call->machine.observer, "--train-layers has no effect without --effort high");
+    return bm_check_held_out(call, tuned->effort, err);
 }
 
 static bool make_room_for_head_inputs(bm_groundwork *ground, const bm_plan *plan, bm_error *err) {
@@ -160,15 +182,43 @@ static bool tune_and_gather(void *context, const char *path, bm_expert_use *use,
     return ok;
 }
 
+static bool train(bm_tuning_job job, const bm_call *call, bm_error *err) {
+    bm_training_result result;
+    job.held = &call->groundwork->held;
+    job.block_layers = call->options->train_layers;
+    if (!bm_train(&job, &result, err))
+        return false;
+    if (!result.blocks)
+        return true;
+    bm_json *training = bm_json_put(call->result, "training", bm_json_new_object());
+    bm_json_put_integer(training, "blocks", result.blocks);
+    bm_json_put_integer(training, "rounds", result.rounds);
+    bm_json_put_real(training, "kl_before", result.kl_before);
+    bm_json_put_real(training, "kl_after", result.kl_after);
+    if (result.kl_after < result.kl_before)
+        bm_note(call->machine.observer, "training lowered the held-out KL from %.3g to %.3g", result.kl_before,
+                result.kl_after);
+    else
+        bm_note(call->machine.observer,
+                "training did not lower the held-out KL, so the output is that of --effort normal");
+    return true;
+}
+
 bool bm_tuned_write(bm_tuned *tuned, const bm_call *call, bm_writing *writing, bm_error *err) {
     const bm_plan *plan = writing->milling.plan;
     if (!(tuned->tuned_tiles = bm_tuned_tiles_new(plan, &call->machine, writing->output, err)))
         return false;
     bm_groundwork *ground = call->groundwork;
-    bm_tuning_job job = {
-        tuned->network,  &call->machine,           &ground->text,
-        tuned->effort,   tuned->products,          tuned->tuned_tiles,
-        writing->output, tuned->gradient_products, ground->head_inputs.hessian ? &ground->head_inputs : NULL};
+    bm_tuning_job job = {tuned->network,
+                         &call->machine,
+                         &ground->text,
+                         tuned->effort,
+                         tuned->products,
+                         tuned->tuned_tiles,
+                         writing->output,
+                         tuned->gradient_products,
+                         ground->head_inputs.hessian ? &ground->head_inputs : NULL,
+                         .teacher = tuned->teacher == tuned->network ? NULL : tuned->teacher};
     const bm_name origin = bm_name_of("tuning in %s", bm_dtype_name(tuned->products));
     tuned->statistics = tuned->statistics ? tuned->statistics : bm_groundwork_statistics(ground, origin.text);
     bool ok =
@@ -178,7 +228,7 @@ bool bm_tuned_write(bm_tuned *tuned, const bm_call *call, bm_writing *writing, b
                    ground, bm_passing_statistics(call, plan->source, tune_and_gather, &job, err), origin.text)) != NULL;
     writing->milling.tuned_tiles = tuned->tuned_tiles;
     writing->milling.statistics = tuned->statistics;
-    return ok;
+    return ok && (!tuned->effort->trains || train(job, call, err));
 }
 
 void bm_tuned_score(const bm_tuned *tuned, const bm_call *call) {

@@ -18,6 +18,9 @@ typedef struct bm_tuned {
 /* The operands of a backward pass's products: BF16 where the machine has it, unless --products says otherwise. */
 bool bm_gradient_products(const bm_call *call, bm_dtype *products, bm_error *err);
 
+/* Once the groundwork has its text: fails if the effort needs some held out, and there is none. */
+bool bm_check_held_out(const bm_call *call, const bm_effort *effort, bm_error *err);
+
 /* Before the output is begun: says what the job will take, fails if it cannot fit, gets the text, and tells `writing`
  * which job this is. */
 bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_writing *writing, bm_error *err);

@@ -37,9 +37,13 @@ static void warn_of_unused_options(const bm_plan *plan, const bm_call *call, boo
     const struct {
         const char *name;
         bool unused;
-    } uses[] = {{"text", options->text && !pass},     {"windows", options->windows && !pass},
-                {"window", options->window && !pass}, {"stats", options->stats && !statistics && !prunes},
-                {"effort", options->effort != NULL},  {"products", options->products != NULL}};
+    } uses[] = {{"text", options->text && !pass},
+                {"windows", options->windows && !pass},
+                {"window", options->window && !pass},
+                {"stats", options->stats && !statistics && !prunes},
+                {"effort", options->effort != NULL},
+                {"products", options->products != NULL},
+                {"train-layers", options->train_layers != 0}};
     for (size_t i = 0; i < BM_COUNT(uses); i++)
         if (uses[i].unused)
             bm_warn(call->machine.observer, "--%s has no effect on this job, whose rounding is %s; %s", uses[i].name,

@@ -5,6 +5,7 @@
 #include "mill/piece.h"
 #include "rounding/search.h"
 
+#include <float.h>
 #include <stdlib.h>
 
 enum { BAND_ROWS = 128, BAND_WEIGHTS = 1024 * 1024, WINDOW_BYTES = 1024 * 1024 };
@@ -18,12 +19,20 @@ typedef struct slot {
     struct slot *next; /* of those over the same stored module */
 } slot;
 
+/* What the output has of a weight that is no matrix. */
+typedef struct vector {
+    const bm_item *item;
+    int32_t items;
+    bool claimed;
+} vector;
+
 struct bm_tuned_tiles {
     const bm_plan *plan;
     const bm_machine *machine;
     bm_output *output;
     slot **by_stored, **by_item; /* the latter gives an array, [slab][turn], or NULL */
     float *peaks;                /* by leader; negative until known */
+    vector *vectors;             /* by weight */
     bm_arena arena;
 };
 
@@ -31,11 +40,18 @@ static int64_t turns_of(const bm_item *item) {
     return item->interleaved ? 2 : 1;
 }
 
+static vector *vector_of(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight) {
+    return &tuned_tiles->vectors[weight - tuned_tiles->plan->source->weights.items];
+}
+
 static bool index_slabs(bm_tuned_tiles *tuned_tiles, bm_error *err) {
     const bm_plan *plan = tuned_tiles->plan;
     for (size_t i = plan->items.count; i-- > 0;) {
         const bm_item *item = &plan->items.items[i];
         tuned_tiles->peaks[i] = -1;
+        if (!item->weight->module.is_matrix)
+            *vector_of(tuned_tiles, item->weight) =
+                (vector){item, .items = vector_of(tuned_tiles, item->weight)->items + 1};
         if (item->action != BM_ROUND)
             continue;
         int64_t turns = turns_of(item), count = item->slab_count * turns;
@@ -64,6 +80,8 @@ bm_tuned_tiles *bm_tuned_tiles_new(const bm_plan *plan, const bm_machine *machin
              bm_arena_allocate(&tuned_tiles->arena, plan->source->stored.count, sizeof(slot *), err)) &&
         (tuned_tiles->by_item = bm_arena_allocate(&tuned_tiles->arena, plan->items.count, sizeof(slot *), err)) &&
         (tuned_tiles->peaks = bm_arena_allocate(&tuned_tiles->arena, plan->items.count, sizeof(float), err)) &&
+        (tuned_tiles->vectors =
+             bm_arena_allocate(&tuned_tiles->arena, plan->source->weights.count, sizeof(vector), err)) &&
         index_slabs(tuned_tiles, err))
         return tuned_tiles;
     bm_tuned_tiles_free(tuned_tiles);
@@ -184,51 +202,136 @@ bool bm_tuned_tiles_put(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, in
     return ok;
 }
 
-static bool recall_band(const bm_tuned_tiles *tuned_tiles, const slot *one, int64_t first, int64_t count,
-                        bm_buffer buffers[2], float *values, bm_error *err) {
-    const bm_kernels *kernels = tuned_tiles->machine->kernels;
-    const bm_grid *grid = &one->item->encoding.grid;
-    bm_packed packed;
-    if (!lay_out(one, first, count, &buffers[0], &packed, err))
-        return false;
-    if (grid->scheme.decoded) {
-        if (!bm_output_read(tuned_tiles->output, one->item->tensors[0], packed.first_row * packed.cols * 2,
-                            packed.data[0], count * packed.cols * 2, err))
+/* The first slot that holds the row, as any other is a copy; and how many rows before `end` it has from there. */
+static const slot *holder_of(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t row,
+                             int64_t end, int64_t *count) {
+    const slot *one = find(tuned_tiles, weight, expert, NULL);
+    while (row < one->first || row >= one->first + one->rows)
+        one = find(tuned_tiles, weight, expert, one);
+    *count = bm_min(end, one->first + one->rows) - row;
+    return one;
+}
+
+bool bm_tuned_tiles_get_decoded(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert,
+                                int64_t first, int64_t count, float *values, bm_buffer *buffer, bm_error *err) {
+    for (int64_t row = first, rows = 0; row < first + count; row += rows) {
+        const slot *one = holder_of(tuned_tiles, weight, expert, row, first + count, &rows);
+        bm_packed packed;
+        if (!lay_out(one, row - one->first, rows, buffer, &packed, err) ||
+            !bm_output_read(tuned_tiles->output, one->item->tensors[0], packed.first_row * packed.cols * 2,
+                            packed.data[0], rows * packed.cols * 2, err))
             return false;
-        kernels->widen[BM_BF16](packed.data[0], values, (size_t)(count * packed.cols));
-        return true;
+        tuned_tiles->machine->kernels->widen[BM_BF16](packed.data[0], values + (row - first) * packed.cols,
+                                                      (size_t)(rows * packed.cols));
     }
-    if (!bm_output_read_packed(tuned_tiles->output, one->item, &packed, err) ||
-        !bm_buffer_reserve(&buffers[1], bm_tile_bytes(grid, count, packed.cols), err))
+    return true;
+}
+
+static bool get_band(const bm_tuned_tiles *tuned_tiles, const slot *one, int64_t first, bm_tile *band,
+                     bm_buffer *buffer, bm_error *err) {
+    bm_packed packed;
+    if (!lay_out(one, first, band->rows, buffer, &packed, err) ||
+        !bm_output_read_packed(tuned_tiles->output, one->item, &packed, err))
         return false;
-    bm_tile tile = bm_tile_at(buffers[1].data, grid, count, packed.cols);
-    for (int64_t row = 0; row < count; row += run_rows(one, &tile)) {
-        bm_tile run = bm_tile_rows(&tile, row, run_rows(one, &tile));
-        if (!bm_unpack(kernels, &packed, packed.first_row + row * one->turns + one->turn, &run))
+    for (int64_t row = 0; row < band->rows; row += run_rows(one, band)) {
+        bm_tile run = bm_tile_rows(band, row, run_rows(one, band));
+        if (!bm_unpack(tuned_tiles->machine->kernels, &packed, packed.first_row + row * one->turns + one->turn, &run))
             return bm_fail(err, BITMILL_ERROR_INPUT,
                            "%s was damaged in the unfinished output; remove the folder and start again",
                            one->item->name);
-        bm_tile_decode(kernels, &run, values + row * run.cols);
+        band->tensor_scale = run.tensor_scale;
     }
     return true;
+}
+
+bool bm_tuned_tiles_get(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
+                        bm_tile *tile, bm_buffer *buffer, bm_error *err) {
+    for (int64_t row = first, rows = 0; row < first + tile->rows; row += rows) {
+        const slot *one = holder_of(tuned_tiles, weight, expert, row, first + tile->rows, &rows);
+        bm_tile band = bm_tile_rows(tile, row - first, rows);
+        if (!get_band(tuned_tiles, one, row - one->first, &band, buffer, err))
+            return false;
+        tile->tensor_scale = band.tensor_scale;
+    }
+    return true;
+}
+
+static bool recall_band(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
+                        int64_t count, bm_buffer buffers[2], float *values, bm_error *err) {
+    const bm_grid *grid = bm_tuned_tiles_grid(tuned_tiles, weight, expert);
+    if (grid->scheme.decoded)
+        return bm_tuned_tiles_get_decoded(tuned_tiles, weight, expert, first, count, values, &buffers[0], err);
+    if (!bm_buffer_reserve(&buffers[1], bm_tile_bytes(grid, count, weight->module.cols), err))
+        return false;
+    bm_tile tile = bm_tile_at(buffers[1].data, grid, count, weight->module.cols);
+    bool ok = bm_tuned_tiles_get(tuned_tiles, weight, expert, first, &tile, &buffers[0], err);
+    if (ok)
+        bm_tile_decode(tuned_tiles->machine->kernels, &tile, values);
+    return ok;
 }
 
 bool bm_tuned_tiles_recall(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
                            int64_t count, float *values, bm_error *err) {
     int64_t cols = weight->module.cols;
     bm_buffer buffers[2] = {{0}};
-    bool ok = true, whole = false; /* a slot of all the rows has been read, and any other is a copy */
-    for (slot *one = NULL; ok && (one = find(tuned_tiles, weight, expert, one));) {
-        int64_t start = bm_max(first, one->first), end = bm_min(first + count, one->first + one->rows);
-        for (int64_t row = start; ok && !whole && row < end; row += band_rows(cols))
-            ok = recall_band(tuned_tiles, one, row - one->first, bm_min(band_rows(cols), end - row), buffers,
-                             values + (row - first) * cols, err);
-        one->rows_recalled += bm_max(end - start, 0);
-        whole = !one->item->slab_rows;
-    }
+    bool ok = true;
+    for (int64_t row = 0; ok && row < count; row += band_rows(cols))
+        ok = recall_band(tuned_tiles, weight, expert, first + row, bm_min(band_rows(cols), count - row), buffers,
+                         values + row * cols, err);
+    for (slot *one = NULL; (one = find(tuned_tiles, weight, expert, one));)
+        one->rows_recalled += bm_max(bm_min(first + count, one->first + one->rows) - bm_max(first, one->first), 0);
     free(buffers[0].data);
     free(buffers[1].data);
     return ok;
+}
+
+/* ---- Vectors. A naming may store one with a number added to each value. ---- */
+
+bool bm_tuned_tiles_has_vector(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int64_t count) {
+    const vector *one = vector_of(tuned_tiles, weight);
+    if (one->items != 1 || one->item->slab_count != 1 || (one->item->action != BM_COPY && one->item->action != BM_CAST))
+        return false;
+    const bm_dtype dtype = one->item->encoding.grid.scheme.dtype;
+    bm_matrix slab = *one->item->slabs;
+    slab.addend = weight->matrix.addend;
+    return (dtype == BM_F32 || dtype == BM_F16 || dtype == BM_BF16) && slab.rows * slab.cols == count &&
+           bm_matrix_equal(&slab, &weight->matrix);
+}
+
+static void shift_vector(const bm_item *item, float sign, float *values, int64_t count) {
+    const float addend = sign * (item->slabs->addend - item->weight->matrix.addend);
+    for (int64_t i = 0; addend != 0 && i < count; i++)
+        values[i] += addend;
+}
+
+void bm_tuned_tiles_round_vector(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, float *values,
+                                 int64_t count) {
+    const bm_item *item = vector_of(tuned_tiles, weight)->item;
+    shift_vector(item, 1, values, count);
+    tuned_tiles->machine->kernels->round_to[item->encoding.grid.scheme.dtype](values, (size_t)count);
+    shift_vector(item, -1, values, count);
+}
+
+bool bm_tuned_tiles_put_vector(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, const float *values, int64_t count,
+                               bm_error *err) {
+    const bm_item *item = vector_of(tuned_tiles, weight)->item;
+    const bm_dtype dtype = item->encoding.grid.scheme.dtype;
+    if (!bm_all_within(-FLT_MAX, FLT_MAX, values, (size_t)count))
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s is too large for %s; give a wider --dtype", item->name,
+                       bm_dtype_name(dtype));
+    float *stored = bm_allocate(2 * count, sizeof *stored, err);
+    if (!stored)
+        return false;
+    shift_vector(item, 1, memcpy(stored, values, (size_t)count * sizeof *stored), count);
+    tuned_tiles->machine->kernels->narrow[dtype](stored, stored + count, (size_t)count);
+    bool ok = bm_output_write(tuned_tiles->output, item->tensors[0], 0, stored + count,
+                              tuned_tiles->plan->tensors.items[item->tensors[0]].bytes, err);
+    free(stored);
+    return ok;
+}
+
+void bm_tuned_tiles_claim_vector(bm_tuned_tiles *tuned_tiles, const bm_weight *weight) {
+    vector_of(tuned_tiles, weight)->claimed = true;
 }
 
 /* ---- A weight that is held as several matrices ---- */
@@ -290,5 +393,5 @@ bool bm_tuned_tiles_has(const bm_tuned_tiles *tuned_tiles, const bm_item *item, 
     for (int64_t at = slab * turns_of(item); slots && at < (slab + 1) * turns_of(item); at++)
         if (slots[at].rows_recalled < slots[at].rows)
             return false;
-    return slots != NULL;
+    return slots || vector_of(tuned_tiles, item->weight)->claimed;
 }

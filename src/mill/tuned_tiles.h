@@ -26,6 +26,22 @@ bool bm_tuned_tiles_put(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, in
 bool bm_tuned_tiles_recall(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
                            int64_t count, float *values, bm_error *err);
 
+/* Fills a tile, on the matrix's grid, with rows that were put; or for a ":decoded" scheme, gives their values. `buffer`
+ * is the caller's, and with one each, any number of threads may get rows at once. */
+bool bm_tuned_tiles_get(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
+                        bm_tile *tile, bm_buffer *buffer, bm_error *err);
+bool bm_tuned_tiles_get_decoded(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert,
+                                int64_t first, int64_t count, float *values, bm_buffer *buffer, bm_error *err);
+
+/* Whether the output holds a weight that is no matrix as one tensor of `count` floats, in the source's order. If so,
+ * all its values can be rounded as they will be stored, and put there. The mill leaves it alone once it is claimed. */
+bool bm_tuned_tiles_has_vector(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int64_t count);
+void bm_tuned_tiles_round_vector(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, float *values,
+                                 int64_t count);
+bool bm_tuned_tiles_put_vector(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, const float *values, int64_t count,
+                               bm_error *err);
+void bm_tuned_tiles_claim_vector(bm_tuned_tiles *tuned_tiles, const bm_weight *weight);
+
 /* Where the plan splits a weight by head, as MLX does `kv_b_proj`, the mill rounds the parts by `search`. This replaces
  * the weight's `values` by what they will become, and writes nothing. Any other weight's stay as they are. */
 bool bm_tuned_tiles_foresee_split(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, float *values,
@@ -34,5 +50,5 @@ bool bm_tuned_tiles_foresee_split(const bm_tuned_tiles *tuned_tiles, const bm_we
 /* The plan that it serves. */
 const bm_plan *bm_tuned_tiles_plan(const bm_tuned_tiles *tuned_tiles);
 
-/* Whether every row of the slab was recalled. Any number of threads may ask. */
+/* Whether every row of the slab was recalled, or the item was claimed. Any number of threads may ask. */
 bool bm_tuned_tiles_has(const bm_tuned_tiles *tuned_tiles, const bm_item *item, int64_t slab);

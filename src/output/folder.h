@@ -15,6 +15,7 @@
 
 /* What tuned rounding keeps of its backward pass until the folder is finished. */
 #define BM_GRADIENTS_FILE "bitmill.gradients" BM_PARTIAL
+#define BM_TRAINING_FILE "bitmill.training" BM_PARTIAL
 
 /* The folder is apart from the source, and is new, empty, unfinished or `force`d. */
 bool bm_folder_check_place(const char *folder, const bm_store *source, bool force, bm_error *err);

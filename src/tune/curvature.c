@@ -13,6 +13,8 @@ enum {
     MANY_BLOCKS = 4      /* from which the CPU's threads take a block each */
 };
 
+#define FISHER_DAMPING 0.25F /* in medians of its diagonal */
+
 static int64_t bytes_of(int64_t floats) {
     return floats * (int64_t)sizeof(float);
 }
@@ -27,10 +29,13 @@ bool bm_curvature_is_shared(const bm_step *step, const bm_operand *matrix) {
     return matrix->expert >= 0 && bm_expert_down(step, matrix->expert)->matrix == matrix;
 }
 
+static int64_t even_block(int64_t rows, int64_t most) {
+    return bm_min(bm_round_up(bm_ceil_div(rows, bm_ceil_div(rows, most)), BLOCK_MULTIPLE), rows);
+}
+
 bm_row_cuts bm_curvature_cuts(const bm_effort *effort, const bm_step *step, const bm_operand *matrix) {
     bm_row_cuts cuts = matrix->expert < 0 || bm_curvature_is_shared(step, matrix) ? effort->dense : effort->expert;
-    const int64_t even = bm_ceil_div(matrix->rows, bm_ceil_div(matrix->rows, cuts.block));
-    cuts.block = bm_min(bm_round_up(even, BLOCK_MULTIPLE), matrix->rows);
+    cuts.block = even_block(matrix->rows, cuts.block);
     cuts.waves = matrix->expert < 0 ? cuts.waves : effort->expert.waves;
     return cuts;
 }
@@ -82,11 +87,21 @@ bool bm_curvature_lay_out(bm_curvature *curvature, const bm_network *network, co
                           bm_error *err) {
     *curvature = (bm_curvature){effort, tokens, .slot_floats = tokens * network->widest_state};
     curvature->floats = 2 * curvature->slot_floats;
-    if (!(curvature->places = bm_allocate_zeroed(network->operand_count, sizeof *curvature->places, err)))
+    curvature->operands = network->operand_count;
+    if (!(curvature->places =
+              bm_allocate_zeroed(network->operand_count + network->stage_count, sizeof *curvature->places, err)))
         return false;
-    for (const bm_stage *stage = network->stages + 1; stage < network->stages + network->stage_count - 1; stage++)
-        for (const bm_step *step = stage->steps.items; step < stage->steps.items + stage->steps.count; step++)
+    for (int32_t s = 1; s < network->stage_count - 1; s++) {
+        const bm_stage *stage = &network->stages[s];
+        int64_t width = 0;
+        for (const bm_step *step = stage->steps.items; step < stage->steps.items + stage->steps.count; step++) {
             place_step(curvature, stage, step);
+            width = step->out.width;
+        }
+        if (width)
+            curvature->places[curvature->operands + s].blocks =
+                place_blocks(curvature, width, even_block(width, effort->dense.block), 1);
+    }
     return true;
 }
 
@@ -155,7 +170,7 @@ static bool add_grams(summing *s, bm_error *err) {
 static float weigh_row(const summing *s, int64_t row, float square) {
     const bm_gradient *g = s->gradient;
     const bool filler = g->tokens && row >= g->routed;
-    const float share = g->step->gain * (filler ? s->filler_share : g->shares ? g->shares[row] : 1);
+    const float share = (g->step ? g->step->gain : 1) * (filler ? s->filler_share : g->shares ? g->shares[row] : 1);
     square *= share * share;
     s->squares[g->tokens ? g->tokens[row] : row] += filler ? 0 : square;
     return square >= FLT_MIN ? share * powf(square, -s->curvature->effort->gradient_power / 4) : 0;
@@ -221,29 +236,44 @@ static float mean_share(const bm_gradient *gradient) {
     return gradient->routed ? (float)(sum / (double)gradient->routed) : 1;
 }
 
+static bool add_rows(const bm_curvature *c, const bm_gradient *gradient, bm_curvature_place place, int64_t block,
+                     bm_error *err) {
+    summing s = {c, gradient, block, .filler_share = mean_share(gradient)};
+    const int64_t rows = gradient->rows->width, batch = bm_min(BATCH, gradient->rows->rows),
+                  sides = bm_round_up(rows, s.block);
+    bool ok = (s.squares = bm_take(c->space, c->tokens + BATCH, err)) &&
+              (s.blocks = bm_take_on_device(c->space, sides * s.block + BATCH + batch * rows, err));
+    if (ok) {
+        s.factors = s.blocks + sides * s.block;
+        s.scaled = bm_view_of(s.factors + BATCH, batch, rows);
+    }
+    ok = ok && bm_device_fill(&c->space->device, bm_view_of(s.blocks, sides, s.block), 0, err) &&
+         (place.squares ? bm_file_read(c->file, bytes_of(place.squares), s.squares, bytes_of(c->tokens), err)
+                        : memset(s.squares, 0, (size_t)bytes_of(c->tokens)) != NULL) &&
+         bm_sweep_run(&(bm_sweep){{gradient->rows}, .on_device = true}, add_stretch, &s, err) &&
+         (!place.squares || bm_file_write(c->file, bytes_of(place.squares), s.squares, bytes_of(c->tokens), err)) &&
+         write_blocks(&s, place.blocks, err);
+    bm_give_on_device(c->space, s.blocks);
+    bm_give(c->space, s.squares);
+    return ok;
+}
+
 bool bm_curvature_add(void *curvature, const bm_gradient *gradient, bm_error *err) {
     const bm_curvature *c = curvature;
     const bm_operand *matrix = matrix_of(c, gradient);
     const bm_curvature_place place = c->places[matrix->id];
     if (!place.blocks || (gradient->matrix && bm_curvature_is_shared(gradient->step, matrix)))
         return true;
-    summing s = {c, gradient, bm_curvature_cuts(c->effort, gradient->step, matrix).block,
-                 .filler_share = mean_share(gradient)};
-    const int64_t batch = bm_min(BATCH, gradient->rows->rows), sides = bm_round_up(matrix->rows, s.block);
-    bool ok = (s.squares = bm_take(c->space, c->tokens + BATCH, err)) &&
-              (s.blocks = bm_take_on_device(c->space, sides * s.block + BATCH + batch * matrix->rows, err));
-    if (ok) {
-        s.factors = s.blocks + sides * s.block;
-        s.scaled = bm_view_of(s.factors + BATCH, batch, matrix->rows);
-    }
-    ok = ok && bm_device_fill(&c->space->device, bm_view_of(s.blocks, sides, s.block), 0, err) &&
-         bm_file_read(c->file, bytes_of(place.squares), s.squares, bytes_of(c->tokens), err) &&
-         bm_sweep_run(&(bm_sweep){{gradient->rows}, .on_device = true}, add_stretch, &s, err) &&
-         bm_file_write(c->file, bytes_of(place.squares), s.squares, bytes_of(c->tokens), err) &&
-         write_blocks(&s, place.blocks, err);
-    bm_give_on_device(c->space, s.blocks);
-    bm_give(c->space, s.squares);
-    return ok || bm_fail_within(err, "%s", matrix->weight->module.name);
+    return add_rows(c, gradient, place, bm_curvature_cuts(c->effort, gradient->step, matrix).block, err) ||
+           bm_fail_within(err, "%s", matrix->weight->module.name);
+}
+
+bool bm_curvature_add_output(const bm_curvature *curvature, int32_t stage, const bm_tape *gradient, bm_error *err) {
+    const bm_curvature_place place = curvature->places[curvature->operands + stage];
+    return !place.blocks ||
+           add_rows(curvature, &(bm_gradient){.rows = gradient}, place,
+                    even_block(gradient->width, curvature->effort->dense.block), err) ||
+           bm_fail_within(err, "layer %d", stage - 1);
 }
 
 /* ---- The gradient between stages ---- */
@@ -317,4 +347,48 @@ bm_coupling *bm_curvature_coupling(const bm_curvature *curvature, const bm_step 
         return coupling;
     bm_coupling_free(coupling);
     return NULL;
+}
+
+/* ---- A layer's output ---- */
+
+int64_t bm_fisher_floats(const bm_effort *effort, int64_t width) {
+    return width * (bm_min(width, effort->dense.block) + 1);
+}
+
+static bm_view fisher_block(const bm_fisher *fisher, int64_t first) {
+    const int64_t size = bm_min(fisher->block, fisher->width - first);
+    return bm_view_of(fisher->blocks + first * fisher->block, size, size);
+}
+
+/* What no gradient reaches, such as a choice that is carried on, stays out of the loss. */
+bool bm_fisher_read(bm_fisher *fisher, const bm_curvature *curvature, int32_t stage, int64_t width, bm_error *err) {
+    const int64_t at = curvature->places[curvature->operands + stage].blocks,
+                  block = even_block(width, curvature->effort->dense.block);
+    *fisher = (bm_fisher){width, block, bm_take(curvature->space, bm_fisher_floats(curvature->effort, width), err)};
+    for (int64_t first = 0; fisher->blocks && first < width; first += block) {
+        const bm_view square = fisher_block(fisher, first);
+        float *diagonal = fisher->blocks + width * block;
+        if (!read_block(curvature, at + first / block * triangle(block), square, err))
+            return false;
+        for (int64_t i = 0; i < square.rows; i++)
+            diagonal[i] = *bm_view_at(square, i, i);
+        const float damping =
+            FISHER_DAMPING * bm_doubt(block, curvature->tokens) * bm_positive_median(diagonal, square.rows);
+        for (int64_t i = 0; i < square.rows; i++)
+            *bm_view_at(square, i, i) += *bm_view_at(square, i, i) > 0 ? damping : 0;
+    }
+    return fisher->blocks != NULL;
+}
+
+void bm_fisher_free(bm_fisher *fisher, bm_workspace *space) {
+    bm_give(space, fisher->blocks);
+    *fisher = (bm_fisher){0};
+}
+
+void bm_fisher_multiply(const bm_fisher *fisher, bm_pool *pool, bm_view errors, bm_view out) {
+    for (int64_t first = 0; first < fisher->width; first += fisher->block) {
+        const bm_view square = fisher_block(fisher, first);
+        bm_multiply(pool, 1, bm_view_cols(errors, first, square.rows), square, 0,
+                    bm_view_cols(out, first, square.rows));
+    }
 }

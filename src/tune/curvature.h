@@ -3,7 +3,8 @@
  *
  *     two slots for the gradient between stages, [tokens][width] each, in which a killed pass finds its place;
  *     for each set of matrices with one input, [tokens] squared lengths of their gradients, summed;
- *     for each matrix, the lower triangles of the blocks of G, row by row. A layer's routed down projections share one.
+ *     for each matrix, the lower triangles of the blocks of G, row by row. A layer's routed down projections share one;
+ *     the same for each layer's output, which training calls F.
  *
  * All is F32 in the machine's order. What the loss does not depend on stays zero, which favours no token and no row. */
 #pragma once
@@ -22,9 +23,10 @@ typedef struct bm_curvature {
     const bm_effort *effort;
     int64_t tokens;
     int64_t slot_floats, floats; /* of one slot, and of the whole */
-    bm_curvature_place *places;  /* by operand */
-    int64_t adding_floats;       /* the most reserve that bm_curvature_add takes */
-    double operations;           /* of all its products */
+    bm_curvature_place *places;  /* by operand, and then by stage */
+    int64_t operands;
+    int64_t adding_floats; /* the most reserve that bm_curvature_add takes */
+    double operations;     /* of all its products */
 
     /* The caller sets these before anything is read or written. */
     const bm_file *file;
@@ -54,6 +56,9 @@ bool bm_curvature_clear(const bm_curvature *curvature, const bm_stage *stage, bm
 /* A bm_hook's `gradient`, whose context is the curvature. */
 bool bm_curvature_add(void *curvature, const bm_gradient *gradient, bm_error *err);
 
+/* The same with the gradient of a layer's output. */
+bool bm_curvature_add_output(const bm_curvature *curvature, int32_t stage, const bm_tape *gradient, bm_error *err);
+
 /* Writes an open tape to slot 0 or 1, or fills it from there. */
 bool bm_curvature_save(const bm_curvature *curvature, int slot, const bm_tape *gradient, bm_error *err);
 bool bm_curvature_restore(const bm_curvature *curvature, int slot, const bm_tape *gradient, bm_error *err);
@@ -66,3 +71,17 @@ bool bm_curvature_emphases(const bm_curvature *curvature, const bm_operand *matr
 /* `tokens` is how many its G was taken from: the fewer, the less it is trusted. It takes one block's floats. */
 bm_coupling *bm_curvature_coupling(const bm_curvature *curvature, const bm_step *step, const bm_operand *matrix,
                                    int64_t tokens, bm_error *err);
+
+/* The curvature at a layer's output, damped. Zero-initialised means none. */
+typedef struct bm_fisher {
+    int64_t width, block;
+    float *blocks; /* [width][block]: each lies in its own rows */
+} bm_fisher;
+
+/* It takes bm_fisher_floats from the workspace. bm_fisher_free follows, whatever happens. */
+int64_t bm_fisher_floats(const bm_effort *effort, int64_t width);
+bool bm_fisher_read(bm_fisher *fisher, const bm_curvature *curvature, int32_t stage, int64_t width, bm_error *err);
+void bm_fisher_free(bm_fisher *fisher, bm_workspace *space);
+
+/* out = errors F, in the host's memory. */
+void bm_fisher_multiply(const bm_fisher *fisher, bm_pool *pool, bm_view errors, bm_view out);

@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 
-#define BM_EFFORT_CHOICES "fast|normal"
+#define BM_EFFORT_CHOICES "fast|normal|high"
 
 /* How the rows of a matrix are rounded against each other. */
 typedef struct bm_row_cuts {
@@ -14,6 +14,7 @@ typedef struct bm_row_cuts {
 typedef struct bm_effort {
     const char *name;
     bool whole_damage; /* the second stream also bears what is not tuned: FP8, split matrices, activations and caches */
+    bool trains;       /* the scales and norms, once all is rounded */
     bool gradients;    /* there is a backward pass. The rest is for that, and for the matrices that it reaches */
 
     /* A token counts (min(s / median s, token_cap) + token_floor) ^ token_power times, s being its squared gradient. */
@@ -27,7 +28,8 @@ typedef struct bm_effort {
     int64_t filler_rows;       /* an expert with fewer tokens than this also takes others' gradients into its G */
 } bm_effort;
 
-extern const bm_effort BM_EFFORT_FAST, BM_EFFORT_NORMAL;
+/* The default first; ended by NULL. */
+extern const bm_effort *const BM_EFFORTS[];
 
 /* NULL names the default. Gives NULL for a name that there is no effort of. */
 const bm_effort *bm_effort_find(const char *name, bm_error *err);

@@ -121,7 +121,8 @@ static bool record_stage(taking *t, bm_error *err) {
 
 static bool take_stage_back(taking *t, bm_error *err) {
     const int32_t stage = t->backward.stage - 1;
-    return (!t->curvature || bm_curvature_clear(t->curvature, &t->job->network->stages[stage], err)) &&
+    return (!t->curvature || (bm_curvature_clear(t->curvature, &t->job->network->stages[stage], err) &&
+                              bm_curvature_add_output(t->curvature, stage, &t->backward.gradient, err))) &&
            bm_backward_run_stage(&t->backward, err) &&
            (stage || bm_price_embedding(&t->pricer, &t->backward.gradient, err)) && record_stage(t, err) &&
            bm_progress_add(t->job->machine->observer, stage > 0, err);

@@ -42,6 +42,24 @@ bool bm_tuning_gradients(const bm_tuning_job *job, bm_gradients *gradients, bm_e
     return bm_take_gradients(&backward, gradients, err);
 }
 
+bm_operand bm_embedding_slice(const bm_network *network, const bm_operand *like) {
+    bm_operand slice = *network->embedding;
+    slice.matrix = bm_matrix_rows(slice.matrix, like->first_row, like->rows, 1);
+    slice.first_row = like->first_row;
+    slice.rows = like->rows;
+    return slice;
+}
+
+bool bm_embed_slice(const bm_operand *slice, const float *values, const int32_t *ids, const bm_tape *states,
+                    bm_error *err) {
+    for (int64_t token = 0; token < states->rows; token++) {
+        const int64_t row = ids[token] - slice->first_row;
+        if (row >= 0 && row < slice->rows && !bm_tape_write(states, token, 1, values + row * slice->cols, err))
+            return false;
+    }
+    return true;
+}
+
 /* ---- The cost ---- */
 
 typedef struct {

@@ -23,6 +23,11 @@ typedef struct bm_tuning_job {
     bm_output *output; /* records each finished layer. Those that it has already are read back, not tuned again */
     bm_dtype gradient_products;  /* as `products`, for the backward pass, which serves every width */
     bm_head_inputs *head_inputs; /* kept from one job to the next on the same text; or NULL */
+    const bm_network *teacher;   /* the model before it was pruned; NULL if it was not */
+
+    /* For training. */
+    const bm_batch *held;
+    int64_t block_layers; /* 0 for as many as fit the memory */
 } bm_tuning_job;
 
 /* The matrix's grid if the job tunes it, and otherwise NULL. */
@@ -38,10 +43,22 @@ static inline bool bm_has_tied_head(const bm_network *network) {
     return network->embedding->weight == network->head[0]->weight;
 }
 
+/* What the journal counts once every matrix is rounded: the layers backward and forward, and the head. */
+static inline int64_t bm_tuning_layers(const bm_tuning_job *job) {
+    return (job->effort->gradients ? 2 : 1) * (int64_t)(job->network->stage_count - 2) + 1;
+}
+
+/* The rows of the embedding that a slice of the head has. */
+bm_operand bm_embedding_slice(const bm_network *network, const bm_operand *like);
+
+/* Gives the tokens that are in such a slice their rows of its `values`. */
+bool bm_embed_slice(const bm_operand *slice, const float *values, const int32_t *ids, const bm_tape *states,
+                    bm_error *err);
+
 typedef struct bm_tuning_cost {
     int64_t reserve;    /* bytes of a workspace */
     int64_t outside;    /* those of them that are not taken from it, so that its idle buffers must leave them room */
-    int64_t file_bytes; /* of its gradients */
+    int64_t file_bytes; /* of its gradients, and of what it trains */
     int64_t kept_bytes; /* of the layers' inputs, which the backward pass keeps wherever there is room */
     double operations;  /* floating-point in F32, or what takes as long */
     double token_operations; /* those of the products over all tokens, beside the rest */

@@ -254,17 +254,10 @@ static bool find_tied_head(tuning *t, bm_error *err) {
 
 /* Rounds a slice of the embedding, and gives the tokens in it their new rows. */
 static bool tune_embedding_slice(tuning *t, const bm_operand *like, bm_error *err) {
-    bm_operand slice = *t->job->network->embedding;
-    slice.matrix = bm_matrix_rows(slice.matrix, like->first_row, like->rows, 1);
-    slice.first_row = like->first_row;
-    slice.rows = like->rows;
+    const bm_operand slice = bm_embedding_slice(t->job->network, like);
     float *values = NULL;
-    bool ok = bm_load(&t->loader, &slice, &values, err) && round_or_recall(t, &slice, NULL, values, err);
-    for (int64_t token = 0; ok && token < t->pass.state[1].rows; token++) {
-        int64_t row = t->pass.ids[token] - slice.first_row;
-        if (row >= 0 && row < slice.rows)
-            ok = bm_tape_write(&t->pass.state[1], token, 1, values + row * slice.cols, err);
-    }
+    bool ok = bm_load(&t->loader, &slice, &values, err) && round_or_recall(t, &slice, NULL, values, err) &&
+              bm_embed_slice(&slice, values, t->pass.ids, &t->pass.state[1], err);
     bm_unload(&t->loader, &slice, values);
     return ok;
 }

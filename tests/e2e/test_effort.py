@@ -50,8 +50,7 @@ def test_the_weights_allow_for_quantized_activations(tmp_path: Path, more: str) 
 
 def test_an_effort_that_does_not_exist_or_does_nothing(tmp_path: Path) -> None:
     command = ["quantize", lively_model().save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "mlx"]
-    assert "no effort high" in refusal(*command, "--effort", "high", status=2)
-    assert "fast|normal" in refusal(*command, "--effort", "slow", status=2)
+    assert "fast|normal|high" in refusal(*command, "--effort", "slow", status=2)
     assert "--effort has no effect" in " ".join(bitmill_json(*command, "--effort", "fast")["warnings"])
 
 

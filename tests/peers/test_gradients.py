@@ -75,6 +75,15 @@ def test_gradients_are_pytorchs(name: str, tmp_path: Path) -> None:
     assert np.array_equal(our_gradient(model, ids, tmp_path, "spilled")[0], found)
 
 
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss", "nemotron_h", "qwen3_moe"])
+def test_the_gradients_of_training_against_finite_differences(name: str, tmp_path: Path) -> None:
+    model, ids, _ = tiny_model(name)
+    ids.astype(np.int32).tofile(tmp_path / "ids")
+    lines = execute(tool("training_tool"), model, tmp_path / "ids", ids.shape[1]).stdout.splitlines()
+    found, expected = np.array([line.split() for line in lines], float).T
+    assert expected[0] > 0 and found == pytest.approx(expected, rel=0.03)
+
+
 def test_a_head_of_several_slices_draws_from_the_models_distribution(tmp_path: Path) -> None:
     """With layers that add nothing, the gradient is the head's, through the last norm."""
     model, vocabulary = lively_model(), 40_000
