@@ -30,7 +30,7 @@ static void judge_copy(bm_audit *audit, const bm_pair *p) {
     const char *name = p->weight->stored->parts[0]->name;
     bool cast = p->weight->stored->parts[0]->dtype != p->source->stored->parts[0]->dtype ||
                 p->weight->matrix.addend != 0 || p->source->matrix.addend != 0 || p->weight->matrix.function ||
-                p->source->matrix.function;
+                p->source->matrix.function || p->source->matrix.factor != 0 || p->source->matrix.pieces;
     double mean = d->error_sum / d->count;
     if (!(cast ? d->beyond_rounding : d->unequal) || bm_ends_with(name, "k_scale") || bm_ends_with(name, "v_scale"))
         return;

@@ -8,6 +8,7 @@
 #include "output/folder.h"
 #include "prune/prune.h"
 #include "report/pruning.h"
+#include "source/folding.h"
 
 #include <unistd.h>
 
@@ -32,7 +33,8 @@ static bool audit_model(const bm_call *call, const char *path, bm_source *origin
     *audit = (bm_audit){.original = original, .ranks = (int)options->tp, .machine = &call->machine};
     if ((options->runtime && !(audit->runtime = bm_runtime_find(options->runtime, err))) ||
         !(audit->model = bm_source_open_with(path, &options->families, opening, call->machine.observer, err)) ||
-        !prune_alike(call, original, audit->model, err) || !bm_audit_headers(audit, err))
+        !prune_alike(call, original, audit->model, err) ||
+        (original && !bm_source_fold(original, audit->model->naming, &(bool){0}, err)) || !bm_audit_headers(audit, err))
         return false;
     if (options->headers) {
         bm_report_skipped(&audit->findings, "its values: F2 V1 V2 V3 X1 X2 X3", "--headers was given");

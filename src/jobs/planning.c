@@ -12,6 +12,7 @@
 #include "jobs/scheme_names.h"
 #include "jobs/soundness.h"
 #include "plan/knapsack.h"
+#include "source/folding.h"
 #include "source/tie.h"
 
 #include <stdlib.h>
@@ -272,6 +273,16 @@ bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_
            bm_follow_family_format(plan_options, &options, planning->source, err);
 }
 
+static bool fold(bm_source *source, const bm_format *format, const bm_call *call, bm_error *err) {
+    bool changed = false;
+    bool ok = bm_source_fold(source, bm_family_naming(source->family, format->convention), &changed, err);
+    if (changed) {
+        bm_network_free(call->groundwork->network);
+        call->groundwork->network = NULL;
+    }
+    return ok;
+}
+
 static bool vet(bm_planning *planning, const bm_call *call, bm_error *err) {
     bm_observer *observer = call->machine.observer;
     bm_source *source = planning->source;
@@ -284,7 +295,7 @@ static bool vet(bm_planning *planning, const bm_call *call, bm_error *err) {
            (!format->admits || format->admits(source->store, source->family, err)) &&
            (vetted ||
             (bm_refuse_gaps(source, &call->machine, writes, err) && bm_source_untie(source, &call->machine, err))) &&
-           bm_pruning_begin(call, &planning->plan_options, err) &&
+           fold(source, format, call, err) && bm_pruning_begin(call, &planning->plan_options, err) &&
            bm_take_context(&planning->plan_options, call, source, err);
 }
 

@@ -32,7 +32,8 @@ bool bm_round_rows(bm_worker *worker, const bm_piece *piece, int64_t first, doub
                    bm_error *err) {
     const bm_matrix *slab = bm_piece_slab(piece);
     bm_scheme stored = bm_matrix_origin(slab)->encoding.grid.scheme;
-    bm_dtype exact_in = stored.kind == BM_PLAIN && slab->stored && slab->addend == 0 ? stored.dtype : BM_F32;
+    bm_dtype exact_in =
+        stored.kind == BM_PLAIN && slab->stored && slab->addend == 0 && slab->factor == 0 ? stored.dtype : BM_F32;
     bm_sample sample;
     sample.routed = piece->item->weight->module.block != NULL;
     if (!bm_read_values(worker->reader, slab, first, tile->rows, bm_worker_values(worker), &worker->seen.peak, err))

@@ -53,6 +53,7 @@ typedef struct bm_family {
     BM_LIST(bm_role_rule) roles; /* first match wins */
     BM_LIST(bm_unit_rule) units;
     BM_LIST(bm_stack_rule) stacks;
+    const bm_json *respellings; /* as in docs/families.md, or NULL */
     bm_naming namings[BM_CONVENTION_COUNT];
     bm_family_targets targets;
     bm_regex *sets[BM_SET_COUNT];

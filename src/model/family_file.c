@@ -13,6 +13,7 @@ static const bm_field FILE_FIELDS[] = {{"bitmill_family", BM_JSON_INTEGER, true}
                                        {"roles", BM_JSON_ARRAY, false},
                                        {"units", BM_JSON_ARRAY, false},
                                        {"stacks", BM_JSON_ARRAY, false},
+                                       {"respellings", BM_JSON_ARRAY, false},
                                        {"expert_names", BM_JSON_ARRAY, false},
                                        {"not_matrix", BM_JSON_STRING, false},
                                        {"bare", BM_JSON_STRING, false},
@@ -31,6 +32,9 @@ static const bm_field NAMING_FIELDS[] = {BM_NAMING_FIELDS, {0}};
 
 static const bm_field ROLE_FIELDS[] = {
     {"role", BM_JSON_STRING, true}, {"match", BM_JSON_STRING, true}, {"beside", BM_JSON_STRING, false}, {0}};
+
+static const bm_field RESPELLING_FIELDS[] = {
+    {"saved", BM_JSON_STRING, true}, {"released", BM_JSON_STRING, true}, {"beside", BM_JSON_STRING, true}, {0}};
 
 static const bm_field UNIT_FIELDS[] = {
     {"name", BM_JSON_STRING, true}, {"members", BM_JSON_ARRAY, true}, {"alias", BM_JSON_BOOLEAN, false}, {0}};
@@ -145,6 +149,10 @@ static bool check_namings(const bm_json *file, bm_error *err) {
     return true;
 }
 
+static bool check_respelling(const bm_json *rule, bm_error *err) {
+    return bm_json_conforms(rule, RESPELLING_FIELDS, "a respelling", err);
+}
+
 static bool check_members(const bm_json *file, bm_error *err) {
     const bm_json *leaves = bm_json_get(file, "expert_names");
     if (!bm_json_conforms(file, FILE_FIELDS, "the family", err))
@@ -159,7 +167,7 @@ static bool check_members(const bm_json *file, bm_error *err) {
            check_each(bm_json_get(file, "roles"), check_role, err) &&
            check_each(bm_json_get(file, "units"), check_unit, err) &&
            check_each(bm_json_get(file, "stacks"), check_stack, err) &&
-
+           check_each(bm_json_get(file, "respellings"), check_respelling, err) &&
            bm_forward_check(bm_json_get(file, "forward"), err) && check_targets(bm_json_get(file, "targets"), err) &&
            check_namings(file, err);
 }
@@ -243,6 +251,7 @@ static void fill_gap(const char **setting, const bm_json *value) {
 }
 
 bool bm_family_file_add(const bm_json *file, bm_family *family, bm_text sets[BM_SET_COUNT], bm_error *err) {
+    family->respellings = family->respellings ? family->respellings : bm_json_get(file, "respellings");
     fill_gap(&family->name, bm_json_get(file, "name"));
     for (size_t i = 0; i < BM_PROJECTION_COUNT; i++)
         fill_gap(&family->expert_leaves[i], bm_json_at(bm_json_get(file, "expert_names"), i));

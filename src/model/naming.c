@@ -1,5 +1,6 @@
 #include "model/naming.h"
 
+#include "base/schema.h"
 #include "base/sizes.h"
 #include "scheme/scheme.h"
 
@@ -11,11 +12,24 @@ static const char *const SET_KEYS[BM_NAMING_SETS] = {
     [BM_NAMING_GROUPED] = "grouped", [BM_NAMING_INT32] = "int32", [BM_NAMING_DECAY] = "decay",
     [BM_NAMING_RATE] = "rate"};
 
+static bool check_folds(const bm_json *folds, bm_error *err) {
+    static const bm_field FIELDS[] = {{"match", BM_JSON_STRING, true},
+                                      {"by", BM_JSON_STRING, true},
+                                      {"item", BM_JSON_INTEGER, false},
+                                      {"rows", BM_JSON_ARRAY, false},
+                                      {0}};
+    for (size_t i = 0; i < bm_json_count(folds); i++)
+        if (!bm_json_conforms(bm_json_at(folds, i), FIELDS, "an item of \"folds\"", err))
+            return false;
+    return true;
+}
+
 bool bm_naming_check(const bm_json *section, bm_error *err) {
     const char *router = bm_json_get_string(section, "router");
     bm_naming trial = {0};
     bm_scheme scheme;
-    bool ok = bm_naming_add(&trial, section, err) && (!router || bm_scheme_parse(router, &scheme, err));
+    bool ok = check_folds(bm_json_get(section, "folds"), err) && bm_naming_add(&trial, section, err) &&
+              (!router || bm_scheme_parse(router, &scheme, err));
     bm_naming_free(&trial);
     return ok;
 }
@@ -40,6 +54,7 @@ bool bm_naming_add(bm_naming *naming, const bm_json *section, bm_error *err) {
     naming->experts = naming->experts ? naming->experts : bm_json_get_string(section, "experts");
     naming->router = naming->router ? naming->router : bm_json_get_string(section, "router");
     naming->loader = naming->loader ? naming->loader : bm_json_get_string(section, "loader");
+    naming->folds = naming->folds ? naming->folds : bm_json_get(section, "folds");
     naming->needs_head |= bm_json_get_boolean(section, "needs_head", false);
     for (int set = 0; set < BM_NAMING_SETS; set++) {
         const char *pattern = bm_json_get_string(section, SET_KEYS[set]);

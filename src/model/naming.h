@@ -44,10 +44,11 @@ typedef struct bm_naming {
     BM_LIST(const bm_json *) sections; /* all that were added */
     const char *layers; /* what precedes a layer's number in the published names, once they are unwrapped */
     BM_LIST(bm_regex *) sets[BM_NAMING_SETS];
-    const char *experts; /* what replaces "experts" in a stack's name */
-    const char *router;  /* the scheme that its own converter gives routers, or NULL */
-    const char *loader;  /* the package that loads the family, or NULL if none is known */
-    bool needs_head;     /* it wants a head even where that is tied */
+    const bm_json *folds; /* see source/folding.h; or NULL */
+    const char *experts;  /* what replaces "experts" in a stack's name */
+    const char *router;   /* the scheme that its own converter gives routers, or NULL */
+    const char *loader;   /* the package that loads the family, or NULL if none is known */
+    bool needs_head;      /* it wants a head even where that is tied */
 } bm_naming;
 
 /* The keys that a convention's section of a family file may have, for a list of bm_field. */
@@ -59,7 +60,7 @@ typedef struct bm_naming {
     {"add_one", BM_JSON_STRING, false}, {"conv", BM_JSON_STRING, false}, {"latent", BM_JSON_STRING, false},     \
     {"aliases", BM_JSON_ARRAY, false}, {"wraps", BM_JSON_ARRAY, false}, {"whole_latent", BM_JSON_BOOLEAN, false}, \
     {"copies_head", BM_JSON_BOOLEAN, false}, {"renames_overrides", BM_JSON_BOOLEAN, false},                     \
-    {"needs_tower", BM_JSON_BOOLEAN, false},                                                                    \
+    {"needs_tower", BM_JSON_BOOLEAN, false}, {"folds", BM_JSON_ARRAY, false},                                   \
     {"grouped", BM_JSON_STRING, false}, {"int32", BM_JSON_STRING, false}, {"decay", BM_JSON_STRING, false},     \
     {"rate", BM_JSON_STRING, false}, {"layers", BM_JSON_STRING, false}, {"names", BM_JSON_OBJECT, false},       \
     {"unwraps", BM_JSON_ARRAY, false}, {"architecture", BM_JSON_STRING, false},                                 \

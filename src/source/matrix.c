@@ -78,8 +78,8 @@ bool bm_matrix_equal(const bm_matrix *a, const bm_matrix *b) {
     return a->stored == b->stored && a->pieces == b->pieces && a->interleaved == b->interleaved && a->rows == b->rows &&
            a->cols == b->cols && a->width == b->width && a->transposed == b->transposed &&
            a->first_row == b->first_row && a->row_step == b->row_step && a->first_col == b->first_col &&
-           a->col_step == b->col_step && a->addend == b->addend && a->function == b->function &&
-           a->column_order == b->column_order;
+           a->col_step == b->col_step && a->addend == b->addend && a->factor == b->factor &&
+           a->function == b->function && a->column_order == b->column_order;
 }
 
 const bm_stored *bm_matrix_origin(const bm_matrix *matrix) {

@@ -23,6 +23,7 @@ typedef struct bm_matrix {
 
     int64_t width; /* of the rows underneath; a plain tensor can be seen at any width that divides it */
     float addend;  /* added to every value */
+    float factor;  /* by which every value is multiplied; 0 for none */
 
     bm_function function;         /* applied to every value */
     const bm_order *column_order; /* in which each row's values are then put, or NULL; some metadata owns it */
@@ -49,7 +50,7 @@ bool bm_matrix_reunite(const bm_matrix halves[2], bm_matrix *whole);
 
 /* Whether its values are other than those underneath, or elsewhere in their row. */
 static inline bool bm_matrix_is_altered(const bm_matrix *matrix) {
-    return matrix->addend != 0 || matrix->function || matrix->column_order;
+    return matrix->addend != 0 || matrix->factor != 0 || matrix->function || matrix->column_order;
 }
 
 /* Whether its rows are rows of one stored module, so that codes can be read as well as values. */

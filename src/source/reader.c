@@ -62,7 +62,7 @@ static bm_matrix underneath(const bm_matrix *matrix, int64_t step) {
     under.cols = matrix->width;
     under.row_step = step;
     under.transposed = false;
-    under.addend = 0;
+    under.addend = under.factor = 0;
     under.function = BM_AS_IT_IS;
     under.column_order = NULL;
     return under;
@@ -232,6 +232,8 @@ static float apply(bm_function function, float value) {
 
 static bool alter(bm_reader *reader, const bm_matrix *matrix, int64_t count, float *values, bm_error *err) {
     int64_t cols = matrix->cols;
+    if (matrix->factor != 0)
+        reader->decoder.kernels->scale(values, values, matrix->factor, count * cols);
     for (int64_t i = 0; (matrix->addend != 0 || matrix->function) && i < count * cols; i++)
         if (!isfinite(values[i] = apply(matrix->function, values[i] + matrix->addend)))
             return bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s has a value that is no rate of decay, so it is damaged",

@@ -47,10 +47,23 @@ static bool joins(const bm_survey *survey, const char *name, const bm_unit_rule 
     return present > 1;
 }
 
+/* A rename's "*+layers" has left, say, "3+layers" in the name. */
+static const char *with_sum(bm_source *source, const char *name, bm_error *err) {
+    static const char SUM[] = "+layers";
+    const char *end = strstr(name, SUM), *start = end;
+    while (end && start > name && start[-1] != '.')
+        start--;
+    if (!end)
+        return bm_arena_copy(&source->arena, name, err);
+    const int64_t layer = bm_min(strtol(start, NULL, 10), INT32_MAX) + bm_source_setting(source, BM_LAYER_KEYS, 0);
+    return bm_arena_format(&source->arena, err, "%.*s%lld%s", (int)(start - name), name, (long long)layer,
+                           end + strlen(SUM));
+}
+
 static bool rename_for(bm_source *source, const char *runtime, const char *own, const char **renamed, bm_error *err) {
     bm_text name = {0};
     bool ok = !bm_targets_rename(&source->family->targets, runtime, own, &name) ||
-              (bm_text_check(&name, err) && (*renamed = bm_arena_copy(&source->arena, name.data, err)));
+              (bm_text_check(&name, err) && (*renamed = with_sum(source, name.data, err)));
     bm_text_free(&name);
     return ok;
 }

@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "model/lineage.h"
 #include "runtime/runtime.h"
+#include "source/folding.h"
 #include "source/survey.h"
 
 #include <stdlib.h>
@@ -88,6 +89,24 @@ static bool publish_names(bm_survey *survey, bm_error *err) {
     return true;
 }
 
+/* Gives a module its released name, where transformers saves it under that of another kind of layer. */
+static bool respell(bm_survey *survey, const bm_json *rule, bm_error *err) {
+    for (size_t i = 0; i < survey->source->stored.count; i++) {
+        const char *tensor = survey->tensors[i];
+        bm_name module = bm_name_of("%.*s", bm_parent_length(tensor), tensor);
+        bm_name released = bm_name_of("%.*s.%s.%s", bm_parent_length(module.text), tensor,
+                                      bm_json_get_string(rule, "released"), bm_after_last(tensor, '.'));
+        if (!bm_equal(bm_after_last(module.text, '.'), bm_json_get_string(rule, "saved")) ||
+            !bm_survey_beside(survey, module.text, bm_json_get_string(rule, "beside")) ||
+            bm_map_get(&survey->by_tensor, released.text) >= 0)
+            continue;
+        survey->tensors[i] = bm_arena_copy(&survey->source->arena, released.text, err);
+        if (!survey->tensors[i] || !bm_map_put(&survey->by_tensor, survey->tensors[i], (int64_t)i, err))
+            return false;
+    }
+    return true;
+}
+
 /* The layers are the numbered list, outside the towers, that holds the most bytes. Names are sorted, so each list is
  * one run of them. */
 static bool find_layers(bm_survey *survey, bm_error *err) {
@@ -120,6 +139,8 @@ static bool find_layers(bm_survey *survey, bm_error *err) {
 static bool find_weights(bm_source *source, bm_observer *observer, bm_error *err) {
     bm_survey survey = {.source = source};
     bool ok = publish_names(&survey, err) && find_layers(&survey, err);
+    for (size_t i = 0; ok && i < bm_json_count(source->family->respellings); i++)
+        ok = respell(&survey, bm_json_at(source->family->respellings, i), err);
     for (size_t i = 0; ok && i < source->stored.count; i++)
         ok = source->stored.items[i].fault ||
              (source->as_stored ? bm_survey_take_as_stored : bm_survey_arrange)(&survey, i, err);
@@ -147,7 +168,8 @@ static bool load(bm_source *source, const bm_names *family_files, bool tolerant,
         return false;
     return bm_declaration_of_store(source->store, &source->declaration, err) &&
            bm_recognise(source->store, source->declaration, &source->arena, &source->stored, err) &&
-           take_stock(source, tolerant, err) && find_weights(source, observer, err);
+           take_stock(source, tolerant, err) && find_weights(source, observer, err) &&
+           bm_source_take_as_folded(source, err);
 }
 
 bm_source *bm_source_of_store(bm_store *store, const bm_names *family_files, bm_observer *observer, bm_error *err) {

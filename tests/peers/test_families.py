@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peers.tiny_configs import CASES, FAMILIES, GRANITE_KEYS, RUN, SETTINGS, UNRUN, Case, config, variants_long
-from peers.tiny_models import tiny_model
+from peers.tiny_configs import CASES, FAMILIES, GRANITE_KEYS, RUN, SETTINGS, UNRUN, Case, config, variants_long, without
+from peers.tiny_models import _instantiate, _logits, _randomize, tiny_model
 from support.command import bitmill, bitmill_json, execute, quantize, tool
 from support.forward import log_softmax
 from support.places import ROOT, shared
-from support.tensors import Array, read_file
+from support.tensors import Array, read_file, read_folder
 
 FLOAT32_TOLERANCE = 1e-3  # of the logits' standard deviation
 
@@ -61,7 +61,8 @@ def test_logits(name: str, mode: str, tmp_path: Path) -> None:
 
 RESPELLED = """llama qwen3_5_moe gpt_oss deepseek_v3 deepseek_v4 glm5_next bailing_hybrid-full-query gemma3 olmo3
 qwen2_5_vl phi3-longrope minimax_m2 mistral3 nemotron_h granitemoehybrid lfm2-numbered glm4_moe_lite deepseek_v2
-gemma4 llama4"""
+gemma4 llama4 gemma4_small gemma3n_text kimi_linear glm_moe_dsa-shared step3p7 mimo_v2_flash-window falcon_h1 jamba
+longcat_flash hunyuan_v1_moe phimoe-longrope cohere2 apertus"""
 
 
 @pytest.mark.parametrize("name", RESPELLED.split())
@@ -158,6 +159,63 @@ def test_transformers_loads_our_output(name: str, plan: str, tmp_path: Path) -> 
 def test_check_finds_each_tensor_of_the_source(name: str, how: str, quantized: Quantized) -> None:
     report = bitmill_json("check", quantized(name, how), "--source", tiny_model(name)[0], status=None)
     assert [found for found in report["findings"] if found["severity"] == "error"] == []
+
+
+@pytest.mark.parametrize("name", ["falcon_h1", "falcon_h1-tied"])
+def test_multipliers_are_folded_for_mlx_lm(name: str, tmp_path: Path) -> None:
+    """A checkpoint that mlx-lm folded keeps the multipliers in its config."""
+    source, ids, expected = tiny_model(name)
+    output = quantize(source, tmp_path / "out", *HOW["mlx"])
+    assert_close(mlx_logits(output, ids), expected)
+    assert [
+        found for found in bitmill_json("check", output, "--source", source)["findings"] if found["severity"] == "error"
+    ] == []
+    stale = {key: value for key, value in CASES[name].config.items() if "multiplier" in key}
+    (output / "config.json").write_text(json.dumps(json.loads((output / "config.json").read_text()) | stale))
+    assert_same(our_logits(output, ids, tmp_path), mlx_logits(output, ids))
+
+
+@pytest.mark.parametrize("name", ["gemma4_small", "gemma3n"])
+def test_per_layer_embeddings_are_quantized_and_count(name: str, tmp_path: Path) -> None:
+    """Nearly all the damage is the table's here, so tuned rounding gains only if later matrices see it."""
+    source, ids, _ = tiny_model(name)
+    (tmp_path / "text.jsonl").write_text(json.dumps({"input_ids": np.tile(ids.ravel(), 8).tolist()}))
+    text = ["--text", tmp_path / "text.jsonl", "--windows", 8, "--window", ids.shape[1]]
+    how = [*HOW["mlx"], "--set", "*.embed_tokens_per_layer=affine2-g32"]
+    bitmill_json("quantize", source, "-o", tmp_path / "tuned", *how, *text)
+    plain = quantize(source, tmp_path / "plain", *how, "--rounding", "search")
+    tables = [tensor for key, tensor in read_folder(plain).items() if key.endswith("embed_tokens_per_layer.weight")]
+    assert [tensor.shape[1] for tensor in tables] == [4 * 64 * 2 // 32]
+    tuned, searched = bitmill_json("eval", tmp_path / "tuned", plain, "--source", source, *text)["models"][-2:]
+    assert tuned["kl"] < 0.9 * searched["kl"]
+
+
+# Where the release's names or layouts are not those that save_pretrained writes.
+RESAVED = "bailing_hybrid deepseek_v4 gemma3 kimi_linear longcat_flash qwen3_5_moe qwen3_vl_moe"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", RESAVED.split())
+def test_a_model_as_save_pretrained_writes_it(name: str, tmp_path: Path) -> None:
+    import torch
+
+    case = CASES[name]
+    changed = {"q_lora_rank": None} if name == "bailing_hybrid" else {}  # which transformers ignores
+    model = _instantiate(case.config | changed)
+    _randomize(model, np.random.default_rng(0))
+    ids = tiny_model(name)[1]
+    expected = _logits(model, case.config, ids)
+    model.to(torch.bfloat16).save_pretrained(source := tmp_path / "model")
+    assert_same(our_logits(source, ids, tmp_path), expected)
+    if name == "longcat_flash":  # its experts with no weights get halves of some, which `quantize` refuses
+        return
+    published = json.loads((tiny_model(name)[0] / "config.json").read_text())  # mlx-lm needs the release's keys
+    (source / "config.json").write_text(json.dumps(without(published, "quantization_config", "expert_dtype") | changed))
+    assert_close(our_logits(quantize(source, tmp_path / "other", *HOW["compressed-tensors"]), ids, tmp_path), expected)
+    output = quantize(source, tmp_path / "out", *HOW["mlx"])
+    report = bitmill_json("check", output, "--source", source, status=None)
+    assert [found for found in report["findings"] if found["severity"] == "error"] == []
+    assert_close(mlx_logits(output, ids) if case.in_mlx else our_logits(output, ids, tmp_path), expected)
 
 
 def test_a_rule_for_one_config_only(tmp_path: Path) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from peers.test_families import assert_same, mlx_logits, our_logits
-from peers.tiny_configs import FAMILIES, FORWARD_ONLY, variants_long
+from peers.tiny_configs import FAMILIES, variants_long
 from peers.tiny_models import tiny_model
 from support.command import bitmill, bitmill_json, quantize, refusal
 from support.pruning import kept_experts, pruned_by_hand
@@ -27,7 +27,7 @@ def with_count(config: Any, count: int) -> Any:
 
 ROUTED = {
     name: replace(case, config=with_count(case.config, EXPERTS))
-    for name, case in (FAMILIES | FORWARD_ONLY).items()
+    for name, case in FAMILIES.items()
     if with_count(case.config, EXPERTS) != case.config
 }
 

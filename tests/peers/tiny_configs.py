@@ -152,7 +152,7 @@ FAMILIES = {
     "longcat_flash": Case(LONGCAT),
     "jamba": Case(JAMBA),
     "bamba": Case(config("bamba", MAMBA_HEADS, attn_layer_indices=[1]), in_mlx=False),
-    "falcon_h1": Case(FALCON_H1, in_mlx=False),
+    "falcon_h1": Case(FALCON_H1),
     "mamba": Case(MAMBA_ALONE | dict(model_type="mamba", state_size=16, tie_word_embeddings=True)),
     "mamba2": Case(MAMBA2 | dict(tie_word_embeddings=False, time_step_limit=[0.0, float("inf")])),
     "glm": Case(config("glm", WIDE_HEADS, attention_bias=True, partial_rotary_factor=1.0)),  # mlx-lm turns all
@@ -164,22 +164,52 @@ FAMILIES = {
     "nemotron": Case(config("nemotron", hidden_act="relu2", norm_eps=1e-4, partial_rotary_factor=0.25)),
     "phi": Case(config("phi", hidden_act="gelu_new", partial_rotary_factor=0.25, layer_norm_eps=1e-4)),
     "exaone_moe": Case(EXAONE_MOE | dict(is_moe_layer=[False, True])),
-}
-
-# Types whose files give a forward pass, and say nothing of runtimes.
-FORWARD_ONLY = {
-    "arcee": Case(config("arcee", hidden_act="relu2")),
-    "ernie4_5_moe": Case(config("ernie4_5_moe", moe_intermediate_size=64, moe_k=2, moe_num_experts=5)),
+    "arcee": Case(config("arcee", hidden_act="relu2"), in_mlx=False),
+    "ernie4_5_moe": Case(
+        config("ernie4_5_moe", moe_intermediate_size=64, moe_k=2, moe_num_experts=5, use_bias=False), in_mlx=False
+    ),
     "exaone4": Case(
-        config("exaone4", sliding_window=11, sliding_window_pattern="LLLG", layer_types=OLMO3["layer_types"])
+        config(
+            "exaone4",
+            head_dim=32,
+            rope_scaling=None,
+            sliding_window=11,
+            num_hidden_layers=4,
+            sliding_window_pattern="LLLG",
+            layer_types=["sliding_attention"] * 3 + ["full_attention"],
+        )
     ),
     "gemma": Case(config("gemma", WIDE_HEADS, hidden_act="gelu", tie_word_embeddings=True)),
-    "glm4v": Case(wrapped("glm4v", "text_config", GLM4V_TEXT, vision_config=TOWER)),
-    "glm4v_moe": Case(wrapped("glm4v_moe", "text_config", GLM4V_MOE_TEXT, vision_config=TOWER)),
-    "ministral": Case(config("ministral", WIDE_HEADS, sliding_window=11, layer_types=OLMO3["layer_types"])),
-    "solar_open": Case(config("solar_open", EXPERTS, WIDE_HEADS, n_routed_experts=5, routed_scaling_factor=2.0)),
+    "glm4v": Case(wrapped("glm4v", "text_config", GLM4V_TEXT, vision_config=TOWER), in_mlx=False),
+    "glm4v_moe": Case(wrapped("glm4v_moe", "text_config", GLM4V_MOE_TEXT, vision_config=TOWER), in_mlx=False),
+    "ministral": Case(
+        config("ministral", WIDE_HEADS, sliding_window=11, layer_types=OLMO3["layer_types"]), in_mlx=False
+    ),
+    "gemma4_unified": Case(
+        GEMMA4
+        | dict(
+            model_type="gemma4_unified_text",
+            num_hidden_layers=4,
+            num_kv_shared_layers=2,
+            layer_types=PER_LAYER["layer_types"],
+        ),
+        in_mlx=False,
+    ),
+    "solar_open": Case(
+        config(
+            "solar_open",
+            EXPERTS,
+            WIDE_HEADS,
+            n_routed_experts=5,
+            routed_scaling_factor=2.0,
+            n_shared_experts=1,
+            first_k_dense_replace=0,
+            norm_topk_prob=True,
+            partial_rotary_factor=1.0,
+        )
+    ),
 }
-RUN = FAMILIES | FORWARD_ONLY
+RUN = FAMILIES
 
 ROUTER_KEYS = ("routed_scaling_factor", "n_group", "topk_group")
 
@@ -257,7 +287,8 @@ SETTINGS = {
     "phimoe-longrope": Case(PHIMOE | dict(rope_scaling=PHIMOE_ROPE, original_max_position_embeddings=64)),
     "jamba-two-experts": Case(JAMBA | dict(num_experts_per_tok=2)),
     "jamba-dense": Case(JAMBA | dict(num_experts=1, mamba_dt_rank="auto", attn_layer_offset=1, mamba_proj_bias=True)),
-    "falcon_h1-norm-first": Case(FALCON_H1 | dict(mamba_norm_before_gate=True, tie_word_embeddings=True)),
+    "falcon_h1-norm-first": Case(FALCON_H1 | dict(mamba_norm_before_gate=True, mamba_n_groups=2)),
+    "falcon_h1-tied": Case(FALCON_H1 | dict(tie_word_embeddings=True, embedding_multiplier=1.7, ssm_in_multiplier=0.7)),
     "falcon_h1-no-norm": Case(FALCON_H1 | dict(mamba_rms_norm=False, mamba_d_ssm=None, mamba_d_head="auto")),
     "stablelm-parallel": Case(config("stablelm", use_parallel_residual=True)),
     "phi-head-norms": Case(config("phi", hidden_act="gelu_new", qk_layernorm=True)),
@@ -285,11 +316,12 @@ VARIANTS = """deepseek_v2 ernie4_5 gemma3 gemma3_text gemma4_text glm4 glm4_moe 
 lfm2_moe llama4 minimax_m2 ministral3 mistral3 nemotron_h_latent olmo2 olmo3 olmoe phi3 qwen2_5_vl qwen2_moe qwen3_next
 qwen3_vl qwen3_vl_moe seed_oss smollm3 dots1 mistral4 gemma4_small gemma3n cohere cohere2 hunyuan_v1_dense
 hunyuan_v1_moe deepseek_v32 glm_moe_dsa kimi_linear mimo_v2_flash step3p5 step3p7 bamba falcon_h1 mamba mamba2 glm
-helium cwm youtu starcoder2 stablelm nemotron phi exaone_moe"""
+helium cwm youtu starcoder2 stablelm nemotron phi exaone_moe arcee ernie4_5_moe exaone4 gemma glm4v glm4v_moe
+ministral solar_open gemma4_unified"""
 
 
 def is_variant(name: str) -> bool:
-    return name in VARIANTS.split() or name in FORWARD_ONLY
+    return name in VARIANTS.split()
 
 
 def variants_long(names: Iterable[str]) -> list[Any]:

@@ -483,15 +483,16 @@ FALCON_H1 = config(
     mamba_d_ssm=384,
     mamba_rms_norm=True,
     mamba_norm_before_gate=False,
-    embedding_multiplier=1.5,
-    lm_head_multiplier=0.7,
-    attention_in_multiplier=1.25,
-    attention_out_multiplier=0.9,
-    key_multiplier=0.4,
-    ssm_in_multiplier=0.8,
-    ssm_out_multiplier=0.6,
-    ssm_multipliers=[0.7, 1.5, 0.6, 1.2, 0.9],
-    mlp_multipliers=[1.4, 0.55],
+    mamba_n_groups=1,  # mlx-lm normalises all groups together
+    embedding_multiplier=2.0,  # powers of two are folded into BF16 matrices exactly
+    lm_head_multiplier=0.5,
+    attention_in_multiplier=2.0,
+    attention_out_multiplier=0.5,
+    key_multiplier=0.125,
+    ssm_in_multiplier=0.5,
+    ssm_out_multiplier=0.25,
+    ssm_multipliers=[2.0, 4.0, 0.5, 1.0, 0.25],
+    mlp_multipliers=[2.0, 0.25],
 )
 MAMBA_ALONE = dict(vocab_size=VOCABULARY, hidden_size=WIDTH, num_hidden_layers=2, layer_norm_epsilon=1e-5)
 MAMBA_ALONE |= dict(

@@ -118,9 +118,14 @@ def load(checkpoint: Path, ranks: int, inspect: Callable[[Any], None]) -> None:
         tensors = {name: tensor.clone() for name, tensor in loader.get_all_weights(config.model_config, model)}
         optional = optional_parameters(model)
         defaults = {name: value.clone() for name, value in model.named_parameters() if optional.search(name)}
+
+        def load_weights() -> None:
+            with vllm_gpu.OnTheCpu():  # a head's bias is made only when it turns up
+                model.load_weights(iter(tensors.items()))
+
         require_whole(
             model,
-            lambda: model.load_weights(iter(tensors.items())),
+            load_weights,
             tensors,
             share_to_fill,
             optional,

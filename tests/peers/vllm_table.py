@@ -13,6 +13,11 @@ WIDTHS = {"even": (256, 256), "odd-hidden": (192, 128), "odd-experts": (256, 96)
 
 # What vLLM needs of a config besides: keys that the real models have, and heads of the widths that its kernels take.
 LATENT_HEADS = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+STEP_TOWER_KEYS = {"width": 64, "layers": 1, "heads": 2, "output_dim": None, "mlp_ratio": 1.0, "ls_init_value": 0.1}
+STEP_TOWER_KEYS |= {
+    f"use_{part}": part not in ("cls_token", "ln_post")
+    for part in ("cls_token", "ln_pre", "ln_post", "abs_posemb", "rope2d")
+}
 SETTINGS: dict[str, Config] = {
     "afmoe": {"n_group": 1, "topk_group": 1},
     "bailing_hybrid": LATENT_HEADS | {"use_bias": False, "num_attention_heads": 4, "num_key_value_heads": 4},
@@ -22,11 +27,30 @@ SETTINGS: dict[str, Config] = {
     "deepseek_v32": LATENT_HEADS | {"index_head_dim": 128},
     "deepseek_v4": {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "topk_method": "noaux_tc"},
     "glm4_moe_lite": LATENT_HEADS,
+    "glm4v_moe_text": {"use_qk_norm": False},
+    "step3p7": {"projector_bias": False},
+    "glm_moe_dsa": LATENT_HEADS | {"index_head_dim": 128},
+    "kimi_linear": LATENT_HEADS,
+    "step3p5": {
+        "use_moe_router_bias": True,
+        "moe_router_activation": "sigmoid",
+        "need_fp32_gate": True,
+        "norm_expert_weight": True,
+        "attention_other_setting": None,
+        "att_impl_type": "GQA",
+        "swiglu_limits": [0.0, 7.0],
+    },
+    "longcat_flash": LATENT_HEADS | {"head_dim": 64},
+    "mimo_v2_flash": {"swa_v_head_dim": 128, "head_dim": 192, "swa_head_dim": 192, "attention_bias": False},
     "glm5_next_text": {"mhc": True, "index_head_dim": 128, "indexer_rope_interleave": True, "topk_method": "noaux_tc"},
 }
 SETTINGS["deepseek_v4"]["num_attention_heads"] = 2
-ARCHITECTURES = {"bailing_moe": "BailingMoeV2ForCausalLM", "lingv3_tts": "LingV3TTSForConditionalGeneration"}
-MODELS = FAMILIES | UNRUN
+ARCHITECTURES = {
+    "bailing_moe": "BailingMoeV2ForCausalLM",
+    "lingv3_tts": "LingV3TTSForConditionalGeneration",
+    "phimoe": "PhiMoEForCausalLM",
+}
+MODELS = {name: case for name, case in (FAMILIES | UNRUN).items() if name != "gemma3n"}  # whose towers need timm
 
 
 def resized(config: Config, hidden: int, experts: int) -> Config:
@@ -50,6 +74,9 @@ def resized(config: Config, hidden: int, experts: int) -> Config:
         "conv_dim": hidden,
         "block_dim": hidden,
         "mamba_d_head": hidden // 4,
+        "mamba_d_ssm": 2 * hidden,
+        "ffn_hidden_size": 512,
+        "expert_ffn_hidden_size": experts,
     }
     result: Config = {key: sizes.get(key, value) for key, value in config.items()}
     for key in config.keys() & {"text_config", "llm_config"}:
@@ -60,6 +87,13 @@ def resized(config: Config, hidden: int, experts: int) -> Config:
         result |= {"num_attention_heads": 4, "head_dim": hidden // 4}
     if "mrope_section" in (config.get("rope_scaling") or {}):
         result["rope_scaling"] = config["rope_scaling"] | {"mrope_section": [hidden // 8 - 16, 8, 8]}
+    if config["model_type"] == "step3p7":
+        result["vision_config"] = config["vision_config"] | STEP_TOWER_KEYS
+        result["text_config"] |= {"architectures": ["Step3p5ForCausalLM"]}
+    if config["model_type"] == "mamba2":
+        result |= {"head_dim": hidden // 4, "state_size": 128}
+    if config["model_type"] in ("glm4v_text", "glm4v_moe_text"):
+        result["rope_parameters"] = config["rope_parameters"] | {"mrope_section": [hidden // 16 - 8, 4, 4]}
     if "n_head" in config:
         result["n_head"] = 4
     return result

@@ -17,7 +17,9 @@ def made_up_peaks(source: Path) -> list[object]:
     experts = max(config.get(key) or 1 for key in ("n_routed_experts", "num_local_experts", "num_experts"))
     names = [name for file in source.glob("*.safetensors") for name in read_header(file)[0] if name != "__metadata__"]
     sizes = {f"{name.removesuffix('.weight')}.peak": 1 for name in names}
-    for layer in range(1 + (config.get("num_hidden_layers") or config["n_layer"])):  # and an MTP layer
+    for layer in range(
+        1 + (config.get("num_hidden_layers") or config.get("num_layers") or config["n_layer"])
+    ):  # and an MTP layer
         sizes |= {f"layers.{layer}.{side}_peak": 1 for side in ("key", "value")}
         sizes |= {f"layers.{layer}.experts.{side}.peak": experts for side in ("input", "inner")}
     tensors = {name: Tensor.of(np.full(size, PEAK), "F32") for name, size in sizes.items()}
