@@ -7,6 +7,7 @@
 #include "jobs/lone_file.h"
 #include "measure/compare.h"
 #include "tune/layers.h"
+#include "tune/smoothing.h"
 #include "tune/training.h"
 
 typedef struct {
@@ -219,7 +220,9 @@ bool bm_tuned_write(bm_tuned *tuned, const bm_call *call, bm_writing *writing, b
                          tuned->gradient_products,
                          ground->head_inputs.hessian ? &ground->head_inputs : NULL,
                          .teacher = tuned->teacher == tuned->network ? NULL : tuned->teacher};
-    const bm_name origin = bm_name_of("tuning in %s", bm_dtype_name(tuned->products));
+    /* Statistics of smoothed inputs serve no other plan. */
+    const bm_name origin = bm_name_of("tuning in %s %s", bm_dtype_name(tuned->products),
+                                      bm_job_smooths(&job) ? writing->destination.job.text : "");
     tuned->statistics = tuned->statistics ? tuned->statistics : bm_groundwork_statistics(ground, origin.text);
     bool ok =
         tuned->statistics

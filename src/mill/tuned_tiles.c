@@ -330,6 +330,22 @@ bool bm_tuned_tiles_put_vector(bm_tuned_tiles *tuned_tiles, const bm_weight *wei
     return ok;
 }
 
+bool bm_tuned_tiles_recall_vector(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, float *values,
+                                  int64_t count, bm_error *err) {
+    const bm_item *item = vector_of(tuned_tiles, weight)->item;
+    if (!vector_of(tuned_tiles, weight)->claimed)
+        return true;
+    float *stored = bm_allocate(count, sizeof *stored, err);
+    bool ok = stored && bm_output_read(tuned_tiles->output, item->tensors[0], 0, stored,
+                                       tuned_tiles->plan->tensors.items[item->tensors[0]].bytes, err);
+    if (ok) {
+        tuned_tiles->machine->kernels->widen[item->encoding.grid.scheme.dtype](stored, values, (size_t)count);
+        shift_vector(item, -1, values, count);
+    }
+    free(stored);
+    return ok;
+}
+
 void bm_tuned_tiles_claim_vector(bm_tuned_tiles *tuned_tiles, const bm_weight *weight) {
     vector_of(tuned_tiles, weight)->claimed = true;
 }

@@ -42,6 +42,10 @@ bool bm_tuned_tiles_put_vector(bm_tuned_tiles *tuned_tiles, const bm_weight *wei
                                bm_error *err);
 void bm_tuned_tiles_claim_vector(bm_tuned_tiles *tuned_tiles, const bm_weight *weight);
 
+/* Replaces `values` by those that were put, if the vector is claimed. */
+bool bm_tuned_tiles_recall_vector(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, float *values,
+                                  int64_t count, bm_error *err);
+
 /* Where the plan splits a weight by head, as MLX does `kv_b_proj`, the mill rounds the parts by `search`. This replaces
  * the weight's `values` by what they will become, and writes nothing. Any other weight's stay as they are. */
 bool bm_tuned_tiles_foresee_split(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, float *values,

@@ -4,6 +4,7 @@
 #include "rounding/gptq.h"
 #include "rounding/search.h"
 #include "tune/covariance.h"
+#include "tune/smoothing.h"
 #include "tune/untuned.h"
 
 #include <stdlib.h>
@@ -18,6 +19,7 @@ typedef struct {
     bm_pass pass;
     bm_simulation simulation;
     bm_gradients gradients;
+    bm_smoother smoother;
     int64_t backward_layers; /* those of the output's recorded layers that stand for the backward pass */
     bool replaying;          /* what it meets was written by an earlier run */
     bm_hook watcher;         /* the gatherer's */
@@ -198,17 +200,24 @@ static bool tune_matrix(tuning *t, const bm_product *product, float *values, bm_
            bm_foresee_rounding(t->job->tuned_tiles, &t->space, product->matrix, values, err);
 }
 
+static const bm_stage *current_stage(const tuning *t) {
+    return &t->job->network->stages[t->pass.stage - 1];
+}
+
+/* The second stream is given the values as the first has left them. */
 static bool at_product(void *context, const bm_product *product, int stream, float *values, bm_error *err) {
     tuning *t = context;
     if (stream)
         return tune_matrix(t, product, values, err);
+    bm_smooth_matrix(&t->smoother, current_stage(t), product, values);
     return !t->watcher.product || t->watcher.product(t->watcher.context, product, stream, values, err);
 }
 
 static bool after_step(void *context, int32_t layer, const bm_step *step, const bm_tape *out, bm_error *err) {
     tuning *t = context;
     forget_layer(t);
-    if (step->table && !bm_foresee_look_up(t->job->tuned_tiles, step, &out[1], err))
+    if ((step->table && !bm_foresee_look_up(t->job->tuned_tiles, step, &out[1], err)) ||
+        !bm_smooth_output(&t->smoother, current_stage(t), step, out, t->replaying, err))
         return false;
     return !t->watcher.output || t->watcher.output(t->watcher.context, layer, step, out, err);
 }
@@ -335,6 +344,7 @@ static bool find_curvature(tuning *t, bm_error *err) {
 bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
     tuning t = {job, .pass = bm_tuning_pass(job), .watcher = gatherer ? bm_gatherer_hook(gatherer) : (bm_hook){0}};
     t.pass.loader = &t.loader;
+    t.smoother = (bm_smoother){job, .loader = &t.loader};
     t.pass.hook = (bm_hook){&t, at_product, .output = after_step};
     t.pass.simulation = &t.simulation;
     bm_tuning_cost cost = {0};
@@ -346,6 +356,7 @@ bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
     ok = ok && bm_loader_open(&t.loader, job->network, &t.space, false, err) && run(&t, gatherer, err);
     forget_inputs(&t);
     forget_layer(&t);
+    bm_smoother_end(&t.smoother);
     bm_gradients_close(&t.gradients);
     bm_simulation_close(&t.simulation);
     bm_pass_end(&t.pass);

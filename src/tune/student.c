@@ -238,9 +238,11 @@ static bool run_bands(banding *b, bm_error *err) {
 
 /* ---- Values ---- */
 
+/* Smoothing may have changed it already. */
 static bool load_norm(const bm_student *student, const place *at, float *values, bm_error *err) {
     float *parameters = read_area(student, at, 0, err);
-    bool ok = parameters && bm_load_into(student->source, at->operand, values, err);
+    bool ok = parameters && bm_load_into(student->source, at->operand, values, err) &&
+              bm_tuned_tiles_recall_vector(student->job->tuned_tiles, at->operand->weight, values, at->count, err);
     for (int64_t i = 0; ok && i < at->count; i++)
         values[i] += (values[i] + at->offset) * (bm_scaling_factor(student->norm_pace, parameters[i]) - 1);
     if (ok)

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.command import bitmill_json, quantize, refusal
@@ -48,6 +49,34 @@ def test_the_weights_allow_for_quantized_activations(tmp_path: Path, more: str) 
     assert last_matrix("normal", more) != last_matrix("normal", "--scheme nvfp4")
 
 
+def outlying_source(folder: Path) -> Path:
+    """The same model, with a few channels of each norm and each up projection far larger than the rest."""
+    model = lively_model()
+    for layer in ("model.layers.0.", "model.layers.1."):
+        for maker, readers in [
+            ("input_layernorm", ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
+            ("post_attention_layernorm", ["mlp.gate_proj", "mlp.up_proj"]),
+            ("mlp.up_proj", ["mlp.down_proj"]),
+        ]:
+            values = model.tensors[f"{layer}{maker}.weight"].values
+            sizes = np.where(np.arange(len(values)) % 64, 1, 32)
+            model.put(f"{layer}{maker}.weight", (values.T * sizes).T)
+            for name in (f"{layer}{reader}.weight" for reader in readers):
+                model.put(name, model.tensors[name].values / sizes)
+    return model.save(folder / "source")
+
+
+def test_int8_activations_are_smoothed(tmp_path: Path) -> None:
+    command = ["quantize", outlying_source(tmp_path), "--format", "compressed-tensors", "--scheme", "W8A8"]
+    command += text_options(tmp_path, 4)
+    fast, normal, high = (
+        bitmill_json(*command, "-o", tmp_path / effort, "--effort", effort) for effort in ("fast", "normal", "high")
+    )
+    assert normal["quality"]["kl"] < 0.1 * fast["quality"]["kl"]
+    assert high["training"]["kl_before"] == pytest.approx(normal["quality"]["kl"], rel=0.02)
+    assert high["quality"]["kl"] <= normal["quality"]["kl"]
+
+
 def test_an_effort_that_does_not_exist_or_does_nothing(tmp_path: Path) -> None:
     command = ["quantize", lively_model().save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "mlx"]
     assert "fast|normal|high" in refusal(*command, "--effort", "slow", status=2)
@@ -83,6 +112,15 @@ def test_a_kill_in_the_backward_pass(tmp_path: Path) -> None:
 
     kept = contents(quantize(source, other, "--format", "gptq", "--force"))
     assert kept.keys() == contents(output).keys()
+
+
+@pytest.mark.unsanitized
+def test_smoothed_layers_are_replayed_as_they_were_written(tmp_path: Path) -> None:
+    (source, output), text = (outlying_source(tmp_path), tmp_path / "out"), text_options(tmp_path, 4, spare=0)
+    settings = ["--format", "compressed-tensors", "--scheme", "W8A8", *text, "--threads", 1]
+    kill_after_layers(3, source, output, *settings)
+    assert bitmill_json("quantize", source, "-o", output, *settings)["resumed"]
+    assert contents(output) == contents(quantize(source, tmp_path / "whole", *settings))
 
 
 @pytest.mark.unsanitized
