@@ -52,20 +52,19 @@ bool bm_gradient_cost_of(const bm_gradient_job *job, bm_gradient_cost *cost, bm_
     const bm_network *network = job->network;
     const bm_pass pass = pass_of(job);
     const int64_t tokens = pass.sequences * pass.length, products = bm_products_bytes(job->machine, job->products);
-    bm_curvature curvature;
-    bool ok = bm_curvature_lay_out(&curvature, network, job->effort, tokens, err);
-    *cost = (bm_gradient_cost){.kept_bytes = bytes_of(network->stage_count * curvature.slot_floats)};
-    int64_t beside = job->path ? bytes_of(curvature.adding_floats) : 0;
+    bm_curvature curvature = {0};
+    bool ok = !job->path || bm_curvature_lay_out(&curvature, network, job->effort, tokens, err);
+    *cost = (bm_gradient_cost){.kept_bytes = bytes_of(network->stage_count * tokens * network->widest_state)};
+    int64_t beside = bytes_of(curvature.adding_floats);
     if (job->prices)
         beside = bm_pricer_bytes(network, job->machine, tokens, job->pricing, &cost->outside) + beside;
     cost->outside += products + network->operand_count * (int64_t)sizeof(bm_curvature_place);
     cost->reserve = bm_backward_bytes(network, job->machine, &pass) + beside + bytes_of(tokens) + products +
                     network->operand_count * (int64_t)sizeof(bm_curvature_place);
     cost->file_bytes = job->path ? bytes_of(curvature.floats) + 2 * price_bytes(job) : 0;
-    cost->operations =
-        (job->path ? curvature.operations : 0) + 2 * (double)tokens *
-                                                     ((job->prices ? 3.25 : 2.75) * (double)network->active_floats +
-                                                      2 * (double)(network->vocabulary * network->hidden));
+    cost->operations = curvature.operations + 2 * (double)tokens *
+                                                  ((job->prices ? 3.25 : 2.75) * (double)network->active_floats +
+                                                   2 * (double)(network->vocabulary * network->hidden));
     bm_curvature_free(&curvature);
     return ok;
 }

@@ -11,7 +11,7 @@ typedef struct bm_gradient_job {
     const bm_network *network;
     const bm_machine *machine;
     const bm_batch *text;
-    const bm_effort *effort;
+    const bm_effort *effort; /* one with gradients, if there is a path */
     bm_dtype products;
 
     bm_price *prices; /* by weight, zeroed; or NULL */

@@ -191,6 +191,13 @@ def test_a_sensitivity_is_the_kl_of_rounding_that_matrix_alone(tmp_path: Path, t
     assert json.loads(saved.read_text())["sensitivity"][module] == pytest.approx(kl, rel=0.35)
 
 
+@pytest.mark.parametrize("how", ["--rounding search", "--rounding weighted", "--effort fast", "--effort high"])
+def test_measurements_are_for_the_jobs_rounding(moe: Path, text: Path, how: str) -> None:
+    options = ["plan", moe, "--format", "mlx", "--target-bpw", 4, "--text", text, *MEASURING, *how.split()]
+    expected = {"search": "nearest", "weighted": "weighted"}.get(how.split()[1], "tuned")
+    assert bitmill_json(*options)["measurements"]["rounding"] == expected
+
+
 def test_saved_measurements_give_the_same_plan_and_suit_one_model(moe: Path, tmp_path: Path, text: Path) -> None:
     saved = tmp_path / "measured.json"
     options = ["--format", "mlx", "--target-bpw", 4, "--measurements", saved]

@@ -56,7 +56,9 @@ def test_the_output_is_the_model_that_was_trained(tmp_path: Path, family: str, h
 
 @pytest.mark.parametrize("preset", ["Q2_K", pytest.param("IQ4_XS", marks=long), pytest.param("Q4_0", marks=long)])
 def test_training_in_gguf(tmp_path: Path, preset: str) -> None:
-    source = lively_model().save(tmp_path / "source")
+    model = lively_model()
+    model.config["eos_token_id"] = 0
+    source = model.save(tmp_path / "source")
     (source / "tokenizer.json").write_text(json.dumps(byte_level_tokenizer()))
     settings = ["--scheme", preset, *text_options(tmp_path, 12), "--effort", "high"]
     result = bitmill_json("quantize", source, "-o", tmp_path / "model.gguf", *settings)
