@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "plan/plan_file.h"
 #include "plan/typed_recipe.h"
+#include "store/gguf.h"
 #include "store/manifests.h"
 
 #include <stdlib.h>
@@ -108,7 +109,8 @@ bool bm_is_recipe_file(const char *path) {
     if (kind == BM_PATH_ABSENT)
         return bm_ends_with(path, ".json"); /* anything else may be a name on a hub */
     const char *name = bm_after_last(path, '/');
-    return kind != BM_PATH_FOLDER && (bm_ends_with(name, ".json") || !bm_is_checkpoint_file(name));
+    return kind != BM_PATH_FOLDER && (bm_ends_with(name, ".json") || !bm_is_checkpoint_file(name)) &&
+           !bm_is_gguf_file(path);
 }
 
 void bm_plan_options_free(bm_plan_options *options) {

@@ -27,6 +27,9 @@ int32_t bm_gguf_type_of(bm_dtype dtype);
 /* Of a file's name without its ending and its numbers as a split. */
 size_t bm_gguf_stem_length(const char *name);
 
+/* Whether a local file starts as GGUF does, whatever its name: Ollama and the hub's cache keep theirs under a hash. */
+bool bm_is_gguf_file(const char *path);
+
 /* The name of the model's first file. */
 const char *bm_gguf_find_model(bm_store *store, bm_error *err);
 

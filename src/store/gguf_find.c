@@ -54,9 +54,20 @@ static bool list_models(bm_store *store, bm_names *models, bm_error *err) {
     return ok;
 }
 
+bool bm_is_gguf_file(const char *path) {
+    bm_error ignored;
+    bm_file file = {0};
+    char start[4];
+    bool is = bm_path_kind_of(path) == BM_PATH_FILE && bm_file_open(&file, path, &ignored) &&
+              bm_file_read(&file, 0, start, sizeof start, &ignored) && !memcmp(start, "GGUF", sizeof start);
+    bm_file_close(&file);
+    return is;
+}
+
 bool bm_gguf_detect(const bm_store *store) {
     const bm_place *place = &store->place;
-    bool found = place->wanted || (place->only && bm_ends_with(place->only, BM_GGUF_ENDING));
+    bool found =
+        place->wanted || (place->only && (bm_ends_with(place->only, BM_GGUF_ENDING) || bm_is_gguf_file(store->path)));
     for (size_t i = 0; !place->only && i < place->names.count; i++)
         found |= starts_model(place->names.items[i]);
     for (size_t i = 0; place->repository && i < place->repository->files.count; i++)

@@ -59,7 +59,7 @@ static bool is_finished(const bm_place *place, bm_error *err) {
 static bool read_tensors(const bm_opening *opening, bm_error *err) {
     bm_store *store = opening->store;
     const bm_place *place = &store->place;
-    if (place->wanted)
+    if (!store->container && (place->wanted || place->only) && BM_CONTAINER_GGUF.detect(store))
         store->container = &BM_CONTAINER_GGUF;
     for (size_t i = 0; !store->container && i < BM_COUNT(CONTAINERS); i++)
         store->container = CONTAINERS[i]->detect(store) ? CONTAINERS[i] : NULL;

@@ -153,6 +153,13 @@ def test_an_unknown_architecture_takes_an_imatrix_and_a_recipe(
     assert "alpaca" in refusal("quantize", theirs, "--text", text, "-o", tmp_path / "tuned.gguf")
 
 
+def test_a_file_is_known_under_any_name(model: Path, mixed: Path, tmp_path: Path) -> None:
+    blob = shutil.copy(mixed, tmp_path / "sha256-0123abcd")
+    assert bitmill_json("inspect", blob)["format"] == "gguf"
+    assert bitmill_json("plan", model, "--recipe", blob)["file_bytes"] == mixed.stat().st_size
+    assert Gguf.read(write(blob, tmp_path / "m.gguf", command="convert")) == Gguf.read(mixed)
+
+
 def test_convert_splits_and_joins_and_the_source_is_never_replaced(mixed: Path, tmp_path: Path) -> None:
     result = bitmill_json("convert", mixed, "--format", "gguf", "--shard-size", "300kB", "-o", tmp_path / "out")
     assert result["exact"] and Path(result["file"]).name.startswith("model-Q3_K_S-00001-of-")
