@@ -23,6 +23,8 @@ bool bm_plan_leaves_out(const bm_plan *plan, bm_role role) {
 static bool is_spare(const bm_plan *plan, const bm_weight *weight, const bool *gone) {
     const bm_source *source = plan->source;
     const bm_module *module = &weight->module;
+    if (source->as_stored)
+        return false;
     if (plan->format->container->own_model_code)
         return true;
     if (weight == source->head)

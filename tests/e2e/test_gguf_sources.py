@@ -139,6 +139,7 @@ def test_tensors_of_unknown_use_stay_as_they_are(known: bool, floats: Path, tmp_
     made = Gguf.read(write(theirs, tmp_path / "m.gguf", "--force", "--set", "*.mystery=q8_0"))
     assert made.types()["blk.0.mystery.weight"] == TYPES["q8_0"]
     refusal("quantize", theirs, "--format", "mlx", "-o", tmp_path / "out")
+    assert "leaves out" in refusal("quantize", theirs, "--drop", "*.mystery", "-o", tmp_path / "less.gguf")
 
 
 def test_an_unknown_architecture_takes_an_imatrix_and_a_recipe(
