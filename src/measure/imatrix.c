@@ -41,9 +41,14 @@ static bool refuse(const bm_imatrix *imatrix, const char *name, const char *faul
 }
 
 static bool add_entry(bm_imatrix *imatrix, bm_imatrix_entry entry, bm_error *err) {
-    for (int64_t i = 0; i < bm_max(entry.matrices, 1); i++)
+    bool reached = false;
+    for (int64_t i = 0; i < bm_max(entry.matrices, 1); i++) {
         if (!(entry.counts[i] >= 0 && isfinite(entry.counts[i])))
             return refuse(imatrix, entry.name, "has a count that is negative or no number", err);
+        reached |= entry.counts[i] > 0;
+    }
+    if (!reached) /* a matrix that no token reached gets no entry */
+        return refuse(imatrix, entry.name, "counts no token, as where a download did not finish", err);
     if (bm_map_get(&imatrix->by_name, entry.name) >= 0)
         return refuse(imatrix, entry.name, "appears twice", err);
     bm_imatrix_entry *added = BM_PUSH(&imatrix->entries, err);

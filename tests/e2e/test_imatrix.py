@@ -132,6 +132,7 @@ def test_what_is_damaged_or_of_another_model_is_refused(tmp_path: Path) -> None:
         (gguf_form(entries | {name: (sums[:, :128], counts)}), f"{name} has 128 sums"),
         (gguf_form(entries | {name: (sums * np.nan, counts)}), f"{name} has a sum that is negative or no number"),
         (gguf_form(entries | {name: (sums, -counts)}), f"{name} has a count that is negative"),
+        (gguf_form(entries | {name: (sums * 0, counts * 0)}), f"{name} counts no token"),
         (gguf_form({"other.weight": (sums, counts)}), "names no matrix"),
         (legacy_form(entries)[:-9], "cut short"),
         (gguf_form(entries, "model"), "but no imatrix"),
