@@ -70,11 +70,16 @@ static bool write_out(const bm_plan *plan, const bm_call *call, bm_error *err) {
     return ok;
 }
 
+/* Then every tensor can stay as it is, even where several in different types make one matrix. */
+static bool keeps_container(const bm_planning *planning) {
+    return bm_format_of_container(planning->source->store->container) == planning->plan_options.format;
+}
+
 bool bm_convert(bm_call *call, const bm_metadata *amendments, bm_arena *arena, bm_error *err) {
     bm_planning planning = {0};
     bool ok = bm_planning_open_conversion(&planning, call, err);
     planning.plan_options.amendments = amendments;
-    ok = ok && (!amendments || bm_source_take_as_stored(planning.source, err)) &&
+    ok = ok && (!keeps_container(&planning) || bm_source_take_as_stored(planning.source, err)) &&
          bm_lone_file_begin(call, &planning, arena, err) &&
          bm_folder_check(call->output, planning.source->store, call->options->force, err) &&
          bm_planning_plan(&planning, call, err) && refuse_loss(planning.plan, err) &&

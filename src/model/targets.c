@@ -18,6 +18,7 @@ static const bm_field TARGET_FIELDS[] = {COMMON_FIELDS,
                                          {"renames", BM_JSON_ARRAY, false},
                                          {"published_names", BM_JSON_ARRAY, false},
                                          {"classes", BM_JSON_OBJECT, false},
+                                         {"defaults", BM_JSON_OBJECT, false},
                                          {0}};
 static const bm_field CONVENTION_FIELDS[] = {COMMON_FIELDS, BM_NAMING_FIELDS, {0}};
 

@@ -62,6 +62,12 @@ static void complete_config(const bm_plan *plan, bm_json *config) {
     bm_json_append(bm_json_put(config, "architectures", bm_json_new_array()),
                    bm_json_new_string(bm_source_class(plan->source)));
     bm_json_put_string(config, "torch_dtype", bm_dtype_long_name(plan->dtype));
+    if (!bm_json_has(config, "pad_token_id"))
+        bm_json_put_null(config, "pad_token_id");
+    const bm_json *defaults = bm_targets_setting(&plan->source->family->targets, "transformers", "defaults");
+    for (bm_json_member m = bm_json_first(defaults); m.key; m = bm_json_next(m))
+        if (!bm_json_has(config, m.key))
+            bm_json_put_copy(config, m.key, m.value);
     if (bm_json_count(bm_json_get(config, "rope_parameters")))
         bm_json_put_copy(config, "rope_scaling", bm_json_get(config, "rope_parameters"));
     bm_json_remove(config, "rope_parameters");

@@ -6,10 +6,10 @@ void bm_plan_remark_on_source(const bm_plan *plan, bm_observer *observer) {
     const bm_source *source = plan->source;
     const bm_naming *naming = bm_plan_naming(plan);
     const bm_convention *convention = plan->format->convention;
-    if (source->as_stored)
+    if (source->as_stored && !plan->options->converts)
         bm_note(observer, "no family describes all of '%.100s', so its header, names and layouts stay as they are",
                 source->family->name);
-    else if (!source->family->known)
+    else if (!source->family->known && !source->as_stored)
         bm_note(observer,
                 "the family '%.100s' is new to bitmill, so roles come from names, shapes and the config; check "
                 "them with `bitmill plan`, or describe the family with --family",

@@ -9,13 +9,13 @@
 enum { TYPE_IDS = 128 }; /* more than there are, of blocks or of plain types */
 
 /* Where a file may hold several matrices as one. */
-static const char *const FUSED[][2] = {{"attn_q.weight", "attn_qkv.weight"},
-                                       {"attn_k.weight", "attn_qkv.weight"},
-                                       {"attn_v.weight", "attn_qkv.weight"},
-                                       {"attn_qkv.weight", "attn_qkv_gate.weight"},
-                                       {"attn_gate.weight", "attn_qkv_gate.weight"},
-                                       {"ffn_gate_exps.weight", "ffn_gate_up_exps.weight"},
-                                       {"ffn_up_exps.weight", "ffn_gate_up_exps.weight"}};
+static const char *const FUSED[][2] = {{".attn_q.weight", ".attn_qkv.weight"},
+                                       {".attn_k.weight", ".attn_qkv.weight"},
+                                       {".attn_v.weight", ".attn_qkv.weight"},
+                                       {".attn_qkv.weight", ".attn_qkv_gate.weight"},
+                                       {".attn_gate.weight", ".attn_qkv_gate.weight"},
+                                       {".ffn_gate_exps.weight", ".ffn_gate_up_exps.weight"},
+                                       {".ffn_up_exps.weight", ".ffn_gate_up_exps.weight"}};
 
 static const char EMBEDDING[] = "token_embd.weight", HEAD[] = "output.weight";
 
@@ -45,6 +45,18 @@ void bm_typed_recipe_adopt(bm_plan_options *options, bm_store *store) {
         options->recipe_base.kind == BM_KEEP ? bm_scheme_named(options->format->default_scheme) : options->recipe_base;
 }
 
+/* Of a matrix that the file holds as several, which here share the first one's type; NULL past the last. */
+static const bm_tensor *find_piece(const bm_plan *plan, const bm_weight *weight, const char *name, int index) {
+    const bm_store *file = plan->options->typed_recipe;
+    const bm_naming *naming = bm_family_naming(plan->source->family, plan->options->recipe_format->convention);
+    if (bm_naming_path(naming, &weight->module, 1))
+        return index < 2
+                   ? bm_store_find(file, bm_name_of("%s.weight", bm_naming_path(naming, &weight->module, index)).text)
+                   : NULL;
+    const bm_rearrangement *rule = bm_rearrangement_of(&plan->metadata.rearrangements, name);
+    return rule && index < rule->cut_count ? bm_store_find(file, bm_cut_name(name, rule->cuts[index].leaf).text) : NULL;
+}
+
 const bm_tensor *bm_typed_recipe_find(const bm_plan *plan, const bm_weight *weight) {
     const bm_store *file = plan->options->typed_recipe;
     if (!weight->module.is_matrix || weight->module.role == BM_ROLE_ROUTER || bm_role_is_tower(weight->module.role))
@@ -55,14 +67,21 @@ const bm_tensor *bm_typed_recipe_find(const bm_plan *plan, const bm_weight *weig
     if (weight == plan->source->head || weight == plan->source->embedding)
         return bm_store_find(file, EMBEDDING);
     bm_name name = bm_plan_name_under(plan, plan->options->recipe_format->convention, &weight->module);
-    const bm_tensor *found = bm_store_find(file, name.text);
-    for (size_t i = 0; !found && i < BM_COUNT(FUSED); i++)
-        if (bm_equal(name.text + bm_parent_length(bm_name_of("%.*s", bm_parent_length(name.text), name.text).text) + 1,
-                     FUSED[i][0]))
-            found = bm_store_find(
-                file,
-                bm_name_of("%.*s%s", (int)(strlen(name.text) - strlen(FUSED[i][0])), name.text, FUSED[i][1]).text);
+    const bm_tensor *found = find_piece(plan, weight, name.text, 0);
+    found = found ? found : bm_store_find(file, name.text);
+    for (size_t i = 0; !found && i < BM_COUNT(FUSED); i++) {
+        int parent = (int)strlen(name.text) - (int)strlen(FUSED[i][0]);
+        if (bm_ends_with(name.text, FUSED[i][0]))
+            found = bm_store_find(file, bm_name_of("%.*s%s", parent, name.text, FUSED[i][1]).text);
+    }
     return found;
+}
+
+static void mark_pieces(const bm_plan *plan, const bm_weight *weight, bool *used) {
+    bm_name name = bm_plan_name_under(plan, plan->options->recipe_format->convention, &weight->module);
+    const bm_tensor *piece = NULL;
+    for (int i = 0; (piece = find_piece(plan, weight, name.text, i)); i++)
+        used[piece - plan->options->typed_recipe->tensors.items] = true;
 }
 
 static bool refuse_type(const bm_store *file, const bm_tensor *first, bm_tally modules, bm_error *err) {
@@ -85,8 +104,10 @@ bool bm_typed_recipe_vet(const bm_plan *plan, bm_observer *observer, bm_error *e
         const bm_weight *weight = &plan->source->weights.items[i];
         const bm_tensor *tensor = bm_typed_recipe_find(plan, weight);
         bool ruled = plan->choices[i].rank >= BM_RANK_RULES;
-        if (tensor)
+        if (tensor) {
             used[tensor - tensors] = true;
+            mark_pieces(plan, weight, used);
+        }
         any |= tensor && is_in_layer(tensor);
         if (!tensor && !ruled && weight->module.is_matrix && bm_role_is_body(weight->module.role))
             bm_tally_add(&absent, weight->module.name);
