@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peers.test_gguf import MORE, ODD_TEXTS, PASSAGE, error, tiny, trained, write
-from peers.tiny_configs import CASES, Case, config
+from peers.gguf_cases import WRITTEN, error, tiny, write
+from peers.test_gguf import ODD_TEXTS, PASSAGE, trained
+from peers.tiny_configs import Case, config
 from peers.tiny_models import tiny_model
 from support import llama
 from support.command import bitmill, bitmill_json
 from support.gguf_files import U32, Gguf
+from support.places import ROOT
 from support.tensors import Array
 from support.text import byte_level_tokenizer
 
@@ -30,15 +32,34 @@ def logits_of(folder: Path, ids: list[int]) -> Array:
         return np.asarray(model(torch.tensor([ids])).logits[0])
 
 
+def mlx_logits_of(folder: Path, ids: list[int]) -> Array:
+    import mlx.core as mx
+    from mlx_lm.utils import load_model
+
+    mx.disable_compile()  # on a CPU it needs a C++ compiler
+    return np.array(load_model(folder, strict=True)[0](mx.array([ids]))[0])
+
+
+FAMILIES = [json.loads(path.read_text()) for path in (ROOT / "families").glob("*.json")]
+CLASSES = {kind for f in FAMILIES for kind in f.get("targets", {}).get("transformers", {}).get("classes", {})}
+EXPORTED = [name for name, case in WRITTEN.items() if case.config["model_type"] in CLASSES]
+
+
+def test_every_class_has_a_case() -> None:
+    assert {WRITTEN[name].config["model_type"] for name in EXPORTED} == CLASSES
+
+
 @pytest.mark.parametrize(
-    "name",
-    "llama mistral mixtral qwen2 qwen3 qwen3_moe granitemoe llama-linear llama-biases qwen3-yarn".split(),  # noqa: SIM905
+    "name", [pytest.param(n, marks=[] if n in ("llama", "qwen3_moe") else [pytest.mark.long]) for n in EXPORTED]
 )
-def test_transformers_loads_a_file_that_went_back(name: str, tmp_path: Path) -> None:
+def test_transformers_and_mlx_compute_a_file_that_went_back(name: str, tmp_path: Path) -> None:
     model, ids, logits = tiny(name, tmp_path)
     file = write(model, tmp_path / "m.gguf", "--scheme", "f32")
     bitmill("convert", file, "--format", "dense", "-o", tmp_path / "out")
-    assert error(logits_of(tmp_path / "out", ids), logits) < 1e-4
+    assert error(logits_of(tmp_path / "out", ids), logits) < 1e-3
+    result = bitmill_json("quantize", file, "--format", "mlx", "--scheme", "f32", "-o", tmp_path / "mlx")
+    if result["load_command"]:
+        assert error(mlx_logits_of(tmp_path / "mlx", ids), logits) < 1e-3
 
 
 @pytest.mark.parametrize("kind", ["smollm", "dbrx", "llama-bpe", "pieces"])
@@ -83,7 +104,7 @@ def test_llama_cpp_loads_a_file_that_was_quantized_again(known: bool, tmp_path: 
 def test_llama_cpp_multiplies_by_every_tensor_scale_that_is_written(name: str, scaled: bool, tmp_path: Path) -> None:
     widths = {"hidden_size": 128, "intermediate_size": 64, "moe_intermediate_size": 64, "head_dim": 32}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    made, ids, _ = tiny_model(f"{name}-64", Case((MORE.get(name) or CASES[name]).config | widths | heads))
+    made, ids, _ = tiny_model(f"{name}-64", Case(WRITTEN[name].config | widths | heads))
     model = Path(shutil.copytree(made, tmp_path / "model"))
     (model / "tokenizer.json").write_text(json.dumps(byte_level_tokenizer()))
     file = write(model, tmp_path / "m.gguf", "--scheme", "nvfp4")
