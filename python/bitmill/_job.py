@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from bitmill._errors import BY_STATUS, UNSOUND, Error, OutOfMemoryError, ResultWarning, UsageError
 from bitmill._library import RawListener, library
-from bitmill._text import text_options
+from bitmill._text import naming_items, text_options
 
 PathLike = str | os.PathLike[str]
 Scalar = PathLike | int | float
@@ -138,12 +138,14 @@ def perform(
     """Calls bitmill_<function_name>(job, *arguments)."""
     handle = _Handle()
     with contextlib.ExitStack() as cleanup:
-        for keyword, value in {**options, **text_options(options, cleanup)}.items():
+        stand_ins = text_options(options, cleanup)
+        for keyword, value in {**options, **stand_ins}.items():
             name = keyword.replace("_", "-")
             for item in _values(name, value):
                 _check(handle.job, library.bitmill_job_set(handle.job, encode(name), item))
         function = getattr(library, f"bitmill_{function_name}")
-        _check(handle.job, _call(handle.job, lambda: function(handle.job, *arguments), progress))
+        with naming_items(stand_ins):
+            _check(handle.job, _call(handle.job, lambda: function(handle.job, *arguments), progress))
     result = Result(json.loads(library.bitmill_job_result(handle.job)))
     result.summary = library.bitmill_job_summary(handle.job).decode(errors="replace")
     return result

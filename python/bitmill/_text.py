@@ -3,12 +3,13 @@
 import itertools
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from bitmill._errors import InputOutputError, UsageError
+from bitmill._errors import Error, InputOutputError, UsageError
 
 # Every key that the library may read. A row's others can hold what JSON cannot, such as an image.
 KEYS = frozenset((
@@ -69,3 +70,15 @@ def text_options(options: Mapping[str, Any], cleanup: ExitStack) -> dict[str, An
     except OSError as error:
         raise InputOutputError(f"cannot save the documents of text: {error}") from error
     return {"text": path}
+
+
+@contextmanager
+def naming_items(stand_ins: Mapping[str, Any]) -> Iterator[None]:
+    """Has errors speak of the caller's documents, and not of the lines of their temporary file."""
+    try:
+        yield
+    except Error as error:
+        if isinstance(path := stand_ins.get("text"), str):
+            message = re.sub(rf"{re.escape(path)}: line (\d+)", r"item \1 of text", str(error))
+            error.args = (message.replace(f"{path}: ", "text: "),)
+        raise

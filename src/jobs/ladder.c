@@ -90,6 +90,24 @@ static bool open_rungs(ladder *l, bm_error *err) {
     return check_report(l, err) && read_text(l, err) && bm_ladder_folder_enter(&l->folder, bytes, err);
 }
 
+/* ---- The work ---- */
+
+/* Those that are measured go first: their backward pass serves the others too, but not the other way round. */
+static bool make_rungs(ladder *l, bm_error *err) {
+    int order[BM_MOST_RUNGS], count = 0;
+    for (int measured = 1; measured >= 0; measured--)
+        for (int i = 0; i < l->sizes.count; i++)
+            if (bm_options_ask_measured(&l->rungs[i].options) == measured)
+                order[count++] = i;
+    for (int i = 0; i < count; i++) {
+        bm_ladder_rung *rung = &l->rungs[order[i]];
+        bm_note(l->call->machine.observer, "size %d of %d: %s", i + 1, count, rung->call.output);
+        if (!bm_ladder_rung_make(rung, &l->folder, err))
+            return false;
+    }
+    return true;
+}
+
 /* ---- Scores ---- */
 
 static bool run_contest(ladder *l, const bm_batch *text, bm_error *err) {
@@ -184,11 +202,8 @@ static bool climb(ladder *l, bm_error *err) {
     call->groundwork->gradients = l->folder.gradients;
     if (!open_rungs(l, err))
         return false;
-    for (int i = 0; i < l->sizes.count; i++) {
-        bm_note(call->machine.observer, "size %d of %d: %s", i + 1, l->sizes.count, l->rungs[i].call.output);
-        if (!bm_ladder_rung_make(&l->rungs[i], &l->folder, err))
-            return false;
-    }
+    if (!make_rungs(l, err))
+        return false;
     const bm_name base = call->options->base_model ? bm_name_of("%s", call->options->base_model)
                                                    : bm_source_label(call->groundwork->source);
     gather_unsound(l);

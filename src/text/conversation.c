@@ -52,7 +52,7 @@ static const char *role_of(const char *speaker) {
 static void alias_reasoning(bm_json *message, const bm_json *turn) {
     const bm_json *reasoning = either(turn, "reasoning_content", "thinking");
     reasoning = reasoning ? reasoning : bm_json_get(turn, "reasoning");
-    if (reasoning && !bm_json_has(turn, "thinking"))
+    if (reasoning && !bm_json_get(turn, "thinking"))
         bm_json_put_copy(message, "thinking", reasoning);
     if (reasoning)
         bm_json_put_copy(message, "reasoning_content", reasoning);
@@ -73,6 +73,10 @@ static bool add_turn(bm_json *messages, const bm_json *turn, bm_error *err) {
         return true;
     }
     bm_json *message = bm_json_append(messages, bm_json_copy(turn));
+    /* A table gives every message the keys of all, and templates ask whether a key is there. */
+    for (bm_json_member m = bm_json_first(message); m.key; m = bm_json_next(m))
+        if (!m.value && !bm_equal(m.key, "content"))
+            bm_json_remove(message, m.key);
     bm_json_put_string(message, "role", role_of(role) ? role_of(role) : role);
     if (content)
         bm_json_put_copy(message, "content", content);

@@ -270,3 +270,33 @@ def test_run_with_chat(runnable: Path) -> None:
 def test_a_real_model_answers(smol: Path) -> None:
     answer = bitmill("run", smol, "--chat", "--prompt", "What is the capital of France?").stdout
     assert answer == "The capital of France is Paris.\n"
+
+
+def test_keys_that_a_table_filled_in_are_left_out(model: Path, tmp_path: Path) -> None:
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}:{{ m | list | join(',') }};{% endfor %}"
+    )
+    turns = [{"role": "user", "content": "Hi", "name": "a", "tool_calls": None}]
+    assert read(model, saved(tmp_path / "rows.jsonl", {"messages": turns})) == "Hi:role,content,name;"
+
+
+# ---- The model's own text ----
+
+
+def test_an_instruct_model_answers_prompts_through_its_template(runnable: Path, tmp_path: Path) -> None:
+    def calibrate(*more: object) -> tuple[bytes, str]:
+        run = bitmill("calibrate", runnable, "-o", tmp_path / "s", "--force", "--windows", 2, "--window", 96, *more)
+        return (tmp_path / "s").read_bytes(), run.stderr
+
+    free, (answers, said) = calibrate("--own-text", "free")[0], calibrate("--own-text", "answers")
+    assert answers != free and "half of them in answer to prompts" in said
+    give_template(runnable, CHATML.replace("<assistant>", "<model>"))
+    assert calibrate("--own-text", "answers")[0] not in (answers, free)
+    for template, cause in (
+        ("x" * 100 + CHATML, "longer than 72 tokens"),
+        ("{{ raise_exception('never') }}", "never"),
+        (None, "no chat template"),
+    ):
+        give_template(runnable, template)
+        message = refusal("calibrate", runnable, "-o", tmp_path / "t", "--window", 96, "--own-text", "answers")
+        assert "--own-text answers: " in message and cause in message

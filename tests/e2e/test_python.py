@@ -241,6 +241,8 @@ def test_text_may_be_any_iterable_of_documents(tmp_path: Path) -> None:
     ]:
         with pytest.raises(bitmill.UsageError, match=message):
             score(text)
+    with pytest.raises(bitmill.InputError, match=r"^item 2 of text: the record has neither"):
+        score(["Once upon", {"title": "none"}])
     assert bitmill.run(folder, prompt="Hi", chat=True, tokens=1)["rendered_prompt"] == "<user>Hi\n<assistant>"
 
 
