@@ -24,7 +24,3 @@ int64_t bm_compare_bytes(const bm_network *network, const bm_machine *machine, i
 /* Fills `count` qualities, whose arrays live in `arena`. `spilled`, unless NULL, gains the bytes put on disk. */
 bool bm_compare(const bm_machine *machine, bm_network *const *networks, int count, const bm_batch *batch,
                 bm_quality *qualities, bm_arena *arena, int64_t *spilled, bm_error *err);
-
-/* The mean over tokens of |other - clean|² / |clean|², for the residual in two states between layers. */
-bool bm_relative_squared_error(const bm_network *network, const bm_tape *clean, const bm_tape *other, double *error,
-                               bm_error *err);

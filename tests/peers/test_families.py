@@ -175,7 +175,7 @@ def test_multipliers_are_folded_for_mlx_lm(name: str, tmp_path: Path) -> None:
     assert_same(our_logits(output, ids, tmp_path), mlx_logits(output, ids))
 
 
-@pytest.mark.parametrize("name", ["gemma4_small", "gemma3n"])
+@pytest.mark.parametrize("name", ["gemma4_small", pytest.param("gemma3n", marks=pytest.mark.long)])
 def test_per_layer_embeddings_are_quantized_and_count(name: str, tmp_path: Path) -> None:
     """Nearly all the damage is the table's here, so tuned rounding gains only if later matrices see it."""
     source, ids, _ = tiny_model(name)
@@ -188,6 +188,18 @@ def test_per_layer_embeddings_are_quantized_and_count(name: str, tmp_path: Path)
     assert [tensor.shape[1] for tensor in tables] == [4 * 64 * 2 // 32]
     tuned, searched = bitmill_json("eval", tmp_path / "tuned", plain, "--source", source, *text)["models"][-2:]
     assert tuned["kl"] < 0.9 * searched["kl"]
+
+
+def test_layers_that_share_a_cache_share_its_scales(tmp_path: Path) -> None:
+    source, ids, _ = tiny_model("gemma4_small")
+    (tmp_path / "text.jsonl").write_text(json.dumps({"input_ids": ids.ravel().tolist()}))
+    text = ["--text", tmp_path / "text.jsonl", "--windows", 2, "--window", 48, "--rounding", "nearest"]
+    tensors = read_folder(
+        quantize(source, tmp_path / "out", "--format", "compressed-tensors", "--kv-cache", "fp8", *text)
+    )
+    for side in "kv":
+        scales = [tensors[f"model.language_model.layers.{n}.self_attn.{side}_scale"].values.item() for n in range(4)]
+        assert scales[2:] == scales[:2]
 
 
 # Where the release's names or layouts are not those that save_pretrained writes.

@@ -15,6 +15,7 @@ from support.forward import Forward, lively_model
 from support.tensors import Array
 
 NAMES = [*(name for name in RUN if "-" not in name), "gpt_oss-clamped", "llama-biases", "qwen3_moe-unnormalised"]
+OWN_OPERATIONS = ("gemma3n_text", "apertus", "phimoe", "longcat_flash", "jamba")
 
 
 def run_tool(model: Path, ids: Array, scratch: Path, *words: object) -> str:
@@ -54,7 +55,7 @@ def torch_gradient(name: str, ids: Array, labels: Array) -> Array:
 def test_every_operation_against_finite_differences(tmp_path: Path) -> None:
     """An operation fails if it has no backward, or no tiny model uses it. A clamp's kink leaves a few percent."""
     errors: dict[str, list[float]] = defaultdict(list)
-    for name in (name for name in NAMES if not is_variant(name)):
+    for name in (name for name in NAMES if not is_variant(name) or name in OWN_OPERATIONS):
         model, ids, _ = tiny_model(name)
         for line in run_tool(model, ids, tmp_path, "differences").splitlines():
             operation, error = line.split(": ")

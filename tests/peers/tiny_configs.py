@@ -317,7 +317,7 @@ lfm2_moe llama4 minimax_m2 ministral3 mistral3 nemotron_h_latent olmo2 olmo3 olm
 qwen3_vl qwen3_vl_moe seed_oss smollm3 dots1 mistral4 gemma4_small gemma3n cohere cohere2 hunyuan_v1_dense
 hunyuan_v1_moe deepseek_v32 glm_moe_dsa kimi_linear mimo_v2_flash step3p5 step3p7 bamba falcon_h1 mamba mamba2 glm
 helium cwm youtu starcoder2 stablelm nemotron phi exaone_moe arcee ernie4_5_moe exaone4 gemma glm4v glm4v_moe
-ministral solar_open gemma4_unified"""
+ministral solar_open gemma4_unified gemma3n_text apertus phimoe longcat_flash jamba"""
 
 
 def is_variant(name: str) -> bool:

@@ -13,11 +13,6 @@ WIDTHS = {"even": (256, 256), "odd-hidden": (192, 128), "odd-experts": (256, 96)
 
 # What vLLM needs of a config besides: keys that the real models have, and heads of the widths that its kernels take.
 LATENT_HEADS = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
-STEP_TOWER_KEYS = {"width": 64, "layers": 1, "heads": 2, "output_dim": None, "mlp_ratio": 1.0, "ls_init_value": 0.1}
-STEP_TOWER_KEYS |= {
-    f"use_{part}": part not in ("cls_token", "ln_post")
-    for part in ("cls_token", "ln_pre", "ln_post", "abs_posemb", "rope2d")
-}
 SETTINGS: dict[str, Config] = {
     "afmoe": {"n_group": 1, "topk_group": 1},
     "bailing_hybrid": LATENT_HEADS | {"use_bias": False, "num_attention_heads": 4, "num_key_value_heads": 4},
@@ -28,7 +23,7 @@ SETTINGS: dict[str, Config] = {
     "deepseek_v4": {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "topk_method": "noaux_tc"},
     "glm4_moe_lite": LATENT_HEADS,
     "glm4v_moe_text": {"use_qk_norm": False},
-    "step3p7": {"projector_bias": False},
+    "glm4v_text": {"attention_bias": True},
     "glm_moe_dsa": LATENT_HEADS | {"index_head_dim": 128},
     "kimi_linear": LATENT_HEADS,
     "step3p5": {
@@ -50,7 +45,9 @@ ARCHITECTURES = {
     "lingv3_tts": "LingV3TTSForConditionalGeneration",
     "phimoe": "PhiMoEForCausalLM",
 }
-MODELS = {name: case for name, case in (FAMILIES | UNRUN).items() if name != "gemma3n"}  # whose towers need timm
+# Gemma 3n's towers need timm, and vLLM reads Step 3.7's by keys that only its publisher's code keeps.
+# Both language models have rows.
+MODELS = {name: case for name, case in (FAMILIES | UNRUN).items() if name not in ("gemma3n", "step3p7")}
 
 
 def resized(config: Config, hidden: int, experts: int) -> Config:
@@ -87,9 +84,6 @@ def resized(config: Config, hidden: int, experts: int) -> Config:
         result |= {"num_attention_heads": 4, "head_dim": hidden // 4}
     if "mrope_section" in (config.get("rope_scaling") or {}):
         result["rope_scaling"] = config["rope_scaling"] | {"mrope_section": [hidden // 8 - 16, 8, 8]}
-    if config["model_type"] == "step3p7":
-        result["vision_config"] = config["vision_config"] | STEP_TOWER_KEYS
-        result["text_config"] |= {"architectures": ["Step3p5ForCausalLM"]}
     if config["model_type"] == "mamba2":
         result |= {"head_dim": hidden // 4, "state_size": 128}
     if config["model_type"] in ("glm4v_text", "glm4v_moe_text"):

@@ -8,7 +8,7 @@ import numpy as np
 
 from support.tensors import Tensor
 
-BY_EXPERT = r"\.(experts|switch_mlp|(in|out)put_linear|gate|router)\.(?!scale$|tid2eid)|(expert|correction)_bias"
+BY_EXPERT = r"\.(experts|switch_mlp|(in|out)put_linear|gate|router|moe)\.(?!scale$|tid2eid)|(expert|correction)_bias"
 
 
 def kept_experts(result: Mapping[str, Any]) -> dict[int, list[int]]:

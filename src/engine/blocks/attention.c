@@ -117,6 +117,8 @@ static void make_cached(bm_builder *b, const grouped *s, int64_t width, bm_rope 
 static void borrow_cached(bm_builder *b, const grouped *s, int64_t width, bm_attention *a) {
     a->keys = bm_borrow(b, LENT_KEYS, a->key_heads * width);
     a->values = bm_borrow(b, LENT_VALUES, a->key_heads * a->value_width);
+    bm_mark_cached(b, a->keys, BM_CACHED_KEYS); /* a runtime reads the lender's cache with this layer's scales */
+    bm_mark_cached(b, a->values, BM_CACHED_VALUES);
     bm_pass_over(b, s->k);
     bm_pass_over(b, s->v);
     bm_pass_over(b, s->k_norm);
