@@ -226,9 +226,17 @@ static bool takes_packed(const bm_target *target, const bm_entry *entry, bm_erro
            (!runtime->takes_matrix || runtime->takes_matrix(target, entry, err));
 }
 
+/* Only a rule that names a float type among its schemes concerns a matrix in floats. */
+static bool takes_floats(const bm_target *target, const bm_entry *entry, bm_error *err) {
+    const bm_limit *limit = bm_target_limit(target, entry->module, entry->scheme);
+    return !limit || !limit->schemes ||
+           bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load it as %s in %s: %s", target->runtime->release,
+                   bm_scheme_show(entry->scheme).text, target->format->name, limit->why);
+}
+
 bool bm_target_accepts(const bm_target *target, const bm_entry *entry, bm_error *err) {
     return (reads(target->runtime, target->format) || fail_unread(target, err)) &&
-           (!bm_scheme_is_packed(entry->scheme) || takes_packed(target, entry, err)) &&
+           (bm_scheme_is_packed(entry->scheme) ? takes_packed : takes_floats)(target, entry, err) &&
            bm_target_cuts(target, entry, err);
 }
 

@@ -185,6 +185,7 @@ RULES: list[Row] = [
     ("granitemoehybrid", "odd-hidden", "--format gptq"),
     ("granitemoehybrid", "even", "--format modelopt --set attention=fp8"),
     ("nemotron_h", "even", "--format awq --tp 2"),
+    ("kimi_linear", "even", "--set expert=keep"),
 ]
 
 WHOLE: list[Row] = [
