@@ -56,8 +56,8 @@ static void remove_local_paths(bm_json *section) {
         remove_local_paths(member.value);
 }
 
-/* A config that was made from a header has only what bitmill's forward pass reads. Older loaders know RoPE's scaling
- * only under its older key. */
+/* A config that was made from a header has only what bitmill's forward pass reads. Some loaders know RoPE's kind
+ * only under its older key, and take no scaling that is none. */
 static void complete_config(const bm_plan *plan, bm_json *config) {
     bm_json_append(bm_json_put(config, "architectures", bm_json_new_array()),
                    bm_json_new_string(bm_source_class(plan->source)));
@@ -68,9 +68,12 @@ static void complete_config(const bm_plan *plan, bm_json *config) {
     for (bm_json_member m = bm_json_first(defaults); m.key; m = bm_json_next(m))
         if (!bm_json_has(config, m.key))
             bm_json_put_copy(config, m.key, m.value);
-    if (bm_json_count(bm_json_get(config, "rope_parameters")))
-        bm_json_put_copy(config, "rope_scaling", bm_json_get(config, "rope_parameters"));
-    bm_json_remove(config, "rope_parameters");
+    bm_json *scaling = bm_json_get(config, "rope_scaling");
+    const char *type = bm_json_get_string(scaling, "rope_type");
+    if (bm_equal(type, "default") && bm_json_count(scaling) == 1)
+        bm_json_remove(config, "rope_scaling");
+    else if (type)
+        bm_json_put_string(scaling, "type", type);
 }
 
 static bool start_config(bm_plan *plan, bm_error *err) {
