@@ -6,6 +6,7 @@
 #include "text/conversation.h"
 #include "text/files.h"
 #include "text/records.h"
+#include "text/sentencepiece.h"
 
 #include <stdlib.h>
 
@@ -27,8 +28,13 @@ static bool has_other_tokenizer(const bm_store *model) {
 static bool need_tokenizer(reading *r, const bm_records *records, bm_error *err) {
     if (!r->tokenizer && has_other_tokenizer(r->model))
         return bm_refuse_other_tokenizer(r->path, records, r->model->path, err);
-    if (!r->tokenizer)
-        r->tokenizer = bm_tokenizer_load(r->model, err);
+    if (r->tokenizer)
+        return true;
+    r->tokenizer = bm_tokenizer_load(r->model, err);
+    if (!r->tokenizer && err->status == BITMILL_ERROR_UNSUPPORTED &&
+        bm_equal(bm_tokenizer_file(r->model), BM_SENTENCEPIECE_FILE) &&
+        bm_store_has_file(r->model, "tokenizer_config.json"))
+        return bm_refuse_other_tokenizer(r->path, records, r->model->path, err);
     return r->tokenizer != NULL;
 }
 

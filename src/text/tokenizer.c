@@ -7,6 +7,7 @@
 #include "text/bpe.h"
 #include "text/detokenizer.h"
 #include "text/ranked.h"
+#include "text/sentencepiece.h"
 
 #include <stdlib.h>
 
@@ -216,6 +217,14 @@ static bm_json *parse_outline(bm_span file, bm_span vocab, bm_span merges, const
     return json;
 }
 
+static bool fail_in(const char *path, bm_error *err) {
+    if (err->status == BITMILL_ERROR_UNSUPPORTED) {
+        bm_error cause = *err;
+        bm_error_set(err, cause.status, "%s; %s", cause.message, WITHOUT_TOKENIZER);
+    }
+    return bm_fail_within(err, "%s", path);
+}
+
 static bool parse(bm_tokenizer *tokenizer, bm_span file, const char *path, bm_error *err) {
     bm_span model = bm_cursor_member(file, "model");
     bm_span vocab = bm_cursor_member(model, "vocab"), merges = bm_cursor_member(model, "merges");
@@ -229,11 +238,21 @@ static bool parse(bm_tokenizer *tokenizer, bm_span file, const char *path, bm_er
               read_added_tokens(tokenizer, bm_json_get(json, "added_tokens"), err);
     int64_t begin = first_token_of(bm_json_get(json, "post_processor"));
     tokenizer->begin = begin >= 0 && begin < bm_tokenizer_size(tokenizer) ? (int32_t)begin : -1;
-    if (!ok && err->status == BITMILL_ERROR_UNSUPPORTED) {
-        bm_error cause = *err;
-        bm_error_set(err, cause.status, "%s; %s", cause.message, WITHOUT_TOKENIZER);
-    }
-    return ok || bm_fail_within(err, "%s", path);
+    return ok || fail_in(path, err);
+}
+
+static bool load_pieces(bm_tokenizer *tokenizer, const bm_store *store, const bm_input *input, bm_error *err) {
+    if (input->size > BM_JSON_MAX_BYTES)
+        return bm_fail(err, BITMILL_ERROR_INPUT, "%s is too large to be a SentencePiece model", input->path);
+    char *file = bm_allocate(input->size, 1, err);
+    bm_text json = {0};
+    bool ok = file && bm_input_read(input, 0, file, input->size, err) &&
+              (bm_sentencepiece_to_json(store, (bm_span){file, (size_t)input->size}, &json, err) ||
+               fail_in(input->path, err));
+    free(file);
+    ok = ok && parse(tokenizer, bm_span_of(&json), input->path, err);
+    bm_text_free(&json);
+    return ok;
 }
 
 static bool add_special_tokens(bm_tokenizer *tokenizer, bm_error *err) {
@@ -260,8 +279,18 @@ static bool parse_ranked(bm_tokenizer *tokenizer, const bm_store *store, const b
     return ok || bm_fail_within(err, "%s", input->path);
 }
 
+static bool load_text(bm_tokenizer *tokenizer, const bm_store *store, const bm_input *input, bm_error *err) {
+    bm_text file = {0};
+    bool ok = bm_input_read_text(input, BM_JSON_MAX_BYTES, &file, err) &&
+              (bm_equal(input->name, FILE_NAME) ? parse(tokenizer, bm_span_of(&file), input->path, err)
+                                                : parse_ranked(tokenizer, store, input, bm_span_of(&file), err));
+    bm_text_free(&file);
+    return ok;
+}
+
 const char *bm_tokenizer_file(const bm_store *store) {
-    return bm_store_has_file(store, FILE_NAME) ? FILE_NAME : bm_ranked_file(store);
+    const char *name = bm_store_has_file(store, FILE_NAME) ? FILE_NAME : bm_ranked_file(store);
+    return !name && bm_store_has_file(store, BM_SENTENCEPIECE_FILE) ? BM_SENTENCEPIECE_FILE : name;
 }
 
 bm_tokenizer *bm_tokenizer_load(const bm_store *store, bm_error *err) {
@@ -274,13 +303,10 @@ bm_tokenizer *bm_tokenizer_load(const bm_store *store, bm_error *err) {
         return NULL;
     }
     bm_input input = {0};
-    bm_text file = {0};
     bm_tokenizer *tokenizer = bm_allocate_zeroed(1, sizeof *tokenizer, err);
     bool ok = tokenizer && bm_input_open(&input, bm_store_place_of(store, name), name, err) &&
-              bm_input_refuse_pointer(&input, err) && bm_input_read_text(&input, BM_JSON_MAX_BYTES, &file, err) &&
-              (name == FILE_NAME ? parse(tokenizer, bm_span_of(&file), input.path, err)
-                                 : parse_ranked(tokenizer, store, &input, bm_span_of(&file), err));
-    bm_text_free(&file);
+              bm_input_refuse_pointer(&input, err) &&
+              (bm_equal(name, BM_SENTENCEPIECE_FILE) ? load_pieces : load_text)(tokenizer, store, &input, err);
     bm_input_close(&input);
     if (ok)
         return tokenizer;

@@ -211,7 +211,7 @@ def answer_in_transformers(checkpoint: Path, image: Any, question: str) -> str:
 def test_smolvlm_tuned_and_fitted_answers(runtime: str, answer: Callable[..., str], tmp_path: Path) -> None:
     from PIL import Image, ImageDraw
 
-    how = ["--runtime", runtime, "--target-size", "280MB", "--text", PASSAGE, "--windows", 2, "--window", 256]
+    how = ["--runtime", runtime, "--target-size", "280MB", "--text", PASSAGE, "--windows", 2, "--window", 128]
     out = quantize(hub_model("HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "out", *how, "--effort", "fast")
     assert (out / "model.safetensors").stat().st_size <= 280e6
     settings = json.loads((out / "preprocessor_config.json").read_text())
