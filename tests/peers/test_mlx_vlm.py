@@ -14,8 +14,8 @@ from peers.runtimes import PASSAGE
 from peers.test_families import assert_close, assert_same, mlx_logits, our_logits
 from peers.tiny_configs import FAMILIES
 from peers.tiny_models import tiny_model
-from peers.tiny_parts import FP8
-from peers.vision_models import RELEASED_NAMES, SIGHTED, load, look, renamed
+from peers.tiny_parts import FP8, Case
+from peers.vision_models import HEARING, RELEASED_NAMES, SIGHTED, load, look, renamed
 from support.command import bitmill, bitmill_json, execute, quantize
 from support.places import ROOT, hub_model, shared
 from support.tensors import Array, Tensor, read_file, read_folder, write_file
@@ -53,7 +53,7 @@ def expected(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], Array]
 
 def mixed(source: Path) -> list[str]:
     """Rules under which neighbours differ, in the tower too."""
-    modules = bitmill_json("plan", source, "--runtime", "mlx-vlm", "--set", "vision=affine8-g32")["modules"]
+    modules = bitmill_json("plan", source, "--runtime=mlx-vlm", "--set=vision=affine8-g32")["modules"]
     packed = [module for module in modules if module["scheme"].startswith("affine")]
     names = dict.fromkeys("expert" if module["role"] == "expert" else module["name"] for module in packed)
     return ["--bits=8", *(f"--set={name}=affine8-g{32 if index % 3 else 64}" for index, name in enumerate(names))]
@@ -155,6 +155,20 @@ def test_it_passes_over_an_mtp_layer_in_fp8(name: str, expected: Callable[[str],
     assert_close(look(load(out), SIGHTED[name]), expected(name))
 
 
+@pytest.mark.long
+def test_a_quantized_audio_tower_loads(tmp_path: Path) -> None:
+    config = SIGHTED["gemma4-small"].case.config | HEARING
+    tensors = read_folder(tiny_model("gemma4-hearing", Case(config))[0])
+    for name in [name for name in tensors if "audio_tower" in name and name.endswith(".linear.weight")]:
+        for bound in ("input_min", "input_max", "output_min", "output_max"):  # mlx-vlm always clips
+            tensors[name.replace("linear.weight", bound)] = Tensor.of(np.array(-9.0 if "min" in bound else 9.0), "BF16")
+    (tmp_path / "source").mkdir()
+    write_file(tmp_path / "source/model.safetensors", tensors)
+    (tmp_path / "source/config.json").write_text(json.dumps(config))
+    model = load(quantize(tmp_path / "source", tmp_path / "out", "--format", "mlx", "--set", "audio=affine8-g32"))
+    assert [path for path, module in model.named_modules() if "scales" in module and path.startswith("audio_tower")]
+
+
 def test_a_head_that_is_copied_has_the_tuned_codes(tmp_path: Path) -> None:
     """mlx-vlm pairs the embedding's codes with the head's scales."""
     source, ids, _ = tiny_model("sighted-gemma3", SIGHTED["gemma3"].case)
@@ -212,7 +226,7 @@ def test_smolvlm_tuned_and_fitted_answers(runtime: str, answer: Callable[..., st
     from PIL import Image, ImageDraw
 
     how = ["--runtime", runtime, "--target-size", "280MB", "--text", PASSAGE, "--windows", 2, "--window", 128]
-    out = quantize(hub_model("HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "out", *how, "--effort", "fast")
+    out = quantize(hub_model("HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "out", *how)
     assert (out / "model.safetensors").stat().st_size <= 280e6
     settings = json.loads((out / "preprocessor_config.json").read_text())
     settings |= {"do_image_splitting": False, "size": {"longest_edge": 512}}  # one tile in place of 17

@@ -64,6 +64,8 @@ KIMI_TOWER |= dict(pos_emb_height=4, pos_emb_width=4, init_pos_emb_height=4, ini
 KIMI_TOWER |= dict(depth=1, embed_dim=64, num_heads=2, mm_hidden_size=64, text_hidden_size=WIDTH)
 CLIP = ENCODER | dict(model_type="clip_vision_model", image_size=28, patch_size=14)
 LLAVA = wrapped("llava", "text_config", LLAMA, vision_config=CLIP, vision_feature_layer=-1)
+GEMMA4_EAR = ENCODER | dict(subsampling_conv_channels=[128, 32], output_proj_dims=64, use_clipped_linears=False)
+HEARING = dict(audio_config=GEMMA4_EAR, audio_token_id=VOCABULARY - 5)
 
 # mlx-vlm has no defaults for these.
 LLAMA4_SPELLED = dict(
@@ -106,6 +108,7 @@ SIGHTED = {
     ),
     "gemma3": Sighted(known("gemma3") | dict(text_config=GEMMA3 | dict(mm_tokens_per_image=4)), SQUARE),
     "gemma4": Sighted(known("gemma4"), (1, 3, 96, 96)),
+    "gemma4-small": Sighted(known("gemma4_small"), (1, 3, 96, 96)),
     "mistral3": Sighted(known("mistral3"), SQUARE, 1, dict(image_sizes=[[28, 28]])),
     "mistral4": Sighted(known("mistral4"), SQUARE, 1, dict(image_sizes=[[28, 28]])),
     "mistral3-mistral": Sighted(
