@@ -151,6 +151,11 @@ bool bm_tuning_cost_of(const bm_tuning_job *job, bm_tuning_cost *cost, bm_error 
     add_matrices(&c);
     cost->reserve =
         bm_pass_bytes(network, job->machine, &pass) + bm_max(c.rounding, bm_gatherer_bytes(network, c.tokens));
+    if (job->teacher) {
+        cost->reserve = bm_max(cost->reserve, bm_pass_bytes(job->teacher, job->machine, &pass)) +
+                        bm_loader_bytes(job->teacher, job->machine);
+        cost->token_operations += 2 * (double)c.tokens * (double)job->teacher->active_floats;
+    }
     bm_simulation_close(&simulation);
     const int64_t products = bm_products_bytes(job->machine, job->products);
     cost->reserve += products;

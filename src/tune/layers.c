@@ -5,6 +5,7 @@
 #include "rounding/search.h"
 #include "tune/covariance.h"
 #include "tune/smoothing.h"
+#include "tune/teacher.h"
 #include "tune/untuned.h"
 
 #include <stdlib.h>
@@ -15,7 +16,7 @@ enum { HEAD_TOKENS = 8192 }; /* the fewest for a tied head, if the text has them
 typedef struct {
     const bm_tuning_job *job;
     bm_workspace space;
-    bm_loader loader;
+    bm_loader loader, teacher;
     bm_pass pass;
     bm_simulation simulation;
     bm_gradients gradients;
@@ -306,7 +307,7 @@ static bool tune_head(tuning *t, bm_error *err) {
 }
 
 static bool tune_stage(tuning *t, bm_error *err) {
-    return bm_pass_run_stage(&t->pass, err);
+    return bm_run_stage_toward(&t->pass, &t->teacher, err);
 }
 
 /* Does the work of one layer, or replays it if it was recorded. The head counts as one more layer. */
@@ -353,6 +354,7 @@ bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
               bm_workspace_open(&t.space, job->machine, cost.reserve, "tuning this model", err);
     t.space.limit -= cost.outside;
     t.space.products = job->products;
+    ok = ok && (!job->teacher || bm_loader_open(&t.teacher, job->teacher, &t.space, false, err));
     ok = ok && bm_loader_open(&t.loader, job->network, &t.space, false, err) && run(&t, gatherer, err);
     forget_inputs(&t);
     forget_layer(&t);
@@ -360,6 +362,7 @@ bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
     bm_gradients_close(&t.gradients);
     bm_simulation_close(&t.simulation);
     bm_pass_end(&t.pass);
+    bm_loader_close(&t.teacher);
     bm_loader_close(&t.loader);
     bm_workspace_close(&t.space);
     return ok;
