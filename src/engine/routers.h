@@ -10,7 +10,7 @@ typedef struct bm_router {
     const bm_weight *by_expert[BM_ROUTER_TENSORS]; /* the matrix, then others with an entry for each expert, or NULL */
     const bm_weight *table;                        /* [vocabulary][chosen] numbers of experts; or NULL */
     int64_t experts, chosen, capacity;
-    int64_t groups, kept_groups, group_scores; /* as in bm_router_settings */
+    int64_t groups, kept_groups, group_scores, idle; /* as in bm_router_settings */
 } bm_router;
 
 typedef BM_LIST(bm_router) bm_routers;

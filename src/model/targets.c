@@ -27,10 +27,13 @@ static const bm_field LIMIT_FIELDS[] = {{"why", BM_JSON_STRING, true},      {"ma
                                         {"except", BM_JSON_ARRAY, false},   {"config", BM_JSON_OBJECT, false},
                                         {"silent", BM_JSON_BOOLEAN, false}, {0}};
 
-static const bm_field CACHE_FIELDS[] = {
-    {"windows", BM_JSON_BOOLEAN, false},       {"latents", BM_JSON_BOOLEAN, false},
-    {"narrow_states", BM_JSON_BOOLEAN, false}, {"pools_in_flight", BM_JSON_BOOLEAN, false},
-    {"spare_tokens", BM_JSON_INTEGER, false},  {0}};
+static const bm_field CACHE_FIELDS[] = {{"windows", BM_JSON_BOOLEAN, false},
+                                        {"latents", BM_JSON_BOOLEAN, false},
+                                        {"narrow_states", BM_JSON_BOOLEAN, false},
+                                        {"doubled_entries", BM_JSON_BOOLEAN, false},
+                                        {"pools_in_flight", BM_JSON_BOOLEAN, false},
+                                        {"spare_tokens", BM_JSON_INTEGER, false},
+                                        {0}};
 
 static bool check_cache(const bm_json *cache, bm_error *err) {
     return !cache || bm_json_conforms(cache, CACHE_FIELDS, "\"cache\"", err);

@@ -48,6 +48,7 @@ static double unit_bytes(const counting *c, const bm_cache_part *part) {
         return floats_of(c, part->size) *
                float_bytes(c, part->kind == BM_CACHE_STATE ? a->state_bytes : a->input_bytes);
     double bytes = c->plan->fp8_kv_cache && part->kind != BM_CACHE_ENTRIES ? 1 : float_bytes(c, a->key_bytes);
+    bytes *= part->kind == BM_CACHE_ENTRIES && a->doubled_entries ? 2 : 1;
     return floats_of(c, part->kind == BM_CACHE_LATENTS && !a->latents ? part->expanded : part->size) * bytes /
            (double)bm_max(part->pool, 1);
 }

@@ -28,15 +28,18 @@ static const char *key_of(const bm_module *module) {
 /* As before any pruning, so that one file serves every count of experts. */
 static int64_t layer_parameters(const bm_source *source) {
     const bm_pruning *pruning = source->store->pruning;
-    int64_t parameters = 0, pruned = 0;
+    int64_t parameters = 0, routed = 0;
     for (const bm_weight *weight = source->weights.items; weight < source->weights.items + source->weights.count;
          weight++) {
         const bm_module *module = &weight->module;
-        bool cut =
-            pruning && (module->block || pruning->picks[weight->stored->parts[0] - source->store->tensors.items].kept);
-        *(cut ? &pruned : &parameters) += module->layer >= 0 && module->is_matrix ? bm_module_parameters(module) : 0;
+        if (module->layer < 0 || !module->is_matrix)
+            continue;
+        const bm_pick *pick = pruning ? &pruning->picks[weight->stored->parts[0] - source->store->tensors.items] : NULL;
+        *(module->block ? &routed : &parameters) += bm_module_parameters(module);
+        if (pick && pick->kept && !module->block) /* a router */
+            parameters += (pruning->experts - pruning->count) * module->cols;
     }
-    return parameters + (pruning ? pruned / pruning->count * pruning->experts : 0);
+    return parameters + (pruning ? routed / pruning->count * pruning->experts : routed);
 }
 
 static bool count_members(const bm_source *source, bm_map *members, bm_error *err) {

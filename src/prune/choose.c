@@ -76,8 +76,8 @@ static const bm_matrix *counterpart(const bm_source *model, const bm_source *ori
     const bm_weight *own = router->by_expert[0];
     const size_t skipped = strlen(bm_name_of("%s%d.", original->layer_prefix, router->layer).text);
     const bm_weight *other = bm_source_in_layer(model, router->layer, bm_module_tensor(&own->module).text + skipped);
-    return other && other->matrix.rows == model->expert_count && other->matrix.cols == own->matrix.cols &&
-                   own->matrix.rows == original->expert_count
+    return other && other->matrix.rows == model->expert_count + router->idle &&
+                   other->matrix.cols == own->matrix.cols && own->matrix.rows == original->expert_count + router->idle
                ? &other->matrix
                : NULL;
 }

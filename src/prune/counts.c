@@ -33,7 +33,7 @@ bool bm_find_expert_counts(const bm_source *source, bm_routers *routers, bm_expe
         const int64_t groups = groups_of(source, router);
         if (router->experts != counts->experts || (counts->groups && groups != counts->groups) ||
             (router > routers->items && router[-1].layer == router->layer) ||
-            (router->table && router->chosen > BM_MOST_TABLE_WIDTH))
+            (router->table && (router->chosen > BM_MOST_TABLE_WIDTH || router->idle)))
             return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                            "%s: layer %d routes unlike the others, so its experts cannot be pruned to one count", path,
                            router->layer);

@@ -45,8 +45,14 @@ static void cut(const pruner *p, const bm_tensor *tensor, int axis, const int32_
     for (int i = 0; i <= axis; i++)
         slabs *= tensor->shape[i];
     fate *f = fate_of(p, tensor);
-    f->pick = (bm_pick){tensor, kept, .slab_bytes = tensor->bytes / slabs};
+    f->pick =
+        (bm_pick){tensor, kept, .slab_bytes = tensor->bytes / slabs, .tail = tensor->shape[axis] - p->counts.experts};
     f->axis = axis;
+}
+
+/* A router's entries for experts with no weights follow the others, and all stay. */
+static int64_t entries_of(const pruner *p, const bm_weight *weight) {
+    return p->counts.experts + (weight->module.stack ? 0 : p->routers.items->idle);
 }
 
 static bool is_shared_by_all(const bm_part *part, const bm_tensor *tensor) {
@@ -62,7 +68,7 @@ static bool cut_parts(const pruner *p, const bm_weight *weight, const int32_t *k
         bool by_rows = part->arrangement <= BM_BY_ROWS_SIGNED && stored->encoding.grid.scheme.block_rows <= 1;
         if (is_shared_by_all(part, tensor))
             continue;
-        if (!tensor->rank || tensor->shape[0] != p->counts.experts || tensor->bytes % p->counts.experts ||
+        if (!tensor->rank || tensor->shape[0] != entries_of(p, weight) || tensor->bytes % tensor->shape[0] ||
             !(weight->module.stack || by_rows))
             return refuse_layout(p, tensor, err);
         cut(p, tensor, 0, kept);
@@ -78,7 +84,7 @@ static bool cut_by_expert(const pruner *p, const bm_weight *weight, const int32_
     int axis = weight->matrix.transposed;
     while (axis < tensor->rank - 1 && tensor->shape[axis] == 1)
         axis++;
-    if (axis >= tensor->rank || tensor->shape[axis] != p->counts.experts || !weight->matrix.stored)
+    if (axis >= tensor->rank || tensor->shape[axis] != entries_of(p, weight) || !weight->matrix.stored)
         return refuse_layout(p, tensor, err);
     cut(p, tensor, axis, kept);
     return true;
@@ -206,8 +212,10 @@ static bool list_tensors(const pruner *p, bm_tensors *tensors, bm_error *err) {
         if (!listed)
             continue;
         if (p->fates[i].pick.slab_bytes) {
-            tensor.shape[p->fates[i].axis] = pruning->count;
-            tensor.bytes = tensor.bytes / pruning->experts * pruning->count;
+            int64_t *extent = &tensor.shape[p->fates[i].axis];
+            tensor.bytes /= *extent;
+            *extent -= pruning->experts - pruning->count;
+            tensor.bytes *= *extent;
         }
         *listed = tensor;
         pruning->picks[tensors->count - 1] = p->fates[i].pick;

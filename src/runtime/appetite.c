@@ -79,6 +79,7 @@ bm_appetite bm_appetite_of(const bm_runtime *runtime, const bm_family *family, i
     appetite.latents = bm_json_get_boolean(cache, "latents", appetite.latents);
     appetite.spare_tokens = bm_max(bm_json_get_integer(cache, "spare_tokens", appetite.spare_tokens), 0);
     appetite.pools_in_flight = bm_json_get_boolean(cache, "pools_in_flight", false);
+    appetite.doubled_entries = bm_json_get_boolean(cache, "doubled_entries", false);
     if (bm_json_get_boolean(cache, "narrow_states", false))
         appetite.state_bytes = 2;
     return appetite;

@@ -11,6 +11,7 @@ typedef struct bm_appetite {
     int state_bytes;      /* and for a recurrent state */
     bool windows;         /* a layer with a window keeps no more than that */
     bool latents;         /* latent attention keeps its latents, and not the keys and values made from them */
+    bool doubled_entries; /* an indexer's key is also kept as a value */
     bool paged;           /* all layers draw pages of one size from one pool */
     int64_t spare_tokens; /* a window is allocated with room for so many more */
     bool rounds_windows;  /* and then up to `token_step` */

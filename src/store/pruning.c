@@ -55,13 +55,15 @@ const bm_tensor *bm_pruning_locate(const bm_store *store, const bm_tensor *tenso
     const bm_pick *pick = &pruning->picks[tensor - store->tensors.items];
     if (!pick->slab_bytes)
         return pick->whole;
-    const int64_t slab = *offset / pick->slab_bytes, within = *offset % pick->slab_bytes, first = slab % pruning->count;
+    const int64_t slab = *offset / pick->slab_bytes, within = *offset % pick->slab_bytes;
+    const int64_t outer = slab / (pruning->count + pick->tail), first = slab % (pruning->count + pick->tail);
+    const int64_t number = first < pruning->count ? pick->kept[first] : pruning->experts + first - pruning->count;
     int64_t end = first + 1;
     while (end < pruning->count && (end - first) * pick->slab_bytes - within < *bytes &&
            pick->kept[end] == pick->kept[end - 1] + 1)
         end++;
     *bytes = bm_min(*bytes, (end - first) * pick->slab_bytes - within);
-    *offset = (slab / pruning->count * pruning->experts + pick->kept[first]) * pick->slab_bytes + within;
+    *offset = (outer * (pruning->experts + pick->tail) + number) * pick->slab_bytes + within;
     return pick->whole;
 }
 

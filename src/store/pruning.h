@@ -10,7 +10,8 @@ enum { BM_MOST_TABLE_WIDTH = 256 };
 typedef struct bm_pick {
     const bm_tensor *whole;
     const int32_t *kept; /* [count], ascending; NULL if the bytes are the whole tensor's */
-    int64_t slab_bytes;  /* if not 0, the whole is [any][experts][slab_bytes], of which the kept slabs remain */
+    int64_t slab_bytes;  /* if not 0, the whole is [any][experts + tail][slab_bytes] */
+    int64_t tail;        /* slabs that stay, after those of the kept experts */
     int64_t table_width; /* or else it holds rows of so many experts' numbers, which are renumbered */
 } bm_pick;
 

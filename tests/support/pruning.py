@@ -29,6 +29,8 @@ def pruned_by_hand(tensors: Mapping[str, Tensor], kept: Mapping[int, list[int]],
         if chosen and single:
             if int(single[2]) in chosen:
                 pruned[f"{single[1]}{chosen.index(int(single[2]))}{single[3]}"] = tensor
+        elif chosen and re.search(r"router\.(classifier|e_score)", name):  # experts with no weights follow
+            pruned[name] = Tensor(tensor.dtype, tensor.raw[[*chosen, *range(experts, len(tensor.raw))]])
         elif chosen and re.search(BY_EXPERT, name) and experts in tensor.raw.shape:
             pruned[name] = Tensor(tensor.dtype, np.take(tensor.raw, chosen, tensor.raw.shape.index(experts)))
         else:

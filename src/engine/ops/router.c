@@ -226,7 +226,8 @@ static void list_router(bm_builder *b, const bm_router_settings *s, int64_t expe
                               b->network->block ? s->capacity : 0,
                               s->groups,
                               s->kept_groups,
-                              s->group_scores};
+                              s->group_scores,
+                              s->idle};
 }
 
 /* ---- PhiMoE's SparseMixer, as it runs outside training. A choice's share is its softmax among its rivals: the experts
@@ -317,7 +318,7 @@ bm_routing bm_route(bm_builder *b, const bm_router_settings *settings, bm_value 
     int64_t count = settings->chosen;
     bm_insist(b, count <= experts, "a token cannot choose %lld of %lld experts", (long long)count, (long long)experts);
     if (b->routers && !b->failed)
-        list_router(b, settings, experts);
+        list_router(b, settings, first_idle);
 
     if (settings->norm)
         x = bm_scaled(b, bm_normed(b, x, settings->norm), bm_usual_scale(x.width), 1);
