@@ -251,7 +251,8 @@ bool bm_list_routers(const bm_source *source, bm_routers *routers, bm_error *err
 static bool compare(bm_builder *b, const bm_source *source, bm_name *skipped) {
     bm_forward forward;
     bool ok = bm_description_open(source, &forward, b->err);
-    const char *doubt = ok ? bm_doubt_of_description(source, &forward) : NULL;
+    const bool suffices = ok && b->cache_parts && forward.section && forward.stated; /* whatever the tensors are */
+    const char *doubt = ok && !suffices ? bm_doubt_of_description(source, &forward) : NULL;
     *skipped = bm_name_of("%s", doubt ? doubt : "");
     if (ok && !doubt) {
         bm_network *network = assemble(b, source, &forward);

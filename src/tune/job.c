@@ -152,7 +152,8 @@ bool bm_tuning_cost_of(const bm_tuning_job *job, bm_tuning_cost *cost, bm_error 
     cost->reserve =
         bm_pass_bytes(network, job->machine, &pass) + bm_max(c.rounding, bm_gatherer_bytes(network, c.tokens));
     if (job->teacher) {
-        cost->reserve = bm_max(cost->reserve, bm_pass_bytes(job->teacher, job->machine, &pass)) +
+        const bm_pass whole = {.sequences = pass.sequences, .length = pass.length};
+        cost->reserve = bm_max(cost->reserve, bm_pass_bytes(job->teacher, job->machine, &whole)) +
                         bm_loader_bytes(job->teacher, job->machine);
         cost->token_operations += 2 * (double)c.tokens * (double)job->teacher->active_floats;
     }

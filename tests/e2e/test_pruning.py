@@ -10,6 +10,7 @@ import pytest
 from support.command import bitmill, bitmill_json, quantize, refusal
 from support.editing import edit_json, edit_tensors
 from support.forward import lively_model, save_ids
+from support.miniature import miniature, save_few_ids
 from support.models import EXPERTS, make_model
 from support.pruning import kept_experts, pruned_by_hand
 from support.tensors import Tensor, differences, read_file, read_folder, write_file
@@ -180,3 +181,17 @@ def test_counts_that_cannot_be(model: Path, tmp_path: Path) -> None:
         json.dumps(json.loads((novel / "config.json").read_text()) | {"model_type": "novel"})
     )
     assert "forward pass" in refusal("plan", novel, *DENSE, *KEEP)
+
+
+def test_tuning_aims_at_the_whole_model(tmp_path: Path) -> None:
+    """Against tuning the same experts of a copy that was pruned first, and so knows nothing of the others."""
+    source = miniature("mixtral").save(tmp_path / "model")
+    text = ("--text", save_few_ids(tmp_path / "ids.json", 4608), "--windows", 64, "--window", 64)
+    copy = quantize(source, tmp_path / "copy", *DENSE, "--keep-experts", 2, *text)
+    options = ("--format", "mlx", "--bits", 4, "--group-size", 32, "--effort", "fast", *text)
+    result = bitmill_json("quantize", source, "-o", tmp_path / "whole", "--keep-experts", 2, *options)
+    quantize(copy, tmp_path / "itself", *options)
+    scores = bitmill_json("eval", tmp_path / "whole", tmp_path / "itself", "--source", source, *text)["models"]
+    assert scores[0]["kl"] < 0.95 * scores[1]["kl"]
+    assert result["quality"]["kl"] == pytest.approx(scores[0]["kl"], rel=0.5)
+    bitmill("check", tmp_path / "whole", "--source", source)

@@ -1,12 +1,16 @@
 """`plan --context` against the caches that the runtimes allocate."""
 
+import re
 from pathlib import Path
 
 import pytest
 
-from peers.tiny_configs import FAMILIES, variants_long
+from peers.gguf_cases import WRITTEN, tiny, write
+from peers.test_gguf_models import NEWER_THAN_THE_BUILD
+from peers.tiny_configs import FAMILIES, RUN, variants_long
 from peers.tiny_models import tiny_model
-from support.command import bitmill_json, quantize
+from support.command import bitmill_json, execute, quantize
+from support.llama import llama_cpp
 
 CONTEXT = 512
 NO_MAMBA = "nemotron_h_latent"  # mlx-lm fails on a cache for a Nemotron-H with no such layer
@@ -41,3 +45,22 @@ def test_mlx_lm_allocates_what_was_predicted(name: str, tmp_path: Path) -> None:
     output = quantize(model, tmp_path / "out", "--format", "mlx", "--bits", 8, "--group-size", 32)
 
     assert predicted(model, "mlx") == pytest.approx(allocated_by_mlx(output), rel=LEEWAY.get(name, 0))
+
+
+QUICK = {"llama", "afmoe", "deepseek_v3", "qwen3_next", "nemotron_h"}
+IN_LLAMA_CPP = [
+    pytest.param(name, marks=[] if name in QUICK else [pytest.mark.long])
+    for name in WRITTEN
+    if name in RUN and not name.startswith(NEWER_THAN_THE_BUILD)
+]
+
+
+@pytest.mark.parametrize("name", IN_LLAMA_CPP)
+def test_llama_cpp_allocates_what_was_predicted(name: str, tmp_path: Path) -> None:
+    """Its log gives each buffer to a hundredth of a MiB."""
+    model = tiny(name, tmp_path)[0]
+    file = write(model, tmp_path / "model.gguf", "--scheme", "f16")
+    options = ("-p", 2000, "-n", 0, "-r", 0, "-t", 1, "--no-warmup", "-v")
+    log = execute(llama_cpp() / "bin/llama-bench", "-m", file, *options).stderr
+    sizes = [float(size) for size in re.findall(r"(?:KV|RS) buffer size = *([\d.]+) MiB", log)]
+    assert predicted(model, "llama.cpp", 2000) / 2**20 == pytest.approx(sum(sizes), abs=0.0051 * len(sizes))
