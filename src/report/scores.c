@@ -98,9 +98,14 @@ bool bm_card_put_score(const void *context, const bm_text *old, bm_text *card, b
         bm_describe_siblings(score, &table);
         bm_text_append(&table, "\n");
     }
-    bm_card_replace_line(old, QUALITY, bm_text_string(&line), table.length ? &scored : card);
+    if (bm_json_get(score->figures, "perplexity"))
+        bm_card_replace_line(old, QUALITY, bm_text_string(&line), &scored);
+    else /* a score from an earlier run still holds */
+        bm_text_append_bytes(&scored, bm_text_string(old), old->length);
     if (table.length)
         bm_card_replace_part(&scored, SIBLINGS, table.data, card);
+    else
+        bm_text_append_bytes(card, bm_text_string(&scored), scored.length);
     bool ok = bm_text_check(&line, err) && bm_text_check(&table, err) && bm_text_check(&scored, err) &&
               bm_text_check(card, err);
     bm_text_free(&line);

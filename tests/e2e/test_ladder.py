@@ -119,6 +119,9 @@ def test_a_finished_size_is_kept_only_for_the_same_job(tmp_path: Path) -> None:
         assert card(model).count("| `3bit`") == 1 and "62 tokens of `text.jsonl`" in card(model)
         assert ModelCard(card(model)).data.base_model == "own/er" and "**Base model:** `own/er`" in card(model)
 
+    bitmill(*command, "3,4,8")
+    assert "62 tokens of `text.jsonl`" in card(more["models"][0])
+
     before = contents(output)
     assert "another source, text or options" in refusal(*command, "4,8", "--group-size", 32)
     assert "README.md" in refusal(*command, "4", "--group-size", 32, "--force")
