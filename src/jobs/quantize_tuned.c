@@ -183,9 +183,10 @@ static bool tune_and_gather(void *context, const char *path, bm_expert_use *use,
     return ok;
 }
 
-static bool train(bm_tuning_job job, const bm_call *call, bm_error *err) {
+static bool train(bm_tuning_job job, const bm_statistics *statistics, const bm_call *call, bm_error *err) {
     bm_training_result result;
     job.held = &call->groundwork->held;
+    job.statistics = statistics;
     job.block_layers = call->options->train_layers;
     if (!bm_train(&job, &result, err))
         return false;
@@ -231,7 +232,7 @@ bool bm_tuned_write(bm_tuned *tuned, const bm_call *call, bm_writing *writing, b
                    ground, bm_passing_statistics(call, plan->source, tune_and_gather, &job, err), origin.text)) != NULL;
     writing->milling.tuned_tiles = tuned->tuned_tiles;
     writing->milling.statistics = tuned->statistics;
-    return ok && (!tuned->effort->trains || train(job, call, err));
+    return ok && (!tuned->effort->trains || train(job, tuned->statistics, call, err));
 }
 
 void bm_tuned_score(const bm_tuned *tuned, const bm_call *call) {

@@ -146,7 +146,7 @@ bool bm_tuning_cost_of(const bm_tuning_job *job, bm_tuning_cost *cost, bm_error 
     bm_pass pass = bm_tuning_pass(job);
     costing c = {job, cost, .tokens = pass.sequences * pass.length};
     *cost = (bm_tuning_cost){.token_operations = 2 * 2 * (double)c.tokens * (double)network->active_floats};
-    bool ok = !job->effort->whole_damage || bm_simulate_output(&simulation, job->tuned_tiles, err);
+    bool ok = !job->effort->whole_damage || bm_simulate_output(&simulation, job->tuned_tiles, NULL, err);
     pass.simulation = &simulation;
     add_matrices(&c);
     cost->reserve =

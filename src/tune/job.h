@@ -27,7 +27,8 @@ typedef struct bm_tuning_job {
 
     /* For training. */
     const bm_batch *held;
-    int64_t block_layers; /* 0 for as many as fit the memory */
+    const struct bm_statistics *statistics; /* that give the static scales */
+    int64_t block_layers;                   /* 0 for as many as fit the memory */
 } bm_tuning_job;
 
 /* The matrix's grid if the job tunes it, and otherwise NULL. */

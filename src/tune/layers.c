@@ -350,7 +350,7 @@ bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
     t.pass.simulation = &t.simulation;
     bm_tuning_cost cost = {0};
     bool ok = (!job->effort->gradients || find_curvature(&t, err)) && bm_tuning_cost_of(job, &cost, err) &&
-              (!job->effort->whole_damage || bm_simulate_output(&t.simulation, job->tuned_tiles, err)) &&
+              (!job->effort->whole_damage || bm_simulate_output(&t.simulation, job->tuned_tiles, NULL, err)) &&
               bm_workspace_open(&t.space, job->machine, cost.reserve, "tuning this model", err);
     t.space.limit -= cost.outside;
     t.space.products = job->products;

@@ -12,7 +12,7 @@
 int64_t bm_scaling_floats(const bm_grid *grid, int64_t cols) {
     const bm_scheme scheme = grid->scheme;
     const int64_t cells = scheme.super_group ? bm_scheme_supers(scheme, cols) : bm_scheme_groups(scheme, cols);
-    return scheme.decoded || grid->scale_type == BM_F8_E8M0 ? 0 : 1 + cells * (1 + bm_scheme_has_biases(scheme));
+    return scheme.decoded || bm_scheme_has_byte_scales(scheme) ? 0 : 1 + cells * (1 + bm_scheme_has_biases(scheme));
 }
 
 float bm_scaling_pace(bm_scheme scheme) {

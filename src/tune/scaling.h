@@ -9,7 +9,8 @@
 
 #include "scheme/tile.h"
 
-/* The parameters of one row; 0 if the grid's scales are powers of two, or are not stored. */
+/* The parameters of one row; 0 if the grid's scales are not stored, or are single bytes, whose steps of 6% and more
+ * exceed what training would move them by. */
 int64_t bm_scaling_floats(const bm_grid *grid, int64_t cols);
 float bm_scaling_pace(bm_scheme scheme);
 

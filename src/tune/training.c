@@ -91,7 +91,7 @@ static bool find_reserve(const bm_tuning_job *job, const bm_student *student, in
     const bm_network *network = job->network;
     bm_simulation simulation = {0};
     const bm_pass sizes = {.sequences = job->text->windows, .length = job->text->length, .simulation = &simulation};
-    bool ok = bm_simulate_output(&simulation, job->tuned_tiles, err);
+    bool ok = bm_simulate_output(&simulation, job->tuned_tiles, NULL, err);
     *reserve = bm_lesson_bytes(job->teacher ? job->teacher : network, job->machine, &sizes, step_windows(job)) +
                bm_loader_bytes(network, job->machine) +
                bm_student_bytes(student, step_windows(job) * sizes.length, outside) +
@@ -293,7 +293,7 @@ static bool train_block(training *t, int32_t end, bm_error *err) {
     return ok;
 }
 
-/* A gain too small to be sure of is given up, since the output's static scales are not yet known. */
+/* A gain too small to be sure of is given up. */
 static bool train_blocks(training *t, bm_error *err) {
     progress *at = &t->at;
     for (int32_t end = block_end(t, at->first);; end = block_end(t, at->first)) {
@@ -361,7 +361,7 @@ static bool run(training *t, bm_error *err) {
     t->text = lesson_of(t, job->text);
     t->held = lesson_of(t, job->held);
     return (!in_blocks || bm_tuning_gradients(job, &t->gradients, err)) &&
-           bm_simulate_output(&t->simulation, job->tuned_tiles, err) && open_space(t, err) &&
+           bm_simulate_output(&t->simulation, job->tuned_tiles, job->statistics, err) && open_space(t, err) &&
            (t->at.phase >= SETTLING || train_blocks(t, err)) && write_result(t, err) &&
            bm_output_record(job->output, record, err);
 }

@@ -6,13 +6,29 @@
 
 #include <stdlib.h>
 
-/* Static scales come from the very pass that is to follow them, so each activation is scaled by its own peak. */
+/* While static scales are still being gathered, each activation is scaled by its own peak. */
 static bm_coarsening with_own_peak(bm_coarsening how) {
     how.own_peak = how.peak > 0;
     return how;
 }
 
-bool bm_simulate_output(bm_simulation *simulation, const bm_tuned_tiles *tuned_tiles, bm_error *err) {
+static bm_coarsening inputs_of(const bm_grid *grid, const bm_module *module, const bm_statistics *statistics) {
+    const bool is_static = grid->scheme.activations == BM_ACTIVATIONS_STATIC;
+    const float peak = statistics && is_static ? bm_statistics_input_peak(statistics, module) : 0;
+    return peak > 0 ? bm_coarsening_of_inputs(grid, bm_grid_input_scale(grid, peak))
+                    : with_own_peak(bm_coarsening_of_inputs(grid, 1));
+}
+
+static bm_coarsening cache_of(int32_t layer, int side, const bm_statistics *statistics) {
+    float peaks[2] = {0};
+    if (statistics)
+        bm_statistics_cache_peaks(statistics, layer, &peaks[0], &peaks[1]);
+    return peaks[side] > 0 ? bm_coarsening_of_cache(peaks[side] / BM_E4M3_MAX)
+                           : with_own_peak(bm_coarsening_of_cache(1));
+}
+
+bool bm_simulate_output(bm_simulation *simulation, const bm_tuned_tiles *tuned_tiles, const bm_statistics *statistics,
+                        bm_error *err) {
     const bm_plan *plan = bm_tuned_tiles_plan(tuned_tiles);
     const bm_source *source = plan->source;
     const int64_t caches = plan->options->fp8_kv_cache ? 2 * (int64_t)source->layer_count : 0;
@@ -24,10 +40,10 @@ bool bm_simulate_output(bm_simulation *simulation, const bm_tuned_tiles *tuned_t
         const bm_weight *weight = &source->weights.items[i];
         const bm_grid *grid = weight->module.is_matrix ? bm_tuned_tiles_grid(tuned_tiles, weight, -1) : NULL;
         if (grid)
-            simulation->inputs[i] = with_own_peak(bm_coarsening_of_inputs(grid, 1));
+            simulation->inputs[i] = inputs_of(grid, &weight->module, statistics);
     }
     for (int64_t i = 0; i < caches; i++)
-        simulation->caches[i] = with_own_peak(bm_coarsening_of_cache(1));
+        simulation->caches[i] = cache_of((int32_t)(i / 2), (int)(i % 2), statistics);
     return true;
 }
 

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "engine/simulation.h"
+#include "measure/statistics.h"
 #include "mill/tuned_tiles.h"
 
-/* Fills `simulation` with what runtimes will do to the output's activations and KV cache. bm_simulation_close follows,
- * whatever happens. */
-bool bm_simulate_output(bm_simulation *simulation, const bm_tuned_tiles *tuned_tiles, bm_error *err);
+/* Fills `simulation` with what runtimes will do to the output's activations and KV cache. `statistics`, unless NULL,
+ * are those that will give its static scales. bm_simulation_close follows, whatever happens. */
+bool bm_simulate_output(bm_simulation *simulation, const bm_tuned_tiles *tuned_tiles, const bm_statistics *statistics,
+                        bm_error *err);
 
 /* Replaces the values of a matrix that is not tuned by those that the mill will write: FP8, or the parts of a split
  * matrix. It takes the matrix's tile from the reserve. */
