@@ -67,7 +67,8 @@ typedef struct bm_naming {
     {"model_types", BM_JSON_ARRAY, false}, {"extends", BM_JSON_STRING, false}, {"when", BM_JSON_STRING, false}, \
     {"terms", BM_JSON_OBJECT, false}, {"keys", BM_JSON_OBJECT, false}, {"config", BM_JSON_OBJECT, false},       \
     {"needs", BM_JSON_OBJECT, false}, {"ignores", BM_JSON_ARRAY, false}, {"layouts", BM_JSON_OBJECT, false},    \
-    {"types", BM_JSON_OBJECT, false}, {"pre_tokenizer", BM_JSON_STRING, false}
+    {"types", BM_JSON_OBJECT, false}, {"pre_tokenizer", BM_JSON_STRING, false},                              \
+    {"merges_pieces", BM_JSON_BOOLEAN, false}, {"shown_tokens", BM_JSON_ARRAY, false}
 /* clang-format on */
 
 /* Checks the values of a section, which may be NULL. */

@@ -111,6 +111,23 @@ const bm_json *bm_tokenizer_outline(const bm_tokenizer *tokenizer) {
     return tokenizer->outline;
 }
 
+bool bm_tokenizer_count_unmerged(bm_tokenizer *tokenizer, int64_t *count, bm_error *err) {
+    bm_bpe *bpe = &tokenizer->bpe;
+    bm_tokens tokens = {0};
+    bool ignores = bpe->ignore_merges, ok = true;
+    bpe->ignore_merges = false;
+    *count = 0;
+    for (int32_t id = 0; ok && (size_t)id < bpe->vocabulary.entries.count; id++) {
+        bm_span token = bm_vocabulary_token(&bpe->vocabulary, id);
+        tokens.count = 0;
+        ok = !token.data || bm_tokenizer_is_added(tokenizer, id) || bm_bpe_encode(bpe, token, &tokens, err);
+        *count += tokens.count > 1;
+    }
+    bpe->ignore_merges = ignores;
+    free(tokens.items);
+    return ok;
+}
+
 const bm_merges *bm_tokenizer_merges(const bm_tokenizer *tokenizer) {
     return &tokenizer->bpe.merges;
 }

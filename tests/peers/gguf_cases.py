@@ -16,6 +16,9 @@ from support import text as own
 from support.command import bitmill_json
 from support.tensors import Array
 
+PASSAGE = Path(__file__).with_name("passage.txt")
+ODD_TEXTS = ["Hello  world,\n\n 12345 it's DON'T\t\r\n x  ", "naïve café, 東京 и Москва 🙂", "fooBar/baz_9 (a+b)=c;\n"]
+
 
 def changed(name: str, *parts: dict[str, Any], **settings: Any) -> Case:
     """A case with other settings in its language model."""

@@ -2,24 +2,19 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pytest
 
-from peers.gguf_cases import error, evaluate, perplexity, tiny, write
-from peers.tiny_configs import Case, config
-from peers.tiny_models import tiny_model
+from peers.gguf_cases import ODD_TEXTS, PASSAGE, error, evaluate, perplexity, tiny, write
+from peers.tiny_configs import config
 from support import llama
 from support import text as own
 from support.command import bitmill, bitmill_json, execute
 from support.models import Model
 from support.places import hub_model
 
-PASSAGE = Path(__file__).with_name("passage.txt")
-ODD_TEXTS = ["Hello  world,\n\n 12345 it's DON'T\t\r\n x  ", "naïve café, 東京 и Москва 🙂", "fooBar/baz_9 (a+b)=c;\n"]
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
@@ -118,68 +113,7 @@ def test_a_file_by_llama_quantize_is_read_and_has_the_same_tensors(tmp_path: Pat
     assert evaluate(theirs, ids, tmp_path) == pytest.approx(expected, rel=0.02)
 
 
-# ---- Tokenizers ----
-
-ENDINGS, LEAD, REST = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-THREES = ENDINGS + "|" + LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + REST
-SPLITS = {
-    "llama-bpe": (THREES, True),
-    "dbrx": (THREES, False),
-    "qwen2": (THREES.replace("{1,3}", ""), False),
-    "tekken": (f"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*" + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + REST, True),
-}
-
-
-def trained(kind: str) -> Any:
-    """A tokenizer of this kind with 2,000 tokens."""
-    from tokenizers import Regex, Tokenizer, models, normalizers, processors, trainers
-    from tokenizers import pre_tokenizers as cut
-
-    tokenizer = Tokenizer(models.BPE(ignore_merges=kind in SPLITS and SPLITS[kind][1], byte_fallback=kind == "pieces"))
-    specials, alphabet = ["<unk>", "<s>", "</s>"], cut.ByteLevel.alphabet()
-    steps = [cut.Digits(individual_digits=True)] if kind == "smollm" else []
-    steps += [cut.Split(Regex(SPLITS[kind][0]), "isolated")] if kind in SPLITS else []
-    tokenizer.pre_tokenizer = cut.Sequence(
-        [*steps, cut.ByteLevel(add_prefix_space=False, use_regex=kind not in SPLITS)]
-    )
-    if kind == "pieces":
-        tokenizer.pre_tokenizer, alphabet = cut.Metaspace(), []
-    texts = [PASSAGE.read_text(), *[text for text in ODD_TEXTS if text.isascii()] * 3]
-    tokenizer.train_from_iterator(
-        texts, trainers.BpeTrainer(vocab_size=1500, special_tokens=specials, initial_alphabet=alphabet)
-    )
-    if kind == "pieces":  # as transformers converts a SentencePiece model: every pair that makes a token is a merge
-        vocab = tokenizer.get_vocab()
-        order = sorted(vocab, key=vocab.get)[3:]
-        merges = [(t[:n], t[n:]) for t in order for n in range(1, len(t)) if t[:n] in vocab and t[n:] in vocab]
-        vocab |= {f"<0x{byte:02X}>": len(order) + 3 + byte for byte in range(256)}
-        tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-        tokenizer.add_special_tokens(specials)
-    if kind in ("pieces", "dbrx"):
-        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    if kind != "pieces":
-        tokenizer.add_tokens(["<think>"])
-    return tokenizer
-
-
-@pytest.mark.parametrize("kind", ["gpt-2", "smollm", *SPLITS, "pieces"])
-def test_llama_cpp_and_bitmill_cut_text_as_the_source_does(kind: str, tmp_path: Path) -> None:
-    tokenizer, texts = trained(kind), [PASSAGE.read_text(), *ODD_TEXTS, "a</s>b <think>c"]
-    model = tiny_model(
-        "qwen2-wide", Case(config("qwen2", vocab_size=2048, num_hidden_layers=1, tie_word_embeddings=True))
-    )[0]
-    model = Path(shutil.copytree(model, tmp_path / "model"))
-    tokenizer.save(str(model / "tokenizer.json"))
-    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 400, 401]}))
-    file = write(model, tmp_path / "m.gguf", "--scheme", "q8_0")
-    answer = llama.ask(file, texts)
-    assert answer["tokens"] == [tokenizer.encode(text).ids for text in texts]
-    assert answer["stops"] == [2, 400, 401]
-    assert own.ask(file, tmp_path, texts)["encode"] == [
-        tokenizer.encode(text, add_special_tokens=False).ids for text in texts
-    ]
+# ---- Real models ----
 
 
 @pytest.mark.parametrize("name", [SMOL, pytest.param(GRANITE, marks=pytest.mark.long)])

@@ -30,16 +30,11 @@ typedef enum bm_token_type {
     BM_TOKEN_BYTE
 } bm_token_type;
 
-/* GGUF stores no pattern for cutting text into words, only the name of one that is compiled into llama.cpp. */
-typedef struct bm_splitter {
-    const char *names;   /* the one to write, and then others that mean the same */
-    const char *pattern; /* of a Split before ByteLevel; NULL where ByteLevel's own applies */
-    bool digits;         /* digits are first cut apart */
-    bool ignore_merges;  /* a word that is a token is never cut */
-} bm_splitter;
+/* Where a model's name holds "phi3" or "phi-3", llama.cpp has all added tokens but three take the spaces after them. It
+ * then fails without those three and </s>. This gives the place of the 3, or NULL. */
+const char *bm_gguf_phi3_mark(const char *name);
 
-/* Ended by a zeroed row. */
-extern const bm_splitter BM_GGUF_SPLITTERS[];
+#define BM_UNSTRIPPED_TOKENS "<unk> <s> <|endoftext|>"
 
 bool bm_gguf_write_tokenizer(const bm_describing *model, bm_metadata *metadata, bm_error *err);
 

@@ -4,6 +4,7 @@
 
 #include "base/sizes.h"
 #include "base/sort.h"
+#include "format/formats/gguf/splitters.h"
 #include "text/vocabulary.h"
 
 #include <stdlib.h>
@@ -14,6 +15,7 @@ typedef struct reading {
     const bm_metadata *metadata;
     const bm_metadata_list *tokens, *types;
     bm_vocabulary vocabulary; /* of two tokens with one spelling, the first */
+    bool as_phi3;             /* see gguf.h */
     bm_text *out;
 } reading;
 
@@ -53,6 +55,11 @@ static bool index_tokens(reading *r, bm_error *err) {
     return true;
 }
 
+static bool strips(const reading *r, bm_span token) {
+    bm_name text = bm_name_of("%.*s", (int)bm_min((int64_t)token.length, 100), token.data);
+    return r->as_phi3 && !bm_has_word(BM_UNSTRIPPED_TOKENS, text.text);
+}
+
 static void put_tokens(const reading *r, bool added) {
     for (int32_t id = 0; id < r->tokens->count; id++) {
         bm_span token = bm_vocabulary_token(&r->vocabulary, id);
@@ -63,8 +70,10 @@ static void put_tokens(const reading *r, bool added) {
         bm_text_append(r->out, added ? "{\"content\":" : "");
         put_string(r->out, token);
         if (added)
-            bm_text_format(r->out, ",\"id\":%d,\"normalized\":false,\"special\":%s}", id,
-                           type == BM_TOKEN_USER ? "false" : "true");
+            bm_text_format(
+                r->out,
+                ",\"id\":%d,\"single_word\":false,\"lstrip\":false,\"rstrip\":%s,\"normalized\":false,\"special\":%s}",
+                id, strips(r, token) ? "true" : "false", type == BM_TOKEN_USER ? "false" : "true");
         else
             bm_text_format(r->out, ":%d", id);
     }
@@ -116,26 +125,24 @@ static bool put_merges_by_score(const reading *r, const bm_metadata_list *scores
     return ok;
 }
 
-static void put_byte_rules(const reading *r, const bm_splitter *splitter) {
+static bool put_byte_rules(const reading *r, const bm_splitter *splitter, bm_error *err) {
     if (bm_json_get_boolean(r->metadata->values, BM_GGUF_TOKENIZER "normalizer.nfc", false))
         bm_text_append(r->out, "\"normalizer\":{\"type\":\"NFC\"},");
-    bm_text_append(r->out,
-                   "\"decoder\":{\"type\":\"ByteLevel\"},\"pre_tokenizer\":{\"type\":\"Sequence\",\"pretokenizers\":[");
-    if (splitter->digits)
-        bm_text_append(r->out, "{\"type\":\"Digits\",\"individual_digits\":true},");
-    if (splitter->pattern) {
-        bm_text_append(r->out, "{\"type\":\"Split\",\"behavior\":\"Isolated\",\"pattern\":{\"Regex\":");
-        bm_json_write_string(splitter->pattern, r->out);
-        bm_text_append(r->out, "}},");
-    }
-    bm_text_format(
-        r->out,
-        "{\"type\":\"ByteLevel\",\"add_prefix_space\":false,\"use_regex\":%s}]},\"model\":{\"ignore_merges\":%s,",
-        splitter->pattern ? "false" : "true", splitter->ignore_merges ? "true" : "false");
+    bm_text_append(r->out, "\"decoder\":{\"type\":\"ByteLevel\",\"add_prefix_space\":false,\"trim_offsets\":false,"
+                           "\"use_regex\":false},\"pre_tokenizer\":");
+    bm_json *json = bm_splitter_as_json(splitter);
+    bool ok = bm_json_write(json, (bm_json_style){0}, r->out, err);
+    bm_json_free(json);
+    bm_text_format(r->out, ",\"model\":{\"ignore_merges\":%s,", splitter->ignore_merges ? "true" : "false");
+    return ok;
 }
 
-static void put_piece_rules(const reading *r) {
-    bool prefixed = bm_json_get_boolean(r->metadata->values, BM_GGUF_TOKENIZER "add_space_prefix", true);
+static void put_piece_rules(const reading *r, bool by_score) {
+    const bm_json *values = r->metadata->values;
+    bool prefixed = by_score && bm_json_get_boolean(values, BM_GGUF_TOKENIZER "add_space_prefix", true);
+    int64_t id = bm_json_get_integer(values, BM_GGUF_TOKENIZER "unknown_token_id", 0);
+    bm_span unknown =
+        id >= 0 && id < r->tokens->count ? bm_vocabulary_token(&r->vocabulary, (int32_t)id) : (bm_span){0};
     bm_text_format(r->out,
                    "\"normalizer\":{\"type\":\"Sequence\",\"normalizers\":[%s"
                    "{\"type\":\"Replace\",\"pattern\":{\"String\":\" \"},\"content\":\"" MARK "\"}]},"
@@ -145,9 +152,26 @@ static void put_piece_rules(const reading *r) {
                    "\",\"start\":%d,\"stop\":0}]},"
                    "\"model\":{\"byte_fallback\":true,",
                    prefixed ? "{\"type\":\"Prepend\",\"prepend\":\"" MARK "\"}," : "", prefixed);
+    if (!unknown.data)
+        return;
+    bm_text_append(r->out, "\"fuse_unk\":true,\"unk_token\":");
+    put_string(r->out, unknown);
+    bm_text_append(r->out, ",");
 }
 
-/* `splitter` is NULL for SentencePiece, whose `rules` are scores and not merges. */
+static void put_beginning(const reading *r, int32_t id) {
+    static const char BEGIN[] = "{\"SpecialToken\":{\"id\":\"bos\",\"type_id\":0}},",
+                      FIRST[] = "{\"Sequence\":{\"id\":\"A\",\"type_id\":0}}";
+    bm_text_format(r->out,
+                   "\"post_processor\":{\"type\":\"TemplateProcessing\",\"single\":[%s%s],\"pair\":[%s%s,%s"
+                   "{\"Sequence\":{\"id\":\"B\",\"type_id\":1}}],"
+                   "\"special_tokens\":{\"bos\":{\"id\":\"bos\",\"ids\":[%d],\"tokens\":[",
+                   BEGIN, FIRST, BEGIN, FIRST, BEGIN, id);
+    put_string(r->out, bm_vocabulary_token(&r->vocabulary, id));
+    bm_text_append(r->out, "]}}},");
+}
+
+/* `splitter` is NULL for SentencePiece's kind. `rules` are merges, or for that kind they may be scores. */
 static bool put_file(reading *r, const bm_splitter *splitter, const bm_metadata_list *rules, bm_error *err) {
     const bm_json *values = r->metadata->values;
     int64_t begin = bm_json_get_integer(values, BM_GGUF_TOKENIZER "bos_token_id", -1);
@@ -156,22 +180,20 @@ static bool put_file(reading *r, const bm_splitter *splitter, const bm_metadata_
     bm_text_append(r->out, "{\"added_tokens\":[");
     put_tokens(r, true);
     bm_text_append(r->out, "],");
-    if (begin >= 0 &&
+    if (begin >= 0 && begin < r->tokens->count &&
         bm_json_get_boolean(values, BM_GGUF_TOKENIZER "add_bos_token", !splitter || splitter->ignore_merges))
-        bm_text_format(r->out,
-                       "\"post_processor\":{\"type\":\"TemplateProcessing\",\"single\":[{\"SpecialToken\":{\"id\":"
-                       "\"bos\"}}],\"special_tokens\":{\"bos\":{\"ids\":[%lld]}}},",
-                       (long long)begin);
-    if (splitter)
-        put_byte_rules(r, splitter);
-    else
-        put_piece_rules(r);
+        put_beginning(r, (int32_t)begin);
+    bool by_score = rules->type == BM_META_F32;
+    if (!splitter)
+        put_piece_rules(r, by_score);
+    else if (!put_byte_rules(r, splitter, err))
+        return false;
     bm_text_append(r->out, "\"type\":\"BPE\",\"vocab\":{");
     put_tokens(r, false);
     bm_text_append(r->out, "},\"merges\":[");
-    if (splitter)
+    if (!by_score)
         put_merges(r, rules);
-    bool ok = splitter || put_merges_by_score(r, rules, err);
+    bool ok = !by_score || put_merges_by_score(r, rules, err);
     bm_text_append(r->out, "]}}");
     return ok && bm_text_check(r->out, err);
 }
@@ -192,18 +214,16 @@ bool bm_gguf_read_tokenizer(bm_store *store, bm_observer *observer, bm_error *er
     const bm_metadata *metadata = &store->metadata;
     const char *model = bm_json_get_string(metadata->values, BM_GGUF_TOKENIZER "model");
     const char *name = bm_json_get_string(metadata->values, BM_GGUF_TOKENIZER "pre");
-    const bm_splitter *splitter = BM_GGUF_SPLITTERS;
-    while (splitter->names && !(name && bm_has_word(splitter->names, name)))
-        splitter++;
-    bool pieces = bm_equal(model, "llama");
-    const bm_metadata_list *rules = pieces
+    const bm_splitter *splitter = bm_splitter_named(name);
+    bool pieces = bm_equal(model, "llama") || bm_equal(model, "gemma4");
+    const bm_metadata_list *rules = bm_equal(model, "llama")
                                         ? bm_metadata_find_list(metadata, BM_GGUF_TOKENIZER "scores", BM_META_F32)
                                         : bm_metadata_find_list(metadata, BM_GGUF_TOKENIZER "merges", BM_META_STRING);
     reading r = {metadata, bm_metadata_find_list(metadata, BM_GGUF_TOKENIZER "tokens", BM_META_STRING),
                  .types = bm_metadata_find_list(metadata, BM_GGUF_TOKENIZER "token_type", BM_META_I32)};
+    r.as_phi3 = bm_gguf_phi3_mark(bm_json_get_string(metadata->values, "general.name")) != NULL;
     put_special_ids(store);
-    if (!r.tokens || r.tokens->count > BM_MOST_TOKENS || !rules ||
-        !(pieces || (bm_equal(model, "gpt2") && splitter->names))) {
+    if (!r.tokens || r.tokens->count > BM_MOST_TOKENS || !rules || !(pieces || (bm_equal(model, "gpt2") && splitter))) {
         bm_note(observer,
                 "%s: bitmill cannot rebuild its tokenizer, of the kind '%.40s' with the rule '%.40s', so text must "
                 "come as `input_ids`",

@@ -1,34 +1,22 @@
 /* tokenizer.json and the files around it, as the keys from which llama.cpp builds a tokenizer of its own. */
 #include "format/formats/gguf/formulas.h"
 
+#include "base/schema.h"
 #include "base/sizes.h"
+#include "format/formats/gguf/splitters.h"
+#include "text/chat.h"
 #include "text/tokenizer.h"
 
+#include <ctype.h>
 #include <stdlib.h>
+#include <strings.h>
 
-enum { LARGEST_TEMPLATE = 16 << 20 };
-
-#define ENDINGS "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-#define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
-#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
-#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
-#define SIGNS "| ?[^\\s\\p{L}\\p{N}]+"
-#define SPACES "|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-#define DIGITS_IN_THREES ENDINGS "|" LEAD "\\p{L}+|\\p{N}{1,3}" SIGNS "[\\r\\n]*" SPACES
-
-const bm_splitter BM_GGUF_SPLITTERS[] = {
-    {"gpt-2 mpt olmo", NULL, false, false},
-    {"smollm refact starcoder", NULL, true, false},
-    {"llama-bpe llama3 llama-v3", DIGITS_IN_THREES, false, true},
-    {"dbrx smaug-bpe glm4", DIGITS_IN_THREES, false, false},
-    {"qwen2 deepseek-r1-qwen", ENDINGS "|" LEAD "\\p{L}+|\\p{N}" SIGNS "[\\r\\n]*" SPACES, false, false},
-    {"tekken", LEAD UPPER "*" LOWER "+|" LEAD UPPER "+" LOWER "*|\\p{N}" SIGNS "[\\r\\n/]*" SPACES, false, true},
-    {0},
-};
+enum { LARGEST_TEMPLATE = 16 << 20, MEMORY_TO_RENDER = 16 << 20, RARE = 100 /* one token in so many */ };
 
 /* llama.cpp stops at these whatever the keys say. */
 static const char BUILT_IN_STOPS[] =
-    "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <|endoftext|> <|eom_id|> <|end_of_text|>";
+    "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <|endoftext|> <|eom_id|> <|end_of_text|> "
+    "<|return|> <|call|> <eos> <turn|> <|tool_response> [EOT] [EOS]";
 
 /* U+2581, which stands for a space in SentencePiece. */
 #define MARK "\xE2\x96\x81"
@@ -39,6 +27,7 @@ typedef struct writing {
     bm_tokenizer *tokenizer;
     bm_json *settings, *specials, *generation; /* tokenizer_config.json and so on; each may be NULL */
     bool pieces;                               /* it is in SentencePiece's style, not byte-level */
+    bool prefixed;                             /* such a one puts a mark before a text */
     bm_error *err;
 } writing;
 
@@ -57,35 +46,36 @@ static const bm_json *part_at(const bm_json *parts, const char *key, size_t inde
     return has_type(parts, "Sequence") ? bm_json_at(bm_json_get(parts, key), index) : index ? NULL : parts;
 }
 
-static const bm_splitter *find_splitter(const bm_json *outline) {
-    const bm_json *parts = bm_json_get(outline, "pre_tokenizer"), *first = part_at(parts, "pretokenizers", 0);
-    bool digits = has_type(first, "Digits") && bm_json_get_boolean(first, "individual_digits", false);
-    bool isolates = has_type(first, "Split") && bm_equal(bm_json_get_string(first, "behavior"), "Isolated") &&
-                    !bm_json_get_boolean(first, "invert", false);
-    const char *pattern = isolates ? bm_json_get_string(bm_json_get(first, "pattern"), "Regex") : NULL;
-    size_t last = digits || pattern;
-    const bm_json *bytes = part_at(parts, "pretokenizers", last);
-    if (!has_type(bytes, "ByteLevel") || part_at(parts, "pretokenizers", last + 1) ||
-        bm_json_get_boolean(bytes, "add_prefix_space", true) ||
-        bm_json_get_boolean(bytes, "use_regex", true) != !pattern)
-        return NULL;
-    bool ignore_merges = bm_json_get_boolean(bm_json_get(outline, "model"), "ignore_merges", false);
-    for (const bm_splitter *row = BM_GGUF_SPLITTERS; row->names; row++)
-        if (row->digits == digits && row->ignore_merges == ignore_merges &&
-            (pattern ? bm_equal(row->pattern, pattern) : !row->pattern))
-            return row;
-    return NULL;
+static const bm_json *family_setting(const writing *w, const char *key) {
+    return bm_lineage_setting(bm_gguf_naming(w->model->family), key);
+}
+
+/* Taking a word that is a token whole matters only where the merges would not have made that token of it. */
+static bool check_whole_words(const writing *w, const bm_splitter *splitter) {
+    int64_t count = 0;
+    if (!bm_tokenizer_count_unmerged(w->tokenizer, &count, w->err))
+        return false;
+    bm_name what =
+        bm_name_of("its tokenizer and llama.cpp's rule '%.*s' differ in ignore_merges, so %lld of its tokens "
+                   "may be cut otherwise where they stand as words",
+                   (int)strcspn(splitter->names, " "), splitter->names, (long long)count);
+    if (count * RARE > bm_tokenizer_size(w->tokenizer))
+        return unsound(w, bm_name_of("%s; choose another format", what.text).text);
+    if (count)
+        bm_warn(w->model->observer, "%s, as in any GGUF file of this model", what.text);
+    return true;
 }
 
 static bool write_byte_rules(const writing *w, const bm_json *outline) {
     bm_json *values = w->metadata->values;
     const bm_json *normalizers = bm_json_get(outline, "normalizer"),
                   *normalizer = part_at(normalizers, "normalizers", 0);
-    const bm_splitter *splitter = find_splitter(outline);
-    const char *stated = bm_json_string(bm_lineage_setting(bm_gguf_naming(w->model->family), "pre_tokenizer")),
-               *names = stated     ? stated
-                        : splitter ? splitter->names
-                                   : "default";
+    const char *stated = bm_json_string(family_setting(w, "pre_tokenizer"));
+    bool ignore_merges = bm_json_get_boolean(bm_json_get(outline, "model"), "ignore_merges", false);
+    const bm_splitter *splitter = NULL;
+    if (!stated && !bm_splitter_find(bm_json_get(outline, "pre_tokenizer"), ignore_merges, &splitter, w->err))
+        return false;
+    const char *names = stated ? stated : splitter ? splitter->names : "default";
     bm_json_put_string(values, BM_GGUF_TOKENIZER "model", "gpt2");
     bm_json_put_string(values, BM_GGUF_TOKENIZER "pre", bm_name_of("%.*s", (int)strcspn(names, " "), names).text);
     if (has_type(normalizer, "NFC"))
@@ -93,46 +83,119 @@ static bool write_byte_rules(const writing *w, const bm_json *outline) {
     if (normalizer && (!has_type(normalizer, "NFC") || part_at(normalizers, "normalizers", 1)) &&
         !unsound(w, "its tokenizer has a normalizer other than NFC, which GGUF cannot state; choose another format"))
         return false;
-    return stated || splitter ||
-           unsound(
-               w,
-               "its tokenizer's pre_tokenizer is none that bitmill knows llama.cpp to have, so text would be cut into "
-               "other tokens; if llama.cpp has it, give its name as \"pre_tokenizer\" in a --family file "
-               "(docs/gguf-models.md)");
+    if (splitter)
+        return splitter->ignore_merges == ignore_merges || check_whole_words(w, splitter);
+    return stated ||
+           unsound(w,
+                   "its tokenizer's pre_tokenizer is none that bitmill knows llama.cpp to have, so text would be cut "
+                   "into other tokens; if llama.cpp has it, give its name as \"pre_tokenizer\" in a --family file "
+                   "(docs/gguf-models.md)");
 }
 
 /* Spaces become marks and the text may get one in front, by a normalizer or by Metaspace. Nothing else may happen. */
-static bool write_piece_rules(const writing *w, const bm_json *outline) {
+static bool write_piece_rules(writing *w, const bm_json *outline) {
     const bm_json *normalizers = bm_json_get(outline, "normalizer"), *first = part_at(normalizers, "normalizers", 0);
     const bm_json *metaspace = bm_json_get(outline, "pre_tokenizer");
     bool prepends = has_type(first, "Prepend") && bm_equal(bm_json_get_string(first, "prepend"), MARK);
     const bm_json *replace = part_at(normalizers, "normalizers", prepends);
-    bool by_normalizer = !metaspace && !part_at(normalizers, "normalizers", prepends + 1U) &&
+    bool idle = has_type(metaspace, "Split") && /* Gemma's, at spaces, of which none is left */
+                bm_equal(bm_json_get_string(bm_json_get(metaspace, "pattern"), "String"), " ") &&
+                !bm_json_get_boolean(metaspace, "invert", false);
+    bool by_normalizer = (!metaspace || idle) && !part_at(normalizers, "normalizers", prepends + 1U) &&
                          bm_equal(bm_json_get_string(replace, "content"), MARK) &&
                          bm_equal(bm_json_get_string(bm_json_get(replace, "pattern"), "String"), " ");
     bool by_metaspace = !first && has_type(metaspace, "Metaspace") && !bm_json_get_boolean(metaspace, "split", true) &&
                         bm_equal(bm_json_get_string(metaspace, "replacement"), MARK);
     bm_json_put_string(w->metadata->values, BM_GGUF_TOKENIZER "model", "llama");
     bm_json_put_string(w->metadata->values, BM_GGUF_TOKENIZER "pre", "default");
-    bm_json_put_boolean(w->metadata->values, BM_GGUF_TOKENIZER "add_space_prefix",
-                        prepends ||
-                            (by_metaspace && !bm_equal(bm_json_get_string(metaspace, "prepend_scheme"), "never")));
+    w->prefixed = prepends || (by_metaspace && !bm_equal(bm_json_get_string(metaspace, "prepend_scheme"), "never"));
+    bm_json_put_boolean(w->metadata->values, BM_GGUF_TOKENIZER "add_space_prefix", w->prefixed);
     return by_normalizer || by_metaspace ||
            unsound(w, "its tokenizer does more to text than SentencePiece does, which GGUF cannot state; choose "
                       "another format");
 }
 
-static bool check_added_tokens(const writing *w, const bm_json *added) {
+/* ---- Tokens that take the spaces beside them ---- */
+
+static bool strips_as_phi3(const bm_json *added) {
+    int required = 0;
     for (size_t i = 0; i < bm_json_count(added); i++) {
         const bm_json *token = bm_json_at(added, i);
-        if (bm_json_get_boolean(token, "lstrip", false) || bm_json_get_boolean(token, "rstrip", false) ||
-            bm_json_get_boolean(token, "single_word", false))
-            return unsound(w, bm_name_of("its token '%.100s' has lstrip, rstrip or single_word set, which GGUF cannot "
-                                         "state; choose another format",
-                                         bm_json_get(token, "content") ? bm_json_get_string(token, "content") : "")
-                                  .text);
+        const char *text = bm_json_get_string(token, "content");
+        bool spared = text && bm_has_word(BM_UNSTRIPPED_TOKENS, text);
+        required += spared || bm_equal(text, "</s>");
+        if (bm_json_get_boolean(token, "rstrip", false) == spared || bm_json_get_boolean(token, "lstrip", false))
+            return false;
     }
-    return true;
+    return required == 4;
+}
+
+const char *bm_gguf_phi3_mark(const char *name) {
+    for (; name && *name; name++)
+        if (!strncasecmp(name, "phi3", strlen("phi3")) || !strncasecmp(name, "phi-3", strlen("phi-3")))
+            return strchr(name, '3');
+    return NULL;
+}
+
+static void name_for_stripping(const writing *w, bool strips) {
+    bm_name name =
+        bm_name_of("%.200s%s", w->model->name, strips && !bm_gguf_phi3_mark(w->model->name) ? " (phi3)" : "");
+    for (const char *three; !strips && (three = bm_gguf_phi3_mark(name.text));)
+        name = bm_name_of("%.*s_%s", (int)(three - name.text) - (three[-1] == '-'), name.text, three);
+    bm_json_put_string(w->metadata->values, "general.name", name.text);
+}
+
+/* Stays empty if the model has no template that takes a plain conversation. */
+static void render_sample(const writing *w, bm_text *text) {
+    static const char SAMPLE[] = "{\"messages\":[{\"role\":\"user\",\"content\":\"a\"},"
+                                 "{\"role\":\"assistant\",\"content\":\"b\"},{\"role\":\"user\",\"content\":\"c\"}]}";
+    bm_error ignored;
+    bm_json *conversation = bm_json_parse(SAMPLE, strlen(SAMPLE), "a conversation", &ignored);
+    bm_chat *chat =
+        conversation && bm_has_chat_template(w->model->store) ? bm_chat_load(w->model->store, &ignored) : NULL;
+    if (chat &&
+        !bm_chat_render(chat, &(bm_chat_request){conversation, true, BM_FIXED_DAY, MEMORY_TO_RENDER}, text, &ignored))
+        bm_text_clear(text);
+    bm_chat_free(chat);
+    bm_json_free(conversation);
+}
+
+static bool strips_in(const char *text, const char *token, bool left, bool right) {
+    for (const char *at = text; *token && (at = strstr(at, token)); at++)
+        if ((left && at > text && isspace((unsigned char)at[-1])) ||
+            (right && isspace((unsigned char)at[strlen(token)])))
+            return true;
+    return false;
+}
+
+/* A special token that strips does no harm where the chat template puts no space beside it. */
+static bool check_added_tokens(const writing *w, const bm_json *added) {
+    bool as_phi3 = strips_as_phi3(added), rendered = false;
+    const char *fault = NULL;
+    bm_text sample = {0};
+    name_for_stripping(w, as_phi3);
+    for (size_t i = 0; !fault && i < bm_json_count(added); i++) {
+        const bm_json *token = bm_json_at(added, i);
+        const char *text = bm_json_string(bm_json_get(token, "content")) ? bm_json_get_string(token, "content") : "";
+        bool left = bm_json_get_boolean(token, "lstrip", false), right = bm_json_get_boolean(token, "rstrip", false);
+        bool strips = (left || right) && !as_phi3;
+        if (strips && !rendered)
+            render_sample(w, &sample);
+        rendered |= strips;
+        if (bm_json_get_boolean(token, "single_word", false) ||
+            (strips && (!sample.length || strips_in(sample.data, text, left, right) ||
+                        !(bm_json_get_boolean(token, "special", false) || bm_glob_match("<|*|>", text)))))
+            fault = text;
+    }
+    bm_text_free(&sample);
+    if (rendered && !fault)
+        bm_note(w->model->observer, "llama.cpp keeps spaces beside its special tokens, which its own tokenizer strips; "
+                                    "its chat template writes none there");
+    return !fault ||
+           unsound(w, bm_name_of("its token '%.100s' has lstrip, rstrip or single_word set, which GGUF cannot "
+                                 "state; choose another format",
+                                 fault)
+                          .text);
 }
 
 /* ---- The vocabulary ---- */
@@ -146,7 +209,11 @@ static bm_token_type type_of(const writing *w, int32_t id, bm_span token) {
     if (!bm_tokenizer_is_added(w->tokenizer, id))
         return w->pieces && bm_glob_match("<0x[0-9A-F][0-9A-F]>", text.text) ? BM_TOKEN_BYTE : BM_TOKEN_NORMAL;
     bool barred = bm_glob_match("<|*|>", text.text) || bm_glob_match("<\xEF\xBD\x9C*\xEF\xBD\x9C>", text.text);
-    return barred || bm_tokenizer_is_special(w->tokenizer, id) ? BM_TOKEN_CONTROL : BM_TOKEN_USER;
+    if (bm_json_lists(family_setting(w, "shown_tokens"), text.text))
+        return BM_TOKEN_USER;
+    if (barred || bm_tokenizer_is_special(w->tokenizer, id))
+        return BM_TOKEN_CONTROL;
+    return w->pieces && strstr(text.text, MARK) ? BM_TOKEN_NORMAL : BM_TOKEN_USER; /* a user's is printed as it is */
 }
 
 /* llama.cpp needs one distinct token for each of the embedding's rows. */
@@ -211,13 +278,20 @@ static bool write_scores(const writing *w) {
     size_t pairs = 0;
     for (int32_t id = 0; id < w->model->vocabulary; id++)
         pairs += scores[id] < 0 ? count_pairs(w, id) : 0;
+    bool by_merges = bm_json_boolean(family_setting(w, "merges_pieces"), false) && !w->prefixed &&
+                     bm_tokenizer_begin(w->tokenizer) >= 0;
     list->count = w->model->vocabulary;
     bm_text_append_bytes(&list->bytes, scores, (size_t)list->count * sizeof *scores);
     free(scores);
-    return bm_text_check(&list->bytes, w->err) &&
-           (pairs <= merges->rules.count ||
-            unsound(w, "its tokenizer falls back on bytes, but its merges are not a SentencePiece model's, so "
-                       "llama.cpp would cut text otherwise; choose another format"));
+    if (!bm_text_check(&list->bytes, w->err))
+        return false;
+    if (by_merges) /* which always starts a text with its first token */
+        bm_json_put_string(w->metadata->values, BM_GGUF_TOKENIZER "model", "gemma4");
+    return by_merges
+               ? write_merges(w)
+               : (pairs <= merges->rules.count ||
+                  unsound(w, "its tokenizer falls back on bytes, but its merges are not a SentencePiece model's, so "
+                             "llama.cpp would cut text otherwise; choose another format"));
 }
 
 /* ---- Special tokens ---- */
@@ -346,13 +420,15 @@ static bool write_templates(const writing *w) {
 static bool write_all(writing *w) {
     const bm_json *outline = bm_tokenizer_outline(w->tokenizer);
     int32_t size = bm_tokenizer_size(w->tokenizer);
+    while (size > w->model->vocabulary && bm_tokenizer_is_special(w->tokenizer, size - 1))
+        size--; /* such as one for images, which the language model alone does not have */
     w->pieces = bm_json_get_boolean(bm_json_get(outline, "model"), "byte_fallback", false);
     if (size > w->model->vocabulary && !unsound(w, bm_name_of("its tokenizer has %d tokens, and its embedding only "
                                                               "%lld rows; use the tokenizer that it was trained with",
                                                               size, (long long)w->model->vocabulary)
                                                        .text))
         return false;
-    return (w->pieces ? write_piece_rules : write_byte_rules)(w, outline) &&
+    return (w->pieces ? write_piece_rules(w, outline) : write_byte_rules(w, outline)) &&
            check_added_tokens(w, bm_json_get(outline, "added_tokens")) && write_tokens(w) &&
            (w->pieces ? write_scores : write_merges)(w) && write_specials(w) && write_templates(w);
 }
@@ -360,7 +436,7 @@ static bool write_all(writing *w) {
 bool bm_gguf_write_tokenizer(const bm_describing *model, bm_metadata *metadata, bm_error *err) {
     const bm_store *store = model->store;
     writing w = {model, metadata, .err = err};
-    if (!bm_store_has_file(store, "tokenizer.json") || model->vocabulary > BM_MOST_TOKENS) {
+    if (!bm_tokenizer_file(store) || model->vocabulary > BM_MOST_TOKENS) {
         bm_json_put_string(metadata->values, BM_GGUF_TOKENIZER "model", "none");
         return unsound(&w, "it has no tokenizer.json of a usual size, and a GGUF file holds its tokenizer; copy it "
                            "from the original model");
