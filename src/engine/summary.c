@@ -187,6 +187,9 @@ static void summarise_layer(summarising *s, const bm_forward *forward, const bm_
     const bm_weight *embedding = s->b.network->source->embedding;
     bm_json_put_string(s->out, "blocks", "");
     flatten(BM_MODEL_SETTINGS, (const char *)model, "model", false, s->out);
+    for (bm_json_member m = bm_json_first(s->out); m.key; m = bm_json_next(m))
+        if (!model->layer_inputs.width && bm_starts_with(m.key, "model.layer_inputs."))
+            bm_json_remove(s->out, bm_name_of("%s", m.key).text);
     if (embedding)
         bm_json_put_integer(s->out, "model.vocabulary", embedding->module.rows);
     for (size_t place = 0; place < bm_places_in_layer(forward); place++) {

@@ -90,6 +90,8 @@ typedef struct bm_preset_case {
     int64_t heads_per_key; /* query heads that share one head of keys */
     bool is_head;          /* it gives the logits, though it may be the embedding too */
     bool calibrated;
+    const bm_naming *naming; /* or NULL */
+    const bm_names *others;  /* the names of all matrices but routed experts, in the model's order */
 } bm_preset_case;
 
 /* What a self-describing container's header is made from. */

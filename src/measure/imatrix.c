@@ -14,7 +14,13 @@ static const struct {
                      {"attn_k.weight", "attn_qkv.weight"},
                      {"attn_v.weight", "attn_qkv.weight"},
                      {"ffn_gate_exps.weight", "ffn_gate_up_exps.weight"},
-                     {"ffn_up_exps.weight", "ffn_gate_up_exps.weight"}};
+                     {"ffn_up_exps.weight", "ffn_gate_up_exps.weight"},
+                     {"attn_qkv.weight", "attn_qkv_gate.weight"},
+                     {"attn_gate.weight", "attn_qkv_gate.weight"},
+                     {"ssm_in.weight", "attn_qkv.weight"},
+                     {"ffn_gate_up_shexp.weight", "ffn_up_shexp.weight"},
+                     {"ffn_gate_up_shexp.weight", "ffn_up.weight"},
+                     {"ffn_down_shexp.weight", "ffn_down.weight"}};
 
 static bool is_gguf(const int32_t start[2]) {
     return memcmp(start, "GGUF", 4) == 0;

@@ -128,6 +128,7 @@ static bm_json *call(reading *r, const char *function) {
                 : bm_equal(function, "real") ? as_real(argument)
                 : bm_equal(function, "abs")  ? number(fabs(x), is_whole(argument))
                 : bm_equal(function, "root") ? number(sqrt(x), false)
+                : bm_equal(function, "exp")  ? number(exp(x), false)
                 : bm_equal(function, "log")  ? number(log(x), false)
                                              : go_wrong(r),
                 argument);

@@ -7,10 +7,10 @@
 #include <stdlib.h>
 
 static const char *const SET_KEYS[BM_NAMING_SETS] = {
-    [BM_NAMING_DROP] = "drop",       [BM_NAMING_FLOAT] = "float", [BM_NAMING_ROUTER] = "router_also",
-    [BM_NAMING_ADD_ONE] = "add_one", [BM_NAMING_CONV] = "conv",   [BM_NAMING_LATENT] = "latent",
-    [BM_NAMING_GROUPED] = "grouped", [BM_NAMING_INT32] = "int32", [BM_NAMING_DECAY] = "decay",
-    [BM_NAMING_RATE] = "rate"};
+    [BM_NAMING_DROP] = "drop",       [BM_NAMING_FLOAT] = "float",        [BM_NAMING_ROUTER] = "router_also",
+    [BM_NAMING_ADD_ONE] = "add_one", [BM_NAMING_CONV] = "conv",          [BM_NAMING_LATENT] = "latent",
+    [BM_NAMING_GROUPED] = "grouped", [BM_NAMING_INT32] = "int32",        [BM_NAMING_DECAY] = "decay",
+    [BM_NAMING_RATE] = "rate",       [BM_NAMING_REORDERED] = "reordered"};
 
 static bool check_folds(const bm_json *folds, bm_error *err) {
     static const bm_field FIELDS[] = {{"match", BM_JSON_STRING, true},
@@ -30,6 +30,8 @@ bool bm_naming_check(const bm_json *section, bm_error *err) {
     bm_scheme scheme;
     bool ok = check_folds(bm_json_get(section, "folds"), err) && bm_naming_add(&trial, section, err) &&
               (!router || bm_scheme_parse(router, &scheme, err));
+    for (bm_json_member m = bm_json_first(bm_json_get(section, "types")); ok && m.key; m = bm_json_next(m))
+        ok = !m.value || bm_scheme_parse(bm_json_string(m.value) ? bm_json_string(m.value) : "", &scheme, err);
     bm_naming_free(&trial);
     return ok;
 }
@@ -58,6 +60,8 @@ bool bm_naming_add(bm_naming *naming, const bm_json *section, bm_error *err) {
     naming->needs_head |= bm_json_get_boolean(section, "needs_head", false);
     for (int set = 0; set < BM_NAMING_SETS; set++) {
         const char *pattern = bm_json_get_string(section, SET_KEYS[set]);
+        for (size_t i = 0; i < naming->sections.count; i++) /* an empty one shuts out those that it builds on */
+            pattern = bm_equal(bm_json_get_string(naming->sections.items[i], SET_KEYS[set]), "") ? NULL : pattern;
         bm_regex **added = pattern ? BM_PUSH(&naming->sets[set], err) : NULL;
         if (pattern && !(added && (*added = bm_regex_compile(pattern, err))))
             return false;

@@ -19,13 +19,14 @@ typedef enum bm_naming_set {
     BM_NAMING_ROUTER, /* other matrices that it treats as routers */
 
     /* The transforms. */
-    BM_NAMING_ADD_ONE, /* norms that are published as offsets from 1 */
-    BM_NAMING_CONV,    /* [channels, 1, taps], which it holds as [channels, taps, 1] */
-    BM_NAMING_LATENT,  /* kv_b_proj, which it splits by head into the convention's halves */
-    BM_NAMING_GROUPED, /* matrices that it holds as a stack of `o_groups` */
-    BM_NAMING_INT32,   /* integer tables that it holds as I32 */
-    BM_NAMING_DECAY,   /* logarithms of rates, which it holds as -exp(x) */
-    BM_NAMING_RATE,    /* the same, as exp(x) */
+    BM_NAMING_ADD_ONE,   /* norms that are published as offsets from 1 */
+    BM_NAMING_CONV,      /* [channels, 1, taps], which it holds as [channels, taps, 1] */
+    BM_NAMING_LATENT,    /* kv_b_proj, which it splits by head into the convention's halves */
+    BM_NAMING_GROUPED,   /* matrices that it holds as a stack of `o_groups` */
+    BM_NAMING_INT32,     /* integer tables that it holds as I32 */
+    BM_NAMING_DECAY,     /* logarithms of rates, which it holds as -exp(x) */
+    BM_NAMING_RATE,      /* the same, as exp(x) */
+    BM_NAMING_REORDERED, /* matrices whose columns a container's rearrangement moves */
     BM_NAMING_SETS
 } bm_naming_set;
 
@@ -68,7 +69,7 @@ typedef struct bm_naming {
     {"terms", BM_JSON_OBJECT, false}, {"keys", BM_JSON_OBJECT, false}, {"config", BM_JSON_OBJECT, false},       \
     {"needs", BM_JSON_OBJECT, false}, {"ignores", BM_JSON_ARRAY, false}, {"layouts", BM_JSON_OBJECT, false},    \
     {"types", BM_JSON_OBJECT, false}, {"pre_tokenizer", BM_JSON_STRING, false},                              \
-    {"merges_pieces", BM_JSON_BOOLEAN, false}, {"shown_tokens", BM_JSON_ARRAY, false}
+    {"merges_pieces", BM_JSON_BOOLEAN, false}, {"shown_tokens", BM_JSON_ARRAY, false}, {"reordered", BM_JSON_STRING, false}
 /* clang-format on */
 
 /* Checks the values of a section, which may be NULL. */

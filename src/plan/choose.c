@@ -22,7 +22,7 @@ static bool takes_base(const bm_plan *plan, const bm_weight *weight) {
            (bm_role_is_body(role) || (end && plan->format->quantizes_ends));
 }
 
-static bm_scheme by_preset(const bm_plan *plan, const bm_weight *weight) {
+static bm_scheme by_preset(const bm_plan *plan, const bm_weight *weight, const bm_names *others) {
     const bm_source *source = plan->source;
     const bm_module *module = &weight->module;
     int64_t heads = bm_source_setting(source, "num_attention_heads", 1);
@@ -33,7 +33,9 @@ static bm_scheme by_preset(const bm_plan *plan, const bm_weight *weight) {
                              source->expert_count,
                              heads / bm_source_setting(source, "num_key_value_heads", heads),
                              weight == bm_source_head(source),
-                             plan->options->calibrated};
+                             plan->options->calibrated,
+                             bm_plan_naming(plan),
+                             others};
     return plan->format->apply_preset(plan->options->preset, &matrix);
 }
 
@@ -54,17 +56,36 @@ static void fit_widths(bm_plan *plan, bm_observer *observer) {
                 bm_tally_show(&changed).text);
 }
 
-static void choose_by_role(bm_plan *plan, const bm_weight *weight, bm_choice *choice) {
+static void choose_by_role(bm_plan *plan, const bm_weight *weight, const bm_names *others, bm_choice *choice) {
     const bm_naming *naming = bm_plan_naming_of(plan, weight);
     const bm_module *module = &weight->module;
     *choice = (bm_choice){.reason = BY_ROLE};
     if (takes_base(plan, weight) && plan->options->preset)
-        *choice = (bm_choice){.wish = by_preset(plan, weight), .reason = plan->options->preset->name};
+        *choice = (bm_choice){.wish = by_preset(plan, weight, others), .reason = plan->options->preset->name};
     else if (takes_base(plan, weight))
         choice->wish = plan->base;
     else if (module->is_matrix && naming && naming->router &&
              (module->role == BM_ROLE_ROUTER || bm_plan_names_in(plan, weight, BM_NAMING_ROUTER)))
         *choice = (bm_choice){.wish = bm_scheme_named(naming->router), .reason = "as mlx-lm does for routers"};
+}
+
+static bool choose_all_by_role(bm_plan *plan, bm_error *err) {
+    const bm_weight *weights = plan->source->weights.items;
+    bm_names others = {0};
+    bm_arena arena = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && plan->options->preset && i < plan->source->weights.count; i++) {
+        const bm_module *module = &weights[i].module;
+        if (module->is_matrix && !module->block && !bm_role_is_tower(module->role))
+            ok = bm_names_add(
+                &others, bm_arena_copy(&arena, bm_plan_name_under(plan, plan->format->convention, module).text, err),
+                err);
+    }
+    for (size_t i = 0; ok && i < plan->source->weights.count; i++)
+        choose_by_role(plan, &weights[i], &others, &plan->choices[i]);
+    free(others.items);
+    bm_arena_free(&arena);
+    return ok;
 }
 
 /* ---- Recipes ---- */
@@ -228,11 +249,11 @@ static void lower_group(bm_plan *plan, bm_observer *observer) {
 bool bm_plan_choose(bm_plan *plan, bm_observer *observer, bm_error *err) {
     const bm_plan_options *options = plan->options;
     carried log = {0};
+    if (!options->recipe_decides && !choose_all_by_role(plan, err))
+        return false;
     for (size_t i = 0; i < plan->source->weights.count; i++) {
         if (options->recipe_decides)
             choose_by_recipe(plan, &plan->source->weights.items[i], &plan->choices[i], &log);
-        else
-            choose_by_role(plan, &plan->source->weights.items[i], &plan->choices[i]);
         if (options->typed_recipe)
             choose_by_type(plan, &plan->source->weights.items[i], &plan->choices[i], &log);
     }

@@ -39,16 +39,31 @@ FOURTH_GLOBAL = dict(num_hidden_layers=4, layer_types=["sliding_attention"] * 3 
 DELTA = dict(linear_key_head_dim=64, linear_num_value_heads=6, mtp_num_hidden_layers=0)
 DELTA |= sections(3, 3, 2, partial_rotary_factor=0.25)
 NARROW = dict(hidden_size=32, intermediate_size=32, num_attention_heads=2, num_key_value_heads=1)
+HUNYUAN = dict(head_dim=128, rope_theta=10000.0, max_position_embeddings=262144)
 MISTRAL4_ROPE = CASES["mistral4"].config["text_config"]["rope_parameters"] | dict(beta_fast=32.0)
 
 AS_THEY_ARE = """llama mistral mixtral qwen2 qwen3 granite granitemoe granitemoehybrid qwen2_moe olmo2 glm4 glm4_moe
 glm4_moe_lite phi3 minimax_m2 lfm2 lfm2_moe ministral3 mistral3 gemma gemma4_text gemma4 arcee glm4v
 glm4v_moe ernie4_5_moe qwen2_5_vl qwen2_vl glm5_next exaone4-unwindowed llama-linear llama-dynamic llama-yarn
-llama-biases llama-rope-parameters llama-foreign-keys mistral-yarn qwen2-window-off deepseek_v3-full-query"""
+llama-biases llama-rope-parameters llama-foreign-keys mistral-yarn qwen2-window-off deepseek_v3-full-query
+starcoder2 nemotron exaone_moe glm_moe_dsa kimi_linear gemma4_small gemma4_unified"""
 
 WRITTEN = {name: CASES[name] for name in AS_THEY_ARE.split()} | {
     "afmoe": changed("afmoe", FOURTH_GLOBAL, global_attn_every_n_layers=4),
     "bailing_hybrid": changed("bailing_hybrid", moe_shared_expert_intermediate_size=64, norm_topk_prob=True),
+    "cohere": changed("cohere", use_qk_norm=False),
+    "cohere2": changed("cohere2", rotary_pct=1.0),
+    "phi": changed("phi", intermediate_size=768, num_key_value_heads=6, rope_theta=10000.0),
+    "stablelm": changed("stablelm", rope_theta=10000.0),
+    "mamba": changed("mamba", eos_token_id=2),
+    "mamba2": changed("mamba2", eos_token_id=2),
+    "hunyuan_v1_dense": changed("hunyuan_v1_dense", HUNYUAN),
+    "deepseek_v32": changed("deepseek_v32", LATENT_YARN),
+    "glm": changed("glm", head_dim=48, partial_rotary_factor=0.5),
+    "hunyuan_v1_moe": changed(
+        "hunyuan_v1_moe", HUNYUAN, moe_topk=[2, 2], moe_intermediate_size=[64, 64], num_shared_expert=[1, 1]
+    ),
+    "mimo_v2_flash": changed("mimo_v2_flash", routed_scaling_factor=1.0),
     "deepseek_v2": changed("deepseek_v2-lite", LATENT_YARN, n_group=1, topk_group=1),
     "deepseek_v3": changed("deepseek_v3", LATENT_YARN),
     "deepseek_v3-fp8": changed("deepseek_v3-fp8", LATENT_YARN),
@@ -56,7 +71,9 @@ WRITTEN = {name: CASES[name] for name in AS_THEY_ARE.split()} | {
     "deepseek_v4-fp4": changed("deepseek_v4-fp4", scaled("yarn", type="yarn", **SHORT)),
     "dots1": changed("dots1", num_key_value_heads=6, scoring_func="sigmoid"),
     "ernie4_5": changed("ernie4_5", use_bias=False),
-    "exaone4": changed("exaone4", NARROW, num_hidden_layers=64, layer_types=FOURTH_GLOBAL["layer_types"] * 16),
+    "exaone4": changed(
+        "exaone4", NARROW, head_dim=16, num_hidden_layers=64, layer_types=FOURTH_GLOBAL["layer_types"] * 16
+    ),
     "gemma2": changed("gemma2", query_pre_attn_scalar=64, sliding_window=11),
     "gemma3": changed("gemma3", query_pre_attn_scalar=64),
     "gemma3_text": changed("gemma3_text", query_pre_attn_scalar=64),

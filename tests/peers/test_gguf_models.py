@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 from gguf import GGUFReader, dequantize
 
-from peers.gguf_cases import WRITTEN, changed, error, evaluate, perplexity, tiny, write
+from peers.gguf_cases import PASSAGE, WRITTEN, changed, error, evaluate, perplexity, tiny, write
 from peers.tiny_configs import CASES
 from peers.tiny_models import tiny_model
 from support import llama
-from support.command import bitmill, bitmill_json, refusal
+from support.command import bitmill, bitmill_json, execute, refusal
 from support.converter import converted
 from support.places import ROOT
 from support.tensors import Array
 
-NEWER_THAN_THE_BUILD = ("deepseek_v4", "glm5_next", "bailing_hybrid")
+NEWER_THAN_THE_BUILD = ("deepseek_v4", "glm5_next", "bailing_hybrid", "deepseek_v32")
 
 # One of each transform, and a few more by a seed.
 QUICK = {"llama", "afmoe", "gemma3", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "nemotron_h", "gpt_oss-mxfp4"}
@@ -57,6 +57,8 @@ def test_llama_cpp_and_bitmill_read_what_transformers_computes(name: str, tmp_pa
 # Cases that it does not take, and why.
 UNCONVERTED = {
     "deepseek_v4": "the converter takes its experts only as FP4",
+    "gemma4_unified": "the converter does not know the class of its language model alone",
+    "mimo_v2_flash": "the converter does not find its RoPE in the config as this transformers gives it",
     "nemotron_h-dense": "the converter goes by transformers' defaults, and so takes it for a mixture of experts",
 }
 
@@ -69,12 +71,17 @@ DIFFERENCES = [
         "^feed_forward_length",
         "with no dense MLP, bitmill gives the experts' width",
     ),
-    ("solar_open|glm5_next|mistral4|deepseek_v2", "expert_group", "one group is none"),
-    ("granitemoehybrid|nemotron_h.*|glm5_next", "^rope", "there is no RoPE"),
+    ("solar_open|glm5_next|mistral4|deepseek_v2|kimi_linear", "expert_group", "one group is none"),
+    ("granitemoehybrid|nemotron_h.*|glm5_next|kimi_linear", "^rope", "there is no RoPE"),
     ("qwen3_5|granitemoehybrid-dense", "^expert_", "there are no experts"),
     ("qwen3_next", "dimension_sections", "the architecture has no M-RoPE"),
     ("qwen3_(5.*|next)", "recurrent_layers", "b9222 reads only full_attention_interval, which says the same"),
-    ("olmo3|exaone4", "window_pattern", "b9222 reads only a period, and not a list"),
+    ("cohere.*|nemotron|exaone_moe|hunyuan.*", "^rope.scaling|nextn", "a scaling of none, or no MTP, is assumed"),
+    ("cohere.*|starcoder2|nemotron", "rms_epsilon", "these have no RMSNorm"),
+    ("gemma4.*", "^feed_forward_length|head_count_kv", "bitmill always gives a list, since layers may differ"),
+    ("glm", "context_length|freq_base", "the converter looks for them under ChatGLM's keys"),
+    ("mamba2", "head_count", "b9222 sizes the state space by it, and cannot load the converter's file"),
+    ("olmo3|exaone4|exaone_moe", "window_pattern", "b9222 reads only a period, and not a list"),
     ("olmo3", "freq_base_swa", "it is the other base, which llama.cpp assumes"),
     ("smollm3|llama4", "rope_pattern", "it is the pattern that llama.cpp has fixed"),
     ("phi3.*", "sliding_window|original_context", "a window of 0 is none, and without scaling no length is original"),
@@ -90,8 +97,8 @@ DIFFERENCES = [
 ]
 
 # Where the converter's file is another model than the source, for one of those reasons or as it leaves out
-# the period of Gemma 3's windows.
-MISCONVERTED = r".*-yarn|llama-longrope|granitemoehybrid-dense|lfm2_moe|nemotron_h.*|gemma3.*"
+# the period of some windows.
+MISCONVERTED = r".*-yarn|llama-longrope|granitemoehybrid-dense|lfm2_moe|nemotron_h.*|gemma3.*|cohere2|glm"
 
 # Tensors that the converter may join. llama.cpp also takes the parts, which b9222 needs and which may differ in type.
 JOINED = {
@@ -199,3 +206,40 @@ def test_what_gguf_cannot_state_is_refused(name: str, cause: str, tmp_path: Path
 def test_a_setting_that_llama_cpp_has_fixed_is_not_to_be_allowed(tmp_path: Path) -> None:
     model = tiny("gpt_oss-limit", tmp_path, changed("gpt_oss", WRITTEN["gpt_oss"].config, swiglu_limit=1.25))[0]
     assert "experts.glu.limit is 1.25" in refusal("quantize", model, "-o", tmp_path / "m.gguf", "--allow-unsound")
+
+
+# ---- Rounding under each transform ----
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3_next",
+        "qwen3_5",
+        *(
+            pytest.param(name, marks=pytest.mark.long)
+            for name in ("granitemoehybrid", "deepseek_v3", "gpt_oss", "glm4v")
+        ),
+    ],
+)
+def test_tuned_rounding_puts_every_row_and_column_in_its_place(name: str, tmp_path: Path) -> None:
+    model, ids, logits = tiny(name, tmp_path)
+    tuning = ("--rounding", "tuned", "--effort", "fast", "--windows", 2, "--window", 32, "--text", PASSAGE)
+    file = write(model, tmp_path / "m.gguf", "--scheme", "q8_0", *tuning)
+    assert error(np.array(llama.ask(file, ids=ids)["logits"]), logits) < 0.05
+    assert not faults(file, model)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_5", *(pytest.param(name, marks=pytest.mark.long) for name in ("phi3", "nemotron_h-dense", "lfm2"))]
+)
+def test_presets_count_matrices_as_llama_quantize_does(name: str, tmp_path: Path) -> None:
+    model = tiny(name, tmp_path)[0]
+    floats = write(model, tmp_path / "floats.gguf", "--scheme", "bf16")
+    for preset in ("Q4_K_M", "Q3_K_M", "Q2_K"):
+        log = execute(llama.llama_cpp() / "bin/llama-quantize", "--dry-run", floats, preset).stderr
+        theirs = {name: kind.upper() for name, kind in re.findall(r"\] (\S+\.weight) .*MiB \((\w+)\)", log)}
+        file = write(model, tmp_path / f"{preset}.gguf", "--scheme", preset, "--rounding", "nearest")
+        ours = {tensor.name: tensor.tensor_type.name for tensor in GGUFReader(file).tensors}
+        gates = {name for name in theirs if re.search("ssm_(alpha|beta)", name)}  # which bitmill leaves in floats
+        assert theirs and {name for name in theirs if theirs[name] != ours[name]} <= gates, preset

@@ -50,6 +50,7 @@ SPLITS = {
         r"|\s+(?!\S)|\s+"
     ],
 }
+NAMES = {"pieces": "default", "gemma": "default", "bailingmoe2": "qwen2"}  # the last cuts alike
 LONG = {"qwen35", "seed-coder", "bailingmoe2", "exaone-moe", "smollm", "tekken"}
 TEXTS = [PASSAGE.read_text(), *ODD_TEXTS, "a</s>b <think>c", "1234567 and 12, x1000000.5\n \n/a!b 東京タワーへ"]
 
@@ -122,7 +123,7 @@ def test_llama_cpp_and_bitmill_cut_text_as_the_source_does(kind: str, tmp_path: 
     model = model_with(tokenizer, tmp_path / "model")
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 400, 401]}))
     file = write(model, tmp_path / "m.gguf", "--scheme", "q8_0")
-    assert key(file, "tokenizer.ggml.pre") == ("default" if kind in ("pieces", "gemma") else kind)
+    assert key(file, "tokenizer.ggml.pre") == NAMES.get(kind, kind)
     assert assert_cut_as(tokenizer, file, TEXTS, tmp_path)["stops"] == [2, 400, 401]
     bitmill("convert", file, "--format", "dense", "-o", tmp_path / "back")
     back = Tokenizer.from_file(str(tmp_path / "back/tokenizer.json"))
@@ -220,9 +221,8 @@ def test_a_published_vocabulary_survives_both_ways(name: str, vocabularies: Path
     texts = (vocabularies / f"{name}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in (vocabularies / f"{name}.gguf.out").read_text().splitlines()]
     fields = GGUFReader(vocabularies / f"{name}.gguf").fields
-    model = bare_model(
-        tmp_path / "model", "gemma4_text" if name == "gemma-4" else "qwen2", len(fields["tokenizer.ggml.tokens"].data)
-    )
+    size = len(fields["tokenizer.ggml.tokens"].data)
+    model = bare_model(tmp_path / "model", "qwen2", size)
     (model / "tokenizer.json").write_text(json.dumps(own.byte_level_tokenizer()))
     carrier = GGUFReader(write(model, tmp_path / "carrier.gguf", "--scheme", "f16"))
     writer = GGUFWriter(tmp_path / "theirs.gguf", carrier.fields["general.architecture"].contents())
@@ -240,7 +240,9 @@ def test_a_published_vocabulary_survives_both_ways(name: str, vocabularies: Path
     bitmill("convert", tmp_path / "theirs.gguf", "--format", "dense", "-o", tmp_path / "back")
     tokenizer = Tokenizer.from_file(str(tmp_path / "back/tokenizer.json"))
     assert [tokenizer.encode(text, add_special_tokens=False).ids for text in texts] == expected
+    back = tmp_path / "back"
+    if name == "gemma-4":
+        back = bare_model(tmp_path / "gemma", "gemma4_text", size)
+        shutil.copy(tmp_path / "back/tokenizer.json", back)
     begin = tokenizer.encode("").ids
-    assert llama.ask(write(tmp_path / "back", tmp_path / "ours.gguf"), texts)["tokens"] == [
-        begin + ids for ids in expected
-    ]
+    assert llama.ask(write(back, tmp_path / "ours.gguf"), texts)["tokens"] == [begin + ids for ids in expected]

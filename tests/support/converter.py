@@ -61,13 +61,15 @@ def _convert(tree: str, jobs: list[tuple[str, str]]) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             model = Path(shutil.copytree(original, Path(scratch, "model")))
             try:
-                config = json.loads((model / "config.json").read_text()) | ModelBase.load_hparams(model, False)
+                config, written = ModelBase.load_hparams(model, False), json.loads((model / "config.json").read_text())
                 size = config.get("text_config", config)["vocab_size"]  # Gemma's embedding is cut to the tokenizer's
                 tokenizer = {"model": {"vocab": {str(n): n for n in range(size)}}, "added_tokens": []}
                 (model / "tokenizer.json").write_text(json.dumps(tokenizer))
                 kind = get_model_class(get_model_architecture(config, ModelType.TEXT))
                 kind.set_vocab, kind.no_mtp = lambda _: None, kind.supports_mtp_export
-                kind(model, gguf.LlamaFileType.MOSTLY_BF16, model / "out.gguf", eager=True, hparams=config).write()
+                # transformers renames the keys of this type, which is published with code of its own
+                given = config | written if written["model_type"] == "bailing_hybrid" else None
+                kind(model, gguf.LlamaFileType.MOSTLY_BF16, model / "out.gguf", eager=True, hparams=given).write()
                 shutil.move(model / "out.gguf", file)
             except Exception:  # one model must not stop the others
                 Path(file).with_suffix(".error").write_text(traceback.format_exc())

@@ -119,6 +119,9 @@ static bool gather_keys(const bm_store *store, const char *architecture, bm_json
         bm_json *numbers = numbers_of(list->type, list->count, list->bytes.data);
         bm_json_put(keys, list->key + strlen(prefix.text), numbers ? numbers : bm_json_new_string("a list"));
     }
+    const bm_tensor *embedding = bm_store_find(store, "token_embd.weight");
+    if (embedding && !bm_json_has(keys, "vocab_size"))
+        bm_json_put_integer(keys, "vocab_size", embedding->shape[0]);
     for (size_t i = 0; i < BM_COUNT(VECTORS); i++)
         if (bm_store_find(store, VECTORS[i]) && !add_vector(store, bm_store_find(store, VECTORS[i]), keys, err))
             return false;

@@ -80,10 +80,52 @@ static const char *follow(type_rule rule, const bm_preset_case *matrix) {
     return holds[rule.when] ? rule.then : rule.otherwise;
 }
 
+static bool holds_values(const char *tensor) {
+    return strstr(tensor, ".attn_v.") || strstr(tensor, ".attn_qkv") || strstr(tensor, ".attn_kv_b.");
+}
+
+static bool is_down(const char *tensor) {
+    return strstr(tensor, ".ffn_down") != NULL;
+}
+
+/* Some rules count matrices of a kind, not layers, which differs where some layers have none. */
+static bm_preset_case counted(const bm_preset_case *matrix, bool (*is_of_kind)(const char *tensor)) {
+    bm_preset_case among = *matrix;
+    among.layers = 0;
+    for (size_t i = 0; i < matrix->others->count; i++) {
+        const char *other = matrix->others->items[i];
+        if (!is_of_kind(other))
+            continue;
+        if (!among.layers && !bm_starts_with(other, "blk.0."))
+            among.heads_per_key = 0; /* llama-quantize asks the first layer */
+        among.layer = bm_equal(other, matrix->tensor) ? among.layers : among.layer;
+        among.layers++;
+    }
+    return among;
+}
+
+static const char *down_type(const type_mix *mix, const bm_preset_case *matrix) {
+    bm_preset_case place = *matrix;
+    place.layer = matrix->experts > 1 ? matrix->layer : counted(matrix, is_down).layer;
+    return follow(mix->down, &place);
+}
+
+/* What the family's "types" say, or NULL. */
+static const char *stated_type(const bm_preset_case *matrix) {
+    for (size_t i = 0; matrix->naming && i < matrix->naming->sections.count; i++)
+        for (bm_json_member m = bm_json_first(bm_json_get(matrix->naming->sections.items[i], "types")); m.key;
+             m = bm_json_next(m))
+            if (bm_glob_match(bm_name_of("*%.200s.weight", m.key).text, matrix->tensor))
+                return bm_json_string(m.value);
+    return NULL;
+}
+
 /* NULL for the base. */
 static const char *exception(const type_mix *mix, const bm_preset_case *matrix) {
     const char *tensor = matrix->tensor, *base = mix->preset.base;
-    bool values = strstr(tensor, ".attn_v.") != NULL;
+    bool values = holds_values(tensor);
+    if (stated_type(matrix))
+        return stated_type(matrix);
     if (bm_equal(base, "mxfp4"))
         return strstr(tensor, "_exps.") ? NULL : "q8_0";
     if (bm_equal(base, "nvfp4") && matrix->layer < 0 && !matrix->is_head) /* an embedding has no tensor scale */
@@ -94,9 +136,10 @@ static const char *exception(const type_mix *mix, const bm_preset_case *matrix) 
         return "q8_0";
     if (!values)
         return strstr(tensor, ".attn_output.") ? follow(mix->output, matrix)
-               : strstr(tensor, ".ffn_down")   ? follow(mix->down, matrix)
+               : is_down(tensor)               ? down_type(mix, matrix)
                                                : NULL;
-    const char *scheme = follow(mix->values, matrix);
+    const bm_preset_case among = counted(matrix, holds_values);
+    const char *scheme = follow(mix->values, &among);
     bool is_70b = matrix->layers == 80 && matrix->heads_per_key > 1; /* whose values are a small share of it */
     return is_70b && bm_has_word("q3_k q4_k", scheme ? scheme : base) ? "q5_k" : scheme;
 }
