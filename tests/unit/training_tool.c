@@ -15,6 +15,8 @@
 #define NOISE 0.1F
 #define NUDGE 0.004F
 
+enum { MOST_LAYERS = 16 };
+
 typedef enum kind { DENSE, EXPERT, EXPERT_DOWN, KINDS } kind;
 
 typedef struct {
@@ -22,6 +24,7 @@ typedef struct {
     bm_pass teacher;
     float noise[KINDS];
     double slopes[KINDS];
+    bm_tape choices[MOST_LAYERS]; /* of the first pass through the student */
 } trial;
 
 static kind kind_of(const bm_operand *matrix) {
@@ -47,6 +50,14 @@ static bool substitute(void *context, const bm_operand *operand, float *values, 
     return ok;
 }
 
+/* The KL jumps where a router changes its choice. */
+static bool hold_choices(void *context, int32_t layer, const bm_step *step, const bm_tape *out, bm_error *err) {
+    if (!bm_step_chooses_experts(step) || layer >= MOST_LAYERS)
+        return true;
+    bm_tape *held = &((trial *)context)->choices[layer];
+    return held->space ? bm_tape_assign(out, held, err) : bm_tape_copy(held, out, err);
+}
+
 /* Every tape is in memory. */
 static bool add_slope(void *context, const bm_gradient *gradient, bm_error *err) {
     trial *t = context;
@@ -70,7 +81,6 @@ static bool add_slope(void *context, const bm_gradient *gradient, bm_error *err)
 
 static bool find_slopes(trial *t, bm_pass pass, bm_error *err) {
     bm_backward backward = {.pass = pass};
-    backward.pass.hook = (bm_hook){t, .gradient = add_slope};
     bool ok = bm_backward_begin(&backward, t->source.network->stage_count, err) &&
               bm_kl_gradient(&(bm_readout){&t->source, .states = t->teacher.state},
                              &(bm_readout){&t->loader, .states = backward.pass.state}, &backward.gradient, err);
@@ -102,6 +112,7 @@ static bool run(const bm_network *network, const bm_machine *machine, bm_pass pa
     trial t = {.teacher = pass, .noise = {NOISE, NOISE, NOISE}};
     t.teacher.loader = &t.source;
     pass.loader = &t.loader;
+    pass.hook = (bm_hook){&t, .output = hold_choices, .gradient = add_slope};
     bool ok = bm_workspace_open(&space, machine, BM_GIB, "this", err) &&
               bm_loader_open(&t.source, network, &space, false, err) &&
               bm_loader_open(&t.loader, network, &space, false, err);
@@ -113,6 +124,8 @@ static bool run(const bm_network *network, const bm_machine *machine, bm_pass pa
         ok = add_kl(&t, pass, k, 1, &difference, err) && add_kl(&t, pass, k, -1, &difference, err);
         printf("%g %g\n", t.slopes[k], difference / (2 * NUDGE));
     }
+    for (int layer = 0; layer < MOST_LAYERS; layer++)
+        bm_tape_close(&t.choices[layer]);
     bm_pass_end(&t.teacher);
     bm_loader_close(&t.loader);
     bm_loader_close(&t.source);
