@@ -39,11 +39,11 @@ FOURTH_GLOBAL = dict(num_hidden_layers=4, layer_types=["sliding_attention"] * 3 
 DELTA = dict(linear_key_head_dim=64, linear_num_value_heads=6, mtp_num_hidden_layers=0)
 DELTA |= sections(3, 3, 2, partial_rotary_factor=0.25)
 NARROW = dict(hidden_size=32, intermediate_size=32, num_attention_heads=2, num_key_value_heads=1)
-HUNYUAN = dict(head_dim=128, rope_theta=10000.0, max_position_embeddings=262144)
+HUNYUAN = dict(head_dim=128, rope_theta=10000.0, max_position_embeddings=262144) | scaled("dynamic", 1.0, alpha=1000.0)
 MISTRAL4_ROPE = CASES["mistral4"].config["text_config"]["rope_parameters"] | dict(beta_fast=32.0)
 
 AS_THEY_ARE = """llama mistral mixtral qwen2 qwen3 granite granitemoe granitemoehybrid qwen2_moe olmo2 glm4 glm4_moe
-glm4_moe_lite phi3 minimax_m2 lfm2 lfm2_moe ministral3 mistral3 gemma gemma4_text gemma4 arcee glm4v
+glm4_moe_lite phi3 minimax_m2 lfm2 lfm2_moe ministral3 mistral3 gemma4_text gemma4 arcee glm4v
 glm4v_moe ernie4_5_moe qwen2_5_vl qwen2_vl glm5_next exaone4-unwindowed llama-linear llama-dynamic llama-yarn
 llama-biases llama-rope-parameters llama-foreign-keys mistral-yarn qwen2-window-off deepseek_v3-full-query
 starcoder2 nemotron exaone_moe glm_moe_dsa kimi_linear gemma4_small gemma4_unified"""
@@ -74,7 +74,8 @@ WRITTEN = {name: CASES[name] for name in AS_THEY_ARE.split()} | {
     "exaone4": changed(
         "exaone4", NARROW, head_dim=16, num_hidden_layers=64, layer_types=FOURTH_GLOBAL["layer_types"] * 16
     ),
-    "gemma2": changed("gemma2", query_pre_attn_scalar=64, sliding_window=11),
+    "gemma": changed("gemma", rope_theta=10000.0),
+    "gemma2": changed("gemma2", rope_theta=10000.0, query_pre_attn_scalar=64, sliding_window=11),
     "gemma3": changed("gemma3", query_pre_attn_scalar=64),
     "gemma3_text": changed("gemma3_text", query_pre_attn_scalar=64),
     "gpt_oss": changed("gpt_oss", USUAL_YARN),

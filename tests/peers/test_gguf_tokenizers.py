@@ -146,6 +146,16 @@ def test_a_rule_that_differs_a_little_is_refused(pattern: str, tmp_path: Path) -
     assert "pre_tokenizer is none that" in refusal("quantize", model, "-o", tmp_path / "m.gguf")
 
 
+def test_gemma4_keeps_its_merges_and_shows_its_channels(tmp_path: Path) -> None:
+    tokenizer, model = trained("gemma"), bare_model(tmp_path / "model", "gemma4_text")
+    tokenizer.add_special_tokens(["<|channel>"])
+    tokenizer.save(str(model / "tokenizer.json"))
+    file = write(model, tmp_path / "m.gguf", "--scheme", "q8_0")
+    assert key(file, "tokenizer.ggml.model") == "gemma4"
+    assert key(file, "tokenizer.ggml.token_type")[tokenizer.token_to_id("<|channel>")] == 4
+    assert_cut_as(tokenizer, file, [*ODD_TEXTS, "a<|channel>b c"], tmp_path)
+
+
 def test_words_that_only_ignore_merges_reaches_are_counted(tmp_path: Path) -> None:
     model = model_with(trained("gpt-4o"), tmp_path / "model")
     outline = json.loads((model / "tokenizer.json").read_text())
