@@ -73,6 +73,14 @@ def test_tuning_does_the_damage_that_it_does_on_the_cpu(
     assert damage(model, tmp_path / "out") == pytest.approx(damage(model, tmp_path / "cpu"), rel=0.1)
 
 
+def test_measuring_and_training_agree_with_the_cpu(tmp_path: Path, device: Variables) -> None:
+    command = tuning(tmp_path, lively_model("mixtral"), "mlx --target-bpw 3 --effort high --products f32", windows=4)
+    on_cpu = bitmill_json(*command, "-o", tmp_path / "cpu")
+    result = bitmill_json(*command, "-o", tmp_path / "out", *CUDA, env=device)
+    assert result["predicted_kl"] == pytest.approx(on_cpu["predicted_kl"], rel=0.05)
+    assert result["training"] == pytest.approx(on_cpu["training"], rel=0.1)
+
+
 def test_the_same_job_gives_the_same_bytes(tmp_path: Path, device: Variables) -> None:
     command = [*tuning(tmp_path, lively_model("mixtral")), *CUDA]
     for threads in (1, 3):

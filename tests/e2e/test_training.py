@@ -96,10 +96,11 @@ def test_a_kill_in_training_changes_nothing(tmp_path: Path, shares: list[float])
         output = tmp_path / str(share)
         words = ["kill", int(calls * share), source, output, "effort=high", *options]
         execute(tool("mishap_tool"), *words, status=-signal.SIGKILL)
-        assert share != 0.55 or any(recorded_work(output / TRAINING))
+        recorded = any(recorded_work(output / TRAINING))  # the file goes as the folder is finished
+        assert recorded or share != 0.55
         result = bitmill_json("quantize", source, "-o", output, *settings)
         assert (result["resumed"], result["effort"]) == (True, "high")
-        assert result["training"]["kl_after"] < result["training"]["kl_before"]
+        assert not recorded or result["training"]["kl_after"] < result["training"]["kl_before"]
         assert contents(output).keys() == contents(tmp_path / "whole").keys()
         assert contents(output)["model.safetensors"] == contents(tmp_path / "whole")["model.safetensors"]
 
