@@ -15,7 +15,7 @@ from peers.test_families import assert_close, assert_same, mlx_logits, our_logit
 from peers.tiny_configs import FAMILIES
 from peers.tiny_models import tiny_model
 from peers.tiny_parts import FP8, Case
-from peers.vision_models import HEARING, RELEASED_NAMES, SIGHTED, load, look, renamed
+from peers.vision_models import HEARING, IMAGE, RELEASED_NAMES, SIGHTED, load, look, renamed
 from support.command import bitmill, bitmill_json, execute, quantize
 from support.places import ROOT, hub_model, shared
 from support.tensors import Array, Tensor, read_file, read_folder, write_file
@@ -167,6 +167,20 @@ def test_a_quantized_audio_tower_loads(tmp_path: Path) -> None:
     (tmp_path / "source/config.json").write_text(json.dumps(config))
     model = load(quantize(tmp_path / "source", tmp_path / "out", "--format", "mlx", "--set", "audio=affine8-g32"))
     assert [path for path, module in model.named_modules() if "scales" in module and path.startswith("audio_tower")]
+
+
+def test_transformers_generates_through_a_quantized_tower(tmp_path: Path) -> None:
+    import torch
+    from transformers import AutoModelForImageTextToText
+
+    how = ["--runtime", "transformers", "--bits", "8", "--group-size", "32", "--set", "vision=int8-g32"]
+    inputs = {"input_ids": torch.tensor([[IMAGE] * 4 + [10, 20]]), "pixel_values": torch.ones(1, 1, 3, 56, 56)}
+    settings = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    found, expected = (
+        AutoModelForImageTextToText.from_pretrained(folder, dtype="float32").generate(**inputs, **settings).logits[0]
+        for folder in (quantize(source_of("idefics3"), tmp_path / "out", *how), source_of("idefics3"))
+    )
+    assert_close(found.numpy(), expected.numpy())
 
 
 def test_a_head_that_is_copied_has_the_tuned_codes(tmp_path: Path) -> None:

@@ -219,6 +219,13 @@ static bm_json *start_settings(const bm_contents *contents) {
     return settings;
 }
 
+/* transformers unpacks weights when the whole model is first called, but its generate() calls a tower before that. */
+static void unpack_on_loading(const bm_contents *contents, bm_json *settings) {
+    for (const bm_entry *entry = contents->entries; entry < contents->entries + contents->entry_count; entry++)
+        if (bm_role_is_sense(entry->module->role) && bm_scheme_is_packed(entry->scheme))
+            bm_json_put_boolean(settings, "dequantize", true);
+}
+
 static bool compose(const bm_contents *contents, bm_documents *documents, bm_error *err) {
     static const bm_amender AMENDER = {&BM_DIALECT_COMPRESSED_TENSORS, prune, declare};
     bm_json *config = bm_config_document(documents, 2);
@@ -232,6 +239,7 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
     if (!bm_amend(&AMENDER, contents, settings, NULL, err))
         return false;
     put_storage(settings);
+    unpack_on_loading(contents, settings);
     bm_exclude_tied_head(contents, bm_member(settings, "ignore", bm_json_new_array));
     const char *cache_strategy = bm_json_get_string(bm_json_get(settings, "kv_cache_scheme"), "strategy");
     if (contents->fp8_kv_cache && !bm_equal(cache_strategy, "tensor"))
