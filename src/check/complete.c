@@ -3,7 +3,6 @@
 
 #include "base/sizes.h"
 #include "runtime/loader.h"
-#include "source/purpose.h"
 
 static bool has_role(const bm_source *source, bm_role role) {
     for (size_t i = 0; i < source->weights.count; i++)
@@ -41,6 +40,16 @@ static bool is_left_out_by_naming(const bm_source *model, bm_role role) {
            (role == BM_ROLE_MTP || (bm_role_is_tower(role) && (!aside || bm_store_has_file(model->store, aside))));
 }
 
+/* In a family that is new, a tower may go by any name. */
+static bool may_hide_a_tower(const bm_source *model, bm_role role) {
+    for (size_t i = 0; i < model->weights.count; i++) {
+        const bm_weight *weight = &model->weights.items[i];
+        if (weight->module.layer < 0 && weight->rank >= 2 && weight != model->embedding && weight != model->head)
+            return true;
+    }
+    return role == BM_ROLE_MTP;
+}
+
 static void check_promises(bm_audit *audit) {
     const bm_source *model = audit->model, *original = audit->original;
     for (size_t i = 0; !model->store->container->own_model_code && i < BM_PROMISE_COUNT; i++) {
@@ -48,38 +57,14 @@ static void check_promises(bm_audit *audit) {
         if (!promises(model, i) || has_role(model, role))
             continue;
         bool inherited = original && !has_role(original, role);
-        bm_severity severity = is_left_out_by_naming(model, role)   ? BM_NOTE
-                               : inherited || !model->family->known ? BM_WARNING
-                                                                    : BM_ERROR;
+        bool unsure = !model->family->known && may_hide_a_tower(model, role);
+        bm_severity severity = is_left_out_by_naming(model, role) ? BM_NOTE
+                               : inherited || unsure              ? BM_WARNING
+                                                                  : BM_ERROR;
         bm_report(&audit->findings, role == BM_ROLE_MTP ? BM_NO_MTP : BM_PART_MISSING, severity, BM_PROMISES[i].key,
                   "config.json has \"%s\", but there are no %s tensors%s", BM_PROMISES[i].key, BM_ROLE_NAMES[role],
                   inherited ? ", nor are there in the source" : "");
     }
-}
-
-/* A classifier's head has no role of its own, and goes by many names: score, classifier, qa_outputs, v_head. */
-static bool has_other_head(const bm_source *model) {
-    for (size_t i = 0; i < model->weights.count; i++)
-        if (model->weights.items[i].module.layer < 0 && model->weights.items[i].module.role == BM_ROLE_OTHER)
-            return true;
-    return false;
-}
-
-static void check_embedding_and_head(bm_audit *audit) {
-    const bm_source *model = audit->model;
-    if (model->store->container->own_model_code)
-        return;
-    bm_purpose purpose = bm_source_purpose(model);
-    if (!model->embedding)
-        bm_report(&audit->findings, BM_PART_MISSING, BM_ERROR, "embedding", "there is no token embedding");
-    const bm_json *tied = bm_json_get(model->config, "tie_word_embeddings");
-    tied = tied ? tied : bm_json_get(model->text_config, "tie_word_embeddings");
-    if (purpose == BM_PREDICTS_TOKENS && !model->head && !bm_json_boolean(tied, true))
-        bm_report(&audit->findings, BM_PART_MISSING, BM_ERROR, "lm_head",
-                  "\"tie_word_embeddings\" is false, but there is no head");
-    if (purpose == BM_CLASSIFIES && !model->head && !has_other_head(model))
-        bm_report(&audit->findings, BM_PART_MISSING, BM_ERROR, "score",
-                  "\"architectures\" names a classifier, but there is no head");
 }
 
 static void check_layers(bm_audit *audit) {
@@ -94,69 +79,6 @@ static void check_layers(bm_audit *audit) {
                       (long long)bm_max(layers, layer));
         next = bm_max(next, layer + 1);
     }
-}
-
-/* Every block that reads the residual stream has a matrix that writes it back, and the last layer is followed by a
- * norm. */
-static void check_ends(bm_audit *audit) {
-    const bm_source *model = audit->model;
-    const bm_module *reader[BM_ROLE_COUNT] = {0};
-    bool writes[BM_ROLE_COUNT] = {0}, norms[2] = {0}; /* outside the layers, and within */
-    for (size_t i = 0; i < model->weights.count; i++) {
-        const bm_module *module = &model->weights.items[i].module;
-        bm_role role = module->role == BM_ROLE_LINEAR_ATTENTION ? BM_ROLE_ATTENTION : module->role;
-        norms[module->layer >= 0] |= role == BM_ROLE_NORM;
-        if (module->is_matrix && (role == BM_ROLE_ATTENTION || module->projection != BM_NO_PROJECTION) &&
-            module->layer >= 0) {
-            reader[role] = reader[role] ? reader[role] : module;
-            writes[role] |= module->writes_residual;
-        }
-        if (module->writes_residual && !bm_role_is_body(role)) /* a family file may give it any role */
-            writes[module->projection == BM_NO_PROJECTION ? BM_ROLE_ATTENTION : BM_ROLE_MLP] = true;
-        if (i + 1 < model->weights.count && model->weights.items[i + 1].module.layer == module->layer)
-            continue;
-        for (int r = 0; r < BM_ROLE_COUNT; r++)
-            if (reader[r] && !writes[r])
-                bm_report(&audit->findings, BM_PART_MISSING, BM_ERROR,
-                          bm_name_of("%.*s", bm_parent_length(reader[r]->name), reader[r]->name).text,
-                          "it has no output projection");
-        memset(reader, 0, sizeof reader);
-        memset(writes, 0, sizeof writes);
-    }
-    if (norms[1] && !norms[0])
-        bm_report(&audit->findings, BM_PART_MISSING, BM_ERROR, "norm",
-                  "the layers have norms, but none follows the last");
-}
-
-/* What follows the layer's number, from the dot on; NULL for experts, and outside the layers. */
-static const char *name_within_layer(const bm_source *model, const bm_module *module) {
-    return module->layer < 0 || module->block ? NULL : strchr(module->name + strlen(model->layer_prefix), '.');
-}
-
-/* A tensor that every layer but one has. Hybrid models differ in more layers than that, or in the first or last. */
-static bool check_odd_layers(bm_audit *audit, bm_error *err) {
-    const bm_source *model = audit->model;
-    const int64_t layers = model->layer_count, one = (int64_t)1 << 32;
-    bm_map seen = {0}; /* to `one` for each layer that has it, plus the sum of those layers' numbers */
-    bool ok = true;
-    for (size_t i = 0; ok && layers >= 4 && i < model->weights.count; i++) {
-        const bm_module *module = &model->weights.items[i].module;
-        const char *within = name_within_layer(model, module);
-        ok = !within || bm_map_put(&seen, within, bm_max(bm_map_get(&seen, within), 0) + one + module->layer, err);
-    }
-    for (size_t i = 0; ok && layers >= 4 && i < model->weights.count; i++) {
-        const bm_module *module = &model->weights.items[i].module;
-        const char *within = module->layer ? NULL : name_within_layer(model, module);
-        int64_t tally = within ? bm_map_get(&seen, within) : 0, absent = layers * (layers - 1) / 2 - tally % one;
-        if (tally / one != layers - 1 || absent >= layers - 1)
-            continue;
-        bm_name name = bm_name_of("%s%lld%s", model->layer_prefix, (long long)absent, within);
-        if (!is_faulty(model, name.text))
-            bm_report(&audit->findings, BM_PART_MISSING, BM_WARNING, name.text,
-                      "it is absent, and every other layer has it");
-    }
-    bm_map_free(&seen);
-    return ok;
 }
 
 /* `seen` is a weight of the layer's experts: every expert should have its like. */
@@ -254,10 +176,10 @@ bool bm_check_complete(bm_audit *audit, bm_error *err) {
     bool described = false; /* if not, patterns that most models share must do */
     if (!bm_check_described(audit, &described, err))
         return false;
-    if (audit->model->family->known && !bm_found(&audit->findings, BM_UNDECODABLE)) {
-        check_embedding_and_head(audit);
-        if (!described)
-            check_ends(audit);
-    }
-    return (described || audit->original || check_odd_layers(audit, err)) && check_lost(audit, err);
+    if (bm_found(&audit->findings, BM_UNDECODABLE))
+        return check_lost(audit, err);
+    bm_check_ends(audit);
+    if (!described)
+        bm_check_outline(audit);
+    return (described || audit->original || bm_check_siblings(audit, err)) && check_lost(audit, err);
 }

@@ -13,14 +13,17 @@ bool bm_check_copies(bm_audit *audit, bm_error *err);                /* copies.c
 bool bm_check_structure(bm_audit *audit, bm_error *err);             /* structure.c: C4, F1, S1, G1, G2 */
 bool bm_check_complete(bm_audit *audit, bm_error *err);              /* complete.c: T1 and V1 */
 bool bm_check_described(bm_audit *audit, bool *done, bm_error *err); /* described.c: T1 and T3, if it can */
-void bm_check_transforms(bm_audit *audit);                           /* norms.c: X3 */
-void bm_check_files(bm_audit *audit);                                /* packaging.c: P1 */
-bool bm_check_named_files(bm_audit *audit, bm_error *err);           /* packaging.c: P1 */
-bool bm_check_side_files(bm_audit *audit, bm_error *err);            /* packaging.c: P2 */
-bool bm_check_templates(bm_audit *audit, bm_error *err);             /* templates.c: P2 */
-bool bm_check_metadata(bm_audit *audit, bm_error *err); /* metadata.c: in place of all that concern other files */
-void bm_check_drift(bm_audit *audit);                   /* drift.c: T2, with the original */
-void bm_check_markers(bm_audit *audit);                 /* holes.c: P1 */
+void bm_check_ends(bm_audit *audit);                                 /* outline.c: T1's embedding and head */
+void bm_check_outline(bm_audit *audit);                    /* outline.c: T1 and T3, where described.c cannot */
+bool bm_check_siblings(bm_audit *audit, bm_error *err);    /* siblings.c: T1, likewise */
+void bm_check_transforms(bm_audit *audit);                 /* norms.c: X3 */
+void bm_check_files(bm_audit *audit);                      /* packaging.c: P1 */
+bool bm_check_named_files(bm_audit *audit, bm_error *err); /* packaging.c: P1 */
+bool bm_check_side_files(bm_audit *audit, bm_error *err);  /* packaging.c: P2 */
+bool bm_check_templates(bm_audit *audit, bm_error *err);   /* templates.c: P2 */
+bool bm_check_metadata(bm_audit *audit, bm_error *err);    /* metadata.c: in place of all that concern other files */
+void bm_check_drift(bm_audit *audit);                      /* drift.c: T2, with the original */
+void bm_check_markers(bm_audit *audit);                    /* holes.c: P1 */
 
 /* Of values. */
 bool bm_check_holes(bm_audit *audit, bm_error *err);   /* holes.c: P1, and V2's blank matrices */

@@ -8,9 +8,6 @@
 static const char IDLE[] = "inv_freq cos_cached sin_cached k_scale v_scale q_scale kv_scale prob_scale k_zero_point "
                            "v_zero_point q_zero_point k_bias v_bias output_scale activation_scale";
 
-/* Words in the "architectures" of models that draft tokens for another. They keep its type, with other tensors. */
-static const char *const DRAFT_WORDS[] = {"Eagle", "EAGLE", "Draft", "Medusa", "Speculator", "MTP", "NextN", NULL};
-
 static bool is_wrapped(const bm_source *source) {
     return source->text_config != source->config;
 }
@@ -75,14 +72,16 @@ void bm_report_prefix(const bm_source *source, const bm_forward *forward, bm_mis
 }
 
 const char *bm_doubt_of_description(const bm_source *source, const bm_forward *forward) {
-    const char *architecture = bm_json_string(bm_json_at(bm_json_get(source->config, "architectures"), 0));
     if (!source->family->known)
         return "its family is new to bitmill";
     if (!forward->section || !forward->stated)
         return "its family file has no \"forward\" section";
     if (source->store->container->own_model_code)
         return "the consumers of an aligned container have model code of their own";
-    if (architecture && bm_contains_any(architecture, DRAFT_WORDS))
+    if (source->family->wrapped && source->embedding &&
+        !bm_starts_with(source->embedding->module.name, bm_source_trunk(source).text))
+        return "its wrapper is new to bitmill, and holds the layers apart from the embedding";
+    if (bm_source_is_draft(source))
         return "it is a draft model, whose tensors differ from its type's";
     for (size_t i = 0; i < source->stored.count; i++)
         if (source->stored.items[i].fault)

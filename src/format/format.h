@@ -49,6 +49,7 @@ typedef struct bm_contents {
     bm_scheme base;
     bool fp8_kv_cache;
     bool by_fused_names;    /* the runtime may look a fused module up under its own name alone */
+    bool names_may_change;  /* no family says how loaders rename its modules */
     const char *rounding;   /* "nearest", "search", "weighted" or "tuned" */
     const char *family;     /* the family's name */
     const char *base_model; /* a name for the source that is no local path */

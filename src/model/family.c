@@ -48,7 +48,7 @@ static bool add_outlines(bm_json *outlines, bm_error *err) {
         bm_json *file = parse_built_in(i, err);
         if (!file)
             return false;
-        keep_only(file, "name model_types extends forward targets");
+        keep_only(file, "name partial model_types extends forward targets");
         keep_only(bm_json_get(file, "forward"), "model_types extends");
         keep_only(bm_json_get(file, "targets"), "llama.cpp"); /* a GGUF file finds its family by that architecture */
         keep_only(bm_json_first(bm_json_get(file, "targets")).value, "architecture model_types extends");
@@ -159,7 +159,8 @@ static bool add_for_type(assembly *work, const char *type, size_t user_files, bm
 
 static bool is_listed(const bm_json *all, const char *type) {
     for (size_t i = 0; i < bm_json_count(all); i++)
-        if (bm_json_lists(bm_json_get(bm_json_at(all, i), "model_types"), type))
+        if (bm_json_lists(bm_json_get(bm_json_at(all, i), "model_types"), type) &&
+            !bm_json_get_boolean(bm_json_at(all, i), "partial", false))
             return true;
     return false;
 }
@@ -171,9 +172,10 @@ static bool assemble(assembly *work, const bm_json *config, const bm_names *file
     bool wrapped = !is_listed(family->data, outer); /* an unknown wrapper may hold a known language model */
     const char *inner = bm_json_get_string(bm_text_config(config), "model_type"), *type = wrapped ? inner : outer;
     /* A wrapper's file says what differs from its language model's. */
-    if (!add_for_type(work, type, user_files, err) || !add_for_type(work, inner, user_files, err))
+    if (!add_for_type(work, outer, user_files, err) || !add_for_type(work, inner, user_files, err))
         return false;
     family->known = family->name != NULL;
+    family->cuts_stacks = family->known || family->stacks.count;
     family->wrapped = family->known && !bm_equal(type, outer);
     if (!family->known)
         family->name = outer ? outer : "unknown";
@@ -241,6 +243,17 @@ bool bm_family_has(const bm_family *family, bm_family_set set, const char *tenso
 bool bm_family_spares(const bm_family *family, const char *tensor) {
     for (int i = 0; i < BM_CONVENTION_COUNT; i++)
         if (bm_naming_has(&family->namings[i], BM_NAMING_DROP, tensor))
+            return true;
+    return false;
+}
+
+bool bm_family_may_be_renamed(const bm_family *family) {
+    return !family->known || family->wrapped || bm_targets_flag(&family->targets, "transformers", "renames_more");
+}
+
+bool bm_family_publishes_stacks(const bm_family *family) {
+    for (size_t i = 0; i < family->stacks.count; i++)
+        if (family->stacks.items[i].published)
             return true;
     return false;
 }

@@ -58,6 +58,7 @@ typedef struct bm_family {
     bm_family_targets targets;
     bm_regex *sets[BM_SET_COUNT];
     const char *expert_leaves[BM_PROJECTION_COUNT]; /* as its runtimes name a separate expert's projections */
+    bool cuts_stacks;                               /* it is known, or a partial file describes its stacks */
     bool wrapped;                                   /* only the type of its language model is in a list */
     const char *unused_file;                        /* borrowed: a --family file that is for other models, or NULL */
     bm_names user_files;                            /* borrowed: the paths of the --family files */
@@ -77,6 +78,12 @@ static inline const bm_naming *bm_family_naming(const bm_family *family, const b
 
 /* Whether some runtime does without the tensor, so that it is no weight of the model's. */
 bool bm_family_spares(const bm_family *family, const char *tensor);
+
+/* Whether loaders may give its modules names that no file lists. */
+bool bm_family_may_be_renamed(const bm_family *family);
+
+/* Whether its float checkpoints hold a layer's experts in stacks. */
+bool bm_family_publishes_stacks(const bm_family *family);
 
 /* Which projection of an MLP a module with this last segment is, if any. */
 bm_projection bm_family_projection(const bm_family *family, const char *leaf);

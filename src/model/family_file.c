@@ -9,6 +9,7 @@ enum { NEWEST_VERSION = 1, MOST_STARS = 3 };
 static const bm_field FILE_FIELDS[] = {{"bitmill_family", BM_JSON_INTEGER, true},
                                        {"name", BM_JSON_STRING, true},
                                        {"model_types", BM_JSON_ARRAY, false},
+                                       {"partial", BM_JSON_BOOLEAN, false},
                                        {"extends", BM_JSON_STRING, false},
                                        {"roles", BM_JSON_ARRAY, false},
                                        {"units", BM_JSON_ARRAY, false},
@@ -252,7 +253,8 @@ static void fill_gap(const char **setting, const bm_json *value) {
 
 bool bm_family_file_add(const bm_json *file, bm_family *family, bm_text sets[BM_SET_COUNT], bm_error *err) {
     family->respellings = family->respellings ? family->respellings : bm_json_get(file, "respellings");
-    fill_gap(&family->name, bm_json_get(file, "name"));
+    if (!bm_json_get_boolean(file, "partial", false))
+        fill_gap(&family->name, bm_json_get(file, "name"));
     for (size_t i = 0; i < BM_PROJECTION_COUNT; i++)
         fill_gap(&family->expert_leaves[i], bm_json_at(bm_json_get(file, "expert_names"), i));
     for (int set = 0; set < BM_SET_COUNT; set++)

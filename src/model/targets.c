@@ -15,6 +15,9 @@
 /* clang-format on */
 
 static const bm_field TARGET_FIELDS[] = {COMMON_FIELDS,
+                                         {"joins_experts", BM_JSON_BOOLEAN, false},
+                                         {"splits_experts", BM_JSON_BOOLEAN, false},
+                                         {"renames_more", BM_JSON_BOOLEAN, false},
                                          {"renames", BM_JSON_ARRAY, false},
                                          {"published_names", BM_JSON_ARRAY, false},
                                          {"classes", BM_JSON_OBJECT, false},

@@ -67,7 +67,8 @@ bm_plan *bm_plan_make(const bm_source *source, bm_plan_options *options, bm_obse
         bm_plan_choose(plan, observer, err) &&
         (options->allocator < BM_ALLOCATOR_RULES || bm_plan_fit(plan, observer, err)) &&
         bm_plan_settle(plan, observer, err) && bm_plan_list_items(plan, err) && bm_plan_lay_out(plan, err) &&
-        bm_plan_vet(plan, observer, err) && bm_plan_compose(plan, observer, err)) {
+        bm_plan_vet_coverage(plan, observer, err) && bm_plan_vet(plan, observer, err) &&
+        bm_plan_compose(plan, observer, err)) {
         bm_plan_remark_on_output(plan, observer);
         return plan;
     }

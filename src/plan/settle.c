@@ -22,19 +22,12 @@ bool bm_plan_latent_split(const bm_plan *plan, const bm_weight *weight, bm_laten
                    source->store->path, weight->module.name, bm_show_count(weight->module.rows).text);
 }
 
-static bool publishes_stacks(const bm_family *family) {
-    for (size_t i = 0; i < family->stacks.count; i++)
-        if (family->stacks.items[i].published)
-            return true;
-    return false;
-}
-
 static bool loads_as_published(const bm_plan *plan, const bm_weight *weight, bm_scheme scheme, bm_error *err) {
     const bm_family *family = plan->source->family;
     const bm_module *module = &weight->module;
     bool has_loaders = bm_format_runtime(plan->format) || plan->format == bm_format_of_floats();
     if (scheme.decoded) {
-        bool restacked = module->block && has_loaders && publishes_stacks(family);
+        bool restacked = module->block && has_loaders && bm_family_publishes_stacks(family);
         return !(restacked || bm_family_has(family, BM_SET_TRANSPOSED, bm_module_tensor(module).text)) ||
                bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                        "its loaders take floats only stacked or transposed, which \":decoded\" does not write; "

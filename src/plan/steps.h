@@ -50,6 +50,9 @@ bool bm_plan_vet(const bm_plan *plan, bm_observer *observer, bm_error *err);
  */
 void bm_plan_choose_runtime(bm_plan *plan);
 
+/* coverage.c: refuses as unsound a plan that keeps most of the layers' weights in floats unasked. */
+bool bm_plan_vet_coverage(const bm_plan *plan, bm_observer *observer, bm_error *err);
+
 /* verdict.c: refuses as unsound an output that would not load. */
 bool bm_plan_consult_runtimes(bm_plan *plan, const bm_contents *contents, bm_observer *observer, bm_error *err);
 

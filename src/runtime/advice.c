@@ -46,7 +46,12 @@ static bool advise_scheme(trial t, bm_scheme from, bm_text *advice) {
             return true;
         }
     }
-    return false;
+    t.target.format = bm_runtime_format(t.target.runtime);
+    bm_scheme fp8 = bm_scheme_named("fp8-channel"); /* loaders hold its codes where they would hold floats */
+    if (!would_load(&t, from, fp8))
+        return false;
+    bm_text_format(advice, " --format %s --scheme %s", t.target.format->name, bm_scheme_show(fp8).text);
+    return true;
 }
 
 static void advise(trial t, const bm_entry *fault, bm_text *advice) {

@@ -30,7 +30,7 @@ struct bm_runtime {
     const char *name;
     const char *release; /* that the rules describe */
     const bm_ability *abilities;
-    const bm_format *format;
+    const bm_format *format, *fallbacks[2];
     const char *fused_names; /* the formats whose manifests must name fused modules, separated by spaces; or NULL */
     bool fuses_units;
     bool joins_experts;  /* in compressed-tensors, all of a model's take one scheme, and only if published one by one */
@@ -48,4 +48,4 @@ struct bm_runtime {
     bool (*needs_one_scheme)(const bm_target *target, const bm_module *expert);
 };
 
-extern const bm_runtime BM_RUNTIME_VLLM, BM_RUNTIME_SGLANG;
+extern const bm_runtime BM_RUNTIME_VLLM, BM_RUNTIME_SGLANG, BM_RUNTIME_TRANSFORMERS;

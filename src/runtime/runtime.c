@@ -6,23 +6,12 @@
 
 #include <stdio.h>
 
-static const bm_ability TRANSFORMERS_ABILITIES[] = {
-    {"autoround", "*int*", BM_IN_LAYERS | BM_IN_ROUTER},
-    {"gptq awq", "*int*", BM_IN_LINEAR},
-    {"compressed-tensors", "*int* fp8*", BM_IN_LAYERS | BM_IN_ROUTER},
-    {"compressed-tensors", "nvfp4* mxfp*", BM_IN_DENSE},
-    {"mxfp4", "mxfp4", BM_IN_EXPERT},
-    {0},
-};
-
 static const bm_ability MLX_ABILITIES[] = {
     {"mlx", "*", BM_ANYWHERE},
     {"awq", "*int4-g32 *int4-g64 *int4-g128", BM_IN_LINEAR},
     {0},
 };
 
-static const bm_runtime TRANSFORMERS = {"transformers", "transformers 5.21", TRANSFORMERS_ABILITIES,
-                                        &BM_FORMAT_COMPRESSED_TENSORS, .joins_experts = true};
 static const bm_runtime MLX = {"mlx", "mlx-lm 0.32", MLX_ABILITIES, &BM_FORMAT_MLX, .fuses_units = false};
 
 static const bm_ability MLX_VLM_ABILITIES[] = {{"mlx", "*", BM_ANYWHERE}, {0}};
@@ -33,8 +22,8 @@ static const bm_runtime LLAMA_CPP = {"llama.cpp", "llama.cpp b9222", GGUF_ABILIT
                                      .refuses_floats = true};
 static const bm_runtime OLLAMA = {"ollama", "Ollama 0.24", GGUF_ABILITIES, &BM_FORMAT_GGUF, .refuses_floats = true};
 
-static const bm_runtime *const RUNTIMES[] = {&BM_RUNTIME_VLLM, &BM_RUNTIME_SGLANG, &TRANSFORMERS, &MLX,
-                                             &MLX_VLM,         &LLAMA_CPP,         &OLLAMA};
+static const bm_runtime *const RUNTIMES[] = {
+    &BM_RUNTIME_VLLM, &BM_RUNTIME_SGLANG, &BM_RUNTIME_TRANSFORMERS, &MLX, &MLX_VLM, &LLAMA_CPP, &OLLAMA};
 
 bool bm_runtime_needs_index(const bm_runtime *runtime) {
     return runtime == &OLLAMA;
@@ -78,6 +67,10 @@ bool bm_runtime_runs_towers(const bm_runtime *runtime) {
 
 const bm_format *bm_runtime_format(const bm_runtime *runtime) {
     return runtime->format;
+}
+
+const bm_format *bm_runtime_fallback(const bm_runtime *runtime, size_t index) {
+    return index < BM_COUNT(runtime->fallbacks) ? runtime->fallbacks[index] : NULL;
 }
 
 static bool reads(const bm_runtime *runtime, const bm_format *format) {
@@ -219,9 +212,6 @@ static bool takes_packed(const bm_target *target, const bm_entry *entry, bm_erro
     if (!has_kernel(runtime, format, entry->scheme, place))
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load %s as %s in %s", runtime->release,
                        place_name(place), bm_scheme_show(entry->scheme).text, format->name);
-    if (runtime->joins_experts && entry->module->stack && format == runtime->format)
-        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s does not load %s experts of a model whose own are stacked",
-                       runtime->release, format->name);
     return has_whole_blocks(runtime, format, entry, err) &&
            (!runtime->takes_matrix || runtime->takes_matrix(target, entry, err));
 }

@@ -36,6 +36,9 @@ bool bm_heads_divide(const bm_json *config, int ranks);
 /* The format that --runtime alone implies, unless the model's family names another. */
 const bm_format *bm_runtime_format(const bm_runtime *runtime);
 
+/* The formats that it implies, in order, for a model that it does not load in that one; NULL past the last. */
+const bm_format *bm_runtime_fallback(const bm_runtime *runtime, size_t index);
+
 /* The runtimes that load a format, starting with the one that it is first meant for; NULL past the last. */
 const bm_runtime *bm_format_runtime_at(const bm_format *format, size_t index);
 

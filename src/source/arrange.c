@@ -61,24 +61,52 @@ bool bm_survey_start_weight(bm_survey *survey, const bm_stored *stored, const ch
 
 /* ---- Stacks of experts ---- */
 
-/* Shapes cannot always tell a transposed stack, but where they can they overrule the family, whose releases differ. */
-static bool orient_stack(const bm_source *source, const bm_stored *stored, const bm_stack_rule *rule,
-                         bool *transposed) {
+/* By which side has the hidden size: 1 for a stack of [experts, inputs, outputs], 0 for one of [experts, outputs,
+ * inputs], and -1 where both sides have it or neither does. */
+static int turn_by_shape(const bm_source *source, const bm_stored *stored, bm_projection projection) {
     int64_t hidden = bm_source_setting(source, BM_HIDDEN_KEYS, 0);
-    bool down = rule->projection == BM_DOWN;
+    bool down = projection == BM_DOWN;
     bool fits = (down ? stored->rows : stored->cols) == hidden,
          fits_turned = (down ? stored->cols : stored->rows) == hidden;
-    *transposed = !is_from_codes(stored) && !source->store->container->self_describing &&
-                  (fits != fits_turned ? fits_turned : rule->transposed);
-    return source->family->known || (!rule->fused && (is_from_codes(stored) || (fits && !fits_turned)));
+    return fits == fits_turned ? -1 : fits_turned;
+}
+
+/* The same by the other stacks of its block, which lie as it does. A fused gate and up and their down are never both
+ * square. */
+static int turn_by_sibling(const bm_survey *survey, const bm_weight *weight, const bm_stack_rule *rule) {
+    const bm_source *source = survey->source;
+    bm_text name = {0};
+    int turn = -1;
+    for (size_t i = 0; rule->tensor && turn < 0 && i < source->family->stacks.count; i++) {
+        const bm_stack_rule *other = &source->family->stacks.items[i];
+        bm_text_clear(&name);
+        if (other->bias || !bm_rewrite(rule->tensor, other->tensor, bm_module_tensor(&weight->module).text, &name))
+            continue;
+        int64_t index = bm_map_get(&survey->by_tensor, bm_text_string(&name));
+        const bm_stored *sibling = index < 0 ? NULL : &source->stored.items[index];
+        if (sibling && !sibling->fault && !is_from_codes(sibling) && sibling->parts[0]->rank == 3)
+            turn = turn_by_shape(source, sibling, other->projection);
+    }
+    bm_text_free(&name);
+    return turn;
+}
+
+/* Where shapes tell a transposed stack they overrule the family, whose releases differ. */
+static bool orient_stack(const bm_survey *survey, const bm_weight *weight, const bm_stack_rule *rule,
+                         bool *transposed) {
+    bool upright = is_from_codes(weight->stored) || survey->source->store->container->self_describing;
+    int turn = upright ? 0 : turn_by_shape(survey->source, weight->stored, rule->projection);
+    turn = turn < 0 ? turn_by_sibling(survey, weight, rule) : turn;
+    *transposed = turn < 0 ? rule->transposed : turn;
+    return survey->source->family->cuts_stacks || (!rule->fused && turn == 0);
 }
 
 /* Expert 0's matrix, and the way to the next. False if the tensor is not what the rule describes. */
-static bool view_stack(const bm_source *source, const bm_stack_rule *rule, bm_weight *weight) {
+static bool view_stack(const bm_survey *survey, const bm_stack_rule *rule, bm_weight *weight) {
     const bm_stored *stored = weight->stored;
     bool transposed = false;
     if (weight->rank != (rule->bias ? 2 : 3) || !holds_floats(stored) || weight->shape[0] > INT32_MAX ||
-        (rule->bias ? bm_stored_is_quantized(stored) : !orient_stack(source, stored, rule, &transposed)))
+        (rule->bias ? bm_stored_is_quantized(stored) : !orient_stack(survey, weight, rule, &transposed)))
         return false;
     bm_matrix first =
         bm_matrix_rows(rule->bias ? bm_matrix_column(stored) : bm_matrix_of(stored), 0, weight->shape[1], 1);
@@ -120,7 +148,7 @@ static const bm_stack_rule *find_published_stack(bm_survey *survey, bm_weight *w
         if ((suffixed != !!*weight->module.suffix && !is_from_codes(weight->stored)) ||
             !bm_rewrite(rule->tensor, rule->block ? rule->block : "*", suffixed ? full.text : bare.text,
                         &survey->scratch) ||
-            !view_stack(survey->source, rule, &viewed))
+            !view_stack(survey, rule, &viewed))
             continue;
         if (!rule->block) {
             bm_text_clear(&survey->scratch);
@@ -155,8 +183,7 @@ static bool find_plain_stack(bm_survey *survey, bm_weight *weight, bm_stack_rule
     name.text[bm_parent_length(name.text)] = 0;
     const char *container = bm_after_last(name.text, '.');
     bm_weight viewed = *weight;
-    if (rule->projection == BM_NO_PROJECTION || !means_experts(family, container) ||
-        !view_stack(survey->source, rule, &viewed))
+    if (rule->projection == BM_NO_PROJECTION || !means_experts(family, container) || !view_stack(survey, rule, &viewed))
         return false;
     *weight = viewed;
     bm_text_clear(&survey->scratch);
@@ -166,7 +193,7 @@ static bool find_plain_stack(bm_survey *survey, bm_weight *weight, bm_stack_rule
 
 /* Only a family tells how a fused gate and up is cut, and experts are of use only with all their projections. */
 static bool is_beside_uncut_stack(const bm_survey *survey, const bm_weight *weight) {
-    return !survey->source->family->known && bm_survey_beside(survey, weight->module.name, "gate_up_proj");
+    return !survey->source->family->cuts_stacks && bm_survey_beside(survey, weight->module.name, "gate_up_proj");
 }
 
 /* `*found` says whether the weight was a stack, and is now pushed. */

@@ -36,3 +36,9 @@ const char *bm_source_class(const bm_source *source) {
     return type ? bm_json_get_string(bm_targets_setting(&source->family->targets, "transformers", "classes"), type)
                 : NULL;
 }
+
+bool bm_source_is_draft(const bm_source *source) {
+    static const char *const WORDS[] = {"Eagle", "EAGLE", "Draft", "Medusa", "Speculator", "MTP", "NextN", NULL};
+    const char *architecture = bm_json_string(bm_json_at(bm_json_get(source->config, "architectures"), 0));
+    return architecture && bm_contains_any(architecture, WORDS);
+}

@@ -13,3 +13,6 @@ bm_purpose bm_source_purpose(const bm_source *source);
 
 /* transformers' class for a model of this type, by its family's file; or NULL. */
 const char *bm_source_class(const bm_source *source);
+
+/* Whether it drafts tokens for another model, whose type it keeps and whose embedding and head it may borrow. */
+bool bm_source_is_draft(const bm_source *source);

@@ -1,10 +1,10 @@
 #include "base/sizes.h"
+#include "source/doubts.h"
 #include "source/survey.h"
 
 #include <stdlib.h>
 
-/* Anything smaller on either side is a gate or a table, and costs nothing to keep. */
-enum { SMALLEST_GUESSED_SIDE = 32, MOST_VOCABULARY_PADDING = 1024 };
+enum { MOST_VOCABULARY_PADDING = 1024 };
 
 int64_t bm_first_number(const char *name, const char **start, const char **end) {
     for (const char *segment = name; segment;) {
@@ -173,9 +173,18 @@ bool bm_survey_describe(bm_survey *survey, bm_module *module, bm_role role, bm_e
 typedef struct dimensions {
     int64_t hidden, vocabulary, experts; /* 0 where neither config nor tensors tell */
     bool has_embedding, has_head;
-    bool tied;   /* the config says so, and so no head need be stored */
-    bool turned; /* some matrix is stored [inputs, outputs], and so any may be */
+    bool tied;       /* the config says so, and so no head need be stored */
+    bm_map mixtures; /* the parents of experts' blocks, where that is not the whole layer */
+    bool turned;     /* some matrix is stored [inputs, outputs], and so any may be */
 } dimensions;
+
+/* Outside the layers of a model with towers, what looks like a layer's matrix may be of a tower with a new name. */
+static bm_role guess_outside(const bm_source *source, bm_role role) {
+    for (size_t i = 0; i < BM_PROMISE_COUNT; i++)
+        if (BM_PROMISES[i].role != BM_ROLE_MTP && bm_json_count(bm_json_get(source->config, BM_PROMISES[i].key)))
+            return BM_ROLE_OTHER;
+    return role;
+}
 
 static bm_role guess_end(const bm_module *module, const dimensions *model) {
     static const char *const OUTPUT_WORDS[] = {"head", "out", "unembed", "logit", NULL};
@@ -190,18 +199,33 @@ static bm_role guess_end(const bm_module *module, const dimensions *model) {
     return model->has_head || by_chance ? BM_ROLE_OTHER : BM_ROLE_HEAD;
 }
 
+/* Whether it lies in a module of the layer that also holds routed experts. */
+static bool is_beside_experts(const bm_module *module, const dimensions *model) {
+    for (int length = bm_parent_length(module->name); length > 0;
+         length = bm_parent_length(bm_name_of("%.*s", length, module->name).text))
+        if (bm_map_get_prefix(&model->mixtures, module->name, (size_t)length) >= 0)
+            return true;
+    return false;
+}
+
+/* A router has a row for each expert. Some families call every block a mixer, whether it attends or holds experts. */
+static bool routes(const bm_module *module, const dimensions *model, bool attends) {
+    bool of_an_mlp = module->projection != BM_NO_PROJECTION && (module->projection != BM_GATE || module->fused);
+    if (module->rows != model->experts || (model->hidden && module->cols != model->hidden) || of_an_mlp)
+        return false;
+    return !attends || bm_has_word("gate router", bm_after_last(module->name, '.')) ||
+           strstr(module->name, ".router.") || strstr(module->name, ".gate.") || is_beside_experts(module, model);
+}
+
 static bm_role guess_within_layer(const bm_module *module, const dimensions *model) {
     static const char *const ATTENTION_WORDS[] = {"att", "mixer", NULL};
     bool attends = module->role == BM_ROLE_ATTENTION || bm_contains_any(module->name, ATTENTION_WORDS);
     bool reads_stream = !model->hidden || module->cols == model->hidden;
     if (model->turned)
         return BM_ROLE_OTHER;
-    /* Some families call every block a mixer, whether it attends or holds experts. */
-    bool routes = !attends || bm_has_word("gate router", bm_after_last(module->name, '.')) ||
-                  strstr(module->name, ".router.") || strstr(module->name, ".gate.");
-    if (module->rows == model->experts && reads_stream && routes && module->projection == BM_NO_PROJECTION)
+    if (routes(module, model, attends))
         return BM_ROLE_ROUTER;
-    if (module->rows < SMALLEST_GUESSED_SIDE || module->cols < SMALLEST_GUESSED_SIDE)
+    if (module->rows < BM_SMALLEST_GUESSED_SIDE || module->cols < BM_SMALLEST_GUESSED_SIDE)
         return BM_ROLE_GATE;
     if (module->role != BM_ROLE_OTHER || !(reads_stream || module->rows == model->hidden))
         return module->role;
@@ -210,7 +234,8 @@ static bm_role guess_within_layer(const bm_module *module, const dimensions *mod
 
 static bool is_guessable(const bm_module *module) {
     return module->is_matrix && !module->block &&
-           (module->role == BM_ROLE_OTHER || module->role == BM_ROLE_MLP || module->role == BM_ROLE_ATTENTION);
+           (module->role == BM_ROLE_OTHER || module->role == BM_ROLE_MLP || module->role == BM_ROLE_ATTENTION ||
+            module->role == BM_ROLE_EXPERT);
 }
 
 /* A bias has one element for each output. */
@@ -220,45 +245,57 @@ static bool is_turned(const bm_survey *survey, const bm_module *module) {
            bm_tensor_elements(survey->source->stored.items[bias].parts[0]) == module->cols;
 }
 
-static bool is_doubtful(const bm_weight *weight) {
-    const bm_module *module = &weight->module;
-    bool large = weight->rank >= 2 && weight->shape[weight->rank - 1] >= SMALLEST_GUESSED_SIDE &&
-                 weight->shape[weight->rank - 2] >= SMALLEST_GUESSED_SIDE;
-    return module->is_matrix
-               ? module->role == BM_ROLE_OTHER
-               : large && !module->block && (module->role == BM_ROLE_EXPERT || module->role == BM_ROLE_MLP);
+static bool add_mixture(bm_source *source, const bm_module *expert, bm_map *mixtures, bm_error *err) {
+    size_t length = (size_t)bm_parent_length(expert->block);
+    if (expert->layer < 0 || expert->expert > 0 || bm_map_get_prefix(mixtures, expert->block, length) >= 0)
+        return true;
+    const char *parent = bm_arena_copy_prefix(&source->arena, expert->block, length, err);
+    return parent && (length < strlen(source->layer_prefix) || !strchr(parent + strlen(source->layer_prefix), '.') ||
+                      bm_map_put(mixtures, parent, 0, err));
+}
+
+static bool take_dimensions(const bm_survey *survey, dimensions *model, bm_error *err) {
+    bm_source *source = survey->source;
+    model->hidden = bm_source_setting(source, BM_HIDDEN_KEYS, 0);
+    model->vocabulary = bm_source_setting(source, "vocab_size padded_vocab_size n_vocab", 0);
+    model->tied = bm_json_get_boolean(source->text_config, "tie_word_embeddings", false);
+    for (size_t i = 0; i < source->weights.count; i++) {
+        const bm_module *module = &source->weights.items[i].module;
+        model->has_embedding |= module->role == BM_ROLE_EMBEDDING;
+        model->has_head |= module->role == BM_ROLE_HEAD;
+        model->turned |=
+            !source->family->known && module->layer >= 0 && is_guessable(module) && is_turned(survey, module);
+        if (!module->block)
+            continue;
+        model->experts = bm_max(model->experts, bm_max(module->expert + 1, module->stack));
+        if (!add_mixture(source, module, &model->mixtures, err))
+            return false;
+    }
+    if (!model->experts)
+        model->experts = bm_source_setting(source, BM_EXPERT_KEYS, 0);
+    source->turned = model->turned;
+    return true;
 }
 
 bool bm_survey_guess(bm_survey *survey, bm_error *err) {
     bm_source *source = survey->source;
-    dimensions model = {.hidden = bm_source_setting(source, BM_HIDDEN_KEYS, 0),
-                        .vocabulary = bm_source_setting(source, "vocab_size padded_vocab_size n_vocab", 0)};
-    model.tied = bm_json_get_boolean(source->text_config, "tie_word_embeddings", false);
-    for (size_t i = 0; i < source->weights.count; i++) {
-        const bm_module *module = &source->weights.items[i].module;
-        model.has_embedding |= module->role == BM_ROLE_EMBEDDING;
-        model.has_head |= module->role == BM_ROLE_HEAD;
-        model.turned |=
-            !source->family->known && module->layer >= 0 && is_guessable(module) && is_turned(survey, module);
-        if (module->block)
-            model.experts = bm_max(model.experts, bm_max(module->expert + 1, module->stack));
-    }
-    if (!model.experts)
-        model.experts = bm_source_setting(source, BM_EXPERT_KEYS, 0);
-    for (size_t i = 0; i < source->weights.count; i++) {
+    dimensions model = {0};
+    bool ok = take_dimensions(survey, &model, err);
+    for (size_t i = 0; ok && i < source->weights.count; i++) {
         bm_weight *weight = &source->weights.items[i];
         bm_module *module = &weight->module;
-        if (is_guessable(module) && (!source->family->known || module->role == BM_ROLE_OTHER)) {
+        if (is_guessable(module) && (!source->family->known || module->role == BM_ROLE_OTHER ||
+                                     (source->family->wrapped && module->layer < 0))) {
             bm_role role = module->layer >= 0              ? guess_within_layer(module, &model)
                            : module->role == BM_ROLE_OTHER ? guess_end(module, &model)
-                                                           : module->role;
+                                                           : guess_outside(source, module->role);
             model.has_embedding |= role == BM_ROLE_EMBEDDING;
             model.has_head |= role == BM_ROLE_HEAD;
-            if (role != module->role && !bm_survey_describe(survey, module, role, err))
-                return false;
+            ok = role == module->role || bm_survey_describe(survey, module, role, err);
         }
-        if (is_doubtful(weight))
+        if (bm_weight_is_doubtful(weight))
             bm_tally_add(&source->doubtful, module->name);
     }
-    return true;
+    bm_map_free(&model.mixtures);
+    return ok;
 }

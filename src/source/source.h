@@ -31,6 +31,7 @@ typedef struct bm_source {
     bool as_stored; /* a self-describing model under its own names and layouts, which only its own format can take */
     bool tied;      /* the embedding serves as the head */
     const bm_weight *embedding, *head; /* NULL if not stored */
+    bool turned;                       /* its family is new, and a bias shows matrices stored [inputs, outputs] */
     bm_tally doubtful;                 /* weights that may be matrices, but of no known role or layout */
     bm_stored_list stored;
     BM_LIST(bm_weight) weights; /* in the order of the model's definition: embedding, layers, final norm, head, rest */

@@ -113,10 +113,12 @@ def test_a_faulty_family_file_is_named(tmp_path: Path, changes: dict[str, object
 def test_experts_with_an_uncut_gate_and_up_stay_whole(tmp_path: Path, format_name: str) -> None:
     model = stranger()
     model.tensors = {name: tensor for name, tensor in model.tensors.items() if ".experts." not in name}
-    gate, up, down = (model.experts[0, part] for part in ("gate", "up", "down"))
-    model.put("model.layers.0.mlp.experts.gate_up_proj", np.concatenate([gate, up], axis=1))
-    model.put("model.layers.0.mlp.experts.down_proj", down)
-    output = read_folder(quantize(model.save(tmp_path / "source"), tmp_path / "out", "--format", format_name))
+    for layer in (0, 1):
+        gate, up, down = (model.experts[layer, part] for part in ("gate", "up", "down"))
+        model.put(f"model.layers.{layer}.mlp.experts.gate_up_proj", np.concatenate([gate, up], axis=1))
+        model.put(f"model.layers.{layer}.mlp.experts.down_proj", down)
+    job = (model.save(tmp_path / "source"), tmp_path / "out", "--format", format_name)
+    output = read_folder(quantize(*job, "--allow-unsound"))
     assert all(output[name] == tensor for name, tensor in model.tensors.items() if ".experts." in name)
 
 

@@ -35,7 +35,10 @@ from support.models import make_model
         ("llama4", "--format autoround", "reports nothing"),
         ("qwen3_moe", "--runtime transformers --format awq", "routed experts"),
         ("qwen3_moe", "--runtime transformers --scheme nvfp4", "routed experts"),
-        ("granitemoe", "--runtime transformers", "stacked"),
+        ("granitemoe", "--runtime transformers --format compressed-tensors", "stacked"),
+        ("qwen3_moe", "--runtime transformers --scheme fp8-block", "routed experts"),
+        ("qwen3_moe", "--runtime transformers --format compressed-tensors --scheme uint4-g128", "routed experts"),
+        ("qwen3_moe", "--runtime transformers --set expert=bf16", "stay in floats"),
         ("gpt_oss", "--runtime transformers --format autoround", "wrong order"),
     ],
 )
@@ -62,6 +65,10 @@ def test_a_refusal_names_the_cause_and_a_plan_that_loads(tmp_path: Path, family:
         ("qwen3_moe", "--runtime vllm --format autoround --tp 2", "autoround"),  # experts fall back to groups of 64
         ("qwen3_moe", "--runtime sglang --format modelopt --set attention=fp8", "modelopt"),
         ("granitemoe", "--runtime transformers --format autoround --bits 3", "autoround"),
+        ("granitemoe", "--runtime transformers", "autoround"),
+        ("granitemoe", "--runtime transformers --set expert=bf16", "compressed-tensors"),
+        ("gpt2", "--runtime transformers", "autoround"),
+        ("llama4", "--runtime transformers", "compressed-tensors"),
     ],
 )
 def test_what_loads_is_accepted(tmp_path: Path, family: str, options: str, format_name: str) -> None:

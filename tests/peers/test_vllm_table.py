@@ -36,6 +36,7 @@ def test_every_built_in_family_has_a_row() -> None:
     types = {part["model_type"] for config in configs for part in (config, config.get("text_config", config))}
     families = [json.loads(path.read_text()) for path in (ROOT / "families").glob("*.json")]
     families = [family for family in families if not family.get("targets", {}).get("vllm", {}).get("unverified")]
+    families = [family for family in families if not family.get("partial")]
     assert not [family["name"] for family in families if types.isdisjoint(family.get("model_types", types))]
 
 

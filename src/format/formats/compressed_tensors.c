@@ -147,17 +147,20 @@ static bool declare(bm_amendment *amendment, const bm_entry *entry) {
         return true;
     /* A runtime's draft model may not know which modules it fuses. */
     bool names_unit = !module->block && (packed || module->role == BM_ROLE_MTP);
+    /* Loaders move the layers of a model with towers under a prefix of their own. */
+    bool moves = *(const bool *)amendment->context && module->layer >= 0 && !module->block;
     const char *names[] = {module->block ? module->block : entry->name, names_unit ? module->fused : NULL,
-                           module->renamed, module->renamed_by_transformers};
+                           module->renamed, module->renamed_by_transformers, moves ? entry->name : NULL};
     bm_text target = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < BM_COUNT(names); i++) {
         if (!names[i])
             continue;
+        bool expression = module->block || i + 1 == BM_COUNT(names);
         bm_text_clear(&target);
-        bm_text_append(&target, module->block ? "re:" : names[i]);
-        if (module->block)
-            bm_append_expression(&target, names[i], true);
+        bm_text_append(&target, expression ? "re:" : names[i]);
+        if (expression)
+            bm_append_expression(&target, names[i], module->block != NULL);
         ok = bm_text_check(&target, amendment->err);
         if (!ok || bm_map_get(&amendment->added, target.data) >= 0)
             continue;
@@ -226,6 +229,44 @@ static void unpack_on_loading(const bm_contents *contents, bm_json *settings) {
             bm_json_put_boolean(settings, "dequantize", true);
 }
 
+#define ROLE(name) (1U << BM_ROLE_##name)
+
+static bool has_role(const bm_contents *contents, unsigned roles) {
+    for (size_t i = 0; i < contents->entry_count; i++)
+        if (roles >> contents->entries[i].module->role & 1)
+            return true;
+    return false;
+}
+
+/* What loaders call the parts that stay in floats, under any renaming. The first is whatever lies outside numbered
+ * layers, such as a tied head, of which no tensor tells the name. */
+static const struct {
+    const char *entry;
+    unsigned roles; /* it is listed for a model that has matrices of these, all in floats */
+} FLOAT_PARTS[] = {
+    {"re:(?!.*\\.\\d+\\.)\\w.*", ROLE(EMBEDDING) | ROLE(HEAD)},
+    {"re:.*(vision|visual|image|video|audio|speech|projector|connector).*", ROLE(VISION) | ROLE(AUDIO) | ROLE(OTHER)},
+    {"re:.*\\.(gate|router)$", ROLE(ROUTER)},
+};
+
+static bool exclude_float_parts(const bm_contents *contents, bm_json *exclusions, bm_error *err) {
+    for (size_t part = 0; part < BM_COUNT(FLOAT_PARTS); part++) {
+        unsigned roles = FLOAT_PARTS[part].roles;
+        bm_regex *regex = bm_regex_compile(FLOAT_PARTS[part].entry + strlen("re:"), err);
+        if (!regex)
+            return false;
+        bool holds = has_role(contents, roles);
+        for (const bm_entry *entry = contents->entries; holds && entry < contents->entries + contents->entry_count;
+             entry++)
+            holds = !bm_scheme_is_packed(entry->scheme) ||
+                    (!(roles >> entry->module->role & 1) && !bm_regex_match(regex, entry->name));
+        bm_regex_free(regex);
+        if (holds)
+            bm_json_append(exclusions, bm_json_new_string(FLOAT_PARTS[part].entry));
+    }
+    return true;
+}
+
 static bool compose(const bm_contents *contents, bm_documents *documents, bm_error *err) {
     static const bm_amender AMENDER = {&BM_DIALECT_COMPRESSED_TENSORS, prune, declare};
     bm_json *config = bm_config_document(documents, 2);
@@ -236,7 +277,10 @@ static bool compose(const bm_contents *contents, bm_documents *documents, bm_err
         bm_json_put(config, "quantization_config", recipe ? bm_json_copy(recipe) : start_settings(contents));
     bm_compressed_remove_stray_fields(settings);
     adopt_groups(bm_member(settings, GROUPS, bm_json_new_object));
-    if (!bm_amend(&AMENDER, contents, settings, NULL, err))
+    bool unsure = contents->names_may_change && !recipe;
+    bool layers_move = unsure && has_role(contents, ROLE(VISION) | ROLE(AUDIO));
+    if (!bm_amend(&AMENDER, contents, settings, &layers_move, err) ||
+        (unsure && !exclude_float_parts(contents, bm_member(settings, "ignore", bm_json_new_array), err)))
         return false;
     put_storage(settings);
     unpack_on_loading(contents, settings);
