@@ -238,7 +238,15 @@ static bm_network *build(bm_builder *b, const bm_source *source) {
 }
 
 bm_network *bm_network_build(const bm_source *source, bm_error *err) {
-    return build(&(bm_builder){.err = err}, source);
+    bm_network *network = build(&(bm_builder){.err = err}, source);
+    if (!network || !source->family->wrapped || (network->logit_scale == 1 && network->logit_cap == 0))
+        return network;
+    bm_network_free(network);
+    bm_error_set(err, BITMILL_ERROR_UNSUPPORTED,
+                 "%s: its language model scales or caps its logits, which some wrappers do too and others leave out, "
+                 "and this wrapper is new to bitmill; if it does, list its type in a --family file",
+                 source->store->path);
+    return NULL;
 }
 
 bool bm_list_routers(const bm_source *source, bm_routers *routers, bm_error *err) {
