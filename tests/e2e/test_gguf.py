@@ -252,6 +252,22 @@ def test_fix_mends_the_header_and_the_vectors_but_no_weights(file: Path, model: 
     assert not list(tmp_path.glob("new.gguf*"))
 
 
+@pytest.mark.parametrize(
+    ("spellings", "stops"),
+    [(["<think>", "<end_of_turn>"], {257, 259}), (["<|return|>", "<|call|>"], {258, 259})],
+)
+def test_the_stops_that_llama_cpp_knows_by_spelling_outlive_the_file(
+    spellings: list[str], stops: set[int], tmp_path: Path
+) -> None:
+    added = [{"id": 257 + n, "content": text, "special": True} for n, text in enumerate(["<|end|>", *spellings])]
+    model = source(tmp_path / "model", added_tokens=added)
+    (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": "ab"}))
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": 256}))
+    bitmill("quantize", model, "-o", tmp_path / "m.gguf", "--scheme", "bf16")
+    bitmill("convert", tmp_path / "m.gguf", "--format", "dense", "-o", tmp_path / "out")
+    assert set(json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"]) == {256, *stops}
+
+
 def test_a_setting_that_bitmill_does_not_know_stops_the_forward_pass(file: Path) -> None:
     replace(file, b"llama.vocab_", 0, b"gain")
     bitmill("inspect", file)

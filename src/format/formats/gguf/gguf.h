@@ -21,6 +21,11 @@ bool bm_gguf_read_settings(bm_store *store, const bm_names *family_files, bm_err
 /* In bytes. A longer token is taken as one that no merge makes, so that the work stays linear. */
 enum { BM_LONGEST_PIECE = 64 };
 
+/* llama.cpp stops at these whatever the keys say. */
+#define BM_BUILT_IN_STOPS                                                                   \
+    "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <|endoftext|> <|eom_id|> <|end_of_text|> " \
+    "<|return|> <|call|> <eos> <turn|> <|tool_response> [EOT] [EOS]"
+
 typedef enum bm_token_type {
     BM_TOKEN_NORMAL = 1,
     BM_TOKEN_UNKNOWN,

@@ -11,6 +11,8 @@
 
 #define MARK "\xE2\x96\x81"
 
+enum { MOST_STOPS = 64 };
+
 typedef struct reading {
     const bm_metadata *metadata;
     const bm_metadata_list *tokens, *types;
@@ -198,16 +200,50 @@ static bool put_file(reading *r, const bm_splitter *splitter, const bm_metadata_
     return ok && bm_text_check(r->out, err);
 }
 
-static void put_special_ids(bm_store *store) {
+static void add_stop(bm_json *stops, int64_t id) {
+    bool passes = id < 0 || bm_json_count(stops) == MOST_STOPS;
+    for (size_t i = 0; i < bm_json_count(stops); i++)
+        passes |= bm_json_integer(bm_json_at(stops, i), -1) == id;
+    if (!passes)
+        bm_json_append(stops, bm_json_new_integer(id));
+}
+
+/* Files rely on these, and name only one end. Beside gpt-oss's <|return|>, <|end|> closes a message and no answer. */
+static void add_built_in_stops(const reading *r, bm_json *stops) {
+    bm_span rest = bm_span_of(&r->tokens->bytes);
+    int32_t end = -1;
+    bool returns = false;
+    for (int32_t id = 0; id < bm_min(r->tokens->count, BM_MOST_TOKENS); id++) {
+        bm_span token = bm_metadata_take_string(&rest);
+        if (!token.length || token.length > BM_LONGEST_PIECE || (*token.data != '<' && *token.data != '['))
+            continue;
+        bm_name text = bm_name_of("%.*s", (int)token.length, token.data);
+        returns |= bm_equal(text.text, "<|return|>");
+        if (bm_equal(text.text, "<|end|>"))
+            end = id;
+        else if (bm_has_word(BM_BUILT_IN_STOPS, text.text))
+            add_stop(stops, id);
+    }
+    add_stop(stops, returns ? -1 : end);
+}
+
+static void put_special_ids(const reading *r, bm_json *config) {
     static const char *const ENDS[] = {BM_GGUF_TOKENIZER "eos_token_id", BM_GGUF_TOKENIZER "eot_token_id",
                                        BM_GGUF_TOKENIZER "eom_token_id"};
-    const bm_json *values = store->metadata.values, *begin = bm_json_get(values, BM_GGUF_TOKENIZER "bos_token_id");
-    bm_json *ends = bm_json_put(store->config, "eos_token_id", bm_json_new_array());
+    const bm_json *values = r->metadata->values, *begin = bm_json_get(values, BM_GGUF_TOKENIZER "bos_token_id");
+    const bm_metadata_list *listed = bm_metadata_find_list(r->metadata, BM_GGUF_TOKENIZER "eos_token_ids", BM_META_I32);
+    bm_json *stops = bm_json_put(config, "eos_token_id", bm_json_new_array());
     for (size_t i = 0; i < BM_COUNT(ENDS); i++)
-        if (bm_json_get(values, ENDS[i]))
-            bm_json_append(ends, bm_json_copy(bm_json_get(values, ENDS[i])));
+        add_stop(stops, bm_json_get_integer(values, ENDS[i], -1));
+    for (int64_t i = 0; listed && i < bm_min(listed->count, MOST_STOPS); i++) {
+        int32_t id = 0;
+        memcpy(&id, listed->bytes.data + (size_t)i * sizeof id, sizeof id);
+        add_stop(stops, id);
+    }
+    if (r->tokens)
+        add_built_in_stops(r, stops);
     if (begin)
-        bm_json_put_copy(store->config, "bos_token_id", begin);
+        bm_json_put_copy(config, "bos_token_id", begin);
 }
 
 bool bm_gguf_read_tokenizer(bm_store *store, bm_observer *observer, bm_error *err) {
@@ -222,7 +258,7 @@ bool bm_gguf_read_tokenizer(bm_store *store, bm_observer *observer, bm_error *er
     reading r = {metadata, bm_metadata_find_list(metadata, BM_GGUF_TOKENIZER "tokens", BM_META_STRING),
                  .types = bm_metadata_find_list(metadata, BM_GGUF_TOKENIZER "token_type", BM_META_I32)};
     r.as_phi3 = bm_gguf_phi3_mark(bm_json_get_string(metadata->values, "general.name")) != NULL;
-    put_special_ids(store);
+    put_special_ids(&r, store->config);
     if (!r.tokens || r.tokens->count > BM_MOST_TOKENS || !rules || !(pieces || (bm_equal(model, "gpt2") && splitter))) {
         bm_note(observer,
                 "%s: bitmill cannot rebuild its tokenizer, of the kind '%.40s' with the rule '%.40s', so text must "

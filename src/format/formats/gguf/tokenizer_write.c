@@ -13,11 +13,6 @@
 
 enum { LARGEST_TEMPLATE = 16 << 20, MEMORY_TO_RENDER = 16 << 20, RARE = 100 /* one token in so many */ };
 
-/* llama.cpp stops at these whatever the keys say. */
-static const char BUILT_IN_STOPS[] =
-    "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <|endoftext|> <|eom_id|> <|end_of_text|> "
-    "<|return|> <|call|> <eos> <turn|> <|tool_response> [EOT] [EOS]";
-
 /* U+2581, which stands for a space in SentencePiece. */
 #define MARK "\xE2\x96\x81"
 
@@ -324,7 +319,18 @@ static void put_id(const writing *w, const char *role, int64_t id) {
         bm_json_put_integer(w->metadata->values, bm_name_of(BM_GGUF_TOKENIZER "%s_token_id", role).text, id);
 }
 
-/* A model may end its answers with any of several tokens, and GGUF has two more places for them. */
+static bool list_stop(const writing *w, int32_t id) {
+    static const char KEY[] = BM_GGUF_TOKENIZER "eos_token_ids";
+    bm_metadata_list *list = (bm_metadata_list *)bm_metadata_find_list(w->metadata, KEY, BM_META_I32);
+    if (!list && !(list = bm_metadata_add_list(w->metadata, KEY, BM_META_I32, w->err)))
+        return false;
+    bm_text_append_bytes(&list->bytes, &id, sizeof id);
+    list->count++;
+    return bm_text_check(&list->bytes, w->err);
+}
+
+/* A model may end its answers with any of several tokens. llama.cpp has two more places for them. Ollama's own engine
+ * has a list, and knows neither those places nor llama.cpp's spellings. */
 static bool write_stops(const writing *w, int64_t end) {
     const bm_json *ids = bm_json_get(w->generation, "eos_token_id");
     ids = ids ? ids : bm_json_get(w->model->store->config, "eos_token_id");
@@ -333,8 +339,12 @@ static bool write_stops(const writing *w, int64_t end) {
     for (size_t i = 0, count = 0; listed(ids, i); i++) {
         int64_t id = valid_id(w, bm_json_integer(listed(ids, i), -1));
         bm_span token = bm_tokenizer_spelling(w->tokenizer, (int32_t)id);
-        if (!token.data || id == end || id == others[0] || id == others[1] ||
-            bm_has_word(BUILT_IN_STOPS, bm_name_of("%.*s", (int)bm_min((int64_t)token.length, 100), token.data).text))
+        if (!token.data || id == end || id == others[0] || id == others[1])
+            continue;
+        if (!list_stop(w, (int32_t)id))
+            return false;
+        if (bm_has_word(BM_BUILT_IN_STOPS,
+                        bm_name_of("%.*s", (int)bm_min((int64_t)token.length, 100), token.data).text))
             continue;
         if (count == BM_COUNT(others))
             return unsound(w, "it has more tokens that end an answer than GGUF has places for; shorten eos_token_id in "
