@@ -1,7 +1,10 @@
 /* A self-describing container's header: against its own tensors, and against what the source would give. */
 #include "check/steps.h"
 
+#include "base/pattern.h"
+#include "base/sizes.h"
 #include "engine/header.h"
+#include "model/arithmetic.h"
 
 #include <math.h>
 
@@ -47,21 +50,46 @@ static bm_name show(const bm_json *value) {
     return shown;
 }
 
-/* Other writers leave out keys that llama.cpp can infer, and have other names for one tokenizer's rules. */
+/* Other writers leave out keys that llama.cpp can infer. Of these it would take another value than the source's. */
+static bool is_needed(const char *key, const bm_json *expected) {
+    static const char *const GLOBS[] = {"*.rope.scaling.*", "*scale",          "*.freq_base", "*.sliding_window",
+                                        "*_softcapping",    "*.chat_template", "*.pre",       "*.eo[stm]_token_id"};
+    bool needed = bm_ends_with(key, ".expert_weights_norm") && bm_json_boolean(expected, false);
+    for (size_t i = 0; i < BM_COUNT(GLOBS); i++)
+        needed |= bm_glob_match(GLOBS[i], key);
+    return needed;
+}
+
+/* Other writers also have other names for one tokenizer's rules. */
 static void compare_value(bm_audit *audit, const char *key, const bm_json *expected) {
     const bm_json *value = bm_json_get(audit->model->store->metadata.values, key);
     bool of_file = bm_starts_with(key, "general.") || bm_starts_with(key, "split.") || bm_starts_with(key, "quantize.");
     bool of_tokenizer = bm_starts_with(key, "tokenizer.");
-    bool needed = strstr(key, ".rope.scaling.") || bm_ends_with(key, "scale") || bm_ends_with(key, ".freq_base") ||
-                  bm_ends_with(key, ".chat_template") || bm_ends_with(key, ".pre") || bm_ends_with(key, "eos_token_id");
     bool may_be_meant = bm_ends_with(key, ".context_length") || bm_ends_with(key, ".feed_forward_length");
-    if (of_file || (value ? agree(value, expected) : !needed))
+    if (of_file || (value ? agree(value, expected) : !is_needed(key, expected)))
         return;
     bm_report(&audit->findings, of_tokenizer ? BM_SIDE_FILE_CHANGED : BM_CONFIG_DRIFT,
               of_tokenizer || !value || may_be_meant ? BM_WARNING : BM_ERROR, key, "it is %s, and by the source %s",
               show(value).text, show(expected).text);
     if (!may_be_meant)
         bm_json_put_copy(audit->amendments.values, key, expected);
+}
+
+/* RoPE's factors, for which another writer may have keys that say the same. */
+static void compare_vectors(bm_audit *audit, const bm_json *expected) {
+    const bm_metadata *own = &audit->model->store->metadata;
+    const char *architecture = bm_json_get_string(own->values, "general.architecture");
+    bool by_keys = bm_json_has(own->values, bm_name_of("%.100s.rope.scaling.factor", architecture).text);
+    for (bm_json_member m = bm_json_first(expected); m.key && !audit->model->as_stored; m = bm_json_next(m)) {
+        const bm_json *vector = bm_json_get(own->vectors, m.key);
+        if (vector ? bm_arithmetic_agrees(vector, m.value) : by_keys)
+            continue;
+        bm_report(&audit->findings, BM_CONFIG_DRIFT, BM_ERROR, m.key, "it %s, so positions are turned otherwise",
+                  vector ? "differs from what the source's RoPE scaling gives"
+                         : "is absent, though the source scales its RoPE");
+        if (!audit->amendments.vectors)
+            audit->amendments.vectors = bm_json_copy(expected);
+    }
 }
 
 /* A tokenizer's lists belong together, so if one differs, all are amended. */
@@ -71,6 +99,7 @@ static bool compare(bm_audit *audit, const bm_metadata *expected, bm_error *err)
     audit->amendments.values = bm_json_new_object();
     for (bm_json_member m = bm_json_first(expected->values); m.key; m = bm_json_next(m))
         compare_value(audit, m.key, m.value);
+    compare_vectors(audit, expected->vectors);
     for (const bm_metadata_list *list = lists; list < end; list++) {
         const bm_metadata_list *own = bm_metadata_find_list(&audit->model->store->metadata, list->key, list->type);
         if (list->type != BM_META_STRING || !bm_starts_with(list->key, "tokenizer.") ||

@@ -111,6 +111,8 @@ static void note_header_repairs(const bm_audit *audit, bm_json *repairs) {
     for (bm_json_member m = bm_json_first(amended->values); m.key; m = bm_json_next(m))
         note_repair(repairs, bm_starts_with(m.key, "tokenizer.") ? BM_SIDE_FILE_CHANGED : BM_CONFIG_DRIFT, 1,
                     bm_name_of("%s is now the source's", m.key).text);
+    note_repair(repairs, BM_CONFIG_DRIFT, (int64_t)bm_json_count(amended->vectors),
+                "RoPE's factors are now the source's");
     note_repair(repairs, BM_SIDE_FILE_CHANGED, (int64_t)amended->lists.count,
                 "the tokenizer's lists are now the source's");
 }

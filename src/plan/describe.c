@@ -14,14 +14,16 @@ static bool inherit(bm_plan *plan, bm_error *err) {
     bm_metadata *metadata = &plan->metadata;
     metadata->values = bm_json_new_object();
     metadata->inherited = &store->metadata;
-    metadata->vectors = store->metadata.vectors ? bm_json_share(store->metadata.vectors) : NULL;
+    const bm_metadata *amendments = plan->options->amendments;
+    const bm_json *vectors = amendments && amendments->vectors ? amendments->vectors : store->metadata.vectors;
+    metadata->vectors = vectors ? bm_json_share(vectors) : NULL;
     bm_json_put_copy(metadata->values, "general.architecture",
                      bm_json_get(store->metadata.values, "general.architecture"));
     if (!bm_json_has(store->metadata.values, "general.quantization_version"))
         bm_json_put_integer(metadata->values, "general.quantization_version", 2);
     for (size_t i = 0; !plan->options->converts && i < BM_COUNT(STALE); i++)
         bm_json_put_null(metadata->values, STALE[i]);
-    if (plan->options->amendments && !bm_metadata_merge(metadata, plan->options->amendments, err))
+    if (amendments && !bm_metadata_merge(metadata, amendments, err))
         return false;
     for (size_t i = 0; i < store->metadata.rearrangements.count; i++) {
         bm_rearrangement *rule = BM_PUSH(&metadata->rearrangements, err);

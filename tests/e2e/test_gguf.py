@@ -252,6 +252,22 @@ def test_fix_mends_the_header_and_the_vectors_but_no_weights(file: Path, model: 
     assert not list(tmp_path.glob("new.gguf*"))
 
 
+def test_lost_factors_of_rope_and_a_lost_stop_are_found_and_mended(model: Path, tmp_path: Path) -> None:
+    scaling = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    config = json.loads((model / "config.json").read_text()) | {"eos_token_id": [257, 10]}
+    config["rope_scaling"] = scaling | {"original_max_position_embeddings": 32}
+    (model / "config.json").write_text(json.dumps(config))
+    bitmill("quantize", model, "-o", tmp_path / "m.gguf", "--scheme", "q8_0")
+    sound, lost, flat = (Gguf.read(tmp_path / "m.gguf") for _ in range(3))
+    del lost.tensors["rope_freqs.weight"], lost.keys["tokenizer.ggml.eot_token_id"]
+    flat.tensors["rope_freqs.weight"].data = np.ones(flat.tensors["rope_freqs.weight"].shape, "<f4").tobytes()
+    for broken in (lost, flat):
+        line = ("check", broken.write(tmp_path / "broken.gguf"), "--source", model)
+        assert "rope_freqs.weight" in bitmill(*line, status=1).stdout
+        bitmill(*line, "--fix", "-o", tmp_path / "mended.gguf", "--force")
+        assert Gguf.read(tmp_path / "mended.gguf") == sound
+
+
 @pytest.mark.parametrize(
     ("spellings", "stops"),
     [(["<think>", "<end_of_turn>"], {257, 259}), (["<|return|>", "<|call|>"], {258, 259})],
