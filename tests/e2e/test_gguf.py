@@ -113,6 +113,14 @@ def test_a_template_that_ollama_cannot_be_given_is_warned_of(model: Path, tmp_pa
     assert "TEMPLATE" not in (tmp_path / "out/Modelfile").read_text()
 
 
+def test_text_between_two_dates_is_not_lost(model: Path, tmp_path: Path) -> None:
+    day = "{{ strftime_now('%Y-%m-%d') }}"
+    turns = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    (model / "chat_template.jinja").write_text(f"It is {day}. Never speak of the weather. Still {day}.{turns}")
+    assert "has no TEMPLATE" in bitmill("quantize", model, "--runtime", "ollama", "-o", tmp_path / "out").stderr
+    assert "TEMPLATE" not in (tmp_path / "out/Modelfile").read_text()
+
+
 def test_force_replaces_only_the_older_model(model: Path, tmp_path: Path) -> None:
     out = tmp_path / "out"
     bitmill("quantize", model, "--format", "gguf", "-o", out, "--shard-size", "200kB")

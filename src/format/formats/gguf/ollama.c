@@ -6,7 +6,7 @@
 #include "base/sizes.h"
 #include "text/chat.h"
 
-enum { RENDER_MEMORY = 4 << 20, LONGEST_JOINT = 64 * 1024 };
+enum { RENDER_MEMORY = 4 << 20, LONGEST_JOINT = 64 * 1024, LONGEST_DATE = 32 };
 
 /* The texts around a conversation's contents. */
 typedef enum joint {
@@ -92,8 +92,8 @@ static void put_literal(bm_span text, bm_text *out) {
     bm_text_append(out, text.length ? "\" }}" : "");
 }
 
-/* Where the text differs from that of another day, it has the date. */
-static void put_joint(bm_span text, bm_span other, bm_text *out) {
+/* Where the text differs from that of another day, it has the date. False if that is more, such as two dates. */
+static bool put_joint(bm_span text, bm_span other, bm_text *out) {
     size_t shorter = (size_t)bm_min((int64_t)text.length, (int64_t)other.length), before = 0, after = 0;
     while (before < shorter && text.data[before] == other.data[before])
         before++;
@@ -102,6 +102,7 @@ static void put_joint(bm_span text, bm_span other, bm_text *out) {
     put_literal(bm_span_between(text, 0, before), out);
     bm_text_append(out, bm_span_equal(text, other) ? "" : "{{ currentDate }}");
     put_literal(bm_span_from(text, text.length - after), out);
+    return text.length - before - after <= LONGEST_DATE;
 }
 
 /* The first token, if llama.cpp puts that before a prompt by itself. */
@@ -126,18 +127,21 @@ bool bm_gguf_write_chat(const bm_store *store, const bm_metadata *metadata, bm_t
         return true;
     bm_error unfit;
     bm_chat *chat = bm_chat_load(store, &unfit);
-    bm_text joints[2][JOINTS] = {0};
+    bm_text joints[2][JOINTS] = {0}, written = {0};
     bool learnt = chat && learn(chat, BM_FIXED_DAY, joints[0]) && learn(chat, OTHER_DAY, joints[1]);
     for (int i = 0; i < JOINTS; i++) {
         bm_span start = learnt && i <= SYSTEM_OPENING ? added_start(metadata) : (bm_span){"", 0};
         if (learnt) {
-            bm_text_append(out, FRAME[i]);
-            put_joint(without_start(&joints[0][i], start), without_start(&joints[1][i], start), out);
+            bm_text_append(&written, FRAME[i]);
+            learnt = put_joint(without_start(&joints[0][i], start), without_start(&joints[1][i], start), &written);
         }
         bm_text_free(&joints[0][i]);
         bm_text_free(&joints[1][i]);
     }
-    bm_text_append(out, learnt ? FRAME[JOINTS] : "");
+    if (learnt)
+        bm_text_format(out, "%s%s", bm_text_string(&written), FRAME[JOINTS]);
+    out->failed |= written.failed;
+    bm_text_free(&written);
     bm_chat_free(chat);
     return learnt;
 }
