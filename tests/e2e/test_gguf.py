@@ -173,6 +173,7 @@ def test_a_quantized_source_goes_straight_in(options: str, model: Path, tmp_path
         ("--set norm=bf16", 1, "only f32"),
         ("--bits 4", 2, "--scheme Q4_K_M"),
         ("--runtime ollama --shard-size 400kB", 1, "leave out --shard-size"),
+        ("--runtime ollama --scheme nvfp4", 1, "older than that type"),
         ("--runtime vllm", 1, "does not load the format gguf"),
         ("--format mlx --scheme Q4_K_M", 2, "pass --format gguf"),
     ],

@@ -41,9 +41,18 @@ class Ollama:
 
     def chat(self, messages: list[dict[str, str]], **more: object) -> Any:
         options = {"num_thread": 1, "num_ctx": 512, "num_predict": 40, "temperature": 0}
-        body = json.dumps({"model": "model", "messages": messages, "stream": False, "options": options} | more)
+        return self._post("chat", {"messages": messages, "options": options} | more)
+
+    def go_on(self, text: str) -> Any:
+        """One token after this very text, with the 20 best scores. The model is then unloaded."""
+        options = {"num_thread": 1, "num_ctx": 256, "num_predict": 1, "temperature": 0}
+        scores = {"logprobs": True, "top_logprobs": 20}
+        return self._post("generate", {"prompt": text, "raw": True, "keep_alive": 0, "options": options} | scores)
+
+    def _post(self, path: str, request: dict[str, Any]) -> Any:
+        body = json.dumps({"model": "model", "stream": False} | request)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{self.environment['OLLAMA_HOST']}/api/chat", body.encode(), timeout=300) as answer:
+        with direct.open(f"http://{self.environment['OLLAMA_HOST']}/api/{path}", body.encode(), timeout=300) as answer:
             return json.load(answer)
 
     def prompt(self, messages: list[dict[str, str]]) -> str:
