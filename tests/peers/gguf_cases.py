@@ -39,7 +39,8 @@ FOURTH_GLOBAL = dict(num_hidden_layers=4, layer_types=["sliding_attention"] * 3 
 DELTA = dict(linear_key_head_dim=64, linear_num_value_heads=6, mtp_num_hidden_layers=0)
 DELTA |= sections(3, 3, 2, partial_rotary_factor=0.25)
 NARROW = dict(hidden_size=32, intermediate_size=32, num_attention_heads=2, num_key_value_heads=1)
-HUNYUAN = dict(head_dim=128, rope_theta=10000.0, max_position_embeddings=262144) | scaled("dynamic", 1.0, alpha=1000.0)
+HUNYUAN = dict(hidden_size=256, num_attention_heads=2, head_dim=128, rope_theta=10000.0, max_position_embeddings=262144)
+HUNYUAN |= scaled("dynamic", 1.0, alpha=1000.0)
 MISTRAL4_ROPE = CASES["mistral4"].config["text_config"]["rope_parameters"] | dict(beta_fast=32.0)
 
 AS_THEY_ARE = """llama mistral mixtral qwen2 qwen3 granite granitemoe granitemoehybrid qwen2_moe olmo2 glm4 glm4_moe

@@ -64,7 +64,10 @@ def trained(kind: str, patterns: list[str] | None = None) -> Any:
     steps += [cut.Split(Regex(one), *(("removed", True) if kind == "dbrx" else ("isolated",))) for one in patterns]
     tokenizer.pre_tokenizer = cut.Sequence([*steps, cut.ByteLevel(add_prefix_space=False, use_regex=not patterns)])
     if pieces:
-        tokenizer.pre_tokenizer, alphabet = cut.Metaspace(), []
+        tokenizer.pre_tokenizer, alphabet = (
+            cut.Sequence([cut.Split(Regex(r"\n+"), "isolated"), cut.Metaspace(prepend_scheme="first")]),
+            [],
+        )
     texts = [PASSAGE.read_text(), *[text for text in [*ODD_TEXTS, TEXTS[-1]] if text.isascii() or not pieces] * 3]
     tokenizer.train_from_iterator(
         texts, trainers.BpeTrainer(vocab_size=1500, special_tokens=specials, initial_alphabet=alphabet)

@@ -259,6 +259,18 @@ static size_t count_pairs(const writing *w, int32_t id) {
     return pairs;
 }
 
+/* llama.cpp's "gemma4" cuts text at the ends of lines before it merges. */
+static bool merges_across_lines(const writing *w) {
+    const bm_merges *merges = bm_tokenizer_merges(w->tokenizer);
+    for (size_t rank = 0; rank < merges->rules.count; rank++) {
+        bm_span left = bm_tokenizer_spelling(w->tokenizer, merges->rules.items[rank].left);
+        bm_span right = bm_tokenizer_spelling(w->tokenizer, merges->rules.items[rank].right);
+        if (left.length && right.length && (left.data[left.length - 1] == '\n') != (right.data[0] == '\n'))
+            return true;
+    }
+    return false;
+}
+
 /* SentencePiece joins the pair that makes the token of the best score. tokenizer.json lists the same pairs in the order
  * of those scores, so a token's first merge gives its score back. */
 static bool write_scores(const writing *w) {
@@ -274,7 +286,7 @@ static bool write_scores(const writing *w) {
     for (int32_t id = 0; id < w->model->vocabulary; id++)
         pairs += scores[id] < 0 ? count_pairs(w, id) : 0;
     bool by_merges = bm_json_boolean(family_setting(w, "merges_pieces"), false) && !w->prefixed &&
-                     bm_tokenizer_begin(w->tokenizer) >= 0;
+                     bm_tokenizer_begin(w->tokenizer) >= 0 && !merges_across_lines(w);
     list->count = w->model->vocabulary;
     bm_text_append_bytes(&list->bytes, scores, (size_t)list->count * sizeof *scores);
     free(scores);
