@@ -33,14 +33,14 @@ bool bm_ladder_rung_open(bm_ladder_rung *rung, const bm_call *ladder, const bm_r
 }
 
 /* A journal holds a hash of the source. A finished folder has none, so the time of the source's last change stands in.
- */
+ * Its config and tokenizer count too, since only an unfinished folder has those still to come. */
 static bool digest_job(bm_rung *steps, bm_digest *job, bm_error *err) {
     bm_copy copy = {0};
     if (!bm_writing_digest(&steps->writing, steps->call->options, steps->plan, err) ||
         !bm_copy_identify(steps->plan->source->store, &copy, err))
         return false;
     *job = bm_digest_more(steps->writing.destination.job, &copy.state, sizeof copy.state);
-    return true;
+    return bm_digest_documents(steps->plan, job, err);
 }
 
 /* Of the config and samples of the weights. Fails if the folder holds no whole model. */

@@ -1,11 +1,13 @@
 #include "output/digest.h"
 
 #include "base/sizes.h"
+#include "output/documents.h"
 #include "store/overlay.h"
 #include "store/pruning.h"
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #define XXH_STATIC_LINKING_ONLY
 #include <xxhash.h>
@@ -200,6 +202,44 @@ bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, int6
               add_source(&state, store, err);
     XXH3_128bits_update(&state, config.data, ok ? config.length : 0);
     bm_text_free(&config);
+    *digest = conclude(&state);
+    return ok;
+}
+
+/* A hub's commit names every byte. */
+static bool add_side_file(XXH3_state_t *state, const bm_side_file *file, bm_error *err) {
+    char block[BLOCK_BYTES];
+    bm_input input = {0};
+    add_text(state, file->name);
+    add_text(state, file->place->commit ? file->place->commit : "");
+    bool ok = file->place->commit || bm_input_open(&input, file->place, file->name, err);
+    for (int64_t done = 0; ok && done < input.size; done += BLOCK_BYTES) {
+        int64_t bytes = bm_min(BLOCK_BYTES, input.size - done);
+        ok = bm_input_read(&input, done, block, bytes, err);
+        XXH3_128bits_update(state, block, ok ? (size_t)bytes : 0);
+    }
+    bm_input_close(&input);
+    return ok;
+}
+
+bool bm_digest_documents(const bm_plan *plan, bm_digest *digest, bm_error *err) {
+    XXH3_state_t state;
+    XXH3_INITSTATE(&state);
+    XXH3_128bits_reset(&state);
+    add_text(&state, digest->text);
+    add_text(&state, bm_text_string(&plan->index_tail));
+    bm_arena arena = {0};
+    bm_side_files side_files = {0};
+    bm_text text = {0};
+    bool ok = bm_documents_side_files(plan, plan->source->store, &arena, &side_files, err);
+    for (size_t i = 0; ok && i < side_files.count; i++)
+        ok = bm_equal(side_files.items[i].name, BM_CARD_FILE) || add_side_file(&state, &side_files.items[i], err);
+    for (int i = 0; ok && i < plan->documents.count; i++)
+        ok = bm_json_write(plan->documents.items[i].json, (bm_json_style){0}, &text, err);
+    add_text(&state, bm_text_string(&text));
+    bm_text_free(&text);
+    free(side_files.items);
+    bm_arena_free(&arena);
     *digest = conclude(&state);
     return ok;
 }

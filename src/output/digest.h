@@ -14,5 +14,8 @@ bool bm_digest_job(const bm_plan *plan, const char *statistics, const bm_digest 
 bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, int64_t window, bm_digest *digest,
                     bm_error *err);
 
+/* Adds to `digest` the output's files that are not weights, but for its card. */
+bool bm_digest_documents(const bm_plan *plan, bm_digest *digest, bm_error *err);
+
 /* Of what `digest` stands for, and these bytes. */
 bm_digest bm_digest_more(bm_digest digest, const void *data, size_t bytes);

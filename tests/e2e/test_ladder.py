@@ -133,6 +133,21 @@ def test_a_finished_size_is_kept_only_for_the_same_job(tmp_path: Path) -> None:
     assert "changed since" in refusal(*command, "3")
 
 
+def test_a_mended_config_or_template_reaches_a_finished_size(tmp_path: Path) -> None:
+    source, size = lively_model().save(tmp_path / "source"), tmp_path / "out/4bit"
+    command = ["ladder", source, "-o", tmp_path / "out", "--format", "mlx", "--sizes", "4"]
+    (source / "chat_template.jinja").write_text("broken")
+    bitmill(*command)
+    (source / "README.md").write_text(BASE_CARD)
+    assert bitmill_json(*command)["models"][0]["resumed"]
+    config = (source / "config.json").read_text().replace("{", '{"mended": true, ', 1)
+    for name, text in (("chat_template.jinja", "mended"), ("config.json", config)):
+        (source / name).write_text(text)
+        assert "another source, text or options" in refusal(*command)
+        bitmill(*command, "--force")
+        assert "mended" in (size / name).read_text()
+
+
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
