@@ -24,6 +24,7 @@ typedef struct {
 
     bm_options report_options; /* with the report's path, and leave to replace an earlier run's */
     bm_call reporting;         /* the call under those */
+    const char *report_name;   /* in the record: the usual one, which is in the folder, or else a whole path */
 
     bm_contest contest; /* the source, and then each rung */
     bool scored, held_out;
@@ -50,14 +51,12 @@ static bool check_distinct(const ladder *l, int index, bm_error *err) {
     return true;
 }
 
-static const char *report_name(const ladder *l) {
-    return l->call->options->report ? l->call->options->report : USUAL_REPORT;
-}
-
 static bool check_report(ladder *l, bm_error *err) {
     bm_options *options = &l->report_options;
     *options = *l->call->options;
-    options->force |= bm_ladder_folder_has_report(&l->folder, report_name(l));
+    if (!(l->report_name = options->report ? bm_path_resolve(&l->folder.arena, options->report, err) : USUAL_REPORT))
+        return false;
+    options->force |= bm_ladder_folder_has_report(&l->folder, l->report_name);
     l->reporting = *l->call;
     l->reporting.options = options;
     return (options->report ||
@@ -171,7 +170,7 @@ static bool write_report(ladder *l, const char *base, bm_error *err) {
         ok = add_to_report(l, i, page, err);
     bm_json_put_string(page, "source", base);
     bm_json_put_boolean(page, "held_out", l->held_out);
-    ok = ok && bm_ladder_folder_claim_report(&l->folder, report_name(l), err) &&
+    ok = ok && bm_ladder_folder_claim_report(&l->folder, l->report_name, err) &&
          bm_reporting_finish(&l->reporting, page, err);
     bm_json_free(page);
     return ok || bm_fail_within(err, "every size is complete, but the report was not written");

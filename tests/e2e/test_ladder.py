@@ -183,6 +183,10 @@ def test_it_replaces_nothing_of_the_users(tmp_path: Path) -> None:
         mine.write_text("mine")
         assert "--force" in refusal(*command, tmp_path / name.replace("/", "-"))
         assert list(contents(tmp_path / name.replace("/", "-"))) == [name]
+    bitmill(*command, tmp_path / "out")
+    assert "--force" in refusal(*command, "../out", "--report", "report.html", cwd=tmp_path / "report.html")
+    for _ in range(2):
+        bitmill(*command, "out", "--report", "other.html", cwd=tmp_path)
 
 
 def test_only_an_unsound_size_is_marked(tmp_path: Path) -> None:
