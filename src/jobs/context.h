@@ -6,4 +6,5 @@
 
 /* Fills the options' `cache_parts` and, with either option, `context`. It then refuses a model whose cache cannot be
  * counted. */
-bool bm_take_context(bm_plan_options *plan_options, const bm_call *call, const bm_source *source, bm_error *err);
+bool bm_take_context(bm_plan_options *plan_options, const bm_options *options, const bm_source *source,
+                     bm_observer *observer, bm_error *err);

@@ -296,7 +296,7 @@ static bool vet(bm_planning *planning, const bm_call *call, bm_error *err) {
            (vetted ||
             (bm_refuse_gaps(source, &call->machine, writes, err) && bm_source_untie(source, &call->machine, err))) &&
            fold(source, format, call, err) && bm_pruning_begin(call, &planning->plan_options, err) &&
-           bm_take_context(&planning->plan_options, call, source, err);
+           bm_take_context(&planning->plan_options, call->options, source, vetted ? NULL : observer, err);
 }
 
 bool bm_planning_rehearse(bm_planning *planning, const bm_call *call, bm_error *err) {

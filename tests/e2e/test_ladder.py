@@ -210,7 +210,9 @@ def test_pruned_sizes_are_scored_against_the_whole_model(tmp_path: Path) -> None
 
 def test_sizes_with_a_context_are_machines(tmp_path: Path) -> None:
     options = [lively_model().save(tmp_path / "source"), "--format", "mlx", "--context", "4k"]
-    (model,) = bitmill_json("ladder", *options, "-o", tmp_path / "out", "--sizes", "16GB")["models"]
+    result = bitmill_json("ladder", *options, "-o", tmp_path / "out", "--sizes", "16GB")
+    (model,) = result["models"]
+    assert sum("--context is more than" in warning for warning in result["warnings"]) == 1
     planned = bitmill_json("plan", *options, "--fit", "16GB")
     assert all(model[key] == planned[key] for key in ("file_bytes", "allocator", "kv_cache_bytes"))
 
