@@ -9,6 +9,7 @@
 #include "text/sentencepiece.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
 typedef struct {
     bm_corpus *corpus;
@@ -178,6 +179,16 @@ static bool add_file(reading *r, bm_error *err) {
     return ok && bm_progress_add(r->request->observer, 0, err);
 }
 
+/* A file that came twice would let held-out windows repeat the others. It may come by two paths, so its key is its
+ * inode, if it is on this machine. */
+static bool add_file_once(reading *r, bm_map *seen, bm_arena *arena, bm_error *err) {
+    struct stat status;
+    const char *key = stat(r->path, &status) == 0
+                          ? bm_arena_format(arena, err, "%ju %ju", (uintmax_t)status.st_dev, (uintmax_t)status.st_ino)
+                          : r->path;
+    return key && (bm_map_get(seen, key) >= 0 || (bm_map_put(seen, key, 0, err) && add_file(r, err)));
+}
+
 bool bm_corpus_read(bm_corpus *corpus, const bm_corpus_request *request, const bm_store *model, int64_t vocabulary,
                     bm_error *err) {
     *corpus = (bm_corpus){.path = request->more.count ? "--text" : request->path};
@@ -188,9 +199,10 @@ bool bm_corpus_read(bm_corpus *corpus, const bm_corpus_request *request, const b
     bool ok = bm_list_text_files(request->path, &arena, &files, err);
     for (size_t i = 0; ok && i < request->more.count; i++)
         ok = bm_list_text_files(request->more.items[i], &arena, &files, err);
-    for (size_t i = 0; ok && i < files.count; i++)
-        if (bm_map_get(&seen, r.path = files.items[i]) < 0) /* or held-out windows could repeat the others */
-            ok = bm_map_put(&seen, r.path, 0, err) && add_file(&r, err);
+    for (size_t i = 0; ok && i < files.count; i++) {
+        r.path = files.items[i];
+        ok = add_file_once(&r, &seen, &arena, err);
+    }
     bm_map_free(&seen);
     free(files.items);
     bm_arena_free(&arena);

@@ -213,7 +213,7 @@ def test_several_files_and_a_column(runnable: Path, tmp_path: Path) -> None:
     whole = saved(tmp_path / "whole.jsonl", {"text": "0123456789"}, {"messages": TURNS})
     a = saved(tmp_path / "data/a.jsonl", {"body": "0123456789", "text": "not this"})
     b = saved(tmp_path / "data/b.jsonl", {"body": TURNS})
-    both = ("--text", a, "--text", a, "--text", b, "--column", "body")
+    both = ("--text", a, "--text", a.parent / "../data/a.jsonl", "--text", b, "--column", "body")
     assert score(*both) == score("--text", a.parent, "--column", "body") == score("--text", whole)
     assert "under `bod`, which --column names (its keys: `body`)" in refusal(
         "eval", runnable, "--text", b, "--column", "bod"
