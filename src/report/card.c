@@ -118,9 +118,11 @@ static bool append_recipe(const bm_plan *plan, bm_text *out, bm_error *err) {
 
 /* ---- The section ---- */
 
-/* The data that the rounding went by. Tuning takes text even where statistics are given. */
+/* The data that the rounding, or the choice of experts, went by. Tuning takes text even where statistics are given. */
 static void append_calibration(const bm_making *making, bm_text *out) {
-    if (making->plan->options->method < BM_WEIGHTED || !(making->tuned_tiles || making->statistics))
+    const bm_plan *plan = making->plan;
+    const bool rounded = plan->options->method >= BM_WEIGHTED && (making->tuned_tiles || making->statistics);
+    if (!rounded && !(plan->source->store->pruning && !plan->options->kept_experts))
         return;
     const char *file = making->tuned_tiles || !making->statistics_file ? making->text_file : making->statistics_file;
     bm_text_append(out, "- **Calibration:** ");
@@ -211,7 +213,8 @@ bool bm_card_mark_unsound(const bm_text *old, const bm_json *reasons, bm_text *c
 
 static bm_card_facts facts_of(const bm_plan *plan, const char *base) {
     return (bm_card_facts){base, bm_scheme_is_quantized(plan->base) && !plan->source->store->overlay,
-                           plan->format->convention ? plan->format->convention->framework : NULL};
+                           plan->format->convention ? plan->format->convention->framework : NULL,
+                           plan->format->container->name};
 }
 
 bool bm_card_compose(const bm_making *making, bm_observer *observer, bm_text *card, bm_error *err) {

@@ -39,6 +39,14 @@ static bm_excerpt find_section(bm_excerpt text, bool anywhere) {
     return (bm_excerpt){0};
 }
 
+/* The first line of `text` that begins so, or an empty span at its end. */
+static bm_excerpt find_line(bm_excerpt text, const char *beginning) {
+    bm_excerpt line = bm_excerpt_line(text.start, text.end);
+    while (line.start < text.end && !bm_excerpt_begins(line, beginning))
+        line = bm_excerpt_line(line.end, text.end);
+    return line;
+}
+
 static void take_old_section(bm_excerpt *text) {
     const char *closing = find_section(*text, false).end;
     if (!closing)
@@ -69,6 +77,17 @@ static bm_excerpt span_of(const bm_text *text) {
     return (bm_excerpt){start, start + text->length};
 }
 
+/* What is made from a pruned model is pruned too, though only the source's section knows it. */
+static void open_section(const char *section, bm_excerpt old_section, bm_text *card) {
+    const bm_excerpt whole = {section, section + strlen(section)};
+    const char *first_fact_end = find_line(whole, "- ").end;
+    bm_text_format(card, "%s\n", OPENING);
+    bm_excerpt_append((bm_excerpt){section, first_fact_end}, card);
+    if (old_section.start && find_line(whole, BM_PRUNED_LINE).start == whole.end)
+        bm_excerpt_append(find_line(old_section, BM_PRUNED_LINE), card);
+    bm_text_append(card, first_fact_end);
+}
+
 static void close_section(bm_excerpt base_text, bm_text *card) {
     bm_text_format(card, "\n%s%s\n", bm_excerpt_is_blank(base_text) ? "" : BASE_FOLLOWS, CLOSING);
     bm_excerpt_append(base_text, card);
@@ -86,13 +105,13 @@ bool bm_card_frame(const bm_store *source, const bm_card_facts *facts, const cha
                 "the front matter of %s is in a form of YAML that bitmill does not edit, so the output's still "
                 "describes the source; mend its base_model, library_name, tags and model-index before publishing",
                 input.path);
+    open_section(section, find_section(text, false), card);
     take_old_section(&text);
     if (ok && input.size > LARGEST_CARD) {
         bm_warn(observer, "%s is over %s, so the output's card takes only its front matter", input.path,
                 bm_show_memory(LARGEST_CARD).text);
         text.end = text.start;
     }
-    bm_text_format(card, "%s\n%s", OPENING, section);
     close_section(text, card);
     bm_input_close(&input);
     bm_text_free(&old);
@@ -102,10 +121,7 @@ bool bm_card_frame(const bm_store *source, const bm_card_facts *facts, const cha
 void bm_card_replace_ending(const bm_text *old, const char *heading, const char *ending, bm_text *card) {
     bm_excerpt text = span_of(old);
     bm_front_matter_take(&text);
-    bm_excerpt line = bm_excerpt_line(text.start, text.end);
-    while (line.start < text.end && !bm_excerpt_begins(line, heading))
-        line = bm_excerpt_line(line.end, text.end);
-    bm_excerpt_append((bm_excerpt){span_of(old).start, line.start}, card);
+    bm_excerpt_append((bm_excerpt){span_of(old).start, find_line(text, heading).start}, card);
     bm_text_append(card, ending);
     take_old_section(&text);
     close_section(text, card);
@@ -119,14 +135,6 @@ void bm_card_reframe(const bm_text *old, const bm_card_facts *facts, bm_text *ca
 }
 
 /* ---- Edits within the section ---- */
-
-/* The first line of `text` that begins so, or an empty span at its end. */
-static bm_excerpt find_line(bm_excerpt text, const char *beginning) {
-    bm_excerpt line = bm_excerpt_line(text.start, text.end);
-    while (line.start < text.end && !bm_excerpt_begins(line, beginning))
-        line = bm_excerpt_line(line.end, text.end);
-    return line;
-}
 
 static void splice(const bm_text *old, bm_excerpt gone, const char *put, bm_text *card) {
     bm_excerpt_append((bm_excerpt){span_of(old).start, gone.start}, card);

@@ -4,6 +4,8 @@
 #include "report/front_matter.h"
 #include "store/store.h"
 
+#define BM_PRUNED_LINE "- **Pruned:** "
+
 /* Appends the source's card with `section` between the two, in place of any that bitmill put there before. Of a card
  * that is too large to hold it takes only the front matter, with a warning. */
 bool bm_card_frame(const bm_store *source, const bm_card_facts *facts, const char *section, bm_observer *observer,

@@ -6,8 +6,8 @@
 
 #include <ctype.h>
 
-/* The source's scores and its successor. */
-static const char STALE_KEYS[] = "model-index eval_results new_version";
+/* The source's scores, its successor and whoever quantized it. */
+static const char STALE_KEYS[] = "model-index eval_results new_version quantized_by";
 
 /* Tags that tell how the source is stored, or which other files lie beside it. */
 static const char STALE_TAGS[] =
@@ -15,6 +15,7 @@ static const char STALE_TAGS[] =
     "bf16 fp16 w4a16 w4a4 w4a8 w8a8 w8a16 gptq gptqmodel awq autoround auto-round compressed-tensors llm-compressor "
     "llmcompressor modelopt bitsandbytes bnb exl2 exl3 optiq gguf ggml llama.cpp llama-cpp onnx transformers.js "
     "openvino coreml tflite tf jax tensorboard";
+static const char TAGS_OF_CONTAINERS[] = "safetensors";
 static const char TAGS_OF_PUBLISHED[] = "transformers pytorch vllm sglang text-generation-inference";
 static const char TAGS_OF_LIBRARIES[] = "mlx mlx-lm mlx-vlm";
 
@@ -72,12 +73,14 @@ static bool take_item(bm_excerpt *list, bool flow, bm_excerpt *item) {
 }
 
 /* `entry` is all of the source's "tags", and `list` its value; both may be empty. */
-static void append_tags(bm_excerpt entry, bm_excerpt list, const char *library, bm_text *out) {
+static void append_tags(bm_excerpt entry, bm_excerpt list, const bm_card_facts *facts, bm_text *out) {
+    const char *library = facts->library;
     bool flow = bm_excerpt_begins(bm_excerpt_trim(list, " \t\r\n"), "["), tagged = false, changed = false;
     bm_text kept = {0};
     for (bm_excerpt item; take_item(&list, flow, &item);) {
         word tag = word_of(item);
         bool stale = bm_has_word(STALE_TAGS, tag.text) || (library && bm_has_word(TAGS_OF_PUBLISHED, tag.text)) ||
+                     (bm_has_word(TAGS_OF_CONTAINERS, tag.text) && !bm_equal(tag.text, facts->container)) ||
                      (bm_has_word(TAGS_OF_LIBRARIES, tag.text) && !(library && bm_starts_with(tag.text, library)));
         tagged |= !stale && bm_equal(tag.text, library);
         changed |= stale;
@@ -142,7 +145,7 @@ static void append_entries(bm_excerpt matter, const bm_card_facts *facts, bm_tex
             (library && facts->library) || (!keeps_base && bm_has_word("base_model base_model_relation", key.text));
         has_tags |= bm_equal(key.text, "tags");
         if (bm_equal(key.text, "tags"))
-            append_tags(entry, value, facts->library, out);
+            append_tags(entry, value, facts, out);
         else if (library && !facts->library && is_other_library(word_of(value).text))
             bm_text_append(out, "library_name: transformers\n");
         else if (!*key.text || !(replaced || bm_has_word(STALE_KEYS, key.text)))

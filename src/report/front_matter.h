@@ -8,6 +8,7 @@ typedef struct bm_card_facts {
     const char *base; /* the source's label; it becomes `base_model` if it is a name on a hub */
     bool quantized;
     const char *library; /* its `library_name` and tag, if transformers is not what loads it; otherwise NULL */
+    const char *container;
 } bm_card_facts;
 
 /* Gives the lines between the fences and takes the front matter off `text`; or a span of NULLs. */

@@ -1,6 +1,7 @@
 #include "report/pruning.h"
 
 #include "plan/kept.h"
+#include "report/card_frame.h"
 
 void bm_report_pruning(const bm_source *source, bm_json *result) {
     const bm_pruning *pruning = source->store->pruning;
@@ -25,9 +26,9 @@ void bm_show_pruning(const bm_json *result, bm_text *out) {
 void bm_describe_pruning(const bm_source *source, bm_text *out) {
     const bm_pruning *pruning = source->store->pruning;
     if (pruning)
-        bm_text_format(
-            out,
-            "- **Pruned:** each layer keeps %d of its %d routed experts. It may have lost most on subjects and "
-            "languages unlike the text on which they were chosen\n",
-            pruning->count, pruning->experts);
+        bm_text_format(out,
+                       BM_PRUNED_LINE
+                       "each layer keeps %d of its %d routed experts. It may have lost most on subjects and "
+                       "languages unlike the text on which they were chosen\n",
+                       pruning->count, pruning->experts);
 }

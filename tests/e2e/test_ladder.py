@@ -206,6 +206,9 @@ def test_pruned_sizes_are_scored_against_the_whole_model(tmp_path: Path) -> None
     rungs = bitmill_json("ladder", *options, "-o", tmp_path / "out", "--sizes", "4,bf16")["models"]
     bitmill("quantize", *options, "-o", tmp_path / "alone", "--scheme", "bf16")
     assert contents_but_card(tmp_path / "out/bf16") == contents_but_card(tmp_path / "alone") and rungs[1]["kl"] > 1e-3
+    assert "the text of `text.jsonl`" in card(rungs[0])
+    again = bitmill_json("quantize", rungs[1]["output"], "-o", tmp_path / "again", "--format", "mlx")
+    assert card(again).count("keeps 3 of its 4 routed experts") == 1
 
 
 def test_sizes_with_a_context_are_machines(tmp_path: Path) -> None:
@@ -236,6 +239,14 @@ def test_the_hub_reads_the_cards_and_takes_the_commands(tmp_path: Path) -> None:
         "base_model": "own/Model-7B",
         "base_model_relation": "quantized",
     }
+
+
+def test_a_card_claims_neither_another_container_nor_anothers_work(tmp_path: Path) -> None:
+    source = gguf_source(tmp_path / "source")
+    (source / "README.md").write_text("---\ntags: [safetensors]\nquantized_by: another\n---\n")
+    for name, tags in (("gguf", ["gguf"]), ("mlx", ["safetensors", "mlx"])):
+        (model,) = bitmill_json("ladder", source, "-o", tmp_path / name, "--format", name, "--sizes", "8")["models"]
+        assert ModelCard(card(model)).data.to_dict() == {"library_name": name, "tags": tags}
 
 
 @pytest.mark.long
