@@ -243,3 +243,14 @@ def test_presets_count_matrices_as_llama_quantize_does(name: str, tmp_path: Path
         ours = {tensor.name: tensor.tensor_type.name for tensor in GGUFReader(file).tensors}
         gates = {name for name in theirs if re.search("ssm_(alpha|beta)", name)}  # which bitmill leaves in floats
         assert theirs and {name for name in theirs if theirs[name] != ours[name]} <= gates, preset
+
+
+def test_gemma_3_is_published_without_its_context_length(tmp_path: Path) -> None:
+    from transformers import Gemma3TextConfig
+
+    model = tiny("gemma3", tmp_path)[0]
+    config = json.loads((model / "config.json").read_text())
+    del config["text_config"]["max_position_embeddings"]
+    (model / "config.json").write_text(json.dumps(config))
+    keys = contents(write(model, tmp_path / "m.gguf", "--scheme", "bf16"))[0]
+    assert keys["context_length"][1] == Gemma3TextConfig().max_position_embeddings
