@@ -32,6 +32,44 @@ static void check_tensors(bm_audit *audit) {
                   (long long)tokens->count);
 }
 
+static void need_key(bm_audit *audit, bool present, const char *key) {
+    if (!present)
+        bm_report(&audit->findings, bm_starts_with(key, "tokenizer.") ? BM_SIDE_FILE_CHANGED : BM_CONFIG_DRIFT,
+                  BM_ERROR, key, "it is absent, and %s does not load a file without it",
+                  audit->format->convention->runtime);
+}
+
+/* What stops a file from loading. A count of another type is amended to itself, which is written as a u32. */
+static void check_keys(bm_audit *audit) {
+    const bm_metadata *metadata = &audit->model->store->metadata;
+    const bm_json *values = metadata->values;
+    bm_name prefix = bm_name_of("%.100s.", bm_json_get_string(values, "general.architecture"));
+    if (audit->model->as_stored)
+        return;
+    for (size_t i = 0; i < metadata->as_read.count; i++) {
+        const bm_metadata_entry *entry = &metadata->as_read.items[i];
+        int64_t count = bm_json_get_integer(values, entry->key, -1);
+        if (entry->type == BM_META_U32 || count < 0 || count > UINT32_MAX || !bm_starts_with(entry->key, prefix.text) ||
+            !(bm_ends_with(entry->key, "_count") || bm_ends_with(entry->key, "_length")))
+            continue;
+        bm_report(&audit->findings, BM_CONFIG_DRIFT, BM_ERROR, entry->key,
+                  "it is not a u32, and %s takes no other type", audit->format->convention->runtime);
+        bm_json_put_integer(audit->amendments.values, entry->key, count);
+    }
+    bm_name length = bm_name_of("%scontext_length", prefix.text);
+    bm_name epsilon = bm_name_of("%sattention.layer_norm_rms_epsilon", prefix.text);
+    need_key(audit, bm_json_has(values, length.text), length.text);
+    need_key(audit,
+             bm_json_has(values, epsilon.text) ||
+                 bm_json_has(values, bm_name_of("%sattention.layer_norm_epsilon", prefix.text).text),
+             epsilon.text);
+    need_key(audit,
+             !bm_equal(bm_json_get_string(values, "tokenizer.ggml.model"), "gpt2") ||
+                 bm_equal(bm_json_get_string(values, "tokenizer.ggml.pre"), "kimi-k2") ||
+                 bm_metadata_find_list(metadata, "tokenizer.ggml.merges", BM_META_STRING),
+             "tokenizer.ggml.merges");
+}
+
 /* Files hold reals as F32. */
 static bool agree(const bm_json *stored, const bm_json *expected) {
     return bm_json_type_of(expected) == BM_JSON_REAL
@@ -53,7 +91,8 @@ static bm_name show(const bm_json *value) {
 /* Other writers leave out keys that llama.cpp can infer. Of these it would take another value than the source's. */
 static bool is_needed(const char *key, const bm_json *expected) {
     static const char *const GLOBS[] = {"*.rope.scaling.*", "*scale",          "*.freq_base", "*.sliding_window",
-                                        "*_softcapping",    "*.chat_template", "*.pre",       "*.eo[stm]_token_id"};
+                                        "*_softcapping",    "*.chat_template", "*.pre",       "*.eo[stm]_token_id",
+                                        "*.context_length", "*_epsilon"};
     bool needed = bm_ends_with(key, ".expert_weights_norm") && bm_json_boolean(expected, false);
     for (size_t i = 0; i < BM_COUNT(GLOBS); i++)
         needed |= bm_glob_match(GLOBS[i], key);
@@ -71,7 +110,7 @@ static void compare_value(bm_audit *audit, const char *key, const bm_json *expec
     bm_report(&audit->findings, of_tokenizer ? BM_SIDE_FILE_CHANGED : BM_CONFIG_DRIFT,
               of_tokenizer || !value || may_be_meant ? BM_WARNING : BM_ERROR, key, "it is %s, and by the source %s",
               show(value).text, show(expected).text);
-    if (!may_be_meant)
+    if (!may_be_meant || !value)
         bm_json_put_copy(audit->amendments.values, key, expected);
 }
 
@@ -96,7 +135,6 @@ static void compare_vectors(bm_audit *audit, const bm_json *expected) {
 static bool compare(bm_audit *audit, const bm_metadata *expected, bm_error *err) {
     const bm_metadata_list *lists = expected->lists.items, *end = lists + expected->lists.count;
     bool differs = false, ok = true;
-    audit->amendments.values = bm_json_new_object();
     for (bm_json_member m = bm_json_first(expected->values); m.key; m = bm_json_next(m))
         compare_value(audit, m.key, m.value);
     compare_vectors(audit, expected->vectors);
@@ -116,9 +154,11 @@ static bool compare(bm_audit *audit, const bm_metadata *expected, bm_error *err)
 bool bm_check_metadata(bm_audit *audit, bm_error *err) {
     const bm_source *original = audit->original;
     audit->findings.header_only = true;
+    audit->amendments.values = bm_json_new_object();
     check_tensors(audit);
+    check_keys(audit);
     if (!original || !audit->format || !audit->format->describe)
-        return true;
+        return bm_json_check(audit->amendments.values, err);
     if (original->store->container == audit->model->store->container)
         return compare(audit, &original->store->metadata, err);
     bm_metadata expected = {0};

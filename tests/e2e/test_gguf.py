@@ -244,12 +244,14 @@ def test_fix_mends_the_header_and_the_vectors_but_no_weights(file: Path, model: 
     sound, broken = Gguf.read(file), Gguf.read(file)
     broken.keys["llama.rope.freq_base"] = (6, struct.pack("<f", 500))
     broken.keys["tokenizer.ggml.eos_token_id"] = (U32, struct.pack("<I", 11))
-    del broken.keys["tokenizer.ggml.pre"], broken.keys["tokenizer.ggml.merges"]
+    del broken.keys["tokenizer.ggml.pre"]
     norm = sound.tensors["output_norm.weight"]
     broken.tensors["output_norm.weight"] = Entry(norm.shape, 30, np.frombuffer(norm.data, "<u2")[1::2].tobytes())
     line = ("check", broken.write(tmp_path / "broken.gguf"), "--fix", "-o", tmp_path / "mended.gguf")
     assert len(bitmill_json(*line)["repairs"]) == 1
     assert Gguf.read(tmp_path / "mended.gguf") == Gguf(broken.keys, sound.tensors)
+    del broken.keys["tokenizer.ggml.merges"]
+    broken.write(tmp_path / "broken.gguf")
     for original in (model, file):
         result = bitmill_json(*line, "--source", original, "--force")
         assert (len(result["repairs"]), result["remaining"]) == (5, [])
@@ -259,6 +261,21 @@ def test_fix_mends_the_header_and_the_vectors_but_no_weights(file: Path, model: 
     broken.write(tmp_path / "broken.gguf")
     assert "cannot mend" in bitmill(*line[:-1], tmp_path / "new.gguf", "--source", model, status=1).stderr
     assert not list(tmp_path.glob("new.gguf*"))
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["llama.block_count", "llama.context_length", "llama.attention.layer_norm_rms_epsilon", "tokenizer.ggml.merges"],
+)
+def test_a_key_that_stops_the_loading_is_an_error(key: str, file: Path, model: Path, tmp_path: Path) -> None:
+    broken = Gguf.read(file)
+    value = broken.keys.pop(key)[1]
+    if key.endswith("count"):
+        broken.keys[key] = (5, value)  # an i32
+    line = ("check", broken.write(tmp_path / "broken.gguf"))
+    assert key in bitmill(*line, status=1).stdout
+    bitmill(*line, "--source", model, "--fix", "-o", tmp_path / "mended.gguf")
+    assert Gguf.read(tmp_path / "mended.gguf") == Gguf.read(file)
 
 
 def test_lost_factors_of_rope_and_a_lost_stop_are_found_and_mended(model: Path, tmp_path: Path) -> None:
