@@ -171,7 +171,7 @@ def test_a_quantized_source_goes_straight_in(options: str, model: Path, tmp_path
         ("--scheme iq2_xs", 1, "IQ2_XS"),
         ("--scheme int3-g64", 2, "gguf cannot store"),
         ("--set norm=bf16", 1, "only f32"),
-        ("--bits 4", 2, "--scheme Q4_K_M"),
+        ("--bits 7", 2, "no preset of 7 bits"),
         ("--runtime ollama --shard-size 400kB", 1, "leave out --shard-size"),
         ("--runtime ollama --scheme nvfp4", 1, "older than that type"),
         ("--runtime vllm", 1, "does not load the format gguf"),

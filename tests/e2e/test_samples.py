@@ -126,3 +126,9 @@ def test_a_wild_config_is_understood_or_refused_by_name(tmp_path: Path, name: st
     out = quantize(source, tmp_path / "out", *options)
     assert facts["scheme"] in {module["scheme"] for module in bitmill_json("plan", source, "--recipe", out)["modules"]}
     assert bitmill_json("check", out, "--source", source)["errors"] == 0
+
+
+@pytest.mark.unsanitized
+def test_trinity_large_is_fitted_to_200_gb_of_gguf(models: Path) -> None:
+    plan = bitmill_json("plan", hollow(models, "trinity-large"), "--format", "gguf", "--target-size", "200GB")
+    assert 199.9e9 < plan["file_bytes"] <= 200e9
