@@ -206,7 +206,7 @@ static bool climb(ladder *l, bm_error *err) {
     const bm_name base = call->options->base_model ? bm_name_of("%s", call->options->base_model)
                                                    : bm_source_label(call->groundwork->source);
     gather_unsound(l);
-    bm_report_uploads(base.text, call->result);
+    bm_report_uploads(base.text, call->groundwork->source->store, call->result);
     return bm_ladder_folder_remove_gradients(&l->folder, err) && score(l, err) && write_cards(l, err) &&
            write_report(l, base.text, err);
 }

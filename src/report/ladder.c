@@ -3,6 +3,9 @@
 #include "base/quantity.h"
 #include "model/module.h"
 #include "report/table.h"
+#include "source/label.h"
+#include "store/overlay.h"
+#include "store/pruning.h"
 
 #include <ctype.h>
 
@@ -23,15 +26,22 @@ static void append_repository(const char *wish, bm_text *out) {
     }
 }
 
-void bm_report_uploads(const char *base, bm_json *result) {
+static bm_name stem_of(const char *base, const bm_store *source) {
+    const bm_name adapter = source->overlay ? bm_store_label(source->overlay->adapter) : (bm_name){""};
+    const bm_name changes = bm_name_of("-%.*s-%s", LONGEST_BASE / 2, bm_after_last(adapter.text, '/'),
+                                       source->pruning ? bm_name_of("%de", source->pruning->count).text : "");
+    return bm_name_of("%.*s%s", LONGEST_BASE + 2 - (int)strlen(changes.text), bm_after_last(base, '/'), changes.text);
+}
+
+void bm_report_uploads(const char *base, const bm_store *source, bm_json *result) {
     const bm_json *models = bm_json_get(result, "models");
     bm_text command = {0};
     for (size_t i = 0; i < bm_json_count(models); i++) {
         bm_json *model = bm_json_at(models, i);
         bm_text_clear(&command);
         bm_text_append(&command, "hf upload ");
-        append_repository(bm_name_of("%.*s-%s-%s", LONGEST_BASE, bm_after_last(base, '/'),
-                                     bm_json_get_string(model, "format"), bm_json_get_string(model, "name"))
+        append_repository(bm_name_of("%s-%s-%s", stem_of(base, source).text, bm_json_get_string(model, "format"),
+                                     bm_json_get_string(model, "name"))
                               .text,
                           &command);
         bm_text_append(&command, " ");

@@ -76,6 +76,17 @@ def test_quantizing_gives_the_merged_models_bytes(trio: tuple[Path, Path, Path],
     assert contents_but_card(tmp_path / "out") == contents_but_card(tmp_path / "expected")
 
 
+def test_a_pruned_ladder_is_the_merged_models(trio: tuple[Path, Path, Path], tmp_path: Path) -> None:
+    base, lora, merged = trio
+    save_ids(tmp_path / "ids.json", 4, 32)
+    options = (*MLX, "--sizes", 4, "--keep-experts", 3, "--rounding", "weighted")
+    options += ("--text", tmp_path / "ids.json", "--windows", 2, "--window", 32)
+    (ours,) = bitmill_json("ladder", base, "--adapter", lora, "-o", tmp_path / "out", *options)["models"]
+    (theirs,) = bitmill_json("ladder", merged, "-o", tmp_path / "expected", *options)["models"]
+    assert contents_but_card(tmp_path / "out/4bit") == contents_but_card(tmp_path / "expected/4bit")
+    assert ours["kl"] == theirs["kl"] and ours["upload_command"].startswith("hf upload base-lora-3e-mlx-4bit ")
+
+
 def test_a_gguf_file_has_the_merged_weights(trio: tuple[Path, Path, Path], tmp_path: Path) -> None:
     base, merged = (Path(shutil.copytree(trio[n], tmp_path / str(n) / "model")) for n in (0, 2))
     for model in (base, merged):
