@@ -29,7 +29,12 @@ bool bm_ladder_rung_open(bm_ladder_rung *rung, const bm_call *ladder, const bm_r
            (bm_ladder_folder_rung(folder, rung->name)
                 ? bm_folder_check_place(call->output, source, true, err)
                 : bm_folder_check(call->output, source, rung->options.force, err)) &&
-           bm_planning_rehearse(&rung->planning, call, err);
+           bm_planning_rehearse(&rung->planning, call, err) &&
+           (!rung->options.recipe || rung->planning.has_main_width ||
+            bm_fail(err, BITMILL_ERROR_USAGE,
+                    "%s gives most weights another width, so the size's name would be false; leave out --recipe, or "
+                    "follow it with `bitmill quantize`",
+                    rung->options.recipe));
 }
 
 /* A journal holds a hash of the source. A finished folder has none, so the time of the source's last change stands in.

@@ -299,6 +299,17 @@ static bool vet(bm_planning *planning, const bm_call *call, bm_error *err) {
            bm_take_context(&planning->plan_options, call->options, source, vetted ? NULL : observer, err);
 }
 
+static bool has_main_width(const bm_plan *plan) {
+    const bool floats = !bm_scheme_is_quantized(plan->base);
+    int64_t lead = 0;
+    for (size_t i = 0; i < plan->source->weights.count; i++) {
+        const bm_scheme wish = plan->choices[i].wish;
+        const int vote = !bm_scheme_is_quantized(wish) ? floats : !floats && wish.bits == plan->base.bits ? 1 : -1;
+        lead += plan->choices[i].dropped ? 0 : vote * bm_module_parameters(&plan->source->weights.items[i].module);
+    }
+    return lead >= 0;
+}
+
 bool bm_planning_rehearse(bm_planning *planning, const bm_call *call, bm_error *err) {
     if (!vet(planning, call, err))
         return false;
@@ -308,6 +319,7 @@ bool bm_planning_rehearse(bm_planning *planning, const bm_call *call, bm_error *
     bm_plan *plan = bm_plan_make(planning->source, &planning->plan_options, &unheard, err);
     bool possible = plan != NULL;
     planning->rehearsed_bytes = plan ? plan->file_bytes : 0;
+    planning->has_main_width = plan && has_main_width(plan);
     bm_plan_free(plan);
     bm_observer_free(&unheard);
     return possible;

@@ -9,7 +9,10 @@ typedef struct bm_planning {
     bm_plan_options plan_options;
     bm_source *source; /* the groundwork's */
     bm_plan *plan;
-    int64_t rehearsed_bytes; /* of the weight files, after bm_planning_rehearse */
+
+    /* After bm_planning_rehearse. */
+    int64_t rehearsed_bytes; /* of the weight files */
+    bool has_main_width;     /* most of what is quantized has the bits of the main scheme */
 } bm_planning;
 
 /* Reads the options and any recipe, and then opens the model, so that a slip in the former is reported at once. */

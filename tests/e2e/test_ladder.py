@@ -189,6 +189,15 @@ def test_it_replaces_nothing_of_the_users(tmp_path: Path) -> None:
         bitmill(*command, "out", "--report", "other.html", cwd=tmp_path)
 
 
+def test_a_recipe_must_leave_the_width_to_the_sizes(tmp_path: Path) -> None:
+    source, saved = lively_model().save(tmp_path / "source"), tmp_path / "plan.json"
+    command = ["ladder", source, "-o", tmp_path / "out", "--recipe", saved, "--sizes", "8,bf16"]
+    bitmill("plan", source, "-o", saved, "--format", "mlx", "--target-bpw", 4.2)
+    assert "name would be false" in refusal(*command, status=2) and not (tmp_path / "out").exists()
+    bitmill("plan", source, "-o", saved, "--format", "mlx", "--set", "head=affine6-g64", "--force")
+    assert [model["bits_per_weight"] // 1 for model in bitmill_json(*command)["models"]] == [8, 14]
+
+
 def test_only_an_unsound_size_is_marked(tmp_path: Path) -> None:
     command = ["ladder", lively_model().save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "gptq"]
     command += ["--sizes", "3,4", "--runtime", "sglang"]
