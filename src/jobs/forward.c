@@ -133,13 +133,12 @@ static bool cut_text(const bm_call *call, const bm_network *network, int64_t cou
     return ok;
 }
 
-/* A model with no template, or whose prompts would leave no room for answers, gets none. */
+/* Leaves `prompts` empty without --own-text answers. */
 static bool get_prompts(const bm_call *call, const bm_network *network, bm_tokenizer *tokenizer, bm_prompts *prompts,
                         bm_error *err) {
     const bm_source *source = network->source;
-    const char *wish = call->options->own_text;
     const int64_t longest = bm_sample_length(bm_window_length(call)) * 3 / 4;
-    if (!bm_equal(wish, "answers"))
+    if (!bm_equal(call->options->own_text, "answers"))
         return true;
     bool ok =
         (tokenizer ||
@@ -149,11 +148,7 @@ static bool get_prompts(const bm_call *call, const bm_network *network, bm_token
                           bm_machine_room(&call->machine) / 2, err) &&
         (prompts->list.count || bm_fail(err, BITMILL_ERROR_INPUT,
                                         "its template makes every prompt longer than %lld tokens", (long long)longest));
-    if (ok || wish || err->status == BITMILL_ERROR_MEMORY)
-        return ok || bm_fail_within(err, "--own-text answers");
-    bm_note(call->machine.observer, "the model answers no prompts: %s", err->message);
-    bm_prompts_free(prompts);
-    return true;
+    return ok || bm_fail_within(err, "--own-text answers");
 }
 
 static bool sample_text(const bm_call *call, const bm_network *network, int64_t count, int64_t held_count,
