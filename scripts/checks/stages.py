@@ -122,6 +122,7 @@ STAGES = [
     Stage("vendors", "shared code names no format or family", lambda: [[sys.executable, "-m", "checks.vendors"]]),
     Stage("links", "the manual's links lead somewhere", lambda: [[sys.executable, "-m", "checks.links"]]),
     Stage("ruff", "Python's lint and layout", lambda: [["ruff", "check", "."], ["ruff", "format", "--diff", "."]]),
+    Stage("families", "the manual's table of families is current", lambda: [[sys.executable, "-m", "checks.families"]]),
     Stage("mypy", "Python's types", lambda: [["mypy", *sources(".py")]]),
     Stage(
         "quick-e2e",
@@ -156,7 +157,7 @@ STAGES = [
 GROUPS = {
     "ci": [stage.name for stage in STAGES if not stage.name.startswith(("long-", "quick-"))],
     "quick": ["format", "layers", "names", "vendors", "links", "ruff", "unit", "quick-e2e"],
-    "lint": ["format", "layers", "names", "vendors", "links", "ruff", "mypy", "tidy"],
+    "lint": ["format", "layers", "names", "vendors", "links", "families", "ruff", "mypy", "tidy"],
     "sanitize": ["sanitize-unit", "sanitize-e2e", "races", "fuzz"],
     "long": ["long-e2e", "long-peers", "long-failures"],
 }
