@@ -183,7 +183,9 @@ static bool assemble(assembly *work, const bm_json *config, const bm_names *file
         return false;
     bm_targets_narrow(&family->targets, bm_text_config(config));
     for (int i = 0; i < BM_CONVENTION_COUNT; i++)
-        if (BM_CONVENTIONS[i].has_lineage && !bm_lineage_add(family, config, &family->namings[i], err))
+        if (!(BM_CONVENTIONS[i].has_lineage
+                  ? bm_lineage_add(family, config, &family->namings[i], err)
+                  : bm_naming_add_variants(&family->namings[i], bm_text_config(config), err)))
             return false;
     for (bm_naming *naming = family->namings; naming < family->namings + BM_CONVENTION_COUNT; naming++)
         if (naming->loader && (!*naming->loader || !bm_equal(type, outer)))

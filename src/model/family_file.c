@@ -31,6 +31,12 @@ static const bm_field FILE_FIELDS[] = {{"bitmill_family", BM_JSON_INTEGER, true}
 
 static const bm_field NAMING_FIELDS[] = {BM_NAMING_FIELDS, {0}};
 
+static const bm_field VARIANT_FIELDS[] = {{"config", BM_JSON_OBJECT, true},
+                                          {"renames", BM_JSON_ARRAY, false},
+                                          {"halves", BM_JSON_ARRAY, false},
+                                          {"reads_as", BM_JSON_OBJECT, false},
+                                          {0}};
+
 static const bm_field ROLE_FIELDS[] = {
     {"role", BM_JSON_STRING, true}, {"match", BM_JSON_STRING, true}, {"beside", BM_JSON_STRING, false}, {0}};
 
@@ -132,6 +138,22 @@ static const bm_json *target_section(const bm_json *file, const char *key) {
     return key ? bm_json_get(bm_json_get(file, "targets"), key) : NULL;
 }
 
+static bool check_halves(const bm_json *rule, bm_error *err) {
+    const char *whole = bm_json_string(bm_json_at(rule, 0));
+    bool sound = whole && bm_json_count(rule) == 3;
+    for (size_t i = 1; sound && i < 3; i++)
+        sound = bm_json_string(bm_json_at(rule, i)) &&
+                count_stars(bm_json_string(bm_json_at(rule, i))) == count_stars(whole);
+    return sound || bm_fail(err, BITMILL_ERROR_INPUT,
+                            "an item of \"halves\" must be three templates with the same number of stars");
+}
+
+static bool check_variant(const bm_json *variant, bm_error *err) {
+    return bm_json_conforms(variant, VARIANT_FIELDS, "a variant", err) &&
+           check_each(bm_json_get(variant, "renames"), check_rename, err) &&
+           check_each(bm_json_get(variant, "halves"), check_halves, err);
+}
+
 /* A convention's section stands under "targets", or at the top of the file. */
 static bool check_namings(const bm_json *file, bm_error *err) {
     for (int i = 0; i < BM_CONVENTION_COUNT; i++) {
@@ -144,6 +166,8 @@ static bool check_namings(const bm_json *file, bm_error *err) {
             if (!check_each(bm_json_get(sections[j], "renames"), check_rename, err) ||
                 !check_each(bm_json_get(sections[j], "aliases"), check_rename, err) ||
                 !check_each(bm_json_get(sections[j], "unwraps"), check_rename, err) ||
+                !check_each(bm_json_get(sections[j], "halves"), check_halves, err) ||
+                !check_each(bm_json_get(sections[j], "variants"), check_variant, err) ||
                 !bm_naming_check(sections[j], err))
                 return false;
     }

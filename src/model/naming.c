@@ -2,6 +2,7 @@
 
 #include "base/schema.h"
 #include "base/sizes.h"
+#include "model/targets.h"
 #include "scheme/scheme.h"
 
 #include <stdlib.h>
@@ -47,6 +48,16 @@ static bool add_pairs(bm_renames *renames, const bm_json *pairs, bm_error *err) 
     return true;
 }
 
+static bool add_rules(bm_naming_rules *rules, const bm_json *list, bm_error *err) {
+    for (size_t i = 0; i < bm_json_count(list); i++) {
+        const bm_json **rule = BM_PUSH(rules, err);
+        if (!rule)
+            return false;
+        *rule = bm_json_at(list, i);
+    }
+    return true;
+}
+
 bool bm_naming_add(bm_naming *naming, const bm_json *section, bm_error *err) {
     const bm_json **kept = section ? BM_PUSH(&naming->sections, err) : NULL;
     if (!kept)
@@ -66,15 +77,20 @@ bool bm_naming_add(bm_naming *naming, const bm_json *section, bm_error *err) {
         if (pattern && !(added && (*added = bm_regex_compile(pattern, err))))
             return false;
     }
-    const bm_json *units = bm_json_get(section, "units");
-    for (size_t i = 0; i < bm_json_count(units); i++) {
-        const bm_json **unit = BM_PUSH(&naming->units, err);
-        if (!unit)
-            return false;
-        *unit = bm_json_at(units, i);
-    }
-    return add_pairs(&naming->aliases, bm_json_get(section, "aliases"), err) &&
+    return add_rules(&naming->units, bm_json_get(section, "units"), err) &&
+           add_rules(&naming->halves, bm_json_get(section, "halves"), err) &&
+           add_pairs(&naming->aliases, bm_json_get(section, "aliases"), err) &&
            add_pairs(&naming->renames, bm_json_get(section, "renames"), err);
+}
+
+bool bm_naming_add_variants(bm_naming *naming, const bm_json *config, bm_error *err) {
+    for (size_t i = 0; i < naming->sections.count; i++) {
+        const bm_json *variants = bm_json_get(naming->sections.items[i], "variants"), *variant = NULL;
+        for (size_t j = 0; (variant = bm_json_at(variants, j)); j++)
+            if (bm_config_gives(config, bm_json_get(variant, "config")) && !bm_naming_add(naming, variant, err))
+                return false;
+    }
+    return true;
 }
 
 void bm_naming_free(bm_naming *naming) {
@@ -86,6 +102,7 @@ void bm_naming_free(bm_naming *naming) {
     free(naming->aliases.items);
     free(naming->renames.items);
     free(naming->units.items);
+    free(naming->halves.items);
     free(naming->sections.items);
 }
 
@@ -101,6 +118,21 @@ bool bm_naming_transforms(const bm_naming *naming, const char *tensor) {
         if (bm_naming_has(naming, (bm_naming_set)set, tensor))
             return true;
     return false;
+}
+
+bool bm_naming_halves(const bm_naming *naming, const char *module, int from, bm_name modules[3]) {
+    bm_text name = {0};
+    bool found = false;
+    for (size_t i = 0; naming && !found && i < naming->halves.count; i++)
+        for (size_t to = 0; to < 3; to++) {
+            const bm_json *rule = naming->halves.items[i];
+            bm_text_clear(&name);
+            found = bm_rewrite(bm_json_string(bm_json_at(rule, (size_t)from)), bm_json_string(bm_json_at(rule, to)),
+                               module, &name);
+            modules[to] = bm_name_of("%s", bm_text_string(&name));
+        }
+    bm_text_free(&name);
+    return found;
 }
 
 bm_name bm_naming_stack(const bm_naming *naming, const bm_module *expert) {

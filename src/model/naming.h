@@ -35,13 +35,15 @@ typedef struct bm_rename {
 } bm_rename;
 
 typedef BM_LIST(bm_rename) bm_renames;
+typedef BM_LIST(const bm_json *) bm_naming_rules;
 
 /* The family's data owns the strings. Zero-initialise, and set `convention`. */
 typedef struct bm_naming {
     const bm_convention *convention;
     bm_renames aliases; /* other spellings of published names: applied before the renames, and never undone */
     bm_renames renames;
-    BM_LIST(const bm_json *) units;    /* {"name", "members"}: matrices that it concatenates as it loads */
+    bm_naming_rules units;             /* {"name", "members"}: matrices that it concatenates as it loads */
+    bm_naming_rules halves;            /* [whole, first, second]: matrices that it holds as two, cut between rows */
     BM_LIST(const bm_json *) sections; /* all that were added */
     const char *layers; /* what precedes a layer's number in the published names, once they are unwrapped */
     BM_LIST(bm_regex *) sets[BM_NAMING_SETS];
@@ -62,6 +64,7 @@ typedef struct bm_naming {
     {"aliases", BM_JSON_ARRAY, false}, {"wraps", BM_JSON_ARRAY, false}, {"whole_latent", BM_JSON_BOOLEAN, false}, \
     {"copies_head", BM_JSON_BOOLEAN, false}, {"renames_overrides", BM_JSON_BOOLEAN, false},                     \
     {"needs_tower", BM_JSON_BOOLEAN, false}, {"folds", BM_JSON_ARRAY, false},                                   \
+    {"halves", BM_JSON_ARRAY, false}, {"variants", BM_JSON_ARRAY, false},                                       \
     {"grouped", BM_JSON_STRING, false}, {"int32", BM_JSON_STRING, false}, {"decay", BM_JSON_STRING, false},     \
     {"rate", BM_JSON_STRING, false}, {"layers", BM_JSON_STRING, false}, {"names", BM_JSON_OBJECT, false},       \
     {"unwraps", BM_JSON_ARRAY, false}, {"architecture", BM_JSON_STRING, false},                                 \
@@ -77,6 +80,9 @@ bool bm_naming_check(const bm_json *section, bm_error *err);
 
 /* Adds a checked section behind what `naming` has already. */
 bool bm_naming_add(bm_naming *naming, const bm_json *section, bm_error *err);
+
+/* Adds the sections' "variants" that are for this config of the language model. */
+bool bm_naming_add_variants(bm_naming *naming, const bm_json *config, bm_error *err);
 void bm_naming_free(bm_naming *naming);
 
 bool bm_naming_has(const bm_naming *naming, bm_naming_set set, const char *tensor);
@@ -87,6 +93,9 @@ bool bm_naming_transforms(const bm_naming *naming, const char *tensor);
 /* Append a tensor's name in the runtime, and the reverse. Stacking is not theirs to do. */
 void bm_naming_rename(const bm_naming *naming, const char *name, bm_text *out);
 void bm_naming_undo(const bm_naming *naming, const char *name, bm_text *out);
+
+/* If a rule of "halves" has the module in the place `from` (0 for the whole, 1 or 2 for a half), gives all three. */
+bool bm_naming_halves(const bm_naming *naming, const char *module, int from, bm_name modules[3]);
 
 /* An expert's stack, before renames: "model.layers.3.mlp.switch_mlp.gate_proj.weight", or its ".bias". */
 bm_name bm_naming_stack(const bm_naming *naming, const bm_module *expert);

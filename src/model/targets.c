@@ -110,8 +110,8 @@ bool bm_targets_add(bm_family_targets *targets, const bm_json *section, bm_error
     return true;
 }
 
-static bool is_for(const bm_limit *limit, const bm_json *config) {
-    for (bm_json_member m = bm_json_first(limit->config); m.key; m = bm_json_next(m))
+bool bm_config_gives(const bm_json *config, const bm_json *values) {
+    for (bm_json_member m = bm_json_first(values); m.key; m = bm_json_next(m))
         if (!bm_json_equal(m.value, bm_json_get(config, m.key)))
             return false;
     return true;
@@ -120,7 +120,7 @@ static bool is_for(const bm_limit *limit, const bm_json *config) {
 void bm_targets_narrow(bm_family_targets *targets, const bm_json *config) {
     size_t kept = 0;
     for (size_t i = 0; i < targets->limits.count; i++)
-        if (is_for(&targets->limits.items[i], config))
+        if (bm_config_gives(config, targets->limits.items[i].config))
             targets->limits.items[kept++] = targets->limits.items[i];
         else
             bm_regex_free(targets->limits.items[i].tensors);

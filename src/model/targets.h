@@ -38,6 +38,9 @@ bool bm_targets_check(const bm_json *section, bm_error *err);
 /* Adds a checked section behind what `targets` has already. */
 bool bm_targets_add(bm_family_targets *targets, const bm_json *section, bm_error *err);
 
+/* Whether the config has each key of the object `values`, which may be NULL, with the same value. */
+bool bm_config_gives(const bm_json *config, const bm_json *values);
+
 /* Forgets the limits that are for another config of the language model. */
 void bm_targets_narrow(bm_family_targets *targets, const bm_json *config);
 void bm_targets_free(bm_family_targets *targets);

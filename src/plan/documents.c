@@ -34,6 +34,12 @@ static void edit_section(const bm_plan *plan, bm_json *section) {
     }
     if (unties_head(plan))
         bm_json_put_boolean(section, "tie_word_embeddings", false);
+    const bm_naming *naming = bm_plan_naming(plan);
+    for (size_t i = 0; naming && i < naming->sections.count; i++)
+        for (bm_json_member m = bm_json_first(bm_json_get(naming->sections.items[i], "reads_as")); m.key;
+             m = bm_json_next(m))
+            if (bm_json_string(m.value) && bm_json_get(section, m.key))
+                bm_json_put_copy(section, bm_json_string(m.value), bm_json_get(section, m.key));
 }
 
 /* Loaders build each tower in the type that its own section names. */
@@ -100,7 +106,7 @@ static size_t list_entries(const bm_plan *plan, bm_entry *entries) {
     for (size_t i = 0; i < plan->items.count; i++) {
         const bm_item *item = &plan->items.items[i];
         const bm_module *module = &item->weight->module;
-        bool as_stored = item->encoding.grid.scheme.kind == BM_PLAIN && !item->halved;
+        bool as_stored = item->encoding.grid.scheme.kind == BM_PLAIN && !item->halved && !item->slab_rows;
         bool foreign = item->action == BM_REPACK && bm_plan_keeps_foreign(plan, item->weight);
         if (module->is_matrix && !bm_item_is_cache_scale(item) && !foreign)
             entries[count++] =

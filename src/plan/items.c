@@ -23,6 +23,24 @@ static bool add_latent_halves(bm_plan *plan, const bm_weight *weight, bm_latent_
     return ok;
 }
 
+static bool add_row_halves(bm_plan *plan, const bm_weight *weight, bm_error *err) {
+    int64_t rows = weight->matrix.rows / 2, *starts = bm_arena_allocate(&plan->arena, 2, sizeof *starts, err);
+    bool ok =
+        starts && (weight->matrix.rows % 2 == 0 ||
+                   bm_fail(err, BITMILL_ERROR_INPUT, "%s: %s has %s rows; expected two halves",
+                           plan->source->store->path, weight->module.name, bm_show_count(weight->matrix.rows).text));
+    for (int half = 0; ok && half < 2; half++) {
+        starts[half] = half * rows;
+        bm_matrix slab = bm_matrix_rows(weight->matrix, starts[half], rows, 1);
+        bm_draft draft =
+            bm_draft_of(bm_name_of("%s.weight", bm_naming_path(bm_plan_naming(plan), &weight->module, half)), weight,
+                        &slab, 1, false);
+        draft.slab_rows = &starts[half];
+        ok = bm_plan_add_item(plan, &draft, err);
+    }
+    return ok;
+}
+
 static bool transform(const bm_plan *plan, bm_draft *draft, bm_matrix *slab, bm_error *err) {
     const bm_source *source = plan->source;
     const bm_naming *naming = bm_plan_naming(plan);
@@ -93,6 +111,8 @@ static bool add_single(bm_plan *plan, const bm_weight *weight, bm_name tensor, b
         return false;
     if (split.heads)
         return add_latent_halves(plan, weight, split, err);
+    if (bm_plan_cuts_in_two(plan, weight))
+        return add_row_halves(plan, weight, err);
     if (kv_owner)
         draft.tensor = bm_name_of("%.*s.%s", (int)kv_owner, module->name, plan->format->kv_scales[which]);
     if (bm_plan_naming_of(plan, weight))

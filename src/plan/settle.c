@@ -353,6 +353,10 @@ bm_scheme bm_plan_kept_form(const bm_plan *plan, const bm_weight *weight) {
     if (bm_plan_keeps_foreign(plan, weight))
         return stored;
     bool split = bm_plan_halves(plan, weight), joined = !weight->matrix.stored;
+    if (joined && bm_plan_cuts_in_two(plan, weight)) /* the two can stay if they are in one scheme */
+        split = weight->matrix.piece_count == 2 &&
+                bm_scheme_equal(weight->stored->encoding.grid.scheme,
+                                bm_matrix_origin(&weight->matrix.pieces[1])->encoding.grid.scheme);
     bm_error ignored;
     bool stays = bm_scheme_is_quantized(stored) && weight->module.is_matrix && !weight->stored->reordered &&
                  split == joined && can_store(plan, weight, stored, &weight->stored->encoding, &ignored);

@@ -142,8 +142,15 @@ static inline bool bm_plan_names_in(const bm_plan *plan, const bm_weight *weight
     return naming && bm_naming_has(naming, set, bm_module_tensor(&weight->module).text);
 }
 
-static inline bool bm_plan_halves(const bm_plan *plan, const bm_weight *weight) {
+/* Whether its naming cuts the matrix between its rows, by a rule of "halves". */
+static inline bool bm_plan_cuts_in_two(const bm_plan *plan, const bm_weight *weight) {
     return bm_naming_path(bm_plan_naming_of(plan, weight), &weight->module, 1) &&
+           !bm_plan_names_in(plan, weight, BM_NAMING_LATENT);
+}
+
+/* Whether it splits the matrix by head. */
+static inline bool bm_plan_halves(const bm_plan *plan, const bm_weight *weight) {
+    return bm_naming_path(bm_plan_naming_of(plan, weight), &weight->module, 1) && !bm_plan_cuts_in_two(plan, weight) &&
            !bm_plan_tower_flag(plan, "whole_latent");
 }
 

@@ -301,6 +301,40 @@ static bool try_latent(bm_survey *survey, const bm_weight *weight, bool *found, 
     return !*found || weight->stored == values || join_latent(survey, *weight, keys, values, tensor.text, err);
 }
 
+/* The matrix that is stored as this module of the runtime's; NULL unless it is there and sound. */
+static const bm_stored *find_half(bm_survey *survey, const char *path) {
+    bm_text_clear(&survey->scratch);
+    bm_naming_undo(survey->source->naming, bm_name_of("%s.weight", path).text, &survey->scratch);
+    int64_t index = bm_map_get(&survey->by_tensor, bm_text_string(&survey->scratch));
+    const bm_stored *stored = index < 0 ? NULL : &survey->source->stored.items[index];
+    return stored && !stored->fault && stored->parts[0]->rank == 2 && holds_floats(stored) ? stored : NULL;
+}
+
+/* `*found` says whether the module is one of a matrix's two halves. The first pushes that matrix. */
+static bool try_halves(bm_survey *survey, const bm_stored *stored, bool *found, bm_error *err) {
+    bm_source *source = survey->source;
+    bm_name path = bm_name_of("%s", stored->name), paths[3];
+    if (bm_ends_with(path.text, ".weight"))
+        path.text[bm_parent_length(path.text)] = 0;
+    if (!bm_naming_halves(source->naming, path.text, 1, paths) &&
+        !bm_naming_halves(source->naming, path.text, 2, paths))
+        return true;
+    const bm_stored *first = find_half(survey, paths[1].text), *second = find_half(survey, paths[2].text);
+    *found = first && second && first->rows == second->rows && first->cols == second->cols;
+    if (!*found || stored != first)
+        return true;
+    bm_matrix *pieces = bm_arena_allocate(&source->arena, 2, sizeof *pieces, err);
+    bm_weight weight;
+    bm_text_clear(&survey->scratch);
+    bm_naming_undo(source->naming, bm_name_of("%s.weight", paths[0].text).text, &survey->scratch);
+    if (!pieces || !bm_survey_start_weight(survey, first, bm_text_string(&survey->scratch), &weight, err))
+        return false;
+    pieces[0] = bm_matrix_of(first);
+    pieces[1] = bm_matrix_of(second);
+    make_matrix(&weight, bm_matrix_join(pieces, 2, false));
+    return push_single(survey, weight, err);
+}
+
 static void undo_transforms(const bm_naming *naming, const char *tensor, bm_weight *weight) {
     if (weight->rank == 3 && holds_floats(weight->stored) && bm_naming_has(naming, BM_NAMING_GROUPED, tensor))
         make_matrix(weight, bm_matrix_of(weight->stored));
@@ -386,6 +420,7 @@ bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
         (!single && weight.rank >= 2 && !try_stack(survey, weight, &found, err)) ||
         (!found && source->naming && source->naming->convention->halves[0] && weight.rank == 3 &&
          !try_latent(survey, &weight, &found, err)) ||
+        (!found && source->naming && weight.rank == 2 && !try_halves(survey, stored, &found, err)) ||
         (!found && source->naming && weight.rank == 2 && !try_cuts(survey, stored, &found, err)))
         return false;
     if (found)

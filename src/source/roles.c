@@ -114,6 +114,10 @@ static bool find_path(bm_survey *survey, const bm_naming *naming, bm_module *mod
         return false;
     if (bm_ends_with(path->data, ".weight"))
         path->data[path->length - strlen(".weight")] = 0;
+    bm_name halves[3];
+    if (!module->block && bm_naming_halves(naming, path->data, 0, halves))
+        return (paths[0] = bm_arena_copy(&source->arena, halves[1].text, err)) &&
+               (paths[1] = bm_arena_copy(&source->arena, halves[2].text, err));
     if (!bm_naming_has(naming, BM_NAMING_LATENT, bm_module_tensor(module).text))
         return (paths[0] = bm_arena_copy(&source->arena, path->data, err)) &&
                find_joined(survey, naming, paths[0], module, err);

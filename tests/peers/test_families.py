@@ -230,12 +230,21 @@ def test_a_model_as_save_pretrained_writes_it(name: str, tmp_path: Path) -> None
     assert_close(mlx_logits(output, ids) if case.in_mlx else our_logits(output, ids, tmp_path), expected)
 
 
-def test_a_rule_for_one_config_only(tmp_path: Path) -> None:
-    """mlx-lm cannot load the dense Granite 4 quantized, though it loads the one with experts."""
-    source, ids, _ = tiny_model("granitemoehybrid-dense")
-    assert "not its scales" in bitmill("quantize", source, "-o", tmp_path / "a", *HOW["mlx"], status=1).stderr
-    with pytest.raises(ValueError, match="shared_mlp"):
-        mlx_logits(quantize(source, tmp_path / "b", *HOW["mlx"], "--allow-unsound"), ids)
+def test_a_matrix_that_mlx_lm_holds_as_two(tmp_path: Path) -> None:
+    """It does so with the gate and up of the dense Granite 4, though not of the one with experts."""
+    source, ids, expected = tiny_model("granitemoehybrid-dense")
+    (tmp_path / "text.jsonl").write_text(json.dumps({"input_ids": ids.ravel().tolist()}))
+    text = ["--text", tmp_path / "text.jsonl", "--windows", 2, "--window", 48, "--effort", "fast"]
+    output = tmp_path / "out"
+    bitmill("quantize", source, "-o", output, *HOW["mlx"], "--set", "*.input_linear=affine8-g32", *text)
+    logits = mlx_logits(output, ids)
+    assert_close(logits, expected)
+    assert_same(our_logits(output, ids, tmp_path), logits)
+    assert bitmill_json("check", output, "--source", source)["findings"] == []
+    bitmill("convert", output, "-o", tmp_path / "again", "--format", "mlx")
+    assert read_folder(tmp_path / "again").keys() == read_folder(output).keys()
+    assert_same(mlx_logits(tmp_path / "again", ids), logits)
+    assert_same(mlx_logits(quantize(source, tmp_path / "floats", *HOW["mlx-unquantized"]), ids), expected)
 
 
 def test_the_family_that_contributors_are_taught_with(tmp_path: Path) -> None:
