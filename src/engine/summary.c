@@ -85,7 +85,7 @@ static void summarise_rope(summarising *s, const char *block, const char *place,
     bm_rope rope = bm_rope_of(&s->b, &settings, width);
     if (!rope.width)
         return;
-    const char *type = scaling->rope_type ? scaling->rope_type : scaling->type;
+    const char *type = bm_rope_type(scaling);
     double original = settings.original_length != 0                    ? settings.original_length
                       : scaling->original_max_position_embeddings != 0 ? scaling->original_max_position_embeddings
                                                                        : settings.length;

@@ -267,6 +267,9 @@ SETTINGS = {
             sliding_window=11,
         )
     ),
+    "phi3-yarn-is-longrope": Case(
+        config("phi3", rope_scaling=LONG_ROPE | dict(type="yarn"), original_max_position_embeddings=64)
+    ),
     "deepseek_v2-lite": Case(DEEPSEEK_V2 | dict(topk_method="greedy", q_lora_rank=None)),
     "nemotron_h-least-step": Case(NEMOTRON_H | dict(time_step_min=0.1, use_bias=True)),
     "granitemoehybrid-dense": Case(

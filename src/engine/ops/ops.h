@@ -85,6 +85,9 @@ typedef struct bm_rope_scaling {
     double partial_rotary_factor; /* proportional */
 } bm_rope_scaling;
 
+/* By its present name; NULL if the config gives none. */
+const char *bm_rope_type(const bm_rope_scaling *scaling);
+
 typedef struct bm_rope_settings {
     double theta;  /* NAN where the group is absent, and nothing is turned */
     double share;  /* of a head that is turned, for blocks that have no width of their own for that */

@@ -136,6 +136,12 @@ static const struct {
                 {"yarn", stretch_yarn},         {"dynamic", stretch_dynamically},
                 {"longrope", stretch_longrope}, {"proportional", stretch_proportionally}};
 
+const char *bm_rope_type(const bm_rope_scaling *scaling) {
+    const char *type = scaling->rope_type ? scaling->rope_type : scaling->type;
+    bool of_early_phi3 = type && scaling->short_factor && bm_has_word("su yarn", type);
+    return of_early_phi3 ? "longrope" : type;
+}
+
 bm_rope bm_rope_of(bm_builder *b, const bm_rope_settings *settings, int64_t width) {
     bm_rope rope = {.magnitude = 1, .softmax_factor = 1, .adjacent = settings->adjacent};
     if (isnan(settings->theta) || !width ||
@@ -152,7 +158,7 @@ bm_rope bm_rope_of(bm_builder *b, const bm_rope_settings *settings, int64_t widt
     rope.frequencies = s.frequencies;
     for (int64_t i = 0; i < s.pairs; i++)
         s.frequencies[i] = (float)pow(theta, -(double)i / (double)s.pairs);
-    const char *type = s.scaling->rope_type ? s.scaling->rope_type : s.scaling->type;
+    const char *type = bm_rope_type(s.scaling);
     if (!type || settings->alpha != 0 || bm_equal(type, "default") ||
         bm_equal(type, "mrope")) /* whose axes all count alike in a text */
         return rope;
