@@ -64,16 +64,25 @@ static bool is_for_type(const bm_json *file, const bm_json *config) {
            bm_json_lists(bm_json_get(bm_json_get(file, "forward"), "model_types"), type);
 }
 
+/* Whether a section of `file` builds on that of `other`, or is for the same architecture. */
+static bool shares_lineage(const bm_json *file, const bm_json *other) {
+    for (const bm_convention *c = BM_CONVENTIONS; c < BM_CONVENTIONS + BM_CONVENTION_COUNT; c++) {
+        const bm_json *own = c->has_lineage ? bm_section_for(file, c) : NULL;
+        if (own && (is_named(other, bm_json_get_string(own, "extends")) ||
+                    bm_equal(bm_json_get_string(own, "architecture"),
+                             bm_json_get_string(bm_section_for(other, c), "architecture"))))
+            return true;
+    }
+    return false;
+}
+
 /* Marks the outlines that `file` is or builds on. */
 static void mark_kin(const bm_json *outlines, const bm_json *file, bool *wanted) {
-    const bm_convention *gguf = &BM_CONVENTIONS[BM_CONVENTION_GGUF];
     const char *names[] = {bm_json_get_string(file, "name"), bm_json_get_string(file, "extends"),
-                           bm_json_get_string(bm_json_get(file, "forward"), "extends"),
-                           bm_json_get_string(bm_section_for(file, gguf), "extends")};
-    const char *architecture = bm_json_get_string(bm_section_for(file, gguf), "architecture");
+                           bm_json_get_string(bm_json_get(file, "forward"), "extends")};
     for (size_t i = 0; i < bm_json_count(outlines); i++) {
         const bm_json *other = bm_json_at(outlines, i);
-        bool kin = bm_equal(architecture, bm_json_get_string(bm_section_for(other, gguf), "architecture"));
+        bool kin = shares_lineage(file, other);
         for (size_t n = 0; n < BM_COUNT(names); n++)
             kin |= is_named(other, names[n]);
         if (kin && !wanted[i]) {
@@ -183,9 +192,8 @@ static bool assemble(assembly *work, const bm_json *config, const bm_names *file
         return false;
     bm_targets_narrow(&family->targets, bm_text_config(config));
     for (int i = 0; i < BM_CONVENTION_COUNT; i++)
-        if (!(BM_CONVENTIONS[i].has_lineage
-                  ? bm_lineage_add(family, config, &family->namings[i], err)
-                  : bm_naming_add_variants(&family->namings[i], bm_text_config(config), err)))
+        if (!(BM_CONVENTIONS[i].has_lineage ? bm_lineage_add(family, config, &family->namings[i], err)
+                                            : bm_naming_add_variants(&family->namings[i], bm_text_config(config), err)))
             return false;
     for (bm_naming *naming = family->namings; naming < family->namings + BM_CONVENTION_COUNT; naming++)
         if (naming->loader && (!*naming->loader || !bm_equal(type, outer)))

@@ -302,8 +302,10 @@ static bool decode_targets(const bm_binding *binding, const bm_names *family_fil
     if (!chosen)
         return false;
     bool *layers = chosen + source->stored.count;
-    bool ends = source->embedding && source->tied && touches_tied_pair(binding);
-    for (size_t i = 0; !bm_equal(source->format, "dense") && i < adapter->tensors.count; i++)
+    bool ends = source->embedding && source->tied && touches_tied_pair(binding), packed = false;
+    for (size_t i = 0; i < source->stored.count; i++)
+        packed |= bm_stored_is_quantized(&source->stored.items[i]);
+    for (size_t i = 0; packed && i < adapter->tensors.count; i++)
         choose_target(binding, &adapter->tensors.items[i], chosen, layers);
     for (const bm_weight *weight = source->weights.items; weight < source->weights.items + source->weights.count;
          weight++) {
