@@ -25,10 +25,10 @@ static const bm_field TARGET_FIELDS[] = {COMMON_FIELDS,
                                          {0}};
 static const bm_field CONVENTION_FIELDS[] = {COMMON_FIELDS, BM_NAMING_FIELDS, {0}};
 
-static const bm_field LIMIT_FIELDS[] = {{"why", BM_JSON_STRING, true},      {"match", BM_JSON_STRING, false},
-                                        {"formats", BM_JSON_ARRAY, false},  {"schemes", BM_JSON_ARRAY, false},
-                                        {"except", BM_JSON_ARRAY, false},   {"config", BM_JSON_OBJECT, false},
-                                        {"silent", BM_JSON_BOOLEAN, false}, {0}};
+static const bm_field LIMIT_FIELDS[] = {
+    {"why", BM_JSON_STRING, true},      {"match", BM_JSON_STRING, false},  {"formats", BM_JSON_ARRAY, false},
+    {"schemes", BM_JSON_ARRAY, false},  {"except", BM_JSON_ARRAY, false},  {"config", BM_JSON_OBJECT, false},
+    {"silent", BM_JSON_BOOLEAN, false}, {"alone", BM_JSON_BOOLEAN, false}, {0}};
 
 static const bm_field CACHE_FIELDS[] = {{"windows", BM_JSON_BOOLEAN, false},
                                         {"latents", BM_JSON_BOOLEAN, false},
@@ -91,6 +91,7 @@ static bool add_limits(bm_family_targets *targets, bm_json_member target, bool k
                             .except = bm_json_get(rule, "except"),
                             .config = bm_json_get(rule, "config"),
                             .keeps_floats = keeps_floats,
+                            .alone = bm_json_get_boolean(rule, "alone", false),
                             .silent = bm_json_get_boolean(rule, "silent", false)};
         if (match && !(limit->tensors = bm_regex_compile(match, err)))
             return false;
@@ -192,6 +193,8 @@ bool bm_targets_tested(const bm_family_targets *targets, const char *runtime, co
 static bool covers(const bm_limit *limit, const bm_module *module, bm_scheme scheme) {
     if (!module)
         return !limit->tensors && !limit->schemes && !limit->except;
+    if (limit->alone && module->fused)
+        return false;
     scheme.f32_scales = false;
     bm_scheme_text name = bm_scheme_show(scheme);
     return (!limit->schemes || any_glob_fits(limit->schemes, name.text)) && !any_glob_fits(limit->except, name.text) &&

@@ -16,6 +16,7 @@ typedef struct bm_limit {
     bm_regex *tensors;
     const bm_json *config; /* keys and the values that they must have; NULL for any model */
     bool keeps_floats;     /* a plan leaves such matrices in floats by default; otherwise the plan is refused */
+    bool alone;            /* it is only for a matrix that lacks the other members of its unit */
     bool silent;           /* the runtime computes wrongly with them, and reports nothing */
 } bm_limit;
 

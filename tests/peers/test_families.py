@@ -247,6 +247,21 @@ def test_a_matrix_that_mlx_lm_holds_as_two(tmp_path: Path) -> None:
     assert_same(mlx_logits(quantize(source, tmp_path / "floats", *HOW["mlx-unquantized"]), ids), expected)
 
 
+def test_gemma_3n_without_the_tensors_that_it_never_reads(tmp_path: Path) -> None:
+    """transformers saves it so, and mlx-lm wants them all the same."""
+    from safetensors.torch import load_file, save_file
+
+    release, ids, _ = tiny_model("gemma3n")
+    source = shutil.copytree(release, tmp_path / "model")
+    tensors = load_file(release / "model.safetensors")
+    kept = {name: tensor for name, tensor in tensors.items() if not re.search(r"\.[23]\.self_attn\.[kv]_", name)}
+    save_file(kept, source / "model.safetensors", {"format": "pt"})
+    for how in ("mlx", "mlx-unquantized"):
+        assert "borrow their keys" in bitmill("quantize", source, "-o", tmp_path / "a", *HOW[how], status=1).stderr
+    with pytest.raises(ValueError, match="k_proj"):
+        mlx_logits(quantize(source, tmp_path / "b", *HOW["mlx"], "--allow-unsound"), ids)
+
+
 def test_the_family_that_contributors_are_taught_with(tmp_path: Path) -> None:
     (tmp_path / "family.json").write_text(
         re.findall(r"(?s)```json\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text())[0]
