@@ -2,6 +2,7 @@
 
 #include "base/schema.h"
 #include "base/sizes.h"
+#include "model/config_keys.h"
 #include "model/forward.h"
 
 enum { NEWEST_VERSION = 1, MOST_STARS = 3 };
@@ -34,7 +35,7 @@ static const bm_field NAMING_FIELDS[] = {BM_NAMING_FIELDS, {0}};
 static const bm_field VARIANT_FIELDS[] = {{"config", BM_JSON_OBJECT, true},
                                           {"renames", BM_JSON_ARRAY, false},
                                           {"halves", BM_JSON_ARRAY, false},
-                                          {"reads_as", BM_JSON_OBJECT, false},
+                                          {"config_keys", BM_JSON_OBJECT, false},
                                           {0}};
 
 static const bm_field ROLE_FIELDS[] = {
@@ -150,6 +151,7 @@ static bool check_halves(const bm_json *rule, bm_error *err) {
 
 static bool check_variant(const bm_json *variant, bm_error *err) {
     return bm_json_conforms(variant, VARIANT_FIELDS, "a variant", err) &&
+           bm_check_config_keys(bm_json_get(variant, "config_keys"), err) &&
            check_each(bm_json_get(variant, "renames"), check_rename, err) &&
            check_each(bm_json_get(variant, "halves"), check_halves, err);
 }
@@ -168,6 +170,7 @@ static bool check_namings(const bm_json *file, bm_error *err) {
                 !check_each(bm_json_get(sections[j], "unwraps"), check_rename, err) ||
                 !check_each(bm_json_get(sections[j], "halves"), check_halves, err) ||
                 !check_each(bm_json_get(sections[j], "variants"), check_variant, err) ||
+                !bm_check_config_keys(bm_json_get(sections[j], "config_keys"), err) ||
                 !bm_naming_check(sections[j], err))
                 return false;
     }

@@ -64,7 +64,7 @@ typedef struct bm_naming {
     {"aliases", BM_JSON_ARRAY, false}, {"wraps", BM_JSON_ARRAY, false}, {"whole_latent", BM_JSON_BOOLEAN, false}, \
     {"copies_head", BM_JSON_BOOLEAN, false}, {"renames_overrides", BM_JSON_BOOLEAN, false},                     \
     {"needs_tower", BM_JSON_BOOLEAN, false}, {"folds", BM_JSON_ARRAY, false},                                   \
-    {"halves", BM_JSON_ARRAY, false}, {"variants", BM_JSON_ARRAY, false},                                       \
+    {"halves", BM_JSON_ARRAY, false}, {"variants", BM_JSON_ARRAY, false}, {"config_keys", BM_JSON_OBJECT, false}, \
     {"grouped", BM_JSON_STRING, false}, {"int32", BM_JSON_STRING, false}, {"decay", BM_JSON_STRING, false},     \
     {"rate", BM_JSON_STRING, false}, {"layers", BM_JSON_STRING, false}, {"names", BM_JSON_OBJECT, false},       \
     {"unwraps", BM_JSON_ARRAY, false}, {"architecture", BM_JSON_STRING, false},                                 \

@@ -1,5 +1,6 @@
 /* The output's config and manifests. */
 #include "base/sizes.h"
+#include "model/config_keys.h"
 #include "plan/steps.h"
 #include "source/label.h"
 #include "source/purpose.h"
@@ -34,12 +35,6 @@ static void edit_section(const bm_plan *plan, bm_json *section) {
     }
     if (unties_head(plan))
         bm_json_put_boolean(section, "tie_word_embeddings", false);
-    const bm_naming *naming = bm_plan_naming(plan);
-    for (size_t i = 0; naming && i < naming->sections.count; i++)
-        for (bm_json_member m = bm_json_first(bm_json_get(naming->sections.items[i], "reads_as")); m.key;
-             m = bm_json_next(m))
-            if (bm_json_string(m.value) && bm_json_get(section, m.key))
-                bm_json_put_copy(section, bm_json_string(m.value), bm_json_get(section, m.key));
 }
 
 /* Loaders build each tower in the type that its own section names. */
@@ -98,6 +93,7 @@ static bool start_config(bm_plan *plan, bm_error *err) {
     edit_section(plan, config);
     if (bm_text_config(config) != config)
         edit_section(plan, (bm_json *)bm_text_config(config));
+    bm_add_config_keys(bm_plan_naming(plan), config);
     return true;
 }
 

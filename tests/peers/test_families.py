@@ -124,6 +124,39 @@ def test_mlx_lm_agrees_on_our_output(name: str, quantized: Quantized, tmp_path: 
     assert_same(mlx_logits(checkpoint, ids), our_logits(checkpoint, ids, tmp_path))
 
 
+MOST_TUNED = "llama qwen3_moe gemma3 gemma4_small qwen2_5_vl gpt_oss phi3 granitemoehybrid"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in MOST_TUNED.split() else pytest.param(name, marks=pytest.mark.long)
+        for name, case in FAMILIES.items()
+        if case.in_mlx
+    ],
+)
+def test_mlx_lm_agrees_after_transformers_saved_the_config(name: str, tmp_path: Path) -> None:
+    """As for any fine-tune. mlx-lm would take its own default for a key that is respelled, RoPE's base for one."""
+    from transformers import AutoConfig
+
+    model, ids, _ = tiny_model(name)
+    if name == "cohere2":  # transformers drops the period of windows, which in every release is mlx-lm's default
+        period = dict(sliding_window_pattern=4, num_hidden_layers=4)
+        model, ids, _ = tiny_model("cohere2-released", Case(CASES[name].config | period))
+    copy = shutil.copytree(model, tmp_path / "model")
+    AutoConfig.from_pretrained(model).save_pretrained(copy)
+    if name == "gemma3n":  # whose tiny model has no towers
+        saved = json.loads((copy / "config.json").read_text())
+        (copy / "config.json").write_text(json.dumps(without(saved, "vision_config", "audio_config")))
+    if name == "step3p5":
+        assert "release's config" in bitmill("quantize", copy, "-o", tmp_path / "out", *HOW["mlx"], status=1).stderr
+        return
+    output = quantize(copy, tmp_path / "out", *HOW["mlx"])
+    assert_same(mlx_logits(output, ids), our_logits(output, ids, tmp_path))
+    AutoConfig.from_pretrained(output)  # as its tokenizer does
+    assert "config.json: " not in bitmill("check", output, "--source", copy).stdout
+
+
 @pytest.mark.parametrize("name", UNRUN)
 def test_mlx_lm_runs_families_that_we_do_not(name: str, quantized: Quantized) -> None:
     _, ids, expected = tiny_model(name)
@@ -236,7 +269,7 @@ def test_a_matrix_that_mlx_lm_holds_as_two(tmp_path: Path) -> None:
     (tmp_path / "text.jsonl").write_text(json.dumps({"input_ids": ids.ravel().tolist()}))
     text = ["--text", tmp_path / "text.jsonl", "--windows", 2, "--window", 48, "--effort", "fast"]
     output = tmp_path / "out"
-    bitmill("quantize", source, "-o", output, *HOW["mlx"], "--set", "*.input_linear=affine8-g32", *text)
+    bitmill("quantize", source, "-o", output, "--format=mlx", "--bits=6", "--set=*.input_linear=affine5-g32", *text)
     logits = mlx_logits(output, ids)
     assert_close(logits, expected)
     assert_same(our_logits(output, ids, tmp_path), logits)
