@@ -26,9 +26,9 @@ static const char *const SYNONYMS[] = {BM_EXPERT_KEYS, BM_LAYER_KEYS, "type rope
 #define USUAL_ROPE_THETA 10000
 
 typedef struct walk {
-    bm_findings *findings;   /* NULL while mending */
-    const bm_json *top;      /* the model's config */
-    const bm_naming *naming; /* the model's */
+    bm_findings *findings; /* NULL while mending */
+    const bm_json *top;    /* the model's config */
+    const bm_audit *audit;
     int64_t restored;
 } walk;
 
@@ -146,16 +146,6 @@ static void compare_rope(walk *w, const char *path, bm_json *own, const bm_json 
 
 /* ---- Every other key ---- */
 
-/* Whether `value` is what the model's runtime needs in place of the source's. */
-static bool is_respelled(const walk *w, const bm_json *source, const char *key, const bm_json *value) {
-    bm_json *written = w->naming && value ? bm_json_copy(source) : NULL;
-    if (written)
-        bm_add_config_keys(w->naming, written);
-    bool same = written && is_same(value, bm_json_get(written, key));
-    bm_json_free(written);
-    return same;
-}
-
 /* A key that is gone may only have had its default value, which bitmill cannot know, so that is never an error. */
 static void compare_sections(walk *w, const char *path, bm_json *own, const bm_json *source) {
     const bm_json *text = bm_text_config(w->top);
@@ -175,7 +165,8 @@ static void compare_sections(walk *w, const char *path, bm_json *own, const bm_j
             compare_sections(w, bm_name_of("%s%s.", path, m.key).text, mine, m.value);
             continue;
         }
-        if (is_respelled(w, source, m.key, mine))
+        if (bm_config_keys_give(w->audit->model->naming, w->audit->original->config,
+                                bm_name_of("%s%s", path, m.key).text, mine))
             continue;
         bool grave = mine && is_among(m.key, ARITHMETIC, BM_COUNT(ARITHMETIC));
         report(w, path, m.key, mine, m.value, grave ? BM_ERROR : BM_WARNING);
@@ -191,7 +182,7 @@ static bool hides_head(const bm_audit *audit) {
 }
 
 int64_t bm_restore_config(const bm_audit *audit, bm_json *config) {
-    walk w = {.naming = audit->model->naming, .top = config, .restored = hides_head(audit)};
+    walk w = {.audit = audit, .top = config, .restored = hides_head(audit)};
     compare_sections(&w, "", config, audit->original->config);
     if (hides_head(audit)) {
         bm_json_put_boolean(config, "tie_word_embeddings", false);
@@ -246,7 +237,7 @@ void bm_check_drift(bm_audit *audit) {
     compare_stored_types(audit);
     if (!model->config || !original->config || model->store->container->own_model_code)
         return;
-    compare_sections(&(walk){&audit->findings, model->config, model->naming, 0}, "", (bm_json *)model->config,
+    compare_sections(&(walk){&audit->findings, model->config, audit, 0}, "", (bm_json *)model->config,
                      original->config);
     compare_declared_types(audit);
     if (hides_head(audit))

@@ -3,11 +3,9 @@
 #include "base/schema.h"
 #include "model/family.h"
 
-static const bm_field FIELDS[] = {{"from", BM_JSON_ARRAY, false},
-                                  {"words", BM_JSON_OBJECT, false},
-                                  {"replaces", BM_JSON_BOOLEAN, false},
-                                  {"or_null", BM_JSON_BOOLEAN, false},
-                                  {0}};
+static const bm_field FIELDS[] = {{"from", BM_JSON_ARRAY, false},       {"words", BM_JSON_OBJECT, false},
+                                  {"replaces", BM_JSON_BOOLEAN, false}, {"or_null", BM_JSON_BOOLEAN, false},
+                                  {"default", BM_JSON_BOOLEAN, false},  {0}};
 
 bool bm_check_config_keys(const bm_json *rules, bm_error *err) {
     for (bm_json_member m = bm_json_first(rules); m.key; m = bm_json_next(m))
@@ -37,39 +35,60 @@ static bool is_worth_copying(const bm_json *value) {
            (type && (!bm_equal(type, "default") || bm_json_has(value, "mrope_section")));
 }
 
-static void put_value(bm_json *config, const char *key, const bm_json *value, const bm_json *words) {
-    bm_json *copy = words && bm_json_type_of(value) == BM_JSON_ARRAY ? bm_json_new_array() : bm_json_copy(value);
-    for (size_t i = 0; words && bm_json_type_of(value) == BM_JSON_ARRAY && i < bm_json_count(value); i++) {
-        const bm_json *item = bm_json_at(value, i);
-        const bm_json *word = bm_json_string(item) ? bm_json_get(words, bm_json_string(item)) : NULL;
-        bm_json_append(copy, bm_json_copy(word ? word : item));
+static bm_json *respell(const bm_json *value, const bm_json *words) {
+    if (bm_json_type_of(value) == BM_JSON_ARRAY) {
+        bm_json *list = bm_json_new_array();
+        for (size_t i = 0; i < bm_json_count(value); i++)
+            bm_json_append(list, respell(bm_json_at(value, i), words));
+        return list;
     }
+    const bm_json *word = bm_json_string(value) ? bm_json_get(words, bm_json_string(value)) : NULL;
+    bm_json *copy = bm_json_copy(word ? word : value);
     const char *type = bm_json_get_string(value, "rope_type");
     if (type && !bm_json_has(value, "type")) /* the older name, which some model code insists on */
         bm_json_put_string(copy, "type", type);
-    bm_json_put(config, key, copy);
+    return copy;
 }
 
-static void apply(const bm_json *whole, bm_json *config, const char *key, const bm_json *rule) {
-    if (bm_json_get(config, key) && !bm_json_get_boolean(rule, "replaces", false))
+static const bm_json *look_up(const bm_json *config, const char *key) {
+    return *key == '/' ? follow(config, key + 1) : follow(bm_text_config(config), key);
+}
+
+static void apply(bm_json *config, const char *path, const bm_json *rule) {
+    bm_json *section = *path == '/' ? config : (bm_json *)bm_text_config(config);
+    const char *key = path + (*path == '/');
+    for (const char *dot; (dot = strchr(key, '.')); key = dot + 1)
+        section = bm_json_get(section, bm_name_of("%.*s", (int)(dot - key), key).text);
+    if (bm_json_type_of(section) != BM_JSON_OBJECT ||
+        (bm_json_get(section, key) && !bm_json_get_boolean(rule, "replaces", false)))
         return;
     const bm_json *from = bm_json_get(rule, "from");
     for (size_t i = 0; i < bm_json_count(from); i++) {
-        const char *other = bm_json_string(bm_json_at(from, i));
-        const bm_json *value = *other == '/' ? follow(whole, other + 1) : follow(config, other);
+        const bm_json *value = look_up(config, bm_json_string(bm_json_at(from, i)));
         if (value && is_worth_copying(value)) {
-            put_value(config, key, value, bm_json_get(rule, "words"));
+            bm_json_put(section, key, respell(value, bm_json_get(rule, "words")));
             return;
         }
     }
-    if (!bm_json_has(config, key) && bm_json_get_boolean(rule, "or_null", false))
-        bm_json_put_null(config, key);
+    if (!bm_json_has(section, key) && bm_json_has(rule, "default"))
+        bm_json_put_copy(section, key, bm_json_get(rule, "default"));
+    if (!bm_json_has(section, key) && bm_json_get_boolean(rule, "or_null", false))
+        bm_json_put_null(section, key);
 }
 
 void bm_add_config_keys(const bm_naming *naming, bm_json *config) {
     for (size_t i = 0; naming && i < naming->sections.count; i++) {
         const bm_json *rules = bm_json_get(naming->sections.items[i], "config_keys");
         for (bm_json_member m = bm_json_first(rules); m.key; m = bm_json_next(m))
-            apply(config, (bm_json *)bm_text_config(config), m.key, m.value);
+            apply(config, m.key, m.value);
     }
+}
+
+bool bm_config_keys_give(const bm_naming *naming, const bm_json *config, const char *key, const bm_json *value) {
+    bm_json *written = naming && value ? bm_json_copy(config) : NULL;
+    if (written)
+        bm_add_config_keys(naming, written);
+    bool same = written && bm_json_equal(value, follow(written, key));
+    bm_json_free(written);
+    return same;
 }

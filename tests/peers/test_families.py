@@ -141,7 +141,7 @@ def test_mlx_lm_agrees_after_transformers_saved_the_config(name: str, tmp_path: 
 
     model, ids, _ = tiny_model(name)
     if name == "cohere2":  # transformers drops the period of windows, which in every release is mlx-lm's default
-        period = dict(sliding_window_pattern=4, num_hidden_layers=4)
+        period = {"sliding_window_pattern": 4, "num_hidden_layers": 4}
         model, ids, _ = tiny_model("cohere2-released", Case(CASES[name].config | period))
     copy = shutil.copytree(model, tmp_path / "model")
     AutoConfig.from_pretrained(model).save_pretrained(copy)

@@ -1,6 +1,7 @@
 """Vision-language models in mlx-vlm, with an image through the tower. The reference is mlx-vlm on the source."""
 
 import json
+import shutil
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -97,6 +98,41 @@ def test_the_way_back_to_transformers(name: str, tmp_path: Path) -> None:
     assert not any(report.values()), report
     for key, tensor in source.state_dict().items():
         assert torch.equal(found.state_dict()[key], tensor), key
+
+
+@pytest.mark.parametrize("name", share())
+def test_a_config_that_transformers_saved_again(name: str, tmp_path: Path) -> None:
+    from transformers import AutoConfig
+
+    copy = shutil.copytree(source_of(name), tmp_path / "model")
+    (saved := AutoConfig.from_pretrained(copy)).save_pretrained(copy)
+    outputs = [
+        quantize(model, tmp_path / str(i), "--runtime=mlx-vlm") for i, model in enumerate((copy, source_of(name)))
+    ]
+    assert_same(*(look(load(out), SIGHTED[name]) for out in outputs))
+    ropes = [
+        getattr(c.get_text_config(), "rope_parameters", None) for c in (AutoConfig.from_pretrained(outputs[0]), saved)
+    ]
+    assert without_old_type(ropes[0]) == without_old_type(ropes[1]), "transformers reads the added keys otherwise"
+
+
+def without_old_type(rope: Any) -> Any:
+    return (
+        {key: without_old_type(part) for key, part in rope.items() if key != "type"} if isinstance(rope, dict) else rope
+    )
+
+
+@pytest.mark.parametrize("name", share(["bailing_hybrid", "lfm2_moe"]))
+def test_what_it_gets_wrong_is_refused(name: str, tmp_path: Path) -> None:
+    import mlx.core as mx
+
+    source, ids, _ = tiny_model(name)
+    how = ["--runtime", "mlx-vlm", "--bits", "8"]
+    assert "--runtime mlx" in bitmill("quantize", source, "-o", tmp_path / "a", *how, status=1).stderr
+    out = quantize(source, tmp_path / "b", *how, "--allow-unsound")
+    ours = our_logits(out, ids, tmp_path)
+    with pytest.raises(AssertionError if name == "lfm2_moe" else (KeyError, TypeError, ValueError)):
+        assert_same(np.array(load(out)(mx.array(ids)).logits), ours)
 
 
 def said_tested(file: Path) -> list[str]:

@@ -110,7 +110,12 @@ SIGHTED = {
     "gemma4": Sighted(known("gemma4"), (1, 3, 96, 96)),
     "gemma4-small": Sighted(known("gemma4_small"), (1, 3, 96, 96)),
     "mistral3": Sighted(known("mistral3"), SQUARE, 1, dict(image_sizes=[[28, 28]])),
-    "mistral4": Sighted(known("mistral4"), SQUARE, 1, dict(image_sizes=[[28, 28]])),
+    "mistral4": Sighted(  # mlx-vlm's default for that key is not transformers'
+        known("mistral4") | dict(text_config=known("mistral4")["text_config"] | dict(rope_interleave=True)),
+        SQUARE,
+        1,
+        dict(image_sizes=[[28, 28]]),
+    ),
     "mistral3-mistral": Sighted(
         known("mistral3") | dict(text_config=config("mistral", WIDE_HEADS, sliding_window=None)),
         SQUARE,
