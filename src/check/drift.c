@@ -28,7 +28,6 @@ static const char *const SYNONYMS[] = {BM_EXPERT_KEYS, BM_LAYER_KEYS, "type rope
 typedef struct walk {
     bm_findings *findings; /* NULL while mending */
     const bm_json *top;    /* the model's config */
-    const bm_audit *audit;
     int64_t restored;
 } walk;
 
@@ -147,7 +146,7 @@ static void compare_rope(walk *w, const char *path, bm_json *own, const bm_json 
 /* ---- Every other key ---- */
 
 /* A key that is gone may only have had its default value, which bitmill cannot know, so that is never an error. */
-static void compare_sections(walk *w, const char *path, bm_json *own, const bm_json *source) {
+static void compare_sections(walk *w, const char *path, bm_json *own, const bm_json *source, const bm_json *wanted) {
     const bm_json *text = bm_text_config(w->top);
     bm_json *inner = own == w->top && bm_text_config(source) == source ? (bm_json *)text : own;
     if (bm_text_config(source) == source)
@@ -162,11 +161,10 @@ static void compare_sections(walk *w, const char *path, bm_json *own, const bm_j
         if (!m.value || is_passed_over(m.key) || (is_promise(m.key) && !(is_section && mine)) || is_same(mine, m.value))
             continue;
         if (is_section && bm_json_type_of(mine) == BM_JSON_OBJECT) {
-            compare_sections(w, bm_name_of("%s%s.", path, m.key).text, mine, m.value);
+            compare_sections(w, bm_name_of("%s%s.", path, m.key).text, mine, m.value, bm_json_get(wanted, m.key));
             continue;
         }
-        if (bm_config_keys_give(w->audit->model->naming, w->audit->original->config,
-                                bm_name_of("%s%s", path, m.key).text, mine))
+        if (mine && wanted && is_same(mine, bm_json_get(wanted, m.key)))
             continue;
         bool grave = mine && is_among(m.key, ARITHMETIC, BM_COUNT(ARITHMETIC));
         report(w, path, m.key, mine, m.value, grave ? BM_ERROR : BM_WARNING);
@@ -177,13 +175,22 @@ static void compare_sections(walk *w, const char *path, bm_json *own, const bm_j
     }
 }
 
+/* What the model's runtime needs in place of a source's value is no difference. */
+static void compare_configs(const bm_audit *audit, walk *w, bm_json *config) {
+    bm_json *wanted = audit->model->naming ? bm_json_copy(audit->original->config) : NULL;
+    if (wanted)
+        bm_add_config_keys(audit->model->naming, wanted);
+    compare_sections(w, "", config, audit->original->config, wanted);
+    bm_json_free(wanted);
+}
+
 static bool hides_head(const bm_audit *audit) {
     return audit->model->tied && audit->model->head && audit->original->head && !audit->original->tied;
 }
 
 int64_t bm_restore_config(const bm_audit *audit, bm_json *config) {
-    walk w = {.audit = audit, .top = config, .restored = hides_head(audit)};
-    compare_sections(&w, "", config, audit->original->config);
+    walk w = {.top = config, .restored = hides_head(audit)};
+    compare_configs(audit, &w, config);
     if (hides_head(audit)) {
         bm_json_put_boolean(config, "tie_word_embeddings", false);
         bm_json_put_boolean((bm_json *)bm_text_config(config), "tie_word_embeddings", false);
@@ -237,8 +244,7 @@ void bm_check_drift(bm_audit *audit) {
     compare_stored_types(audit);
     if (!model->config || !original->config || model->store->container->own_model_code)
         return;
-    compare_sections(&(walk){&audit->findings, model->config, audit, 0}, "", (bm_json *)model->config,
-                     original->config);
+    compare_configs(audit, &(walk){&audit->findings, model->config, 0}, (bm_json *)model->config);
     compare_declared_types(audit);
     if (hides_head(audit))
         bm_report(&audit->findings, BM_CONFIG_DRIFT, BM_ERROR, "config.json: tie_word_embeddings",

@@ -83,12 +83,3 @@ void bm_add_config_keys(const bm_naming *naming, bm_json *config) {
             apply(config, m.key, m.value);
     }
 }
-
-bool bm_config_keys_give(const bm_naming *naming, const bm_json *config, const char *key, const bm_json *value) {
-    bm_json *written = naming && value ? bm_json_copy(config) : NULL;
-    if (written)
-        bm_add_config_keys(naming, written);
-    bool same = written && bm_json_equal(value, follow(written, key));
-    bm_json_free(written);
-    return same;
-}

@@ -9,6 +9,3 @@ bool bm_check_config_keys(const bm_json *rules, bm_error *err);
 
 /* Writes them into a model's whole config. `naming` may be NULL. */
 void bm_add_config_keys(const bm_naming *naming, bm_json *config);
-
-/* Whether that would leave `value` under a key such as "vision_config.model_type". */
-bool bm_config_keys_give(const bm_naming *naming, const bm_json *config, const char *key, const bm_json *value);

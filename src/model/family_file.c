@@ -141,12 +141,13 @@ static const bm_json *target_section(const bm_json *file, const char *key) {
 
 static bool check_halves(const bm_json *rule, bm_error *err) {
     const char *whole = bm_json_string(bm_json_at(rule, 0));
-    bool sound = whole && bm_json_count(rule) == 3;
+    bool sound = whole && bm_json_count(rule) == 3 && count_stars(whole) <= MOST_STARS;
     for (size_t i = 1; sound && i < 3; i++)
         sound = bm_json_string(bm_json_at(rule, i)) &&
                 count_stars(bm_json_string(bm_json_at(rule, i))) == count_stars(whole);
-    return sound || bm_fail(err, BITMILL_ERROR_INPUT,
-                            "an item of \"halves\" must be three templates with the same number of stars");
+    return sound ||
+           bm_fail(err, BITMILL_ERROR_INPUT,
+                   "an item of \"halves\" must be three templates with as many * in each, at most %d", MOST_STARS);
 }
 
 static bool check_variant(const bm_json *variant, bm_error *err) {

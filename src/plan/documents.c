@@ -77,6 +77,14 @@ static void complete_config(const bm_plan *plan, bm_json *config) {
         bm_json_put_string(scaling, "type", type);
 }
 
+/* A runtime with a naming of its own may also load formats that have none. */
+static const bm_naming *naming_of_reader(const bm_plan *plan) {
+    const bm_runtime *runtime = plan->options->runtime;
+    return plan->format->convention || !runtime
+               ? bm_plan_naming(plan)
+               : bm_family_naming(plan->source->family, bm_convention_find(bm_runtime_name(runtime)));
+}
+
 static bool start_config(bm_plan *plan, bm_error *err) {
     bm_json *config = plan->source->config ? bm_json_copy(plan->source->config) : bm_json_new_object();
     plan->documents.items[plan->documents.count++] =
@@ -93,7 +101,7 @@ static bool start_config(bm_plan *plan, bm_error *err) {
     edit_section(plan, config);
     if (bm_text_config(config) != config)
         edit_section(plan, (bm_json *)bm_text_config(config));
-    bm_add_config_keys(bm_plan_naming(plan), config);
+    bm_add_config_keys(naming_of_reader(plan), config);
     return true;
 }
 

@@ -275,3 +275,21 @@ def test_a_copy_with_errors_is_written_only_if_allowed(tmp_path: Path, foreseen:
     assert {path.name for path in (tmp_path / "used").iterdir()} - {"LICENSE", "README.md"} == {"notes.txt"}
     assert bitmill_json(*job, tmp_path / "allowed", "--allow-unsound")["unsound"]
     assert bitmill_json("check", tmp_path / "allowed", status=1)["errors"]
+
+
+def test_mlx_gets_rope_under_the_keys_that_it_reads(tmp_path: Path) -> None:
+    """Also in AWQ, and when an output without them is converted."""
+    source, old = pair(tmp_path, "--format", "mlx")
+    for folder in (source, old):
+        with edit_json(folder / "config.json") as config:
+            config.pop("rope_theta", None)
+            config["rope_parameters"] = YARN | {"rope_theta": 5e5}
+    bitmill("convert", old, "-o", tmp_path / "new", "--format", "mlx")
+    for folder in (tmp_path / "new", quantize(source, tmp_path / "awq", "--format", "awq", "--runtime", "mlx")):
+        config = read_json(folder / "config.json")
+        assert (config["rope_theta"], config["rope_scaling"]["type"], config["rope_scaling"]["factor"]) == (
+            5e5,
+            "yarn",
+            4,
+        )
+        assert findings(folder, "--source", source) == []
