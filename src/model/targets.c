@@ -113,7 +113,8 @@ bool bm_targets_add(bm_family_targets *targets, const bm_json *section, bm_error
 
 bool bm_config_gives(const bm_json *config, const bm_json *values) {
     for (bm_json_member m = bm_json_first(values); m.key; m = bm_json_next(m))
-        if (!bm_json_equal(m.value, bm_json_get(config, m.key)))
+        if (bm_json_first(m.value).key ? !bm_config_gives(bm_json_get(config, m.key), m.value)
+                                       : !bm_json_equal(m.value, bm_json_get(config, m.key)))
             return false;
     return true;
 }

@@ -39,7 +39,8 @@ bool bm_targets_check(const bm_json *section, bm_error *err);
 /* Adds a checked section behind what `targets` has already. */
 bool bm_targets_add(bm_family_targets *targets, const bm_json *section, bm_error *err);
 
-/* Whether the config has each key of the object `values`, which may be NULL, with the same value. */
+/* Whether the config has each key of the object `values`, which may be NULL, with the same value. An inner
+ * object, too, may have more members than those. */
 bool bm_config_gives(const bm_json *config, const bm_json *values);
 
 /* Forgets the limits that are for another config of the language model. */

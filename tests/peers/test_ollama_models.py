@@ -41,7 +41,7 @@ AS_THEY_ARE = """afmoe ernie4_5_moe exaone4 gemma2 glm glm4_moe_lite glm4v grani
 llama llama-yarn mamba mamba2 minimax_m2 ministral3 nemotron_h-dense olmo2 phi3-longrope qwen2_5_vl qwen3 qwen3_5
 qwen3_5_moe qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe seed_oss"""
 REFUSED = """bailing_hybrid deepseek_v3 deepseek_v32 deepseek_v4 exaone_moe glm5_next glm_moe_dsa kimi_linear llama4
-mimo_v2_flash mistral4 nemotron_h_latent solar_open"""
+mimo_v2_flash mistral4 nemotron_h_latent qwen3-yarn qwen3_moe-yarn solar_open"""
 CHANGES = PUBLISHED | {
     "llama4": {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 256},
     "qwen3-yarn": USUAL_YARN,
