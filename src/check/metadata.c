@@ -65,7 +65,6 @@ static void check_keys(bm_audit *audit) {
              epsilon.text);
     need_key(audit,
              !bm_equal(bm_json_get_string(values, "tokenizer.ggml.model"), "gpt2") ||
-                 bm_equal(bm_json_get_string(values, "tokenizer.ggml.pre"), "kimi-k2") ||
                  bm_metadata_find_list(metadata, "tokenizer.ggml.merges", BM_META_STRING),
              "tokenizer.ggml.merges");
 }
