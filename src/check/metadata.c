@@ -5,6 +5,7 @@
 #include "base/sizes.h"
 #include "engine/header.h"
 #include "model/arithmetic.h"
+#include "store/gguf.h"
 
 #include <math.h>
 
@@ -63,10 +64,7 @@ static void check_keys(bm_audit *audit) {
              bm_json_has(values, epsilon.text) ||
                  bm_json_has(values, bm_name_of("%sattention.layer_norm_epsilon", prefix.text).text),
              epsilon.text);
-    need_key(audit,
-             !bm_equal(bm_json_get_string(values, "tokenizer.ggml.model"), "gpt2") ||
-                 bm_metadata_find_list(metadata, "tokenizer.ggml.merges", BM_META_STRING),
-             "tokenizer.ggml.merges");
+    need_key(audit, !bm_gguf_lacks_merges(metadata), "tokenizer.ggml.merges");
 }
 
 /* Files hold reals as F32. */

@@ -30,6 +30,9 @@ size_t bm_gguf_stem_length(const char *name);
 /* Whether a local file starts as GGUF does, whatever its name: Ollama and the hub's cache keep theirs under a hash. */
 bool bm_is_gguf_file(const char *path);
 
+/* Whether its tokenizer is of a kind that llama.cpp loads only with merges, and has none. */
+bool bm_gguf_lacks_merges(const bm_metadata *metadata);
+
 /* The name of the model's first file. */
 const char *bm_gguf_find_model(bm_store *store, bm_error *err);
 

@@ -139,6 +139,12 @@ static void read_key(cursor *c, bm_metadata *metadata) {
         *entry = (bm_metadata_entry){key, type, {memcpy(bytes, c->head.data + start, c->at - start), c->at - start}};
 }
 
+bool bm_gguf_lacks_merges(const bm_metadata *metadata) {
+    return bm_equal(bm_json_get_string(metadata->values, "tokenizer.ggml.model"), "gpt2") &&
+           !bm_equal(bm_json_get_string(metadata->values, "tokenizer.ggml.pre"), "kimi-k2") &&
+           !bm_metadata_find_list(metadata, "tokenizer.ggml.merges", BM_META_STRING);
+}
+
 /* ---- Tensors ---- */
 
 static void settle_type(cursor *c, bm_tensor *tensor, uint64_t id) {
