@@ -133,6 +133,12 @@ static void complete_state_space(const summarising *s) {
     bm_json_put_integer(s->out, "mamba2.width", heads * whole(s, "mamba2.head_width"));
     if (whole(s, "mamba2.groups") == 1)
         bm_json_put_boolean(s->out, "mamba2.norm_by_group", true);
+    const bm_json *scales = bm_json_get(s->out, "mamba2.input_scales");
+    bool idle = true;
+    for (size_t i = 0; i < bm_json_count(scales); i++)
+        idle &= bm_json_real(bm_json_at(scales, i), 0) == 1;
+    if (idle)
+        bm_json_remove(s->out, "mamba2.input_scales");
 }
 
 /* The inputs of the layer's matrix that brings its dense MLP back to the residual stream. */

@@ -10,7 +10,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { DEEPEST = 32, LONGEST_NAME = 200 };
+enum { DEEPEST = 32, LONGEST_NAME = 200, LONGEST_LIST = 4096 };
 
 #define LARGEST_WHOLE 0x1p53
 
@@ -116,10 +116,56 @@ static bm_json *as_real(const bm_json *value) {
     return list;
 }
 
+/* The places of a list's true entries. */
+static bm_json *places_in(const bm_json *list) {
+    bm_json *places = bm_json_type_of(list) == BM_JSON_ARRAY ? bm_json_new_array() : NULL;
+    for (size_t i = 0; places && i < bm_json_count(list); i++)
+        if (bm_formula_is_true(bm_json_at(list, i)))
+            bm_json_append(places, bm_json_new_integer((int64_t)i));
+    return places;
+}
+
+/* The numbers, in order, that make a tensor's name when they take the place of #. */
+static bm_json *layers_with(const bm_scope *scope, const char *name) {
+    const char *mark = name ? strchr(name, '#') : NULL;
+    if (!mark || !scope->tensors)
+        return NULL;
+    bool found[LONGEST_LIST] = {0};
+    for (size_t i = 0; i < scope->tensors->count; i++) {
+        const char *tensor = scope->tensors->items[i];
+        char *rest = NULL;
+        long layer = strncmp(tensor, name, (size_t)(mark - name)) ? -1 : strtol(tensor + (mark - name), &rest, 10);
+        if (layer >= 0 && layer < LONGEST_LIST && bm_equal(rest, mark + 1))
+            found[layer] = true;
+    }
+    bm_json *layers = bm_json_new_array();
+    for (int layer = 0; layer < LONGEST_LIST; layer++)
+        if (found[layer])
+            bm_json_append(layers, bm_json_new_integer(layer));
+    return layers;
+}
+
+/* Cut short, or filled up with ones. */
+static bm_json *resized(const bm_json *list, bm_json *length) {
+    int64_t wanted = bm_json_integer(length, -1);
+    bool fits = bm_json_type_of(list) == BM_JSON_ARRAY && wanted >= 0 && wanted <= LONGEST_LIST;
+    bm_json *result = fits ? bm_json_new_array() : NULL;
+    for (size_t i = 0; fits && i < (size_t)wanted; i++)
+        bm_json_append(result, bm_json_new_real(bm_json_real(bm_json_at(list, i), 1)));
+    return keep(result, length);
+}
+
 static bm_json *call(reading *r, const char *function) {
     bm_json *argument = choice(r);
+    bm_json *length = bm_equal(function, "resized") && takes(r, ",") ? choice(r) : NULL;
     double x = bm_json_real(argument, NAN);
     expect(r, ")");
+    if (bm_equal(function, "resized"))
+        return keep(resized(argument, length), argument);
+    if (bm_equal(function, "where"))
+        return keep(places_in(argument), argument);
+    if (bm_equal(function, "layers_with"))
+        return keep(layers_with(r->scope, bm_json_string(argument)), argument);
     if (bm_equal(function, "has"))
         return keep(bm_json_new_boolean(has_tensor(r->scope, bm_json_string(argument))), argument);
     if (bm_has_word("len ones", function))

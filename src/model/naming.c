@@ -8,10 +8,11 @@
 #include <stdlib.h>
 
 static const char *const SET_KEYS[BM_NAMING_SETS] = {
-    [BM_NAMING_DROP] = "drop",       [BM_NAMING_FLOAT] = "float",        [BM_NAMING_ROUTER] = "router_also",
-    [BM_NAMING_ADD_ONE] = "add_one", [BM_NAMING_CONV] = "conv",          [BM_NAMING_LATENT] = "latent",
-    [BM_NAMING_GROUPED] = "grouped", [BM_NAMING_INT32] = "int32",        [BM_NAMING_DECAY] = "decay",
-    [BM_NAMING_RATE] = "rate",       [BM_NAMING_REORDERED] = "reordered"};
+    [BM_NAMING_DROP] = "drop",       [BM_NAMING_FLOAT] = "float",         [BM_NAMING_ROUTER] = "router_also",
+    [BM_NAMING_ADD_ONE] = "add_one", [BM_NAMING_CONV] = "conv",           [BM_NAMING_LATENT] = "latent",
+    [BM_NAMING_GROUPED] = "grouped", [BM_NAMING_INT32] = "int32",         [BM_NAMING_DECAY] = "decay",
+    [BM_NAMING_RATE] = "rate",       [BM_NAMING_REORDERED] = "reordered", [BM_NAMING_PILED] = "piled",
+    [BM_NAMING_PADDED] = "padded"};
 
 static bool check_folds(const bm_json *folds, bm_error *err) {
     static const bm_field FIELDS[] = {{"match", BM_JSON_STRING, true},

@@ -26,6 +26,8 @@ typedef enum bm_naming_set {
     BM_NAMING_INT32,     /* integer tables that it holds as I32 */
     BM_NAMING_DECAY,     /* logarithms of rates, which it holds as -exp(x) */
     BM_NAMING_RATE,      /* the same, as exp(x) */
+    BM_NAMING_PILED,     /* stacks that it makes of numbered matrices, under their name without the number */
+    BM_NAMING_PADDED,    /* tables of `vocab_size_per_layer_input` rows, in which it wants a row for every token */
     BM_NAMING_REORDERED, /* matrices whose columns a container's rearrangement moves */
     BM_NAMING_SETS
 } bm_naming_set;
@@ -72,7 +74,8 @@ typedef struct bm_naming {
     {"terms", BM_JSON_OBJECT, false}, {"keys", BM_JSON_OBJECT, false}, {"config", BM_JSON_OBJECT, false},       \
     {"needs", BM_JSON_OBJECT, false}, {"ignores", BM_JSON_ARRAY, false}, {"layouts", BM_JSON_OBJECT, false},    \
     {"types", BM_JSON_OBJECT, false}, {"pre_tokenizer", BM_JSON_STRING, false},                              \
-    {"merges_pieces", BM_JSON_BOOLEAN, false}, {"shown_tokens", BM_JSON_ARRAY, false}, {"reordered", BM_JSON_STRING, false}
+    {"merges_pieces", BM_JSON_BOOLEAN, false}, {"shown_tokens", BM_JSON_ARRAY, false}, {"reordered", BM_JSON_STRING, false}, \
+    {"piled", BM_JSON_STRING, false}, {"padded", BM_JSON_STRING, false}, {"scalars", BM_JSON_ARRAY, false}
 /* clang-format on */
 
 /* Checks the values of a section, which may be NULL. */

@@ -99,6 +99,62 @@ static bool add_arranged(bm_plan *plan, const bm_draft *draft, bm_matrix *slab, 
     return bm_plan_add_item(plan, draft, err);
 }
 
+/* Tokens past the table's end take its first row, as they do in the forward pass. */
+static bool pad(bm_plan *plan, bm_draft *draft, bm_matrix *slab, bm_error *err) {
+    const bm_weight *embedding = plan->source->embedding;
+    int64_t missing = embedding ? embedding->module.rows - slab->rows : 0;
+    if (missing <= 0 || missing >= INT32_MAX || !draft->weight->module.is_matrix ||
+        !bm_naming_has(bm_plan_naming(plan), BM_NAMING_PADDED, draft->tensor.text))
+        return true;
+    bm_matrix *pieces = bm_arena_allocate(&plan->arena, 1 + (size_t)missing, sizeof *pieces, err);
+    if (!pieces)
+        return false;
+    for (int64_t i = 0; i <= missing; i++)
+        pieces[i] = i ? bm_matrix_rows(*slab, 0, 1, 1) : *slab;
+    *slab = bm_matrix_join(pieces, 1 + (int)missing, false);
+    draft->shape[0] = slab->rows;
+    return true;
+}
+
+/* The name of the stack that the naming makes of this matrix and its like; empty if it makes none. */
+static bm_name pile_of(const bm_plan *plan, const bm_weight *weight) {
+    const char *name = weight->module.name;
+    bm_name pile = bm_name_of("%.*s.weight", bm_parent_length(name), name);
+    bool piled = weight->module.is_matrix && bm_plan_naming_of(plan, weight) &&
+                 bm_naming_has(bm_plan_naming(plan), BM_NAMING_PILED, pile.text);
+    return piled ? pile : (bm_name){""};
+}
+
+static const bm_weight *pile_member(const bm_plan *plan, const bm_weight *any, int64_t number) {
+    const char *name = any->module.name;
+    return bm_source_find(plan->source,
+                          bm_name_of("%.*s.%lld.weight", bm_parent_length(name), name, (long long)number).text);
+}
+
+/* The first member adds them all. */
+static bool add_pile(bm_plan *plan, const bm_weight *weight, bm_name tensor, bm_error *err) {
+    const bm_weight *first = pile_member(plan, weight, 0);
+    if (!first || first->matrix.rows != weight->matrix.rows || first->matrix.cols != weight->matrix.cols ||
+        !bm_scheme_equal(bm_plan_choice(plan, first)->scheme, bm_plan_choice(plan, weight)->scheme))
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s: %s holds %s in one tensor with the others of that name, so give all one scheme and shape",
+                       plan->source->store->path, plan->format->convention->runtime, weight->module.name);
+    if (weight != first)
+        return true;
+    int64_t count = 1;
+    while (pile_member(plan, first, count))
+        count++;
+    bm_matrix *slabs = bm_allocate(count, sizeof *slabs, err);
+    if (!slabs)
+        return false;
+    for (int64_t i = 0; i < count; i++)
+        slabs[i] = pile_member(plan, first, i)->matrix;
+    bm_draft draft = bm_draft_of(tensor, first, slabs, count, true);
+    bool ok = bm_plan_rename(plan, first, &draft.tensor, err) && bm_plan_add_item(plan, &draft, err);
+    free(slabs);
+    return ok;
+}
+
 static bool add_single(bm_plan *plan, const bm_weight *weight, bm_name tensor, bm_error *err) {
     const bm_module *module = &weight->module;
     bm_matrix slab = weight->matrix;
@@ -113,11 +169,13 @@ static bool add_single(bm_plan *plan, const bm_weight *weight, bm_name tensor, b
         return add_latent_halves(plan, weight, split, err);
     if (bm_plan_cuts_in_two(plan, weight))
         return add_row_halves(plan, weight, err);
+    if (*pile_of(plan, weight).text)
+        return add_pile(plan, weight, pile_of(plan, weight), err);
     if (kv_owner)
         draft.tensor = bm_name_of("%.*s.%s", (int)kv_owner, module->name, plan->format->kv_scales[which]);
     if (bm_plan_naming_of(plan, weight))
-        return transform(plan, &draft, &slab, err) && bm_plan_rename(plan, weight, &draft.tensor, err) &&
-               add_arranged(plan, &draft, &slab, err);
+        return transform(plan, &draft, &slab, err) && pad(plan, &draft, &slab, err) &&
+               bm_plan_rename(plan, weight, &draft.tensor, err) && add_arranged(plan, &draft, &slab, err);
     if (module->is_matrix && bm_plan_choice(plan, weight)->scheme.kind == BM_PLAIN &&
         bm_family_has(plan->source->family, BM_SET_TRANSPOSED, tensor.text)) {
         slab = bm_matrix_transpose(slab);

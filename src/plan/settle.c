@@ -124,7 +124,8 @@ static const char *homeless(const bm_plan *plan, const bm_weight *weight) {
         return NULL;
     if (weight == source->head && source->tied && !bm_plan_needs_head(plan))
         return "it is tied to the embedding";
-    return bm_plan_names_in(plan, weight, BM_NAMING_DROP) ? "the runtime computes it anew" : NULL;
+    return bm_plan_names_in(plan, weight, BM_NAMING_DROP) ? "the runtime computes it anew, or has it among its settings"
+                                                          : NULL;
 }
 
 void bm_plan_drop_homeless(bm_plan *plan, bm_observer *observer) {

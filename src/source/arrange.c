@@ -335,7 +335,26 @@ static bool try_halves(bm_survey *survey, const bm_stored *stored, bool *found, 
     return push_single(survey, weight, err);
 }
 
-static void undo_transforms(const bm_naming *naming, const char *tensor, bm_weight *weight) {
+/* A stack's matrices, each under its number. */
+static bool push_pile(bm_survey *survey, const bm_weight *pile, bm_error *err) {
+    const int64_t rows = pile->shape[1];
+    bool ok = true;
+    for (int64_t i = 0; ok && i < pile->shape[0]; i++) {
+        bm_weight weight;
+        ok = bm_survey_start_weight(survey, pile->stored,
+                                    bm_name_of("%s.%lld.weight", pile->module.name, (long long)i).text, &weight, err);
+        make_matrix(&weight, bm_matrix_rows(bm_matrix_of(pile->stored), i * rows, rows, 1));
+        ok = ok && push_single(survey, weight, err);
+    }
+    return ok;
+}
+
+static void undo_transforms(const bm_source *source, const char *tensor, bm_weight *weight) {
+    const bm_naming *naming = source->naming;
+    if (weight->module.is_matrix && bm_naming_has(naming, BM_NAMING_PADDED, tensor)) {
+        int64_t rows = bm_source_setting(source, "vocab_size_per_layer_input", INT64_MAX);
+        make_matrix(weight, bm_matrix_rows(weight->matrix, 0, bm_min(rows, weight->matrix.rows), 1));
+    }
     if (weight->rank == 3 && holds_floats(weight->stored) && bm_naming_has(naming, BM_NAMING_GROUPED, tensor))
         make_matrix(weight, bm_matrix_of(weight->stored));
     if (weight->rank == 3 && weight->shape[2] == 1 && bm_naming_has(naming, BM_NAMING_CONV, tensor)) {
@@ -425,6 +444,9 @@ bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
         return false;
     if (found)
         return true;
+    if (weight.rank == 3 && weight.shape[0] <= BM_MAX_EXPERTS && holds_floats(stored) &&
+        bm_naming_has(source->naming, BM_NAMING_PILED, tensor))
+        return push_pile(survey, &weight, err);
     bool renamed = source->naming && !single && !bm_role_is_tower(bm_survey_role(survey, weight.module.name, true));
     if (weight.rank == 2 && holds_floats(stored) &&
         (bm_stored_is_quantized(stored) ||
@@ -434,6 +456,6 @@ bool bm_survey_arrange(bm_survey *survey, size_t index, bm_error *err) {
         make_matrix(&weight, transposed ? bm_matrix_transpose(bm_matrix_of(stored)) : bm_matrix_of(stored));
     }
     if (renamed)
-        undo_transforms(source->naming, tensor, &weight);
+        undo_transforms(source, tensor, &weight);
     return restore_columns(source, &weight, err) && push_single(survey, weight, err);
 }

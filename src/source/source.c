@@ -142,7 +142,7 @@ static bool find_weights(bm_source *source, bm_observer *observer, bm_error *err
     for (size_t i = 0; ok && i < bm_json_count(source->family->respellings); i++)
         ok = respell(&survey, bm_json_at(source->family->respellings, i), err);
     for (size_t i = 0; ok && i < source->stored.count; i++)
-        ok = source->stored.items[i].fault ||
+        ok = source->stored.items[i].fault || (source->as_stored && source->stored.items[i].parts[0]->in_header) ||
              (source->as_stored ? bm_survey_take_as_stored : bm_survey_arrange)(&survey, i, err);
     ok = ok &&
          (source->as_stored || (bm_survey_guess(&survey, err) && bm_survey_drop_idle_biases(&survey, observer, err)));

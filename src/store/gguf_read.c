@@ -92,6 +92,7 @@ static void read_list(cursor *c, const char *key, bm_metadata *metadata) {
     bm_metadata_list *list = c->failed ? NULL : bm_metadata_add_list(metadata, key, type, c->err);
     if (list) {
         list->count = (int64_t)count;
+        list->offset = (int64_t)start;
         bm_text_append_bytes(&list->bytes, c->head.data + start, c->at - start);
     }
     c->failed = !list || !bm_text_check(&list->bytes, c->err);

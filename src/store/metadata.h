@@ -27,7 +27,8 @@ typedef struct bm_metadata_list {
     const char *key;
     bm_metadata_type type;
     int64_t count;
-    bm_text bytes; /* little-endian numbers; or for each string, 8 bytes of length and then its text */
+    int64_t offset; /* of its bytes, if it was read from a file */
+    bm_text bytes;  /* little-endian numbers; or for each string, 8 bytes of length and then its text */
 } bm_metadata_list;
 
 /* A value that is no list, in its stored form. */

@@ -28,6 +28,7 @@ typedef struct bm_tensor {
     int64_t offset, bytes; /* within that file */
     int32_t rank;
     uint16_t block_id; /* if not 0, each row of this U8 tensor is blocks of that bm_block_type */
+    bool in_header;    /* it is one entry of a key's list, and none of the file's own tensors */
     int64_t shape[BM_MAX_RANK];
     const bm_order *row_order; /* in the file, or NULL; the metadata owns it. Only bm_tensor_locate knows */
 } bm_tensor;

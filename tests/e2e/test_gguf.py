@@ -165,6 +165,13 @@ def test_a_quantized_source_goes_straight_in(options: str, model: Path, tmp_path
         assert not bitmill_json("check", tmp_path / f"{command}.gguf", "--source", packed)["errors"]
 
 
+@pytest.mark.parametrize(("bits", "preset"), [(4, "Q4_K_M"), (8, "Q8_0")])
+def test_bits_name_the_usual_preset_of_that_width(bits: int, preset: str, model: Path, tmp_path: Path) -> None:
+    bitmill("quantize", model, "-o", tmp_path / "bits.gguf", "--bits", bits)
+    bitmill("quantize", model, "-o", tmp_path / "named.gguf", "--scheme", preset)
+    assert Gguf.read(tmp_path / "bits.gguf").tensors == Gguf.read(tmp_path / "named.gguf").tensors
+
+
 @pytest.mark.parametrize(
     ("options", "status", "cause"),
     [

@@ -2,19 +2,22 @@
 
 # ruff: noqa: C408 (settings read better without quotes)
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
+from peers import tiny_models
 from peers.tiny_configs import CASES
-from peers.tiny_models import tiny_model
+from peers.tiny_models import SMALL_TENSORS, tiny_model
 from peers.tiny_parts import LONG_ROPE, SHORT, Case, scaled
 from support import text as own
 from support.command import bitmill_json
-from support.tensors import Array
+from support.tensors import Array, Tensor, read_folder, write_file
 
 PASSAGE = Path(__file__).with_name("passage.txt")
 ODD_TEXTS = ["Hello  world,\n\n 12345 it's DON'T\t\r\n x  ", "naïve café, 東京 и Москва 🙂", "fooBar/baz_9 (a+b)=c;\n"]
@@ -32,6 +35,19 @@ def sections(*sizes: int, **settings: Any) -> dict[str, Any]:
     return dict(rope_parameters=dict(rope_type="default", rope_theta=500.0, mrope_section=list(sizes), **settings))
 
 
+def gemma3n(layers: int) -> dict[str, Any]:
+    return dict(
+        num_hidden_layers=layers,
+        num_kv_shared_layers=max(layers - 20, 0),
+        layer_types=(["sliding_attention"] * 4 + ["full_attention"]) * (layers // 5),
+        activation_sparsity_pattern=[0.95 if layer < 10 else 0.0 for layer in range(layers)],
+        intermediate_size=256,
+        hidden_size_per_layer_input=256,
+        final_logit_softcapping=30.0,
+        altup_num_inputs=4,
+    )
+
+
 USUAL_YARN = scaled("yarn", **SHORT)
 LATENT_YARN = scaled("yarn", type="yarn", mscale=0.7, mscale_all_dim=0.7, **SHORT)
 LONGER = dict(max_position_embeddings=2048, original_max_position_embeddings=512)
@@ -41,17 +57,28 @@ DELTA |= sections(3, 3, 2, partial_rotary_factor=0.25)
 NARROW = dict(hidden_size=32, intermediate_size=32, num_attention_heads=2, num_key_value_heads=1)
 HUNYUAN = dict(hidden_size=256, num_attention_heads=2, head_dim=128, rope_theta=10000.0, max_position_embeddings=262144)
 HUNYUAN |= scaled("dynamic", 1.0, alpha=1000.0)
+LLAMA3 = scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)
+GLOBAL_FIRST = dict(layer_types=["full_attention", "sliding_attention"], partial_rotary_factors=[0.5, 1.0])
+GLOBAL_FIRST |= dict(norm_expert_weight=True)
 MISTRAL4_ROPE = CASES["mistral4"].config["text_config"]["rope_parameters"] | dict(beta_fast=32.0)
 
 AS_THEY_ARE = """llama mistral mixtral qwen2 qwen3 granite granitemoe granitemoehybrid qwen2_moe olmo2 glm4 glm4_moe
 glm4_moe_lite phi3 minimax_m2 lfm2 lfm2_moe ministral3 mistral3 gemma4_text gemma4 arcee glm4v
 glm4v_moe ernie4_5_moe qwen2_5_vl qwen2_vl glm5_next exaone4-unwindowed llama-linear llama-dynamic llama-yarn
 llama-biases llama-rope-parameters llama-foreign-keys mistral-yarn qwen2-window-off deepseek_v3-full-query
-starcoder2 nemotron exaone_moe glm_moe_dsa kimi_linear gemma4_small gemma4_unified"""
+starcoder2 nemotron exaone_moe glm_moe_dsa kimi_linear gemma4_small gemma4_unified
+apertus youtu jamba jamba-two-experts falcon_h1"""
 
 WRITTEN = {name: CASES[name] for name in AS_THEY_ARE.split()} | {
     "afmoe": changed("afmoe", FOURTH_GLOBAL, global_attn_every_n_layers=4),
     "bailing_hybrid": changed("bailing_hybrid", moe_shared_expert_intermediate_size=64, norm_topk_prob=True),
+    "bamba": changed("bamba", mamba_n_groups=1, attn_rotary_emb=16),
+    "falcon_h1-groups": changed("falcon_h1", mamba_n_groups=2),
+    "falcon_h1-no-norm": changed("falcon_h1", mamba_rms_norm=False),
+    "jamba-dense": changed("jamba-dense", mamba_proj_bias=False),
+    "jamba-periods": changed("jamba", num_hidden_layers=6, attn_layer_period=3, attn_layer_offset=2),
+    "step3p5": changed("step3p5", GLOBAL_FIRST),
+    "step3p5-llama3": changed("step3p5", GLOBAL_FIRST, LLAMA3, yarn_only_types=["full_attention"]),
     "cohere": changed("cohere", use_qk_norm=False),
     "cohere2": changed("cohere2", rotary_pct=1.0),
     "phi": changed("phi", intermediate_size=768, num_key_value_heads=6, rope_theta=10000.0),
@@ -79,6 +106,10 @@ WRITTEN = {name: CASES[name] for name in AS_THEY_ARE.split()} | {
     "gemma2": changed("gemma2", rope_theta=10000.0, query_pre_attn_scalar=64, sliding_window=11),
     "gemma3": changed("gemma3", query_pre_attn_scalar=64),
     "gemma3_text": changed("gemma3_text", query_pre_attn_scalar=64),
+    "gemma3n_text-sharing": changed(
+        "gemma3n_text", gemma3n(25), NARROW, dict(hidden_size=64, head_dim=16, intermediate_size=512)
+    ),
+    "gemma3n_text": changed("gemma3n_text", gemma3n(5)),
     "gpt_oss": changed("gpt_oss", USUAL_YARN),
     "gpt_oss-mxfp4": changed("gpt_oss-mxfp4", USUAL_YARN),
     "granitemoehybrid-dense": changed("granitemoehybrid-dense", mamba_n_groups=1, intermediate_size=128),
@@ -99,15 +130,40 @@ WRITTEN = {name: CASES[name] for name in AS_THEY_ARE.split()} | {
     "qwen3_vl": changed("qwen3_vl", sections(11, 11, 10)),
     "qwen3_vl_moe": changed("qwen3_vl_moe", sections(11, 11, 10)),
     "seed_oss": changed("seed_oss", attention_out_bias=False),
+    "youtu-tied": changed("youtu", tie_word_embeddings=True),
     "solar_open": changed("solar_open", partial_rotary_factor=1.0),
     "smollm3": changed("smollm3", num_hidden_layers=4, no_rope_layers=[1, 1, 1, 0]),
 }
 
 
+def built(name: str, case: Case) -> tuple[Path, Array, Array]:
+    """Gemma 3n's scores are not scaled down, and its residual does not grow. So with norms near 1 a random one is
+    chaotic, and magnifies the rounding in llama.cpp's F16 cache and GELU with every layer."""
+    if case.config["model_type"] != "gemma3n_text":
+        return tiny_model(name, case)
+    with patch.object(tiny_models, "SMALL_TENSORS", [(r"(post_\w+|q_)norm\.weight$", 0.25, 0.0625), *SMALL_TENSORS]):
+        return tiny_model(f"{name}-calm", case)
+
+
+def add_idle_keys(model: Path) -> None:
+    """Gemma 3n's release has keys and values, which nothing reads, in the layers that borrow them."""
+    tensors = read_folder(model)
+    own = {name: tensor for name, tensor in tensors.items() if re.search(r"\.0\.self_attn\.[kv]_", name)}
+    tensors |= {name.replace(".0.", f".{layer}."): tensor for name, tensor in own.items() for layer in range(20, 25)}
+    replace_tensors(model, tensors)
+
+
+def replace_tensors(model: Path, tensors: dict[str, Tensor]) -> None:
+    write_file(model / "draft", tensors)
+    (model / "draft").replace(model / "model.safetensors")
+
+
 def tiny(name: str, folder: Path, case: Case | None = None) -> tuple[Path, list[int], Array]:
     """A copy of the model with a tokenizer, some tokens, and transformers' logits."""
-    model, ids, logits = tiny_model(name, case or WRITTEN.get(name) or CASES[name])
+    model, ids, logits = built(name, case or WRITTEN.get(name) or CASES[name])
     shutil.copytree(model, folder / "model")
+    if name == "gemma3n_text-sharing":
+        add_idle_keys(folder / "model")
     (folder / "model/tokenizer.json").write_text(json.dumps(own.byte_level_tokenizer()))
     return folder / "model", ids[0].tolist(), logits[0]
 

@@ -11,20 +11,20 @@ import numpy as np
 import pytest
 from gguf import GGUFReader, dequantize
 
-from peers.gguf_cases import PASSAGE, WRITTEN, changed, error, evaluate, perplexity, tiny, write
+from peers.gguf_cases import PASSAGE, WRITTEN, built, changed, error, evaluate, perplexity, replace_tensors, tiny, write
 from peers.tiny_configs import CASES
-from peers.tiny_models import tiny_model
+from peers.tiny_parts import wrapped
 from support import llama
 from support.command import bitmill, bitmill_json, execute, refusal
 from support.converter import converted
 from support.places import ROOT
-from support.tensors import Array
+from support.tensors import Array, read_folder
 
 NEWER_THAN_THE_BUILD = ("deepseek_v4", "glm5_next", "bailing_hybrid", "deepseek_v32")
 
 # One of each transform, and a few more by a seed.
 QUICK = {"llama", "afmoe", "gemma3", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "nemotron_h", "gpt_oss-mxfp4"}
-QUICK |= {"deepseek_v4-fp4", "glm5_next", *random.Random(1).sample(sorted(WRITTEN), 4)}
+QUICK |= {"deepseek_v4-fp4", "glm5_next", "apertus", "gemma3n_text", *random.Random(1).sample(sorted(WRITTEN), 4)}
 EACH = [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.long]) for name in WRITTEN]
 
 
@@ -50,6 +50,34 @@ def test_llama_cpp_and_bitmill_read_what_transformers_computes(name: str, tmp_pa
         assert error(np.array(llama.ask(file, ids=ids)["logits"]), logits) < 0.004  # its cache is F16
     assert evaluate(file, ids, tmp_path) == pytest.approx(perplexity(logits, ids), rel=1e-3)
     assert not faults(file, model)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["apertus", "bamba", "falcon_h1", "gemma3n_text", "jamba", "step3p5-llama3", "youtu"])
+def test_a_file_is_quantized_as_its_source_is(name: str, tmp_path: Path) -> None:
+    model, ids, logits = tiny(name, tmp_path)
+    file = write(model, tmp_path / "floats.gguf", "--scheme", "f32")
+    for source in (model, file):
+        packed = write(source, tmp_path / f"from-{source.stem}.gguf", "--scheme", "q8_0")
+        assert error(np.array(llama.ask(packed, ids=ids)["logits"]), logits) < 0.1
+        assert not faults(packed, source)
+    usual = write(model, tmp_path / "usual.gguf")
+    assert error(np.array(llama.ask(usual, ids=ids)["logits"]), logits) < 0.5
+    assert not faults(usual, model)
+
+
+@pytest.mark.long
+def test_gemma_3n_is_taken_from_its_wrapper_and_needs_its_idle_keys(tmp_path: Path) -> None:
+    name = "gemma3n_text-sharing"
+    model = tiny(name, tmp_path)[0]
+    alone = write(model, tmp_path / "alone.gguf", "--scheme", "bf16")
+    tensors = {key.replace("model.", "model.language_model.", 1): value for key, value in read_folder(model).items()}
+    replace_tensors(model, tensors)
+    config = wrapped("gemma3n", "text_config", WRITTEN[name].config, tie_word_embeddings=True)
+    (model / "config.json").write_text(json.dumps(config))
+    assert not differences(write(model, tmp_path / "wrapped.gguf", "--scheme", "bf16"), alone)
+    replace_tensors(model, {key: value for key, value in tensors.items() if ".24.self_attn.k_" not in key})
+    assert "even in layers that borrow" in refusal("quantize", model, "-o", tmp_path / "m.gguf")
 
 
 # ---- The converter ----
@@ -93,12 +121,18 @@ DIFFERENCES = [
         "llama.cpp would not read these betas, so bitmill gives the frequencies",
     ),
     ("llama-longrope", "^rope_factors", "the converter leaves them out, though llama.cpp reads them"),
+    ("bamba", "attn_[qk]", "the converter pairs the rows of whole heads, though only half of each is turned"),
+    ("jamba-dense", "^expert_", "one expert is a dense MLP"),
+    ("step3p5.*", "moe_every_n", "llama.cpp goes by the tensors"),
+    ("gemma3n.*", "sparsity_scale", "for none, the converter writes minus infinity, and bitmill 0"),
+    ("gemma3n.*", "per_layer_token_embd", "the converter pads it with zeros, and transformers takes its first row"),
+    ("gemma3n_text-sharing", r"blk\.2\d\.attn_[kv]", "the converter's source lacks these, which llama.cpp wants"),
     ("granitemoehybrid-dense", "finetuned", "the converter takes RoPE away from any model with a state space layer"),
 ]
 
 # Where the converter's file is another model than the source, for one of those reasons or as it leaves out
 # the period of some windows.
-MISCONVERTED = r".*-yarn|llama-longrope|granitemoehybrid-dense|lfm2_moe|nemotron_h.*|gemma3.*|cohere2|glm"
+MISCONVERTED = r".*-yarn|llama-longrope|granitemoehybrid-dense|lfm2_moe|nemotron_h.*|gemma3.*|cohere2|glm|bamba"
 
 # Tensors that the converter may join. llama.cpp also takes the parts, which b9222 needs and which may differ in type.
 JOINED = {
@@ -112,7 +146,7 @@ JOINED = {
 def converters_files(request: pytest.FixtureRequest) -> dict[str, Path]:
     chosen = [item for item in request.session.items if "converters_files" in getattr(item, "fixturenames", ())]
     names = sorted({item.callspec.params["name"] for item in chosen} - UNCONVERTED.keys())
-    return dict(zip(names, converted([tiny_model(name, WRITTEN[name])[0] for name in names]), strict=True))
+    return dict(zip(names, converted([built(name, WRITTEN[name])[0] for name in names]), strict=True))
 
 
 def contents(file: Path) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -182,17 +216,23 @@ def test_a_window_becomes_the_context_length(name: str, tmp_path: Path) -> None:
     ("name", "cause"),
     [
         ("afmoe", "all but every fourth layer"),
+        ("bamba", "one group"),
         ("deepseek_v2", "judged by their best two"),
         ("deepseek_v3", "rope.magnitude is 1.05"),
         ("dots1", "attention.key_heads is 2"),
         ("ernie4_5", "attention.bias is true"),
+        ("falcon_h1-norm-first", "norm_before_gate is true"),
+        ("falcon_h1-tied", "model.logit_scale is 0.294"),
+        ("gemma3n", "all but every fifth layer"),
         ("gemma2", "attention.scale is 0.144"),
         ("gpt_oss", "beta_fast"),
         ("gpt_oss-clamped", "beta_fast"),
         ("granitemoehybrid-dense", "one group"),
+        ("jamba-dense", "mamba.bias is true"),
         ("lfm2-numbered", "short_convolution.bias is true"),
         ("llada2_moe", "does not write GGUF for models of type 'llada2_moe'"),
         ("nemotron_h", 'blocks is "mlp" in layer 1'),
+        ("phimoe", "does not write GGUF for models of type 'phimoe'"),
         ("qwen3_5", "gated_delta_net.value_width is 64"),
         ("qwen3_moe-window", "experts.router.normalised is false"),
         ("smollm3", "rope.width is not set in layer 0"),
@@ -218,7 +258,7 @@ def test_a_setting_that_llama_cpp_has_fixed_is_not_to_be_allowed(tmp_path: Path)
         "qwen3_5",
         *(
             pytest.param(name, marks=pytest.mark.long)
-            for name in ("granitemoehybrid", "deepseek_v3", "gpt_oss", "glm4v")
+            for name in ("granitemoehybrid", "deepseek_v3", "gpt_oss", "glm4v", "falcon_h1", "gemma3n_text")
         ),
     ],
 )

@@ -28,6 +28,7 @@ O200K += r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + REST
 DEEPSEEK = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
 DEEPSEEK = (DEEPSEEK + r"| ?[\p{P}\p{S}]+[\r\n]*" + REST).replace(r"\r\n", "\r\n")
 ASIAN = "[\u4e00-\u9fff\u3400-\u4dbf\uf900-\ufaff\u3040-\u30ff\uff65-\uff9f\u0e40-\u0eff\uac00-\ud7af]+"
+WIDE_SIGNS = "\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f\ufe30-\ufe4f"
 FROM_THE_RIGHT = [r"\p{Nd}{1,510}(?=(?>\p{Nd}{510})*(?:\P{Nd}|$))|\G\p{Nd}{510}"]
 FROM_THE_RIGHT += [r"\A\p{Nd}{1,2}(?=\p{Nd}{3}+\z)", r"\A\p{Nd}{3}|\G\p{Nd}{3}"]
 
@@ -40,6 +41,7 @@ SPLITS = {
     "tekken": [O200K.replace(ENDINGS + "?", "").replace("{1,3}", "")],
     "gpt-4o": [O200K],
     "deepseek-v3": [r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", DEEPSEEK],
+    "youtu": [f"[가-힣ㄱ-ㆎ]+|[{WIDE_SIGNS}]+|[ㄅ-ㄯ]+|[一-龥぀-ゟ゠-ヿ]+", O200K.replace("{1,3}", "")],
     "afmoe": [*FROM_THE_RIGHT, ASIAN, DEEPSEEK],
     "seed-coder": [ENDINGS + "|" + LEAD + r"\p{L}+|\p{N}{1}| ?[^\s\p{L}\p{N}\r\n]+" + REST],
     "bailingmoe2": [
@@ -51,14 +53,14 @@ SPLITS = {
     ],
 }
 NAMES = {"pieces": "default", "gemma": "default", "bailingmoe2": "qwen2"}  # the last cuts alike
-LONG = {"qwen35", "seed-coder", "bailingmoe2", "exaone-moe", "smollm", "tekken"}
+LONG = {"qwen35", "seed-coder", "bailingmoe2", "exaone-moe", "smollm", "tekken", "youtu"}
 TEXTS = [PASSAGE.read_text(), *ODD_TEXTS, "a</s>b <think>c", "1234567 and 12, x1000000.5\n \n/a!b 東京タワーへ"]
 
 
 def trained(kind: str, patterns: list[str] | None = None) -> Any:
     """A tokenizer of this kind with 2,000 tokens."""
     patterns, pieces = patterns or SPLITS.get(kind, []), kind in ("pieces", "gemma")
-    tokenizer = Tokenizer(models.BPE(ignore_merges=kind in ("llama-bpe", "tekken", "gpt-4o")))
+    tokenizer = Tokenizer(models.BPE(ignore_merges=kind in ("llama-bpe", "tekken", "gpt-4o", "youtu")))
     specials, alphabet = ["<unk>", "<s>", "</s>"], cut.ByteLevel.alphabet()
     steps = [cut.Digits(individual_digits=True)] if kind == "smollm" else []
     steps += [cut.Split(Regex(one), *(("removed", True) if kind == "dbrx" else ("isolated",))) for one in patterns]

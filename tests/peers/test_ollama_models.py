@@ -39,10 +39,11 @@ PUBLISHED = {
 }
 AS_THEY_ARE = """afmoe ernie4_5_moe exaone4 gemma2 glm glm4_moe_lite glm4v granitemoehybrid hunyuan_v1_moe lfm2 lfm2_moe
 llama llama-yarn mamba mamba2 minimax_m2 ministral3 nemotron_h-dense olmo2 phi3-longrope qwen2_5_vl qwen3 qwen3_5
-qwen3_5_moe qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe seed_oss"""
+qwen3_5_moe qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe seed_oss apertus bamba falcon_h1 jamba youtu"""
 REFUSED = """bailing_hybrid deepseek_v3 deepseek_v32 deepseek_v4 exaone_moe glm5_next glm_moe_dsa kimi_linear llama4
-mimo_v2_flash mistral4 nemotron_h_latent qwen3-yarn qwen3_moe-yarn solar_open"""
+mimo_v2_flash mistral4 nemotron_h_latent qwen3-yarn qwen3_moe-yarn solar_open step3p5 youtu-tied gemma3n_text"""
 CHANGES = PUBLISHED | {
+    "gemma3n_text": WIDE,
     "llama4": {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 256},
     "qwen3-yarn": USUAL_YARN,
     "qwen3_moe-yarn": USUAL_YARN,
@@ -66,6 +67,14 @@ def wordy(name: str, folder: Path) -> Path:
     tokenizer = byte_level_tokenizer(added_tokens=[])
     vocabulary = {token: n for token, n in tokenizer["model"]["vocab"].items() if n < 128} | {"ab": 128}
     tokenizer["model"]["vocab"] = vocabulary | {f"w{n}": n for n in range(129, VOCABULARY)}
+    if name == "gemma3n_text":  # for which it knows only SentencePiece. The text falls back to bytes.
+        pieces = {f"<0x{n:02X}>": n for n in range(256)} | {f"w{n}": n for n in range(256, VOCABULARY)}
+        tokenizer |= {
+            "model": {"type": "BPE", "vocab": pieces, "merges": [], "byte_fallback": True},
+            "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+            "pre_tokenizer": None,
+            "decoder": None,
+        }
     (model / "tokenizer.json").write_text(json.dumps(tokenizer))
     return model
 

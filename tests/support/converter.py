@@ -67,8 +67,8 @@ def _convert(tree: str, jobs: list[tuple[str, str]]) -> None:
                 (model / "tokenizer.json").write_text(json.dumps(tokenizer))
                 kind = get_model_class(get_model_architecture(config, ModelType.TEXT))
                 kind.set_vocab, kind.no_mtp = lambda _: None, kind.supports_mtp_export
-                # transformers renames the keys of this type, which is published with code of its own
-                given = config | written if written["model_type"] == "bailing_hybrid" else None
+                # transformers renames the keys of these types, which are published with code of their own
+                given = config | written if written["model_type"] in ("bailing_hybrid", "step3p5") else None
                 kind(model, gguf.LlamaFileType.MOSTLY_BF16, model / "out.gguf", eager=True, hparams=given).write()
                 shutil.move(model / "out.gguf", file)
             except Exception:  # one model must not stop the others

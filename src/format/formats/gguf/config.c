@@ -178,7 +178,7 @@ static bool rearrange(bm_store *store, const bm_gguf_reading *r, bm_error *err) 
 }
 
 static bool adopt(bm_store *store, bm_gguf_reading *r, bm_error *err) {
-    bool ok = true;
+    bool ok = bm_gguf_read_scalars(store, r->formulas.naming, err);
     store->config = r->config;
     r->config = NULL;
     for (size_t i = 0; ok && i < BM_COUNT(VECTORS); i++) {

@@ -40,6 +40,11 @@ bool bm_formulas_needs(const bm_formulas *f, bm_name *unmet, bm_error *err);
 /* layouts.c: the section's "layouts", by a file's keys. */
 bool bm_gguf_add_rearrangements(const bm_formulas *f, bm_metadata *metadata, bm_error *err);
 
+/* scalars.c: the section's "scalars", from the model's tensors to lists among the keys; and back, as a store's tensors.
+ */
+bool bm_gguf_write_scalars(const bm_describing *model, bm_metadata *metadata, bm_error *err);
+bool bm_gguf_read_scalars(bm_store *store, const bm_naming *naming, bm_error *err);
+
 /* config.c */
 
 /* What llama.cpp makes of an architecture's keys, as a config of some family. */

@@ -90,7 +90,8 @@ static bool describe(const bm_describing *model, bm_metadata *metadata, bm_error
     bm_json_put_string(values, "general.name", model->name);
     bm_json_put_integer(values, "general.quantization_version", QUANTIZATION_VERSION);
     return bm_json_check(values, err) && bm_gguf_write_settings(model, metadata, err) &&
-           bm_gguf_write_tokenizer(model, metadata, err) && bm_json_check(values, err);
+           bm_gguf_write_scalars(model, metadata, err) && bm_gguf_write_tokenizer(model, metadata, err) &&
+           bm_json_check(values, err);
 }
 
 static bool interpret(bm_store *store, const bm_names *family_files, bm_observer *observer, bm_error *err) {

@@ -26,6 +26,9 @@
     "11FF}"
 #define DEEPSEEK_V3 \
     "[!-/:-@\\[-`{-~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\\r\\n]*" SPACES
+#define WIDE_SIGNS                                                                               \
+    "\\x{FF01}\\x{2026}\\x{201C}\\x{201D}\\x{2018}\\x{2019}\\x{2014}\\x{FF1A}\\x{FF1B}\\x{FF0C}" \
+    "\\x{3001}-\\x{303F}\\x{FE30}-\\x{FE4F}"
 #define ASIAN_RUNS "[\\x{800}-\\x{9FA5}\\x{AC00}-\\x{D7FF}]+"
 
 static const bm_splitter SPLITTERS[] = {
@@ -54,6 +57,10 @@ static const bm_splitter SPLITTERS[] = {
     {"exaone-moe",
      {ENDINGS "|" LEAD "(?:\\p{L}\\p{M}*(?: \\p{L}\\p{M}*)*)+|\\p{N}" SIGNS "[\\r\\n/]?|\\s*[\\r\\n]" LAST_SPACES},
      false},
+    {"youtu",
+     {"[\\x{AC00}-\\x{D7A3}\\x{3131}-\\x{318E}]+|[" WIDE_SIGNS "]+|[\\x{3105}-\\x{312F}]+|[" HAN_AND_KANA "]+",
+      CASED("", ENDINGS "?") "|\\p{N}" SIGNS "[\\r\\n/]*" SPACES},
+     true},
     {"falcon", {"[\\p{P}$+<=>^~|`]+", GPT2, "[0-9][0-9][0-9]"}, false},
 };
 
