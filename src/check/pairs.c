@@ -86,13 +86,22 @@ int64_t bm_pair_bytes(const bm_matrix *source) {
     return worker_bytes(source, source) + 2 * (int64_t)WINDOW;
 }
 
+/* Without the rows that a naming has a table padded with. */
+static bm_matrix unpadded(const bm_pairs *pairs, const bm_weight *weight, int32_t index, const bm_matrix *source) {
+    bm_matrix model = bm_weight_matrix(weight, index);
+    bool padded = model.rows > source->rows &&
+                  bm_naming_has(pairs->model->naming, BM_NAMING_PADDED, bm_module_tensor(&weight->module).text);
+    return padded ? bm_matrix_rows(model, 0, source->rows, 1) : model;
+}
+
 bool bm_pairs_add(bm_pairs *pairs, const bm_weight *weight, bm_matrix *misfit, bm_error *err) {
     *misfit = (bm_matrix){0};
     for (int32_t index = 0; is_readable(weight) && index < bm_max(weight->module.stack, 1); index++) {
-        bm_matrix source, model = bm_weight_matrix(weight, index);
+        bm_matrix source;
         const bm_weight *other = bm_counterpart(pairs->source, weight, index, &source);
         if (!other || !is_readable(other))
             continue;
+        const bm_matrix model = unpadded(pairs, weight, index, &source);
         if (source.rows != model.rows || source.cols != model.cols) {
             *misfit = source;
             return true;
@@ -116,8 +125,9 @@ typedef struct comparison {
 static bool run_pair(void *context, int64_t index, int worker, bm_error *err) {
     const comparison *state = context;
     bm_pair *p = &state->pairs->list.items[index];
-    bm_matrix model = bm_weight_matrix(p->weight, p->index), source;
+    bm_matrix source;
     bm_counterpart(state->pairs->source, p->weight, p->index, &source);
+    const bm_matrix model = unpadded(state->pairs, p->weight, p->index, &source);
     bm_scheme scheme = bm_weight_scheme(p->weight);
     bool by_groups =
         scheme.group && bm_matrix_is_direct(&model) && !p->weight->stored->reordered && model.cols % scheme.group == 0;

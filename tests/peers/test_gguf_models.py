@@ -200,6 +200,8 @@ def test_keys_and_tensors_are_the_converters(name: str, converters_files: dict[s
         assert evaluate(theirs, ids, tmp_path) == pytest.approx(evaluate(ours, ids, tmp_path), rel=5e-3)
     if name.startswith(("qwen3_", "gemma4", "mistral4")):  # whose tensors are joined or cut
         assert {found["tensor"] for found in faults(theirs, model) if "blk." in found["tensor"]} == set()
+    if name in ("apertus", "gemma3n_text"):  # whose tensors are keys, or stacked and padded
+        assert not [found for found in faults(theirs, model) if not found["tensor"].startswith("tokenizer")]
 
 
 # ---- What GGUF cannot state ----
