@@ -125,7 +125,7 @@ typedef struct comparison {
 static bool run_pair(void *context, int64_t index, int worker, bm_error *err) {
     const comparison *state = context;
     bm_pair *p = &state->pairs->list.items[index];
-    bm_matrix source;
+    bm_matrix source = {0};
     bm_counterpart(state->pairs->source, p->weight, p->index, &source);
     const bm_matrix model = unpadded(state->pairs, p->weight, p->index, &source);
     bm_scheme scheme = bm_weight_scheme(p->weight);
