@@ -94,7 +94,8 @@ static void bring_forward(bm_candidates *c, int32_t first) {
     for (int32_t at = first; at < (int32_t)c->trials.count * ROWS; at += ROWS) {
 #pragma GCC unroll 1
         for (int32_t row = 0; row < ROWS; row++) {
-            best[row] = c->errors[at + row] < least[row] ? at : best[row];
+            /* As a choice, this becomes a masked store behind a branch that is seldom predicted. */
+            best[row] += (at - best[row]) & -(int32_t)(c->errors[at + row] < least[row]);
             least[row] = bm_lesser(c->errors[at + row], least[row]);
         }
     }

@@ -139,15 +139,19 @@ static void list_sub_scales(bm_candidates *c) {
             c->scales[k * ROWS + row] =
                 c->super_scales[row] * bm_signed_sub_scale(window, most, units[row], signs[row], k);
     }
-    for (int k = 0; biases && k < count; k++) {
-        const int of_scale = k / window.other, of_bias = k % window.other;
+    for (int of_scale = 0; biases && of_scale < window.usual; of_scale++) {
+        float scales[ROWS], least_offsets[ROWS]; /* a window's offsets are consecutive */
 #pragma GCC unroll 1
         for (int row = 0; row < ROWS; row++) {
-            const float scale = c->super_scales[row] * bm_in_window(units[row], of_scale, window.usual, 1, most);
-            const float m = c->super_offsets[row];
-            c->scales[k * ROWS + row] = scale;
-            c->biases[k * ROWS + row] =
-                0 - m * bm_sub_offset(window, most, scale * top, c->lows[row], c->highs[row], m, of_bias);
+            scales[row] = c->super_scales[row] * bm_in_window(units[row], of_scale, window.usual, 1, most);
+            least_offsets[row] =
+                bm_sub_offset(window, most, scales[row] * top, c->lows[row], c->highs[row], c->super_offsets[row], 0);
+        }
+        for (int of_bias = 0, at = of_scale * window.other * ROWS; of_bias < window.other; of_bias++, at += ROWS) {
+            memcpy(c->scales + at, scales, sizeof scales);
+#pragma GCC unroll 1
+            for (int row = 0; row < ROWS; row++)
+                c->biases[at + row] = 0 - c->super_offsets[row] * (least_offsets[row] + (float)of_bias);
         }
     }
 }
