@@ -16,6 +16,7 @@ from support.command import execute
 from support.places import CACHE, ROOT
 
 RELEASE = "0.3.38"
+UNPACKED = ("conversion/", "convert_hf_to_gguf.py", "gguf-py/gguf/", "models/templates/", "ggml/")
 
 
 @cache
@@ -31,11 +32,11 @@ def source_archive() -> Path:
 
 @cache
 def source_tree() -> Path:
-    """The converter's part of llama.cpp's tree."""
-    folder, top = CACHE / f"converter-{RELEASE}", f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
+    """The part of llama.cpp's tree that has the converter and the encoders."""
+    folder, top = CACHE / f"llama.cpp-source-{RELEASE}", f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
     if not folder.exists():
         with tarfile.open(source_archive()) as files, tempfile.TemporaryDirectory(dir=CACHE) as draft:
-            parts = tuple(f"{top}/{part}/" for part in ("conversion", "gguf-py/gguf", "models/templates"))
+            parts = tuple(f"{top}/{start}" for start in UNPACKED)
             files.extractall(draft, [member for member in files if member.name.startswith(parts)], filter="data")
             Path(draft, top).rename(folder)
     return folder
