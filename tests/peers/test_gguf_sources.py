@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from peers.gguf_cases import WRITTEN, error, tiny, write
-from peers.test_gguf import ODD_TEXTS, PASSAGE, trained
+from peers.gguf_cases import ODD_TEXTS, PASSAGE, WRITTEN, error, tiny, write
+from peers.test_gguf_tokenizers import trained
 from peers.tiny_configs import Case, config
 from peers.tiny_models import tiny_model
 from support import llama
