@@ -35,10 +35,36 @@ static void spare_zeros(bm_candidates *c) {
         c->scales[row] = c->lows[row] == 0 && c->highs[row] == 0 ? 0 : c->scales[row];
 }
 
+/* The table is sparse at its ends, where least squares gives up a group's peak cheaply. With no data to say which
+ * weights matter, the peak's error counts this many times more. */
+static void favour_peaks(bm_candidates *c) {
+    static const float PEAK_WEIGHT = 5;
+    float peaks[BM_PANEL_ROWS], errors[BM_CANDIDATE_LANES];
+    bm_trials of_peaks = c->trials;
+    for (size_t row = 0; row < BM_PANEL_ROWS; row++)
+        peaks[row] = c->highs[row] > -c->lows[row] ? c->highs[row] : c->lows[row];
+    of_peaks.panel = peaks;
+    of_peaks.weights = &PEAK_WEIGHT;
+    of_peaks.size = 1;
+    c->kernels->losses[BM_TABLE](&of_peaks, errors);
+    c->kernels->accumulate(c->errors, errors, 1, (int64_t)c->trials.count * BM_PANEL_ROWS);
+}
+
+/* Least squares also shrinks a group toward zero, which with no data costs more KL than it saves error.
+ * The chosen scale grows until the error is orthogonal to the group. */
+static void keep_gain(bm_candidates *c) {
+    float r[BM_PANEL_ROWS], l[BM_PANEL_ROWS], rr[BM_PANEL_ROWS], rl[BM_PANEL_ROWS], ll[BM_PANEL_ROWS];
+    c->kernels->moments[BM_TABLE](&c->trials, &(bm_moments){r, l, rr, rl, ll});
+    for (size_t row = 0; row < BM_PANEL_ROWS; row++)
+        c->scales[row] *= 1 + (rr[row] + rl[row]) / bm_greater(ll[row] + rl[row], 1);
+    bm_settle_scales(c->kernels, c->grid, c->scales, BM_PANEL_ROWS);
+}
+
 bool bm_search_panels(const bm_kernels *kernels, const float *values, float peak, const float *weights,
                       void (*propose)(bm_candidates *), bm_tile *tile) {
     const int64_t cols = tile->cols, size = bm_grid_group_size(tile->grid, cols);
     float *panel = tile->scratch, *normal = panel + BM_PANEL_ROWS * size;
+    const bool table = bm_grid_element(tile->grid) == BM_TABLE;
     bm_candidates candidates;
     bm_candidates_prepare_tile(tile, peak);
     bm_candidates_start(&candidates, kernels, tile);
@@ -53,8 +79,12 @@ bool bm_search_panels(const bm_kernels *kernels, const float *values, float peak
             bm_candidates_take(&candidates, panel, normal + col, (size_t)width);
             bm_candidates_take_supers(&candidates, tile, row, rows, col / size);
             propose(&candidates);
+            if (table && !weights)
+                favour_peaks(&candidates);
             bm_candidates_keep_best(&candidates, 1);
-            if (bm_grid_element(tile->grid) == BM_TABLE)
+            if (table && !weights && !tile->supers)
+                keep_gain(&candidates);
+            if (table)
                 spare_zeros(&candidates);
             if (!bm_candidates_store(&candidates, row, rows, col / size, tile))
                 return false;
