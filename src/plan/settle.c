@@ -119,7 +119,9 @@ static const char *homeless(const bm_plan *plan, const bm_weight *weight) {
     if (bm_kv_scale_owner(&weight->module, &which) && !plan->fp8_kv_cache)
         return "the output has no FP8 KV cache";
     if (plan->format->convention && !plan->format->convention->aside_file && bm_role_is_tower(weight->module.role))
-        return "the file holds the language model alone (images and sound need an mmproj file)";
+        return bm_role_is_sense(weight->module.role)
+                   ? "the file holds the language model alone (images and sound need an mmproj file)"
+                   : "the file holds the language model alone";
     if (!bm_plan_naming_of(plan, weight) || weight->module.block)
         return NULL;
     if (weight == source->head && source->tied && !bm_plan_needs_head(plan))

@@ -3,6 +3,7 @@
 #include "base/json_cursor.h"
 #include "base/sort.h"
 #include "text/characters.h"
+#include "text/streamed_json.h"
 #include "text/vocabulary.h"
 
 #include <math.h>
@@ -112,24 +113,6 @@ static bool check_kind(bm_span trainer, bm_span normalizer, bm_error *err) {
 
 /* ---- The JSON ---- */
 
-static void put_string(bm_text *out, bm_span string) {
-    bm_text_append(out, "\"");
-    for (size_t i = 0; i < string.length; i++) {
-        unsigned char byte = (unsigned char)string.data[i];
-        if (byte < ' ' || byte == '"' || byte == '\\')
-            bm_text_format(out, "\\u%04x", byte);
-        else
-            bm_text_append_bytes(out, &byte, 1);
-    }
-    bm_text_append(out, "\"");
-}
-
-/* Unless the list has just been opened. */
-static void put_comma(bm_text *out) {
-    if (out->length && !strchr("[{", out->data[out->length - 1]))
-        bm_text_append(out, ",");
-}
-
 static int by_id(const void *left, const void *right) {
     return ((const piece *)left)->id - ((const piece *)right)->id;
 }
@@ -186,9 +169,9 @@ static bool put_added(const bm_store *store, const bm_json *config, const pieces
     bm_text_append(out, "\"added_tokens\":[");
     for (size_t i = 0; ok && i < added.count; i++) {
         const piece *p = &added.items[i];
-        put_comma(out);
+        bm_put_comma(out);
         bm_text_format(out, "{\"id\":%d,\"content\":", p->id);
-        put_string(out, p->text);
+        bm_put_quoted(out, p->text);
         for (const char *const *flag = FLAGS; *flag; flag++) {
             bool usual = !flag[1] && (p->type == UNKNOWN || p->type == CONTROL);
             bm_text_format(out, ",\"%s\":%s", *flag, bm_json_get_boolean(p->settings, *flag, usual) ? "true" : "false");
@@ -237,14 +220,14 @@ static bool put_model(pieces *list, const bm_vocabulary *vocabulary, bool bytes,
         if (list->items[i].type != UNKNOWN)
             continue;
         bm_text_append(out, "\"unk_token\":");
-        put_string(out, list->items[i].text);
+        bm_put_quoted(out, list->items[i].text);
         bm_text_append(out, ",");
         break;
     }
     bm_text_append(out, "\"vocab\":{");
     for (size_t i = 0; i < list->count; i++) {
-        put_comma(out);
-        put_string(out, list->items[i].text);
+        bm_put_comma(out);
+        bm_put_quoted(out, list->items[i].text);
         bm_text_format(out, ":%zu", i);
     }
     bm_text_append(out, "},\"merges\":[");
@@ -255,11 +238,11 @@ static bool put_model(pieces *list, const bm_vocabulary *vocabulary, bool bytes,
             const bm_span halves[] = {bm_span_between(p->text, 0, cut), bm_span_from(p->text, cut)};
             if (bm_vocabulary_id(vocabulary, halves[0]) < 0 || bm_vocabulary_id(vocabulary, halves[1]) < 0)
                 continue;
-            put_comma(out);
+            bm_put_comma(out);
             bm_text_append(out, "[");
-            put_string(out, halves[0]);
-            put_comma(out);
-            put_string(out, halves[1]);
+            bm_put_quoted(out, halves[0]);
+            bm_put_comma(out);
+            bm_put_quoted(out, halves[1]);
             bm_text_append(out, "]");
         }
     }

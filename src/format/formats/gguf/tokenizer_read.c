@@ -1,10 +1,10 @@
-/* A tokenizer.json from GGUF's keys. It is written as text, since its tables as a tree would take ten times the memory.
- */
+/* A tokenizer.json from GGUF's keys. */
 #include "format/formats/gguf/gguf.h"
 
 #include "base/sizes.h"
 #include "base/sort.h"
 #include "format/formats/gguf/splitters.h"
+#include "text/streamed_json.h"
 #include "text/vocabulary.h"
 
 #include <stdlib.h>
@@ -20,24 +20,6 @@ typedef struct reading {
     bool as_phi3;             /* see gguf.h */
     bm_text *out;
 } reading;
-
-static void put_string(bm_text *out, bm_span string) {
-    bm_text_append(out, "\"");
-    for (size_t i = 0; i < string.length; i++) {
-        unsigned char byte = (unsigned char)string.data[i];
-        if (byte < ' ' || byte == '"' || byte == '\\')
-            bm_text_format(out, "\\u%04x", byte);
-        else
-            bm_text_append_bytes(out, &byte, 1);
-    }
-    bm_text_append(out, "\"");
-}
-
-/* Unless the list has just been opened. */
-static void put_comma(bm_text *out) {
-    if (out->length && !strchr("[{", out->data[out->length - 1]))
-        bm_text_append(out, ",");
-}
 
 static int32_t type_at(const reading *r, int32_t id) {
     int32_t type = BM_TOKEN_NORMAL;
@@ -68,9 +50,9 @@ static void put_tokens(const reading *r, bool added) {
         int32_t type = type_at(r, id);
         if (!token.data || (added && (type == BM_TOKEN_NORMAL || type == BM_TOKEN_BYTE)))
             continue;
-        put_comma(r->out);
+        bm_put_comma(r->out);
         bm_text_append(r->out, added ? "{\"content\":" : "");
-        put_string(r->out, token);
+        bm_put_quoted(r->out, token);
         if (added)
             bm_text_format(
                 r->out,
@@ -84,8 +66,8 @@ static void put_tokens(const reading *r, bool added) {
 static void put_merges(const reading *r, const bm_metadata_list *merges) {
     bm_span rest = bm_span_of(&merges->bytes);
     for (int64_t i = 0; i < merges->count; i++) {
-        put_comma(r->out);
-        put_string(r->out, bm_metadata_take_string(&rest));
+        bm_put_comma(r->out);
+        bm_put_quoted(r->out, bm_metadata_take_string(&rest));
     }
 }
 
@@ -115,11 +97,11 @@ static bool put_merges_by_score(const reading *r, const bm_metadata_list *scores
             bm_span left = bm_span_between(token, 0, cut), right = bm_span_from(token, cut);
             if (bm_vocabulary_id(&r->vocabulary, left) < 0 || bm_vocabulary_id(&r->vocabulary, right) < 0)
                 continue;
-            put_comma(r->out);
+            bm_put_comma(r->out);
             bm_text_append(r->out, "[");
-            put_string(r->out, left);
-            put_comma(r->out);
-            put_string(r->out, right);
+            bm_put_quoted(r->out, left);
+            bm_put_comma(r->out);
+            bm_put_quoted(r->out, right);
             bm_text_append(r->out, "]");
         }
     }
@@ -157,7 +139,7 @@ static void put_piece_rules(const reading *r, bool by_score) {
     if (!unknown.data)
         return;
     bm_text_append(r->out, "\"fuse_unk\":true,\"unk_token\":");
-    put_string(r->out, unknown);
+    bm_put_quoted(r->out, unknown);
     bm_text_append(r->out, ",");
 }
 
@@ -169,7 +151,7 @@ static void put_beginning(const reading *r, int32_t id) {
                    "{\"Sequence\":{\"id\":\"B\",\"type_id\":1}}],"
                    "\"special_tokens\":{\"bos\":{\"id\":\"bos\",\"ids\":[%d],\"tokens\":[",
                    BEGIN, FIRST, BEGIN, FIRST, BEGIN, id);
-    put_string(r->out, bm_vocabulary_token(&r->vocabulary, id));
+    bm_put_quoted(r->out, bm_vocabulary_token(&r->vocabulary, id));
     bm_text_append(r->out, "]}}},");
 }
 
