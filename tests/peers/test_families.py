@@ -101,7 +101,13 @@ HOW = {
 
 @pytest.fixture(scope="module")
 def quantized(tmp_path_factory: pytest.TempPathFactory) -> Quantized:
-    return cache(lambda name, how: quantize(tiny_model(name)[0], tmp_path_factory.mktemp(name) / how, *HOW[how]))
+    @cache
+    def write(name: str, how: str) -> Path:
+        # As transformers saves it, Gemma 3n lacks tensors that mlx-lm wants and our own pass does not.
+        anyway = ["--allow-unsound"] * (name.startswith("gemma3n_text") and how.startswith("mlx"))
+        return quantize(tiny_model(name)[0], tmp_path_factory.mktemp(name) / how, *HOW[how], *anyway)
+
+    return write
 
 
 @pytest.mark.parametrize("how", ["mlx", "compressed-tensors"])

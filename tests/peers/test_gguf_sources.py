@@ -66,8 +66,9 @@ def test_transformers_and_mlx_compute_a_file_that_went_back(name: str, tmp_path:
 def test_transformers_loads_its_tokenizer_and_template(kind: str, tmp_path: Path) -> None:
     from transformers import AutoTokenizer
 
-    case = Case(config("qwen2", vocab_size=2048, num_hidden_layers=1, tie_word_embeddings=True))
-    model, tokenizer = Path(shutil.copytree(tiny_model("qwen2-wide", case)[0], tmp_path / "model")), trained(kind)
+    # For some types, such as qwen2, transformers uses rules of its own whatever the files say.
+    case = Case(config("llama", vocab_size=2048, num_hidden_layers=1, tie_word_embeddings=True))
+    model, tokenizer = Path(shutil.copytree(tiny_model("llama-wide", case)[0], tmp_path / "model")), trained(kind)
     tokenizer.save(str(model / "tokenizer.json"))
     (model / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
     (model / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}{{ eos_token }}")
