@@ -25,10 +25,11 @@ static const bm_field TARGET_FIELDS[] = {COMMON_FIELDS,
                                          {0}};
 static const bm_field CONVENTION_FIELDS[] = {COMMON_FIELDS, BM_NAMING_FIELDS, {0}};
 
-static const bm_field LIMIT_FIELDS[] = {
-    {"why", BM_JSON_STRING, true},      {"match", BM_JSON_STRING, false},  {"formats", BM_JSON_ARRAY, false},
-    {"schemes", BM_JSON_ARRAY, false},  {"except", BM_JSON_ARRAY, false},  {"config", BM_JSON_OBJECT, false},
-    {"silent", BM_JSON_BOOLEAN, false}, {"alone", BM_JSON_BOOLEAN, false}, {0}};
+static const bm_field LIMIT_FIELDS[] = {{"why", BM_JSON_STRING, true},      {"match", BM_JSON_STRING, false},
+                                        {"formats", BM_JSON_ARRAY, false},  {"schemes", BM_JSON_ARRAY, false},
+                                        {"except", BM_JSON_ARRAY, false},   {"config", BM_JSON_OBJECT, false},
+                                        {"silent", BM_JSON_BOOLEAN, false}, {"alone", BM_JSON_BOOLEAN, false},
+                                        {"cut", BM_JSON_BOOLEAN, false},    {0}};
 
 static const bm_field CACHE_FIELDS[] = {{"windows", BM_JSON_BOOLEAN, false},
                                         {"latents", BM_JSON_BOOLEAN, false},
@@ -92,6 +93,7 @@ static bool add_limits(bm_family_targets *targets, bm_json_member target, bool k
                             .config = bm_json_get(rule, "config"),
                             .keeps_floats = keeps_floats,
                             .alone = bm_json_get_boolean(rule, "alone", false),
+                            .cut = bm_json_get_boolean(rule, "cut", false),
                             .silent = bm_json_get_boolean(rule, "silent", false)};
         if (match && !(limit->tensors = bm_regex_compile(match, err)))
             return false;
@@ -202,12 +204,12 @@ static bool covers(const bm_limit *limit, const bm_module *module, bm_scheme sch
            (!limit->tensors || bm_regex_search(limit->tensors, bm_module_tensor(module).text));
 }
 
-const bm_limit *bm_targets_limit(const bm_family_targets *targets, const char *runtime, const char *format,
+const bm_limit *bm_targets_limit(const bm_family_targets *targets, const char *runtime, const char *format, int ranks,
                                  const bm_module *module, bm_scheme scheme) {
     for (size_t i = 0; i < targets->limits.count; i++) {
         const bm_limit *limit = &targets->limits.items[i];
         if (bm_equal(limit->runtime, runtime) && (!limit->formats || any_glob_fits(limit->formats, format)) &&
-            covers(limit, module, scheme))
+            (!limit->cut || ranks > 1) && covers(limit, module, scheme))
             return limit;
     }
     return NULL;

@@ -17,6 +17,7 @@ typedef struct bm_limit {
     const bm_json *config; /* keys and the values that they must have; NULL for any model */
     bool keeps_floats;     /* a plan leaves such matrices in floats by default; otherwise the plan is refused */
     bool alone;            /* it is only for a matrix that lacks the other members of its unit */
+    bool cut;              /* it is only for a model that is cut over several GPUs */
     bool silent;           /* the runtime computes wrongly with them, and reports nothing */
 } bm_limit;
 
@@ -68,5 +69,5 @@ bool bm_targets_tested(const bm_family_targets *targets, const char *runtime, co
 
 /* The first limit that rules out this matrix in this packed scheme, or NULL. With no module, the first that rules out
  * every quantized model of the family in this format. */
-const bm_limit *bm_targets_limit(const bm_family_targets *targets, const char *runtime, const char *format,
+const bm_limit *bm_targets_limit(const bm_family_targets *targets, const char *runtime, const char *format, int ranks,
                                  const bm_module *module, bm_scheme scheme);

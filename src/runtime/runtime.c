@@ -198,7 +198,8 @@ static bool fail_unread(const bm_target *target, bm_error *err) {
 }
 
 const bm_limit *bm_target_limit(const bm_target *target, const bm_module *module, bm_scheme scheme) {
-    return bm_targets_limit(&target->family->targets, target->runtime->name, target->format->name, module, scheme);
+    return bm_targets_limit(&target->family->targets, target->runtime->name, target->format->name, target->ranks,
+                            module, scheme);
 }
 
 static bool takes_packed(const bm_target *target, const bm_entry *entry, bm_error *err) {

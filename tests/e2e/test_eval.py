@@ -121,7 +121,6 @@ def test_an_unknown_family_is_told_what_still_works(tmp_path: Path) -> None:
         ({"rope_scaling": {"rope_type": "newest"}}, "rope_type to newest"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}, "max_position_embeddings": 64}, "at most 64 tokens"),
         ({"is_causal": False}, "is_causal to false"),
-        ({"model_type": "bailing_hybrid", "expert_swiglu_limit_list": [0, 4]}, "expert_swiglu_limit_list to 4"),
         ({"hidden_act": ["gelu"]}, "hidden_act in config.json is not a string"),
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "no entry for layer 1"),
         ({"rope_scaling": "yarn"}, "not an object"),

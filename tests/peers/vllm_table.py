@@ -85,7 +85,7 @@ def resized(config: Config, hidden: int, experts: int) -> Config:
     if "mrope_section" in (config.get("rope_scaling") or {}):
         result["rope_scaling"] = config["rope_scaling"] | {"mrope_section": [hidden // 8 - 16, 8, 8]}
     if config["model_type"] == "mamba2":
-        result |= {"head_dim": hidden // 4, "state_size": 128}
+        result |= {"head_dim": hidden // 4, "state_size": 128, "intermediate_size": 2 * hidden}
     if config["model_type"] in ("glm4v_text", "glm4v_moe_text"):
         result["rope_parameters"] = config["rope_parameters"] | {"mrope_section": [hidden // 16 - 8, 4, 4]}
     if "n_head" in config:

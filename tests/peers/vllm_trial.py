@@ -44,4 +44,6 @@ def attempt(source: Path, plan: str, output: Path) -> Trial | str:
         assert result.returncode in (1, 2), result.stderr
         return result.stderr
     ranks = int(words[words.index("--tp") + 1]) if "--tp" in words else 1
-    return Trial("\n".join(json.loads(result.stdout).get("unsound", [])), **fill_in_vllm(output, ranks))
+    # Leaving most weights in floats is refused too, but that is no claim about vLLM.
+    refusals = [one for one in json.loads(result.stdout).get("unsound", []) if "would stay in floats" not in one]
+    return Trial("\n".join(refusals), **fill_in_vllm(output, ranks))
