@@ -65,7 +65,7 @@ def make(options: argparse.Namespace, row: str, how: str, rounding: str) -> Path
 def score(options: argparse.Namespace) -> Scores:
     path = options.work / "scores.json"
     setting = [str(word) for word in (options.model, options.calibration, options.evaluation, options.windows)]
-    saved = json.loads(path.read_text()) if path.exists() else {"setting": setting, "scores": {}}
+    saved: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {"setting": setting, "scores": {}}
     if saved.get("setting") != setting:
         sys.exit(f"{options.work} has scores of another model or text; give another --work folder")
     scores: Scores = saved["scores"]

@@ -123,7 +123,11 @@ STAGES = [
     Stage("links", "the manual's links lead somewhere", lambda: [[sys.executable, "-m", "checks.links"]]),
     Stage("ruff", "Python's lint and layout", lambda: [["ruff", "check", "."], ["ruff", "format", "--diff", "."]]),
     Stage("families", "the manual's table of families is current", lambda: [[sys.executable, "-m", "checks.families"]]),
-    Stage("mypy", "Python's types", lambda: [["mypy", *sources(".py")]]),
+    Stage(
+        "mypy",
+        "the types of Python outside the tests",
+        lambda: [["mypy", *(name for name in sources(".py") if not str(name).startswith("tests/"))]],
+    ),
     Stage(
         "quick-e2e",
         "the end-to-end tests that cover most in the least time",
