@@ -150,9 +150,11 @@ int64_t bm_student_bytes(const bm_student *student, int64_t tokens, int64_t *out
     int64_t band = 0, most = 0;
     for (const place *at = student->places; at < student->places + job->network->operand_count; at++) {
         const bm_operand *m = at->operand;
+        if (!m)
+            continue;
         const bm_grid *grid =
-            m && at->role != TRAINED_NORM ? bm_tuned_tiles_grid(job->tuned_tiles, m->weight, m->expert) : NULL;
-        const int64_t rows = !m ? 0 : m == job->network->embedding ? job->network->head[0]->rows : m->rows;
+            at->role != TRAINED_NORM ? bm_tuned_tiles_grid(job->tuned_tiles, m->weight, m->expert) : NULL;
+        const int64_t rows = m == job->network->embedding ? job->network->head[0]->rows : m->rows;
         int64_t bytes = grid ? bm_tile_bytes(grid, rows, m->cols) : 0;
         if (at->role == TUNED_MATRIX)
             band = bm_max(band, 2 * bm_tile_bytes(grid, BAND, m->cols) + bytes_of((2 * BAND + 1) * m->cols));

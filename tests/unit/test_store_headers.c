@@ -73,7 +73,7 @@ static void other_files_are_recognised(void **state) {
     static const char *const CASES[][2] = {
         {"", "truncated"},
         {"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"},
-        {"GGUF\3...............", "a GGUF file"},
+        {"GGUF\3...............", "GGUF versions 2 and 3"},
         {"PK\3\4..............", "pickle"},
         {"<!DOCTYPE html>", "web page"},
         {"anything else", "from 2 to 100,000,000"},

@@ -63,7 +63,8 @@ static bool has_record(bm_scheme scheme) {
 /* Block FP8, and DeepSeek's MXFP4, in the layouts that the config beside the map declares. */
 static bool encode_release(const bm_request *request, bm_encoding *encoding, bm_error *err) {
     bm_scheme scheme = request->scheme;
-    const bm_part *scales = request->kept ? &request->kept->parts[bm_encoding_find(request->kept, BM_SCALES)] : NULL;
+    const int at = request->kept ? bm_encoding_find(request->kept, BM_SCALES) : -1; /* blocks have no such part */
+    const bm_part *scales = at < 0 ? NULL : &request->kept->parts[at];
     bool block = scheme.kind == BM_FP8 && scheme.group && scheme.activations != BM_ACTIVATIONS_STATIC;
     if (scales && (block || scheme.kind == BM_MXFP4) && bm_has_word(".scale .weight_scale_inv", scales->suffix))
         *encoding = *request->kept;
