@@ -2,33 +2,23 @@
 
 import ctypes as c
 import json
-import os
-import shutil
 import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import pytest
-
 from support.command import execute
-from support.places import CACHE, ROOT
+from support.conda import installed
+from support.places import ROOT
 
 BUILD = "9222"
 
 
 @cache
 def llama_cpp() -> Path:
-    """The folder with its bin/ and lib/: $LLAMA_CPP, or one that micromamba makes. With neither, skips the test."""
-    folder = Path(os.getenv("LLAMA_CPP") or CACHE / f"llama.cpp-{BUILD}")
-    if not (folder / "bin/llama-quantize").exists():
-        if not shutil.which("micromamba"):
-            pytest.skip("llama.cpp needs micromamba, or LLAMA_CPP set to where it is installed")
-        execute(
-            "micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", f"llama.cpp={BUILD}=cpu*", timeout=1800
-        )
-    return folder
+    """The folder with its bin/ and lib/."""
+    return installed("llama.cpp", BUILD, "llama-quantize", "LLAMA_CPP")
 
 
 def ask(model: Path, texts: Sequence[str] = (), ids: Sequence[int] = ()) -> dict[str, Any]:

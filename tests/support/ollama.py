@@ -1,8 +1,6 @@
 """Ollama as conda-forge builds it, on loopback, with a home of its own."""
 
 import json
-import os
-import shutil
 import socket
 import subprocess
 import time
@@ -13,23 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pytest
-
 from support.command import execute
-from support.places import CACHE
+from support.conda import installed
 
 VERSION = "0.24.0"
 
 
 def program() -> Path:
-    folder = Path(os.getenv("OLLAMA") or CACHE / f"ollama-{VERSION}")
-    if not (folder / "bin/ollama").exists():
-        if not shutil.which("micromamba"):
-            pytest.skip("Ollama needs micromamba, or OLLAMA set to where it is installed")
-        execute(
-            "micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", f"ollama={VERSION}=cpu*", timeout=1800
-        )
-    return folder / "bin/ollama"
+    return installed("ollama", VERSION, "ollama", "OLLAMA") / "bin/ollama"
 
 
 @dataclass
