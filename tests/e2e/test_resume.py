@@ -199,9 +199,10 @@ def test_work_in_every_lane_is_kept(tmp_path: Path) -> None:
     job.expected = contents(quantize(job.source, tmp_path / "whole", *job.flags[:-1], "--threads=1"))
     assert sum(name.endswith(".safetensors") for name in job.expected) > 16
     output = tmp_path / "out"
-    job.suffer("kill", job.calls(tmp_path / "counted") // 2, output)
+    assert job.suffer("turns", 3, output).returncode == -signal.SIGKILL
     rows = (output / JOURNAL).read_bytes()[65536:].split()[3].split(b",")
-    assert sum(int(count) > 0 for count in rows) > 1
+    begun = {lane for lane, count in enumerate(rows) if int(count)}
+    assert begun >= {0, 3, 6, 9, 12} and not begun & {2, 5, 8, 11}  # each thread's first lane, with gaps between
     job.options[-1] = "threads=2"
     assert job.resume(output)
 

@@ -1,10 +1,13 @@
 /* Runs a quantize job on a machine that fails at a chosen call that changes the disk.
  *
- *     mishap_tool kill|cut|full|lockless CALL MODEL OUTPUT [OPTION=VALUE]...
+ *     mishap_tool kill|cut|full|lockless|turns CALL MODEL OUTPUT [OPTION=VALUE]...
  *
  * From the CALLth such call on: `kill` ends the process, within a write; `cut` also takes back half of the writes that
  * were not flushed, as a power cut may; `full` refuses to write. `lockless` only grants every lock. If the job ends
- * first, the number of calls is printed. The library is linked statically, so it calls the functions defined here. */
+ * first, the number of calls is printed. The library is linked statically, so it calls the functions defined here.
+ *
+ * `turns` is a kill that owes nothing to the order in which threads run. The `threads=` threads write one at a time,
+ * each until it has recorded its progress CALL times, and the last ends the process. */
 #define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): for RTLD_NEXT */
 #include "base/memory.h"
 #include "base/text.h"
@@ -47,6 +50,27 @@ static long calls, fatal_call;
 static BM_LIST(unflushed) writes;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
+static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+static long turns_left; /* guarded by `turn` */
+
+/* Before a write. A thread whose turn is over stops at its next write of weights, where it holds no lock. */
+static void take_turn(size_t bytes, off_t offset) {
+    enum { RECORD_OFFSET = 65536, RECORD_BYTES = 512 };
+    static _Thread_local bool begun;
+    static _Thread_local long records;
+    if (!begun)
+        begun = pthread_mutex_lock(&turn) == 0;
+    if (offset == RECORD_OFFSET && bytes == RECORD_BYTES) {
+        records++;
+    } else if (records >= fatal_call) {
+        if (!--turns_left)
+            raise(SIGKILL);
+        pthread_mutex_unlock(&turn);
+        for (;;)
+            pause();
+    }
+}
+
 static ino_t file_of(int descriptor) {
     struct stat status;
     return fstat(descriptor, &status) == 0 ? status.st_ino : 0;
@@ -55,7 +79,7 @@ static ino_t file_of(int descriptor) {
 /* Takes the lock, counts a call, and tells whether the mishap has come. */
 static bool begin_call(void) {
     pthread_mutex_lock(&lock);
-    return ++calls >= fatal_call && !bm_equal(mishap, "lockless");
+    return ++calls >= fatal_call && !bm_equal(mishap, "lockless") && !bm_equal(mishap, "turns");
 }
 
 static long end_call(long result) {
@@ -97,6 +121,8 @@ static void remember(int descriptor, size_t bytes, off_t offset) {
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's names are reserved */
 
 ssize_t pwrite(int descriptor, const void *data, size_t bytes, off_t offset) {
+    if (bm_equal(mishap, "turns"))
+        take_turn(bytes, offset);
     bool struck = begin_call();
     if (bm_equal(mishap, "cut"))
         remember(descriptor, bytes, offset);
@@ -168,6 +194,8 @@ int main(int argc, char **argv) {
     for (int i = 5; ok && i < argc; i++) {
         const char *name = strsep(&argv[i], "=");
         ok = bitmill_job_set(job, name, argv[i]) == BITMILL_OK;
+        if (ok && bm_equal(name, "threads"))
+            turns_left = strtol(argv[i], NULL, 10);
     }
     ok = ok && bitmill_quantize(job, argv[3], argv[4]) == BITMILL_OK;
     if (ok)
