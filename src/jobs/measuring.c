@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "jobs/forward.h"
 #include "jobs/groundwork.h"
+#include "jobs/products.h"
 #include "jobs/quantize_tuned.h"
 #include "output/copies.h"
 #include "output/digest.h"
@@ -61,7 +62,7 @@ static bool find_prices(const bm_call *call, bm_gradient_job *job, bm_batch *sho
         return false;
     const bool shares = job->pricing == BM_TUNED && job->effort->gradients;
     job->text = shares ? &call->groundwork->text : short_text;
-    bool ok = (shares ? bm_gradient_products(call, &job->products, err) && bm_groundwork_text(call, true, err) &&
+    bool ok = (shares ? bm_choose_products(call, true, &job->products, err) && bm_groundwork_text(call, true, err) &&
                             bm_check_held_out(call, job->effort, err) &&
                             (!call->command->writes_model || share_with_tuning(call, job, err))
                       : get_short_text(call, job->network, short_text, err)) &&

@@ -5,6 +5,7 @@
 #include "device/device.h"
 #include "format/list.h"
 #include "jobs/ladder_sizes.h"
+#include "jobs/products.h"
 #include "runtime/runtime.h"
 #include "store/hub/repository.h"
 #include "tune/effort.h"
@@ -223,8 +224,8 @@ static const option_row OPTIONS[] = {
      1,
      1 << 20,
      .effect = ON_BYTES},
-    {{"products", "bf16|f32",
-      "The precision of tuned rounding's large matrix products (bf16 where the CPU or GPU has it).", PLANNING, 0},
+    {{"products", BM_PRODUCTS_CHOICES,
+      "The precision of tuned rounding's large matrix products (the fastest that the CPU or GPU has).", PLANNING, 0},
      WORD,
      AT(products),
      .effect = ON_BYTES,

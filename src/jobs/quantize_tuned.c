@@ -5,6 +5,7 @@
 #include "engine/simulation.h"
 #include "jobs/groundwork.h"
 #include "jobs/lone_file.h"
+#include "jobs/products.h"
 #include "measure/compare.h"
 #include "tune/layers.h"
 #include "tune/smoothing.h"
@@ -54,7 +55,7 @@ static bm_name means_and_time(const bm_tuned *tuned, const bm_call *call, const 
         2 * bm_pass_operations(tuned->network, bm_min(BM_HELD_WINDOWS, need->sizes.windows) * need->sizes.length);
     double seconds = bm_forward_seconds(machine, BM_F32, operations) +
                      bm_forward_seconds(machine, tuned->products, need->cost.token_operations);
-    return bm_name_of("%s%s, about %s", bm_algebra_name(), tuned->products == BM_BF16 ? " and oneDNN (BF16)" : "",
+    return bm_name_of("%s%s, about %s", bm_algebra_name(), bm_products_means(tuned->products),
                       bm_show_seconds(seconds).text);
 }
 
@@ -85,31 +86,19 @@ static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *
     return true;
 }
 
-/* BF16 has 8 significant bits, so its own rounding is lost only in that of a coarser scheme. Gradients only weigh
- * errors, so it serves them at any width. */
-static bool hides_bf16_rounding(const bm_plan *plan) {
+static bool has_narrow_scheme(const bm_plan *plan) {
     for (const bm_item *item = plan->items.items; item < plan->items.items + plan->items.count; item++)
         if (item->action == BM_ROUND && item->encoding.grid.scheme.bits < 8)
             return true;
     return false;
 }
 
-bool bm_gradient_products(const bm_call *call, bm_dtype *products, bm_error *err) {
-    const char *wish = call->options->products;
-    const bool refused = bm_equal(wish, "f32");
-    const char *obstacle = refused || call->machine.accelerator ? NULL : bm_bf16_products_load();
-    *products = refused || obstacle ? BM_F32 : BM_BF16;
-    return !(obstacle && wish) ||
-           bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "--products bf16: %s; leave the option out", obstacle);
-}
-
 static bool choose_products(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
-    const bool coarse = call->options->products || hides_bf16_rounding(plan);
     tuned->gradient_products = BM_F32;
-    if ((coarse || tuned->effort->gradients) && !bm_gradient_products(call, &tuned->gradient_products, err))
+    if (!bm_choose_products(call, has_narrow_scheme(plan), &tuned->products, err) ||
+        (tuned->effort->gradients && !bm_choose_products(call, true, &tuned->gradient_products, err)))
         return false;
-    tuned->products = coarse ? tuned->gradient_products : BM_F32;
-    bm_json_put_string(call->result, "products", tuned->products == BM_F32 ? "f32" : "bf16");
+    bm_json_put_string(call->result, "products", bm_products_name(tuned->products));
     return true;
 }
 

@@ -15,9 +15,6 @@ typedef struct bm_tuned {
     bm_statistics *statistics;
 } bm_tuned;
 
-/* The operands of a backward pass's products: BF16 where the machine has it, unless --products says otherwise. */
-bool bm_gradient_products(const bm_call *call, bm_dtype *products, bm_error *err);
-
 /* Once the groundwork has its text: fails if the effort needs some held out, and there is none. */
 bool bm_check_held_out(const bm_call *call, const bm_effort *effort, bm_error *err);
 

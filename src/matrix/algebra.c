@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "matrix/bf16.h"
 #include "matrix/blas.h"
+#include "matrix/int16.h"
 
 #include <math.h>
 #include <stdatomic.h>
@@ -41,7 +42,7 @@ typedef struct operation {
     float alpha, beta;
     bm_view a, b, out;
     cut down, across;
-    bool in_bf16;
+    bm_dtype operands;
     atomic_bool out_of_memory;
 } operation;
 
@@ -66,6 +67,17 @@ static int stride(bm_view view) {
 
 /* ---- Products ---- */
 
+const char *bm_products_load(bm_dtype operands) {
+    if (operands == BM_I16)
+        return bm_int16_is_present() ? NULL : "they need a CPU with AVX-512 VNNI";
+    return operands == BM_BF16 ? bm_bf16_load() : NULL;
+}
+
+/* Copies of the largest tile's operands; for BF16 also oneDNN's own, and its generated code. */
+int64_t bm_products_extra_bytes(bm_dtype operands, int threads) {
+    return (operands == BM_BF16 ? 2 + 6 * threads : operands == BM_I16 ? 2 * threads : 0) * BM_MIB;
+}
+
 static void multiply_in_f32(float alpha, bm_view a, bm_view b, float beta, bm_view out) {
     if (out.rows > 1 || a.transposed || !a.cols) {
         BM_BLAS(sgemm, CblasRowMajor, turn(a.transposed), turn(b.transposed), (int)out.rows, (int)out.cols, (int)a.cols,
@@ -80,10 +92,12 @@ static void multiply_in_f32(float alpha, bm_view a, bm_view b, float beta, bm_vi
             a.data, 1, beta, out.data, 1);
 }
 
-static void multiply_tile(operation *work, bm_view a, bm_view b, bm_view out) {
-    if (!work->in_bf16 || !a.cols)
+/* `gram` says that b is aᵀ, and that the lower triangle would do. */
+static void multiply_tile(operation *work, bm_view a, bm_view b, bm_view out, bool gram) {
+    if (work->operands == BM_F32 || !a.cols)
         multiply_in_f32(work->alpha, a, b, work->beta, out);
-    else if (!bm_bf16_multiply(work->alpha, a, b, work->beta, out))
+    else if (!(work->operands == BM_I16 ? bm_int16_multiply(work->alpha, a, b, work->beta, out, gram)
+                                        : bm_bf16_multiply(work->alpha, a, b, work->beta, out)))
         work->out_of_memory = true;
 }
 
@@ -95,7 +109,7 @@ static bool run_product(bm_pool *pool, operation *work, bm_error *err) {
 static void multiply_part(operation *work, int64_t index) {
     int64_t i = index / work->across.count, j = index % work->across.count;
     multiply_tile(work, rows_of(work->a, work->down, i), cols_of(work->b, work->across, j),
-                  cols_of(rows_of(work->out, work->down, i), work->across, j));
+                  cols_of(rows_of(work->out, work->down, i), work->across, j), false);
 }
 
 bool bm_multiply_as(bm_dtype type, bm_pool *pool, float alpha, bm_view a, bm_view b, float beta, bm_view out,
@@ -105,15 +119,8 @@ bool bm_multiply_as(bm_dtype type, bm_pool *pool, float alpha, bm_view a, bm_vie
                               bm_view_transpose(out), err);
     /* Each tile packs its operands anew, so tiles grow where there are plenty of them. */
     int64_t most = out.rows >= 8 * TILE ? 2 * TILE : TILE;
-    operation work = {multiply_part,
-                      alpha,
-                      beta,
-                      a,
-                      b,
-                      out,
-                      cut_side(out.rows, most),
-                      cut_side(out.cols, most),
-                      .in_bf16 = type == BM_BF16};
+    operation work = {multiply_part,   alpha, beta, a, b, out, cut_side(out.rows, most), cut_side(out.cols, most),
+                      .operands = type};
     return run_product(pool, &work, err);
 }
 
@@ -121,15 +128,15 @@ void bm_multiply(bm_pool *pool, float alpha, bm_view a, bm_view b, float beta, b
     bm_multiply_as(BM_F32, pool, alpha, a, b, beta, out, NULL);
 }
 
-/* In BF16 the diagonal's tiles must have the same rounded operands as the rest, or the sum might not be positive. */
+/* In 16 bits the diagonal's tiles must have the same rounded operands as the rest, or the sum might not be positive. */
 static void gram_part(operation *work, int64_t index) {
     int64_t i = index / work->down.count, j = index % work->down.count;
     if (j > i)
         return;
     bm_view left = bm_view_transpose(cols_of(work->a, work->down, i));
     bm_view out = cols_of(rows_of(work->out, work->down, i), work->down, j);
-    if (j < i || work->in_bf16)
-        multiply_tile(work, left, cols_of(work->a, work->down, j), out);
+    if (j < i || work->operands != BM_F32)
+        multiply_tile(work, left, cols_of(work->a, work->down, j), out, j == i);
     else
         BM_BLAS(ssyrk, CblasRowMajor, CblasLower, turn(left.transposed), (int)out.rows, (int)left.cols, work->alpha,
                 left.data, stride(left), work->beta, out.data, stride(out));
@@ -137,7 +144,7 @@ static void gram_part(operation *work, int64_t index) {
 
 bool bm_gram_as(bm_dtype type, bm_pool *pool, float alpha, bm_view x, float beta, bm_view out, bm_error *err) {
     cut side = cut_side(out.rows, TILE);
-    operation work = {gram_part, alpha, beta, .a = x, .out = out, side, side, type == BM_BF16};
+    operation work = {gram_part, alpha, beta, .a = x, .out = out, side, side, type};
     return run_product(pool, &work, err);
 }
 

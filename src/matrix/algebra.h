@@ -57,13 +57,13 @@ void bm_multiply(bm_pool *pool, float alpha, bm_view a, bm_view b, float beta, b
  * written is not a transposed view, and what lies above its diagonal is neither read nor written. */
 void bm_gram(bm_pool *pool, float alpha, bm_view x, float beta, bm_view out);
 
-/* Loads what BF16 products need, once for the process. Gives NULL, or why there are none here. */
-const char *bm_bf16_products_load(void);
-int64_t bm_bf16_products_bytes(int threads); /* as bm_algebra_bytes, and on top of it */
+/* Loads what products of such operands need, once for the process. Gives NULL, or why there are none here. */
+const char *bm_products_load(bm_dtype operands);
+int64_t bm_products_extra_bytes(bm_dtype operands, int threads); /* as bm_algebra_bytes, and on top of it */
 
-/* The two products again, with operands of `type`. BM_F32 is the above. BM_BF16 rounds the operands first and still
- * sums in F32, which is twice as fast; it can run out of memory, and its Gram matrix spoils what lies above the
- * diagonal. */
+/* The two products again, with operands of `type`. BM_F32 is the above. BM_BF16 and BM_I16 round the operands first,
+ * the latter under a scale for each stretch of a row or column, and are nearly twice as fast. They can run out of
+ * memory, and their Gram matrices spoil what lies above the diagonal. */
 bool bm_multiply_as(bm_dtype type, bm_pool *pool, float alpha, bm_view a, bm_view b, float beta, bm_view out,
                     bm_error *err);
 bool bm_gram_as(bm_dtype type, bm_pool *pool, float alpha, bm_view x, float beta, bm_view out, bm_error *err);

@@ -79,13 +79,9 @@ static void load(void) {
                     bm_kernels_select(NULL, &loaded.kernels) && gives_a_known_product();
 }
 
-const char *bm_bf16_products_load(void) {
+const char *bm_bf16_load(void) {
     pthread_once(&loaded.once, load);
     return loaded.usable           ? NULL
            : cpu_multiplies_bf16() ? "they need oneDNN (libdnnl-dev on Debian and Ubuntu)"
                                    : "they need a CPU with AVX-512 BF16";
-}
-
-int64_t bm_bf16_products_bytes(int threads) {
-    return (2 + 6 * threads) * BM_MIB; /* its generated code; our copies of one tile's operands, and its own */
 }

@@ -44,7 +44,7 @@ static bm_pass pass_of(const bm_gradient_job *job) {
 /* ---- The cost ---- */
 
 int64_t bm_products_bytes(const bm_machine *machine, bm_dtype products) {
-    return products == BM_BF16 && !machine->accelerator ? bm_bf16_products_bytes(bm_pool_size(machine->pool)) : 0;
+    return machine->accelerator ? 0 : bm_products_extra_bytes(products, bm_pool_size(machine->pool));
 }
 
 /* The layers run forward, most of each runs again, and all go backward; the head's logits are found and taken back. */

@@ -46,5 +46,5 @@ bool bm_gradient_cost_of(const bm_gradient_job *job, bm_gradient_cost *cost, bm_
 bool bm_take_gradients(const bm_gradient_job *job, bm_gradients *gradients, bm_error *err);
 void bm_gradients_close(bm_gradients *gradients);
 
-/* What oneDNN holds for products of this type. */
+/* What products of this type hold outside the workspace. */
 int64_t bm_products_bytes(const bm_machine *machine, bm_dtype products);

@@ -18,7 +18,7 @@ typedef struct bm_tuning_job {
     const bm_machine *machine;
     const bm_batch *text;
     const bm_effort *effort;
-    bm_dtype products; /* BM_F32 or BM_BF16: the operands of the products over all tokens */
+    bm_dtype products; /* as in bm_multiply_as: the operands of the products over all tokens */
     bm_tuned_tiles *tuned_tiles;
     bm_output *output; /* records each finished layer. Those that it has already are read back, not tuned again */
     bm_dtype gradient_products;  /* as `products`, for the backward pass, which serves every width */

@@ -52,16 +52,24 @@ def test_it_says_what_it_needs_and_ends_with_the_damage_on_held_out_text(tmp_pat
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_bf16_products_do_no_more_damage(tmp_path: Path, family: str) -> None:
+@pytest.mark.parametrize(("products", "bits"), [("bf16", 4), ("int16", 4), ("int16", 8)])
+def test_narrow_products_do_no_more_damage(tmp_path: Path, family: str, products: str, bits: int) -> None:
     model = lively_model(family)
-    command = ["quantize", model.save(tmp_path / "source"), "--format", "gptq", *text_options(tmp_path)]
-    assert bitmill_json(*command, "-o", tmp_path / "fine", "--bits", 8)["products"] == "f32"
+    source = model.save(tmp_path / "source")
+    command = ["quantize", source, "--format", "gptq", "--bits", bits, *text_options(tmp_path)]
+    narrow = bitmill(*command, "-o", tmp_path / "narrow", "--products", products, status=None)
+    if narrow.returncode:
+        assert f"--products {products}: they need" in narrow.stderr
+        pytest.skip(f"there are no {products} products here")
     assert bitmill_json(*command, "-o", tmp_path / "f32", "--products", "f32")["products"] == "f32"
-    if bitmill_json(*command, "-o", tmp_path / "best")["products"] == "f32":
-        assert "--products bf16: they need" in refusal(*command, "-o", tmp_path / "none", "--products", "bf16")
-        pytest.skip("there are no BF16 products here")
-    assert contents(tmp_path / "best")["model.safetensors"] != contents(tmp_path / "f32")["model.safetensors"]
-    assert damage(model, tmp_path / "best") < 1.1 * damage(model, tmp_path / "f32")
+    assert contents(tmp_path / "narrow")["model.safetensors"] != contents(tmp_path / "f32")["model.safetensors"]
+    assert damage(model, tmp_path / "narrow") < 1.1 * damage(model, tmp_path / "f32")
+    assert bitmill_json(*command, "-o", tmp_path / "chosen")["products"] in {products, "bf16" if bits < 8 else ""}
+
+
+def test_bf16_products_are_not_chosen_for_8_bits(tmp_path: Path) -> None:
+    command = ["quantize", lively_model().save(tmp_path / "source"), "--format", "gptq", *text_options(tmp_path)]
+    assert bitmill_json(*command, "-o", tmp_path / "out", "--bits", 8)["products"] in {"int16", "f32"}
 
 
 def test_a_tied_embedding_is_tuned_as_the_head(tmp_path: Path) -> None:

@@ -41,14 +41,23 @@ static void assert_same_bits_and_free(bm_view a, bm_view b) {
 }
 
 /* On a sample of the elements, in every tile. */
-static void assert_product(bm_view a, bm_view b, bm_view expected) {
+static void assert_product_within(bm_view a, bm_view b, bm_view expected, double tolerance) {
     for (int64_t i = 0; i < expected.rows * expected.cols; i += 1 + expected.rows * expected.cols / 3001) {
         int64_t r = i / expected.cols, c = i % expected.cols;
         double sum = 0;
         for (int64_t k = 0; k < a.cols; k++)
             sum += (double)*bm_view_at(a, r, k) * *bm_view_at(b, k, c);
-        assert_true(fabs(sum - *bm_view_at(expected, r, c)) < 1e-3);
+        assert_true(fabs(sum - *bm_view_at(expected, r, c)) < tolerance);
     }
+}
+
+static void assert_product(bm_view a, bm_view b, bm_view expected) {
+    assert_product_within(a, b, expected, 1e-3);
+}
+
+/* Six times the usual error of a sum of so many products of values in [-1, 1). */
+static double int16_tolerance(int64_t terms) {
+    return 1e-4 + 6 * 2.4e-4 * sqrt((double)terms) / 3;
 }
 
 static void clear_upper(bm_view square) {
@@ -57,10 +66,10 @@ static void clear_upper(bm_view square) {
             *bm_view_at(square, r, c) = 0;
 }
 
-/* A copy whose values are exact in `type`. */
+/* A copy whose values are exact in `type`, if that is a float. */
 static bm_view rounded(bm_view view, bm_dtype type) {
     bm_view copy = copy_of(view);
-    for (int64_t i = 0; i < view.rows * view.cols; i++) {
+    for (int64_t i = 0; type != BM_I16 && i < view.rows * view.cols; i++) {
         float *value = bm_view_at(copy, i / view.cols, i % view.cols);
         *value = bm_round_to(*value, type);
     }
@@ -80,7 +89,7 @@ static void multiply_in_every_layout(bm_dtype type) {
             assert_true(bm_multiply_as(type, pool, 0.5F, a, b, (float)pass, out, &err));
             assert_true(bm_multiply_as(type, NULL, 0.5F, a, b, (float)pass, alone, &err));
         }
-        assert_product(seen_a, seen_b, out);
+        assert_product_within(seen_a, seen_b, out, type == BM_I16 ? int16_tolerance(shape[2]) : 1e-3);
         assert_same_bits_and_free(out, alone);
         free(a.data), free(b.data), free(seen_a.data), free(seen_b.data);
     }
@@ -91,12 +100,16 @@ static void products_in_every_layout(void **state) {
     multiply_in_every_layout(BM_F32);
 }
 
-static void bf16_products_are_those_of_rounded_operands(void **state) {
-    (void)state;
-    if (bm_bf16_products_load()) {
-        print_message("skipped: no BF16 products, since %s\n", bm_bf16_products_load());
+static void need_products(bm_dtype type) {
+    if (bm_products_load(type)) {
+        print_message("skipped: no %s products, since %s\n", bm_dtype_name(type), bm_products_load(type));
         skip();
     }
+}
+
+static void bf16_products_are_those_of_rounded_operands(void **state) {
+    (void)state;
+    need_products(BM_BF16);
     multiply_in_every_layout(BM_BF16);
     bm_error err;
     bm_view x = random_view(900, 600, false), seen = rounded(x, BM_BF16), square = random_view(600, 600, false);
@@ -104,6 +117,40 @@ static void bf16_products_are_those_of_rounded_operands(void **state) {
     bm_mirror_lower(pool, square);
     assert_product(bm_view_transpose(seen), seen, square);
     free(x.data), free(seen.data), free(square.data);
+}
+
+static void int16_products_are_near_the_exact_ones(void **state) {
+    (void)state;
+    need_products(BM_I16);
+    multiply_in_every_layout(BM_I16);
+    bm_error err;
+    bm_view x = random_view(901, 600, false), square = random_view(600, 600, false);
+    assert_true(bm_gram_as(BM_I16, pool, 1, x, 0, square, &err));
+    bm_mirror_lower(pool, square);
+    assert_product_within(bm_view_transpose(x), x, square, int16_tolerance(x.rows));
+    free(x.data), free(square.data);
+}
+
+/* Rows that are equal throughout make the largest sums, and rows with one value the largest terms. */
+static void int16_products_keep_any_size_and_pass_on_what_is_not_finite(void **state) {
+    (void)state;
+    need_products(BM_I16);
+    enum { TERMS = 384 };
+    const float sizes[] = {0, 1e-15F, -1, 1e15F, NAN, INFINITY};
+    bm_error err;
+    for (int i = 0; i < 4 * (int)(sizeof sizes / sizeof *sizes); i++) {
+        const float size = sizes[i / 4], terms = i & 2 ? 1 : TERMS;
+        bm_view a = random_view(2, TERMS, i & 1), out = random_view(2, 2, false);
+        for (int64_t k = 0; k < TERMS; k++)
+            *bm_view_at(a, 0, k) = (float)k < terms ? size : 0, *bm_view_at(a, 1, k) = 1;
+        assert_true(bm_multiply_as(BM_I16, NULL, 1, a, bm_view_transpose(a), 0, out, &err));
+        assert_float_equal(*bm_view_at(out, 1, 1), TERMS, 1e-3 * TERMS);
+        if (isfinite(size))
+            assert_true(fabsf(*out.data - terms * size * size) <= 1e-3F * terms * size * size);
+        else
+            assert_false(isfinite(*bm_view_at(out, 0, 1)));
+        free(a.data), free(out.data);
+    }
 }
 
 static bm_view positive_matrix(int64_t n) {
@@ -197,6 +244,8 @@ int main(void) {
         fail_msg("%s", err.message);
     const struct CMUnitTest tests[] = {cmocka_unit_test(products_in_every_layout),
                                        cmocka_unit_test(bf16_products_are_those_of_rounded_operands),
+                                       cmocka_unit_test(int16_products_are_near_the_exact_ones),
+                                       cmocka_unit_test(int16_products_keep_any_size_and_pass_on_what_is_not_finite),
                                        cmocka_unit_test(factors_and_solves),
                                        cmocka_unit_test(refuses_what_has_no_factor),
                                        cmocka_unit_test(a_crowd_of_threads_multiplies_in_silence),
