@@ -93,7 +93,8 @@ def test_looking_fetches_only_headers(hub: Hub, command: str) -> None:
 
 def test_one_thread_keeps_many_requests_in_flight(hub: Hub, tmp_path: Path) -> None:
     publish(hub, shards=2)
-    hub.fault = lambda request, answer: answer.but(pause=0.1) if len(answer.body) > 20_000 else answer
+    crowded = lambda: hub.most_at_once >= 8  # noqa: E731
+    hub.fault = lambda _request, answer: answer.but(ready=crowded) if len(answer.body) > 20_000 else answer
     bitmill("quantize", NAME, "--format", "mlx", "--threads", 1, "-o", tmp_path / "out", env=hub.environment())
     assert hub.most_at_once >= 8
 
@@ -210,7 +211,7 @@ def test_what_is_not_copied_is_named(hub: Hub, tmp_path: Path, where: str) -> No
     assert any(note.endswith(": templates/, voices.pt") for note in bitmill_json(*line, env=hub.environment())["notes"])
 
 
-@pytest.mark.unsanitized
+@pytest.mark.long  # it needs the network
 def test_the_real_hub_gives_the_local_output_in_little_memory(smol: Path, tmp_path: Path) -> None:
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))

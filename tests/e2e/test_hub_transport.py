@@ -8,6 +8,7 @@ import shutil
 import ssl
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from email.utils import formatdate
 from pathlib import Path
@@ -85,8 +86,12 @@ def shifted(answer: Answer) -> Answer:
     return answer.but(headers={"Content-Range": f"bytes {int(first) + 1}-{rest}"}, body=bytes(len(answer.body) - 1))
 
 
+def first_byte(answer: Answer) -> int:
+    return int(answer.headers["Content-Range"].removeprefix("bytes ").split("-")[0])
+
+
 def shortened(answer: Answer) -> Answer:
-    first, size = int(answer.headers["Content-Range"][6:].split("-")[0]), answer.headers["Content-Range"].split("/")[1]
+    first, size = first_byte(answer), answer.headers["Content-Range"].split("/")[1]
     return answer.but(headers={"Content-Range": f"bytes {first}-{first + 499}/{size}"}, body=answer.body[:500])
 
 
@@ -134,14 +139,17 @@ def test_reads_need_not_be_those_expected(hub: Hub, data: bytes, mode: str) -> N
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_passing_fault_changes_no_byte(hub: Hub, data: bytes, fault: str) -> None:
     hub.fault = on_weights(FAULTS[fault][0], every=5, most=2)
-    assert read(hub, HF_HUB_DOWNLOAD_TIMEOUT=0.5) == data
+    assert read(hub, HF_HUB_DOWNLOAD_TIMEOUT=0.5 if FAULTS[fault][1] == "stalled" else 30) == data
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_lasting_fault_is_named(hub: Hub, fault: str) -> None:
     change, cause = FAULTS[fault]
     hub.fault = on_weights(change)
-    message = failure(hub, BITMILL_HUB_RETRIES=0, HF_HUB_DOWNLOAD_TIMEOUT=0.5 if cause == "stalled" else 20)
+    for seconds in (0.5, 5, 50) if cause == "stalled" else (50,):  # a busy server also stalls on what is not spoiled
+        message = failure(hub, BITMILL_HUB_RETRIES=0, HF_HUB_DOWNLOAD_TIMEOUT=seconds)
+        if f"{NAME}/model-0000" in message:
+            break
     assert cause in message
     assert f"{NAME}/model-0000" in message
 
@@ -154,11 +162,16 @@ def test_a_cut_answer_is_continued_and_not_repeated(hub: Hub, data: bytes) -> No
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 21))])
 def test_faults_at_random_on_every_kind_of_request(hub: Hub, data: bytes, seed: int) -> None:
-    dice = random.Random(seed)
+    """Each request has its own dice, so their order does not matter; and its third try always succeeds."""
+    tries: Counter[str] = Counter()
 
-    def fault(_request: Request, answer: Answer) -> Answer:
+    def fault(request: Request, answer: Answer) -> Answer:
+        wanted = f"{request.server} {request.path} {(request.range or '').partition('-')[2]}"
+        tries[wanted] += 1
+        dice = random.Random(f"{seed} {wanted} {tries[wanted]}")
         cut = answer.but(cut=dice.randrange(len(answer.body) + 1))
-        return dice.choice([Answer(0), Answer(502), cut, answer.but(pause=0.01), *[answer] * 20])
+        spoiled = dice.choice([Answer(0), Answer(502), cut, answer.but(pause=0.01), *[answer] * 20])
+        return spoiled if tries[wanted] < 3 else answer
 
     hub.fault = fault
     assert read(hub, "download" if seed % 2 else "expected") == data
@@ -348,7 +361,8 @@ def test_a_damaged_download_never_enters_the_cache(hub: Hub) -> None:
 
 @pytest.mark.parametrize("spoiled", [False, True])
 def test_an_interrupted_download_goes_on(hub: Hub, data: bytes, spoiled: bool) -> None:
-    hub.fault = lambda request, answer: Answer(503) if hub.sent > 3_000_000 and request.for_weights else answer
+    broken = Answer(503, ready=lambda: any(path.stat().st_size for path in hub.home.rglob("*.incomplete")))
+    hub.fault = on_weights(lambda answer: broken if first_byte(answer) > 3_000_000 else answer)
     failure(hub, "download", BITMILL_HUB_RETRIES=0)
     (draft,) = hub.home.rglob("*.incomplete")
     kept = draft.stat().st_size

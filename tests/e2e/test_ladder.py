@@ -2,9 +2,6 @@
 
 import re
 import shlex
-import signal
-import subprocess
-import time
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +10,12 @@ import pytest
 from huggingface_hub import ModelCard
 from huggingface_hub.utils import validate_repo_id
 
-from support.command import BITMILL, bitmill, bitmill_json, refusal
+from support.command import bitmill, bitmill_json, refusal
 from support.folders import contents, contents_but_card
 from support.forward import lively_model
 from support.gguf_files import source as gguf_source
 from support.report import in_browser, page_data
+from support.stepping import held_when
 from support.tuning import recorded_layers, text_options
 
 GRADIENTS = "bitmill.gradients.partial"
@@ -86,13 +84,8 @@ def test_each_size_is_that_of_a_separate_run(tmp_path: Path, how: str, sizes: di
 def test_a_killed_ladder_goes_on(tmp_path: Path) -> None:
     command = ["ladder", tied_source(tmp_path), "--format", "mlx", "--sizes", "3,4,8", *little_text(tmp_path)]
     output = tmp_path / "out"
-    with subprocess.Popen([str(word) for word in (BITMILL, *command, "-o", output, "-q")]) as run:
-        while run.poll() is None and recorded_layers(output / "4bit") < 2:
-            time.sleep(0.002)
-        run.send_signal(signal.SIGSTOP)
-        rival = refusal(*command, "-o", output)
-        run.kill()
-    assert run.returncode == -signal.SIGKILL and "being written by another bitmill" in rival
+    with held_when(lambda: recorded_layers(output / "4bit") >= 2, *command, "-o", output, "-q"):
+        assert "being written by another bitmill" in refusal(*command, "-o", output)
     assert (output / GRADIENTS).exists()
     finished = (output / "3bit/model.safetensors").stat().st_mtime_ns
     assert [model["resumed"] for model in bitmill_json(*command, "-o", output)["models"]] == [True, True, False]

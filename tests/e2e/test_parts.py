@@ -5,9 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +15,7 @@ from support.folders import contents, contents_but_card, looks_whole
 from support.forward import lively_model, save_ids
 from support.hub import NAME, serving
 from support.models import make_model, save_hollow
+from support.stepping import finish, has_weights, held_when
 from support.tensors import read_file, read_header
 
 MLX = ("--format", "mlx")
@@ -209,39 +207,25 @@ def test_mpirun(source: Path, expected: dict[str, str], tmp_path: Path) -> None:
 
 @pytest.fixture
 def large(tmp_path: Path) -> Path:
-    return save_hollow(tmp_path / "large", {f"model.layers.{n}.mlp.up_proj.weight": (2**12, 2**12) for n in range(2)})
+    return save_hollow(tmp_path / "large", {f"model.layers.{n}.mlp.up_proj.weight": (2**9, 2**10) for n in range(2)})
 
 
-@contextmanager
-def paused_while_writing(output: Path, command: Sequence[object]) -> Iterator["subprocess.Popen[str]"]:
-    with start(*command) as run:
-        while not any(path.stat().st_blocks > 16 for path in output.glob("*.partial")):
-            assert run.poll() is None
-            time.sleep(0.001)
-        run.send_signal(signal.SIGSTOP)
-        try:
-            yield run
-        finally:
-            run.send_signal(signal.SIGCONT)
-        run.communicate()
-
-
-SLOW = ("--format=mlx", "--cpu=scalar", "--threads=1", "--allow-unsound")  # `large` is no whole model
+LARGE = (*MLX, "--threads=1", "--allow-unsound")  # `large` is no whole model
 
 
 def test_two_runs_cannot_share_a_part(large: Path, source: Path, tmp_path: Path) -> None:
     output = tmp_path / "out"
-    with paused_while_writing(output, [BITMILL, "quantize", large, "-o", output, *SLOW]) as run:
-        assert "another bitmill" in refusal("quantize", large, "-o", output, *SLOW)
+    with held_when(lambda: has_weights(output), "quantize", large, "-o", output, *LARGE) as run:
+        assert "another bitmill" in refusal("quantize", large, "-o", output, *LARGE)
         assert "another bitmill" in refusal("quantize", source, "-o", output, *MLX, "--force", "--part", "2/2")
-    assert run.returncode == 0
+        assert finish(run) == 0
     assert contents(output) == contents(quantize(large, tmp_path / "alone", *MLX, "--allow-unsound"))
 
 
 @pytest.mark.parametrize("disturbance", ["no locks", "file replaced", "source touched"])
 def test_a_disturbed_run_never_completes(large: Path, source: Path, tmp_path: Path, disturbance: str) -> None:
     output = tmp_path / "out"
-    with paused_while_writing(output, [BITMILL, "quantize", large, "-o", output, *SLOW]) as run:
+    with held_when(lambda: has_weights(output), "quantize", large, "-o", output, *LARGE) as run:
         if disturbance == "no locks":
             execute(tool("mishap_tool"), "lockless", 0, source, output, "format=mlx", "force", "part=1/2")
         elif disturbance == "file replaced":
@@ -249,7 +233,7 @@ def test_a_disturbed_run_never_completes(large: Path, source: Path, tmp_path: Pa
             os.replace(shutil.copy(partial, tmp_path / "copy"), partial)
         else:
             os.utime(large / "model.safetensors", (0, 0))
-    assert run.returncode == 1
+        assert finish(run) == 1
     assert not looks_whole(output)
 
 

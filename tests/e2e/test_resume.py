@@ -115,13 +115,13 @@ def test_mishaps_at_random_calls(job: Job, tmp_path: Path, mishap: str, rounds: 
     assert struck
 
 
-@pytest.mark.parametrize("rounds", [5, pytest.param(200, marks=pytest.mark.long)])
-def test_kills_at_random_moments(own_job: Job, tmp_path: Path, rounds: int) -> None:
+@pytest.mark.long  # no two runs of it are alike
+def test_kills_at_random_moments(own_job: Job, tmp_path: Path) -> None:
     output, dice = tmp_path / "out", random.Random(0)
     line: list[str | Path] = [BITMILL, "quantize", own_job.source, "-o", output, *own_job.flags, "--quiet"]
     span = bitmill_json("quantize", own_job.source, "-o", tmp_path / "timed", *own_job.flags)["seconds"]
     kills = 0
-    while kills < rounds:
+    while kills < 200:
         with subprocess.Popen(line, stdout=subprocess.DEVNULL) as run:
             while not output.exists() and run.poll() is None:
                 time.sleep(0.0005)

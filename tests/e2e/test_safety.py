@@ -1,11 +1,10 @@
 """Nothing of the user's is lost, and an output that is not whole never looks it."""
 
+import os
 import re
 import resource
 import shutil
 import signal
-import subprocess
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import pytest
 from support.command import BITMILL, bitmill, bitmill_json, execute, quantize, refusal
 from support.folders import MANIFESTS, contents, looks_whole
 from support.models import make_model, save_hollow
+from support.stepping import finish, has_weights, held_when
 
 MLX = ("--format", "mlx")
 
@@ -135,30 +135,20 @@ def test_a_write_that_fails(source: Path, tmp_path: Path, limit: int) -> None:
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("replacing", [False, True])
 def test_an_interrupted_run(source: Path, tmp_path: Path, number: int, replacing: bool) -> None:
-    large = save_hollow(tmp_path / "large", {f"model.layers.{n}.mlp.up_proj.weight": (2**14, 2**13) for n in range(4)})
+    large = save_hollow(tmp_path / "large", {f"model.layers.{n}.mlp.up_proj.weight": (2**9, 2**10) for n in range(4)})
     output = tmp_path / "out"
     if replacing:
         quantize(source, output, *MLX)
-    command = [BITMILL, "quantize", large, "-o", output, *MLX, "--cpu", "scalar", "--threads", "1", "--force"]
+    command = ["quantize", large, "-o", output, *MLX, "--threads", 1, "--force"]
     command.append("--allow-unsound")  # `large` is no whole model
     # A shell starts its background jobs with SIGINT ignored, and children inherit that.
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen([str(word) for word in command], stderr=subprocess.PIPE, preexec_fn=restore) as process:
-        while process.poll() is None and not has_file_over(output, 2**22):
-            time.sleep(0.002)
-        process.send_signal(number)
-        process.communicate(timeout=60)
-    assert process.returncode == (-number if number == signal.SIGKILL else 1)
+    with held_when(lambda: has_weights(output), *command, preexec_fn=restore) as run:
+        os.kill(run.pid, number)
+        assert finish(run) == (-number if number == signal.SIGKILL else 1)
     assert not looks_whole(output)
     refusal("inspect", output)
     assert contents(quantize(source, output, *MLX, "--force")) == contents(quantize(source, tmp_path / "fresh", *MLX))
-
-
-def has_file_over(folder: Path, size: int) -> bool:
-    try:
-        return any(path.stat().st_size > size for path in folder.iterdir())
-    except FileNotFoundError:
-        return False
 
 
 @pytest.mark.unsanitized

@@ -43,6 +43,7 @@ class Answer:
     stall: bool = False  # keeps silent in place of hanging up
     pause: float = 0  # seconds before each 64 KiB
     announce_length: bool = True
+    ready: Callable[[], bool] = lambda: True  # it is held back until then
 
     def but(self, **changes: Any) -> "Answer":
         return replace(self, **changes)
@@ -170,6 +171,8 @@ def _handler(hub: Hub, server: str) -> type[BaseHTTPRequestHandler]:
                 hub.sent += len(answer.body[: answer.cut])
                 hub.at_once += 1
                 hub.most_at_once = max(hub.most_at_once, hub.at_once)
+            while not answer.ready() and not hub.closing.wait(0.005):
+                pass
             self.close_connection = not answer.status or answer.cut is not None or not answer.announce_length
             if answer.status:
                 self.send_answer(answer)

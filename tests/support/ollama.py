@@ -1,7 +1,7 @@
 """Ollama as conda-forge builds it, on loopback, with a home of its own."""
 
 import json
-import socket
+import re
 import subprocess
 import time
 import urllib.request
@@ -50,18 +50,16 @@ class Ollama:
 
 @contextmanager
 def serving(home: Path) -> Iterator[Ollama]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = free.getsockname()
-    environment = {"HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{address[1]}", "OLLAMA_NO_CLOUD": "1"}
+    environment = {"HOME": str(home), "OLLAMA_HOST": "127.0.0.1:0", "OLLAMA_NO_CLOUD": "1"}
     home.mkdir()
     with (
         (home / "log").open("w") as log,
         subprocess.Popen([program(), "serve"], env=environment, stdout=log, stderr=log) as server,
     ):
         try:
-            while "Listening on" not in (home / "log").read_text():
+            while not (bound := re.search(r"Listening on (127\.0\.0\.1:\d+) ", (home / "log").read_text())):
                 assert server.poll() is None, (home / "log").read_text()
                 time.sleep(0.1)
-            yield Ollama(environment)
+            yield Ollama(environment | {"OLLAMA_HOST": bound[1]})
         finally:
             server.terminate()

@@ -2,18 +2,15 @@
 
 import os
 import re
-import signal
-import subprocess
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from support.command import BITMILL
 from support.decoding import decode_folder
 from support.forward import Forward, save_ids
 from support.models import Model
+from support.stepping import held_when
 
 WINDOW = 64
 
@@ -51,9 +48,5 @@ def kill_after_layers(layers: int, source: Path, output: Path, *settings: object
 
 
 def kill_when(reached: Callable[[], bool], source: Path, output: Path, *settings: object) -> None:
-    command = [str(word) for word in (BITMILL, "quantize", source, "-o", output, "-q", *settings)]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as run:
-        while run.poll() is None and not reached():
-            time.sleep(0.005)
-        run.kill()
-    assert run.returncode == -signal.SIGKILL
+    with held_when(reached, "quantize", source, "-o", output, "-q", *settings):
+        pass

@@ -12,5 +12,8 @@ foreach(path IN LISTS programs)
     add_test(NAME ${name} COMMAND ${name})
   endif()
 endforeach()
+target_sources(stepping_tool PRIVATE $<TARGET_OBJECTS:bitmill_command>)
+target_link_libraries(stepping_tool PRIVATE m)
+add_dependencies(stepping_tool bitmill_command)
 
 include(${PROJECT_SOURCE_DIR}/tests/kernels/kernels.cmake OPTIONAL)
