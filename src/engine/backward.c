@@ -42,9 +42,18 @@ static int64_t stage_bytes(const bm_network *network, int64_t tokens) {
     return most;
 }
 
+int64_t bm_stage_input_width(const bm_network *network, int32_t stage) {
+    while (stage && !network->stages[stage - 1].steps.count)
+        stage--;
+    const bm_stage *before = stage ? &network->stages[stage - 1] : NULL;
+    return before ? before->steps.items[before->steps.count - 1].out.width : network->hidden;
+}
+
 /* A kept input is read once, so it takes no memory that a stage's own activations could use. */
 static bool keep_input(bm_backward *backward, bm_error *err) {
     const bm_tape *input = backward->pass.state;
+    if (backward->keeper.put)
+        return backward->keeper.put(backward->keeper.context, backward->stage, input, err);
     bm_tape *kept = &backward->inputs[backward->stage];
     bool roomy = input->space->spare >=
                  stage_bytes(backward->pass.loader->network, input->rows) + bm_claim_bytes(input->rows * input->width);
@@ -97,6 +106,14 @@ bool bm_run_step_backward(bm_pass *pass, const bm_step *step, bm_tape *values, b
     return true;
 }
 
+static bool take_input(bm_backward *backward, bm_tape *input, bm_error *err) {
+    const bm_pass *pass = &backward->pass;
+    *input = bm_tape_move(&backward->inputs[backward->stage]);
+    return !backward->keeper.get || (bm_tape_open(input, pass->loader->space, pass->sequences * pass->length,
+                                                  bm_stage_input_width(pass->loader->network, backward->stage), err) &&
+                                     backward->keeper.get(backward->keeper.context, backward->stage, input, err));
+}
+
 /* What only leads to a discrete choice never gets a gradient, and is passed over. A last product is not run again,
  * since nothing reads it. */
 bool bm_backward_run_stage(bm_backward *backward, bm_error *err) {
@@ -108,9 +125,9 @@ bool bm_backward_run_stage(bm_backward *backward, bm_error *err) {
         return false;
     bm_tape *gradients = values + count;
     bm_tape_close(pass->state);
-    values[BM_STAGE_INPUT] = bm_tape_move(&backward->inputs[backward->stage]);
     gradients[count - 1] = bm_tape_move(&backward->gradient);
-    bool ok = run_forward(pass, stage, steps - (steps && !stage->steps.items[steps - 1].op), values, err);
+    bool ok = take_input(backward, &values[BM_STAGE_INPUT], err) &&
+              run_forward(pass, stage, steps - (steps && !stage->steps.items[steps - 1].op), values, err);
     for (size_t at = steps; ok && at-- > 0;) {
         const bm_step *step = &stage->steps.items[at];
         ok = !gradients[step->out.id].space || bm_run_step_backward(pass, step, values, gradients, err);

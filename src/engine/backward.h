@@ -5,10 +5,21 @@
 
 #include "engine/pass.h"
 
+/* Holds the stages' inputs between the way forward and the way back. `get` fills a tape that is open. */
+typedef struct bm_keeper {
+    void *context;
+    bool (*put)(void *context, int32_t stage, const bm_tape *input, bm_error *err);
+    bool (*get)(void *context, int32_t stage, const bm_tape *input, bm_error *err);
+} bm_keeper;
+
+/* The width of what enters a stage, or with `stage_count` the head. */
+int64_t bm_stage_input_width(const bm_network *network, int32_t stage);
+
 /* The caller fills `pass` as for a forward pass with one stream and no cache, and zeroes the rest. Its hook's
  * `gradient` sees every matrix, and its filler rows are shown to experts only on the way back. */
 typedef struct bm_backward {
     bm_pass pass;
+    bm_keeper keeper; /* the caller may set one, which then serves in place of `inputs` */
     bm_tape *inputs;  /* [stage] */
     int32_t stage;    /* stages below this one are still to be taken back */
     bm_tape gradient; /* of the loss, with respect to the input of `stage`. The caller opens it, once begun */

@@ -98,7 +98,8 @@ const char *bm_groundwork_early_gradients(const bm_call *call, bm_error *err) {
 void bm_groundwork_abandon(const bm_groundwork *groundwork) {
     if (!groundwork->early_gradients || bm_output_is_unfinished(groundwork->early_folder, NULL))
         return;
-    unlink(groundwork->early_gradients);
+    bm_error ignored;
+    bm_folder_remove_work(groundwork->early_folder, &ignored);
     if (groundwork->made_folder)
         rmdir(groundwork->early_folder);
 }

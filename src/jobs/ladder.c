@@ -207,7 +207,7 @@ static bool climb(ladder *l, bm_error *err) {
                                                    : bm_source_label(call->groundwork->source);
     gather_unsound(l);
     bm_report_uploads(base.text, call->groundwork->source->store, call->result);
-    return bm_ladder_folder_remove_gradients(&l->folder, err) && score(l, err) && write_cards(l, err) &&
+    return bm_ladder_folder_remove_work(&l->folder, err) && score(l, err) && write_cards(l, err) &&
            write_report(l, base.text, err);
 }
 

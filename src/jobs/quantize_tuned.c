@@ -9,12 +9,13 @@
 #include "measure/compare.h"
 #include "tune/layers.h"
 #include "tune/smoothing.h"
+#include "tune/streams.h"
 #include "tune/training.h"
 
 typedef struct {
     bm_batch sizes; /* of the text, or until that is there, of what was asked for */
     bm_tuning_cost cost;
-    int64_t bytes;
+    int64_t bytes, stream_bytes; /* of memory, and of disk */
 } needs;
 
 static bool require_memory(const bm_tuned *tuned, const bm_call *call, const bm_plan *plan, needs *need,
@@ -36,6 +37,7 @@ static bool require_memory(const bm_tuned *tuned, const bm_call *call, const bm_
         bm_tuned_tiles_free(job.tuned_tiles);
         return false;
     }
+    need->stream_bytes = bm_streams_bytes(&job);
     need->bytes = bm_workspace_bytes(machine, need->cost.reserve);
     if (!need->sizes.ids) /* the text, and as much held out */
         need->bytes += 8 * asked.windows * asked.length * (int64_t)sizeof(int32_t);
@@ -76,13 +78,13 @@ static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *
             threads, threads == 1 ? "" : "s", means_and_time(tuned, call, &need).text,
             bm_show_memory(machine->memory - bm_machine_room(machine) + need.bytes).text,
             bm_show_memory(machine->memory).text, bm_temporary_folder());
-    if (need.cost.file_bytes && !(call->groundwork->shared && call->groundwork->statistics))
+    if (!(call->groundwork->shared && call->groundwork->statistics))
         bm_note(machine->observer,
-                "the backward pass keeps %s of activations, and puts %s in the output folder until that is finished; "
-                "%s",
-                bm_show_size(need.cost.kept_bytes).text, bm_show_size(need.cost.file_bytes).text,
-                tuned->effort->trains ? "training may stop well before that time"
-                                      : "--effort fast does without it, in about half the time");
+                "until it is finished, the output folder also holds up to %s of work to go on from%s",
+                bm_show_size(need.cost.file_bytes + bm_max(need.cost.kept_bytes, need.stream_bytes)).text,
+                tuned->effort->trains      ? "; training may stop well before that time"
+                : tuned->effort->gradients ? "; --effort fast does without the backward pass, in about half the time"
+                                           : "");
     return true;
 }
 
@@ -214,6 +216,7 @@ bool bm_tuned_write(bm_tuned *tuned, const bm_call *call, bm_writing *writing, b
     const bm_name origin = bm_name_of("tuning in %s %s", bm_dtype_name(tuned->products),
                                       bm_job_smooths(&job) ? writing->destination.job.text : "");
     tuned->statistics = tuned->statistics ? tuned->statistics : bm_groundwork_statistics(ground, origin.text);
+    job.gathered = tuned->statistics && !call->options->stats ? bm_statistics_file(tuned->statistics) : NULL;
     bool ok =
         tuned->statistics
             ? bm_tune(&job, NULL, err)

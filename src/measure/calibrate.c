@@ -277,6 +277,14 @@ bm_hook bm_gatherer_hook(bm_gatherer *g) {
     return (bm_hook){g, watch_product, .output = watch_output, .expert_output = watch_expert};
 }
 
+const bm_file *bm_gatherer_file(const bm_gatherer *g) {
+    return &g->file;
+}
+
+bm_expert_use *bm_gatherer_use(const bm_gatherer *g) {
+    return g->use;
+}
+
 bool bm_gatherer_finish(bm_gatherer *g, const bm_tape *states, bm_error *err) {
     return measure(g, states, states->rows, false, err) && record(g, g->network->head[0], err) &&
            bm_file_sync(&g->file, err);

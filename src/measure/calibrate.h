@@ -36,6 +36,10 @@ bm_gatherer *bm_gatherer_new(const bm_network *network, const bm_machine *machin
                              bm_expert_use *use, bm_error *err);
 bm_hook bm_gatherer_hook(bm_gatherer *g);
 
+/* All that it carries from one layer to the next, which a job that is taken up again may put back. */
+const bm_file *bm_gatherer_file(const bm_gatherer *g);
+bm_expert_use *bm_gatherer_use(const bm_gatherer *g);
+
 /* Completes the file, from the pass's final states. */
 bool bm_gatherer_finish(bm_gatherer *g, const bm_tape *states, bm_error *err);
 void bm_gatherer_free(bm_gatherer *g);

@@ -333,6 +333,10 @@ bm_statistics *bm_statistics_open(const char *path, const bm_source *source, bm_
     return NULL;
 }
 
+const bm_file *bm_statistics_file(const bm_statistics *statistics) {
+    return statistics->store ? &statistics->store->files.items->local : NULL;
+}
+
 void bm_statistics_close(bm_statistics *statistics) {
     if (!statistics)
         return;

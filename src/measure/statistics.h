@@ -18,6 +18,9 @@ bool bm_is_statistics_file(const char *path);
 bm_statistics *bm_statistics_open(const char *path, const bm_source *source, bm_observer *observer, bm_error *err);
 void bm_statistics_close(bm_statistics *statistics);
 
+/* The open file, unless it is an imatrix. */
+const bm_file *bm_statistics_file(const bm_statistics *statistics);
+
 /* Whether it has the module's mean squares. An embedding that is not tied to the head has none, nor have MTP layers,
  * vision towers and the like. */
 bool bm_statistics_cover(const bm_statistics *statistics, const bm_module *module);

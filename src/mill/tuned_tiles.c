@@ -400,6 +400,25 @@ bool bm_tuned_tiles_foresee_split(const bm_tuned_tiles *tuned_tiles, const bm_we
     return ok;
 }
 
+static int64_t copy_mark(char *marks, int64_t at, void *mark, size_t bytes, bool restores) {
+    if (marks)
+        memcpy(restores ? mark : marks + at, restores ? marks + at : mark, bytes);
+    return at + (int64_t)bytes;
+}
+
+int64_t bm_tuned_tiles_marks(bm_tuned_tiles *tuned_tiles, char *marks, bool restores) {
+    const bm_plan *plan = tuned_tiles->plan;
+    int64_t at = 0;
+    for (size_t i = 0; i < plan->items.count; i++) {
+        const bm_item *item = &plan->items.items[i];
+        for (int64_t s = 0; tuned_tiles->by_item[i] && s < item->slab_count * turns_of(item); s++)
+            at = copy_mark(marks, at, &tuned_tiles->by_item[i][s].rows_recalled, sizeof(int64_t), restores);
+    }
+    for (size_t i = 0; i < plan->source->weights.count; i++)
+        at = copy_mark(marks, at, &tuned_tiles->vectors[i].claimed, sizeof(bool), restores);
+    return at;
+}
+
 const bm_plan *bm_tuned_tiles_plan(const bm_tuned_tiles *tuned_tiles) {
     return tuned_tiles->plan;
 }

@@ -51,6 +51,10 @@ bool bm_tuned_tiles_recall_vector(const bm_tuned_tiles *tuned_tiles, const bm_we
 bool bm_tuned_tiles_foresee_split(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, float *values,
                                   bm_error *err);
 
+/* Copies which rows were recalled and which vectors claimed into `marks`, or with `restores` back from there. Gives
+ * their size in bytes, and with no `marks` does nothing else. */
+int64_t bm_tuned_tiles_marks(bm_tuned_tiles *tuned_tiles, char *marks, bool restores);
+
 /* The plan that it serves. */
 const bm_plan *bm_tuned_tiles_plan(const bm_tuned_tiles *tuned_tiles);
 

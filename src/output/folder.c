@@ -1,9 +1,36 @@
 #include "output/folder.h"
 
+#include "base/sizes.h"
 #include "output/older.h"
 #include "store/overlay.h"
 
+#include <errno.h>
 #include <stdlib.h>
+#include <unistd.h>
+
+static const char *const WORK_FILES[] = {BM_GRADIENTS_FILE, BM_INPUTS_FILE, BM_STREAMS_FILE, BM_TRAINING_FILE};
+
+bool bm_remove_work_file(const char *path, bm_error *err) {
+    return unlink(path) == 0 || errno == ENOENT || bm_fail_system(err, errno, "%s: cannot remove", path);
+}
+
+bool bm_folder_remove_work(const char *folder, bm_error *err) {
+    bm_arena arena = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < BM_COUNT(WORK_FILES); i++) {
+        const char *path = bm_path_join(&arena, folder, WORK_FILES[i], err);
+        ok = path && (bm_path_kind_of(path) == BM_PATH_ABSENT || bm_remove_work_file(path, err));
+    }
+    bm_arena_free(&arena);
+    return ok;
+}
+
+static size_t count_work(const bm_names *names) {
+    size_t count = 0;
+    for (size_t i = 0; i < BM_COUNT(WORK_FILES); i++)
+        count += bm_names_has(names, WORK_FILES[i]);
+    return count;
+}
 
 static bool check_apart(bm_arena *arena, const char *folder, const bm_store *source, bm_error *err) {
     if (source->overlay && !check_apart(arena, folder, source->overlay->adapter, err))
@@ -41,9 +68,8 @@ bool bm_folder_check_place(const char *folder, const bm_store *source, bool forc
               (kind != BM_PATH_FOLDER || bm_list_folder(&arena, folder, &names, err));
     if (ok && kind != BM_PATH_FOLDER && kind != BM_PATH_ABSENT)
         ok = bm_fail(err, BITMILL_ERROR_INPUT, "%s exists and is not a folder; -o names the folder to write", folder);
-    /* Measuring leaves its gradients there before the folder is begun. */
-    if (ok && names.count > bm_names_has(&names, BM_GRADIENTS_FILE) && !force &&
-        !bm_names_has(&names, BM_UNFINISHED_FILE))
+    /* Measuring leaves its work there before the folder is begun. */
+    if (ok && names.count > count_work(&names) && !force && !bm_names_has(&names, BM_UNFINISHED_FILE))
         ok = fail_not_empty(folder, err);
     free(names.items);
     bm_arena_free(&arena);

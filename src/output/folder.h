@@ -13,9 +13,15 @@
 /* What weight files end in until they are whole. */
 #define BM_PARTIAL ".partial"
 
-/* What tuned rounding keeps of its backward pass until the folder is finished. */
+/* The work that a job keeps until the folder is finished. docs/reference/journal.md says what each holds. */
 #define BM_GRADIENTS_FILE "bitmill.gradients" BM_PARTIAL
+#define BM_INPUTS_FILE "bitmill.inputs" BM_PARTIAL
+#define BM_STREAMS_FILE "bitmill.streams" BM_PARTIAL
 #define BM_TRAINING_FILE "bitmill.training" BM_PARTIAL
+
+/* Removes one such file, or all that the folder holds. It is no failure if there is none. */
+bool bm_remove_work_file(const char *path, bm_error *err);
+bool bm_folder_remove_work(const char *folder, bm_error *err);
 
 /* The folder is apart from the source, and is new, empty, unfinished or `force`d. */
 bool bm_folder_check_place(const char *folder, const bm_store *source, bool force, bm_error *err);

@@ -21,7 +21,7 @@ struct bm_output {
     bm_progress_record progress;
     int fidelity;          /* the worst of all parts' */
     bm_weight_file *files; /* one for each of the plan's */
-    const char *gradients_path, *training_path;
+    const char *gradients_path, *streams_path, *training_path;
     bm_side_files side_files;
     bool made_folder;
     bool vacant; /* the journal is in our hands, and stands for no work */

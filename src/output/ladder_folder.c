@@ -92,9 +92,8 @@ bool bm_ladder_folder_has_report(const bm_ladder_folder *folder, const char *rep
     return bm_equal(bm_json_get_string(folder->record, "report"), report);
 }
 
-bool bm_ladder_folder_remove_gradients(const bm_ladder_folder *folder, bm_error *err) {
-    return unlink(folder->gradients) == 0 || errno == ENOENT ||
-           bm_fail_system(err, errno, "%s: cannot remove", folder->gradients);
+bool bm_ladder_folder_remove_work(const bm_ladder_folder *folder, bm_error *err) {
+    return bm_folder_remove_work(folder->path, err);
 }
 
 void bm_ladder_folder_close(bm_ladder_folder *folder) {

@@ -36,5 +36,5 @@ bool bm_ladder_folder_claim_report(bm_ladder_folder *folder, const char *report,
 /* Whether an earlier run wrote a report under this name. */
 bool bm_ladder_folder_has_report(const bm_ladder_folder *folder, const char *report);
 
-bool bm_ladder_folder_remove_gradients(const bm_ladder_folder *folder, bm_error *err);
+bool bm_ladder_folder_remove_work(const bm_ladder_folder *folder, bm_error *err);
 void bm_ladder_folder_close(bm_ladder_folder *folder);

@@ -39,6 +39,7 @@ static bool name_files(bm_output *output, bm_error *err) {
     }
     return output->files &&
            (output->gradients_path = bm_path_join(&output->arena, output->to->folder, BM_GRADIENTS_FILE, err)) &&
+           (output->streams_path = bm_path_join(&output->arena, output->to->folder, BM_STREAMS_FILE, err)) &&
            (output->training_path = bm_path_join(&output->arena, output->to->folder, BM_TRAINING_FILE, err));
 }
 
@@ -162,16 +163,16 @@ bm_digest bm_output_origin(const bm_output *output) {
     return bm_digest_more(output->to->pass, &output->progress.source.content, sizeof output->progress.source.content);
 }
 
+const char *bm_output_streams_path(const bm_output *output) {
+    return output->streams_path;
+}
+
 const char *bm_output_training_path(const bm_output *output) {
     return output->training_path;
 }
 
 bm_digest bm_output_identity(const bm_output *output) {
     return bm_digest_more(output->header.job, &output->header.start, sizeof output->header.start);
-}
-
-static bool remove_work(const char *path, bm_error *err) {
-    return !path || unlink(path) == 0 || errno == ENOENT || bm_fail_system(err, errno, "%s: cannot remove", path);
 }
 
 /* Locks keep other runs away, but some shared file systems have none, and nothing keeps people away. */
@@ -232,8 +233,7 @@ static bool complete_folder(bm_output *output, const bm_text *card, bm_error *er
             !bm_file_sync(&output->files[i].file, err))
             return false;
     }
-    if (!remove_work(output->gradients_path, err) || !remove_work(output->training_path, err) ||
-        !bm_documents_copy_side_files(&output->side_files, card, folder, err))
+    if (!bm_folder_remove_work(folder, err) || !bm_documents_copy_side_files(&output->side_files, card, folder, err))
         return false;
     for (const bm_weight_file *one = output->files; one < output->files + plan->files.count; one++)
         if (rename(one->partial, one->whole) != 0 && !(errno == ENOENT && bm_path_kind_of(one->whole) == BM_PATH_FILE))
@@ -269,9 +269,9 @@ void bm_output_close(bm_output *output, bool abandon) {
     }
     bm_error ignored;
     if (removes) {
-        remove_work(output->gradients_path, &ignored);
-        remove_work(output->training_path, &ignored);
-        remove_work(output->journal.path, &ignored);
+        bm_folder_remove_work(output->to->folder, &ignored);
+        if (output->journal.path)
+            unlink(output->journal.path);
     }
     bm_file_close(&output->journal);
     if (output->made_folder && (removes || !output->joined))

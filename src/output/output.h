@@ -45,9 +45,10 @@ bool bm_output_is_busy(const bm_output *output, const bm_item *item);
 bool bm_output_read(const bm_output *output, int32_t tensor, int64_t offset, void *data, int64_t bytes, bm_error *err);
 bool bm_output_read_packed(const bm_output *output, const bm_item *item, const bm_packed *packed, bm_error *err);
 
-/* Where a job of one part keeps its gradients, and what it trains. A folder's own files go when the folder is finished.
- */
+/* Where a job of one part keeps its gradients, its streams and what it trains. A folder's own files go when the folder
+ * is finished. */
 const char *bm_output_gradients_path(const bm_output *output);
+const char *bm_output_streams_path(const bm_output *output);
 const char *bm_output_training_path(const bm_output *output);
 
 /* A digest that tells this beginning of the folder from any other. */

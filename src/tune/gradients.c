@@ -4,6 +4,7 @@
 #include "engine/backward.h"
 #include "engine/head_gradient.h"
 #include "output/digest.h"
+#include "tune/kept_inputs.h"
 
 /* The file's record. Behind the curvature lie two slots for the prices so far. */
 typedef struct {
@@ -19,6 +20,7 @@ typedef struct {
     bm_workspace space;
     bm_loader loader;
     bm_backward backward;
+    bm_kept_inputs inputs;
     bm_pricer pricer;
 } taking;
 
@@ -38,6 +40,7 @@ static bm_pass pass_of(const bm_gradient_job *job) {
     return (bm_pass){.ids = job->text->ids,
                      job->text->windows,
                      job->text->length,
+                     .streams = 1,
                      .filler_rows = job->path ? job->effort->filler_rows : 0};
 }
 
@@ -54,7 +57,7 @@ bool bm_gradient_cost_of(const bm_gradient_job *job, bm_gradient_cost *cost, bm_
     const int64_t tokens = pass.sequences * pass.length, products = bm_products_bytes(job->machine, job->products);
     bm_curvature curvature = {0};
     bool ok = !job->path || bm_curvature_lay_out(&curvature, network, job->effort, tokens, err);
-    *cost = (bm_gradient_cost){.kept_bytes = bytes_of(network->stage_count * tokens * network->widest_state)};
+    *cost = (bm_gradient_cost){.kept_bytes = bm_kept_inputs_bytes(network, tokens)};
     int64_t beside = bytes_of(curvature.adding_floats);
     if (job->prices)
         beside = bm_pricer_bytes(network, job->machine, tokens, job->pricing, &cost->outside) + beside;
@@ -127,6 +130,22 @@ static bool take_stage_back(taking *t, bm_error *err) {
            bm_progress_add(t->job->machine->observer, stage > 0, err);
 }
 
+/* The inputs are gone by the time that the output is written, so they share its room. */
+static bool run_forward(taking *t, int32_t stages, int64_t file_bytes, bm_error *err) {
+    const bm_gradient_job *job = t->job;
+    if (t->curvature &&
+        !bm_kept_inputs_open(&t->inputs, job->path, t->gradients->file.key, file_bytes, &t->backward, stages, err))
+        return false;
+    const int32_t layers = (int32_t)(bm_min(stages - 1, layers_of(job)) - bm_max(t->backward.pass.stage - 1, 0));
+    if (layers > 0 && t->at.stages)
+        bm_note(job->machine->observer,
+                "the backward pass no longer has its inputs, so it runs %d layer%s forward again", layers,
+                layers == 1 ? "" : "s");
+    if (layers > 0)
+        bm_progress_start(job->machine->observer, "running the original", "layers", layers);
+    return bm_backward_begin(&t->backward, stages, err);
+}
+
 /* Prices also need the first stage, which leads from the embedding. */
 static bool run(taking *t, bm_error *err) {
     const bm_gradient_job *job = t->job;
@@ -142,9 +161,8 @@ static bool run(taking *t, bm_error *err) {
         return false;
     t->space.limit -= cost.outside;
     t->space.products = job->products;
-    bm_progress_start(job->machine->observer, "running the original", "layers", layers - done);
     bool ok = bm_loader_open(&t->loader, job->network, &t->space, false, err) &&
-              bm_backward_begin(&t->backward, done ? 1 + layers - done : layers + 2, err) &&
+              run_forward(t, done ? 1 + layers - done : layers + 2, cost.file_bytes, err) &&
               (done ? start_at_slot(t, err) : start_at_head(t, err));
     if (ok)
         bm_progress_start(job->machine->observer, "finding gradients", "layers", layers - done);
@@ -186,7 +204,9 @@ bool bm_take_gradients(const bm_gradient_job *job, bm_gradients *gradients, bm_e
     if (ok && t.at.stages && job->prices)
         bm_note(job->machine->observer, "going on from the gradients that an earlier run found");
     ok = ok && (t.at.stages >= layers_of(job) + (job->prices != NULL) ? tell_journal(&t, err) : run(&t, err));
+    ok = ok && (!t.curvature || bm_kept_inputs_remove(&t.inputs, job->path, err));
     gradients->curvature.space = NULL;
+    bm_kept_inputs_close(&t.inputs);
     bm_pricer_end(&t.pricer);
     bm_backward_end(&t.backward);
     bm_loader_close(&t.loader);

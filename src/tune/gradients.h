@@ -34,15 +34,15 @@ typedef struct bm_gradients {
 typedef struct bm_gradient_cost {
     int64_t reserve, outside; /* bytes of a workspace, and those of them that are not taken from it */
     int64_t file_bytes;       /* 0 without a path */
-    int64_t kept_bytes;       /* of the layers' inputs, which the pass keeps wherever there is room */
+    int64_t kept_bytes;       /* of the layers' inputs, which the pass keeps until it ends */
     double operations;        /* of the products over all tokens */
 } bm_gradient_cost;
 
 /* From shapes alone. Of the text it reads only the sizes, and of `prices` and `path` only whether they are there. */
 bool bm_gradient_cost_of(const bm_gradient_job *job, bm_gradient_cost *cost, bm_error *err);
 
-/* Goes on below the layers that any earlier run of the job has recorded in the file, which takes a forward pass as far
- * as those. bm_gradients_close follows, whatever happens. */
+/* Goes on below the layers that any earlier run of the job has recorded in the file. That takes a forward pass as far
+ * as those only if their inputs are no longer beside it. bm_gradients_close follows, whatever happens. */
 bool bm_take_gradients(const bm_gradient_job *job, bm_gradients *gradients, bm_error *err);
 void bm_gradients_close(bm_gradients *gradients);
 

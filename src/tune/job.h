@@ -24,6 +24,7 @@ typedef struct bm_tuning_job {
     bm_dtype gradient_products;  /* as `products`, for the backward pass, which serves every width */
     bm_head_inputs *head_inputs; /* kept from one job to the next on the same text; or NULL */
     const bm_network *teacher;   /* the model before it was pruned; NULL if it was not */
+    const bm_file *gathered;     /* statistics from an earlier job, which a run that goes on may not have; or NULL */
 
     /* For training. */
     const bm_batch *held;
@@ -60,7 +61,7 @@ typedef struct bm_tuning_cost {
     int64_t reserve;    /* bytes of a workspace */
     int64_t outside;    /* those of them that are not taken from it, so that its idle buffers must leave them room */
     int64_t file_bytes; /* of its gradients, and of what it trains */
-    int64_t kept_bytes; /* of the layers' inputs, which the backward pass keeps wherever there is room */
+    int64_t kept_bytes; /* of the layers' inputs, which the backward pass keeps until it ends */
     double operations;  /* floating-point in F32, or what takes as long */
     double token_operations; /* those of the products over all tokens, beside the rest */
 } bm_tuning_cost;

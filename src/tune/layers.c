@@ -5,6 +5,7 @@
 #include "rounding/search.h"
 #include "tune/covariance.h"
 #include "tune/smoothing.h"
+#include "tune/streams.h"
 #include "tune/teacher.h"
 #include "tune/untuned.h"
 
@@ -21,6 +22,7 @@ typedef struct {
     bm_simulation simulation;
     bm_gradients gradients;
     bm_smoother smoother;
+    bm_streams streams;
     int64_t backward_layers; /* those of the output's recorded layers that stand for the backward pass */
     bool replaying;          /* what it meets was written by an earlier run */
     bm_hook watcher;         /* the gatherer's */
@@ -321,12 +323,15 @@ static bool take_up(tuning *t, int64_t layer, bool (*work)(tuning *t, bm_error *
 static bool run(tuning *t, bm_gatherer *gatherer, bm_error *err) {
     bm_observer *observer = t->job->machine->observer;
     int32_t layers = t->job->network->stage_count - 2;
-    t->replaying = bm_output_progress(t->job->output).layers > t->backward_layers;
-    if (!tune_embedding(t, err) || !tune_stage(t, err))
+    const int64_t rounded = bm_output_progress(t->job->output).layers - t->backward_layers;
+    t->replaying = rounded > 0;
+    if (!bm_streams_restore(&t->streams, &t->pass, rounded, err) ||
+        (!t->pass.stage && !(tune_embedding(t, err) && tune_stage(t, err))))
         return false;
-    bm_progress_start(observer, "tuning", "layers", layers);
-    for (int32_t layer = 0; layer < layers; layer++)
-        if (!take_up(t, layer, tune_stage, err) || !bm_progress_add(observer, 1, err))
+    bm_progress_start(observer, "tuning", "layers", layers + 1 - t->pass.stage);
+    for (int32_t layer = t->pass.stage - 1; layer < layers; layer++)
+        if (!take_up(t, layer, tune_stage, err) || !bm_streams_keep(&t->streams, &t->pass, err) ||
+            !bm_progress_add(observer, 1, err))
             return false;
     t->replaying = bm_output_progress(t->job->output).layers > t->backward_layers + layers; /* recorded with the head */
     return tune_stage(t, err) && (!gatherer || bm_gatherer_finish(gatherer, t->pass.state, err)) &&
@@ -354,11 +359,13 @@ bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
               bm_workspace_open(&t.space, job->machine, cost.reserve, "tuning this model", err);
     t.space.limit -= cost.outside;
     t.space.products = job->products;
+    ok = ok && bm_streams_open(&t.streams, job, gatherer, cost.file_bytes, err);
     ok = ok && (!job->teacher || bm_loader_open(&t.teacher, job->teacher, &t.space, false, err));
     ok = ok && bm_loader_open(&t.loader, job->network, &t.space, false, err) && run(&t, gatherer, err);
     forget_inputs(&t);
     forget_layer(&t);
     bm_smoother_end(&t.smoother);
+    bm_streams_close(&t.streams);
     bm_gradients_close(&t.gradients);
     bm_simulation_close(&t.simulation);
     bm_pass_end(&t.pass);

@@ -2,20 +2,19 @@
 
 import json
 import re
-import signal
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
 
-from support.command import BITMILL, bitmill, bitmill_json, execute, peak_memory, quantize, refusal, tool
+from support.command import BITMILL, bitmill, bitmill_json, peak_memory, quantize, refusal
 from support.decoding import decode_folder
 from support.folders import contents
 from support.forward import Forward, lively_model, save_ids
 from support.models import make_model
 from support.tensors import read_folder, relative_error
-from support.tuning import WINDOW, damage, recorded_layers, text_options
+from support.tuning import WINDOW, count_calls, damage, recorded_layers, stop_at, text_options
 
 
 @pytest.mark.parametrize(
@@ -115,10 +114,9 @@ def test_the_bytes_depend_on_neither_threads_nor_memory(tmp_path: Path, threads:
 
 def kill_late(source: Path, output: Path, *settings: Any, piped: str = "") -> Path:
     """Kills a job two thirds of the way through its writes. Returns the output of the run that counted them."""
-    options = [f"{name.removeprefix('--')}={value}" for name, value in zip(settings[::2], settings[1::2], strict=True)]
     whole = output.with_name("whole")
-    calls = int(execute(tool("mishap_tool"), "kill", 10**9, source, whole, *options, input=piped).stdout)
-    execute(tool("mishap_tool"), "kill", calls * 2 // 3, source, output, *options, input=piped, status=-signal.SIGKILL)
+    calls = count_calls(source, whole, *settings, piped=piped)
+    stop_at("kill", calls * 2 // 3, source, output, *settings, piped=piped)
     assert recorded_layers(output) >= 3  # two backward, and one rounded
     return whole
 

@@ -2,11 +2,14 @@
 
 import os
 import re
+import shutil
+import signal
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from support.command import execute, tool
 from support.decoding import decode_folder
 from support.forward import Forward, save_ids
 from support.models import Model
@@ -41,6 +44,22 @@ def recorded_work(path: Path) -> list[int]:
             return np.frombuffer(file.read(), np.int32).tolist()
     except OSError:
         return [0] * 56
+
+
+def _spelt(settings: tuple[object, ...]) -> list[str]:
+    pairs = zip(settings[::2], settings[1::2], strict=True)
+    return [f"{str(name).removeprefix('--')}={value}" for name, value in pairs]
+
+
+def count_calls(source: Path, output: Path, *settings: object, piped: str = "") -> int:
+    """Runs the job to its end, and counts the calls by which it changes the disk."""
+    return int(execute(tool("mishap_tool"), "kill", 10**9, source, output, *_spelt(settings), input=piped).stdout)
+
+
+def stop_at(mishap: str, call: int, source: Path, output: Path, *settings: object, piped: str = "") -> None:
+    """Begins the job anew, and has it killed or its power cut at one of those calls."""
+    shutil.rmtree(output, ignore_errors=True)
+    execute(tool("mishap_tool"), mishap, call, source, output, *_spelt(settings), input=piped, status=-signal.SIGKILL)
 
 
 def kill_after_layers(layers: int, source: Path, output: Path, *settings: object) -> None:
