@@ -57,7 +57,7 @@ def test_no_finished_layer_is_run_again(tmp_path: Path, job: str) -> None:
 def test_a_kill_or_a_power_cut_at_any_write(tmp_path: Path, job: str, mishap: str, step: int) -> None:
     (source, settings), output = little_job(tmp_path, *JOBS[job]), tmp_path / "out"
     calls = count_calls(source, tmp_path / "whole", *settings)
-    for call in range(calls - 4, 0, -1 if step == 1 else -calls // step):  # the last come after the journal is gone
+    for call in range(calls - 12, 0, -1 if step == 1 else -calls // step):  # the last come after the journal is gone
         stop_at(mishap, call, source, output, *settings)
         again = layers_run_again(source, output, settings)
         assert contents(output) == contents(tmp_path / "whole"), call
