@@ -233,12 +233,13 @@ static bool complete_folder(bm_output *output, const bm_text *card, bm_error *er
             !bm_file_sync(&output->files[i].file, err))
             return false;
     }
-    if (!bm_folder_remove_work(folder, err) || !bm_documents_copy_side_files(&output->side_files, card, folder, err))
+    if (!bm_documents_copy_side_files(&output->side_files, card, folder, err))
         return false;
     for (const bm_weight_file *one = output->files; one < output->files + plan->files.count; one++)
         if (rename(one->partial, one->whole) != 0 && !(errno == ENOENT && bm_path_kind_of(one->whole) == BM_PATH_FILE))
             return bm_fail_system(err, errno, "%s: cannot rename", one->partial);
-    return bm_sync_folder(folder, err) && bm_documents_write(plan, folder, err) && bm_sync_folder(folder, err) &&
+    return bm_sync_folder(folder, err) && bm_documents_write(plan, folder, err) && bm_folder_remove_work(folder, err) &&
+           bm_sync_folder(folder, err) &&
            (unlink(output->journal.path) == 0 ||
             bm_fail_system(err, errno, "%s: cannot remove", output->journal.path)) &&
            bm_sync_folder(folder, err);

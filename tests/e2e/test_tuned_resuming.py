@@ -59,9 +59,10 @@ def test_a_kill_or_a_power_cut_at_any_write(tmp_path: Path, job: str, mishap: st
     calls = count_calls(source, tmp_path / "whole", *settings)
     for call in range(calls - 12, 0, -1 if step == 1 else -calls // step):  # the last come after the journal is gone
         stop_at(mishap, call, source, output, *settings)
+        cleared = (output / "config.json").exists() and not (output / STREAMS).exists()
         again = layers_run_again(source, output, settings)
         assert contents(output) == contents(tmp_path / "whole"), call
-        assert mishap == "cut" or all(note.startswith("1 finished layer is") for note in again)
+        assert mishap == "cut" or cleared or all(note.startswith("1 finished layer is") for note in again)
 
 
 def flip(path: Path, *shares: float) -> None:
