@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-/* The texts of the files in families/, ended by NULL. The build generates it. */
+/* An array of the outlines of the files in families/, as cmake/families.cmake makes them, and then those files. */
 extern const char *const BM_FAMILY_FILES[];
 
 const char *const BM_TEXT_SECTIONS[] = {"text_config", "llm_config", "language_config", NULL};
@@ -33,29 +33,8 @@ static bool is_named(const bm_json *file, const char *name) {
 
 /* ---- A built-in file is held whole only if it may bear on the model. Of the others, an outline stays. ---- */
 
-static void keep_only(bm_json *object, const char *keys) {
-    for (bm_json_member m = bm_json_first(object); m.key; m = bm_json_next(m))
-        if (!bm_has_word(keys, m.key))
-            bm_json_remove(object, m.key);
-}
-
 static bm_json *parse_built_in(size_t index, bm_error *err) {
     return bm_json_parse(BM_FAMILY_FILES[index], strlen(BM_FAMILY_FILES[index]), "a built-in family", err);
-}
-
-static bool add_outlines(bm_json *outlines, bm_error *err) {
-    for (size_t i = 0; BM_FAMILY_FILES[i]; i++) {
-        bm_json *file = parse_built_in(i, err);
-        if (!file)
-            return false;
-        keep_only(file, "name partial model_types extends forward targets");
-        keep_only(bm_json_get(file, "forward"), "model_types extends");
-        keep_only(bm_json_get(file, "targets"), "llama.cpp"); /* a GGUF file finds its family by that architecture */
-        keep_only(bm_json_first(bm_json_get(file, "targets")).value, "architecture model_types extends");
-        if (!bm_json_append(outlines, file))
-            return bm_fail_memory(err);
-    }
-    return true;
 }
 
 static bool is_for_type(const bm_json *file, const bm_json *config) {
@@ -103,7 +82,7 @@ static bool add_built_in(bm_json *all, const bm_json *outlines, const bm_json *c
             mark_kin(outlines, file, wanted);
     }
     for (size_t i = 0; ok && i < count; i++)
-        ok = wanted[i] ? keep_file(all, parse_built_in(i, err), "a built-in family", err)
+        ok = wanted[i] ? keep_file(all, parse_built_in(1 + i, err), "a built-in family", err)
                        : bm_json_append(all, bm_json_share(bm_json_at(outlines, i))) || bm_fail_memory(err);
     free(wanted);
     return ok;
@@ -114,8 +93,8 @@ static bool load_files(bm_json *all, const bm_json *config, const bm_names *path
     for (size_t i = paths ? paths->count : 0; i-- > 0;)
         if (!keep_file(all, bm_json_load_saved(paths->items[i], err), paths->items[i], err))
             return false;
-    bm_json *outlines = bm_json_new_array();
-    bool ok = bm_json_check(outlines, err) && add_outlines(outlines, err) && add_built_in(all, outlines, config, err);
+    bm_json *outlines = parse_built_in(0, err);
+    bool ok = outlines && add_built_in(all, outlines, config, err);
     bm_json_free(outlines);
     return ok;
 }

@@ -1,0 +1,41 @@
+# Sets `members` to those of the `keys` that an object has, as JSON with a comma after each. Its strings need no escapes.
+function(bitmill_members members object keys)
+  set(text "")
+  foreach(key IN LISTS keys)
+    string(JSON type ERROR_VARIABLE absent TYPE "${object}" ${key})
+    string(JSON value ERROR_VARIABLE absent GET "${object}" ${key})
+    if(type STREQUAL "STRING")
+      string(APPEND text "\"${key}\":\"${value}\",")
+    elseif(type STREQUAL "ARRAY")
+      string(APPEND text "\"${key}\":${value},")
+    elseif(type STREQUAL "BOOLEAN" AND value)
+      string(APPEND text "\"${key}\":true,")
+    endif()
+  endforeach()
+  set(${members} "${text}" PARENT_SCOPE)
+endfunction()
+
+# Writes `output` in the build folder: a JSON array with an outline of each family's file. An outline holds what tells
+# whether the file bears on a model, so that a job need not parse the others.
+function(bitmill_outline_families output)
+  set(outlines "")
+  foreach(path IN LISTS ARGN)
+    file(READ "${path}" family)
+    string(REPLACE 1e999 0 family "${family}") # CMake's parser has no infinity
+    string(JSON name GET "${family}" name) # which stops at a file that is no JSON
+    bitmill_members(outline "${family}" "name;partial;model_types;extends")
+    string(JSON section ERROR_VARIABLE absent GET "${family}" forward)
+    if(NOT absent)
+      bitmill_members(members "${section}" "model_types;extends")
+      string(APPEND outline "\"forward\":{${members}},")
+    endif()
+    string(JSON section ERROR_VARIABLE absent GET "${family}" targets llama.cpp)
+    if(NOT absent) # a GGUF file finds its family by that architecture
+      bitmill_members(members "${section}" "architecture;model_types;extends")
+      string(APPEND outline "\"targets\":{\"llama.cpp\":{${members}}},")
+    endif()
+    string(APPEND outlines "{${outline}},")
+  endforeach()
+  string(REGEX REPLACE ",([]}])" "\\1" outlines "[${outlines}]")
+  file(CONFIGURE OUTPUT "${output}" CONTENT "${outlines}")
+endfunction()
