@@ -5,6 +5,7 @@
 #include "store/overlay.h"
 #include "text/added.h"
 #include "text/bpe.h"
+#include "text/characters.h"
 #include "text/detokenizer.h"
 #include "text/ranked.h"
 #include "text/sentencepiece.h"
@@ -111,17 +112,35 @@ const bm_json *bm_tokenizer_outline(const bm_tokenizer *tokenizer) {
     return tokenizer->outline;
 }
 
+/* Whether the text of a byte-level token is one word, and so that token where words are taken whole. */
+static bool stands_as_word(bm_tokenizer *tokenizer, int32_t id, bm_tokens *tokens, bool *stands, bm_error *err) {
+    const bm_span spelling = bm_vocabulary_token(&tokenizer->bpe.vocabulary, id);
+    bm_text text = {0};
+    for (size_t at = 0; at < spelling.length;)
+        bm_text_repeat(&text, (char)bm_spelled_byte(bm_next_character(spelling, &at)), 1);
+    tokens->count = 0;
+    tokenizer->bpe.ignore_merges = true;
+    bool ok = bm_text_check(&text, err) &&
+              (!bm_is_utf8(bm_span_of(&text)) || bm_tokenizer_encode(tokenizer, text.data, text.length, tokens, err));
+    *stands = ok && tokens->count == 1 && tokens->items[0] == id;
+    bm_text_free(&text);
+    return ok;
+}
+
 bool bm_tokenizer_count_unmerged(bm_tokenizer *tokenizer, int64_t *count, bm_error *err) {
     bm_bpe *bpe = &tokenizer->bpe;
     bm_tokens tokens = {0};
     bool ignores = bpe->ignore_merges, ok = true;
-    bpe->ignore_merges = false;
     *count = 0;
     for (int32_t id = 0; ok && (size_t)id < bpe->vocabulary.entries.count; id++) {
         bm_span token = bm_vocabulary_token(&bpe->vocabulary, id);
+        bool stands = false;
         tokens.count = 0;
-        ok = !token.data || bm_tokenizer_is_added(tokenizer, id) || bm_bpe_encode(bpe, token, &tokens, err);
-        *count += tokens.count > 1;
+        bpe->ignore_merges = false;
+        ok = !token.data || bm_tokenizer_is_added(tokenizer, id) ||
+             (bm_bpe_encode(bpe, token, &tokens, err) &&
+              (tokens.count < 2 || stands_as_word(tokenizer, id, &tokens, &stands, err)));
+        *count += stands;
     }
     bpe->ignore_merges = ignores;
     free(tokens.items);

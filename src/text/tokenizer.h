@@ -44,7 +44,7 @@ bm_span bm_tokenizer_spelling(const bm_tokenizer *tokenizer, int32_t id);
 /* The reverse; -1 if there is none. */
 int32_t bm_tokenizer_find(const bm_tokenizer *tokenizer, bm_span spelling);
 
-/* How many ordinary tokens the merges alone do not make of their own spelling. */
+/* Of a byte-level tokenizer: how many words `ignore_merges` matters to, since they are tokens that no merges make. */
 bool bm_tokenizer_count_unmerged(bm_tokenizer *tokenizer, int64_t *count, bm_error *err);
 
 bool bm_tokenizer_is_added(const bm_tokenizer *tokenizer, int32_t id);

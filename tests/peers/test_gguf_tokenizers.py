@@ -161,12 +161,26 @@ def test_gemma4_keeps_its_merges_and_shows_its_channels(tmp_path: Path) -> None:
     assert_cut_as(tokenizer, file, [*ODD_TEXTS, "a<|channel>b c"], tmp_path)
 
 
-def test_words_that_only_ignore_merges_reaches_are_counted(tmp_path: Path) -> None:
-    model = model_with(trained("gpt-4o"), tmp_path / "model")
+@pytest.mark.parametrize(("kind", "whole"), [("gpt-4o", True), ("tekken", False)])
+def test_a_word_that_llama_cpp_would_cut_otherwise_is_refused(kind: str, whole: bool, tmp_path: Path) -> None:
+    """Each has the other `ignore_merges` than llama.cpp's rule, and a token that no merge makes."""
+    model, file = model_with(trained(kind), tmp_path / "model"), tmp_path / "m.gguf"
     outline = json.loads((model / "tokenizer.json").read_text())
-    del outline["model"]["merges"][-300:]
-    (model / "tokenizer.json").write_text(json.dumps(outline))
-    assert "so 300 of its tokens may be cut otherwise" in refusal("quantize", model, "-o", tmp_path / "m.gguf")
+
+    def with_token(spelling: str) -> Any:
+        vocab = outline["model"]["vocab"]
+        bpe = outline["model"] | {"vocab": vocab | {spelling: len(vocab)}, "ignore_merges": whole}
+        added = [token for token in outline["added_tokens"] if token["special"]]
+        (model / "tokenizer.json").write_text(json.dumps(outline | {"model": bpe, "added_tokens": added}))
+        return Tokenizer.from_file(str(model / "tokenizer.json"))
+
+    texts = ["a zqxj", "zq xj"]
+    two_words = with_token("zqĠxj")
+    assert llama.ask(write(model, file), texts)["tokens"] == [two_words.encode(text).ids for text in texts]
+    one_word = with_token("Ġzqxj")
+    assert "would cut 1 of its words" in refusal("quantize", model, "-o", file, "--force")
+    bitmill("quantize", model, "-o", file, "--force", "--allow-unsound")
+    assert llama.ask(file, texts)["tokens"][0] != one_word.encode(texts[0]).ids
 
 
 @pytest.mark.parametrize("name", ["tuned", "Phi-3-mini"])

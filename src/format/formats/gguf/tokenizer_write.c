@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
-enum { LARGEST_TEMPLATE = 16 << 20, MEMORY_TO_RENDER = 16 << 20, RARE = 100 /* one token in so many */ };
+enum { LARGEST_TEMPLATE = 16 << 20, MEMORY_TO_RENDER = 16 << 20 };
 
 /* U+2581, which stands for a space in SentencePiece. */
 #define MARK "\xE2\x96\x81"
@@ -48,17 +48,12 @@ static const bm_json *family_setting(const writing *w, const char *key) {
 /* Taking a word that is a token whole matters only where the merges would not have made that token of it. */
 static bool check_whole_words(const writing *w, const bm_splitter *splitter) {
     int64_t count = 0;
-    if (!bm_tokenizer_count_unmerged(w->tokenizer, &count, w->err))
-        return false;
-    bm_name what =
-        bm_name_of("its tokenizer and llama.cpp's rule '%.*s' differ in ignore_merges, so %lld of its tokens "
-                   "may be cut otherwise where they stand as words",
-                   (int)strcspn(splitter->names, " "), splitter->names, (long long)count);
-    if (count * RARE > bm_tokenizer_size(w->tokenizer))
-        return unsound(w, bm_name_of("%s; choose another format", what.text).text);
-    if (count)
-        bm_warn(w->model->observer, "%s, as in any GGUF file of this model", what.text);
-    return true;
+    return bm_tokenizer_count_unmerged(w->tokenizer, &count, w->err) &&
+           (!count || unsound(w, bm_name_of("its tokenizer and llama.cpp's rule '%.*s' differ in ignore_merges, so "
+                                            "llama.cpp would cut %lld of its words into other tokens; choose another "
+                                            "format",
+                                            (int)strcspn(splitter->names, " "), splitter->names, (long long)count)
+                                     .text));
 }
 
 static bool write_byte_rules(const writing *w, const bm_json *outline) {
@@ -67,7 +62,7 @@ static bool write_byte_rules(const writing *w, const bm_json *outline) {
                   *normalizer = part_at(normalizers, "normalizers", 0);
     const char *stated = bm_json_string(family_setting(w, "pre_tokenizer"));
     bool ignore_merges = bm_json_get_boolean(bm_json_get(outline, "model"), "ignore_merges", false);
-    const bm_splitter *splitter = NULL;
+    const bm_splitter *splitter = bm_splitter_named(stated);
     if (!stated && !bm_splitter_find(bm_json_get(outline, "pre_tokenizer"), ignore_merges, &splitter, w->err))
         return false;
     const char *names = stated ? stated : splitter ? splitter->names : "default";
