@@ -76,8 +76,9 @@ bool bm_audit_headers(bm_audit *audit, bm_error *err) {
                           "no --source was given");
     if (self_describing)
         return bm_check_metadata(audit, err) && bm_check_structure(audit, err) && bm_check_complete(audit, err);
-    return bm_check_declared(audit, err) && bm_check_copies(audit, err) && bm_check_structure(audit, err) &&
-           bm_check_complete(audit, err) && bm_check_named_files(audit, err) && bm_check_side_files(audit, err);
+    return bm_check_declared(audit, err) && bm_check_copies(audit, err) && bm_check_rope_keys(audit, err) &&
+           bm_check_structure(audit, err) && bm_check_complete(audit, err) && bm_check_named_files(audit, err) &&
+           bm_check_side_files(audit, err);
 }
 
 bool bm_audit_values(bm_audit *audit, bm_error *err) {

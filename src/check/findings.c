@@ -31,6 +31,8 @@ static const struct {
                            "add the fused name to \"ignore\""},
     [BM_OVERRIDE_WRONG] = {"C3", "mlx-lm up to 0.31 and mlx-vlm stop on a shape or an unexpected tensor", NEW_CONFIG},
     [BM_UNREAD_COPY_DIFFERS] = {"C3", "tools that read the second copy get it wrong", NEW_CONFIG},
+    [BM_ROPE_UNREAD] = {"C3", "the loader stops, or takes its own default and places tokens wrongly without a word",
+                        "check --fix adds the key"},
     [BM_EXPERT_NAMES] = {"C4", "the loader stops, or skips them in silence and runs on uninitialised weights",
                          "convert the checkpoint, which writes experts under the runtime's names"},
     [BM_UNIT_SCHEMES] = {"F1", "vLLM and SGLang join them into one product, and stop",

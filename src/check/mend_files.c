@@ -3,6 +3,7 @@
 
 #include "base/sizes.h"
 #include "format/manifest/reader.h"
+#include "model/config_keys.h"
 #include "store/file_kinds.h"
 #include "store/links.h"
 #include "store/manifests.h"
@@ -135,6 +136,11 @@ static bool mend_documents(bm_mending *mending, bm_error *err) {
     int64_t restored = bm_found(&audit->findings, BM_CONFIG_DRIFT) ? bm_restore_config(audit, config) : 0;
     if (restored)
         bm_note_repair(mending, BM_CONFIG_DRIFT, restored, true, "settings in config.json were taken from the source");
+    const int64_t unread = bm_found(&audit->findings, BM_ROPE_UNREAD);
+    if (restored || unread) /* the source's own keys may not be those that the runtime reads */
+        bm_add_config_keys(model->naming, config);
+    if (unread)
+        bm_note_repair(mending, BM_ROPE_UNREAD, unread, true, "settings were copied out of rope_parameters");
     const bm_stored *sample = NULL;
     for (size_t i = 0; i < audit->entries.count; i++)
         if (bm_entry_stored(audit, i)->format && (!sample || bm_entry_stored(audit, i)->reordered))

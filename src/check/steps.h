@@ -10,6 +10,7 @@ enum { BM_WHOLE_FIELDS_BYTES = 3 * 5 * 7 * 2048 };
 /* Of headers and configs. */
 bool bm_check_declared(bm_audit *audit, bm_error *err);              /* declared.c: C1 to C3, and X1's stale config */
 bool bm_check_copies(bm_audit *audit, bm_error *err);                /* copies.c: C1 and C3 between a config's copies */
+bool bm_check_rope_keys(bm_audit *audit, bm_error *err);             /* rope_keys.c: C3 */
 bool bm_check_structure(bm_audit *audit, bm_error *err);             /* structure.c: C4, F1, S1, G1, G2 */
 bool bm_check_complete(bm_audit *audit, bm_error *err);              /* complete.c: T1 and V1 */
 bool bm_check_described(bm_audit *audit, bool *done, bm_error *err); /* described.c: T1 and T3, if it can */

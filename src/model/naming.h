@@ -75,7 +75,8 @@ typedef struct bm_naming {
     {"needs", BM_JSON_OBJECT, false}, {"ignores", BM_JSON_ARRAY, false}, {"layouts", BM_JSON_OBJECT, false},    \
     {"types", BM_JSON_OBJECT, false}, {"pre_tokenizer", BM_JSON_STRING, false},                              \
     {"merges_pieces", BM_JSON_BOOLEAN, false}, {"shown_tokens", BM_JSON_ARRAY, false}, {"reordered", BM_JSON_STRING, false}, \
-    {"piled", BM_JSON_STRING, false}, {"padded", BM_JSON_STRING, false}, {"scalars", BM_JSON_ARRAY, false}
+    {"piled", BM_JSON_STRING, false}, {"padded", BM_JSON_STRING, false}, {"scalars", BM_JSON_ARRAY, false}, \
+    {"rope_defaults", BM_JSON_ARRAY, false}
 /* clang-format on */
 
 /* Checks the values of a section, which may be NULL. */

@@ -130,6 +130,25 @@ def test_mlx_lm_agrees_on_our_output(name: str, quantized: Quantized, tmp_path: 
     assert_same(mlx_logits(checkpoint, ids), our_logits(checkpoint, ids, tmp_path))
 
 
+def assert_lost_rope_keys_are_found_and_mended(source: Path, output: Path, ids: Array) -> None:
+    """As other tools leave them. `check` fails if, and only if, that changes what mlx-lm computes."""
+    expected, config = mlx_logits(output, ids), json.loads((output / "config.json").read_text())
+    saved = json.loads((source / "config.json").read_text())
+    for key in ("rope_theta", "rope_local_base_freq", "partial_rotary_factor", "rope_scaling"):
+        if key not in saved.get("text_config", saved) and config.get("text_config", config).get(key):
+            del config.get("text_config", config)[key]
+    (output / "config.json").write_text(json.dumps(config))
+    try:
+        harmed = not np.array_equal(mlx_logits(output, ids), expected)
+    except (TypeError, KeyError, ValueError, AttributeError):
+        harmed = True
+    harmed |= config["model_type"] == "qwen3_vl"  # mlx-lm finds the base, but mlx-vlm requires the key
+    assert ("in rope_parameters" in bitmill("check", output, status=int(harmed)).stdout) == harmed
+    if harmed:
+        bitmill("check", output, "--fix", "-o", output.with_name("mended"))
+        assert np.array_equal(mlx_logits(output.with_name("mended"), ids), expected)
+
+
 MOST_TUNED = "llama qwen3_moe gemma3 gemma4_small qwen2_5_vl gpt_oss phi3 granitemoehybrid"
 
 
@@ -161,6 +180,7 @@ def test_mlx_lm_agrees_after_transformers_saved_the_config(name: str, tmp_path: 
     assert_same(mlx_logits(output, ids), our_logits(output, ids, tmp_path))
     AutoConfig.from_pretrained(output)  # as its tokenizer does
     assert "config.json: " not in bitmill("check", output, "--source", copy).stdout
+    assert_lost_rope_keys_are_found_and_mended(copy, output, ids)
 
 
 @pytest.mark.parametrize("name", UNRUN)
