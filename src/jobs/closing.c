@@ -88,22 +88,15 @@ static void append_public_reason(const bm_call *call, const char *reason, bm_jso
 }
 
 static bool mark_card(const bm_call *call, const bm_json *unsound, bm_error *err) {
-    bm_arena arena = {0};
-    bm_text old = {0}, card = {0};
     bm_json *reasons = bm_json_new_array();
     for (size_t i = 0; i < bm_json_count(unsound); i++)
         append_public_reason(call, bm_json_string(bm_json_at(unsound, i)), reasons);
-    const char *path = bm_path_join(&arena, call->output, BM_CARD_FILE, err);
-    bool ok = path && bm_json_check(reasons, err) && bm_read_file(path, BM_JSON_MAX_BYTES, &old, err) &&
-              bm_card_mark_unsound(&old, reasons, &card, err) && bm_documents_write_card(&card, call->output, err);
+    bool ok = bm_json_check(reasons, err) && bm_documents_edit_card(call->output, bm_card_mark_unsound, reasons, err);
     bm_json_free(reasons);
-    bm_text_free(&old);
-    bm_text_free(&card);
-    bm_arena_free(&arena);
     return ok;
 }
 
-void bm_closing_conclude(const bm_call *call) {
+static void conclude(const bm_call *call) {
     const bool sound = !call->machine.observer->unsound;
     bm_json_put_boolean(call->result, "checked", sound && bm_json_get_boolean(call->result, "complete", false));
     if (sound)
@@ -112,11 +105,19 @@ void bm_closing_conclude(const bm_call *call) {
     bm_json_put_null(call->result, "loading");
 }
 
+bool bm_closing_recheck(const bm_call *call, size_t marked, bm_error *err) {
+    const bm_observer *observer = call->machine.observer;
+    if (!observer->unsound && !check_output(call, err))
+        return false;
+    conclude(call);
+    return bm_json_count(observer->unsound) == marked || mark_card(call, observer->unsound, err);
+}
+
 bool bm_closing_run(const bm_call *call, bm_error *err) {
     const bm_observer *observer = call->machine.observer;
     bool complete = bm_json_get_boolean(call->result, "complete", false);
     if (complete && !observer->unsound && !check_output(call, err))
         return bm_closing_withdraw(call);
-    bm_closing_conclude(call);
+    conclude(call);
     return !complete || !observer->unsound || mark_card(call, observer->unsound, err) || bm_closing_withdraw(call);
 }

@@ -13,5 +13,6 @@ bool bm_closing_run(const bm_call *call, bm_error *err);
 /* Removes the config of a completed output whose job fails, so that nothing loads it. Gives false. */
 bool bm_closing_withdraw(const bm_call *call);
 
-/* Only what that adds to the result, for an output that an earlier run has checked. */
-void bm_closing_conclude(const bm_call *call);
+/* bm_closing_run for an output that an earlier run has closed, perhaps for another runtime. A failure leaves it whole.
+ * Its card has `marked` of the observer's reasons already. */
+bool bm_closing_recheck(const bm_call *call, size_t marked, bm_error *err);

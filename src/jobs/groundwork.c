@@ -110,6 +110,7 @@ void bm_groundwork_clear(bm_groundwork *groundwork) {
     bm_statistics_close(groundwork->statistics);
     bm_batch_free(&groundwork->text);
     bm_batch_free(&groundwork->held);
+    free(groundwork->further.ids);
     free(groundwork->measurements.sensitivity);
     bm_network_free(groundwork->teacher);
     bm_source_close(groundwork->whole);

@@ -21,6 +21,7 @@ typedef struct bm_groundwork {
     bm_measurements measurements; /* its `sensitivity` is NULL until they are taken */
 
     bm_batch text, held; /* for calibration, and apart from it; the second may stay empty */
+    bm_windows further;  /* apart from both, if the groundwork is shared and a file has them to spare */
     bm_digest pass;      /* of `text`; empty until that is there */
 
     bm_statistics *statistics;

@@ -121,9 +121,27 @@ static bool run_contest(ladder *l, const bm_batch *text, bm_error *err) {
     return bm_contest_run(&l->contest, call, text, NULL, err);
 }
 
+static bool was_trained(const bm_ladder_rung *rung) {
+    const char *name = bm_json_get_string(rung->call.result, "effort");
+    bm_error ignored;
+    return name && bm_effort_find(name, &ignored)->trains;
+}
+
+/* Training chooses its rounds by the held-out windows, and so does a little too well on them. */
+static bool avoid_training_text(const ladder *l, bool *avoided, bm_error *err) {
+    bm_groundwork *ground = l->call->groundwork;
+    *avoided = false;
+    for (int i = 0; i < l->sizes.count; i++)
+        *avoided |= ground->further.count && was_trained(&l->rungs[i]);
+    if (*avoided)
+        bm_batch_free(&ground->held);
+    return !*avoided || bm_batch_make(&ground->held, ground->network, &ground->further, err);
+}
+
 static bool score(ladder *l, bm_error *err) {
     const bm_call *call = l->call;
     const bm_groundwork *ground = call->groundwork;
+    bool avoided = false;
     l->held_out = *ground->pass.text;
     if (!ground->held.count) {
         bm_warn(call->machine.observer,
@@ -131,10 +149,13 @@ static bool score(ladder *l, bm_error *err) {
                             : "with no --text, the sizes are not scored; bitmill eval --card can do it later");
         return true;
     }
-    if (!run_contest(l, &ground->held, err))
+    if (!avoid_training_text(l, &avoided, err) || !run_contest(l, &ground->held, err))
         return bm_fail_within(err, "every size is written, and the same command goes on to score them");
-    for (int i = 0; i < l->sizes.count; i++)
+    for (int i = 0; i < l->sizes.count; i++) {
         bm_contest_describe(&l->contest, 1 + i, call, &ground->held, l->rungs[i].call.result);
+        if (!avoided && was_trained(&l->rungs[i]))
+            bm_json_put_boolean(l->rungs[i].call.result, "optimistic", true);
+    }
     return l->scored = true;
 }
 

@@ -1,5 +1,6 @@
 #include "jobs/ladder_rung.h"
 
+#include "base/schema.h"
 #include "jobs/closing.h"
 #include "jobs/lone_file.h"
 #include "jobs/rung.h"
@@ -72,13 +73,12 @@ static bool keep(const bm_rung *steps, const bm_json *recorded, bm_error *err) {
     const bm_json *reasons = bm_json_get(recorded, "unsound");
     bm_observer *observer = call->machine.observer;
     bm_note(observer, "%s was finished by an earlier run", call->output);
-    if (reasons) { /* they include any that this run has found again */
-        bm_json_free(observer->unsound);
-        observer->unsound = NULL;
-    }
-    for (size_t i = 0; i < bm_json_count(reasons); i++)
-        if (!bm_unsound(observer, err, BITMILL_ERROR_INPUT, "%s", bm_json_string(bm_json_at(reasons, i))))
+    for (size_t i = 0; i < bm_json_count(reasons); i++) {
+        const char *reason = bm_json_string(bm_json_at(reasons, i));
+        if (reason && !bm_json_lists(observer->unsound, reason) &&
+            !bm_unsound(observer, err, BITMILL_ERROR_INPUT, "%s", reason))
             return false;
+    }
     bm_json_put_boolean(call->result, "resumed", true);
     bm_json_put_boolean(call->result, "complete", true);
     bm_report_output(steps->plan, call->output, call->result);
@@ -127,10 +127,10 @@ bool bm_ladder_rung_make(bm_ladder_rung *rung, bm_ladder_folder *folder, bm_erro
               write_or_keep(rung, folder, &checked, err);
     bm_planning_free(&rung->planning);
     bm_digest output;
-    if (checked)
-        bm_closing_conclude(call);
-    ok = ok && (checked || (bm_closing_run(call, err) && digest_output(call, &output, err) &&
-                            bm_ladder_folder_finish_rung(folder, rung->name, output, observer->unsound, err)));
+    const size_t marked = bm_json_count(bm_json_get(bm_ladder_folder_rung(folder, rung->name), "unsound"));
+    ok = ok && (checked ? bm_closing_recheck(call, marked, err) : bm_closing_run(call, err)) &&
+         digest_output(call, &output, err) &&
+         bm_ladder_folder_finish_rung(folder, rung->name, output, observer->unsound, err);
     if (observer->unsound)
         bm_json_put(call->result, "unsound", observer->unsound);
     observer->unsound = of_source;

@@ -17,5 +17,5 @@ typedef struct bm_ladder_rung {
 bool bm_ladder_rung_open(bm_ladder_rung *rung, const bm_call *ladder, const bm_rung_size *size,
                          bm_ladder_folder *folder, bm_error *err);
 
-/* Plans it, and writes and checks it unless it is there already. Its result gets "unsound" where that applies. */
+/* Plans it, writes it unless it is there already, and checks it. Its result gets "unsound" where that applies. */
 bool bm_ladder_rung_make(bm_ladder_rung *rung, bm_ladder_folder *folder, bm_error *err);

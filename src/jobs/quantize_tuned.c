@@ -247,6 +247,8 @@ void bm_tuned_score(const bm_tuned *tuned, const bm_call *call) {
         bm_json_put_real(held, "top1", qualities[1].top1);
         bm_json_put_real(held, "perplexity", qualities[1].perplexity);
         bm_json_put_real(held, "source_perplexity", qualities[0].perplexity);
+        if (tuned->effort->trains)
+            bm_json_put_boolean(held, "optimistic", true);
         bm_json_put_boolean(held, "weights_only", bm_tell_of_simulation(output.source, call->machine.observer));
     } else {
         bm_warn(call->machine.observer, "the output is written, but was not scored on the held-out text: %s",

@@ -195,7 +195,7 @@ static void append_loading(const bm_plan *plan, bm_text *out) {
     bm_text_free(&text);
 }
 
-bool bm_card_mark_unsound(const bm_text *old, const bm_json *reasons, bm_text *card, bm_error *err) {
+bool bm_card_mark_unsound(const void *reasons, const bm_text *old, bm_text *card, bm_error *err) {
     bm_text ending = {0};
     bm_text_format(&ending,
                    "%s\n**This checkpoint is unsound.** bitmill wrote it only because of `--allow-unsound`:\n\n",

@@ -19,8 +19,8 @@ typedef struct bm_making {
 /* Appends the card, which depends on nothing but `making` and the source's card. */
 bool bm_card_compose(const bm_making *making, bm_observer *observer, bm_text *card, bm_error *err);
 
-/* Appends `old`, a card that was composed so, with these reasons in place of how to load the checkpoint. */
-bool bm_card_mark_unsound(const bm_text *old, const bm_json *reasons, bm_text *card, bm_error *err);
+/* A bm_card_editor, whose context is an array of reasons: puts them in place of how to load the checkpoint. */
+bool bm_card_mark_unsound(const void *reasons, const bm_text *old, bm_text *card, bm_error *err);
 
 /* A bm_card_editor, whose context is a bm_making: names its base model in a card that was composed of the same plan. */
 bool bm_card_name_base(const void *making, const bm_text *old, bm_text *card, bm_error *err);

@@ -47,6 +47,8 @@ void bm_describe_score(const bm_card_score *score, bm_text *out) {
     }
     bm_text_append(out, "; measured ");
     append_sample(score, figures, out);
+    if (bm_json_get_boolean(figures, "optimistic", false))
+        bm_text_append(out, " (which also told the training when to stop, and so flatter it a little)");
     bm_text_append(out,
                    bm_json_get_boolean(figures, "weights_only", false) ? ", with only its weights quantized\n" : "\n");
 }

@@ -39,3 +39,7 @@ bool bm_corpus_first(const bm_corpus *corpus, int64_t count, int64_t length, bm_
  * that share no token with them. `held` may be NULL if `held_count` is 0. */
 bool bm_corpus_spread(const bm_corpus *corpus, int64_t count, int64_t held_count, int64_t length, bm_windows *windows,
                       bm_windows *held, bm_error *err);
+
+/* Up to `held_count` windows, or none, that bm_corpus_spread has left over with these arguments. */
+bool bm_corpus_further(const bm_corpus *corpus, int64_t count, int64_t held_count, int64_t length, bm_windows *further,
+                       bm_error *err);

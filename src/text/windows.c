@@ -53,6 +53,26 @@ bool bm_corpus_first(const bm_corpus *corpus, int64_t count, int64_t length, bm_
     return true;
 }
 
+enum { CALIBRATION, HELD, FURTHER, SETS };
+
+/* Each set is spread over the slots that those before it leave. One that is NULL only takes up its slots. */
+static void deal(const bm_corpus *corpus, const int64_t counts[SETS], int64_t length, bm_windows *const sets[SETS]) {
+    const int64_t slots = bm_corpus_capacity(corpus, length);
+    int64_t dealt[SETS] = {0};
+    for (int64_t slot = 0; slot < slots; slot++) {
+        int64_t place = slot, left = slots;
+        for (int set = 0; set < SETS; place -= dealt[set], left -= counts[set++]) {
+            const int64_t halves = 2 * dealt[set] + (set != CALIBRATION); /* of its stride, up to its next window */
+            if (dealt[set] == counts[set] || place != halves * left / (2 * counts[set]))
+                continue;
+            if (sets[set])
+                take(sets[set], corpus, slot);
+            dealt[set]++;
+            break;
+        }
+    }
+}
+
 bool bm_corpus_spread(const bm_corpus *corpus, int64_t count, int64_t held_count, int64_t length, bm_windows *windows,
                       bm_windows *held, bm_error *err) {
     if (!require(corpus, count, held_count, length, err) || !allocate(windows, count, length, err))
@@ -62,13 +82,15 @@ bool bm_corpus_spread(const bm_corpus *corpus, int64_t count, int64_t held_count
         windows->ids = NULL;
         return false;
     }
-    int64_t slots = bm_corpus_capacity(corpus, length), spare_slots = slots - count;
-    for (int64_t slot = 0; slot < slots; slot++) {
-        int64_t spare = slot - windows->count; /* its place among the slots that `windows` leaves */
-        if (windows->count < count && slot == windows->count * slots / count)
-            take(windows, corpus, slot);
-        else if (held && held->count < held_count && spare == (2 * held->count + 1) * spare_slots / (2 * held_count))
-            take(held, corpus, slot);
-    }
+    deal(corpus, (int64_t[SETS]){count, held_count}, length, (bm_windows *[SETS]){windows, held});
+    return true;
+}
+
+bool bm_corpus_further(const bm_corpus *corpus, int64_t count, int64_t held_count, int64_t length, bm_windows *further,
+                       bm_error *err) {
+    const int64_t further_count = bm_min(held_count, bm_corpus_capacity(corpus, length) - count - held_count);
+    if (!allocate(further, further_count, length, err))
+        return false;
+    deal(corpus, (int64_t[SETS]){count, held_count, further_count}, length, (bm_windows *[SETS]){[FURTHER] = further});
     return true;
 }

@@ -1,5 +1,6 @@
 """`ladder`: each size is what `quantize` writes, from work that is done once; its scores, cards and going on."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -12,8 +13,9 @@ from huggingface_hub.utils import validate_repo_id
 
 from support.command import bitmill, bitmill_json, refusal
 from support.folders import contents, contents_but_card
-from support.forward import lively_model
+from support.forward import lively_model, save_ids
 from support.gguf_files import source as gguf_source
+from support.hub import NAME, serving
 from support.report import in_browser, page_data
 from support.stepping import held_when
 from support.tuning import recorded_layers, text_options
@@ -124,6 +126,55 @@ def test_a_finished_size_is_kept_only_for_the_same_job(tmp_path: Path) -> None:
         "quantize", source, "-o", output / "3bit", "--format", "mlx", "--bits", 3, "--rounding", "search", "--force"
     )
     assert "changed since" in refusal(*command, "3")
+
+
+def test_a_finished_size_is_checked_for_each_runtime(tmp_path: Path) -> None:
+    command = ["ladder", lively_model().save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "gptq"]
+    command += ["--sizes", "3", "--runtime"]
+    (model,) = bitmill_json(*command, "transformers")["models"]
+    before = contents(tmp_path / "out")
+    assert "--allow-unsound" in refusal(*command, "sglang") and contents(tmp_path / "out") == before
+    with Path(model["output"], "README.md").open("a") as file:
+        file.write("My own words.\n")
+    for _ in range(2):
+        (model,) = bitmill_json(*command, "sglang", "--allow-unsound")["models"]
+        assert (model["resumed"], model["checked"], model["upload_command"]) == (True, False, None)
+        assert card(model).count("is unsound") == 1 and card(model).endswith("My own words.\n")
+        assert len(set(model["unsound"])) == len(model["unsound"])
+
+
+@pytest.mark.unsanitized
+def test_trained_sizes_are_scored_on_windows_that_did_not_stop_the_training(tmp_path: Path) -> None:
+    source, text = lively_model().save(tmp_path / "source"), text_options(tmp_path, 1, 32, spare=2)
+    command = ["ladder", source, "--format", "mlx", "--sizes", "3", "--effort", "high", *text, "-o"]
+    (model,) = bitmill_json(*command, tmp_path / "out")["models"]
+    ids = save_ids(tmp_path / "text.jsonl", 3, 32)
+    calibration, further, held = (json.dumps({"input_ids": window}) + "\n" for window in ids.tolist())
+    for window, kl in ((held, model["training"]["kl_after"]), (further, model["kl"])):
+        (tmp_path / "text.jsonl").write_text(window)
+        assert bitmill_json("eval", model["output"], "--source", source, *text)["kl"] == pytest.approx(kl, rel=1e-3)
+    assert "optimistic" not in model and "when to stop" not in card(model)
+
+    (tmp_path / "text.jsonl").write_text(calibration + held)
+    (short,) = bitmill_json(*command, tmp_path / "short")["models"]
+    assert contents_but_card(Path(short["output"])) == contents_but_card(Path(model["output"]))
+    assert short["optimistic"] and "when to stop" in card(short)
+
+
+def test_a_model_on_the_hub_is_downloaded_once(tmp_path: Path) -> None:
+    source = lively_model().save(tmp_path / "source", 2)
+    options = ["--format", "mlx", "--sizes", "4,8", "--rounding", "weighted", *little_text(tmp_path), "-o"]
+    with serving(tmp_path / "home") as hub:
+        hub.publish(source)
+        models = bitmill_json("ladder", NAME, *options, tmp_path / "out", env=hub.environment())["models"]
+        again = bitmill_json("ladder", NAME, *options, tmp_path / "out", env=hub.environment())["models"]
+        assert hub.sent < 1.2 * sum(path.stat().st_size for path in source.iterdir())
+    local = bitmill_json("ladder", source, *options, tmp_path / "local")["models"]
+    for model, kept, expected in zip(models, again, local, strict=True):
+        assert contents_but_card(Path(model["output"])) == contents_but_card(Path(expected["output"]))
+        assert kept["resumed"] and model["kl"] == kept["kl"] == expected["kl"]
+        assert ModelCard(card(model)).data.base_model == NAME
+        assert model["upload_command"].startswith(f"hf upload model-mlx-{model['name']} ")
 
 
 def test_a_mended_config_or_template_reaches_a_finished_size(tmp_path: Path) -> None:
