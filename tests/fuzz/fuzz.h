@@ -34,6 +34,9 @@ bool unpack_archive(const uint8_t *data, size_t size);
 
 void load_words(const char *path);
 
+/* Unless the pattern is empty, each input is one of its files with a few changes, in the same order on every run. */
+void load_script(const char *pattern);
+
 /* ---- targets.c ---- */
 
 typedef struct fuzz_job {

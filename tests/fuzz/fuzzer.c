@@ -1,5 +1,5 @@
-/* fuzzer --target=NAME --fixtures=FOLDER [libFuzzer's flags] CORPUS... It changes into that folder, so give whole
- * paths. scripts/fuzz runs it. */
+/* fuzzer --target=NAME --fixtures=FOLDER [--script=PATTERN] [libFuzzer's flags] CORPUS... It changes into that
+ * folder, so give whole paths. scripts/fuzz runs it. */
 #include "fuzz.h"
 #include "trees.h"
 
@@ -18,6 +18,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv) {
     verbose = bm_equal(flag(*argc, *argv, "--verbose="), "1");
     setenv("HF_HUB_OFFLINE", "1", 1);
     load_words(flag(*argc, *argv, "-dict="));
+    load_script(flag(*argc, *argv, "--script="));
     return 0;
 }
 

@@ -4,6 +4,7 @@
 #include "fuzz.h"
 
 #include <ctype.h>
+#include <glob.h>
 
 static const char *const NUMBERS[] = {"0",
                                       "1",
@@ -64,6 +65,12 @@ void load_words(const char *path) {
         REQUIRE(bm_names_add(&words, line + 1, &err));
     }
     REQUIRE(bm_names_add(&words, "weight", &err));
+}
+
+static glob_t script;
+
+void load_script(const char *pattern) {
+    REQUIRE(!*pattern || glob(pattern, 0, NULL, &script) == 0);
 }
 
 typedef struct {
@@ -197,6 +204,15 @@ static void repeat_line(input *in) {
     bm_text_free(&copy);
 }
 
+/* Gives the new size of a part of the input. */
+static size_t change_bytes(input *in, char *data, size_t size, size_t capacity) {
+    if (!script.gl_pathc)
+        return LLVMFuzzerMutate((uint8_t *)data, size, capacity);
+    const size_t at = roll(in, size);
+    data[at] = (char)(roll(in, 2) ? roll(in, 256) : (unsigned char)data[at] ^ 1U << roll(in, 8));
+    return capacity > size && roll(in, 8) == 0 ? at + 1 : size;
+}
+
 /* A GGUF header has lengths of its own, so whatever moved its bytes would be refused at once. */
 static bool change_gguf_in_place(input *in) {
     enum { HEADER = 3500, FIELD = 8 };
@@ -208,19 +224,35 @@ static bool change_gguf_in_place(input *in) {
         return false;
     at += roll(in, HEADER);
     if (at + FIELD <= in->size)
-        LLVMFuzzerMutate((uint8_t *)in->data + at, FIELD, FIELD);
+        change_bytes(in, in->data + at, FIELD, FIELD);
     return true;
 }
 
-size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t capacity, unsigned seed) {
+static void change(input *in) {
     static void (*const CHANGES[])(input *) = {change_job,        change_number, change_number, change_word,
                                                change_everywhere, change_value,  change_value,  add_member,
                                                remove_line,       repeat_line};
+    if (change_gguf_in_place(in))
+        return;
+    if (in->size < 2 || roll(in, 4) == 0)
+        in->size = change_bytes(in, in->data, in->size, in->capacity);
+    else
+        CHANGES[roll(in, BM_COUNT(CHANGES))](in);
+}
+
+/* libFuzzer goes by coverage, which the clock and addresses sway. A script's inputs follow from its files alone. */
+static void follow_script(input *in) {
+    static unsigned state = 1;
+    in->state = state;
+    FILE *file = fopen(script.gl_pathv[roll(in, script.gl_pathc)], "rb");
+    REQUIRE(file && (in->size = fread(in->data, 1, in->capacity, file)) && fclose(file) == 0);
+    for (size_t left = 1 + roll(in, 3); left > 0; left--)
+        change(in);
+    state = in->state;
+}
+
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t capacity, unsigned seed) {
     input in = {(char *)data, size, capacity, seed};
-    if (change_gguf_in_place(&in))
-        return size;
-    if (size < 2 || roll(&in, 4) == 0)
-        return LLVMFuzzerMutate(data, size, capacity);
-    CHANGES[roll(&in, BM_COUNT(CHANGES))](&in);
+    (script.gl_pathc ? follow_script : change)(&in);
     return in.size;
 }

@@ -1,4 +1,4 @@
-"""A short run of each target from its seeds alone, with fixed dice."""
+"""A short run of each target on its seeds, and on changes to them that are the same every time."""
 
 from pathlib import Path
 
@@ -35,6 +35,7 @@ def prepared(tmp_path_factory: pytest.TempPathFactory) -> Path:
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_target(prepared: Path, tmp_path: Path, target: str) -> None:
     runs, edges = EXPECTED[target]
-    outcome = fuzz(FUZZER, prepared, target, "-seed=1", f"-runs={runs}", tmp_path, prepared / "seeds" / target)
+    seeds = prepared / "seeds" / target
+    outcome = fuzz(FUZZER, prepared, target, f"--script={seeds}/*", "-seed=1", f"-runs={runs}", tmp_path, seeds)
     assert outcome.passed, outcome.finding
     assert outcome.runs >= runs and outcome.edges >= edges
