@@ -1,6 +1,7 @@
 """Fixtures for every Python test: the real models, which are downloaded once into the Hugging Face cache."""
 
 import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,18 @@ from support.places import hub_model
 
 # Test runs stand side by side, a core each.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--sample", action="store_true", help="run a fixed third of the rows of tests marked `sampled`")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not config.getoption("sample"):
+        return
+    left_out = {item for item in items if item.get_closest_marker("sampled") and zlib.crc32(item.name.encode()) % 3}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")

@@ -82,7 +82,7 @@ STAGES = [
     Stage(
         "sanitize-e2e",
         "the end-to-end tests under sanitizers",
-        lambda: [pytest("tools", "not long and not unsanitized", "tests/e2e")],
+        lambda: [pytest("tools", "not long and not unsanitized", "tests/e2e", "--sample")],
         ("sanitize-build",),
         program(SANITIZED),
     ),
@@ -150,6 +150,13 @@ STAGES = [
         program(RELEASE),
     ),
     Stage(
+        "long-sanitize",
+        "every row of the sampled tables, under sanitizers",
+        lambda: [pytest("tools", "sampled and not long and not unsanitized", "tests/e2e")],
+        ("sanitize-build",),
+        program(SANITIZED),
+    ),
+    Stage(
         "long-failures",
         "make every allocation, write and read fail in turn, under sanitizers",
         lambda: [pytest("tools", "long", "tests/failures")],
@@ -163,5 +170,5 @@ GROUPS = {
     "quick": ["format", "layers", "names", "vendors", "links", "ruff", "unit", "quick-e2e"],
     "lint": ["format", "layers", "names", "vendors", "links", "families", "ruff", "mypy", "tidy"],
     "sanitize": ["sanitize-unit", "sanitize-e2e", "races", "fuzz"],
-    "long": ["long-e2e", "long-peers", "long-failures"],
+    "long": ["long-e2e", "long-peers", "long-sanitize", "long-failures"],
 }

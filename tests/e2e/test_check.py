@@ -28,7 +28,6 @@ def kinds(severity: str, result: dict[str, Any]) -> set[str]:
 def test_a_planted_fault_is_found_and_mended(tmp_path: Path, name: str) -> None:
     fault = FAULTS[name]
     source, sound, faulty = fault.make(tmp_path)
-    assert bitmill_json("check", sound, "--source", source)["errors"] == 0
     errors = having("error", bitmill_json("check", faulty, *fault.arguments(source), status=1))
     assert any(error["kind"] == fault.kind and fault.tensor in error["tensor"] for error in errors), errors
     assert all(error["message"] and error["consequence"] and error["fix"] for error in errors)

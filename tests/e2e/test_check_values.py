@@ -127,6 +127,7 @@ def test_a_cache_scale_must_be_usable(tmp_path: Path, value: float) -> None:
     assert_not_converted(model, name, "modelopt")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [name for name, fault in FAULTS.items() if "--" not in fault.options])
 def test_convert_mends_or_refuses_each_planted_fault(tmp_path: Path, name: str) -> None:
     """What it writes must be the sound model again: an error that is merely no longer visible is passed on."""
@@ -143,6 +144,7 @@ def erase(path: Path, start: int, end: int | None = None) -> None:
         file.write(bytes((end or os.path.getsize(path)) - start))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("job", ["llama dense", "qwen3_moe dense", "llama gptq", "llama mlx"])
 @pytest.mark.parametrize("span", [(0.5, 1), (0.2, 0.7), (0.97, 1)])
 def test_a_download_with_a_hole(tmp_path: Path, job: str, span: tuple[float, float]) -> None:

@@ -18,6 +18,7 @@ def schemes(source: Path, *options: str) -> dict[str, str]:
     return {module["name"]: module["scheme"] for module in bitmill_json("plan", source, *options)["modules"]}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("format_name", "bits"),
     [*(("mlx", bits) for bits in (2, 3, 4, 5, 6, 8)), *((f, b) for f in ("autoround", "gptq") for b in (2, 3, 4, 8))],

@@ -53,6 +53,7 @@ def sources(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
     return {name: quantize(model, root / name, "--format", name) for name in PAIRS}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", FORMATS)
 @pytest.mark.parametrize("source", PAIRS)
 def test_every_pair_of_formats(sources: dict[str, Path], tmp_path: Path, source: str, target: str) -> None:
@@ -99,6 +100,7 @@ def test_there_and_back_gives_the_same_tensors(sources: dict[str, Path], tmp_pat
         assert differences(read_folder(tmp_path / "back"), read_folder(sources["autoround"])) == []
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("way", ["mlx", "aligned"])
 def test_dense_undoes_renames_and_stacking(tmp_path: Path, family: str, way: str) -> None:

@@ -34,6 +34,7 @@ def bits(scheme: str) -> int:
     return int(found[1]) if (found := re.match(r"\D+(\d)-", scheme)) else 16
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "format_name", ["mlx", "aligned", "autoround", "gptq", "awq", "compressed-tensors", "modelopt"]
 )

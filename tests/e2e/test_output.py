@@ -172,6 +172,7 @@ def options_of(job: str, source: Path) -> list[object]:
     return [*job.split(), *(made_up_peaks(source) if job.endswith("=fp8") else [])]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("level", VECTOR_LEVELS)
 @pytest.mark.parametrize("job", JOBS)
 def test_bytes_do_not_depend_on_the_cpu(tmp_path: Path, many_tiles: Path, job: str, level: str) -> None:

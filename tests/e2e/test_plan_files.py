@@ -28,6 +28,7 @@ CHOICES: dict[str, list[object]] = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("format_name", CHOICES)
 def test_a_saved_plan_writes_the_same_checkpoint(tmp_path: Path, family: str, format_name: str) -> None:

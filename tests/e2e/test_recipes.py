@@ -176,6 +176,7 @@ def test_another_format_takes_the_widths_over(
     assert format_name == "compressed-tensors" or any("becomes" in note for note in plan["notes"])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", [kind for kind in RECIPES if kind != "int4-map"])
 @pytest.mark.parametrize("family", ["granitemoe", "mixtral", "llama4", "gpt_oss"])
 def test_any_recipe_gives_a_sound_checkpoint_of_any_layout(tmp_path: Path, family: str, kind: str) -> None:

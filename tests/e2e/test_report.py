@@ -47,6 +47,7 @@ def many_experts(folder: Path) -> Path:
 # ---- Figures ----
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", ["llama", "mixtral", "granitemoe", "gpt_oss", "llama4", "gpt2"])
 @pytest.mark.parametrize("options", ["mlx", "autoround --set expert=keep", "modelopt", "dense --dtype f16"])
 def test_every_byte_and_parameter_of_a_plan_is_in_the_page(tmp_path: Path, family: str, options: str) -> None:

@@ -90,6 +90,7 @@ def own_job(tmp_path: Path) -> Job:
     return make_job("mlx", tmp_path)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rounds", [4, pytest.param(50, marks=pytest.mark.long)])
 @pytest.mark.parametrize("mishap", ["kill", "cut", "full"])
 def test_mishaps_at_random_calls(job: Job, tmp_path: Path, mishap: str, rounds: int) -> None:

@@ -24,6 +24,7 @@ SETTINGS = {
 LAYOUTS = ["qwen3_moe", "mixtral", "granitemoe", "llama4", "gpt_oss"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("format_name", SETTINGS)
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_every_layout_of_experts(tmp_path: Path, family: str, format_name: str) -> None:
@@ -73,6 +74,7 @@ def test_matrices_stored_transposed(tmp_path: Path) -> None:
     assert 0.003 < relative_error(decoded["model.wte.weight"], model.tensors["wte.weight"].values) < 0.009
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("format_name", SETTINGS)
 @pytest.mark.parametrize("dtype", ["BF16", "F16", "F32"])
 def test_every_float_type(tmp_path: Path, dtype: str, format_name: str) -> None:

@@ -1,14 +1,16 @@
 """Faults to plant in a sound checkpoint: one or more of each kind in docs/check.md."""
 
 import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from support.command import quantize
+from support.command import bitmill_json, quantize
 from support.editing import edit_json, edit_tensors, settings_files
 from support.folders import INDEX
 from support.models import make_model
@@ -19,6 +21,23 @@ LAYER = "model.layers.1"
 K, OUT, DOWN = f"{LAYER}.self_attn.k_proj", f"{LAYER}.self_attn.o_proj", f"{LAYER}.mlp.down_proj"
 EXPERT, NORM = f"{LAYER}.mlp.experts.2.up_proj", f"{LAYER}.input_layernorm.weight"
 Plant = Callable[[Path], object]
+
+
+_SCRATCH = tempfile.TemporaryDirectory(prefix="bitmill-faults-")
+
+
+@cache
+def _sound_job(job: str) -> Path:
+    """A folder with a job's `source` and its `sound` output, in which `check` finds no error."""
+    family, *options = job.split()
+    folder = Path(tempfile.mkdtemp(dir=_SCRATCH.name))
+    source = make_model(family).save(folder / "source")
+    (source / "tokenizer.json").write_text('{"version": "1.0", "truncation": null, "padding": null}')
+    (source / "tokenizer_config.json").write_text('{"chat_template": "{{ messages }}"}')
+    peaks = made_up_peaks(source) if family == "llama4" else []  # the forward pass lacks one with two experts a token
+    sound = quantize(source, folder / "sound", "--format", *options, *peaks)
+    assert bitmill_json("check", sound, "--source", source)["errors"] == 0
+    return folder
 
 
 @dataclass(frozen=True)
@@ -32,14 +51,8 @@ class Fault:
 
     def make(self, folder: Path) -> tuple[Path, Path, Path]:
         """The source, its sound output, and a copy of that with the fault."""
-        family, *options = self.job.split()
-        source = make_model(family).save(folder / "source")
-        (source / "tokenizer.json").write_text('{"version": "1.0", "truncation": null, "padding": null}')
-        (source / "tokenizer_config.json").write_text('{"chat_template": "{{ messages }}"}')
-        peaks = (
-            made_up_peaks(source) if family == "llama4" else []
-        )  # the forward pass lacks a Llama 4 with two experts a token
-        sound = quantize(source, folder / "sound", "--format", *options, *peaks)
+        made = _sound_job(self.job)
+        source, sound = (Path(shutil.copytree(made / name, folder / name)) for name in ("source", "sound"))
         faulty = Path(shutil.copytree(sound, folder / "faulty"))
         self.plant(faulty)
         return source, sound, faulty
