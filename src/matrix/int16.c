@@ -1,4 +1,4 @@
-/* A *line* is a row of the left operand or a column of the right, cut to at most BM_INT16_DEPTH terms. Each is scaled
+/* A *line* is a row of the left operand or a column of the right, cut to at most DEPTH terms. Each is scaled
  * to a length of LENGTH and rounded. No term then exceeds 16 bits, and by Cauchy and Schwarz no sum of products exceeds
  * 31, whatever the values. A term's error is under 2e-4 of its line's root mean square, on average: an eighth of
  * BF16's.
@@ -21,7 +21,8 @@
 #define LEAST_SQUARE 1e-34F /* starts a sum of squares, and stands for any that are too small for a float */
 
 enum {
-    LANES = 16,
+    LANES = BM_INT16_LANES,
+    DEPTH = 384,         /* the most terms of a sum that share a scale */
     STRETCH = 2 * LANES, /* terms that are packed at a time */
     ROWS = 8,            /* a patch of the result is ROWS by up to PANELS panels: 24 of the 32 registers */
     PANELS = 3
@@ -30,6 +31,7 @@ enum {
 typedef struct {
     __m512i *panels; /* [lines / LANES][pitch] */
     float *scales;   /* [lines]: what a line's integers are multiples of */
+    float *spare;    /* [lines] */
     int64_t pitch;
 } packed;
 
@@ -115,7 +117,8 @@ VNNI static void pack_panel(bm_view lines, __m512i *panel, float *scales) {
 }
 
 /* All panels, from `terms`, whose columns are the lines. */
-VNNI static void pack_across(bm_view terms, const packed *to, float *factors) {
+VNNI static void pack_across(bm_view terms, const packed *to) {
+    float *factors = to->spare;
     for (int64_t line = 0; line < terms.cols; line += LANES)
         _mm512_store_ps(to->scales + line, _mm512_set1_ps(LEAST_SQUARE));
     for (int64_t first = 0; first < terms.rows; first += ROWS)
@@ -145,10 +148,10 @@ VNNI static void pack_across(bm_view terms, const packed *to, float *factors) {
         }
 }
 
-/* The rows of `lines`. `spare` has a float for each. */
-static void pack(bm_view lines, const packed *to, float *spare) {
+/* The rows of `lines`. */
+static void pack(bm_view lines, const packed *to) {
     if (lines.transposed)
-        pack_across(bm_view_transpose(lines), to, spare);
+        pack_across(bm_view_transpose(lines), to);
     for (int64_t first = 0; !lines.transposed && first < lines.rows; first += LANES)
         pack_panel(bm_view_rows(lines, first, lines.rows - first), to->panels + first / LANES * to->pitch,
                    to->scales + first);
@@ -171,7 +174,7 @@ INLINE_VNNI __m512i add_pair_products(__m512i sums, __m512i a, __m512i b) {
 
 INLINE_VNNI void multiply_patch(const product *p, int64_t row, int64_t col, const int panels) {
     const int64_t pitch = p->right.pitch, rows = bm_min(ROWS, p->out.rows - row), stride = p->out.stride;
-    const int32_t *left = (const int32_t *)(p->left.panels + row / LANES * pitch) + row % LANES;
+    const int32_t *left = (const int32_t *)(p->left.panels + row / LANES * p->left.pitch) + row % LANES;
     const __m512i *right = p->right.panels + col / LANES * pitch, *const end = right + p->pairs;
     float *out = p->out.data + row * stride + col;
     for (int64_t r = 0; r < rows; r++)
@@ -217,21 +220,41 @@ VNNI static void multiply_panel(const product *p, int64_t top, int64_t end) {
                 multiply_patch(p, row, col, 1);
 }
 
+/* ---- Memory. Each panel has two more vectors than its pitch: its scales, and spare floats for packing. ---- */
+
+/* Odd, so that panels fall into different sets of the cache. */
+static int64_t pitch_for(int64_t terms) {
+    return bm_round_up(terms, STRETCH) / 2 + 1;
+}
+
+static int64_t vectors_for(int64_t lines, int64_t pitch) {
+    return bm_ceil_div(lines, LANES) * (pitch + 2);
+}
+
+static packed packed_at(__m512i *memory, int64_t lines, int64_t pitch) {
+    const int64_t panels = bm_ceil_div(lines, LANES);
+    return (packed){memory, (float *)(memory + panels * pitch), (float *)(memory + panels * (pitch + 1)), pitch};
+}
+
+static __m512i *allocate(int64_t vectors) {
+    return aligned_alloc(sizeof(__m512i), (size_t)vectors * sizeof(__m512i));
+}
+
+/* ---- Two operands in floats ---- */
+
 bool bm_int16_multiply(float alpha, bm_view a, bm_view b, float beta, bm_view out, bool gram) {
-    const int64_t depth = bm_round_up(bm_ceil_div(a.cols, bm_ceil_div(a.cols, BM_INT16_DEPTH)), STRETCH);
-    const int64_t pitch = depth / 2 + 1; /* odd, so that panels fall into different sets of the cache */
-    const int64_t down = bm_ceil_div(out.rows, LANES), panels = down + bm_ceil_div(out.cols, LANES);
-    __m512i *memory = aligned_alloc(sizeof *memory, (size_t)(panels * (pitch + 2)) * sizeof *memory);
+    const int64_t depth = bm_round_up(bm_ceil_div(a.cols, bm_ceil_div(a.cols, DEPTH)), STRETCH);
+    const int64_t pitch = pitch_for(depth), left_vectors = vectors_for(out.rows, pitch);
+    __m512i *memory = allocate(left_vectors + vectors_for(out.cols, pitch));
     if (!memory)
         return false;
-    float *scales = (float *)(memory + panels * pitch), *spare = scales + panels * LANES;
-    const packed left = {memory, scales, pitch}, right = {memory + down * pitch, scales + down * LANES, pitch};
+    const packed left = packed_at(memory, out.rows, pitch), right = packed_at(memory + left_vectors, out.cols, pitch);
     for (int64_t first = 0; first < a.cols; first += depth) {
         const int64_t count = bm_min(depth, a.cols - first);
         const product p = {left, gram ? left : right, bm_ceil_div(count, 2), alpha, first ? 1 : beta, out};
-        pack(bm_view_cols(a, first, count), &left, spare);
+        pack(bm_view_cols(a, first, count), &left);
         if (!gram)
-            pack(bm_view_transpose(bm_view_rows(b, first, count)), &right, spare);
+            pack(bm_view_transpose(bm_view_rows(b, first, count)), &right);
         for (int64_t top = 0; top < out.rows; top += LANES)
             multiply_panel(&p, top, gram ? bm_min(top + LANES, out.cols) : out.cols);
     }
@@ -239,16 +262,108 @@ bool bm_int16_multiply(float alpha, bm_view a, bm_view b, float beta, bm_view ou
     return true;
 }
 
-#else
+/* ---- A square that is packed once, as slabs of DEPTH rows, one after the other ---- */
+
+struct bm_int16_square {
+    int64_t side;
+    bool lower; /* a slab ends at the column of its last row */
+    __m512i slabs[];
+};
+
+static int64_t slab_cols(const bm_int16_square *square, int64_t slab) {
+    return square->lower ? bm_min((slab + 1) * DEPTH, square->side) : square->side;
+}
+
+static int64_t slab_pitch(const bm_int16_square *square, int64_t slab) {
+    return pitch_for(bm_min(DEPTH, square->side - slab * DEPTH));
+}
+
+static int64_t vectors_before(const bm_int16_square *square, int64_t slab) {
+    int64_t vectors = 0;
+    for (int64_t i = 0; i < slab; i++)
+        vectors += vectors_for(slab_cols(square, i), slab_pitch(square, i));
+    return vectors;
+}
+
+static packed slab_of(const bm_int16_square *square, int64_t slab) {
+    return packed_at((__m512i *)square->slabs + vectors_before(square, slab), slab_cols(square, slab),
+                     slab_pitch(square, slab));
+}
+
+int64_t bm_int16_square_bytes(int64_t side, bool lower) {
+    return (1 + vectors_before(&(bm_int16_square){side, lower}, bm_ceil_div(side, DEPTH))) * (int64_t)sizeof(__m512i);
+}
+
+typedef struct {
+    bm_view from;
+    const bm_int16_square *to;
+} squaring;
+
+static void pack_slabs(void *context, int64_t first, int64_t end) {
+    const squaring *s = context;
+    for (int64_t slab = first; slab < end; slab++) {
+        const packed to = slab_of(s->to, slab);
+        const int64_t top = slab * DEPTH, rows = bm_min(DEPTH, s->from.rows - top);
+        pack(bm_view_transpose(bm_view_part(s->from, top, rows, 0, slab_cols(s->to, slab))), &to);
+    }
+}
+
+bm_int16_square *bm_int16_square_new(bm_pool *pool, bm_view square, bool lower, bm_error *err) {
+    bm_int16_square *to = aligned_alloc(sizeof(__m512i), (size_t)bm_int16_square_bytes(square.rows, lower));
+    if (!to) {
+        bm_error_set(err, BITMILL_ERROR_MEMORY, "out of memory for a matrix product");
+        return NULL;
+    }
+    *to = (bm_int16_square){square.rows, lower};
+    bm_pool_share(pool, bm_ceil_div(square.rows, DEPTH), 1, pack_slabs, &(squaring){square, to});
+    return to;
+}
+
+bool bm_int16_multiply_square(bm_view a, const bm_int16_square *square, int64_t row, int64_t col, bm_view out,
+                              bm_error *err) {
+    __m512i *memory = allocate(vectors_for(out.rows, pitch_for(DEPTH)));
+    if (!memory)
+        return bm_fail(err, BITMILL_ERROR_MEMORY, "out of memory for a matrix product");
+    const packed left = packed_at(memory, out.rows, pitch_for(DEPTH));
+    for (int64_t done = 0, count = 0; done < a.cols; done += count) {
+        const int64_t within = (row + done) % DEPTH;
+        count = bm_min(DEPTH - within, a.cols - done);
+        product p = {left, slab_of(square, (row + done) / DEPTH), bm_ceil_div(count, 2), 1, done ? 1 : 0, out};
+        p.right.panels += col / LANES * p.right.pitch + within / 2;
+        p.right.scales += col;
+        pack(bm_view_cols(a, done, count), &left);
+        for (int64_t top = 0; top < out.rows; top += LANES)
+            multiply_panel(&p, top, out.cols);
+    }
+    free(memory);
+    return true;
+}
+
+#else /* nothing below is called, since the products are not present */
 
 bool bm_int16_is_present(void) {
     return false;
 }
 
 bool bm_int16_multiply(float alpha, bm_view a, bm_view b, float beta, bm_view out, bool gram) {
-    bm_multiply(NULL, alpha, a, b, beta, out);
-    (void)gram;
-    return true;
+    (void)alpha, (void)a, (void)b, (void)beta, (void)out, (void)gram;
+    return false;
+}
+
+int64_t bm_int16_square_bytes(int64_t side, bool lower) {
+    (void)side, (void)lower;
+    return 0;
+}
+
+bm_int16_square *bm_int16_square_new(bm_pool *pool, bm_view square, bool lower, bm_error *err) {
+    (void)pool, (void)square, (void)lower, (void)err;
+    return NULL;
+}
+
+bool bm_int16_multiply_square(bm_view a, const bm_int16_square *square, int64_t row, int64_t col, bm_view out,
+                              bm_error *err) {
+    (void)a, (void)square, (void)row, (void)col, (void)out, (void)err;
+    return false;
 }
 
 #endif

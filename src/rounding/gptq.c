@@ -49,7 +49,8 @@ static int64_t lay_out(bm_band *band, float *memory) {
     return used;
 }
 
-int64_t bm_tuner_bytes(const bm_device *device, bm_scheme scheme, int64_t rows, int64_t cols, int threads) {
+int64_t bm_tuner_bytes(const bm_device *device, bm_scheme scheme, bool narrow, int64_t rows, int64_t cols,
+                       int threads) {
     enum { PER_COLUMN = 128, STACK = 128 << 10 }; /* the order, the blocks and sorting; candidates and a sweep */
     bm_band band = {.rows = bm_min(rows, band_rows(device)),
                     .cols = cols,
@@ -58,8 +59,11 @@ int64_t bm_tuner_bytes(const bm_device *device, bm_scheme scheme, int64_t rows, 
     const int64_t bands = bm_device_is_cpu(device) ? threads : 1;
     /* The Hessian, the feedback and the canceller; an accelerator factorises a copy. */
     const int64_t squares = bm_device_is_cpu(device) ? 3 : 4;
-    return (squares * cols * cols + bands * lay_out(&band, NULL)) * (int64_t)sizeof(float) + cols * PER_COLUMN +
-           bands * STACK;
+    const int64_t copies = bm_tuner_narrows(device, narrow, cols, scheme.group)
+                               ? bm_int16_square_bytes(cols, false) + bm_int16_square_bytes(cols, true)
+                               : 0;
+    return copies + (squares * cols * cols + bands * lay_out(&band, NULL)) * (int64_t)sizeof(float) +
+           cols * PER_COLUMN + bands * STACK;
 }
 
 /* ---- One band ---- */
@@ -89,6 +93,13 @@ static bool multiply(const rounding *r, bm_view a, bm_view b, bm_view out, bm_er
     return bm_device_multiply(r->device, BM_F32, 1, a, b, 0, out, err);
 }
 
+/* out = a times the Hessian's columns from `first`. */
+static bool multiply_hessian(const rounding *r, bm_view a, int64_t first, bm_view out, bm_error *err) {
+    const bm_view lines = bm_view_rows(bm_tuner_view(r->tuner, r->band.factors.hessian), first, out.cols);
+    return r->tuner->narrow_hessian ? bm_int16_multiply_square(a, r->tuner->narrow_hessian, 0, first, out, err)
+                                    : multiply(r, a, bm_view_transpose(lines), out, err);
+}
+
 static bool put_in_order(const rounding *r, const float *from, float *to, bm_error *err) {
     const bm_row_op gather = {BM_ROWS_GATHER, whole_rows(&r->band, to), whole_rows(&r->band, from),
                               .columns = r->band.factors.order};
@@ -103,7 +114,6 @@ bool bm_tuner_divide(const bm_tuner *tuner, const bm_device *device, bm_view dri
 
 /* targets += cancelling * drift / Hessian */
 static bool cancel_drift(const rounding *r, const float *drift, bm_error *err) {
-
     const bm_view correction = whole_rows(&r->band, r->band.errors);
     return put_in_order(r, drift, correction.data, err) && bm_tuner_divide(r->tuner, r->device, correction, err) &&
            bm_device_add(r->device, whole_rows(&r->band, r->band.targets), r->tuner->tuning.cancelling, correction,
@@ -119,8 +129,10 @@ static bool find_aims(const rounding *r, bm_error *err) {
     const bm_view targets = bm_view_cols(whole_rows(band, band->targets), block->first, block->size);
     if (!done)
         return bm_device_assign(r->device, aims, targets, err);
-    return multiply(r, bm_view_cols(whole_rows(band, band->errors), end, done),
-                    bm_view_part(feedback, end, done, block->first, block->size), aims, err) &&
+    const bm_view errors = bm_view_cols(whole_rows(band, band->errors), end, done);
+    return (r->tuner->narrow_feedback
+                ? bm_int16_multiply_square(errors, r->tuner->narrow_feedback, end, block->first, aims, err)
+                : multiply(r, errors, bm_view_part(feedback, end, done, block->first, block->size), aims, err)) &&
            bm_device_solve(r->device, bm_view_transpose(bm_tuner_corner(r->tuner, feedback.data, block)),
                            bm_view_transpose(aims), err) &&
            bm_device_add(r->device, aims, 1, targets, err);
@@ -137,10 +149,10 @@ static bool sweep_block(const rounding *r, bm_error *err) {
 static bool descend_block(const rounding *r, bm_error *err) {
     const bm_band *band = &r->band;
     const bm_column_block *block = &band->block;
-    const bm_view lines = bm_view_rows(bm_tuner_view(r->tuner, band->factors.hessian), block->first, block->size);
-    return multiply(r, whole_rows(band, band->errors), bm_view_transpose(lines), block_rows(band, band->pulls), err) &&
+    return multiply_hessian(r, whole_rows(band, band->errors), block->first, block_rows(band, band->pulls), err) &&
            multiply(r, bm_view_cols(whole_rows(band, band->levels), block->first, block->size),
-                    bm_view_cols(lines, block->first, block->size), block_rows(band, band->level_pushes), err) &&
+                    bm_tuner_corner(r->tuner, band->factors.hessian, block), block_rows(band, band->level_pushes),
+                    err) &&
            run_step(r, BM_BAND_DESCEND, err);
 }
 
@@ -177,8 +189,7 @@ static bool check_finite(const rounding *r, bm_error *err) {
 
 static bool restore_gains(const rounding *r, bm_error *err) {
     const bm_band *band = &r->band;
-    return multiply(r, whole_rows(band, band->targets), bm_tuner_view(r->tuner, band->factors.hessian),
-                    whole_rows(band, band->levels), err) &&
+    return multiply_hessian(r, whole_rows(band, band->targets), 0, whole_rows(band, band->levels), err) &&
            run_step(r, BM_BAND_RESTORE, err);
 }
 

@@ -19,6 +19,7 @@ typedef struct bm_tuning {
     float cancel_damping; /* as `damping`, for working out that correction */
     int32_t descents;     /* passes of coordinate descent */
     bool restores;        /* each row's gain, which the least error leaves too low; for integer schemes */
+    bool narrow; /* products with the Hessian and its factor may be in 16-bit integers, where the CPU has those */
 } bm_tuning;
 
 /* The settings that serve the scheme best. `closes_block` is for output and down projections. */
@@ -31,7 +32,7 @@ float bm_positive_median(float *values, int64_t count);
 typedef struct bm_tuner bm_tuner;
 
 /* What a tuner holds, with what bm_round_tuned takes for such a matrix. */
-int64_t bm_tuner_bytes(const bm_device *device, bm_scheme scheme, int64_t rows, int64_t cols, int threads);
+int64_t bm_tuner_bytes(const bm_device *device, bm_scheme scheme, bool narrow, int64_t rows, int64_t cols, int threads);
 
 /* `hessian`, [cols][cols], is whole, is on the device, and is not kept. `group` is the scheme's. A Hessian that is
  * singular, or zero, is damped until it can be factorised; one that is not finite is an error. */

@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-enum { DAMPING_TRIES = 20, DAMPING_GROWTH = 4 };
+enum { DAMPING_TRIES = 20, DAMPING_GROWTH = 4, LEAST_NARROW_COLS = 128 };
 #define LEAST_RAISED_DAMPING 1e-3f
 
 typedef struct column {
@@ -149,6 +149,18 @@ static bool sum_blocks(const bm_tuner *tuner, bm_error *err) {
     return ok;
 }
 
+bool bm_tuner_narrows(const bm_device *device, bool narrow, int64_t cols, int32_t group) {
+    return narrow && cols >= LEAST_NARROW_COLS && cols % BM_INT16_LANES == 0 && group % BM_INT16_LANES == 0 &&
+           bm_device_is_cpu(device) && !bm_products_load(BM_I16);
+}
+
+static bool make_narrow_copies(bm_tuner *tuner, bm_error *err) {
+    bm_pool *pool = bm_device_pool(&tuner->device);
+    const bm_factors *factors = &tuner->factors;
+    return (tuner->narrow_hessian = bm_int16_square_new(pool, bm_tuner_view(tuner, factors->hessian), false, err)) &&
+           (tuner->narrow_feedback = bm_int16_square_new(pool, bm_tuner_view(tuner, factors->feedback), true, err));
+}
+
 static bool prepare(bm_tuner *tuner, bm_view hessian, int64_t size, bm_error *err) {
     bm_tuning *tuning = &tuner->tuning;
     float median = 1;
@@ -173,7 +185,8 @@ bm_tuner *bm_tuner_new(const bm_device *device, const float *hessian, int64_t co
         (factors->hessian = bm_device_allocate(device, cols * cols, sizeof(float), err)) &&
         (factors->feedback = bm_device_allocate(device, cols * cols, sizeof(float), err)) &&
         (tuning.cancelling == 0 || (tuner->canceller = bm_device_allocate(device, cols * cols, sizeof(float), err))) &&
-        prepare(tuner, bm_view_of(hessian, cols, cols), group && group < cols ? group : cols, err))
+        prepare(tuner, bm_view_of(hessian, cols, cols), group && group < cols ? group : cols, err) &&
+        (!bm_tuner_narrows(device, tuning.narrow, cols, group) || make_narrow_copies(tuner, err)))
         return tuner;
     bm_tuner_free(tuner);
     return NULL;
@@ -187,6 +200,8 @@ void bm_tuner_free(bm_tuner *tuner) {
                           factors->hessian, factors->feedback, tuner->canceller};
     for (size_t i = 0; i < BM_COUNT(held); i++)
         bm_device_release(&tuner->device, held[i]);
+    free(tuner->narrow_hessian);
+    free(tuner->narrow_feedback);
     free(tuner->blocks);
     free(tuner);
 }

@@ -1,6 +1,7 @@
 /* The inside of a tuner, for hessian.c, which makes one, and gptq.c and two_sided.c, which round with it. */
 #pragma once
 
+#include "matrix/int16.h"
 #include "rounding/band.h"
 #include "rounding/gptq.h"
 
@@ -11,7 +12,11 @@ struct bm_tuner {
     bm_column_block *blocks; /* in the host's memory, unlike the rest */
     bm_factors factors;
     float *canceller; /* [cols][cols]: the Cholesky factor of the Hessian under `cancel_damping`, or NULL */
+    bm_int16_square *narrow_hessian, *narrow_feedback; /* copies of those factors, or NULL */
 };
+
+/* Whether a tuner has such copies. A small one gains nothing by them. */
+bool bm_tuner_narrows(const bm_device *device, bool narrow, int64_t cols, int32_t group);
 
 static inline bm_view bm_tuner_view(const bm_tuner *tuner, const float *square) {
     return bm_view_of(square, tuner->cols, tuner->cols);

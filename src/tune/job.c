@@ -102,8 +102,8 @@ static void add_cost(costing *c, const bm_step *step, const bm_operand *matrix, 
     int64_t squares = (matrix->expert < 0 ? 2 : 4) * matrix->cols * matrix->cols;
     int64_t work = bm_covariance_work_floats(c->tokens, matrix->rows, matrix->cols);
     const bm_device device = bm_machine_device(job->machine);
-    int64_t outside =
-        bm_tuner_bytes(&device, grid->scheme, matrix->rows, matrix->cols, bm_pool_size(job->machine->pool));
+    int64_t outside = bm_tuner_bytes(&device, grid->scheme, job->products != BM_F32, matrix->rows, matrix->cols,
+                                     bm_pool_size(job->machine->pool));
     if (step && job->effort->gradients) {
         outside += add_gradient_cost(c, step, matrix, grid);
         work += 5 * c->tokens; /* emphases and weights */

@@ -57,6 +57,7 @@ static bool make_tuner(tuning *t, const bm_operand *matrix, bm_scheme scheme, bm
     if (t->tuner && bm_scheme_same_values(scheme, t->tuner_scheme))
         return true;
     bm_tuning settings = bm_tuning_for(scheme, matrix->weight->module.writes_residual);
+    settings.narrow = t->job->products != BM_F32;
     if (has_gradients(t, matrix)) {
         settings.damping = t->job->effort->damping;
         settings.cancelling = t->job->effort->cancelling;
@@ -173,9 +174,10 @@ static bool find_drift(tuning *t, const bm_product *product, const float *values
              (product->sums ? measure_sums(t, product, &w, values, drift, err) : measure_inputs(t, product, &w, err));
     }
     bm_give(&t->space, w.of_tokens);
-    return ok && (product->sums || bm_device_multiply(&t->space.device, BM_F32, 1, bm_view_of(values, rows, cols),
-                                                      bm_view_of(t->covariance.cross, cols, cols), 0,
-                                                      bm_view_of(drift, rows, cols), err));
+    return ok &&
+           (product->sums ||
+            bm_device_multiply(&t->space.device, t->job->products, 1, bm_view_of(values, rows, cols),
+                               bm_view_of(t->covariance.cross, cols, cols), 0, bm_view_of(drift, rows, cols), err));
 }
 
 /* With no `product` there is no drift to cancel, and the covariance in hand serves. */

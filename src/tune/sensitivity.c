@@ -415,9 +415,9 @@ int64_t bm_pricer_bytes(const bm_network *network, const bm_machine *machine, in
             for (int i = 0; i < bm_step_projections(step); i++)
                 add_needs(&n, step->linears[i].matrix, !i, tokens);
     const int64_t hessian = method == BM_TUNED ? n.cols * n.cols + bm_sweep_floats(tokens, n.cols, 0) : 0;
-    *outside =
-        hessian ? bm_tuner_bytes(&device, bm_trial_grid(PROBE_BITS).scheme, ROWS, n.cols, bm_pool_size(machine->pool))
-                : 0;
+    *outside = hessian ? bm_tuner_bytes(&device, bm_trial_grid(PROBE_BITS).scheme, false, ROWS, n.cols,
+                                        bm_pool_size(machine->pool))
+                       : 0;
     return *outside + bm_max(n.floats, hessian) * (int64_t)sizeof(float);
 }
 

@@ -19,7 +19,7 @@ enum {
     COPIED = 1 << 18, /* parameters that are copied at a time */
 };
 
-#define RATE 0.03      /* of the first round, at its peak, in paces */
+#define RATE 0.008     /* of the first round, at its peak, in paces */
 #define AFTER_GAIN 0.7 /* what a round multiplies the rate by */
 #define AFTER_LOSS 0.35
 #define WARM_UP 0.125 /* the share of a round over which the rate rises; it then falls to nothing */

@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "kernels/numbers.h"
 #include "matrix/algebra.h"
+#include "matrix/int16.h"
 
 #include <math.h>
 #include <sched.h>
@@ -131,6 +132,25 @@ static void int16_products_are_near_the_exact_ones(void **state) {
     free(x.data), free(square.data);
 }
 
+/* The parts start and end inside slabs, and one has an odd number of rows. */
+static void any_part_of_a_packed_square_multiplies(void **state) {
+    (void)state;
+    need_products(BM_I16);
+    enum { SIDE = 801, ROWS = 19 };
+    const int64_t parts[][4] = {{0, SIDE, 0, SIDE}, {368, 433, 304, 64}, {400, 32, 384, 16}, {784, 17, 16, 100}};
+    bm_error err;
+    bm_view square = random_view(SIDE, SIDE, false);
+    for (int i = 0; i < 4; i++) {
+        const bm_view b = bm_view_part(square, parts[i][0], parts[i][1], parts[i][2], parts[i][3]);
+        bm_view a = random_view(ROWS, b.rows, false), out = random_view(ROWS, b.cols, false);
+        bm_int16_square *packed = bm_int16_square_new(pool, square, i > 0, &err);
+        assert_true(packed && bm_int16_multiply_square(a, packed, parts[i][0], parts[i][2], out, &err));
+        assert_product_within(a, b, out, int16_tolerance(b.rows));
+        free(packed), free(a.data), free(out.data);
+    }
+    free(square.data);
+}
+
 /* Rows that are equal throughout make the largest sums, and rows with one value the largest terms. */
 static void int16_products_keep_any_size_and_pass_on_what_is_not_finite(void **state) {
     (void)state;
@@ -246,6 +266,7 @@ int main(void) {
                                        cmocka_unit_test(bf16_products_are_those_of_rounded_operands),
                                        cmocka_unit_test(int16_products_are_near_the_exact_ones),
                                        cmocka_unit_test(int16_products_keep_any_size_and_pass_on_what_is_not_finite),
+                                       cmocka_unit_test(any_part_of_a_packed_square_multiplies),
                                        cmocka_unit_test(factors_and_solves),
                                        cmocka_unit_test(refuses_what_has_no_factor),
                                        cmocka_unit_test(a_crowd_of_threads_multiplies_in_silence),

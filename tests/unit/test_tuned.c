@@ -105,11 +105,29 @@ static void drift_is_cancelled(void **state) {
     for (int i = 0; i < WEIGHTS; i++)
         wanted[i] += problem.values[i];
     const bm_grid grid = grid_of(BM_RULE_MLX, "affine8-g64");
-    double none = tuned_error(&grid, NULL, wanted, (bm_tuning){0.01f, 1, 1e-4f, 1, false});
-    assert_float_equal(tuned_error(&grid, drift, wanted, (bm_tuning){0.01f, 0.5f, 1e-4f, 1, false}) / none, 0.25,
-                       0.005);
-    assert_true(tuned_error(&grid, drift, wanted, (bm_tuning){0.01f, 1, 1e-4f, 1, false}) < 1e-3 * none);
+    const bm_tuning all = {.damping = 0.01f, .cancelling = 1, .cancel_damping = 1e-4f, .descents = 1};
+    bm_tuning half = all;
+    half.cancelling = 0.5f;
+    double none = tuned_error(&grid, NULL, wanted, all);
+    assert_float_equal(tuned_error(&grid, drift, wanted, half) / none, 0.25, 0.005);
+    assert_true(tuned_error(&grid, drift, wanted, all) < 1e-3 * none);
     free(wanted);
+}
+
+/* The copies are used, for the bytes differ, and the error is that of F32 to within chance. */
+static void narrow_copies_of_the_hessian_cost_nothing(void **state) {
+    (void)state;
+    if (bm_products_load(BM_I16)) {
+        print_message("skipped: %s\n", bm_products_load(BM_I16));
+        skip();
+    }
+    const bm_grid grid = grid_of(BM_RULE_AUTOROUND, "int4-g32");
+    bm_tuning tuning = bm_tuning_for(grid.scheme, false);
+    const double exact = tuned_error(&grid, NULL, problem.values, tuning);
+    tuning.narrow = true;
+    const double narrow = tuned_error(&grid, NULL, problem.values, tuning);
+    assert_true(narrow != exact);
+    assert_float_equal(narrow / exact, 1, 0.03);
 }
 
 /* The regression of the rounded matrix's outputs on those of the original. */
@@ -284,6 +302,7 @@ int main(void) {
         cmocka_unit_test(drift_is_cancelled),
         cmocka_unit_test(rows_make_up_for_each_other),
         cmocka_unit_test(one_wave_is_one_sided_rounding),
+        cmocka_unit_test(narrow_copies_of_the_hessian_cost_nothing),
         cmocka_unit_test(coarse_rows_keep_their_gain),
         cmocka_unit_test(bytes_depend_on_neither_threads_nor_tiles_nor_level),
         cmocka_unit_test(poor_hessians_still_give_sound_weights),
