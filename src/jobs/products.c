@@ -20,11 +20,17 @@ static const char *obstacle_to(const struct kind *kind, const bm_machine *machin
                                    : "they need --device cpu";
 }
 
+/* Without AMX, BF16 products are no faster than the more exact int16, which every CPU with BF16 has. */
+static bool is_worth_it(const struct kind *kind, const bm_machine *machine, bool coarse) {
+    return !kind->coarse || (coarse && (machine->accelerator || bm_cpu_has_amx()));
+}
+
 bool bm_choose_products(const bm_call *call, bool coarse, bm_dtype *products, bm_error *err) {
     const char *wish = call->options->products;
     const struct kind *kind = KINDS;
     while (kind->type != BM_F32 &&
-           (wish ? !bm_equal(wish, kind->name) : (kind->coarse && !coarse) || obstacle_to(kind, &call->machine)))
+           (wish ? !bm_equal(wish, kind->name)
+                 : !is_worth_it(kind, &call->machine, coarse) || obstacle_to(kind, &call->machine)))
         kind++;
     *products = kind->type;
     const char *obstacle = obstacle_to(kind, &call->machine);

@@ -61,6 +61,9 @@ void bm_gram(bm_pool *pool, float alpha, bm_view x, float beta, bm_view out);
 const char *bm_products_load(bm_dtype operands);
 int64_t bm_products_extra_bytes(bm_dtype operands, int threads); /* as bm_algebra_bytes, and on top of it */
 
+/* Whether the CPU has AMX for BF16. */
+bool bm_cpu_has_amx(void);
+
 /* The two products again, with operands of `type`. BM_F32 is the above. BM_BF16 and BM_I16 round the operands first,
  * the latter under a scale for each stretch of a row or column, and are nearly twice as fast. They can run out of
  * memory, and their Gram matrices spoil what lies above the diagonal. */

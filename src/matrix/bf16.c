@@ -7,6 +7,10 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 enum { DEPTH = 768 }; /* the most terms of a sum that are converted at a time, so that they stay in the cache */
 
 static struct {
@@ -54,6 +58,16 @@ bool bm_bf16_multiply(float alpha, bm_view a, bm_view b, float beta, bm_view out
 static bool cpu_multiplies_bf16(void) {
 #ifdef __x86_64__
     return __builtin_cpu_supports("avx512bf16");
+#else
+    return false;
+#endif
+}
+
+bool bm_cpu_has_amx(void) {
+#ifdef __x86_64__
+    enum { FEATURES = 7, AMX_BF16 = 22 };
+    unsigned a = 0, b = 0, c = 0, d = 0;
+    return __get_cpuid_count(FEATURES, 0, &a, &b, &c, &d) && (d >> AMX_BF16 & 1);
 #else
     return false;
 #endif

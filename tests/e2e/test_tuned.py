@@ -63,7 +63,7 @@ def test_narrow_products_do_no_more_damage(tmp_path: Path, family: str, products
     assert bitmill_json(*command, "-o", tmp_path / "f32", "--products", "f32")["products"] == "f32"
     assert contents(tmp_path / "narrow")["model.safetensors"] != contents(tmp_path / "f32")["model.safetensors"]
     assert damage(model, tmp_path / "narrow") < 1.1 * damage(model, tmp_path / "f32")
-    assert bitmill_json(*command, "-o", tmp_path / "chosen")["products"] in {products, "bf16" if bits < 8 else ""}
+    assert bitmill_json(*command, "-o", tmp_path / "chosen")["products"] in {"int16", "bf16" if bits < 8 else ""}
 
 
 def test_bf16_products_are_not_chosen_for_8_bits(tmp_path: Path) -> None:
