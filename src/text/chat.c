@@ -1,6 +1,7 @@
 #include "text/chat.h"
 
 #include "base/sizes.h"
+#include "text/calls.h"
 #include "text/conversation.h"
 #include "text/jinja/jinja.h"
 
@@ -19,6 +20,7 @@ struct bm_chat {
     bm_jinja *templates[TEMPLATES];
     bm_json *tokens;                 /* "bos_token" and its like */
     bool takes_strings, takes_parts; /* as a message's content */
+    bool takes_calls[TEMPLATES][BM_CALL_FORMS];
 };
 
 /* ---- Finding it ---- */
@@ -102,6 +104,10 @@ static bool load_tokens(bm_chat *chat, const bm_store *model, const char *source
 
 /* ---- Rendering ---- */
 
+static int template_for(const bm_chat *chat, const bm_json *conversation) {
+    return bm_json_get(conversation, "tools") && chat->templates[TOOL_USE] ? TOOL_USE : DEFAULT;
+}
+
 static bool render(const bm_chat *chat, const bm_chat_request *request, const bm_json *messages, bm_text *out,
                    bm_error *err) {
     bm_json *variables = bm_json_copy(chat->tokens);
@@ -110,7 +116,7 @@ static bool render(const bm_chat *chat, const bm_chat_request *request, const bm
     for (bm_json_member m = bm_json_first(request->conversation); m.key; m = bm_json_next(m))
         bm_json_put_copy(variables, m.key, bm_equal(m.key, "messages") ? messages : m.value);
     bm_json_put_boolean(variables, "add_generation_prompt", request->awaits_answer);
-    int which = bm_json_get(variables, "tools") && chat->templates[TOOL_USE] ? TOOL_USE : DEFAULT;
+    const int which = template_for(chat, request->conversation);
     bool ok = bm_json_check(variables, err) &&
               (bm_jinja_render(chat->templates[which], variables, &request->today, request->memory, out, err) ||
                bm_fail_within(err, "the chat template of %s", chat->model));
@@ -159,33 +165,45 @@ static bool check_role(const bm_chat *chat, const char *role, bm_error *err) {
         role ? role : "", chat->model);
 }
 
+static bool adapt_content(const bm_chat *chat, bm_json *message, bm_error *err) {
+    const bm_json *content = bm_json_get(message, "content");
+    if (bm_json_type_of(content) == BM_JSON_ARRAY)
+        return chat->takes_parts || join_parts(message, err);
+    if (bm_json_string(content) && !chat->takes_strings)
+        bm_json_put(message, "content", parts_of(content));
+    return true;
+}
+
 bool bm_chat_render(const bm_chat *chat, const bm_chat_request *request, bm_text *out, bm_error *err) {
+    const bool *takes_calls = chat->takes_calls[template_for(chat, request->conversation)];
     bm_json *messages = bm_json_copy(bm_json_get(request->conversation, "messages"));
     bool ok = true;
     for (size_t i = 0; ok && i < bm_json_count(messages); i++) {
-        bm_json *message = bm_json_at(messages, i), *content = bm_json_get(message, "content");
-        if (!check_role(chat, bm_json_get_string(message, "role"), err))
-            ok = false;
-        else if (bm_json_string(content) && !chat->takes_strings)
-            bm_json_put(message, "content", parts_of(content));
-        else if (bm_json_type_of(content) == BM_JSON_ARRAY && !chat->takes_parts)
-            ok = join_parts(message, err);
+        bm_json *message = bm_json_at(messages, i);
+        ok =
+            check_role(chat, bm_json_get_string(message, "role"), err) &&
+            (bm_adapt_calls(message, takes_calls, request->memory, err) || bm_fail_within(err, "message %zu", i + 1)) &&
+            adapt_content(chat, message, err);
     }
     ok = ok && bm_json_check(messages, err) && render(chat, request, messages, out, err);
     bm_json_free(messages);
     return ok;
 }
 
+/* ---- Which forms it takes ---- */
+
+enum { TRIAL_MEMORY = 16 << 20 };
+
 /* Whether a question comes through. Given the wrong form of content, many templates drop it or print Python's list. */
 static bool shows_question(const bm_chat *chat, bool as_parts, bool *rendered) {
-    enum { MEMORY = 16 << 20 };
     bm_json *conversation = bm_question("2718281828"), *messages = bm_json_get(conversation, "messages");
     bm_json *message = bm_json_at(messages, 0);
     if (as_parts)
         bm_json_put(message, "content", parts_of(bm_json_get(message, "content")));
     bm_text text = {0};
     bm_error ignored;
-    *rendered = render(chat, &(bm_chat_request){conversation, true, BM_FIXED_DAY, MEMORY}, messages, &text, &ignored);
+    *rendered =
+        render(chat, &(bm_chat_request){conversation, true, BM_FIXED_DAY, TRIAL_MEMORY}, messages, &text, &ignored);
     bool shown = *rendered && strstr(bm_text_string(&text), "2718281828") &&
                  !(as_parts && (strstr(text.data, "'2718281828'") || strstr(text.data, "\"2718281828\"")));
     bm_text_free(&text);
@@ -204,6 +222,26 @@ static bool learn_content(bm_chat *chat, bm_error *err) {
                                 chat->model);
 }
 
+static void learn_calls(bm_chat *chat, int which) {
+    bm_text texts[BM_CALL_FORMS] = {0};
+    bool rendered[BM_CALL_FORMS], *taken = chat->takes_calls[which];
+    for (int form = 0; form < BM_CALL_FORMS; form++) {
+        const int plain = form & ~BM_CALL_NULL_CONTENT;
+        bm_json *trial = bm_call_trial(form, which == TOOL_USE || !chat->templates[TOOL_USE]);
+        bm_json *messages = bm_json_get(trial, "messages");
+        const bm_chat_request request = {trial, false, BM_FIXED_DAY, TRIAL_MEMORY};
+        bm_error ignored;
+        for (size_t i = 0; i < bm_json_count(messages); i++)
+            adapt_content(chat, bm_json_at(messages, i), &ignored);
+        rendered[form] = trial && render(chat, &request, messages, &texts[form], &ignored);
+        taken[form] = rendered[form] && bm_call_trial_passed(bm_text_string(&texts[form]),
+                                                             rendered[plain] ? bm_text_string(&texts[plain]) : NULL);
+        bm_json_free(trial);
+    }
+    for (int form = 0; form < BM_CALL_FORMS; form++)
+        bm_text_free(&texts[form]);
+}
+
 bm_chat *bm_chat_load(const bm_store *model, bm_error *err) {
     bm_chat *chat = bm_allocate_zeroed(1, sizeof *chat, err);
     if (!chat)
@@ -220,7 +258,11 @@ bm_chat *bm_chat_load(const bm_store *model, bm_error *err) {
     for (int i = 0; ok && i < TEMPLATES; i++)
         if (sources[i].length && !(chat->templates[i] = bm_jinja_parse(bm_span_of(&sources[i]), err)))
             ok = bm_fail_within(err, "the chat template of %s", model->path);
-    if (ok && learn_content(chat, err))
+    ok = ok && learn_content(chat, err);
+    for (int i = 0; ok && i < TEMPLATES; i++)
+        if (chat->templates[i])
+            learn_calls(chat, i);
+    if (ok)
         return chat;
     bm_chat_free(chat);
     return NULL;

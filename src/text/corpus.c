@@ -189,19 +189,31 @@ static bool add_file_once(reading *r, bm_map *seen, bm_arena *arena, bm_error *e
     return key && (bm_map_get(seen, key) >= 0 || (bm_map_put(seen, key, 0, err) && add_file(r, err)));
 }
 
+static bool add_part(reading *r, const char *path, const bm_names *files, bm_map *seen, bm_arena *arena,
+                     bm_error *err) {
+    for (size_t i = 0; i < files->count; i++) {
+        r->path = files->items[i];
+        if (!add_file_once(r, seen, arena, err))
+            return false;
+    }
+    bm_corpus_part *part = BM_PUSH(&r->corpus->parts, err);
+    if (part)
+        *part = (bm_corpus_part){path, (int64_t)r->corpus->tokens.count};
+    return part != NULL;
+}
+
 bool bm_corpus_read(bm_corpus *corpus, const bm_corpus_request *request, const bm_store *model, int64_t vocabulary,
                     bm_error *err) {
-    *corpus = (bm_corpus){.path = request->more.count ? "--text" : request->path};
+    *corpus = (bm_corpus){.path = request->more.count ? "--text" : request->path, .observer = request->observer};
     reading r = {.corpus = corpus, .model = model, .request = request, .vocabulary = vocabulary};
     bm_arena arena = {0};
     bm_names files = {0};
     bm_map seen = {0};
-    bool ok = bm_list_text_files(request->path, &arena, &files, err);
-    for (size_t i = 0; ok && i < request->more.count; i++)
-        ok = bm_list_text_files(request->more.items[i], &arena, &files, err);
-    for (size_t i = 0; ok && i < files.count; i++) {
-        r.path = files.items[i];
-        ok = add_file_once(&r, &seen, &arena, err);
+    bool ok = true;
+    for (size_t i = 0; ok && i <= request->more.count; i++) {
+        const char *path = i ? request->more.items[i - 1] : request->path;
+        files.count = 0;
+        ok = bm_list_text_files(path, &arena, &files, err) && add_part(&r, path, &files, &seen, &arena, err);
     }
     bm_map_free(&seen);
     free(files.items);
@@ -215,5 +227,6 @@ bool bm_corpus_read(bm_corpus *corpus, const bm_corpus_request *request, const b
 
 void bm_corpus_free(bm_corpus *corpus) {
     free(corpus->tokens.items);
-    corpus->tokens = (bm_tokens){0};
+    free(corpus->parts.items);
+    *corpus = (bm_corpus){.path = corpus->path};
 }

@@ -3,9 +3,17 @@
 
 #include "text/tokenizer.h"
 
+/* What one --text gave. Its tokens end before `end`, and start where those of the one before end. */
+typedef struct bm_corpus_part {
+    const char *path; /* borrowed, for messages */
+    int64_t end;
+} bm_corpus_part;
+
 typedef struct bm_corpus {
     const char *path; /* borrowed, for messages */
     bm_tokens tokens;
+    BM_LIST(bm_corpus_part) parts;
+    bm_observer *observer;
 } bm_corpus;
 
 typedef struct bm_corpus_request {
@@ -32,10 +40,13 @@ typedef struct bm_windows {
 /* How many whole windows the corpus holds. */
 int64_t bm_corpus_capacity(const bm_corpus *corpus, int64_t length);
 
-/* The first `count` windows. With too little text, this and the next fail and say how much is needed. */
+/* These take an equal share of the windows from each part, as far as it has them, and warn of one that is left out.
+ * With too little text, they fail and say how much is needed. */
+
+/* The first windows of each part, `count` in all. */
 bool bm_corpus_first(const bm_corpus *corpus, int64_t count, int64_t length, bm_windows *windows, bm_error *err);
 
-/* `count` windows spread evenly over the corpus, the same ones whatever `held_count`; and in `held`, `held_count` more
+/* `count` windows spread evenly over each part, the same ones whatever `held_count`; and in `held`, `held_count` more
  * that share no token with them. `held` may be NULL if `held_count` is 0. */
 bool bm_corpus_spread(const bm_corpus *corpus, int64_t count, int64_t held_count, int64_t length, bm_windows *windows,
                       bm_windows *held, bm_error *err);

@@ -45,52 +45,108 @@ static void take(bm_windows *windows, const bm_corpus *corpus, int64_t slot) {
            (size_t)windows->length * sizeof *windows->ids);
 }
 
-bool bm_corpus_first(const bm_corpus *corpus, int64_t count, int64_t length, bm_windows *windows, bm_error *err) {
-    if (!require(corpus, count, 0, length, err) || !allocate(windows, count, length, err))
-        return false;
-    for (int64_t slot = 0; slot < count; slot++)
-        take(windows, corpus, slot);
-    return true;
-}
+/* ---- Shares ---- */
 
 enum { CALIBRATION, HELD, FURTHER, SETS };
 
+/* The slots of the grid whose middle lies in one part of the corpus, and how many of them each set takes. */
+typedef struct share {
+    int64_t first, slots, spare;
+    int64_t counts[SETS];
+} share;
+
+static void warn_of_unused_parts(const bm_corpus *corpus, const share *shares, int64_t count, int64_t length) {
+    const bool all = count == bm_corpus_capacity(corpus, length);
+    int64_t start = 0;
+    for (size_t i = 0; i < corpus->parts.count; start = corpus->parts.items[i++].end) {
+        const bm_corpus_part *part = &corpus->parts.items[i];
+        if (shares[i].counts[CALIBRATION] || part->end == start || (all && start < count * length))
+            continue;
+        bm_warn(corpus->observer, "%s gives none of the windows: %s", part->path,
+                shares[i].slots ? "there are fewer --windows than texts" : "it is shorter than one");
+    }
+}
+
+/* Each set in turn goes round the parts that have slots left. The corpus has enough for all. Release with free(). */
+static share *share_out(const bm_corpus *corpus, const int64_t counts[SETS], int64_t length, bm_error *err) {
+    const size_t parts = corpus->parts.count;
+    share *shares = bm_allocate_zeroed((int64_t)parts, sizeof *shares, err);
+    int64_t first = 0;
+    for (size_t i = 0; shares && i < parts; first += shares[i++].slots) {
+        const int64_t end =
+            bm_min((corpus->parts.items[i].end + length / 2) / length, bm_corpus_capacity(corpus, length));
+        shares[i] = (share){first, end - first, end - first, {0}};
+    }
+    for (int set = 0; shares && set < SETS; set++)
+        for (int64_t left = counts[set], i = 0; left > 0; i = (i + 1) % (int64_t)parts) {
+            const bool gives = shares[i].spare > 0;
+            shares[i].counts[set] += gives;
+            shares[i].spare -= gives;
+            left -= gives;
+        }
+    return shares;
+}
+
+bool bm_corpus_first(const bm_corpus *corpus, int64_t count, int64_t length, bm_windows *windows, bm_error *err) {
+    share *shares =
+        require(corpus, count, 0, length, err) ? share_out(corpus, (int64_t[SETS]){count}, length, err) : NULL;
+    const bool ok = shares && allocate(windows, count, length, err);
+    for (size_t i = 0; ok && i < corpus->parts.count; i++)
+        for (int64_t slot = 0; slot < shares[i].counts[CALIBRATION]; slot++)
+            take(windows, corpus, shares[i].first + slot);
+    if (ok)
+        warn_of_unused_parts(corpus, shares, count, length);
+    free(shares);
+    return ok;
+}
+
 /* Each set is spread over the slots that those before it leave. One that is NULL only takes up its slots. */
-static void deal(const bm_corpus *corpus, const int64_t counts[SETS], int64_t length, bm_windows *const sets[SETS]) {
-    const int64_t slots = bm_corpus_capacity(corpus, length);
+static void deal_share(const bm_corpus *corpus, const share *part, bm_windows *const sets[SETS]) {
+    const int64_t *counts = part->counts;
     int64_t dealt[SETS] = {0};
-    for (int64_t slot = 0; slot < slots; slot++) {
-        int64_t place = slot, left = slots;
+    for (int64_t slot = 0; slot < part->slots; slot++) {
+        int64_t place = slot, left = part->slots;
         for (int set = 0; set < SETS; place -= dealt[set], left -= counts[set++]) {
             const int64_t halves = 2 * dealt[set] + (set != CALIBRATION); /* of its stride, up to its next window */
             if (dealt[set] == counts[set] || place != halves * left / (2 * counts[set]))
                 continue;
             if (sets[set])
-                take(sets[set], corpus, slot);
+                take(sets[set], corpus, part->first + slot);
             dealt[set]++;
             break;
         }
     }
 }
 
+/* On failure, no set has anything to free. */
+static bool deal(const bm_corpus *corpus, const int64_t counts[SETS], int64_t length, bm_windows *const sets[SETS],
+                 bm_error *err) {
+    share *shares = share_out(corpus, counts, length, err);
+    int made = 0;
+    while (shares && made < SETS && (!sets[made] || allocate(sets[made], counts[made], length, err)))
+        made++;
+    for (size_t i = 0; made == SETS && i < corpus->parts.count; i++)
+        deal_share(corpus, &shares[i], sets);
+    if (made == SETS && sets[CALIBRATION])
+        warn_of_unused_parts(corpus, shares, counts[CALIBRATION], length);
+    for (int set = 0; made < SETS && set < made; set++)
+        if (sets[set]) {
+            free(sets[set]->ids);
+            sets[set]->ids = NULL;
+        }
+    free(shares);
+    return made == SETS;
+}
+
 bool bm_corpus_spread(const bm_corpus *corpus, int64_t count, int64_t held_count, int64_t length, bm_windows *windows,
                       bm_windows *held, bm_error *err) {
-    if (!require(corpus, count, held_count, length, err) || !allocate(windows, count, length, err))
-        return false;
-    if (held && !allocate(held, held_count, length, err)) {
-        free(windows->ids);
-        windows->ids = NULL;
-        return false;
-    }
-    deal(corpus, (int64_t[SETS]){count, held_count}, length, (bm_windows *[SETS]){windows, held});
-    return true;
+    return require(corpus, count, held_count, length, err) &&
+           deal(corpus, (int64_t[SETS]){count, held_count}, length, (bm_windows *[SETS]){windows, held}, err);
 }
 
 bool bm_corpus_further(const bm_corpus *corpus, int64_t count, int64_t held_count, int64_t length, bm_windows *further,
                        bm_error *err) {
     const int64_t further_count = bm_min(held_count, bm_corpus_capacity(corpus, length) - count - held_count);
-    if (!allocate(further, further_count, length, err))
-        return false;
-    deal(corpus, (int64_t[SETS]){count, held_count, further_count}, length, (bm_windows *[SETS]){[FURTHER] = further});
-    return true;
+    return deal(corpus, (int64_t[SETS]){count, held_count, further_count}, length,
+                (bm_windows *[SETS]){[FURTHER] = further}, err);
 }

@@ -9,7 +9,7 @@ import pytest
 from support.command import bitmill, bitmill_json, execute, quantize, refusal
 from support.forward import lively_model
 from support.hub import NAME, serving
-from support.templates import CHATML, render
+from support.templates import CALL_FORMS, CHATML, calling, render, showing_calls
 from support.text import TOKENIZE, byte_tokenizer, model_with
 
 
@@ -95,6 +95,7 @@ BAD_RECORDS = [
     ({"instruction": "Q", "answer": "A"}, "a record with `instruction` needs a string under `output`"),
     ({"instruction": "Q", "output": "A", "history": ["q"]}, "`history` must be a list of pairs"),
     ({"messages": TURNS, "tools": {}}, "`tools` must be a list"),
+    ({"conversations": [{"from": "function_call", "value": "{}"}]}, "message 1 of `conversations`: a `function_call`"),
     ({"role": "user", "content": "Q"}, "the record is a single message"),
 ]
 
@@ -124,6 +125,36 @@ def test_a_role_that_the_template_names(model: Path, tmp_path: Path) -> None:
 def test_a_template_that_reads_only_parts_gets_them(model: Path, tmp_path: Path) -> None:
     give_template(model, "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %};{% endfor %}")
     assert read(model, saved(tmp_path / "a.jsonl", {"messages": TURNS})) == "S;Q\n\né;A;"
+
+
+@pytest.mark.parametrize(
+    ("template", "shown"),
+    [
+        (showing_calls("{{ m.content }}", "{{ a | tojson }}"), '{"city": "Köln", "days": [1, 2]}'),
+        (showing_calls("{{ '' + m.content }}", "{{ '' + a }}"), '{"city": "Köln", "days": [1, 2]}'),
+        (showing_calls("{{ m.content or '' }}", "{{ a }}"), '{"city": "Köln", "days": [1, 2]}'),
+        (showing_calls("{{ m.content or '' }}", "{{ a.values() | list if m.content is none }}"), "['Köln', [1, 2]]"),
+    ],
+)
+def test_a_call_gets_the_form_that_the_template_reads(model: Path, tmp_path: Path, template: str, shown: str) -> None:
+    records = [calling(form) for form in CALL_FORMS]
+    assert read(give_template(model, template), saved(tmp_path / "a.jsonl", *records)) == f"Q;({shown});R;A;" * 5
+
+
+def test_sharegpts_tools_and_results(model: Path, tmp_path: Path) -> None:
+    path = saved(tmp_path / "a.jsonl", calling("sharegpt"))
+    same_id = "messages[1].tool_calls[0].id == messages[2].tool_call_id"
+    give_template(
+        model, "{{ messages[0].content }}{% if tools %} {{ " + same_id + " }} {{ tools | tojson }}{% endif %}"
+    )
+    assert read(model, path) == f"Q True {json.dumps(calling('object')['tools'])}"
+
+
+def test_arguments_that_are_not_json(model: Path, tmp_path: Path) -> None:
+    record = calling("openai")
+    record["messages"][1]["tool_calls"][0]["function"]["arguments"] = '{"city": '
+    give_template(model, showing_calls("{{ m.content }}", "{{ a | tojson }}"))
+    assert "line 1: message 2: tool call 1: `arguments`" in refused(model, saved(tmp_path / "a.jsonl", record))
 
 
 @pytest.mark.parametrize(
@@ -165,7 +196,7 @@ REFUSED = {
     "{{ range(10 ** 9) }}": "more than 100000 items",
     "{{ 9 ** 99 }}": "an integer beyond 64 bits is not supported",
     "{{ ''.__class__ }}": "the attribute `__class__` is not supported",
-    "{{ [].append(1) }}": "the method `append` is not supported",
+    "{{ [].append(1) }}": "there is no method `append` to call",
     "{{ 'a'.zfill(3) }}": "the method `zfill` is not supported",
     "{{ 'a'|wordwrap }}": "the filter `wordwrap` is not supported",
     "{{ 'a' is lower }}": "the test `lower` is not supported",
@@ -229,6 +260,26 @@ def test_several_files_and_a_column(runnable: Path, tmp_path: Path) -> None:
     )
 
 
+def test_each_text_gives_an_equal_share_of_the_windows(runnable: Path, tmp_path: Path) -> None:
+    def texts(*contents: str) -> list[object]:
+        paths = [saved(tmp_path / f"{len(contents)}-{n}.jsonl", {"text": text}) for n, text in enumerate(contents)]
+        return [word for path in paths for word in ("--text", path)] + ["--window", 8]
+
+    def score(*contents: str) -> Any:
+        return bitmill_json("eval", runnable, *texts(*contents), "--windows", 5)["perplexity"]
+
+    def statistics(*contents: str) -> Any:
+        bitmill("calibrate", runnable, "-o", tmp_path / "s", "--force", *texts(*contents), "--windows", 5)
+        return (tmp_path / "s").read_bytes()
+
+    long, short, tiny = "a mill. ", "Körner ", "grinding"
+    assert score(long * 99, short * 3, tiny) == score(long * 2 + short * 2 + tiny)
+    assert statistics(long * 99, short * 3, tiny) == statistics(long * 2 + short * 2 + tiny)
+    warnings = bitmill("eval", runnable, *texts(long * 9, "a", short * 9), "--windows", 1).stderr
+    assert "3-1.jsonl gives none of the windows: it is shorter than one" in warnings
+    assert "3-2.jsonl gives none of the windows: there are fewer --windows than texts" in warnings
+
+
 def test_a_file_of_a_data_set(model: Path, tmp_path: Path) -> None:
     saved(tmp_path / "data/train/a b.jsonl", {"messages": TURNS})
     root = f"hf://datasets/{NAME}"
@@ -276,8 +327,10 @@ def test_keys_that_a_table_filled_in_are_left_out(model: Path, tmp_path: Path) -
     (model / "chat_template.jinja").write_text(
         "{% for m in messages %}{{ m.content }}:{{ m | list | join(',') }};{% endfor %}"
     )
-    turns = [{"role": "user", "content": "Hi", "name": "a", "tool_calls": None}]
+    turns = [{"role": "user", "content": "Hi", "name": "a", "audio": None, "tool_calls": []}]
     assert read(model, saved(tmp_path / "rows.jsonl", {"messages": turns})) == "Hi:role,content,name;"
+    (model / "chat_template.jinja").write_text("{{ messages[0].content }} {{ tools }}")
+    assert read(model, saved(tmp_path / "rows.jsonl", {"messages": turns, "tools": "[]"})) == "Hi None"
 
 
 # ---- The model's own text ----

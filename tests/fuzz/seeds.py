@@ -17,7 +17,7 @@ from support.folders import read_json
 from support.miniature import TOKENS, miniature, save_few_ids
 from support.models import FAMILIES, Model
 from support.places import CACHE, ROOT
-from support.templates import TEMPLATES, VARIABLES
+from support.templates import TEMPLATES, VARIABLES, calling, showing_calls
 from support.tensors import framed, read_header
 from support.text import byte_level_tokenizer, byte_tokenizer
 
@@ -201,6 +201,9 @@ def _template(_: Workshop) -> Iterator[bytes]:
     yield from (entry("r", "chat_template.jinja", text) + json_entry("variables.json", VARIABLES) for text in TEMPLATES)
     model = json_entry("tokenizer.json", next(_tokenizers())) + entry("r", "chat_template.jinja", TEMPLATES[0])
     yield from (model + entry("r", "text", json.dumps(record)) for record in records)
+    for arguments, form in (("a | tojson", "openai"), ("'' + a", "sharegpt")):
+        template = entry("r", "chat_template.jinja", showing_calls("{{ m.content }}", f"{{{{ {arguments} }}}}"))
+        yield json_entry("tokenizer.json", next(_tokenizers())) + template + json_entry("text", calling(form))
 
 
 def _statistics(shop: Workshop) -> Iterator[bytes]:

@@ -4,6 +4,7 @@ import json
 import re
 import tarfile
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,8 +16,8 @@ from transformers.utils import chat_template_utils
 
 from support.command import bitmill_json, execute
 from support.converter import source_archive
-from support.templates import TEMPLATES, VARIABLES, render
-from support.text import TOKENIZE
+from support.templates import CALL_FORMS, TEMPLATES, VARIABLES, calling, render
+from support.text import TOKENIZE, byte_tokenizer, model_with
 
 
 @pytest.fixture(autouse=True)
@@ -126,3 +127,29 @@ def test_real_templates(tmp_path: Path) -> None:
     print(f"{len(whole)} of {len(templates)} templates agree: {equal} renderings are equal, and {failed} fail in both")
     print("refused:", refused, "\nnever rendered by transformers:", templates.keys() - rendered - refused.keys())
     assert len(whole) >= 76
+
+
+@pytest.mark.long
+def test_real_templates_show_a_call_in_any_form(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Whichever form a record has, its text is one that transformers makes of a form that the template reads."""
+    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2025, 1, 1)))
+    model, path, served = model_with(tmp_path / "model", byte_tokenizer(added_tokens=[])), tmp_path / "a.jsonl", 0
+    (model / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
+    for name, template in collected_templates().items():
+        texts = []
+        for given in variables_of([calling(form) for form in CALL_FORMS if form != "sharegpt"])[::2]:
+            with suppress(Exception):
+                texts.append(theirs(template, given))
+        texts = [text for text in texts if re.search(r"K(ö|.u00f6)ln", text)]
+        texts = [text for text in texts if not re.search(r"\\\"city|{'city': 'K", text)]
+        if not texts:
+            continue
+        right = [text for text in texts if text.count("None") == min(other.count("None") for other in texts)]
+        (model / "chat_template.jinja").write_text(template)
+        for form in CALL_FORMS:
+            path.write_text(json.dumps(calling(form)))
+            ids = json.loads(execute(TOKENIZE, "corpus", model, path, 256, 1 << 28).stdout)["ids"]
+            assert bytes(ids).decode() in right, (name, form)
+        served += 1
+    print(f"{served} templates show calls")
+    assert served >= 60

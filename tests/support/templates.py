@@ -94,3 +94,32 @@ TEMPLATES = [
     "{% filter replace('a', 'b') %}aa{% endfilter %}",
     "{% generation %}{% set x = 1 %}{{ x }}{% endgeneration %}{{ x }}",
 ]
+
+
+CALL_FORMS = ("object", "quoted", "null", "openai", "sharegpt")
+
+
+def calling(form: str) -> dict[str, Any]:
+    """One conversation with a call of a tool, as data sets write it."""
+    arguments = {"city": "Köln", "days": [1, 2]}
+    city = {"type": "string", "description": "Its name"}
+    schema = {"type": "object", "properties": {"city": city}, "required": ["city"]}
+    function = {"name": "weather", "description": "Forecasts.", "parameters": schema}
+    if form == "sharegpt":
+        call = json.dumps({"name": "weather", "arguments": arguments})
+        turns = {"human": "Q", "function_call": call, "observation": "R", "gpt": "A"}
+        return {"conversations": [{"from": a, "value": b} for a, b in turns.items()], "tools": json.dumps([function])}
+    given = json.dumps(arguments, ensure_ascii=False) if form in ("quoted", "openai") else arguments
+    calls = [{"id": "call00200", "type": "function", "function": {"name": "weather", "arguments": given}}]
+    messages = [
+        {"role": "user", "content": "Q"},
+        {"role": "assistant", "content": None if form in ("null", "openai") else "", "tool_calls": calls},
+        {"role": "tool", "content": "R", "tool_call_id": "call00200", "name": "weather"},
+        {"role": "assistant", "content": "A"},
+    ]
+    return {"messages": messages, "tools": [{"type": "function", "function": function}]}
+
+
+def showing_calls(content: str, arguments: str) -> str:
+    calls = f"{{% for c in m.tool_calls %}}{{% set a = c.function.arguments %}}({arguments}){{% endfor %}}"
+    return f"{{% for m in messages %}}{content}{calls};{{% endfor %}}"

@@ -209,7 +209,8 @@ static value call(rendering *r, scope *s, const node *n) {
     if (callee.kind == IS_FUNCTION)
         return bm_jinja_call_function(r, callee.text, args);
     if (n->a->kind == NODE_ATTRIBUTE || n->a->kind == NODE_NAME)
-        return bm_jinja_refuse(r, "the %s `%s`", n->a->kind == NODE_NAME ? "function" : "method", n->a->text.data);
+        return bm_jinja_fail(r, "there is no %s `%s` to call", n->a->kind == NODE_NAME ? "function" : "method",
+                             n->a->text.data);
     return bm_jinja_mismatch(r, "()", callee);
 }
 
