@@ -78,7 +78,7 @@ static share *share_out(const bm_corpus *corpus, const int64_t counts[SETS], int
         shares[i] = (share){first, end - first, end - first, {0}};
     }
     for (int set = 0; shares && set < SETS; set++)
-        for (int64_t left = counts[set], i = 0; left > 0; i = (i + 1) % (int64_t)parts) {
+        for (int64_t left = counts[set], i = 0; left > 0; i = i + 1 < (int64_t)parts ? i + 1 : 0) {
             const bool gives = shares[i].spare > 0;
             shares[i].counts[set] += gives;
             shares[i].spare -= gives;
