@@ -1,6 +1,7 @@
 #include "base/memory.h"
 
 #include "base/cap.h"
+#include "base/pool.h"
 #include "base/sizes.h"
 
 #include <stdalign.h>
@@ -14,7 +15,7 @@
 #define BM_ARENA_BLOCK_BYTES (64 * 1024)
 #endif
 
-enum { CACHE_LINE = 64, SMALLEST_PAGE = 4096, BLOCK_BYTES = BM_ARENA_BLOCK_BYTES };
+enum { CACHE_LINE = 64, SMALLEST_PAGE = 4096, TOUCHED_BYTES = 4 << 20, BLOCK_BYTES = BM_ARENA_BLOCK_BYTES };
 
 struct bm_arena_block {
     struct bm_arena_block *next;
@@ -34,14 +35,23 @@ static void *touch(void *memory, size_t bytes) {
     return memory;
 }
 
-void *bm_allocate(int64_t count, size_t item_size, bm_error *err) {
-    int64_t bytes = 0;
+static void touch_part(void *memory, int64_t first, int64_t end) {
+    touch((char *)memory + first, (size_t)(end - first));
+}
+
+void *bm_allocate_with(bm_pool *pool, int64_t bytes, bm_error *err) {
     void *memory = NULL;
-    if (count < 0 || !bm_checked_multiply(count, (int64_t)item_size, &bytes) ||
-        !bm_checked_add(bytes, CACHE_LINE, &bytes) || !bm_cap_take((size_t)bytes) ||
+    if (bytes < 0 || !bm_checked_add(bytes, CACHE_LINE, &bytes) || !bm_cap_take((size_t)bytes) ||
         posix_memalign(&memory, CACHE_LINE, (size_t)bytes) != 0)
         return out_of_memory(err);
-    return touch(memory, (size_t)bytes);
+    bm_pool_share(pool, bytes, TOUCHED_BYTES, touch_part, memory);
+    return memory;
+}
+
+void *bm_allocate(int64_t count, size_t item_size, bm_error *err) {
+    int64_t bytes = 0;
+    return count >= 0 && bm_checked_multiply(count, (int64_t)item_size, &bytes) ? bm_allocate_with(NULL, bytes, err)
+                                                                                : out_of_memory(err);
 }
 
 void *bm_allocate_zeroed(int64_t count, size_t item_size, bm_error *err) {

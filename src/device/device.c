@@ -33,6 +33,15 @@ void bm_device_close(bm_device *device) {
     *device = (bm_device){0};
 }
 
+bool bm_device_run(const bm_device *device, int64_t count, bm_task *task, void *context, bm_error *err) {
+    if (bm_device_pool(device))
+        return bm_pool_run(bm_device_pool(device), count, task, context, err);
+    bool ok = true;
+    for (int64_t i = 0; ok && i < count; i++)
+        ok = task(context, i, 0, err);
+    return ok;
+}
+
 /* Drivers are spared empty work: an expert may have no tokens. */
 static bool is_empty(bm_view view) {
     return !view.rows || !view.cols;

@@ -23,12 +23,21 @@ typedef struct bm_product {
     const int32_t *const *tokens; /* each row's token */
     const float *const *shares;
     const int64_t *routed;
-    const bm_tape *layer_in; /* the inputs of all the layer's experts: every token's */
+    int worker; /* the thread that runs the expert, which no other expert has meanwhile; otherwise 0 */
 
     /* If step.gain · share · (W x + bias) is to be added to the token's row of a running sum, that sum; otherwise NULL.
-     * The streams before the current one have been added to already. */
-    const bm_tape *sums;
+     * A plain product has added the streams before the current one already. An expert finds the sums as they were
+     * before its wave, and `outputs` has W x + bias of its routed rows in those streams. */
+    const bm_tape *sums, *outputs;
+    const int32_t *company; /* [routed[0]]: how many of the wave's experts the row's token meets, in stream 0 */
 } bm_product;
+
+/* A step's routed experts, about to run or done. */
+typedef struct bm_mixture {
+    const bm_step *step;
+    const bm_tape *in;     /* their inputs in each stream: every token's */
+    const int64_t *routed; /* [experts]: the tokens of each, in stream 0 */
+} bm_mixture;
 
 /* In a backward pass, the loss's gradient with respect to a product W x. */
 typedef struct bm_gradient {
@@ -42,6 +51,8 @@ typedef struct bm_gradient {
     int64_t routed;
 
     const bm_tape *in; /* x, [tokens][matrix.cols]; for the sum, the inputs of all the step's experts */
+
+    const int32_t *choices; /* [routed]: the place of each of an expert's rows in [tokens][chosen] */
 } bm_gradient;
 
 /* Any function may be NULL. */
@@ -63,6 +74,15 @@ typedef struct bm_hook {
     /* Likewise for each operation, with its output and the gradient of that. */
     bool (*operation_gradient)(void *context, const bm_step *step, const bm_tape *out, const bm_tape *of_out,
                                bm_error *err);
+
+    /* Before a step's experts going forward, and after them going backward. */
+    bool (*before_experts)(void *context, const bm_mixture *mixture, bm_error *err);
+    bool (*after_experts)(void *context, const bm_mixture *mixture, bm_error *err);
+
+    /* Whether `product`, `gradient` and `expert_output` may be called for several experts at once, and what they then
+     * need for each. Otherwise they see the experts one by one, in order. */
+    bool at_once;
+    bm_thread_needs needs;
 } bm_hook;
 
 /* What a pass with one stream remembers of earlier tokens, so that the next can go on from them. */
@@ -81,6 +101,7 @@ typedef struct bm_pass {
     int64_t sequences, length;
     int streams;         /* 0 means 1 */
     bool one_routing;    /* all streams take the experts that stream 0 chooses, so that their rows pair up */
+    bool in_waves;       /* the hook reads `sums`, so even one thread takes experts a wave at a time: see waves.h */
     int64_t filler_rows; /* an expert with fewer tokens than this is also shown others, which it does not affect */
     bm_hook hook;
     bm_cache *cache;                 /* or NULL */

@@ -56,8 +56,8 @@ typedef bool bm_apply(void *context, const bm_product *product, int stream, cons
 bool bm_each_stream(bm_pass *pass, const bm_linear *linear, bm_product *product, bm_apply *apply, void *context,
                     bm_error *err);
 
-/* out = gain (x Wᵀ + bias), or if `adding`, out += that. */
-bool bm_multiply_tape(const bm_product *product, int stream, const float *values, float gain, bool adding,
+/* out = gain (in Wᵀ + bias), or if `adding`, out += that. */
+bool bm_multiply_tape(const bm_product *product, const bm_tape *in, const float *values, float gain, bool adding,
                       const bm_tape *out, bm_error *err);
 
 /* of_x = gain of_y W, or if `adding`, of_x += that. It loads the matrix. */

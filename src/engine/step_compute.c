@@ -96,7 +96,7 @@ static bool compute_span(void *context, int64_t index, int worker, bm_error *err
 }
 
 static bool compute_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
-    computation *work = context;
+    computation own = *(const computation *)context, *work = &own;
     const bm_pass *pass = work->pass;
     int64_t sequences = views[OUT].rows / pass->length;
     work->views = views;
@@ -113,7 +113,7 @@ static bool compute_stream(computation *work, const bm_step_tapes *tapes, int st
     bm_tape *out = &tapes->out[stream];
     if (stream && pass->one_routing && bm_step_chooses_experts(work->step))
         return bm_tape_copy(out, &tapes->out[0], err);
-    bm_sweep sweep = {.tapes[OUT] = out, .writes = 1 << OUT, .multiple = pass->length};
+    bm_sweep sweep = {.tapes[OUT] = out, .writes = 1 << OUT, .multiple = pass->length, .at_once = true};
     for (int i = 0; i < BM_STEP_INPUTS; i++)
         sweep.tapes[i] = &tapes->in[i][stream];
     return bm_tape_open(out, pass->loader->space, pass->sequences * pass->length, work->step->out.width, err) &&
@@ -200,7 +200,7 @@ static bool backward_span(void *context, int64_t index, int worker, bm_error *er
 }
 
 static bool backward_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
-    computation *work = context;
+    computation own = *(const computation *)context, *work = &own;
     const bm_pass *pass = work->pass;
     work->views = views;
     work->first_sequence = first / pass->length;
@@ -214,7 +214,8 @@ bool bm_compute_backward(bm_pass *pass, const bm_step *step, const bm_step_tapes
     computation work = {pass, step,
                         .tasks = takes_whole_sequences(step) ? bm_max(step->needs.separate_runs, 1)
                                                              : bm_ceil_div(pass->length, PIECE)};
-    bm_sweep sweep = {.tapes = {[OUT] = tapes->out, [GRADIENTS + OUT] = of->out}, .multiple = pass->length};
+    bm_sweep sweep = {
+        .tapes = {[OUT] = tapes->out, [GRADIENTS + OUT] = of->out}, .multiple = pass->length, .at_once = true};
     work.scratch = bm_take(space, bm_pool_size(space->machine->pool) * backward_worker_floats(pass, step), err);
     bool ok = work.scratch != NULL;
     for (unsigned i = 0; ok && i < BM_STEP_INPUTS; i++) {

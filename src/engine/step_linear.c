@@ -70,24 +70,27 @@ static bool multiply(multiplication work, const bm_tape *in, const bm_tape *out,
         bm_upload_open(&bias, device, work.bias, work.factor.cols, sizeof(float), err);
     work.factor.data = (float *)weights.address;
     work.bias = bias.address;
-    bm_sweep sweep = {
-        {in, out}, .writes = work.adding ? 0 : 1 << 1, .updates = work.adding ? 1 << 1 : 0, .on_device = true};
+    bm_sweep sweep = {{in, out},
+                      .writes = work.adding ? 0 : 1 << 1,
+                      .updates = work.adding ? 1 << 1 : 0,
+                      .on_device = true,
+                      .at_once = true};
     ok = ok && bm_sweep_run(&sweep, multiply_stretch, &work, err);
     bm_upload_close(&weights, device);
     bm_upload_close(&bias, device);
     return ok;
 }
 
-bool bm_multiply_tape(const bm_product *product, int stream, const float *values, float gain, bool adding,
+bool bm_multiply_tape(const bm_product *product, const bm_tape *in, const float *values, float gain, bool adding,
                       const bm_tape *out, bm_error *err) {
     const bm_view matrix = bm_view_of(values, product->matrix->rows, product->matrix->cols);
-    return multiply((multiplication){product->in->space, bm_view_transpose(matrix), product->bias, gain, adding},
-                    &product->in[stream], out, err);
+    return multiply((multiplication){in->space, bm_view_transpose(matrix), product->bias, gain, adding}, in, out, err);
 }
 
 static bool apply(void *context, const bm_product *product, int stream, const float *values, bm_error *err) {
     const bm_tape *out = context;
-    return bm_multiply_tape(product, stream, values, product->step->gain, product->sums != NULL, &out[stream], err);
+    return bm_multiply_tape(product, &product->in[stream], values, product->step->gain, product->sums != NULL,
+                            &out[stream], err);
 }
 
 bool bm_run_linear(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bm_error *err) {

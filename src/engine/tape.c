@@ -61,7 +61,7 @@ static bool clear_stretch(void *context, int64_t first, const bm_view *views, bm
 
 bool bm_tape_open_zeroed(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err) {
     return bm_tape_open(tape, space, rows, width, err) &&
-           bm_sweep_run(&(bm_sweep){{tape}, .writes = 1}, clear_stretch, NULL, err);
+           bm_sweep_run(&(bm_sweep){{tape}, .writes = 1, .at_once = true}, clear_stretch, NULL, err);
 }
 
 static bool fits_accelerator(const bm_workspace *space, int64_t floats) {
@@ -94,9 +94,17 @@ bm_tape bm_tape_move(bm_tape *from) {
     return tape;
 }
 
+bm_tape bm_tape_part(const bm_tape *tape, int64_t first, int64_t count) {
+    bm_tape part = *tape;
+    part.rows = count;
+    part.skipped += first;
+    part.data = tape->data ? tape->data + first * tape->width : NULL;
+    return part;
+}
+
 bool bm_tape_read(const bm_tape *tape, int64_t first, int64_t count, float *values, bm_error *err) {
     if (!tape->data)
-        return bm_file_read(&tape->file, bytes_of(tape, first), values, bytes_of(tape, count), err);
+        return bm_file_read(&tape->file, bytes_of(tape, tape->skipped + first), values, bytes_of(tape, count), err);
     if (tape->on_accelerator)
         return bm_device_download(&tape->space->device, values, tape->data + first * tape->width, bytes_of(tape, count),
                                   err);
@@ -106,7 +114,7 @@ bool bm_tape_read(const bm_tape *tape, int64_t first, int64_t count, float *valu
 
 bool bm_tape_write(const bm_tape *tape, int64_t first, int64_t count, const float *values, bm_error *err) {
     if (!tape->data)
-        return bm_file_write(&tape->file, bytes_of(tape, first), values, bytes_of(tape, count), err);
+        return bm_file_write(&tape->file, bytes_of(tape, tape->skipped + first), values, bytes_of(tape, count), err);
     if (tape->on_accelerator)
         return bm_device_upload(&tape->space->device, tape->data + first * tape->width, values, bytes_of(tape, count),
                                 err);
@@ -156,9 +164,23 @@ static bool stage_out(const bm_tape *tape, staging via, int64_t first, int64_t c
            (!via.host || bm_tape_write(tape, first, count, via.host, err));
 }
 
-static bool visit_stretch(const bm_sweep *sweep, const staging *via, int64_t first, int64_t count, bm_visit *visit,
-                          void *context, bm_error *err) {
+typedef struct {
+    const bm_sweep *sweep;
+    bm_visit *visit;
+    void *context;
+    int64_t stretch;
+    staging via[BM_SWEEP_TAPES];
+} sweeping;
+
+static bool visit_stretch(void *context, int64_t index, int worker, bm_error *err) {
+    (void)worker;
+    const sweeping *s = context;
+    const bm_sweep *sweep = s->sweep;
+    const staging *via = s->via;
+    const int64_t first = index * s->stretch, count = bm_min(s->stretch, sweep->tapes[0]->rows - first);
     bm_view views[BM_SWEEP_TAPES] = {0};
+    if (!bm_progress_add(sweep->tapes[0]->space->machine->observer, 0, err))
+        return false;
     for (unsigned i = 0; i < BM_SWEEP_TAPES; i++) {
         const bm_tape *tape = sweep->tapes[i];
         if (!tape || !tape->space)
@@ -167,7 +189,7 @@ static bool visit_stretch(const bm_sweep *sweep, const staging *via, int64_t fir
         if (!(sweep->writes >> i & 1) && !stage_in(tape, via[i], first, count, err))
             return false;
     }
-    if (!visit(context, first, views, err))
+    if (!s->visit(s->context, first, views, err))
         return false;
     for (unsigned i = 0; i < BM_SWEEP_TAPES; i++)
         if ((sweep->writes | sweep->updates) >> i & 1 && !stage_out(sweep->tapes[i], via[i], first, count, err))
@@ -175,23 +197,26 @@ static bool visit_stretch(const bm_sweep *sweep, const staging *via, int64_t fir
     return true;
 }
 
+/* There is one set of buffers, and an accelerator serves one thread, so with either the stretches take turns. */
 bool bm_sweep_run(const bm_sweep *sweep, bm_visit *visit, void *context, bm_error *err) {
     bm_workspace *space = sweep->tapes[0]->space;
     int64_t rows = sweep->tapes[0]->rows, width = 0;
     for (int i = 0; i < BM_SWEEP_TAPES; i++)
         width += sweep->tapes[i] ? sweep->tapes[i]->width : 0;
-    int64_t stretch = bm_sweep_stretch(rows, width, sweep->multiple);
-
-    staging via[BM_SWEEP_TAPES] = {0};
-    bool ok = true;
-    for (int i = 0; ok && i < BM_SWEEP_TAPES; i++)
-        ok = take_staging(sweep, sweep->tapes[i], stretch, &via[i], err);
-    for (int64_t first = 0; ok && first < rows; first += stretch)
-        ok = bm_progress_add(space->machine->observer, 0, err) &&
-             visit_stretch(sweep, via, first, bm_min(stretch, rows - first), visit, context, err);
+    sweeping s = {sweep, visit, context, .stretch = bm_sweep_stretch(rows, width, sweep->multiple)};
+    const int64_t count = rows ? bm_ceil_div(rows, s.stretch) : 0;
+    bool ok = true, at_once = sweep->at_once && bm_device_is_cpu(&space->device);
+    for (int i = 0; ok && i < BM_SWEEP_TAPES; i++) {
+        ok = take_staging(sweep, sweep->tapes[i], s.stretch, &s.via[i], err);
+        at_once &= !s.via[i].host;
+    }
+    if (at_once)
+        ok = ok && bm_pool_run(space->machine->pool, count, visit_stretch, &s, err);
+    for (int64_t i = 0; ok && !at_once && i < count; i++)
+        ok = visit_stretch(&s, i, 0, err);
     for (int i = 0; i < BM_SWEEP_TAPES; i++) {
-        bm_give(space, via[i].host);
-        bm_give_on_device(space, via[i].device);
+        bm_give(space, s.via[i].host);
+        bm_give_on_device(space, s.via[i].device);
     }
     return ok;
 }
@@ -235,7 +260,7 @@ static bool add_stretch(void *context, int64_t first, const bm_view *views, bm_e
 }
 
 bool bm_tape_add(const bm_tape *to, const bm_tape *tape, bm_error *err) {
-    return bm_sweep_run(&(bm_sweep){{to, tape}, .updates = 1}, add_stretch, to->space, err);
+    return bm_sweep_run(&(bm_sweep){{to, tape}, .updates = 1, .at_once = true}, add_stretch, to->space, err);
 }
 
 /* ---- Moving between the host and an accelerator ---- */
@@ -250,7 +275,7 @@ static bool write_stretch(void *to, int64_t first, const bm_view *views, bm_erro
 
 bool bm_tape_assign(const bm_tape *to, const bm_tape *tape, bm_error *err) {
     bm_tape target = *to;
-    return bm_sweep_run(&(bm_sweep){.tapes = {tape}}, write_stretch, &target, err);
+    return bm_sweep_run(&(bm_sweep){{tape}, .at_once = true}, write_stretch, &target, err);
 }
 
 bool bm_tape_send_to_device(bm_tape *tape, bm_error *err) {

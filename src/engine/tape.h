@@ -17,6 +17,7 @@ typedef struct bm_tape {
     float *data;         /* NULL if it lies in `file` */
     bool on_accelerator; /* `data` is in its memory */
     bm_file file;
+    int64_t skipped; /* rows of the file before its own */
 } bm_tape;
 
 /* Its rows are unspecified until written, unless it is zeroed. */
@@ -28,6 +29,9 @@ void bm_tape_close(bm_tape *tape);
 
 /* Gives the tape a new owner, and leaves `from` closed. */
 bm_tape bm_tape_move(bm_tape *from);
+
+/* Some of its rows, borrowed: the part is not to be closed or moved. */
+bm_tape bm_tape_part(const bm_tape *tape, int64_t first, int64_t count);
 
 /* Moves the rows to the accelerator, if there is one with room, or back to the host. */
 bool bm_tape_send_to_device(bm_tape *tape, bm_error *err);
@@ -76,6 +80,7 @@ typedef struct bm_sweep {
     unsigned updates;                     /* bit i: tape i is read and written */
     int64_t multiple;                     /* of which every stretch but the last has its rows; 0 for BM_SWEEP_ROWS */
     bool on_device;                       /* the views are in the device's memory, not the host's */
+    bool at_once;                         /* threads may visit several stretches at once */
 } bm_sweep;
 
 /* `views` are in the order of the tapes and start at row `first`. The stretches depend on the shapes alone. */

@@ -91,7 +91,8 @@ static bool gather_stretch(void *context, int64_t first, const bm_view *views, b
 static bool gather(bm_tape *picked, int64_t count, gathering work, bm_error *err) {
     return (work.on_device ? bm_tape_open_on_device : bm_tape_open)(picked, work.from->space, count, work.from->width,
                                                                     err) &&
-           bm_sweep_run(&(bm_sweep){{picked}, .writes = 1, .on_device = work.on_device}, gather_stretch, &work, err);
+           bm_sweep_run(&(bm_sweep){{picked}, .writes = 1, .on_device = work.on_device, .at_once = true},
+                        gather_stretch, &work, err);
 }
 
 bool bm_tape_gather(bm_tape *picked, const bm_tape *tape, const int32_t *rows, int64_t count, bm_error *err) {

@@ -37,7 +37,10 @@ int64_t bm_workspace_bytes(const bm_machine *machine, int64_t reserve) {
 
 bool bm_workspace_open(bm_workspace *space, const bm_machine *machine, int64_t reserve, const char *what,
                        bm_error *err) {
-    *space = (bm_workspace){.machine = machine, .device = bm_machine_device(machine), .products = BM_F32};
+    *space = (bm_workspace){.machine = machine,
+                            .device = bm_machine_device(machine),
+                            .products = BM_F32,
+                            .lock = PTHREAD_MUTEX_INITIALIZER};
     bm_trim_memory();
     int64_t needed = bm_workspace_bytes(machine, reserve);
     if (!bm_algebra_load(err) || !bm_machine_require(machine, needed, what, err))
@@ -61,36 +64,72 @@ static float *remove_idle(bm_workspace *space, int index) {
     return buffer;
 }
 
+/* The lock is held before and after, but not while the system takes the pages back. */
 static void free_oldest(bm_workspace *space) {
     float *buffer = remove_idle(space, 0);
     int64_t bytes = size_of(buffer);
-    space->held -= bytes;
+    pthread_mutex_unlock(&space->lock);
     if (bytes >= BM_MIB)
         space->device.driver->pin(space->device.session, buffer - HEADER_FLOATS, 0);
     free(buffer - HEADER_FLOATS);
     if (bytes >= BM_MIB)
         bm_trim_memory();
+    pthread_mutex_lock(&space->lock);
+    space->held -= bytes;
+}
+
+static void shrink_to(bm_workspace *space, int64_t bytes) {
+    pthread_mutex_lock(&space->lock);
+    while (space->idle_count && space->held > bytes)
+        free_oldest(space);
+    pthread_mutex_unlock(&space->lock);
 }
 
 void bm_workspace_close(bm_workspace *space) {
-    while (space->idle_count)
-        free_oldest(space);
+    if (space->machine)
+        shrink_to(space, 0);
 }
 
-float *bm_take(bm_workspace *space, int64_t floats, bm_error *err) {
-    int64_t bytes = bm_claim_bytes(floats);
+/* The C library keeps what a thread has freed for that thread, so the room stays set aside for good. */
+int bm_workspace_widen(bm_workspace *space, int wanted, bm_thread_needs needs, int64_t left) {
+    const int64_t each = with_rounding(needs.reserve), room = space->spare + space->thread_room - left - needs.tapes;
+    const int64_t more = bm_min(wanted - 1, bm_max(room, 0) / (each + needs.tapes));
+    const int64_t growth = bm_max(more * each - space->thread_room, 0);
+    space->thread_room += growth;
+    space->spare -= growth;
+    space->limit += more * (each - needs.outside) - growth;
+    shrink_to(space, space->limit);
+    return 1 + (int)more;
+}
+
+void bm_workspace_narrow(bm_workspace *space, int threads, bm_thread_needs needs) {
+    space->limit -= (threads - 1) * (with_rounding(needs.reserve) - needs.outside);
+}
+
+/* Counts the bytes as in use. Gives an idle buffer of them, or NULL once it has made room for a new one. */
+static float *reuse(bm_workspace *space, int64_t bytes) {
     space->in_use += bytes;
     space->most_in_use = bm_max(space->most_in_use, space->in_use);
     for (int i = space->idle_count; i--;)
         if (size_of(space->idle[i]) == bytes)
             return remove_idle(space, i);
-    while (space->idle_count && space->held + bytes > bm_min(space->limit, space->most_in_use * 3 / 2))
+    space->held += bytes;
+    while (space->idle_count && space->held > bm_min(space->limit, space->most_in_use * 3 / 2))
         free_oldest(space);
-    float *block = bm_allocate(bytes, 1, err);
+    return NULL;
+}
+
+float *bm_take(bm_workspace *space, int64_t floats, bm_error *err) {
+    const int64_t bytes = bm_claim_bytes(floats);
+    pthread_mutex_lock(&space->lock);
+    float *idle = reuse(space, bytes);
+    pthread_mutex_unlock(&space->lock);
+    if (idle)
+        return idle;
+    float *block = bm_allocate_with(space->machine->pool, bytes, err);
     if (!block)
         return NULL;
     memcpy(block, &bytes, sizeof bytes);
-    space->held += bytes;
     if (bytes >= BM_MIB)
         space->device.driver->pin(space->device.session, block, bytes);
     return block + HEADER_FLOATS;
@@ -99,10 +138,12 @@ float *bm_take(bm_workspace *space, int64_t floats, bm_error *err) {
 void bm_give(bm_workspace *space, float *buffer) {
     if (!buffer)
         return;
+    pthread_mutex_lock(&space->lock);
     space->in_use -= size_of(buffer);
-    if (space->idle_count == BM_IDLE_BUFFERS)
+    while (space->idle_count == BM_IDLE_BUFFERS)
         free_oldest(space);
     space->idle[space->idle_count++] = buffer;
+    pthread_mutex_unlock(&space->lock);
 }
 
 float *bm_take_on_device(bm_workspace *space, int64_t floats, bm_error *err) {
@@ -118,13 +159,16 @@ void bm_give_on_device(bm_workspace *space, float *buffer) {
 }
 
 bool bm_claim(bm_workspace *space, int64_t floats) {
-    int64_t bytes = bm_claim_bytes(floats);
-    if (bytes > space->spare)
-        return false;
-    space->spare -= bytes;
-    return true;
+    const int64_t bytes = bm_claim_bytes(floats);
+    pthread_mutex_lock(&space->lock);
+    const bool fits = bytes <= space->spare;
+    space->spare -= fits ? bytes : 0;
+    pthread_mutex_unlock(&space->lock);
+    return fits;
 }
 
 void bm_release(bm_workspace *space, int64_t floats) {
+    pthread_mutex_lock(&space->lock);
     space->spare += bm_claim_bytes(floats);
+    pthread_mutex_unlock(&space->lock);
 }

@@ -1,6 +1,6 @@
 /* Products and factorisations of F32 matrices in memory: the one door to a BLAS.
  *
- * Every operation takes a pool to spread over, or NULL to stay on the calling thread, as a pool's own tasks must.
+ * Every operation takes a pool to spread over, or NULL to stay on the calling thread.
  * Work is cut by the shapes alone, so the result has the same bits for any pool. It may differ between machines. */
 #pragma once
 

@@ -14,22 +14,25 @@
 
 enum { COLUMNS = 256, ROWS = 64 }; /* in a task; and summed in F32 before they join the F64 sums */
 
+/* Of one matrix's inputs. */
+typedef struct {
+    const bm_machine *machine;
+    double *squares;           /* [cols]; it owns the memory of the next two */
+    float *means;              /* [cols] */
+    float *peaks;              /* of each task's columns */
+    int64_t rows, wanted_rows; /* measured so far; and of this tape, whose others are filler rows */
+    bm_view stretch;
+} figures;
+
 typedef struct bm_gatherer {
     const bm_network *network;
-    bm_pool *pool;
     const bm_kernels *kernels;
     bm_tensors tensors;
     bm_map by_name;
     bm_arena arena;
     bm_file file;
     bm_expert_use *use;
-
-    /* Of the latest inputs. */
-    double *squares;           /* [widest] */
-    float *means;              /* [widest] */
-    float *peaks;              /* of each task's columns */
-    int64_t rows, wanted_rows; /* measured so far; and of this tape, whose others are filler rows */
-    bm_view stretch;
+    figures latest; /* not for experts, which have their own */
 
     int32_t layer;
     float cache_peaks[2];
@@ -121,51 +124,65 @@ static bool put(const gatherer *g, bm_statistic_name name, int64_t index, const 
 
 /* ---- Watching the pass ---- */
 
+enum { COLUMN_BYTES = sizeof(double) + 2 * sizeof(float) };
+
+static bool open_figures(figures *f, const bm_machine *machine, int64_t cols, bm_error *err) {
+    *f = (figures){machine, .squares = bm_allocate(cols, COLUMN_BYTES, err)};
+    if (!f->squares)
+        return false;
+    f->means = (float *)(f->squares + cols);
+    f->peaks = f->means + cols;
+    return true;
+}
+
 static bool add_columns(void *context, int64_t index, int worker, bm_error *err) {
     (void)worker, (void)err;
-    gatherer *g = context;
-    int64_t first = index * COLUMNS, count = bm_min(COLUMNS, g->stretch.cols - first);
-    for (int64_t top = 0; top < g->stretch.rows; top += ROWS) {
+    const figures *f = context;
+    const bm_kernels *kernels = f->machine->kernels;
+    int64_t first = index * COLUMNS, count = bm_min(COLUMNS, f->stretch.cols - first);
+    float peak = f->peaks[index];
+    for (int64_t top = 0; top < f->stretch.rows; top += ROWS) {
         float squares[COLUMNS] = {0};
-        for (int64_t r = top; r < bm_min(top + ROWS, g->stretch.rows); r++) {
-            g->kernels->accumulate_squares(squares, bm_view_at(g->stretch, r, first), count);
-            g->peaks[index] = fmaxf(g->peaks[index], g->kernels->peak(bm_view_at(g->stretch, r, first), count));
+        for (int64_t r = top; r < bm_min(top + ROWS, f->stretch.rows); r++) {
+            kernels->accumulate_squares(squares, bm_view_at(f->stretch, r, first), count);
+            peak = fmaxf(peak, kernels->peak(bm_view_at(f->stretch, r, first), count));
         }
         for (int64_t c = 0; c < count; c++)
-            g->squares[first + c] += squares[c];
+            f->squares[first + c] += squares[c];
     }
+    f->peaks[index] = peak;
     return true;
 }
 
 static bool add_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
-    gatherer *g = context;
-    g->stretch = bm_view_rows(views[0], 0, bm_max(bm_min(views[0].rows, g->wanted_rows - first), 0));
-    g->rows += g->stretch.rows;
-    return bm_pool_run(g->pool, bm_ceil_div(views[0].cols, COLUMNS), add_columns, g, err);
+    figures *f = context;
+    f->stretch = bm_view_rows(views[0], 0, bm_max(bm_min(views[0].rows, f->wanted_rows - first), 0));
+    f->rows += f->stretch.rows;
+    return bm_pool_run(f->machine->pool, bm_ceil_div(views[0].cols, COLUMNS), add_columns, f, err);
 }
 
 /* With `more`, adds to the figures of the inputs before. */
-static bool measure(gatherer *g, const bm_tape *in, int64_t rows, bool more, bm_error *err) {
-    g->wanted_rows = rows;
+static bool measure(figures *f, const bm_tape *in, int64_t rows, bool more, bm_error *err) {
+    f->wanted_rows = rows;
     if (!more) {
-        g->rows = 0;
-        memset(g->squares, 0, (size_t)in->width * sizeof *g->squares);
-        memset(g->peaks, 0, (size_t)bm_ceil_div(in->width, COLUMNS) * sizeof *g->peaks);
+        f->rows = 0;
+        memset(f->squares, 0, (size_t)in->width * sizeof *f->squares);
+        memset(f->peaks, 0, (size_t)bm_ceil_div(in->width, COLUMNS) * sizeof *f->peaks);
     }
-    return bm_sweep_run(&(bm_sweep){.tapes = {in}}, add_stretch, g, err);
+    return bm_sweep_run(&(bm_sweep){.tapes = {in}}, add_stretch, f, err);
 }
 
-static bool record(gatherer *g, const bm_operand *matrix, bm_error *err) {
+static bool record(const gatherer *g, const figures *f, const bm_operand *matrix, bm_error *err) {
     const bm_module *module = &matrix->weight->module;
     for (int64_t c = 0; c < matrix->cols; c++)
-        if (!isfinite(g->means[c] = (float)(g->squares[c] / (double)bm_max(g->rows, 1))))
+        if (!isfinite(f->means[c] = (float)(f->squares[c] / (double)bm_max(f->rows, 1))))
             return bm_fail(
                 err, BITMILL_ERROR_INPUT,
                 "%s: the inputs of %s are not finite, so earlier weights or scales are damaged; try bitmill check",
                 g->network->source->store->path, module->name);
-    float peak = g->kernels->peak(g->peaks, bm_ceil_div(matrix->cols, COLUMNS));
+    float peak = g->kernels->peak(f->peaks, bm_ceil_div(matrix->cols, COLUMNS));
     int64_t index = bm_max(matrix->expert, 0);
-    return !module->is_matrix || (put(g, bm_statistic_of_module(module, "mean_square"), index, g->means,
+    return !module->is_matrix || (put(g, bm_statistic_of_module(module, "mean_square"), index, f->means,
                                       matrix->cols * (int64_t)sizeof(float), err) &&
                                   put(g, bm_statistic_of_module(module, "peak"), index, &peak, sizeof peak, err));
 }
@@ -181,10 +198,22 @@ void bm_expert_use_add(bm_expert_use *use, int32_t layer, int32_t expert, int64_
     use->starved += tokens && tokens < BM_FEW_TOKENS;
 }
 
-static bool count_tokens(gatherer *g, const bm_operand *matrix, int64_t tokens, bm_error *err) {
-    int32_t layer = matrix->weight->module.layer;
-    bm_expert_use_add(g->use, layer, matrix->expert, tokens);
-    return put(g, bm_statistic_of_layer(layer, "experts.tokens"), matrix->expert, &tokens, sizeof tokens, err);
+static bool count_tokens(void *context, const bm_mixture *mixture, bm_error *err) {
+    const gatherer *g = context;
+    const bm_step *step = mixture->step;
+    const int32_t layer = bm_expert_down(step, 0)->matrix->weight->module.layer;
+    for (int32_t expert = 0; expert < step->experts; expert++)
+        bm_expert_use_add(g->use, layer, expert, mixture->routed[expert]);
+    return put(g, bm_statistic_of_layer(layer, "experts.tokens"), 0, mixture->routed,
+               step->experts * (int64_t)sizeof *mixture->routed, err);
+}
+
+static bool watch_expert_inputs(const gatherer *g, const bm_product *product, bm_error *err) {
+    figures own;
+    bool ok = open_figures(&own, g->latest.machine, product->matrix->cols, err) &&
+              measure(&own, product->in, product->routed[0], false, err) && record(g, &own, product->matrix, err);
+    free(own.squares);
+    return ok;
 }
 
 static bool watch_product(void *context, const bm_product *product, int stream, float *values, bm_error *err) {
@@ -192,11 +221,12 @@ static bool watch_product(void *context, const bm_product *product, int stream, 
     gatherer *g = context;
     if (stream)
         return true;
-    int64_t rows = product->routed ? product->routed[0] : product->in->rows;
+    if (product->routed)
+        return watch_expert_inputs(g, product, err);
     /* The groups of a layer's grouped projection come one after another, and share their figures. */
     bool more = product->matrix->first_row > 0 && product->matrix->weight->module.layer >= 0;
-    return (product->same_inputs || measure(g, product->in, rows, more, err)) && record(g, product->matrix, err) &&
-           (!product->routed || !product->sums || count_tokens(g, product->matrix, rows, err));
+    return (product->same_inputs || measure(&g->latest, product->in, product->in->rows, more, err)) &&
+           record(g, &g->latest, product->matrix, err);
 }
 
 typedef struct {
@@ -262,11 +292,8 @@ bm_gatherer *bm_gatherer_new(const bm_network *network, const bm_machine *machin
     if (!g)
         return NULL;
     *use = (bm_expert_use){0};
-    *g = (gatherer){network, machine->pool, machine->kernels, .use = use};
-    size_t widest = (size_t)widest_input(network);
-    if ((g->squares = bm_arena_allocate(&g->arena, widest, sizeof *g->squares, err)) &&
-        (g->means = bm_arena_allocate(&g->arena, widest, sizeof *g->means, err)) &&
-        (g->peaks = bm_arena_allocate(&g->arena, widest, sizeof *g->peaks, err)) && declare_all(g, err) &&
+    *g = (gatherer){network, machine->kernels, .use = use};
+    if (open_figures(&g->latest, machine, widest_input(network), err) && declare_all(g, err) &&
         bm_statistics_create(&g->file, path, network->source, &g->tensors, tokens, err))
         return g;
     bm_gatherer_free(g);
@@ -274,7 +301,12 @@ bm_gatherer *bm_gatherer_new(const bm_network *network, const bm_machine *machin
 }
 
 bm_hook bm_gatherer_hook(bm_gatherer *g) {
-    return (bm_hook){g, watch_product, .output = watch_output, .expert_output = watch_expert};
+    return (bm_hook){g,
+                     watch_product,
+                     .output = watch_output,
+                     .expert_output = watch_expert,
+                     .before_experts = count_tokens,
+                     .at_once = true};
 }
 
 const bm_file *bm_gatherer_file(const bm_gatherer *g) {
@@ -286,7 +318,7 @@ bm_expert_use *bm_gatherer_use(const bm_gatherer *g) {
 }
 
 bool bm_gatherer_finish(bm_gatherer *g, const bm_tape *states, bm_error *err) {
-    return measure(g, states, states->rows, false, err) && record(g, g->network->head[0], err) &&
+    return measure(&g->latest, states, states->rows, false, err) && record(g, &g->latest, g->network->head[0], err) &&
            bm_file_sync(&g->file, err);
 }
 
@@ -296,6 +328,7 @@ void bm_gatherer_free(bm_gatherer *g) {
     bm_file_close(&g->file);
     bm_map_free(&g->by_name);
     free(g->tensors.items);
+    free(g->latest.squares);
     bm_arena_free(&g->arena);
     free(g);
 }

@@ -32,6 +32,7 @@ struct bm_tuned_tiles {
     bm_output *output;
     slot **by_stored, **by_item; /* the latter gives an array, [slab][turn], or NULL */
     float *peaks;                /* by leader; negative until known */
+    pthread_mutex_t lock;        /* guards them */
     vector *vectors;             /* by weight */
     bm_arena arena;
 };
@@ -75,7 +76,8 @@ bm_tuned_tiles *bm_tuned_tiles_new(const bm_plan *plan, const bm_machine *machin
     bm_tuned_tiles *tuned_tiles = bm_allocate_zeroed(1, sizeof *tuned_tiles, err);
     if (!tuned_tiles)
         return NULL;
-    *tuned_tiles = (bm_tuned_tiles){.plan = plan, .machine = machine, .output = output};
+    *tuned_tiles =
+        (bm_tuned_tiles){.plan = plan, .machine = machine, .output = output, .lock = PTHREAD_MUTEX_INITIALIZER};
     if ((tuned_tiles->by_stored =
              bm_arena_allocate(&tuned_tiles->arena, plan->source->stored.count, sizeof(slot *), err)) &&
         (tuned_tiles->by_item = bm_arena_allocate(&tuned_tiles->arena, plan->items.count, sizeof(slot *), err)) &&
@@ -128,11 +130,13 @@ static bool measure_group(const bm_tuned_tiles *tuned_tiles, int32_t leader, flo
 bool bm_tuned_tiles_peak(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, float *peak,
                          bm_error *err) {
     int32_t leader = find(tuned_tiles, weight, expert, NULL)->item->leader;
+    pthread_mutex_lock(&tuned_tiles->lock);
     *peak = tuned_tiles->peaks[leader] < 0 ? 0 : tuned_tiles->peaks[leader];
-    if (tuned_tiles->peaks[leader] < 0 && !measure_group(tuned_tiles, leader, peak, err))
-        return false;
-    tuned_tiles->peaks[leader] = *peak;
-    return true;
+    bool ok = tuned_tiles->peaks[leader] >= 0 || measure_group(tuned_tiles, leader, peak, err);
+    if (ok)
+        tuned_tiles->peaks[leader] = *peak;
+    pthread_mutex_unlock(&tuned_tiles->lock);
+    return ok;
 }
 
 static int64_t band_rows(int64_t cols) {
@@ -165,6 +169,17 @@ static int64_t run_rows(const slot *one, const bm_tile *tile) {
     return one->turns > 1 ? 1 : tile->rows;
 }
 
+/* These go with a stack's first matrix, but any other may be read back before that one is put. */
+static bool put_whole_parts(const bm_tuned_tiles *tuned_tiles, const bm_item *item, const bm_packed *packed,
+                            bm_error *err) {
+    bool ok = true;
+    for (int i = 0; ok && i < item->encoding.part_count; i++)
+        if (item->encoding.parts[i].arrangement == BM_WHOLE && !item->encoding.parts[i].matrix_rows)
+            ok = bm_output_write(tuned_tiles->output, item->tensors[i], 0, packed->data[i],
+                                 bm_packed_region(packed, i).run_bytes, err);
+    return ok;
+}
+
 static bool put_band(const bm_tuned_tiles *tuned_tiles, const slot *one, int64_t first, bm_tile *band,
                      bm_buffer *buffer, bm_error *err) {
     const bm_kernels *kernels = tuned_tiles->machine->kernels;
@@ -179,7 +194,8 @@ static bool put_band(const bm_tuned_tiles *tuned_tiles, const slot *one, int64_t
             bm_tile run = bm_tile_rows(band, row, run_rows(one, band));
             bm_pack(kernels, &run, packed.first_row + row * one->turns + one->turn, &packed);
         }
-        return bm_output_write_packed(tuned_tiles->output, one->item, &packed, err);
+        return bm_output_write_packed(tuned_tiles->output, one->item, &packed, err) &&
+               (first || !one->slab || put_whole_parts(tuned_tiles, one->item, &packed, err));
     }
     bm_tile_decode(kernels, band, buffer->data);
     kernels->narrow[BM_BF16](buffer->data, packed.data[0], (size_t)(band->rows * band->cols));

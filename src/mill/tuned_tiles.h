@@ -1,5 +1,5 @@
 /* Matrices that are rounded outside the mill, as `tuned` rounds them, and put straight into their planned places.
- * `expert` counts within the layer, and is -1 for any other weight. It serves one thread at a time. */
+ * `expert` counts within the layer, and is -1 for any other weight. Threads may work on different matrices at once. */
 #pragma once
 
 #include "base/machine.h"

@@ -213,17 +213,20 @@ typedef struct {
     bm_tile *tile;
     bm_device device; /* the tuner's, but on the CPU with no pool, since each band is a task of that */
     bm_band largest;  /* with no arrays */
-    float *memory;    /* a largest band for each worker */
     int64_t band_floats;
 } job;
 
 static bool round_band(void *context, int64_t index, int worker, bm_error *err) {
+    (void)worker;
     const job *j = context;
     const bm_tuning *tuning = &j->tuner->tuning;
     const int64_t first_row = index * j->largest.rows, skipped = first_row * j->tuner->cols;
     const bm_tile tile = bm_tile_rows(j->tile, first_row, bm_min(j->largest.rows, j->tile->rows - first_row));
     rounding r = {&j->device, j->tuner, j->largest};
-    lay_out(&r.band, j->memory + worker * j->band_floats);
+    float *memory = bm_device_allocate(r.device, j->band_floats, sizeof(float), err);
+    if (!memory)
+        return false;
+    lay_out(&r.band, memory);
     r.band.rows = tile.rows;
     const bm_view values = whole_rows(&r.band, j->values + skipped);
     bool ok = (j->ordered ? bm_device_assign(r.device, whole_rows(&r.band, r.band.targets), values, err)
@@ -233,30 +236,23 @@ static bool round_band(void *context, int64_t index, int worker, bm_error *err) 
               check_finite(&r, err);
     for (int pass = 0; ok && pass < tuning->descents; pass++)
         ok = each_block(&r, descend_block, err);
-    return ok && run_step(&r, BM_BAND_ENCODE, err) && (!tuning->restores || restore_gains(&r, err)) &&
-           fetch_tile(&r, &tile, err);
+    ok = ok && run_step(&r, BM_BAND_ENCODE, err) && (!tuning->restores || restore_gains(&r, err)) &&
+         fetch_tile(&r, &tile, err);
+    bm_device_release(r.device, memory);
+    return ok;
 }
 
 static bool round_tile(const bm_kernels *kernels, job j, int64_t task_rows, float peak, bm_error *err) {
     const bm_tuner *tuner = j.tuner;
     bm_tile *tile = j.tile;
     bm_candidates_prepare_tile(tile, peak);
-    bm_pool *pool = bm_device_pool(&tuner->device);
-    j.device = pool ? bm_cpu_device(NULL, kernels) : tuner->device;
+    j.device = bm_device_is_cpu(&tuner->device) ? bm_cpu_device(NULL, kernels) : tuner->device;
     const int64_t most = bm_device_is_cpu(&j.device) ? task_rows : ACCELERATOR_ROWS;
     j.largest = (bm_band){*tile->grid,    tile->tensor_scale, bm_min(bm_max(tile->rows, 1), most),
                           tile->cols,     tile->groups,       tile->supers,
                           tuner->factors, .kernels = kernels};
     j.band_floats = lay_out(&j.largest, NULL);
-    const int64_t bands = bm_ceil_div(tile->rows, j.largest.rows);
-    const int workers = pool ? (int)bm_min(bm_pool_size(pool), bm_max(bands, 1)) : 1;
-    bool ok = (j.memory = bm_device_allocate(&j.device, workers * j.band_floats, sizeof(float), err)) != NULL;
-    if (pool)
-        ok = ok && bm_pool_run_on(pool, workers, bands, round_band, &j, err);
-    for (int64_t i = 0; !pool && ok && i < bands; i++)
-        ok = round_band(&j, i, 0, err);
-    bm_device_release(&j.device, j.memory);
-    return ok;
+    return bm_device_run(&tuner->device, bm_ceil_div(tile->rows, j.largest.rows), round_band, &j, err);
 }
 
 bool bm_round_tuned(const bm_kernels *kernels, const bm_tuner *tuner, const float *values, const float *drift,

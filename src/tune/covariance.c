@@ -27,7 +27,8 @@ static bm_view square(const bm_covariance *covariance, const float *data) {
     return bm_view_of(data, covariance->cols, covariance->cols);
 }
 
-/* Finds what stream 1's product, under each token's share, must add to its sum for that to equal stream 0's. */
+/* Finds what stream 1's product, under each token's share, must add to its sum for that to equal stream 0's. An
+ * expert's stream 0 is not in that sum yet. */
 static bool find_lacking(const summing *s, const float *shares, bm_error *err) {
     const bm_product *product = s->product;
     const bm_device *device = &s->space->device;
@@ -38,25 +39,36 @@ static bool find_lacking(const summing *s, const float *shares, bm_error *err) {
     const bm_row_op unbias = {BM_ROWS_SCATTER, s->errors,
                               bm_view_repeat(s->bias.address, s->errors.rows, s->errors.cols), .alpha = -1,
                               .factors = shares};
+    const bm_row_op add_own = {BM_ROWS_SCATTER, s->errors, s->spare, .alpha = 1, .factors = shares};
     return bm_tape_pick(&product->sums[0], tokens, s->first, s->errors, err) &&
            bm_tape_pick(&product->sums[1], tokens, s->first, s->spare, err) && bm_device_apply(device, subtract, err) &&
+           (!product->outputs ||
+            (bm_tape_pick(product->outputs, NULL, s->first, s->spare, err) && bm_device_apply(device, add_own, err))) &&
            (!product->bias || bm_device_apply(device, unbias, err));
 }
 
+static bool add_product(void *context, int64_t index, int worker, bm_error *err) {
+    (void)worker;
+    const summing *s = context;
+    const bm_covariance *m = s->covariance;
+    const bm_device *device = &s->space->device;
+    const bool last = s->first + s->inputs.rows == m->tokens;
+    return index ? bm_device_add_gram(device, s->space->products, s->inputs, last, square(m, m->hessian), err)
+                 : bm_device_multiply(device, s->space->products, 1, bm_view_transpose(s->errors), s->inputs, 1,
+                                      s->total, err);
+}
+
 /* `x` and `seen` are the batch's rows of the two streams. */
-static bool add_batch(const summing *s, bm_view x, bm_view seen, bm_error *err) {
+static bool add_batch(summing *s, bm_view x, bm_view seen, bm_error *err) {
     bm_covariance *m = s->covariance;
     const bm_device *device = &s->space->device;
     const float *shares = s->weights ? (const float *)s->shares.address + s->first : NULL;
     const bm_row_op subtract = {BM_ROWS_COMBINE, s->errors, x, seen, 1, -1, .factors = shares};
     const bm_row_op weigh = {BM_ROWS_COMBINE, s->inputs, seen, .alpha = 1, .factors = shares};
-    const bool last = s->first + x.rows == m->tokens;
     m->weight += s->weights ? s->space->machine->kernels->dot(s->weights + s->first, s->weights + s->first, x.rows)
                             : (float)x.rows;
     return (s->product ? find_lacking(s, shares, err) : bm_device_apply(device, subtract, err)) &&
-           bm_device_apply(device, weigh, err) &&
-           bm_device_add_gram(device, s->space->products, s->inputs, last, square(m, m->hessian), err) &&
-           bm_device_multiply(device, s->space->products, 1, bm_view_transpose(s->errors), s->inputs, 1, s->total, err);
+           bm_device_apply(device, weigh, err) && bm_device_run(device, 2, add_product, s, err);
 }
 
 static bool add_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {

@@ -17,9 +17,9 @@ typedef struct bm_covariance {
 bool bm_covariance_of_inputs(bm_covariance *covariance, const bm_tape *in, int64_t tokens, const float *weights,
                              bm_error *err);
 
-/* Of a product that adds to a running sum, when stream 0 has added to its own. `drift`, [rows][cols], gets Eᵀ X̃, where
- * E is all that stream 1's sum would still lack after adding the product with `values`. A row's equation is multiplied
- * by its entry in `emphases`, and `weights` are those times the rows' shares; each may be NULL, for ones. */
+/* Of a product that adds to a running sum, when stream 0 has run. `drift`, [rows][cols], gets Eᵀ X̃, where E is all that
+ * stream 1's sum would still lack after adding the product with `values`. A row's own terms are multiplied by its entry
+ * in `weights`, and the gap between the sums by that in `emphases`; each may be NULL, for ones. */
 bool bm_covariance_of_sums(bm_covariance *covariance, const bm_product *product, const float *weights,
                            const float *emphases, const float *values, float *drift, bm_error *err);
 

@@ -10,7 +10,6 @@
 enum {
     BATCH = 1024,        /* tokens in one product */
     BLOCK_MULTIPLE = 64, /* so that blocks seldom cut a head in two */
-    MANY_BLOCKS = 4      /* from which the CPU's threads take a block each */
 };
 
 #define FISHER_DAMPING 0.25F /* in medians of its diagonal */
@@ -36,7 +35,7 @@ static int64_t even_block(int64_t rows, int64_t most) {
 bm_row_cuts bm_curvature_cuts(const bm_effort *effort, const bm_step *step, const bm_operand *matrix) {
     bm_row_cuts cuts = matrix->expert < 0 || bm_curvature_is_shared(step, matrix) ? effort->dense : effort->expert;
     cuts.block = even_block(matrix->rows, cuts.block);
-    cuts.waves = matrix->expert < 0 ? cuts.waves : effort->expert.waves;
+    cuts.turns = matrix->expert < 0 ? cuts.turns : effort->expert.turns;
     return cuts;
 }
 
@@ -68,6 +67,8 @@ static int64_t shared_squares(const bm_curvature *c, const bm_stage *stage, cons
 
 static void place_step(bm_curvature *c, const bm_stage *stage, const bm_step *step) {
     bm_curvature_place inputs = {.squares = shared_squares(c, stage, step)}, sum = {0};
+    if (step->experts)
+        c->choices = bm_max(c->choices, c->tokens * step->in[BM_IN_CHOICES].width);
     for (int64_t i = 0; i < linear_count(step); i++) {
         const bm_operand *matrix = step->linears[i].matrix;
         if (!bm_role_is_body(matrix->weight->module.role))
@@ -107,6 +108,7 @@ bool bm_curvature_lay_out(bm_curvature *curvature, const bm_network *network, co
 
 void bm_curvature_free(bm_curvature *curvature) {
     free(curvature->places);
+    free(curvature->chosen_squares);
     *curvature = (bm_curvature){0};
 }
 
@@ -130,7 +132,8 @@ typedef struct {
     const bm_gradient *gradient;
     int64_t block;
     float filler_share; /* the mean share of the expert's own tokens */
-    float *squares;     /* [tokens], then [BATCH] factors; the host's */
+    float *squares;     /* [tokens], then [BATCH] factors; the host's. An expert has only the factors */
+    float *host_factors;
 
     /* The device's. */
     float *blocks, *factors; /* [blocks][block · block] and [BATCH] */
@@ -142,28 +145,13 @@ static bm_view block_of(const summing *s, int64_t index) {
     return bm_view_of(s->blocks + index * s->block * s->block, size, size);
 }
 
-static bool add_gram(const summing *s, const bm_device *device, int64_t index, bm_error *err) {
-    const bm_view block = block_of(s, index);
-    return bm_device_add_gram(device, s->curvature->space->products,
-                              bm_view_cols(s->scaled, index * s->block, block.cols), false, block, err);
-}
-
-static bool add_gram_alone(void *context, int64_t index, int worker, bm_error *err) {
+static bool add_gram(void *context, int64_t index, int worker, bm_error *err) {
     (void)worker;
     const summing *s = context;
-    const bm_device cpu = bm_cpu_device(NULL, s->curvature->space->machine->kernels);
-    return add_gram(context, &cpu, index, err);
-}
-
-static bool add_grams(summing *s, bm_error *err) {
-    const bm_device *device = &s->curvature->space->device;
-    const int64_t count = bm_ceil_div(s->scaled.cols, s->block);
-    if (bm_device_pool(device) && count >= MANY_BLOCKS)
-        return bm_pool_run(bm_device_pool(device), count, add_gram_alone, s, err);
-    bool ok = true;
-    for (int64_t i = 0; ok && i < count; i++)
-        ok = add_gram(s, device, i, err);
-    return ok;
+    const bm_workspace *space = s->curvature->space;
+    const bm_view block = block_of(s, index);
+    return bm_device_add_gram(&space->device, space->products, bm_view_cols(s->scaled, index * s->block, block.cols),
+                              false, block, err);
 }
 
 /* Adds a row's squared length to its token's, and gives what the row is to be multiplied by for G. */
@@ -172,14 +160,15 @@ static float weigh_row(const summing *s, int64_t row, float square) {
     const bool filler = g->tokens && row >= g->routed;
     const float share = (g->step ? g->step->gain : 1) * (filler ? s->filler_share : g->shares ? g->shares[row] : 1);
     square *= share * share;
-    s->squares[g->tokens ? g->tokens[row] : row] += filler ? 0 : square;
+    if (!filler)
+        *(g->tokens ? &s->curvature->chosen_squares[g->choices[row]] : &s->squares[row]) += square;
     return square >= FLT_MIN ? share * powf(square, -s->curvature->effort->gradient_power / 4) : 0;
 }
 
 static bool add_batch(summing *s, int64_t first, bm_view rows, bm_error *err) {
     const bm_device *device = &s->curvature->space->device;
     const bm_view column = bm_view_of(s->factors, rows.rows, 1);
-    float *factors = s->squares + s->curvature->tokens;
+    float *factors = s->host_factors;
     if (!bm_device_fill(device, column, 0, err) ||
         !bm_device_apply(device, (bm_row_op){BM_ROWS_DOT, column, rows, .b = rows}, err) ||
         !bm_device_download(device, factors, s->factors, bytes_of(rows.rows), err))
@@ -194,7 +183,7 @@ static bool add_batch(summing *s, int64_t first, bm_view rows, bm_error *err) {
     return bm_device_upload(device, s->factors, factors, bytes_of(rows.rows), err) &&
            bm_device_apply(device, (bm_row_op){BM_ROWS_COMBINE, s->scaled, rows, .alpha = 1, .factors = s->factors},
                            err) &&
-           add_grams(s, err);
+           bm_device_run(device, bm_ceil_div(s->scaled.cols, s->block), add_gram, s, err);
 }
 
 static bool add_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
@@ -241,25 +230,50 @@ static bool add_rows(const bm_curvature *c, const bm_gradient *gradient, bm_curv
     summing s = {c, gradient, block, .filler_share = mean_share(gradient)};
     const int64_t rows = gradient->rows->width, batch = bm_min(BATCH, gradient->rows->rows),
                   sides = bm_round_up(rows, s.block);
-    bool ok = (s.squares = bm_take(c->space, c->tokens + BATCH, err)) &&
+    const int64_t tokens = gradient->tokens ? 0 : c->tokens, kept = place.squares ? bytes_of(tokens) : 0;
+    bool ok = (s.squares = bm_take(c->space, tokens + BATCH, err)) &&
               (s.blocks = bm_take_on_device(c->space, sides * s.block + BATCH + batch * rows, err));
     if (ok) {
+        memset(s.squares, 0, (size_t)bytes_of(tokens));
+        s.host_factors = s.squares + tokens;
         s.factors = s.blocks + sides * s.block;
         s.scaled = bm_view_of(s.factors + BATCH, batch, rows);
     }
     ok = ok && bm_device_fill(&c->space->device, bm_view_of(s.blocks, sides, s.block), 0, err) &&
-         (place.squares ? bm_file_read(c->file, bytes_of(place.squares), s.squares, bytes_of(c->tokens), err)
-                        : memset(s.squares, 0, (size_t)bytes_of(c->tokens)) != NULL) &&
+         (!kept || bm_file_read(c->file, bytes_of(place.squares), s.squares, kept, err)) &&
          bm_sweep_run(&(bm_sweep){{gradient->rows}, .on_device = true}, add_stretch, &s, err) &&
-         (!place.squares || bm_file_write(c->file, bytes_of(place.squares), s.squares, bytes_of(c->tokens), err)) &&
+         (!kept || bm_file_write(c->file, bytes_of(place.squares), s.squares, kept, err)) &&
          write_blocks(&s, place.blocks, err);
     bm_give_on_device(c->space, s.blocks);
     bm_give(c->space, s.squares);
     return ok;
 }
 
-bool bm_curvature_add(void *curvature, const bm_gradient *gradient, bm_error *err) {
-    const bm_curvature *c = curvature;
+static bool begin_experts(bm_curvature *c, const bm_step *step, bm_error *err) {
+    c->chosen_squares = bm_allocate_zeroed(c->tokens * step->in[BM_IN_CHOICES].width, sizeof(float), err);
+    return c->chosen_squares != NULL;
+}
+
+bool bm_curvature_end_experts(bm_curvature *c, const bm_step *step, bm_error *err) {
+    const int64_t chosen = step->in[BM_IN_CHOICES].width;
+    int64_t at = 0;
+    for (int64_t i = 0; !at && i < linear_count(step); i++)
+        at = bm_curvature_is_shared(step, step->linears[i].matrix) ? 0 : c->places[step->linears[i].matrix->id].squares;
+    for (int64_t token = 0; token < c->tokens; token++) {
+        float sum = 0;
+        for (int64_t i = 0; i < chosen; i++)
+            sum += c->chosen_squares[token * chosen + i];
+        c->chosen_squares[token] = sum;
+    }
+    bool ok = !at || bm_file_write(c->file, bytes_of(at), c->chosen_squares, bytes_of(c->tokens), err);
+    free(c->chosen_squares);
+    c->chosen_squares = NULL;
+    return ok;
+}
+
+bool bm_curvature_add(bm_curvature *c, const bm_gradient *gradient, bm_error *err) {
+    if (!gradient->matrix && !begin_experts(c, gradient->step, err))
+        return false;
     const bm_operand *matrix = matrix_of(c, gradient);
     const bm_curvature_place place = c->places[matrix->id];
     if (!place.blocks || (gradient->matrix && bm_curvature_is_shared(gradient->step, matrix)))
@@ -331,7 +345,8 @@ bm_coupling *bm_curvature_coupling(const bm_curvature *curvature, const bm_step 
     const bm_row_cuts cuts = bm_curvature_cuts(curvature->effort, step, matrix);
     const float damping = curvature->effort->row_damping * bm_doubt(cuts.block, tokens);
     float *square = bm_take(space, cuts.block * cuts.block, err);
-    bm_coupling *coupling = square ? bm_coupling_new(&space->device, matrix->rows, cuts.block, cuts.waves, err) : NULL;
+    bm_coupling *coupling =
+        square ? bm_coupling_new(&space->device, matrix->rows, cuts.block, cuts.turns, matrix->expert < 0, err) : NULL;
     bool ok = coupling != NULL;
     for (int64_t i = 0; ok && i * cuts.block < matrix->rows; i++) {
         const int64_t size = bm_min(cuts.block, matrix->rows - i * cuts.block);

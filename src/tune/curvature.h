@@ -26,7 +26,9 @@ typedef struct bm_curvature {
     bm_curvature_place *places;  /* by operand, and then by stage */
     int64_t operands;
     int64_t adding_floats; /* the most reserve that bm_curvature_add takes */
+    int64_t choices;       /* the most floats in `chosen_squares`, which is not from the reserve */
     double operations;     /* of all its products */
+    float *chosen_squares; /* [tokens][chosen], while a step's experts are added: each has places of its own there */
 
     /* The caller sets these before anything is read or written. */
     const bm_file *file;
@@ -45,7 +47,7 @@ static inline bm_curvature_place bm_curvature_place_of(const bm_curvature *curva
 /* Whether this is a routed down projection, whose G is that of the sum of its layer's experts. */
 bool bm_curvature_is_shared(const bm_step *step, const bm_operand *matrix);
 
-/* The rows in each of a matrix's blocks but the last, and their waves. */
+/* The rows in each of a matrix's blocks but the last, and their turns. */
 bm_row_cuts bm_curvature_cuts(const bm_effort *effort, const bm_step *step, const bm_operand *matrix);
 
 /* ---- Writing ---- */
@@ -53,8 +55,9 @@ bm_row_cuts bm_curvature_cuts(const bm_effort *effort, const bm_step *step, cons
 /* Forgets what an interrupted run has added for the stage. */
 bool bm_curvature_clear(const bm_curvature *curvature, const bm_stage *stage, bm_error *err);
 
-/* A bm_hook's `gradient`, whose context is the curvature. */
-bool bm_curvature_add(void *curvature, const bm_gradient *gradient, bm_error *err);
+/* For a bm_hook's `gradient`, of several experts at once too, and for its `after_experts`. */
+bool bm_curvature_add(bm_curvature *curvature, const bm_gradient *gradient, bm_error *err);
+bool bm_curvature_end_experts(bm_curvature *curvature, const bm_step *step, bm_error *err);
 
 /* The same with the gradient of a layer's output. */
 bool bm_curvature_add_output(const bm_curvature *curvature, int32_t stage, const bm_tape *gradient, bm_error *err);

@@ -6,7 +6,7 @@
 #define WITH_GRADIENTS                                                                                    \
     .whole_damage = true, .gradients = true, .token_cap = 1000, .token_floor = 0.1F, .token_power = 0.6F, \
     .damping = 0.6F, .cancelling = 0.7F, .cancel_damping = 1.5F, .gradient_power = 1, .row_damping = 1,   \
-    .dense = {.block = 1024, .waves = 32}, .expert = {.block = 256, .waves = 8}, .filler_rows = 512
+    .dense = {.block = 1024, .turns = 32}, .expert = {.block = 256, .turns = 8}, .filler_rows = 512
 
 static const bm_effort FAST = {.name = "fast"};
 static const bm_effort NORMAL = {.name = "normal", WITH_GRADIENTS};

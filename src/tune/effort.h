@@ -8,7 +8,7 @@
 /* How the rows of a matrix are rounded against each other. */
 typedef struct bm_row_cuts {
     int64_t block; /* the most rows in one block of G; rows of different blocks are taken to be independent */
-    int64_t waves; /* the most turns in which a block's rows are rounded */
+    int64_t turns; /* the most turns in which a block's rows are rounded */
 } bm_row_cuts;
 
 typedef struct bm_effort {

@@ -59,9 +59,12 @@ bool bm_gradient_cost_of(const bm_gradient_job *job, bm_gradient_cost *cost, bm_
     bool ok = !job->path || bm_curvature_lay_out(&curvature, network, job->effort, tokens, err);
     *cost = (bm_gradient_cost){.kept_bytes = bm_kept_inputs_bytes(network, tokens)};
     int64_t beside = bytes_of(curvature.adding_floats);
+    cost->expert_bytes = bm_max(beside, job->prices ? bm_pricer_expert_bytes(network, tokens) : 0);
     if (job->prices)
         beside = bm_pricer_bytes(network, job->machine, tokens, job->pricing, &cost->outside) + beside;
-    cost->outside += products + network->operand_count * (int64_t)sizeof(bm_curvature_place);
+    beside += bytes_of(curvature.choices);
+    cost->outside +=
+        products + bytes_of(curvature.choices) + network->operand_count * (int64_t)sizeof(bm_curvature_place);
     cost->reserve = bm_backward_bytes(network, job->machine, &pass) + beside + bytes_of(tokens) + products +
                     network->operand_count * (int64_t)sizeof(bm_curvature_place);
     cost->file_bytes = job->path ? bytes_of(curvature.floats) + 2 * price_bytes(job) : 0;
@@ -78,6 +81,13 @@ static bool at_gradient(void *context, const bm_gradient *gradient, bm_error *er
     taking *t = context;
     return (!t->curvature || bm_curvature_add(t->curvature, gradient, err)) &&
            (!t->job->prices || bm_price_matrix(&t->pricer, gradient, err));
+}
+
+static bool after_experts(void *context, const bm_mixture *mixture, bm_error *err) {
+    taking *t = context;
+    if (t->job->prices)
+        bm_price_experts(&t->pricer, mixture->step);
+    return !t->curvature || bm_curvature_end_experts(t->curvature, mixture->step, err);
 }
 
 /* Takes the loss back through the head and the stage before it. */
@@ -153,12 +163,13 @@ static bool run(taking *t, bm_error *err) {
     bm_gradient_cost cost;
     t->backward.pass = pass_of(job);
     t->backward.pass.loader = &t->loader;
-    t->backward.pass.hook = (bm_hook){t, .gradient = at_gradient};
     t->pricer = (bm_pricer){&t->loader, job->text, job->pricing, .prices = job->prices};
     if (!bm_gradient_cost_of(job, &cost, err) ||
         !bm_workspace_open(&t->space, job->machine, cost.reserve,
                            job->prices ? "measuring this model" : "tuning this model", err))
         return false;
+    t->backward.pass.hook = (bm_hook){t, .gradient = at_gradient, .after_experts = after_experts, .at_once = true,
+                                      .needs = {.reserve = cost.expert_bytes}};
     t->space.limit -= cost.outside;
     t->space.products = job->products;
     bool ok = bm_loader_open(&t->loader, job->network, &t->space, false, err) &&

@@ -33,6 +33,7 @@ typedef struct bm_gradients {
 
 typedef struct bm_gradient_cost {
     int64_t reserve, outside; /* bytes of a workspace, and those of them that are not taken from it */
+    int64_t expert_bytes;     /* what each further expert that runs at once adds to the pass's own needs */
     int64_t file_bytes;       /* 0 without a path */
     int64_t kept_bytes;       /* of the layers' inputs, which the pass keeps until it ends */
     double operations;        /* of the products over all tokens */

@@ -27,6 +27,7 @@ bm_pass bm_tuning_pass(const bm_tuning_job *job) {
                      job->text->length,
                      .streams = 2,
                      .one_routing = true,
+                     .in_waves = true,
                      .filler_rows = FILLER_ROWS};
 }
 
@@ -84,7 +85,15 @@ static int64_t add_gradient_cost(costing *c, const bm_step *step, const bm_opera
     const bm_operand *down = step->experts && !shared ? bm_expert_down(step, 0)->matrix : NULL;
     return bm_coupling_bytes(matrix->rows, cuts.block) + bytes_of(cuts.block * cuts.block) +
            (down ? bm_coupling_bytes(down->rows, bm_curvature_cuts(effort, step, down).block) : 0) +
-           bm_two_sided_bytes(grid, matrix->rows, matrix->cols, cuts.block, cuts.waves);
+           bm_two_sided_bytes(grid, matrix->rows, matrix->cols, cuts.block, cuts.turns);
+}
+
+static void add_needs(costing *c, const bm_operand *matrix, int64_t reserve, int64_t outside) {
+    bm_thread_needs *expert = &c->cost->expert;
+    c->rounding = bm_max(c->rounding, reserve);
+    c->cost->outside = bm_max(c->cost->outside, outside);
+    if (matrix->expert >= 0)
+        *expert = (bm_thread_needs){bm_max(expert->reserve, reserve), .outside = bm_max(expert->outside, outside)};
 }
 
 /* Adds `count` matrices like this one, each `fed` so many tokens. `step` is NULL for the embedding and the head. */
@@ -93,7 +102,7 @@ static void add_cost(costing *c, const bm_step *step, const bm_operand *matrix, 
     const bm_grid *grid = bm_tuned_tiles_grid(job->tuned_tiles, matrix->weight, matrix->expert);
     const int64_t tile = grid ? bm_tile_bytes(grid, matrix->rows, matrix->cols) : 0;
     if (!grid || !bm_tuning_grid(job, matrix)) {
-        c->rounding = bm_max(c->rounding, job->effort->whole_damage ? tile : 0);
+        add_needs(c, matrix, job->effort->whole_damage ? tile : 0, 0);
         return;
     }
     double rows = (double)matrix->rows, cols = (double)matrix->cols;
@@ -106,10 +115,9 @@ static void add_cost(costing *c, const bm_step *step, const bm_operand *matrix, 
                                      bm_pool_size(job->machine->pool));
     if (step && job->effort->gradients) {
         outside += add_gradient_cost(c, step, matrix, grid);
-        work += 5 * c->tokens; /* emphases and weights */
     }
-    c->cost->outside = bm_max(c->cost->outside, outside);
-    c->rounding = bm_max(c->rounding, bytes_of(squares + bm_operand_floats(matrix) + work) + tile + outside);
+    work += 5 * c->tokens; /* emphases and weights */
+    add_needs(c, matrix, bytes_of(squares + bm_operand_floats(matrix) + work) + tile + outside, outside);
 }
 
 static void add_matrices(costing *c) {

@@ -58,11 +58,12 @@ bool bm_embed_slice(const bm_operand *slice, const float *values, const int32_t 
                     bm_error *err);
 
 typedef struct bm_tuning_cost {
-    int64_t reserve;    /* bytes of a workspace */
-    int64_t outside;    /* those of them that are not taken from it, so that its idle buffers must leave them room */
-    int64_t file_bytes; /* of its gradients, and of what it trains */
-    int64_t kept_bytes; /* of the layers' inputs, which the backward pass keeps until it ends */
-    double operations;  /* floating-point in F32, or what takes as long */
+    int64_t reserve; /* bytes of a workspace */
+    int64_t outside; /* those of them that are not taken from it, so that its idle buffers must leave them room */
+    bm_thread_needs expert;  /* what the hook takes for each further expert that is rounded at once */
+    int64_t file_bytes;      /* of its gradients, and of what it trains */
+    int64_t kept_bytes;      /* of the layers' inputs, which the backward pass keeps until it ends */
+    double operations;       /* floating-point in F32, or what takes as long */
     double token_operations; /* those of the products over all tokens, beside the rest */
 } bm_tuning_cost;
 

@@ -9,10 +9,25 @@
 #include "tune/teacher.h"
 #include "tune/untuned.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 enum { HEAD_TOKENS = 8192 }; /* the fewest for a tied head, if the text has them */
 #define BORROWED_TOKENS 0.5  /* for each of an expert's inputs */
+
+/* Of one thread's latest inputs, for all the matrices that share them. Each is made when it is first wanted. */
+typedef struct {
+    bm_covariance covariance;
+    bm_tuner *tuner;
+    bm_scheme tuner_scheme;
+} inputs;
+
+/* What the experts of a step share. It is made before them, and they only read it. */
+typedef struct {
+    bm_covariance covariance; /* of all tokens that reach them */
+    bm_coupling *downs;       /* of the outputs of their down projections */
+    float *emphases[2];       /* [tokens], for gate and up projections and for down projections; or NULL, for ones */
+} mixture;
 
 typedef struct {
     const bm_tuning_job *job;
@@ -26,35 +41,36 @@ typedef struct {
     int64_t backward_layers; /* those of the output's recorded layers that stand for the backward pass */
     bool replaying;          /* what it meets was written by an earlier run */
     bm_hook watcher;         /* the gatherer's */
-
-    /* Of the latest inputs, for all the matrices that share them. Each is made when it is first wanted. */
-    bm_covariance covariance;
-    bm_tuner *tuner;
-    bm_scheme tuner_scheme;
-    bm_covariance layer; /* of all tokens that reach the current layer's experts */
-    bm_coupling *downs;  /* of the outputs of those experts' down projections */
+    inputs *inputs;          /* by thread; what is not an expert has the first */
+    mixture experts;
 } tuning;
 
 /* ---- One matrix ---- */
 
-static void forget_inputs(tuning *t) {
-    bm_covariance_free(&t->covariance, &t->space);
-    bm_tuner_free(t->tuner);
-    t->tuner = NULL;
+static void forget_inputs(tuning *t, inputs *in) {
+    bm_covariance_free(&in->covariance, &t->space);
+    bm_tuner_free(in->tuner);
+    in->tuner = NULL;
 }
 
-static void forget_layer(tuning *t) {
-    bm_covariance_free(&t->layer, &t->space);
-    bm_coupling_free(t->downs);
-    t->downs = NULL;
+static void forget_experts(tuning *t) {
+    bm_covariance_free(&t->experts.covariance, &t->space);
+    bm_coupling_free(t->experts.downs);
+    bm_give(&t->space, t->experts.emphases[0]);
+    bm_give(&t->space, t->experts.emphases[1]);
+    t->experts = (mixture){0};
+}
+
+static inputs *inputs_of(const tuning *t, const bm_product *product) {
+    return &t->inputs[product ? product->worker : 0];
 }
 
 static bool has_gradients(const tuning *t, const bm_operand *matrix) {
     return bm_curvature_place_of(&t->gradients.curvature, matrix).blocks != 0;
 }
 
-static bool make_tuner(tuning *t, const bm_operand *matrix, bm_scheme scheme, bm_error *err) {
-    if (t->tuner && bm_scheme_same_values(scheme, t->tuner_scheme))
+static bool make_tuner(tuning *t, inputs *in, const bm_operand *matrix, bm_scheme scheme, bm_error *err) {
+    if (in->tuner && bm_scheme_same_values(scheme, in->tuner_scheme))
         return true;
     bm_tuning settings = bm_tuning_for(scheme, matrix->weight->module.writes_residual);
     settings.narrow = t->job->products != BM_F32;
@@ -63,13 +79,14 @@ static bool make_tuner(tuning *t, const bm_operand *matrix, bm_scheme scheme, bm
         settings.cancelling = t->job->effort->cancelling;
         settings.cancel_damping = t->job->effort->cancel_damping;
     }
-    float doubt = bm_doubt(t->covariance.cols, t->covariance.tokens);
+    float doubt = bm_doubt(in->covariance.cols, in->covariance.tokens);
     settings.damping *= doubt;
     settings.cancel_damping *= doubt;
-    bm_tuner_free(t->tuner);
-    t->tuner_scheme = scheme;
-    t->tuner = bm_tuner_new(&t->space.device, t->covariance.hessian, t->covariance.cols, scheme.group, settings, err);
-    return t->tuner != NULL;
+    bm_tuner_free(in->tuner);
+    in->tuner_scheme = scheme;
+    in->tuner =
+        bm_tuner_new(&t->space.device, in->covariance.hessian, in->covariance.cols, scheme.group, settings, err);
+    return in->tuner != NULL;
 }
 
 /* The quantized stream always goes by what was written, so a run that is taken up again gives the same bytes. */
@@ -81,12 +98,11 @@ static bool recall(tuning *t, const bm_operand *matrix, float *values, bm_error 
 static bool round_two_sided(tuning *t, const bm_product *product, const float *values, const float *drift, float peak,
                             bm_tile *tile, bm_error *err) {
     const bool shared = bm_curvature_is_shared(product->step, product->matrix);
-    const int64_t tokens = product->routed && !shared ? product->routed[0] : t->gradients.curvature.tokens;
-    bm_coupling *own = NULL, **coupling = shared ? &t->downs : &own;
-    if (!*coupling)
-        *coupling = bm_curvature_coupling(&t->gradients.curvature, product->step, product->matrix, tokens, err);
-    bool ok =
-        *coupling && bm_round_two_sided(t->job->machine->kernels, t->tuner, *coupling, values, drift, peak, tile, err);
+    const int64_t tokens = product->routed ? product->routed[0] : t->gradients.curvature.tokens;
+    bm_coupling *own =
+        shared ? NULL : bm_curvature_coupling(&t->gradients.curvature, product->step, product->matrix, tokens, err);
+    bool ok = (shared || own) && bm_round_two_sided(t->job->machine->kernels, inputs_of(t, product)->tuner,
+                                                    shared ? t->experts.downs : own, values, drift, peak, tile, err);
     bm_coupling_free(own);
     return ok;
 }
@@ -97,6 +113,7 @@ static bool round_matrix(tuning *t, const bm_operand *matrix, const bm_product *
                          const float *copy, const float *drift, bm_error *err) {
     const bm_machine *machine = t->job->machine;
     const bm_grid *grid = bm_tuning_grid(t->job, matrix);
+    inputs *in = inputs_of(t, product);
     float peak = 0;
     float *memory =
         bm_take(&t->space, bm_ceil_div(bm_tile_bytes(grid, matrix->rows, matrix->cols), sizeof(float)), err);
@@ -105,11 +122,11 @@ static bool round_matrix(tuning *t, const bm_operand *matrix, const bm_product *
     bm_tile tile = bm_tile_at(memory, grid, matrix->rows, matrix->cols);
     bool ok = !bm_grid_needs_peak(grid) ||
               bm_tuned_tiles_peak(t->job->tuned_tiles, matrix->weight, matrix->expert, &peak, err);
-    if (ok && t->covariance.hessian)
-        ok = make_tuner(t, matrix, grid->scheme, err) &&
+    if (ok && in->covariance.hessian)
+        ok = make_tuner(t, in, matrix, grid->scheme, err) &&
              (product && has_gradients(t, matrix)
                   ? round_two_sided(t, product, copy, drift, peak, &tile, err)
-                  : bm_round_tuned(machine->kernels, t->tuner, copy, drift, peak, &tile, err));
+                  : bm_round_tuned(machine->kernels, in->tuner, copy, drift, peak, &tile, err));
     else if (ok && !bm_round_search(machine->kernels, values, BM_F32, peak, NULL, &tile))
         ok = bm_fail(err, BITMILL_ERROR_INPUT, "its weights are too large for %s scales; keep it as it is, with --set",
                      bm_dtype_name(grid->scale_type));
@@ -120,64 +137,72 @@ static bool round_matrix(tuning *t, const bm_operand *matrix, const bm_product *
     return ok && recall(t, matrix, values, err);
 }
 
-/* How much each of a product's rows counts. Each array may be NULL, for ones. */
+/* Gives NULL in `emphases` if the matrix has no gradients. */
+static bool take_emphases(tuning *t, const bm_operand *matrix, float **emphases, bm_error *err) {
+    return !has_gradients(t, matrix) || ((*emphases = bm_take(&t->space, t->gradients.curvature.tokens, err)) &&
+                                         bm_curvature_emphases(&t->gradients.curvature, matrix, *emphases, err));
+}
+
+/* How much each of a product's rows counts, as bm_covariance_of_sums has it. */
 typedef struct {
-    float *of_tokens;      /* [tokens]: the emphasis of each token. It owns the memory of the others */
-    const float *emphases; /* [rows]: that of each row's token */
-    const float *weights;  /* [rows]: that, times the row's share */
+    float *weights; /* [rows]; it owns the memory of both */
+    float *emphases;
 } weighing;
 
+/* The experts of a wave that a token meets all find the same gap between its sums. Each takes on the part of it with
+ * which, between them, they cancel about as much as they would one after another. */
 static bool weigh_rows(tuning *t, const bm_product *product, weighing *w, bm_error *err) {
-    const int64_t tokens = t->gradients.curvature.tokens;
-    *w = (weighing){.weights = product->shares ? product->shares[0] : NULL};
-    if (!has_gradients(t, product->matrix))
-        return true;
-    if (!(w->of_tokens = bm_take(&t->space, 3 * tokens, err)) ||
-        !bm_curvature_emphases(&t->gradients.curvature, product->matrix, w->of_tokens, err))
-        return false;
-    float *emphases = w->of_tokens + tokens, *weights = emphases + tokens;
-    for (int64_t row = 0; product->shares && row < product->routed[0]; row++) {
-        emphases[row] = w->of_tokens[product->tokens[0][row]];
-        weights[row] = emphases[row] * product->shares[0][row];
+    if (!product->routed) {
+        bool ok = take_emphases(t, product->matrix, &w->weights, err);
+        w->emphases = w->weights;
+        return ok;
     }
-    w->emphases = product->shares ? emphases : w->of_tokens;
-    w->weights = product->shares ? weights : w->of_tokens;
+    const int64_t rows = product->routed[0];
+    const float *of_tokens = t->experts.emphases[product->sums != NULL];
+    if (!(w->weights = bm_take(&t->space, 2 * rows, err)))
+        return false;
+    w->emphases = w->weights + rows;
+    for (int64_t row = 0; row < rows; row++) {
+        const float emphasis = of_tokens ? of_tokens[product->tokens[0][row]] : 1;
+        w->weights[row] = emphasis * product->shares[0][row];
+        w->emphases[row] = product->company ? emphasis / sqrtf((float)product->company[row]) : emphasis;
+    }
     return true;
 }
 
 /* An expert has few tokens of its own. Its gate and up projections lean toward all the layer's. */
 static bool measure_inputs(tuning *t, const bm_product *product, const weighing *w, bm_error *err) {
+    bm_covariance *covariance = &inputs_of(t, product)->covariance;
     if (!product->routed)
-        return bm_covariance_of_inputs(&t->covariance, product->in, product->in->rows, w->weights, err);
-    if ((!t->layer.hessian &&
-         !bm_covariance_of_inputs(&t->layer, product->layer_in, product->layer_in->rows, w->of_tokens, err)) ||
-        !bm_covariance_of_inputs(&t->covariance, product->in, product->routed[0], w->weights, err))
-        return false;
-    return bm_covariance_borrow(&t->covariance, &t->space.device, &t->layer,
-                                BORROWED_TOKENS * (double)t->covariance.cols, err);
+        return bm_covariance_of_inputs(covariance, product->in, product->in->rows, w->weights, err);
+    return bm_covariance_of_inputs(covariance, product->in, product->routed[0], w->weights, err) &&
+           bm_covariance_borrow(covariance, &t->space.device, &t->experts.covariance,
+                                BORROWED_TOKENS * (double)covariance->cols, err);
 }
 
 static bool measure_sums(tuning *t, const bm_product *product, const weighing *w, const float *values, float *drift,
                          bm_error *err) {
-    return bm_covariance_of_sums(&t->covariance, product, w->weights, w->emphases, values, drift, err) &&
-           (!product->routed || bm_covariance_borrow_squares(&t->covariance, &product->in[1],
+    bm_covariance *covariance = &inputs_of(t, product)->covariance;
+    return bm_covariance_of_sums(covariance, product, w->weights, w->emphases, values, drift, err) &&
+           (!product->routed || bm_covariance_borrow_squares(covariance, &product->in[1],
                                                              BORROWED_TOKENS * (double)product->matrix->cols, err));
 }
 
 static bool find_drift(tuning *t, const bm_product *product, const float *values, float *drift, bm_error *err) {
     int64_t rows = product->matrix->rows, cols = product->matrix->cols;
+    inputs *in = inputs_of(t, product);
     weighing w = {0};
     bool ok = true;
-    if (product->sums || !t->covariance.cross) {
-        forget_inputs(t);
+    if (product->sums || !in->covariance.cross) {
+        forget_inputs(t, in);
         ok = weigh_rows(t, product, &w, err) &&
              (product->sums ? measure_sums(t, product, &w, values, drift, err) : measure_inputs(t, product, &w, err));
     }
-    bm_give(&t->space, w.of_tokens);
+    bm_give(&t->space, w.weights);
     return ok &&
            (product->sums ||
             bm_device_multiply(&t->space.device, t->job->products, 1, bm_view_of(values, rows, cols),
-                               bm_view_of(t->covariance.cross, cols, cols), 0, bm_view_of(drift, rows, cols), err));
+                               bm_view_of(in->covariance.cross, cols, cols), 0, bm_view_of(drift, rows, cols), err));
 }
 
 /* With no `product` there is no drift to cancel, and the covariance in hand serves. */
@@ -196,13 +221,44 @@ static bool round_or_recall(tuning *t, const bm_operand *matrix, const bm_produc
     return ok;
 }
 
+/* Nothing shares the inputs of an expert's last matrix. */
 static bool tune_matrix(tuning *t, const bm_product *product, float *values, bm_error *err) {
     if (!product->same_inputs)
-        forget_inputs(t);
-    if (bm_tuning_grid(t->job, product->matrix))
-        return round_or_recall(t, product->matrix, product, values, err);
-    return !t->job->effort->whole_damage ||
-           bm_foresee_rounding(t->job->tuned_tiles, &t->space, product->matrix, values, err);
+        forget_inputs(t, inputs_of(t, product));
+    bool ok = bm_tuning_grid(t->job, product->matrix)
+                  ? round_or_recall(t, product->matrix, product, values, err)
+                  : !t->job->effort->whole_damage ||
+                        bm_foresee_rounding(t->job->tuned_tiles, &t->space, product->matrix, values, err);
+    if (product->outputs)
+        forget_inputs(t, inputs_of(t, product));
+    return ok;
+}
+
+/* Any of the step's down projections that is tuned, or any of its other matrices; or NULL. */
+static const bm_operand *any_tuned(const tuning *t, const bm_step *step, bool down) {
+    for (const bm_linear *linear = step->linears; linear <= bm_expert_down(step, step->experts - 1); linear++)
+        if (bm_curvature_is_shared(step, linear->matrix) == down && bm_tuning_grid(t->job, linear->matrix))
+            return linear->matrix;
+    return NULL;
+}
+
+static bool prepare_experts(tuning *t, const bm_mixture *shown, bm_error *err) {
+    const bm_curvature *curvature = &t->gradients.curvature;
+    const bm_operand *gate = any_tuned(t, shown->step, false), *down = any_tuned(t, shown->step, true);
+    mixture *m = &t->experts;
+    if (gate && !(take_emphases(t, gate, &m->emphases[0], err) &&
+                  bm_covariance_of_inputs(&m->covariance, shown->in, shown->in->rows, m->emphases[0], err)))
+        return false;
+    return !down || !has_gradients(t, down) ||
+           (take_emphases(t, down, &m->emphases[1], err) &&
+            (m->downs = bm_curvature_coupling(curvature, shown->step, down, curvature->tokens, err)));
+}
+
+static bool before_experts(void *context, const bm_mixture *shown, bm_error *err) {
+    tuning *t = context;
+    forget_inputs(t, t->inputs);
+    return (!t->watcher.before_experts || t->watcher.before_experts(t->watcher.context, shown, err)) &&
+           (t->replaying || prepare_experts(t, shown, err));
 }
 
 static const bm_stage *current_stage(const tuning *t) {
@@ -220,7 +276,7 @@ static bool at_product(void *context, const bm_product *product, int stream, flo
 
 static bool after_step(void *context, int32_t layer, const bm_step *step, const bm_tape *out, bm_error *err) {
     tuning *t = context;
-    forget_layer(t);
+    forget_experts(t);
     if ((step->table && !bm_foresee_look_up(t->job->tuned_tiles, step, &out[1], err)) ||
         !bm_smooth_output(&t->smoother, current_stage(t), step, out, t->replaying, err))
         return false;
@@ -241,9 +297,9 @@ static bool measure_tied_head(tuning *t, bm_error *err) {
     bm_pass pass = {&t->loader, ids, count, .length = length};
     bm_progress_start(t->job->machine->observer, "finding the head's inputs", "layers",
                       t->job->network->stage_count - 2);
-    bool ok =
-        ids && bm_pass_run(&pass, err) &&
-        bm_covariance_of_inputs(&t->covariance, (bm_tape[]){pass.state[0], pass.state[0]}, count * length, NULL, err);
+    bool ok = ids && bm_pass_run(&pass, err) &&
+              bm_covariance_of_inputs(&t->inputs->covariance, (bm_tape[]){pass.state[0], pass.state[0]}, count * length,
+                                      NULL, err);
     bm_pass_end(&pass);
     free(ids);
     return ok;
@@ -255,14 +311,16 @@ static bool find_tied_head(tuning *t, bm_error *err) {
     const bm_device *device = &t->space.device;
     const int64_t cols = t->job->network->hidden, bytes = cols * cols * (int64_t)sizeof(float);
     if (kept && kept->tokens && kept->products == t->job->products) {
-        t->covariance = (bm_covariance){cols, kept->tokens, .hessian = bm_take_on_device(&t->space, cols * cols, err)};
-        return t->covariance.hessian && bm_device_upload(device, t->covariance.hessian, kept->hessian, bytes, err);
+        t->inputs->covariance =
+            (bm_covariance){cols, kept->tokens, .hessian = bm_take_on_device(&t->space, cols * cols, err)};
+        return t->inputs->covariance.hessian &&
+               bm_device_upload(device, t->inputs->covariance.hessian, kept->hessian, bytes, err);
     }
     if (!measure_tied_head(t, err) ||
-        (kept && !bm_device_download(device, kept->hessian, t->covariance.hessian, bytes, err)))
+        (kept && !bm_device_download(device, kept->hessian, t->inputs->covariance.hessian, bytes, err)))
         return false;
     if (kept)
-        *kept = (bm_head_inputs){kept->hessian, t->covariance.tokens, t->job->products};
+        *kept = (bm_head_inputs){kept->hessian, t->inputs->covariance.tokens, t->job->products};
     return true;
 }
 
@@ -353,19 +411,24 @@ bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
     tuning t = {job, .pass = bm_tuning_pass(job), .watcher = gatherer ? bm_gatherer_hook(gatherer) : (bm_hook){0}};
     t.pass.loader = &t.loader;
     t.smoother = (bm_smoother){job, .loader = &t.loader};
-    t.pass.hook = (bm_hook){&t, at_product, .output = after_step};
     t.pass.simulation = &t.simulation;
     bm_tuning_cost cost = {0};
-    bool ok = (!job->effort->gradients || find_curvature(&t, err)) && bm_tuning_cost_of(job, &cost, err) &&
+    const int threads = bm_pool_size(job->machine->pool);
+    bool ok = (t.inputs = bm_allocate_zeroed(threads, sizeof *t.inputs, err)) &&
+              (!job->effort->gradients || find_curvature(&t, err)) && bm_tuning_cost_of(job, &cost, err) &&
               (!job->effort->whole_damage || bm_simulate_output(&t.simulation, job->tuned_tiles, NULL, err)) &&
               bm_workspace_open(&t.space, job->machine, cost.reserve, "tuning this model", err);
+    t.pass.hook =
+        (bm_hook){&t, at_product, after_step, .before_experts = before_experts, .at_once = true, .needs = cost.expert};
     t.space.limit -= cost.outside;
     t.space.products = job->products;
     ok = ok && bm_streams_open(&t.streams, job, gatherer, cost.file_bytes, err);
     ok = ok && (!job->teacher || bm_loader_open(&t.teacher, job->teacher, &t.space, false, err));
     ok = ok && bm_loader_open(&t.loader, job->network, &t.space, false, err) && run(&t, gatherer, err);
-    forget_inputs(&t);
-    forget_layer(&t);
+    for (int i = 0; t.inputs && i < threads; i++)
+        forget_inputs(&t, &t.inputs[i]);
+    free(t.inputs);
+    forget_experts(&t);
     bm_smoother_end(&t.smoother);
     bm_streams_close(&t.streams);
     bm_gradients_close(&t.gradients);

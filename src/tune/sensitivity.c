@@ -113,13 +113,16 @@ static bool add_windows(void *context, int64_t first, const bm_view *views, bm_e
 
 void bm_pricer_end(bm_pricer *pricer) {
     bm_tuner_free(pricer->tuner);
+    free(pricer->of_experts);
     pricer->tuner = NULL;
+    pricer->of_experts = NULL;
 }
 
 static bool factorise(bm_pricer *p, const bm_tape *in, int32_t layer, bm_error *err) {
     if (p->method != BM_TUNED || (p->tuner && in == p->inputs && layer == p->layer))
         return true;
-    bm_pricer_end(p);
+    bm_tuner_free(p->tuner);
+    p->tuner = NULL;
     p->inputs = in;
     p->layer = layer;
     const bm_device *device = &in->space->device;
@@ -223,8 +226,8 @@ static double uncancelled_damage(const costing *c) {
     return sum * (double)windows / (double)bm_max(windows / 2, 1) * (c->gradient->rows ? UNCANCELLED : 1);
 }
 
-static bool add_price(const bm_pricer *p, const bm_weight *weight, bm_price squares, double factor, bm_error *err) {
-    bm_price *price = &p->prices[weight - p->loader->network->source->weights.items];
+static bool add_to(const bm_pricer *p, bm_price *price, const bm_weight *weight, bm_price squares, double factor,
+                   bm_error *err) {
     price->plain += squares.plain * factor / 2 / (double)bm_max(p->text->count, 1);
     price->own += squares.own * factor / 2 / (double)bm_max(p->text->count, 1);
     return isfinite(price->plain + price->own) ||
@@ -232,6 +235,20 @@ static bool add_price(const bm_pricer *p, const bm_weight *weight, bm_price squa
                    "%s: its gradients on the calibration text are not finite; see whether the source model runs, with "
                    "`bitmill eval`, or pass --allocator rules",
                    weight->module.name);
+}
+
+static bm_price *price_of(const bm_pricer *p, const bm_weight *weight) {
+    return &p->prices[weight - p->loader->network->source->weights.items];
+}
+
+/* Experts that run at once may share a weight, so each adds to a place of its own. */
+static bool add_price(const bm_pricer *p, const bm_gradient *gradient, bm_price squares, double factor, bm_error *err) {
+    const bm_operand *matrix = gradient->matrix;
+    const bm_linear *linear = gradient->tokens ? bm_expert_linears(gradient->step, matrix->expert) : NULL;
+    while (linear && linear->matrix != matrix)
+        linear++;
+    return add_to(p, linear ? &p->of_experts[linear - gradient->step->linears] : price_of(p, matrix->weight),
+                  matrix->weight, squares, factor, err);
 }
 
 /* Fills the sample with its rows' values. */
@@ -259,7 +276,7 @@ static bool cost_matrix(const bm_pricer *p, const bm_gradient *gradient, bm_meth
         c.price.own = uncancelled_damage(&c);
     bm_give(space, c.pulls);
     bm_give(space, c.sample.errors);
-    return ok && add_price(p, gradient->matrix->weight, c.price, factor, err);
+    return ok && add_price(p, gradient, c.price, factor, err);
 }
 
 /* ---- A layer's matrices ---- */
@@ -274,7 +291,7 @@ static bool sample_matrix(costing *c, const void *context, bm_error *err) {
     for (int64_t i = 0; ok && i < matrix->rows; i++)
         c->pulls[i] *= loader->space->machine->kernels->dot(values + i * s->cols, values + i * s->cols, s->cols);
     ok = ok && (bm_all_within(0, FLT_MAX, c->pulls, (size_t)matrix->rows) ||
-                add_price(c->pricer, matrix->weight, (bm_price){NAN, NAN}, 1, err));
+                add_price(c->pricer, c->gradient, (bm_price){NAN, NAN}, 1, err));
     if (ok)
         choose_rows(s, c->pulls, matrix->rows, matrix->expert < 0 ? ROWS : EXPERT_ROWS);
     for (int64_t i = 0; i < s->count; i++)
@@ -289,11 +306,24 @@ bool bm_price_matrix(bm_pricer *pricer, const bm_gradient *gradient, bm_error *e
     const bm_operand *matrix = gradient->matrix;
     if (!gradient->tokens && !factorise(pricer, gradient->in, step->linears->matrix->weight->module.layer, err))
         return false;
-    if (!matrix || (gradient->tokens && !gradient->routed))
+    if (!matrix)
+        return (pricer->of_experts =
+                    bm_allocate_zeroed(step->experts * bm_step_projections(step), sizeof(bm_price), err)) != NULL;
+    if (gradient->tokens && !gradient->routed)
         return true;
     const bool diagonal = gradient->tokens && bm_expert_down(step, matrix->expert)->matrix == matrix;
     return cost_matrix(pricer, gradient, diagonal && pricer->method == BM_TUNED ? BM_WEIGHTED : pricer->method,
                        (double)step->gain * step->gain, sample_matrix, matrix, err);
+}
+
+void bm_price_experts(bm_pricer *pricer, const bm_step *step) {
+    for (int64_t i = 0; i < step->experts * bm_step_projections(step); i++) {
+        bm_price *price = price_of(pricer, step->linears[i].matrix->weight);
+        price->plain += pricer->of_experts[i].plain;
+        price->own += pricer->of_experts[i].own;
+    }
+    free(pricer->of_experts);
+    pricer->of_experts = NULL;
 }
 
 /* ---- The head. A logit's error counts p (1 - p) times: the mean of 1 - p over labels drawn by p. ---- */
@@ -387,7 +417,7 @@ bool bm_price_embedding(bm_pricer *pricer, const bm_tape *gradient, bm_error *er
     }
     bm_give(loader->space, s.errors);
     bm_give(loader->space, m.squares);
-    return ok && add_price(pricer, embedding->weight, price, 1, err);
+    return ok && add_to(pricer, price_of(pricer, embedding->weight), embedding->weight, price, 1, err);
 }
 
 /* ---- Memory ---- */
@@ -403,6 +433,15 @@ static void add_needs(needs *n, const bm_operand *matrix, bool has_hessian, int6
                                       tokens + bm_tile_bytes(&grid, ROWS, matrix->cols) / (int64_t)sizeof(float) +
                                       bm_sweep_floats(tokens, width, 0));
     n->cols = bm_max(n->cols, has_hessian ? matrix->cols : 0);
+}
+
+int64_t bm_pricer_expert_bytes(const bm_network *network, int64_t tokens) {
+    needs n = {0};
+    for (const bm_stage *stage = network->stages; stage < network->stages + network->stage_count; stage++)
+        for (const bm_step *step = stage->steps.items; step < stage->steps.items + stage->steps.count; step++)
+            for (int i = 0; step->experts && i < bm_step_projections(step); i++)
+                add_needs(&n, step->linears[i].matrix, false, tokens);
+    return n.floats * (int64_t)sizeof(float);
 }
 
 int64_t bm_pricer_bytes(const bm_network *network, const bm_machine *machine, int64_t tokens, bm_method method,

@@ -23,17 +23,22 @@ typedef struct bm_pricer {
     bm_tuner *tuner; /* of the latest inputs, which are these in this layer */
     const bm_tape *inputs;
     int32_t layer;
+    bm_price *of_experts; /* by linear, while a step's experts are priced */
 } bm_pricer;
 
 /* What it takes beside a backward pass, and how much of that is not from the workspace. */
 int64_t bm_pricer_bytes(const bm_network *network, const bm_machine *machine, int64_t tokens, bm_method method,
                         int64_t *outside);
 
+/* What each further expert takes that is priced at the same time. */
+int64_t bm_pricer_expert_bytes(const bm_network *network, int64_t tokens);
+
 /* The head, from the final states and the labels that bm_head_gradient drew. Each slice is one unit of progress. */
 bool bm_price_head(bm_pricer *pricer, const bm_tape *states, const int32_t *labels, bm_error *err);
 
-/* For each gradient that the pass shows. */
+/* For each gradient that the pass shows, of several experts at once too; and after a step's experts. */
 bool bm_price_matrix(bm_pricer *pricer, const bm_gradient *gradient, bm_error *err);
+void bm_price_experts(bm_pricer *pricer, const bm_step *step);
 
 /* The embedding, from the gradient of the first stage's input. */
 bool bm_price_embedding(bm_pricer *pricer, const bm_tape *gradient, bm_error *err);

@@ -112,6 +112,22 @@ def test_the_bytes_depend_on_neither_threads_nor_memory(tmp_path: Path, threads:
     assert contents(tmp_path / "tight") == contents(tmp_path / "roomy")
 
 
+@pytest.mark.parametrize("how", ["mlx --target-bpw 4.5", "modelopt --scheme nvfp4 --effort fast"])
+def test_experts_that_run_at_once_change_no_byte(tmp_path: Path, how: str) -> None:
+    model = lively_model("granitemoe")
+    model.config["num_experts_per_tok"] = 3  # which makes two waves
+    command = [
+        "quantize",
+        model.save(tmp_path / "source"),
+        "--format",
+        *how.split(),
+        *text_options(tmp_path, 4, spare=1),
+    ]
+    for threads in (1, 5):
+        bitmill(*command, "-o", tmp_path / str(threads), "--threads", threads)
+    assert contents(tmp_path / "1") == contents(tmp_path / "5")
+
+
 def kill_late(source: Path, output: Path, *settings: Any, piped: str = "") -> Path:
     """Kills a job two thirds of the way through its writes. Returns the output of the run that counted them."""
     whole = output.with_name("whole")

@@ -81,6 +81,36 @@ static void the_pool_runs_each_task_once_and_reports_the_lowest_failure(void **s
     bm_pool_free(pool);
 }
 
+typedef struct {
+    bm_pool *pool;
+    ledger inner[THREADS + 1];
+} nest;
+
+static bool run_inner(void *context, int64_t index, int worker, bm_error *task_err) {
+    (void)worker;
+    nest *n = context;
+    return bm_pool_run(n->pool, TASKS, count_run, &n->inner[index], task_err);
+}
+
+static void a_task_may_run_tasks_of_its_own(void **state) {
+    (void)state;
+    bm_pool *pool = bm_pool_new(THREADS, &err);
+    for (int round = 0; round < 100; round++) {
+        nest n = {.pool = pool};
+        for (int i = 0; i <= THREADS; i++)
+            n.inner[i] = (ledger){.workers = THREADS, .first_failure = i == THREADS && round % 2 ? 100 : TASKS};
+        assert_int_equal(bm_pool_run_on(pool, 1 + round % THREADS, THREADS + 1, run_inner, &n, &err), !(round % 2));
+        for (const ledger *seen = n.inner; seen <= n.inner + THREADS; seen++) {
+            assert_int_equal(seen->faults, 0);
+            for (int i = 0; i < seen->first_failure; i++)
+                assert_int_equal(seen->runs[i], 1);
+        }
+        if (round % 2)
+            assert_string_equal(err.message, "task 100");
+    }
+    bm_pool_free(pool);
+}
+
 static void write_event(const bitmill_event *event, void *user) {
     bm_text_format(user, "%d %s %d/%d;", event->kind, event->text, (int)event->done, (int)event->total);
 }
@@ -136,6 +166,7 @@ int main(void) {
         cmocka_unit_test(impossible_sizes_are_refused),
         cmocka_unit_test(arena_list_and_map_keep_what_they_are_given),
         cmocka_unit_test(the_pool_runs_each_task_once_and_reports_the_lowest_failure),
+        cmocka_unit_test(a_task_may_run_tasks_of_its_own),
         cmocka_unit_test(the_observer_relays_collects_and_cancels),
         cmocka_unit_test(a_refusal_names_a_cap_that_is_enough),
         cmocka_unit_test(resident_memory_follows_use),

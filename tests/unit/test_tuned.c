@@ -230,12 +230,12 @@ static void numbers_that_are_not_finite_are_refused(void **state) {
 enum { BLOCK = 80, DIRECTIONS = 3 };
 
 static bm_tile two_sided(const bm_grid *grid, const bm_device *device, const float *directions, const float *drift,
-                         bm_tuning tuning, int64_t waves) {
+                         bm_tuning tuning, int64_t turns) {
     static float square[BLOCK * BLOCK];
     bm_error err;
     bm_tile tile = new_tile(grid, ROWS, COLS);
     bm_tuner *tuner = bm_tuner_new(device, problem.hessian, COLS, grid->scheme.group, tuning, &err);
-    bm_coupling *coupling = bm_coupling_new(device, ROWS, BLOCK, waves, &err);
+    bm_coupling *coupling = bm_coupling_new(device, ROWS, BLOCK, turns, true, &err);
     for (int64_t first = 0; first < ROWS; first += BLOCK) {
         const int64_t size = bm_min(BLOCK, ROWS - first);
         const bm_view own = bm_view_cols(bm_view_of(directions, DIRECTIONS, ROWS), first, size);
@@ -280,7 +280,7 @@ static void rows_make_up_for_each_other(void **state) {
 }
 
 /* Products of other shapes may tip a weight over, so the errors are compared, and not the bytes. */
-static void one_wave_is_one_sided_rounding(void **state) {
+static void one_turn_is_one_sided_rounding(void **state) {
     (void)state;
     static float drift[WEIGHTS];
     float peak, *directions = new_values(4, BELL, DIRECTIONS * ROWS, &peak),
@@ -301,7 +301,7 @@ int main(void) {
         cmocka_unit_test(each_step_lowers_the_output_error),
         cmocka_unit_test(drift_is_cancelled),
         cmocka_unit_test(rows_make_up_for_each_other),
-        cmocka_unit_test(one_wave_is_one_sided_rounding),
+        cmocka_unit_test(one_turn_is_one_sided_rounding),
         cmocka_unit_test(narrow_copies_of_the_hessian_cost_nothing),
         cmocka_unit_test(coarse_rows_keep_their_gain),
         cmocka_unit_test(bytes_depend_on_neither_threads_nor_tiles_nor_level),

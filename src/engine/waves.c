@@ -1,0 +1,171 @@
+#include "engine/waves.h"
+
+#include "base/sizes.h"
+#include "base/sort.h"
+
+#include <stdlib.h>
+
+enum { COMPANY = 2 }; /* the experts of one wave that a token meets, on average */
+
+static bm_routing routing_of(const bm_pass *pass, const bm_step *step) {
+    const int64_t chosen = step->in[BM_IN_CHOICES].width;
+    return (bm_routing){.tokens = pass->sequences * pass->length,
+                        chosen,
+                        step->experts,
+                        bm_ceil_div(step->experts, bm_ceil_div(chosen, COMPANY)),
+                        pass->filler_rows};
+}
+
+int64_t bm_waves_floats(const bm_pass *pass, const bm_step *step, int threads) {
+    const bm_routing routing = routing_of(pass, step);
+    return bm_max(pass->streams, 1) * bm_routing_floats(&routing) + threads * step->out.width;
+}
+
+bool bm_waves_open(bm_waves *waves, const bm_tape *choices, const bm_tape *shares, bm_error *err) {
+    bool ok = true;
+    for (int s = 0; ok && s < waves->streams; s++) {
+        waves->routings[s] = routing_of(waves->pass, waves->step);
+        waves->routings[s].space = waves->pass->loader->space;
+        ok = bm_routing_read(&waves->routings[s], &choices[s], &shares[s], err);
+    }
+    return ok;
+}
+
+void bm_waves_close(bm_waves *waves) {
+    for (int s = 0; s < waves->streams; s++)
+        bm_routing_free(&waves->routings[s]);
+}
+
+int64_t bm_waves_most_rows(const bm_waves *waves) {
+    int64_t most = 0;
+    for (int s = 0; s < waves->streams; s++)
+        for (int32_t expert = 0; expert < waves->step->experts; expert++)
+            most = bm_max(most, bm_routing_rows(&waves->routings[s], expert).count);
+    return most;
+}
+
+/* ---- One wave ---- */
+
+typedef struct {
+    int32_t expert;
+    int64_t rows;
+} task;
+
+typedef struct {
+    const bm_waves *waves;
+    bm_expert_work *work;
+    void *context;
+    const bm_tape *sums;
+    int workers;
+    int64_t size;                    /* experts in a wave; 1 where nothing runs at once and no hook can tell */
+    bm_tape results[BM_MAX_STREAMS]; /* the routed rows of the wave's experts, in their order */
+
+    int32_t first, end; /* the current wave */
+    task *tasks;        /* its experts, those with the most rows first */
+} running;
+
+static int64_t rows_between(const bm_routing *routing, int64_t first, int64_t end) {
+    int64_t rows = 0;
+    for (int64_t expert = first; expert < bm_min(end, routing->experts); expert++)
+        rows += routing->routed[expert];
+    return rows;
+}
+
+/* The most routed rows in a wave of this size. */
+static int64_t wave_rows(const bm_routing *routing, int64_t size) {
+    int64_t most = 0;
+    for (int64_t first = 0; first < routing->experts; first += size)
+        most = bm_max(most, rows_between(routing, first, first + size));
+    return most;
+}
+
+static bm_tape results_of(const running *r, int stream, int32_t expert) {
+    const bm_routing *routing = &r->waves->routings[stream];
+    return bm_tape_part(&r->results[stream], rows_between(routing, r->first, expert), routing->routed[expert]);
+}
+
+static bool run_expert(void *context, int64_t index, int worker, bm_error *err) {
+    const running *r = context;
+    bm_tape results[BM_MAX_STREAMS];
+    for (int s = 0; s < r->waves->streams; s++)
+        results[s] = results_of(r, s, r->tasks[index].expert);
+    return r->work(r->context, r->tasks[index].expert, worker, results, err);
+}
+
+static int by_rows(const void *a, const void *b) {
+    const task *x = a, *y = b;
+    return x->rows != y->rows ? (x->rows < y->rows ? 1 : -1) : x->expert - y->expert;
+}
+
+/* A hook that sees experts one by one sees them in order, and has waves of one. */
+static bool run_experts(running *r, bm_error *err) {
+    const int32_t count = r->end - r->first;
+    for (int32_t i = 0; i < count; i++)
+        r->tasks[i] = (task){r->first + i, bm_routing_rows(r->waves->routings, r->first + i).count};
+    bm_sort(r->tasks, (size_t)count, sizeof *r->tasks, by_rows);
+    return bm_pool_run_on(r->sums->space->machine->pool, r->workers, count, run_expert, r, err);
+}
+
+typedef struct {
+    const bm_tape *sum;
+    float gain;
+    bm_expert_rows rows;
+} adding;
+
+static bool add_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
+    const adding *a = context;
+    return bm_tape_add_rows(a->sum, a->rows.tokens + first, a->gain, a->rows.shares + first, views[0], err);
+}
+
+static bool add_results(const running *r, bm_error *err) {
+    bool ok = true;
+    for (int s = 0; s < r->waves->streams; s++)
+        for (int32_t expert = r->first; ok && expert < r->end; expert++) {
+            const bm_tape results = results_of(r, s, expert);
+            adding a = {&r->sums[s], r->waves->step->gain, bm_routing_rows(&r->waves->routings[s], expert)};
+            ok = !results.rows || bm_sweep_run(&(bm_sweep){{&results}, .on_device = true}, add_stretch, &a, err);
+        }
+    return ok;
+}
+
+/* ---- All of them ---- */
+
+/* An accelerator is filled by one expert, and a loader that keeps or replaces operands serves one thread. */
+static bool can_run_at_once(const bm_pass *pass) {
+    const bm_hook *hook = &pass->hook;
+    const bm_loader *loader = pass->loader;
+    return bm_device_is_cpu(&loader->space->device) && !loader->kept && !loader->substitute &&
+           (hook->at_once || !(hook->product || hook->gradient || hook->expert_output));
+}
+
+static int widen(const bm_waves *waves, bm_thread_needs needs, int64_t width) {
+    bm_workspace *space = waves->pass->loader->space;
+    const int64_t size = waves->routings->wave;
+    int64_t results = 0;
+    for (int s = 0; s < waves->streams; s++)
+        results += bm_claim_bytes(wave_rows(&waves->routings[s], size) * width);
+    return bm_workspace_widen(space, (int)bm_min(bm_pool_size(space->machine->pool), size), needs, results);
+}
+
+bool bm_waves_run(const bm_waves *waves, bm_thread_needs needs, bm_expert_work *work, void *context,
+                  const bm_tape *sums, bm_error *err) {
+    const bm_pass *pass = waves->pass;
+    bm_workspace *space = pass->loader->space;
+    const int32_t experts = waves->step->experts;
+    needs.reserve += pass->hook.needs.reserve;
+    needs.outside += pass->hook.needs.outside;
+    running r = {waves, work, context, sums, .workers = can_run_at_once(pass) ? widen(waves, needs, sums->width) : 1};
+    r.size = pass->in_waves || r.workers > 1 ? waves->routings->wave : 1;
+    bool ok = (r.tasks = bm_allocate(r.size, sizeof *r.tasks, err)) != NULL;
+    for (int s = 0; ok && s < waves->streams; s++)
+        ok = bm_tape_open_on_device(&r.results[s], space, wave_rows(&waves->routings[s], r.size), sums->width, err);
+    for (; ok && r.first < experts; r.first = r.end) {
+        r.end = (int32_t)bm_min(r.first + r.size, experts);
+        ok = run_experts(&r, err) && add_results(&r, err);
+    }
+    for (int s = 0; s < waves->streams; s++)
+        bm_tape_close(&r.results[s]);
+    free(r.tasks);
+    bm_workspace_narrow(space, r.workers, needs);
+    return ok;
+}

@@ -1,0 +1,34 @@
+/* A step's routed experts run in waves, whose size follows from the model alone. The experts of a wave run at once, as
+ * far as threads and memory go, and each leaves its results in the wave's tapes. Only then are those added to the sums,
+ * in the experts' order. So no result depends on what ran beside what. */
+#pragma once
+
+#include "engine/pass.h"
+#include "engine/routing.h"
+
+/* Fills `results`, which is [routed][width] for each stream. */
+typedef bool bm_expert_work(void *context, int32_t expert, int worker, const bm_tape *results, bm_error *err);
+
+/* The caller fills the first part and zeroes the rest. */
+typedef struct bm_waves {
+    const bm_pass *pass;
+    const bm_step *step;
+    int streams;
+
+    bm_routing routings[BM_MAX_STREAMS];
+} bm_waves;
+
+/* The reserve that waves take beside one expert's work. */
+int64_t bm_waves_floats(const bm_pass *pass, const bm_step *step, int threads);
+
+/* Reads each stream's routing. bm_waves_close follows, whatever happens. */
+bool bm_waves_open(bm_waves *waves, const bm_tape *choices, const bm_tape *shares, bm_error *err);
+void bm_waves_close(bm_waves *waves);
+
+/* The most rows that an expert has in a stream. */
+int64_t bm_waves_most_rows(const bm_waves *waves);
+
+/* Adds gain · share · result to each token's row of `sums`, which has a tape for each stream. `needs` are those of one
+ * expert's `work`, without the hook's. */
+bool bm_waves_run(const bm_waves *waves, bm_thread_needs needs, bm_expert_work *work, void *context,
+                  const bm_tape *sums, bm_error *err);
