@@ -282,9 +282,11 @@ bool bm_check_scan(bm_audit *audit, bm_error *err) {
     scan state = {.audit = audit};
     bm_stretches stretches = {0};
     int64_t bytes = 0;
-    bool ok = list_tasks(&state, &stretches, &bytes, err) &&
-              bm_machine_require(machine, SCRATCH + (stretches.count ? BM_LEAST_READ_AHEAD : 0),
-                                 "checking this model's values", err);
+    bool ok =
+        list_tasks(&state, &stretches, &bytes, err) &&
+        bm_machine_require(
+            machine, SCRATCH + (stretches.count && bm_store_is_remote(audit->model->store) ? BM_LEAST_READ_AHEAD : 0),
+            "checking this model's values", err);
     int workers = (int)bm_max(1, bm_min(bm_pool_size(machine->pool), bm_machine_room(machine) / 4 / SCRATCH));
     int64_t ahead = bm_max(BM_LEAST_READ_AHEAD, bm_min(BM_MOST_READ_AHEAD, bm_machine_room(machine) / 2));
     if (ok)

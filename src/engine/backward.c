@@ -125,6 +125,7 @@ bool bm_backward_run_stage(bm_backward *backward, bm_error *err) {
         return false;
     bm_tape *gradients = values + count;
     bm_tape_close(pass->state);
+    pass->loader->backward = true;
     gradients[count - 1] = bm_tape_move(&backward->gradient);
     bool ok = take_input(backward, &values[BM_STAGE_INPUT], err) &&
               run_forward(pass, stage, steps - (steps && !stage->steps.items[steps - 1].op), values, err);
@@ -138,6 +139,7 @@ bool bm_backward_run_stage(bm_backward *backward, bm_error *err) {
     for (size_t i = 0; i < 2 * count; i++)
         bm_tape_close(&values[i]);
     free(values);
+    pass->loader->backward = false;
     return ok;
 }
 

@@ -13,7 +13,8 @@ int64_t bm_loader_bytes(const bm_network *network, const bm_machine *machine) {
         if (weight->module.is_matrix)
             most = bm_max(most, bm_reader_bytes(&weight->matrix, READ_AHEAD_BYTES));
     }
-    return most * bm_pool_size(machine->pool) + bm_operand_floats(network->head_bias) * (int64_t)sizeof(float);
+    return most * bm_pool_size(machine->pool) + bm_operand_floats(network->head_bias) * (int64_t)sizeof(float) +
+           bm_prefetch_bytes(network);
 }
 
 bool bm_loader_open(bm_loader *loader, const bm_network *network, bm_workspace *space, bool keep, bm_error *err) {
@@ -26,6 +27,8 @@ bool bm_loader_open(bm_loader *loader, const bm_network *network, bm_workspace *
         if (!(loader->readers[i] =
                   bm_reader_new(network->source->store, space->machine->kernels, READ_AHEAD_BYTES, err)))
             return false;
+    if (!keep && !bm_prefetch_start(&loader->prefetch, network, space->machine, err))
+        return false;
     space->limit -= bm_loader_bytes(network, space->machine);
     return !network->head_bias || ((loader->head_bias = bm_allocate(network->vocabulary, sizeof(float), err)) &&
                                    bm_load_into(loader, network->head_bias, loader->head_bias, err));
@@ -34,6 +37,7 @@ bool bm_loader_open(bm_loader *loader, const bm_network *network, bm_workspace *
 void bm_loader_close(bm_loader *loader) {
     if (!loader->space)
         return;
+    bm_prefetch_stop(loader->prefetch);
     for (int i = 0; loader->readers && i < bm_pool_size(loader->space->machine->pool); i++)
         bm_reader_free(loader->readers[i]);
     for (int64_t i = 0; loader->kept && i < loader->network->operand_count; i++)
@@ -66,6 +70,8 @@ bool bm_load_into(const bm_loader *loader, const bm_operand *operand, float *val
         return false;
     if (given)
         return true;
+    if (!loader->substitute)
+        bm_prefetch_follow(loader->prefetch, operand, loader->backward);
     const bm_matrix *matrix = &operand->matrix;
     loading work = {loader, matrix, values, bm_round_up(bm_ceil_div(TASK_FLOATS, matrix->cols), 32)};
     if (!bm_pool_run(loader->space->machine->pool, bm_ceil_div(matrix->rows, work.band), load_band, &work, err))

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/network.h"
+#include "engine/prefetch.h"
 #include "engine/workspace.h"
 #include "source/reader.h"
 
@@ -13,7 +14,9 @@ typedef struct bm_loader {
     float *head_bias;    /* [vocabulary], or NULL if the head has none */
     float **kept;        /* by operand; NULL unless it keeps what it has loaded */
     int64_t kept_bytes;
-    int64_t left_free; /* spare bytes that it does not fill; the caller may set them */
+    int64_t left_free;     /* spare bytes that it does not fill; the caller may set them */
+    bm_prefetch *prefetch; /* NULL for a small model, and for one that is kept */
+    bool backward;         /* the stages are being taken from the last to the first */
 
     /* Unless NULL, it is asked first, and says in `given` whether it has filled `values` in place of the source. */
     bool (*substitute)(void *context, const bm_operand *operand, float *values, bool *given, bm_error *err);

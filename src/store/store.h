@@ -100,7 +100,7 @@ bool bm_store_is_remote(const bm_store *store);
 /* Does for an open store, while no thread reads, what the option `download` does on opening. */
 bool bm_store_download(bm_store *store, int64_t memory, bm_error *err);
 
-/* Appends the place of some of a tensor's bytes, unless they are on this machine. */
+/* Appends the place of some of a tensor's bytes. Of a remote store, it leaves out those that are on this machine. */
 bool bm_store_add_stretch(const bm_store *store, const bm_tensor *tensor, int64_t offset, int64_t bytes,
                           bm_stretches *stretches, bm_error *err);
 

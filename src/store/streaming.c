@@ -32,7 +32,7 @@ static bool add_stretch(const bm_store *store, const bm_tensor *tensor, int64_t 
     }
     int64_t start = tensor->offset + offset;
     const bm_change *change = bm_overlay_change(store, tensor);
-    if (!file->remote || !bytes || (change && change->replacement))
+    if ((!file->remote && bm_store_is_remote(store)) || !bytes || (change && change->replacement))
         return true;
     /* What goes on from the last stretch joins it, so that small tensors share a request. */
     if (last && last->input == file && start >= last->offset && start <= last->offset + last->bytes) {
@@ -59,7 +59,7 @@ bool bm_store_add_stretch(const bm_store *store, const bm_tensor *tensor, int64_
 bool bm_store_expect(bm_store *store, const bm_stretches *stretches, bm_read_ahead_shape shape, bm_error *err) {
     bm_read_ahead_free(store->ahead);
     store->ahead = NULL;
-    if (!stretches->count)
+    if (!stretches->count || !bm_store_is_remote(store))
         return true;
     bm_client_limit(store->place.repository->client, shape.fetchers);
     store->ahead = bm_read_ahead_new(stretches->items, stretches->count, shape, err);
