@@ -4,9 +4,11 @@
 #include "base/sizes.h"
 #include "engine/batch.h"
 #include "engine/head.h"
+#include "engine/packed.h"
 #include "engine/pass.h"
 #include "engine/random.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -18,6 +20,7 @@ typedef struct {
     int64_t sequences;
     int64_t longest_feed, logit_rows; /* the most tokens of a sequence in one pass, and the most logits wanted of it */
     bm_cache cache;
+    bool packs;               /* its matrices, for 8-bit products */
     bm_simulation simulation; /* empty for calibration text, which the unquantized activations serve best */
     bm_workspace space;
     bm_loader loader;
@@ -44,7 +47,8 @@ static int64_t activation_bytes(const writer *w) {
 static int64_t reserve_of(writer *w, const bm_machine *machine) {
     bm_pass sizes = {
         .sequences = w->sequences, .length = w->longest_feed, .cache = &w->cache, .simulation = &w->simulation};
-    return bm_pass_bytes(w->network, machine, &sizes) + own_floats(w) * (int64_t)sizeof(float);
+    return bm_pass_bytes(w->network, machine, &sizes) + own_floats(w) * (int64_t)sizeof(float) +
+           (w->packs ? bm_packing_bytes(w->network, w->sequences) : 0);
 }
 
 static bool open_writer(writer *w, const bm_machine *machine, bm_error *err) {
@@ -53,6 +57,7 @@ static bool open_writer(writer *w, const bm_machine *machine, bm_error *err) {
         return false;
     w->space.device =
         bm_cpu_device(machine->pool, machine->kernels); /* a few tokens are not worth sending a matrix to a GPU */
+    w->space.products = w->packs ? BM_I8 : BM_F32;
     if (!bm_loader_open(&w->loader, w->network, &w->space, true, err) ||
         !(w->logits = bm_take(&w->space, own_floats(w), err)))
         return false;
@@ -69,12 +74,10 @@ static void close_writer(writer *w) {
 }
 
 static bool check_finite(const writer *w, int64_t rows, bm_error *err) {
-    for (int64_t i = 0; i < rows * w->network->vocabulary; i++)
-        if (!isfinite(w->logits[i]))
-            return bm_fail(err, BITMILL_ERROR_INPUT,
-                           "%s: its logits are not finite, so its weights or scales are damaged; try bitmill check",
-                           w->network->source->store->path);
-    return true;
+    return bm_all_within(-FLT_MAX, FLT_MAX, w->logits, (size_t)(rows * w->network->vocabulary)) ||
+           bm_fail(err, BITMILL_ERROR_INPUT,
+                   "%s: its logits are not finite, so its weights or scales are damaged; try bitmill check",
+                   w->network->source->store->path);
 }
 
 /* Runs `length` more tokens of each sequence from `position`, and takes the logits of the last `wanted` rows. */
@@ -268,19 +271,20 @@ int64_t bm_sample_length(int64_t window) {
     return bm_ceil_div(window, bm_ceil_div(window, SAMPLE_TOKENS));
 }
 
-static writer sample_writer(const bm_network *network, int64_t count, int64_t length) {
-    int64_t sample = bm_sample_length(length);
-    return (writer){network, bm_ceil_div(count * length, sample), 1, 1, .cache.capacity = sample};
+static writer sample_writer(const bm_network *network, bm_sampling sampling) {
+    int64_t sample = bm_sample_length(sampling.length),
+            sequences = bm_ceil_div(sampling.count * sampling.length, sample);
+    return (writer){network, sequences, 1, 1, .cache.capacity = sample, .packs = !sampling.exact};
 }
 
-bool bm_check_sampling(const bm_network *network, const bm_machine *machine, int64_t count, int64_t length,
-                       int64_t afterwards, bm_error *err) {
+bool bm_check_sampling(const bm_network *network, const bm_machine *machine, bm_sampling sampling, int64_t afterwards,
+                       bm_error *err) {
     const char *path = network->source->store->path;
     if (network->block)
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                        "%s: a diffusion model is too slow at writing its own calibration text; pass --text FILE", path);
-    writer w = sample_writer(network, count, length);
-    int64_t weights = network->floats * (int64_t)sizeof(float);
+    writer w = sample_writer(network, sampling);
+    int64_t weights = w.packs ? bm_packed_network_bytes(network) : network->floats * (int64_t)sizeof(float);
     int64_t needed =
         bm_max(bm_workspace_bytes(machine, reserve_of(&w, machine) + weights + activation_bytes(&w)), afterwards);
     if (needed > bm_machine_room(machine))
@@ -288,16 +292,17 @@ bool bm_check_sampling(const bm_network *network, const bm_machine *machine, int
                        "%s: to write its own calibration text at a useful speed it must be whole in memory, which "
                        "takes about %s; pass --text FILE with about %s tokens of varied text, or raise --memory",
                        path, bm_show_memory(needed + machine->memory - bm_machine_room(machine) + 16 * BM_MIB).text,
-                       bm_show_count(count * length).text);
+                       bm_show_count(sampling.count * sampling.length).text);
     return true;
 }
 
 bool bm_sample_windows(const bm_network *network, const bm_machine *machine, const bm_tokenizer *tokenizer,
-                       const bm_prompts *prompts, int64_t count, int64_t length, bm_windows *windows, bm_error *err) {
-    if (!bm_check_sampling(network, machine, count, length, 0, err))
+                       const bm_prompts *prompts, bm_sampling sampling, bm_windows *windows, bm_error *err) {
+    if (!bm_check_sampling(network, machine, sampling, 0, err))
         return false;
-    writer w = sample_writer(network, count, length);
-    *windows = (bm_windows){bm_allocate(w.sequences * (w.cache.capacity + 1), sizeof(int32_t), err), count, length};
+    writer w = sample_writer(network, sampling);
+    *windows = (bm_windows){bm_allocate(w.sequences * (w.cache.capacity + 1), sizeof(int32_t), err), sampling.count,
+                            sampling.length};
     cue *cues = windows->ids ? bm_allocate(w.sequences, sizeof *cues, err) : NULL;
     bool ok = cues && open_writer(&w, machine, err) && write_samples(&w, tokenizer, prompts, cues, windows->ids, err);
     free(cues);

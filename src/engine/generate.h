@@ -11,10 +11,15 @@
 bool bm_continue(const bm_network *network, const bm_machine *machine, bm_tokens *tokens, int64_t most,
                  const bm_tokens *stops, bm_error *err);
 
-/* Fails, asking for --text, unless the model can write `count` windows at a useful speed: all weights must fit in
+typedef struct bm_sampling {
+    int64_t count, length; /* of windows */
+    bool exact;            /* the products are F32, and not those of matrix/int8.h */
+} bm_sampling;
+
+/* Fails, asking for --text, unless the model can write the windows at a useful speed: all weights must fit in
  * memory, and a diffusion model cannot. The memory that it advises also covers later work of `afterwards` bytes. */
-bool bm_check_sampling(const bm_network *network, const bm_machine *machine, int64_t count, int64_t length,
-                       int64_t afterwards, bm_error *err);
+bool bm_check_sampling(const bm_network *network, const bm_machine *machine, bm_sampling sampling, int64_t afterwards,
+                       bm_error *err);
 
 /* The tokens of one sample of calibration text. */
 int64_t bm_sample_length(int64_t window);
@@ -23,4 +28,4 @@ int64_t bm_sample_length(int64_t window);
  * `tokenizer` (which may be NULL) does not call special. If there are `prompts`, every other sample answers those
  * instead. Fails where bm_check_sampling does. */
 bool bm_sample_windows(const bm_network *network, const bm_machine *machine, const bm_tokenizer *tokenizer,
-                       const bm_prompts *prompts, int64_t count, int64_t length, bm_windows *windows, bm_error *err);
+                       const bm_prompts *prompts, bm_sampling sampling, bm_windows *windows, bm_error *err);

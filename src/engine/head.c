@@ -1,6 +1,7 @@
 #include "engine/head.h"
 
 #include "base/sizes.h"
+#include "engine/packed.h"
 
 #include <math.h>
 
@@ -27,13 +28,16 @@ typedef struct {
 } slicing;
 
 static bool multiply_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
-    (void)err;
     const slicing *work = context;
     const bm_network *network = work->loader->network;
     bm_view all = bm_view_of(work->logits + first * network->vocabulary, views[0].rows, network->vocabulary);
     bm_view own = bm_view_cols(all, work->slice->first_row, work->slice->rows);
-    bm_multiply(work->loader->space->machine->pool, network->logit_scale, views[0],
-                bm_view_transpose(bm_view_of(work->weights, work->slice->rows, work->slice->cols)), 0, own);
+    bm_workspace *space = work->loader->space;
+    const bm_view factor = bm_view_transpose(bm_view_of(work->weights, work->slice->rows, work->slice->cols));
+    if (space->products != BM_I8)
+        bm_multiply(space->machine->pool, network->logit_scale, views[0], factor, 0, own);
+    else if (!bm_multiply_factor(space, network->logit_scale, views[0], factor, false, own, err))
+        return false;
     bm_finish_logits(work->loader, own, work->slice->first_row);
     return true;
 }
@@ -42,7 +46,7 @@ bool bm_head_logits(bm_loader *loader, const bm_tape *states, float *logits, bm_
     bool ok = true;
     for (int64_t i = 0; ok && i < loader->network->head_slices; i++) {
         slicing work = {loader, loader->network->head[i], NULL, logits};
-        ok = bm_load(loader, work.slice, &work.weights, err) &&
+        ok = bm_load_factor(loader, work.slice, &work.weights, err) &&
              bm_sweep_run(&(bm_sweep){.tapes = {states}}, multiply_stretch, &work, err);
         bm_unload(loader, work.slice, work.weights);
     }

@@ -84,6 +84,14 @@ bool bm_load_into(const bm_loader *loader, const bm_operand *operand, float *val
     return true;
 }
 
+void bm_loader_keep(bm_loader *loader, const bm_operand *operand, float *values, int64_t floats) {
+    if (loader->kept && loader->space->spare - bm_claim_bytes(floats) >= loader->left_free &&
+        bm_claim(loader->space, floats)) {
+        loader->kept[operand->id] = values;
+        loader->kept_bytes += bm_claim_bytes(floats);
+    }
+}
+
 bool bm_load(bm_loader *loader, const bm_operand *operand, float **values, bm_error *err) {
     *values = operand && loader->kept ? loader->kept[operand->id] : NULL;
     if (!operand || *values)
@@ -91,11 +99,7 @@ bool bm_load(bm_loader *loader, const bm_operand *operand, float **values, bm_er
     int64_t floats = bm_operand_floats(operand);
     if (!(*values = bm_take(loader->space, floats, err)) || !bm_load_into(loader, operand, *values, err))
         return false;
-    if (loader->kept && loader->space->spare - bm_claim_bytes(floats) >= loader->left_free &&
-        bm_claim(loader->space, floats)) {
-        loader->kept[operand->id] = *values;
-        loader->kept_bytes += bm_claim_bytes(floats);
-    }
+    bm_loader_keep(loader, operand, *values, floats);
     return true;
 }
 

@@ -34,5 +34,8 @@ void bm_loader_close(bm_loader *loader);
 bool bm_load(bm_loader *loader, const bm_operand *operand, float **values, bm_error *err);
 void bm_unload(bm_loader *loader, const bm_operand *operand, float *values);
 
+/* For `values` of so many floats that stand for the operand: keeps them, if it keeps any and there is room. */
+void bm_loader_keep(bm_loader *loader, const bm_operand *operand, float *values, int64_t floats);
+
 /* Reads an operand into memory of the caller's. */
 bool bm_load_into(const bm_loader *loader, const bm_operand *operand, float *values, bm_error *err);

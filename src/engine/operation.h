@@ -21,6 +21,7 @@ typedef struct bm_op_args {
     float *state; /* this part's: zero at position 0, and kept from one span to the next */
     float *scratch;
     const bm_kernels *kernels;
+    bool hasty; /* its sums may be taken in any order that is quick */
 } bm_op_args;
 
 /* How one step's work is cut up, and the floats that each task needs. */

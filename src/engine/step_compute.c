@@ -3,6 +3,7 @@
 #include "engine/step.h"
 
 enum { PIECE = 64, OUT = BM_STEP_INPUTS }; /* tokens in a task, where they are independent; the output's view */
+enum { SHORT_TASK_FLOATS = 1 << 15 };
 
 static bool looks_back(const bm_step *step, unsigned input) {
     return step->op && step->op->history >> input & 1;
@@ -50,6 +51,7 @@ typedef struct {
     const bm_view *views;   /* of the current stretch */
     int64_t first_sequence; /* in it */
     int64_t tasks;          /* in a sequence */
+    int64_t sequences_in_task;
 } computation;
 
 /* Where a sequence's history of an input starts; for BM_STEP_INPUTS, its states. */
@@ -75,7 +77,8 @@ static bool compute_span(void *context, int64_t index, int worker, bm_error *err
                        .part = task,
                        .settings = step->settings,
                        .kernels = pass->loader->space->machine->kernels,
-                       .scratch = work->scratch + worker * own};
+                       .scratch = work->scratch + worker * own,
+                       .hasty = pass->loader->space->products == BM_I8};
     memcpy(span.constants, work->constants, sizeof span.constants);
     for (unsigned i = 0; i < BM_STEP_INPUTS; i++) {
         if (!step->in[i].id)
@@ -95,6 +98,30 @@ static bool compute_span(void *context, int64_t index, int worker, bm_error *err
     return true;
 }
 
+/* Heads read a strip each of a history that has left the cache, which is much slower than reading it straight through.
+ */
+static void fetch_history(const computation *work, int64_t sequence) {
+    enum { LINE_FLOATS = 16, MOST_FLOATS = 1 << 17 };
+    for (unsigned i = 0; i < BM_STEP_INPUTS; i++) {
+        const int64_t floats = looks_back(work->step, i) ? work->pass->cache->position * work->step->in[i].width : 0;
+        const float *history = remembered(work, sequence, i);
+        for (int64_t at = 0; floats <= MOST_FLOATS && at < floats; at += LINE_FLOATS)
+            __builtin_prefetch(history + at, 0, 2);
+    }
+}
+
+/* With one new token each, a span is too little for a task, and a sequence's heads should share one core's cache. */
+static bool compute_sequences(void *context, int64_t index, int worker, bm_error *err) {
+    const computation *work = context;
+    const int64_t end = bm_min((index + 1) * work->sequences_in_task, work->views[OUT].rows);
+    for (int64_t sequence = index * work->sequences_in_task; sequence < end; sequence++) {
+        fetch_history(work, sequence);
+        for (int64_t task = 0; task < work->tasks; task++)
+            compute_span(context, sequence * work->tasks + task, worker, err);
+    }
+    return true;
+}
+
 static bool compute_stretch(void *context, int64_t first, const bm_view *views, bm_error *err) {
     computation own = *(const computation *)context, *work = &own;
     const bm_pass *pass = work->pass;
@@ -105,7 +132,11 @@ static bool compute_stretch(void *context, int64_t first, const bm_view *views, 
         for (int64_t s = 0; looks_back(work->step, i) && views[i].data && s < sequences; s++)
             memcpy(remembered(work, s, i) + pass->cache->position * views[i].cols,
                    bm_view_at(views[i], s * pass->length, 0), (size_t)(pass->length * views[i].cols) * sizeof(float));
-    return bm_pool_run(pass->loader->space->machine->pool, sequences * work->tasks, compute_span, work, err);
+    bm_pool *pool = pass->loader->space->machine->pool;
+    if (!pass->cache || pass->length > 1 || sequences < bm_pool_size(pool))
+        return bm_pool_run(pool, sequences * work->tasks, compute_span, work, err);
+    work->sequences_in_task = work->step->needs.parts ? 1 : bm_ceil_div(SHORT_TASK_FLOATS, views[OUT].cols);
+    return bm_pool_run(pool, bm_ceil_div(sequences, work->sequences_in_task), compute_sequences, work, err);
 }
 
 static bool compute_stream(computation *work, const bm_step_tapes *tapes, int stream, bm_error *err) {

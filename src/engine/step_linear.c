@@ -1,5 +1,6 @@
 /* Steps with one matrix, and the place where every matrix passes the hook. */
 #include "base/sizes.h"
+#include "engine/packed.h"
 #include "engine/step.h"
 
 int64_t bm_linear_floats(const bm_pass *pass, const bm_step *step, int threads) {
@@ -28,7 +29,8 @@ bool bm_each_stream(bm_pass *pass, const bm_linear *linear, bm_product *product,
                     bm_error *err) {
     const bm_hook *hook = &pass->hook;
     float *values = NULL, *bias = NULL;
-    bool ok = bm_load(pass->loader, linear->matrix, &values, err) && bm_load(pass->loader, linear->bias, &bias, err);
+    bool ok =
+        bm_load_factor(pass->loader, linear->matrix, &values, err) && bm_load(pass->loader, linear->bias, &bias, err);
     product->matrix = linear->matrix;
     product->bias = bias;
     for (int s = 0; ok && s < pass->streams; s++) {
@@ -44,7 +46,7 @@ bool bm_each_stream(bm_pass *pass, const bm_linear *linear, bm_product *product,
 
 /* out = gain (in factor + bias), or if `adding`, out += that. */
 typedef struct {
-    const bm_workspace *space;
+    bm_workspace *space;
     bm_view factor; /* the matrix or its transpose */
     const float *bias;
     float gain;
@@ -56,8 +58,7 @@ static bool multiply_stretch(void *context, int64_t first, const bm_view *views,
     const multiplication *work = context;
     const bm_device *device = &work->space->device;
     bm_view out = views[1];
-    return bm_device_multiply(device, work->space->products, work->gain, views[0], work->factor, work->adding ? 1 : 0,
-                              out, err) &&
+    return bm_multiply_factor(work->space, work->gain, views[0], work->factor, work->adding, out, err) &&
            (!work->bias || bm_device_add(device, out, work->gain, bm_view_repeat(work->bias, out.rows, out.cols), err));
 }
 

@@ -8,7 +8,6 @@
 #include "jobs/groundwork.h"
 #include "output/digest.h"
 #include "source/tie.h"
-#include "text/stops.h"
 
 #include <errno.h>
 #include <math.h>
@@ -76,6 +75,11 @@ double bm_sampling_operations(const bm_call *call, const bm_network *network) {
 
 /* ---- Calibration text ---- */
 
+int bm_call_edition(const bm_call *call) {
+    const int begun = call->command->writes_model ? bm_output_edition(call->output) : 0;
+    return begun ? begun : BM_EDITION;
+}
+
 bool bm_call_corpus(const bm_call *call, const bm_network *network, int64_t pass_bytes, const char *what,
                     bm_corpus *corpus, bm_error *err) {
     const bm_options *options = call->options;
@@ -113,7 +117,7 @@ bool bm_check_own_peaks(const bm_call *call, const bm_network *network, bm_error
     bm_machine machine = call->machine;
     machine.memory = bm_call_forward_memory(call);
     int64_t count = scale_windows(call), length = bm_window_length(call);
-    return bm_check_sampling(network, &machine, count, length,
+    return bm_check_sampling(network, &machine, (bm_sampling){count, length, bm_own_text_is_exact(call)},
                              gathering_bytes(network, &machine, count, length) + bm_timing_bytes(&machine), err);
 }
 
@@ -135,41 +139,10 @@ static bool cut_text(const bm_call *call, const bm_network *network, int64_t cou
     return ok;
 }
 
-/* Leaves `prompts` empty without --own-text answers. */
-static bool get_prompts(const bm_call *call, const bm_network *network, bm_tokenizer *tokenizer, bm_prompts *prompts,
-                        bm_error *err) {
-    const bm_source *source = network->source;
-    const int64_t longest = bm_sample_length(bm_window_length(call)) * 3 / 4;
-    if (!bm_equal(call->options->own_text, "answers"))
-        return true;
-    bool ok =
-        (tokenizer ||
-         bm_fail(err, BITMILL_ERROR_INPUT, "%s has no tokenizer that bitmill reads", source->store->path)) &&
-        bm_add_stops(source->store, source->text_config, &prompts->stops, err) &&
-        bm_prompts_render(prompts, source->store, tokenizer, network->vocabulary, longest,
-                          bm_machine_room(&call->machine) / 2, err) &&
-        (prompts->list.count || bm_fail(err, BITMILL_ERROR_INPUT,
-                                        "its template makes every prompt longer than %lld tokens", (long long)longest));
-    return ok || bm_fail_within(err, "--own-text answers");
-}
-
 static bool sample_text(const bm_call *call, const bm_network *network, int64_t count, int64_t held_count,
-                        bm_windows *windows, bm_windows *held, bm_error *err) {
-    const bm_store *store = network->source->store;
-    bm_error unread; /* it only keeps special tokens from starting a sample */
-    bm_tokenizer *tokenizer = bm_tokenizer_load(store, &unread);
-    int64_t length = bm_window_length(call);
-    bm_prompts prompts = {0};
-    bool ok = get_prompts(call, network, tokenizer, &prompts, err);
-    if (ok)
-        bm_note(call->machine.observer, "with no --text, the model writes its own: %s tokens%s",
-                bm_show_count((count + held_count) * length).text,
-                prompts.list.count ? ", half of them in answer to prompts" : "");
-    ok =
-        ok && bm_sample_windows(network, &call->machine, tokenizer, &prompts, count + held_count, length, windows, err);
-    bm_prompts_free(&prompts);
-    bm_tokenizer_free(tokenizer);
-    if (!ok)
+                        bm_windows *windows, bm_windows *held, bm_own_text *kept, bm_error *err) {
+    const int64_t length = bm_window_length(call);
+    if (!bm_own_text_get(call, network, count + held_count, kept, windows, err))
         return false;
     windows->count = count;
     *held = (bm_windows){bm_allocate(held_count * length, sizeof(int32_t), err), held_count, length};
@@ -181,7 +154,9 @@ bool bm_calibration_text(const bm_call *call, const bm_network *network, bm_batc
                          bm_error *err) {
     int64_t count = bm_calibration_count(call, network), held_count = held ? bm_min(BM_HELD_WINDOWS, count) : 0;
     bm_windows windows = {0}, spare = {0};
-    bool ok = (call->options->text ? cut_text : sample_text)(call, network, count, held_count, &windows, &spare, err) &&
+    bm_own_text *kept = call->groundwork && batch == &call->groundwork->text ? &call->groundwork->own_text : NULL;
+    bool ok = (call->options->text ? cut_text(call, network, count, held_count, &windows, &spare, err)
+                                   : sample_text(call, network, count, held_count, &windows, &spare, kept, err)) &&
               bm_batch_make(batch, network, &windows, err) &&
               (!held || !spare.count || bm_batch_make(held, network, &spare, err));
     free(windows.ids);

@@ -33,6 +33,9 @@ enum { BM_HELD_WINDOWS = 8 };
 bool bm_call_corpus(const bm_call *call, const bm_network *network, int64_t pass_bytes, const char *what,
                     bm_corpus *corpus, bm_error *err);
 
+/* That of the unfinished folder that the job may go on with, and otherwise today's. See output/journal.h. */
+int bm_call_edition(const bm_call *call);
+
 /* --window, or its default. */
 int64_t bm_window_length(const bm_call *call);
 

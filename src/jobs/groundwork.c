@@ -109,6 +109,7 @@ void bm_groundwork_clear(bm_groundwork *groundwork) {
     free(groundwork->head_inputs.hessian);
     bm_statistics_close(groundwork->statistics);
     bm_batch_free(&groundwork->text);
+    free(groundwork->own_text.windows.ids);
     bm_batch_free(&groundwork->held);
     free(groundwork->further.ids);
     free(groundwork->measurements.sensitivity);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "jobs/job.h"
+#include "jobs/own_text.h"
 #include "measure/statistics.h"
 #include "plan/measurements.h"
 #include "tune/job.h"
@@ -20,9 +21,10 @@ typedef struct bm_groundwork {
     bm_network *teacher;          /* of that */
     bm_measurements measurements; /* its `sensitivity` is NULL until they are taken */
 
-    bm_batch text, held; /* for calibration, and apart from it; the second may stay empty */
-    bm_windows further;  /* apart from both, if the groundwork is shared and a file has them to spare */
-    bm_digest pass;      /* of `text`; empty until that is there */
+    bm_batch text, held;  /* for calibration, and apart from it; the second may stay empty */
+    bm_windows further;   /* apart from both, if the groundwork is shared and a file has them to spare */
+    bm_digest pass;       /* of `text`; empty until that is there */
+    bm_own_text own_text; /* `text` and `held`, if the model wrote them, until the output folder has them */
 
     bm_statistics *statistics;
     bm_name statistics_origin; /* how they were gathered; they serve only a job that would do the same */

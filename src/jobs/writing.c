@@ -82,7 +82,8 @@ bool bm_writing_begin(bm_writing *writing, const bm_call *call, const bm_plan *p
         !(plan->format->container->self_describing
               ? bm_lone_file_check(call, plan, err) && bm_writing_name_file(call, plan, err)
               : bm_store_note_left_behind(plan->source->store, NULL, call->machine.observer, err)) ||
-        !bm_writing_digest(writing, call->options, plan, err) || !(writing->output = bm_output_begin(plan, to, err)))
+        !bm_writing_digest(writing, call->options, plan, err) || !(writing->output = bm_output_begin(plan, to, err)) ||
+        !bm_own_text_keep(call, err))
         return false;
     writing->milling = (bm_milling){.plan = plan, .machine = &call->machine, .part = to->part, .parts = to->parts};
     bm_progress_record progress = bm_output_progress(writing->output);

@@ -8,7 +8,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-static const char *const WORK_FILES[] = {BM_GRADIENTS_FILE, BM_INPUTS_FILE, BM_STREAMS_FILE, BM_TRAINING_FILE};
+static const char *const WORK_FILES[] = {BM_GRADIENTS_FILE, BM_INPUTS_FILE, BM_STREAMS_FILE, BM_TEXT_FILE,
+                                         BM_TRAINING_FILE};
 
 bool bm_remove_work_file(const char *path, bm_error *err) {
     return unlink(path) == 0 || errno == ENOENT || bm_fail_system(err, errno, "%s: cannot remove", path);

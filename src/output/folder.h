@@ -17,6 +17,7 @@
 #define BM_GRADIENTS_FILE "bitmill.gradients" BM_PARTIAL
 #define BM_INPUTS_FILE "bitmill.inputs" BM_PARTIAL
 #define BM_STREAMS_FILE "bitmill.streams" BM_PARTIAL
+#define BM_TEXT_FILE "bitmill.text" BM_PARTIAL
 #define BM_TRAINING_FILE "bitmill.training" BM_PARTIAL
 
 /* Removes one such file, or all that the folder holds. It is no failure if there is none. */

@@ -54,7 +54,9 @@ static bool start_afresh(bm_output *output, bm_error *err) {
         bm_file_close(&one->file);
     }
     const char *commit = output->plan->source->store->place.commit;
-    output->header = (bm_journal_header){.job = output->to->job, .parts = output->to->parts};
+    /* This job has derived its inputs in the edition that it found, and so must a run that goes on with it. */
+    const int edition = output->header.edition ? output->header.edition : BM_EDITION;
+    output->header = (bm_journal_header){.job = output->to->job, .parts = output->to->parts, .edition = edition};
     snprintf(output->header.commit, sizeof output->header.commit, "%s", commit ? commit : "");
     ok = ok && bm_sync_folder(folder, err) && bm_journal_write_header(&output->journal, &output->header, err);
     output->vacant &= !ok;

@@ -115,6 +115,9 @@ bool bm_journal_read_header(const bm_file *journal, bm_journal_header *header, b
     long parts = strtol(at, &at, 10);
     header->start = strtoull(at, &at, 16);
     take_word(&at, header->commit, sizeof header->commit);
+    char edition[CHECK_DIGITS + 2];
+    take_word(&at, edition, sizeof edition); /* the first wrote none, so this is its checksum, which ends the line */
+    header->edition = *at == ' ' ? (int)strtol(edition, NULL, 10) : 1;
     if (bm_equal(header->commit, "-"))
         *header->commit = '\0';
     header->parts = parts > 0 && parts <= BM_MOST_PARTS ? (int)parts : 0;
@@ -132,8 +135,8 @@ bool bm_journal_write_header(const bm_file *journal, bm_journal_header *header, 
     const int64_t moment[] = {now.tv_sec, now.tv_nsec, getpid()};
     header->start = XXH3_64bits(moment, sizeof moment);
     line words;
-    snprintf(words.text, sizeof words.text, "%s%d %s %d %016" PRIx64 " %s", MAGIC, VERSION, header->job.text,
-             header->parts, header->start, *header->commit ? header->commit : "-");
+    snprintf(words.text, sizeof words.text, "%s%d %s %d %016" PRIx64 " %s %d", MAGIC, VERSION, header->job.text,
+             header->parts, header->start, *header->commit ? header->commit : "-", header->edition);
     return write_line(journal, 0, words, err);
 }
 

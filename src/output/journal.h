@@ -6,6 +6,10 @@
 
 enum { BM_MOST_PARTS = 4096, BM_LANES = 16 };
 
+/* Counts the changes to how a job's inputs are derived, such as the text that a model writes. An unfinished folder is
+ * finished in the edition that began it. */
+enum { BM_EDITION = 2 };
+
 typedef struct bm_digest {
     char text[33];
 } bm_digest;
@@ -16,6 +20,7 @@ typedef struct bm_journal_header {
     int parts;       /* 0 if nothing was begun */
     uint64_t start;  /* tells this beginning from any other; a record of another is void */
     char commit[41]; /* of a source on a hub; otherwise empty */
+    int edition;
 } bm_journal_header;
 
 /* One machine's copy of the source. Each is a digest, and the last two are 0 where they are not known. */

@@ -68,19 +68,28 @@ bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destinatio
     return output;
 }
 
-bool bm_output_is_unfinished(const char *folder, const bm_digest *job) {
+/* Gives whether there is a journal. One that cannot be read leaves the header zeroed. */
+static bool peek(const char *folder, bm_journal_header *header) {
     bm_arena arena = {0};
     bm_error ignored;
     bm_file journal = {0};
-    bm_journal_header header;
     const char *path = bm_path_join(&arena, folder, BM_UNFINISHED_FILE, &ignored);
-    bool found =
-        path && bm_path_kind_of(path) == BM_PATH_FILE &&
-        (!job || (bm_file_open(&journal, path, &ignored) && bm_journal_read_header(&journal, &header, &ignored) &&
-                  bm_equal(header.job.text, job->text)));
+    const bool found = path && bm_path_kind_of(path) == BM_PATH_FILE;
+    if (!found || !bm_file_open(&journal, path, &ignored) || !bm_journal_read_header(&journal, header, &ignored))
+        *header = (bm_journal_header){0};
     bm_file_close(&journal);
     bm_arena_free(&arena);
     return found;
+}
+
+bool bm_output_is_unfinished(const char *folder, const bm_digest *job) {
+    bm_journal_header header;
+    return peek(folder, &header) && (!job || bm_equal(header.job.text, job->text));
+}
+
+int bm_output_edition(const char *folder) {
+    bm_journal_header header;
+    return peek(folder, &header) ? header.edition : 0;
 }
 
 bm_progress_record bm_output_progress(const bm_output *output) {

@@ -29,6 +29,9 @@ bm_output *bm_output_begin(const bm_plan *plan, const bm_destination *destinatio
 /* Whether the folder is unfinished; and if `job` is not NULL, whether that job began it. It takes no lock. */
 bool bm_output_is_unfinished(const char *folder, const bm_digest *job);
 
+/* The edition that began the folder; 0 unless it is unfinished. It takes no lock. */
+int bm_output_edition(const char *folder);
+
 /* How far this part has durably come. */
 bm_progress_record bm_output_progress(const bm_output *output);
 

@@ -343,6 +343,7 @@ def test_an_instruct_model_answers_prompts_through_its_template(runnable: Path, 
 
     free, (answers, said) = calibrate("--own-text", "free")[0], calibrate("--own-text", "answers")
     assert answers != free and "half of them in answer to prompts" in said
+    assert calibrate()[0] == answers
     give_template(runnable, CHATML.replace("<assistant>", "<model>"))
     assert calibrate("--own-text", "answers")[0] not in (answers, free)
     for template, cause in (
@@ -353,3 +354,5 @@ def test_an_instruct_model_answers_prompts_through_its_template(runnable: Path, 
         give_template(runnable, template)
         message = refusal("calibrate", runnable, "-o", tmp_path / "t", "--window", 96, "--own-text", "answers")
         assert "--own-text answers: " in message and cause in message
+        unasked, said = calibrate()
+        assert unasked == free and (cause in said) == bool(template)

@@ -1,5 +1,6 @@
 /* softmax(q kᵀ · scale) v for one head of one sequence, a band of queries at a time. */
 #include "engine/ops/ops.h"
+#include "matrix/one_row.h"
 
 #include <math.h>
 
@@ -80,12 +81,17 @@ static head_band cut_band(const bm_op_args *span, const bm_view in[BM_STEP_INPUT
     return h;
 }
 
+static void multiply(const bm_op_args *span, float alpha, bm_view a, bm_view b, bm_view out) {
+    if (!span->hasty || !bm_multiply_one_row(alpha, a, b, out))
+        bm_multiply(NULL, alpha, a, b, 0, out);
+}
+
 /* [queries][tokens, then entries], at the start of the scratch. */
 static bm_view find_logits(const bm_op_args *span, const head_band *h) {
     const bm_attention *a = span->settings;
     bm_view logits = bm_view_of(span->scratch, h->q.rows, h->k.rows + h->entries.rows);
     bm_view on_tokens = bm_view_cols(logits, 0, h->k.rows);
-    bm_multiply(NULL, a->scale, bm_view_cols(h->q, 0, h->k.cols), bm_view_transpose(h->k), 0, on_tokens);
+    multiply(span, a->scale, bm_view_cols(h->q, 0, h->k.cols), bm_view_transpose(h->k), on_tokens);
     if (h->shared.cols)
         bm_multiply(NULL, a->scale, bm_view_cols(h->q, h->k.cols, h->shared.cols), bm_view_transpose(h->shared), 1,
                     on_tokens);
@@ -110,7 +116,7 @@ static void attend(const bm_op_args *span) {
         head_band h = cut_band(span, span->in, first, bm_min(BAND, span->out.rows - first));
         bm_view weights = find_weights(span, &h, first);
         bm_view out = head_of(bm_view_rows(span->out, first, h.q.rows), span->part, a->heads);
-        bm_multiply(NULL, 1, bm_view_cols(weights, 0, h.k.rows), h.v, 0, out);
+        multiply(span, 1, bm_view_cols(weights, 0, h.k.rows), h.v, out);
         if (h.entries.rows)
             bm_multiply(NULL, 1, bm_view_cols(weights, h.k.rows, h.entries.rows), h.entries, 1, out);
     }

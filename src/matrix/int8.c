@@ -1,0 +1,229 @@
+/* A *panel* holds PANEL rows of the matrix: their scales, and then [quads of columns][PANEL][QUAD] codes, each with 128
+ * added. Inputs have only 7 bits so that, without VNNI, a pair of products fits in 16. Both are filled up with zeros.
+ */
+#include "matrix/int8.h"
+
+#include "base/sizes.h"
+
+enum { QUAD = 4, GROUP = 64, PANEL = 32, LINE_BYTES = 64, TASK_PRODUCTS = 4 << 20, TASK_INPUTS = 1 << 16 };
+
+typedef struct {
+    int32_t quads[GROUP / QUAD];
+    int32_t start; /* of a sum of products: it takes back the 128 of each code */
+    float scale;
+} input_group;
+
+static int64_t panel_floats(int64_t cols) {
+    return PANEL + PANEL * bm_round_up(cols, GROUP) / QUAD;
+}
+
+int64_t bm_int8_matrix_floats(int64_t rows, int64_t cols) {
+    return bm_ceil_div(rows, PANEL) * panel_floats(cols);
+}
+
+int64_t bm_int8_scratch_floats(int64_t rows, int64_t cols) {
+    return rows * bm_ceil_div(cols, GROUP) * (int64_t)(sizeof(input_group) / sizeof(float));
+}
+
+#ifdef __x86_64__
+
+#include <immintrin.h>
+#include <string.h>
+
+#define AVX2 __attribute__((target("avx2")))
+#define UNROLLED _Pragma("GCC unroll 16") for
+
+bm_int8_variant bm_int8_best(void) {
+    return !__builtin_cpu_supports("avx2")         ? BM_INT8_NONE
+           : !__builtin_cpu_supports("avx512bw")   ? BM_INT8_AVX2
+           : !__builtin_cpu_supports("avx512vnni") ? BM_INT8_AVX512
+                                                   : BM_INT8_VNNI;
+}
+
+/* ---- Rounding ---- */
+
+/* The GROUP values from `first`; those of a short last group are copied to `padded`. */
+static const float *group_at(const float *row, int64_t cols, int64_t first, float padded[GROUP]) {
+    if (first + GROUP <= cols)
+        return row + first;
+    memset(padded, 0, GROUP * sizeof *padded);
+    return memcpy(padded, row + first, (size_t)(cols - first) * sizeof *padded);
+}
+
+/* The bits of the largest magnitude. Compared as integers, a NaN is the largest. */
+AVX2 static inline int32_t peak_bits(const float *values) {
+    __m256i most = _mm256_setzero_si256();
+    UNROLLED(int i = 0; i < GROUP; i += 8) {
+        most = _mm256_max_epi32(
+            most, _mm256_and_si256(_mm256_castps_si256(_mm256_loadu_ps(values + i)), _mm256_set1_epi32(INT32_MAX)));
+    }
+    __m128i half = _mm_max_epi32(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1));
+    half = _mm_max_epi32(half, _mm_shuffle_epi32(half, 0x4e));
+    return _mm_cvtsi128_si32(_mm_max_epi32(half, _mm_shuffle_epi32(half, 0xb1)));
+}
+
+/* It is never so small that its inverse overflows. */
+static float scale_of(int32_t bits, float top) {
+    float peak = 0;
+    memcpy(&peak, &bits, sizeof peak);
+    return (peak < 1e-30F ? 1e-30F : peak) / top;
+}
+
+/* Gives the sum of the codes. */
+AVX2 static inline int32_t encode(const float *values, float scale, int32_t quads[GROUP / QUAD]) {
+    const __m256 factor = _mm256_set1_ps(1 / scale);
+    __m256i sum = _mm256_setzero_si256();
+    UNROLLED(int first = 0; first < GROUP; first += 32) {
+        __m256i codes[4];
+        UNROLLED(int i = 0; i < 4; i++) {
+            codes[i] = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(values + first + 8 * i), factor));
+        }
+        const __m256i low = _mm256_packs_epi32(codes[0], codes[1]), high = _mm256_packs_epi32(codes[2], codes[3]);
+        sum = _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_add_epi16(low, high), _mm256_set1_epi16(1)));
+        _mm256_storeu_si256(
+            (__m256i *)(quads + first / QUAD),
+            _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    }
+    __m128i half = _mm_add_epi32(_mm256_castsi256_si128(sum), _mm256_extracti128_si256(sum, 1));
+    half = _mm_add_epi32(half, _mm_shuffle_epi32(half, 0x4e));
+    return _mm_cvtsi128_si32(_mm_add_epi32(half, _mm_shuffle_epi32(half, 0xb1)));
+}
+
+typedef struct {
+    bm_view matrix;
+    float *packed;
+} packing;
+
+/* The rows that fill up the last panel repeat the last. */
+AVX2 static void pack_rows(void *context, int64_t first, int64_t end) {
+    const packing *work = context;
+    const int64_t cols = work->matrix.cols;
+    float padded[GROUP];
+    for (int64_t row = first; row < end; row++) {
+        const float *values = bm_view_at(work->matrix, bm_min(row, work->matrix.rows - 1), 0);
+        float *to = work->packed + row / PANEL * panel_floats(cols) + row % PANEL;
+        int32_t bits = 0, quads[GROUP / QUAD];
+        for (int64_t col = 0; col < cols; col += GROUP)
+            bits = (int32_t)bm_max(bits, peak_bits(group_at(values, cols, col, padded)));
+        const float scale = *to = scale_of(bits, 127);
+        for (int64_t col = 0; col < cols; col += GROUP) {
+            encode(group_at(values, cols, col, padded), scale, quads);
+            for (int i = 0; i < GROUP / QUAD; i++)
+                memcpy(to += PANEL, &(uint32_t){(uint32_t)quads[i] ^ 0x80808080U}, sizeof *to);
+        }
+    }
+}
+
+void bm_int8_pack(bm_pool *pool, bm_view matrix, float *packed) {
+    bm_pool_share(pool, bm_round_up(matrix.rows, PANEL), 4 * PANEL, pack_rows, &(packing){matrix, packed});
+}
+
+/* ---- Multiplying ---- */
+
+typedef struct {
+    bm_int8_variant variant;
+    float alpha;
+    bm_view x, out;
+    const float *packed;
+    bool adding;
+    input_group *inputs; /* [rows][groups] */
+    int64_t groups;
+} product;
+
+typedef struct {
+    int64_t first; /* of the matrix's rows */
+    const float *scales;
+    const uint8_t *codes;
+    const char *next, *next_end; /* the panel after it, which is empty for the last */
+} panel;
+
+AVX2 static void round_inputs(void *context, int64_t first, int64_t end) {
+    const product *p = context;
+    float padded[GROUP];
+    for (int64_t row = first; row < end; row++)
+        for (int64_t group = 0; group < p->groups; group++) {
+            const float *values = group_at(bm_view_at(p->x, row, 0), p->x.cols, group * GROUP, padded);
+            input_group *to = &p->inputs[row * p->groups + group];
+            to->scale = scale_of(peak_bits(values), 63);
+            to->start = -128 * encode(values, to->scale, to->quads);
+        }
+}
+
+typedef int32_t ints8 __attribute__((vector_size(32)));
+typedef float floats8 __attribute__((vector_size(32)));
+typedef int32_t ints16 __attribute__((vector_size(64)));
+typedef float floats16 __attribute__((vector_size(64)));
+
+#define ROWS 4
+#define LANES 8
+#define INTS ints8
+#define FLOATS floats8
+#define NAME(name) name##_avx2
+#define TARGET AVX2
+#define ADD_QUADS(sums, weights, inputs) \
+    (sums) +=                            \
+        (ints8)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)(weights), (__m256i)(inputs)), _mm256_set1_epi16(1))
+#include "matrix/int8_patch.h"
+#undef ROWS
+#undef LANES
+#undef INTS
+#undef FLOATS
+
+#define ROWS 8
+#define LANES 16
+#define INTS ints16
+#define FLOATS floats16
+#define NAME(name) name##_avx512
+#define TARGET __attribute__((target("avx512f,avx512bw")))
+#define ADD_QUADS(sums, weights, inputs) \
+    (sums) +=                            \
+        (ints16)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)(weights), (__m512i)(inputs)), _mm512_set1_epi16(1))
+#include "matrix/int8_patch.h"
+
+#define NAME(name) name##_vnni
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512vnni")))
+/* In assembly, since GCC copies every sum to another register around the intrinsic. */
+#define ADD_QUADS(sums, weights, inputs) __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs))
+#include "matrix/int8_patch.h"
+
+static void multiply_panels(void *context, int64_t first, int64_t end) {
+    static void (*const VARIANTS[])(const product *, panel) = {
+        [BM_INT8_AVX2] = panel_avx2, [BM_INT8_AVX512] = panel_avx512, [BM_INT8_VNNI] = panel_vnni};
+    const product *p = context;
+    const int64_t floats = panel_floats(p->x.cols);
+    for (int64_t i = first; i < end; i++) {
+        const float *start = p->packed + i * floats, *next = start + floats;
+        VARIANTS[p->variant](p, (panel){i * PANEL, start, (const uint8_t *)(start + PANEL), (const char *)next,
+                                        (const char *)(next + ((i + 1) * PANEL < p->out.cols ? floats : 0))});
+    }
+}
+
+/* With few rows the time goes into reading the matrix, which is as long as multiplying by 16. */
+void bm_int8_multiply(bm_int8_variant variant, bm_pool *pool, float alpha, bm_view x, const float *packed, bool adding,
+                      bm_view out, float *scratch) {
+    product p = {variant, alpha, x, out, packed, adding, (input_group *)scratch, bm_ceil_div(x.cols, GROUP)};
+    if (!x.rows)
+        return;
+    bm_pool_share(pool, x.rows, bm_ceil_div(TASK_INPUTS, x.cols), round_inputs, &p);
+    bm_pool_share(pool, bm_ceil_div(out.cols, PANEL), bm_ceil_div(TASK_PRODUCTS, bm_max(x.rows, 16) * x.cols * PANEL),
+                  multiply_panels, &p);
+}
+
+#else
+
+bm_int8_variant bm_int8_best(void) {
+    return BM_INT8_NONE;
+}
+
+void bm_int8_pack(bm_pool *pool, bm_view matrix, float *packed) {
+    (void)pool, (void)matrix, (void)packed;
+    __builtin_trap();
+}
+
+void bm_int8_multiply(bm_int8_variant variant, bm_pool *pool, float alpha, bm_view x, const float *packed, bool adding,
+                      bm_view out, float *scratch) {
+    (void)variant, (void)pool, (void)alpha, (void)x, (void)packed, (void)adding, (void)out, (void)scratch;
+    __builtin_trap();
+}
+
+#endif
