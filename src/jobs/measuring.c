@@ -6,6 +6,7 @@
 #include "jobs/groundwork.h"
 #include "jobs/products.h"
 #include "jobs/quantize_tuned.h"
+#include "measure/probing.h"
 #include "output/copies.h"
 #include "output/digest.h"
 #include "output/folder.h"
@@ -16,10 +17,11 @@
 /* Where the rounding has no backward pass to share, a few tokens are enough to rank matrices. */
 enum { USUAL_WINDOWS = 8, MOST_WINDOWS = 32, MOST_LENGTH = 256 };
 
-static bool get_short_text(const bm_call *call, const bm_network *network, bm_batch *text, bm_error *err) {
+static bool get_short_text(const bm_call *call, const bm_network *network, int64_t most, bm_batch *text,
+                           bm_error *err) {
     bm_options options = *call->options;
     bm_call shorter = *call;
-    options.windows = options.windows ? bm_min(options.windows, MOST_WINDOWS) : USUAL_WINDOWS;
+    options.windows = options.windows ? bm_min(options.windows, most) : USUAL_WINDOWS;
     options.window = options.window ? bm_min(options.window, MOST_LENGTH) : MOST_LENGTH;
     shorter.options = &options;
     return bm_calibration_text(&shorter, network, text, NULL, err);
@@ -65,7 +67,7 @@ static bool find_prices(const bm_call *call, bm_gradient_job *job, bm_batch *sho
     bool ok = (shares ? bm_choose_products(call, true, &job->products, err) && bm_groundwork_text(call, true, err) &&
                             bm_check_held_out(call, job->effort, err) &&
                             (!call->command->writes_model || share_with_tuning(call, job, err))
-                      : get_short_text(call, job->network, short_text, err)) &&
+                      : get_short_text(call, job->network, MOST_WINDOWS, short_text, err)) &&
               announce(call, job, err) && bm_take_gradients(job, &gradients, err);
     bm_gradients_close(&gradients);
     return ok;
@@ -89,6 +91,22 @@ static bool measure(const bm_call *call, bm_measurements *found, bm_error *err) 
     return ok;
 }
 
+/* For a folder that the first edition began. That never measured for tuned rounding. */
+static bool measure_as_at_first(const bm_call *call, bm_measurements *found, bm_error *err) {
+    const bm_network *network = bm_groundwork_network(call, err);
+    bm_batch text = {0};
+    found->method = found->method == BM_NEAREST ? BM_NEAREST : BM_WEIGHTED;
+    bm_note(call->machine.observer, "%s was begun by an earlier version, so the model is measured as it was then",
+            call->output);
+    bool ok =
+        network && get_short_text(call, network, USUAL_WINDOWS, &text, err) &&
+        bm_probe_sensitivity(network, &call->machine, &text, found->method == BM_WEIGHTED, found->sensitivity, err) &&
+        bm_check_prediction(network, &call->machine, &text, found->sensitivity, &found->check, err);
+    found->tokens = text.windows * text.length;
+    bm_batch_free(&text);
+    return ok;
+}
+
 static bool obtain(const bm_call *call, const bm_source *source, bm_measurements *found, bm_error *err) {
     const char *path = call->options->measurements;
     const bm_method method = found->method;
@@ -102,7 +120,8 @@ static bool obtain(const bm_call *call, const bm_source *source, bm_measurements
         return true;
     }
     /* Read back, so that this run plans from the very numbers that later ones will. */
-    return (!path || bm_call_check_new_file(call, source->store, path, err)) && measure(call, found, err) &&
+    return (!path || bm_call_check_new_file(call, source->store, path, err)) &&
+           (bm_call_edition(call) == 1 ? measure_as_at_first : measure)(call, found, err) &&
            (!path ||
             (bm_measurements_write(found, source, path, err) && bm_measurements_read(found, source, path, err)));
 }

@@ -78,9 +78,8 @@ static bool add_errors(void *context, int64_t first, const bm_view *views, bm_er
     return true;
 }
 
-/* The mean over tokens of |other - clean|² / |clean|², for the residual in two states between layers. */
-static bool relative_squared_error(const bm_network *network, const bm_tape *clean, const bm_tape *other, double *error,
-                                   bm_error *err) {
+bool bm_relative_squared_error(const bm_network *network, const bm_tape *clean, const bm_tape *other, double *error,
+                               bm_error *err) {
     error_sum work = {clean->space->machine->kernels, .width = network->residual_width};
     bool ok = bm_sweep_run(&(bm_sweep){.tapes = {clean, other}}, add_errors, &work, err);
     *error = work.sum / (double)clean->rows;
@@ -115,7 +114,7 @@ static bool run_stage(runner *runners, int count, bm_quality *qualities, bm_erro
             return false;
         double error = 0;
         if (i && layer >= 0 &&
-            !relative_squared_error(network, runners[0].pass.state, runners[i].pass.state, &error, err))
+            !bm_relative_squared_error(network, runners[0].pass.state, runners[i].pass.state, &error, err))
             return false;
         if (layer >= 0)
             qualities[i].layer_errors[layer] = sqrt(error);

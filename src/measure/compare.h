@@ -17,6 +17,10 @@ typedef struct bm_quality {
 
 enum { BM_MAX_COMPARED = 32 };
 
+/* The mean over tokens of |other - clean|² / |clean|², for the residual in two states between layers. */
+bool bm_relative_squared_error(const bm_network *network, const bm_tape *clean, const bm_tape *other, double *error,
+                               bm_error *err);
+
 /* The memory that comparing `count` models like this one needs. */
 int64_t bm_compare_bytes(const bm_network *network, const bm_machine *machine, int64_t windows, int64_t length,
                          int count);

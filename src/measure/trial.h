@@ -2,9 +2,7 @@
  * one pass. Each matrix is rounded plainly as it meets its inputs. */
 #pragma once
 
-#include "engine/batch.h"
-#include "engine/pass.h"
-#include "scheme/grid.h"
+#include "measure/disturbed.h"
 
 enum { BM_CHECKED_PLANS = 6 };
 
@@ -12,9 +10,6 @@ typedef struct bm_prediction_check {
     double predicted[BM_CHECKED_PLANS], measured[BM_CHECKED_PLANS];
     double rank_correlation; /* Spearman's */
 } bm_prediction_check;
-
-/* Affine, in groups of 64. At 4 bits, it is the grid that sensitivities are given for. */
-bm_grid bm_trial_grid(int bits);
 
 /* The reserve of a trial on a part of this text. Only the text's sizes are read. */
 int64_t bm_trial_bytes(const bm_network *network, const bm_machine *machine, const bm_batch *text);

@@ -36,6 +36,14 @@ UNFINISHED = {
     "parts": "quantize narrow --format compressed-tensors --group-size 32 --stats narrow.safetensors",
     "tuned": f"quantize narrow --format gptq --group-size 32 --products f32 {TEXT}",
 }
+# These derive their plan or their text from a forward pass, which today's jobs take in another way.
+OWN_TEXT, SIZED = "--windows 8 --window 32", "--format mlx --allocator measured --target-bpw 6"
+DERIVED = {
+    "own-text": f"quantize narrow --format mlx --rounding weighted {OWN_TEXT}",
+    "measured": f"quantize llama {SIZED} --rounding nearest {TEXT}",
+    "measured-experts": f"quantize granitemoe {SIZED} --rounding weighted {TEXT}",
+    "measured-tuned": f"quantize narrow {SIZED} --rounding tuned {OWN_TEXT}",
+}
 FAMILY = {
     "bitmill_family": 1,
     "name": "newcomer",
@@ -74,9 +82,9 @@ def written(job: str) -> str:
     return digest
 
 
-def stop_midway(name: str) -> None:
+def stop_midway(name: str, job: str) -> None:
     """Kills the job at ever later writes, until its journal records enough."""
-    line = [*UNFINISHED[name].split(), "-o", name, "--threads=1"]
+    line = [*job.split(), "-o", name, "--threads=1"]
     for write in count(30, 5):
         shutil.rmtree(name, ignore_errors=True)
         if name == "parts":
@@ -86,7 +94,7 @@ def stop_midway(name: str) -> None:
         execute(*trap, BITMILL, *line, status=-signal.SIGKILL, env=environ | {"BITMILL_RECORD_SECONDS": "1e-9"})
         journal = Path(name, "bitmill.unfinished")
         record = journal.read_bytes()[65536:].split() if journal.exists() else []
-        if record and (record[4] == b"1" if name == "tuned" else record[3] != b"0"):
+        if record and (record[4] == b"1" if "tuned" in name else record[3] != b"0"):
             return
 
 
@@ -117,12 +125,21 @@ def make(folder: Path) -> None:
             archive.add(f"{model}.safetensors", filter=anonymous)
         archive.add("reported", "checkpoint", filter=anonymous)
         for name, job in UNFINISHED.items():
-            stop_midway(name)
+            stop_midway(name, job)
             archive.add(name, filter=anonymous)
             line, prefix = job + " --part 2/2" * (name == "parts"), "model.layers.0." * (name == "tuned")
             assert bitmill_json(*line.split(), "-o", name)["complete"]
             expected["unfinished"][name] = {"job": line, "prefix": prefix, "digest": digest_of(Path(name), prefix)}
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+    make_derived(folder)
+
+
+def make_derived(folder: Path) -> None:
+    with tarfile.open(folder / "derived.tar.xz", "w:xz") as archive:
+        for name, job in DERIVED.items():
+            stop_midway(name, job)
+            archive.add(name, filter=anonymous)
+    (folder / "derived.json").write_text(json.dumps(DERIVED, indent=1) + "\n")
 
 
 if __name__ == "__main__":
