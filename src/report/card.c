@@ -185,8 +185,8 @@ static void append_loading(const bm_plan *plan, bm_text *out) {
     bm_text text = {0};
     bm_text_format(out, "\n%s\n", LOADING);
     if (bm_describe_loading(plan, "MODEL", &text)) {
-        bm_text_format(out, "With this folder's path, or its name on a hub, for `MODEL`:\n\n```sh\n%s\n```\n",
-                       bm_text_string(&text));
+        bm_text_format(out, "With this folder's path%s for `MODEL`:\n\n```sh\n%s\n```\n",
+                       bm_loads_from_hub(plan) ? ", or its name on a hub," : "", bm_text_string(&text));
     } else {
         bm_text_append_printable(out, bm_text_string(&text));
         bm_text_append(out, ".\n");

@@ -91,3 +91,8 @@ bool bm_describe_loading(const bm_plan *plan, const char *folder, bm_text *out) 
         bm_text_format(out, " %s %d", target->ranks, plan->options->ranks);
     return true;
 }
+
+bool bm_loads_from_hub(const bm_plan *plan) {
+    const loader *target = loader_of(plan);
+    return target && target->takes == FOLDER;
+}

@@ -101,6 +101,7 @@ def test_the_card_and_the_report_give_the_types(model: Path, tmp_path: Path) -> 
     bitmill("quantize", model, "--format", "gguf", "-o", tmp_path / "out", "--set", "attention=iq4_xs")
     card = (tmp_path / "out/README.md").read_text()
     assert "iq4_xs" in card and "q6_k" in card and "llama-cli -m MODEL/my_model-Q4_K_M.gguf" in card
+    assert "With this folder's path for `MODEL`" in card  # `-m` takes no name on a hub
     bitmill(
         "quantize", tmp_path / "out", "-o", tmp_path / "m.gguf", "--scheme", "q2_k", "--report", tmp_path / "r.html"
     )
