@@ -131,7 +131,11 @@ static bool cut_text(const bm_call *call, const bm_network *network, int64_t cou
     int64_t capacity = bm_corpus_capacity(&corpus, length);
     if (!call->options->windows) /* what the experts ask for beyond the usual number is only a wish */
         count = bm_max(WINDOWS, bm_min(count, capacity - held_count));
-    held_count = bm_max(bm_min(held_count, capacity - count), 0);
+    if (call->groundwork->shared &&
+        capacity <= count) /* the refusal then advises a count that leaves some to score on */
+        held_count = bm_min(held_count, bm_max(capacity / BM_HELD_WINDOWS, 1));
+    else
+        held_count = bm_max(bm_min(held_count, capacity - count), 0);
     bool ok = bm_corpus_spread(&corpus, count, held_count, length, windows, held, err) &&
               (!held_count || !call->groundwork->shared ||
                bm_corpus_further(&corpus, count, held_count, length, &call->groundwork->further, err));

@@ -145,8 +145,7 @@ static bool score(ladder *l, bm_error *err) {
     l->held_out = *ground->pass.text;
     if (!ground->held.count) {
         bm_warn(call->machine.observer,
-                l->held_out ? "no text was left to score the sizes on; give fewer --windows, or use bitmill eval --card"
-                            : "with no --text, the sizes are not scored; bitmill eval --card can do it later");
+                "with no --text, the sizes are not scored; bitmill eval --card can do it later");
         return true;
     }
     if (!avoid_training_text(l, &avoided, err) || !run_contest(l, &ground->held, err))

@@ -217,6 +217,21 @@ def test_what_cannot_work_is_refused_before_any_size(tmp_path: Path, words: str,
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("windows", [(), ("--windows", 16)])
+def test_little_text_gets_a_count_of_windows_that_leaves_some_to_score_on(tmp_path: Path, windows: Any) -> None:
+    save_ids(tmp_path / "text.jsonl", 16, 8)
+    command = ["ladder", lively_model().save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "mlx"]
+    command += ["--sizes", 4, "--rounding", "weighted", "--text", tmp_path / "text.jsonl", "--window", 8]
+    assert refusal(*command, *windows).endswith("or pass --windows 14\n")
+    assert not (tmp_path / "out").exists()
+    assert bitmill_json(*command, "--windows", 14)["models"][0]["tokens"] == 2 * 7
+
+
+def test_a_preset_whose_groups_do_not_fit_names_a_scheme_that_does(tmp_path: Path, smol: Path) -> None:
+    command = ["ladder", smol, "-o", tmp_path / "out", "--runtime", "vllm", "--sizes", "W4A16"]
+    assert "does not divide its width of 576; that of int4-g64 does" in refusal(*command)
+
+
 def test_it_replaces_nothing_of_the_users(tmp_path: Path) -> None:
     source = lively_model().save(tmp_path / "source")
     command = ["ladder", source, "--format", "mlx", "--sizes", "4,8", "-o"]

@@ -27,11 +27,13 @@ bool bm_require_whole_groups(const bm_request *request, bm_error *err) {
     int32_t smaller = 128;
     while (smaller >= 32 && request->cols % smaller)
         smaller /= 2;
-    char advice[64] = "";
-    if (smaller >= 32 && bm_scheme_is_integer(request->scheme))
-        snprintf(advice, sizeof advice, "; groups of %d do", smaller);
+    bm_scheme fitting = request->scheme;
+    fitting.group = smaller;
+    const bm_name advice = smaller >= 32 && bm_scheme_is_integer(fitting)
+                               ? bm_name_of("; that of %s does", bm_scheme_show(fitting).text)
+                               : (bm_name){""};
     return bm_fail(err, BITMILL_ERROR_INPUT, "the group size %d of %s does not divide its width of %lld%s", group,
-                   bm_scheme_show(request->scheme).text, (long long)request->cols, advice);
+                   bm_scheme_show(request->scheme).text, (long long)request->cols, advice.text);
 }
 
 bool bm_require_linear(const char *format, const bm_request *request, bm_error *err) {
