@@ -131,14 +131,13 @@ static bool cut_text(const bm_call *call, const bm_network *network, int64_t cou
     int64_t capacity = bm_corpus_capacity(&corpus, length);
     if (!call->options->windows) /* what the experts ask for beyond the usual number is only a wish */
         count = bm_max(WINDOWS, bm_min(count, capacity - held_count));
-    if (call->groundwork->shared &&
-        capacity <= count) /* the refusal then advises a count that leaves some to score on */
+    const bool scored = held_count && call->groundwork->shared;
+    if (scored && capacity <= count) /* the refusal then advises a count that leaves some to score on */
         held_count = bm_min(held_count, bm_max(capacity / BM_HELD_WINDOWS, 1));
     else
         held_count = bm_max(bm_min(held_count, capacity - count), 0);
     bool ok = bm_corpus_spread(&corpus, count, held_count, length, windows, held, err) &&
-              (!held_count || !call->groundwork->shared ||
-               bm_corpus_further(&corpus, count, held_count, length, &call->groundwork->further, err));
+              (!scored || bm_corpus_further(&corpus, count, held_count, length, &call->groundwork->further, err));
     bm_corpus_free(&corpus);
     return ok;
 }
