@@ -73,7 +73,7 @@ static void check_entry(bm_audit *audit, const bm_entry *entry, bool names_route
         audit->runtime || bm_runtime_runs_towers(audit->loader) || bm_declaration_is(declaration, BM_LOADERS_DEFINE_IT);
     bool grave = sure && !(by_loader ? as_loaded : as_written);
     bool show_loaded = !as_loaded && (by_loader || as_written);
-    if (!loaded.clause && !bm_equal(sought.name, entry->name) && show_loaded)
+    if (!loaded.clause && *sought.name && !bm_equal(sought.name, entry->name) && show_loaded)
         bm_report(&audit->findings, BM_OVERRIDE_WRONG, grave ? BM_ERROR : BM_WARNING, entry->name,
                   "it is stored as %s, but %s looks for its override under \"%s\", finds none, and takes it for %s",
                   bm_scheme_show(entry->scheme).text, bm_runtime_release(audit->loader), sought.name,

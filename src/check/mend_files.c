@@ -79,6 +79,7 @@ static bool compose(bm_mending *mending, const bm_format *format, bm_error *err)
                             .base = main_scheme(mending),
                             .fp8_kv_cache = declaration && declaration->facts.fp8_kv_cache && format->kv_scales[0],
                             .names_may_change = bm_family_may_be_renamed(mending->audit->model->family),
+                            .unnamed_head = bm_targets_unnamed_head(&mending->audit->model->family->targets),
                             .rounding = "unknown"};
     bm_strip_quantization(mending->plan.documents.items[0].json);
     bm_note_repair(mending, BM_OTHER_SCHEME, 1, true, "the config and its copies were written anew from the tensors");

@@ -50,6 +50,7 @@ typedef struct bm_contents {
     bool fp8_kv_cache;
     bool by_fused_names;    /* the runtime may look a fused module up under its own name alone */
     bool names_may_change;  /* no family says how loaders rename its modules */
+    bool unnamed_head;      /* a loader gives the head the general setting, whatever is listed under its name */
     const char *rounding;   /* "nearest", "search", "weighted" or "tuned" */
     const char *family;     /* the family's name */
     const char *base_model; /* a name for the source that is no local path */

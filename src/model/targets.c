@@ -18,6 +18,7 @@ static const bm_field TARGET_FIELDS[] = {COMMON_FIELDS,
                                          {"joins_experts", BM_JSON_BOOLEAN, false},
                                          {"splits_experts", BM_JSON_BOOLEAN, false},
                                          {"renames_more", BM_JSON_BOOLEAN, false},
+                                         {"unnamed_head", BM_JSON_BOOLEAN, false},
                                          {"renames", BM_JSON_ARRAY, false},
                                          {"published_names", BM_JSON_ARRAY, false},
                                          {"classes", BM_JSON_OBJECT, false},
@@ -164,6 +165,10 @@ const char *bm_targets_format(const bm_family_targets *targets, const char *runt
 
 bool bm_targets_packs(const bm_family_targets *targets, const char *runtime, bm_role role) {
     return any_glob_fits(bm_targets_setting(targets, runtime, "packs"), BM_ROLE_NAMES[role]);
+}
+
+bool bm_targets_unnamed_head(const bm_family_targets *targets) {
+    return bm_targets_flag(targets, "vllm", "unnamed_head");
 }
 
 const char *bm_targets_no_kv_scales(const bm_family_targets *targets, const char *runtime) {

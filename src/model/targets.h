@@ -58,6 +58,9 @@ const char *bm_targets_format(const bm_family_targets *targets, const char *runt
 /* Whether the runtime's class for this family lets the head, the embedding, a router or a tower be packed. */
 bool bm_targets_packs(const bm_family_targets *targets, const char *runtime, bm_role role);
 
+/* Whether vLLM builds the head without a name, so that only a manifest's general setting reaches it. */
+bool bm_targets_unnamed_head(const bm_family_targets *targets);
+
 /* Why the runtime does not load the scales of an FP8 KV cache for this family, or NULL if it does. */
 const char *bm_targets_no_kv_scales(const bm_family_targets *targets, const char *runtime);
 

@@ -139,6 +139,7 @@ bool bm_plan_compose(bm_plan *plan, bm_observer *observer, bm_error *err) {
                             .fp8_kv_cache = plan->fp8_kv_cache,
                             .by_fused_names = bm_runtime_needs_fused_names(options->runtime, plan->format),
                             .names_may_change = bm_family_may_be_renamed(plan->source->family),
+                            .unnamed_head = bm_targets_unnamed_head(&plan->source->family->targets),
                             .rounding = options->rounding,
                             .family = plan->source->family->name,
                             .base_model = label.text,

@@ -2,6 +2,8 @@
 
 #include "base/sizes.h"
 #include "format/formats/mlx.h"
+#include "format/list.h"
+#include "runtime/rules.h"
 
 enum {
     ALL_LINEARS = 1,       /* without a list of blocks, the general setting covers towers too */
@@ -49,8 +51,15 @@ static bm_ruling by_parent(bm_declaration *declaration, const char *block, bm_ru
     return otherwise;
 }
 
+bool bm_head_has_general_setting(const bm_target *target) {
+    return target->runtime == &BM_RUNTIME_VLLM && target->format == &BM_FORMAT_MODELOPT &&
+           bm_targets_unnamed_head(&target->family->targets);
+}
+
 const char *bm_lookup_name(const bm_target *target, bm_declaration *declaration, const bm_entry *entry) {
     const bm_module *module = entry->module;
+    if (module->role == BM_ROLE_HEAD && bm_head_has_general_setting(target))
+        return "";
     if (!target->format || !target->runtime ||
         target->runtime != bm_tower_runtime(target->format, target->family, target->config))
         return entry->name;

@@ -2,6 +2,7 @@
 #include "format/formats/gptq.h"
 #include "format/list.h"
 #include "format/manifest/writing.h"
+#include "runtime/loader.h"
 #include "runtime/rules.h"
 
 /* The groups that the Humming kernels take. They serve the widths that Marlin lacks. */
@@ -82,8 +83,8 @@ static bool takes_matrix(const bm_target *target, const bm_entry *entry, bm_erro
     bm_role role = entry->module->role;
     if (entry->module->block)
         return takes_experts(target, entry, err);
-    bool by_family =
-        role == BM_ROLE_ROUTER || role == BM_ROLE_HEAD || (role == BM_ROLE_EMBEDDING && target->family->known);
+    bool by_family = role == BM_ROLE_ROUTER || (role == BM_ROLE_HEAD && !bm_head_has_general_setting(target)) ||
+                     (role == BM_ROLE_EMBEDDING && target->family->known);
     if (by_family && !bm_targets_packs(&target->family->targets, target->runtime->name, role))
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s builds the %s of this family only in floats",
                        target->runtime->release, BM_ROLE_NAMES[role]);
@@ -137,6 +138,12 @@ static bool takes_output(const bm_target *target, const bm_contents *contents, b
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
                        "%s does not load modelopt with an FP8 KV cache and no quantized weights; this would load: "
                        "--format compressed-tensors",
+                       target->runtime->release);
+    if (bm_head_has_general_setting(target) && bm_has_packed_head(contents) &&
+        !bm_is_uniform(contents, bm_main_scheme(contents)))
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,
+                       "%s loads this family's head packed only where all that is packed has one scheme; this would "
+                       "load: --set head=keep",
                        target->runtime->release);
     if (target->format == &BM_FORMAT_AUTOROUND && packs && contents->base.kind == BM_UINT && contents->base.bits != 4)
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED,

@@ -59,8 +59,6 @@ def test_the_whole_table(output: Path, model: str, width: str, plan: str) -> Non
     trial = attempt(source(model, width), plan, output)
     if isinstance(trial, str):
         pytest.skip("the format cannot hold this plan, so there is nothing to load")
-    if model == "exaone_moe" and "modelopt" in plan and trial.refusal and not trial.fault:
-        pytest.xfail("the whole format is refused, although vLLM loads a mixed plan or a quantized head")
     assert_agreement(trial)
 
 

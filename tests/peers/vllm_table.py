@@ -177,6 +177,8 @@ RULES: list[Row] = [
     ("llama4", "even", "--format gptq"),
     ("llama4", "even", "--format gptq --set attention=int4-g64"),
     ("gpt2", "even", "--format modelopt"),
+    ("exaone_moe", "even", "--format modelopt"),
+    ("exaone_moe", "even", "--format modelopt --set head=nvfp4 --set attention=fp8"),
     ("gpt2", "even", f"--format gptq {MIXED}"),
     ("gpt_oss", "even", "--format gptq"),
     ("deepseek_v4", "even", "--scheme fp8-block"),

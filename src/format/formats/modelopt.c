@@ -113,7 +113,8 @@ static bm_json *start_manifest(const bm_json *recipe) {
 
 static void put_general(const bm_contents *contents, const bm_json *recipe, bm_json *body) {
     bm_scheme main = bm_main_scheme(contents);
-    bool mixed = !bm_is_uniform(contents, main) || (recipe && !contents->recipe->general);
+    bool mixed = !bm_is_uniform(contents, main) ||
+                 (contents->unnamed_head ? !bm_has_packed_head(contents) : recipe && !contents->recipe->general);
     const char *algorithm = mixed ? "MIXED_PRECISION" : bm_modelopt_algorithm(main);
     bm_json_put_string(body, "quant_algo", main.kind ? algorithm : NULL);
     bm_json_put_string(body, "kv_cache_quant_algo", contents->fp8_kv_cache ? "FP8" : NULL);
