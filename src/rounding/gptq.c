@@ -6,7 +6,9 @@
 #include "rounding/band_cpu.h"
 #include "rounding/candidates.h"
 
-enum { ACCELERATOR_ROWS = 4096 };
+enum { ACCELERATOR_ROWS = 4096, RESTRAINED_ROWS = 1024 };
+
+#define MOST_SHIFT 2.0 /* of a row by its correction, in lengths of the row */
 
 bm_tuning bm_tuning_for(bm_scheme scheme, bool closes_block) {
     const bool coarse = scheme.bits < 4;
@@ -112,12 +114,46 @@ bool bm_tuner_divide(const bm_tuner *tuner, const bm_device *device, bm_view dri
            bm_device_solve(device, bm_view_transpose(factor), bm_view_transpose(drift), err);
 }
 
+/* `squares` is the device's, and has room for two numbers a row. */
+static bool restrain_rows(const bm_tuner *tuner, const bm_device *device, bm_view corrections, bm_view values,
+                          float *squares, bm_error *err) {
+    const int64_t rows = values.rows;
+    const bm_row_op of_corrections = {BM_ROWS_DOT, bm_view_of(squares, rows, 1), corrections, .b = corrections},
+                    of_values = {BM_ROWS_DOT, bm_view_of(squares + rows, rows, 1), values, .b = values},
+                    shrink = {BM_ROWS_COMBINE, corrections, corrections, .alpha = 1, .factors = squares};
+    float found[2 * RESTRAINED_ROWS];
+    if (!bm_device_fill(device, bm_view_of(squares, 2, rows), 0, err) ||
+        !bm_device_apply(device, of_corrections, err) || !bm_device_apply(device, of_values, err) ||
+        !bm_device_download(device, found, squares, 2 * rows * (int64_t)sizeof(float), err))
+        return false;
+    const double reach = MOST_SHIFT / tuner->tuning.cancelling;
+    for (int64_t i = 0; i < rows; i++) {
+        const double most = reach * reach * found[rows + i];
+        found[i] = found[i] > most ? (float)(most / found[i]) : 1;
+    }
+    return bm_device_upload(device, squares, found, rows * (int64_t)sizeof(float), err) &&
+           bm_device_apply(device, shrink, err);
+}
+
+bool bm_tuner_restrain(const bm_tuner *tuner, const bm_device *device, bm_view corrections, bm_view values,
+                       bm_error *err) {
+    float *squares = bm_device_allocate(device, 2 * bm_min(values.rows, RESTRAINED_ROWS), sizeof(float), err);
+    bool ok = squares != NULL;
+    for (int64_t first = 0; ok && first < values.rows; first += RESTRAINED_ROWS) {
+        const int64_t rows = bm_min(RESTRAINED_ROWS, values.rows - first);
+        ok = restrain_rows(tuner, device, bm_view_rows(corrections, first, rows), bm_view_rows(values, first, rows),
+                           squares, err);
+    }
+    bm_device_release(device, squares);
+    return ok;
+}
+
 /* targets += cancelling * drift / Hessian */
 static bool cancel_drift(const rounding *r, const float *drift, bm_error *err) {
-    const bm_view correction = whole_rows(&r->band, r->band.errors);
+    const bm_view correction = whole_rows(&r->band, r->band.errors), targets = whole_rows(&r->band, r->band.targets);
     return put_in_order(r, drift, correction.data, err) && bm_tuner_divide(r->tuner, r->device, correction, err) &&
-           bm_device_add(r->device, whole_rows(&r->band, r->band.targets), r->tuner->tuning.cancelling, correction,
-                         err);
+           bm_tuner_restrain(r->tuner, r->device, correction, targets, err) &&
+           bm_device_add(r->device, targets, r->tuner->tuning.cancelling, correction, err);
 }
 
 /* GPTQ: the block aims at its targets, plus what makes up for the errors of the blocks that are rounded already. */

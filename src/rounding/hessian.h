@@ -30,6 +30,11 @@ static inline bm_view bm_tuner_corner(const bm_tuner *tuner, const float *square
 /* Replaces `drift`, whose columns are in the tuner's order, by drift / Hessian under `cancel_damping`. */
 bool bm_tuner_divide(const bm_tuner *tuner, const bm_device *device, bm_view drift, bm_error *err);
 
+/* Shrinks the corrections that would move their rows of `values` far, the more the farther. Inputs that are faint on
+ * the calibration text, as a dead expert's are, cancel the drift only through weights of any size. */
+bool bm_tuner_restrain(const bm_tuner *tuner, const bm_device *device, bm_view corrections, bm_view values,
+                       bm_error *err);
+
 /* As bm_round_tuned, for targets that need no correction and whose columns are in the tuner's order. On the CPU, a
  * thread takes `task_rows` at a time, at most BM_TUNER_ROWS. */
 bool bm_round_targets(const bm_kernels *kernels, const bm_tuner *tuner, const float *targets, int64_t task_rows,

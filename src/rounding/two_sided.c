@@ -151,7 +151,9 @@ static bool find_aims(const rounding *r, const band *b, bm_error *err) {
                   aims = bm_view_rows(r->aims, b->at, b->count);
     const bm_row_op correct = {
         BM_ROWS_COMBINE, targets, aims, r->cancels ? targets : (bm_view){0}, 1, .beta = r->tuner->tuning.cancelling};
-    if (!gather(r, r->values, b, aims, err) || !bm_device_apply(r->device, correct, err))
+    if (!gather(r, r->values, b, aims, err) ||
+        (r->cancels && !bm_tuner_restrain(r->tuner, r->device, targets, aims, err)) ||
+        !bm_device_apply(r->device, correct, err))
         return false;
     if (!done)
         return bm_device_assign(r->device, aims, targets, err);
