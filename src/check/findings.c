@@ -5,6 +5,7 @@
 
 #define NEW_CONFIG "check --fix writes the config anew from the tensors"
 #define REQUANTIZE "quantize again from the source"
+#define SCORE "bitmill eval --source tells which"
 #define NOISE "the model loads, and its output is noise"
 #define LOADER_STOPS "the loader allocates a tensor of another shape and stops, or skips the scales in silence"
 
@@ -73,6 +74,7 @@ static const struct {
                    "check --fix --source restores it; or set the count to 0 in config.json"},
     [BM_TENSOR_LOST] = {"T1", "the loader stops, or the loss shows only when that part is first used",
                         "check --fix --source restores it"},
+    [BM_NORMS_TRAINED] = {"T1", "none if they were trained, as by --effort high; otherwise it is another model", SCORE},
     [BM_TENSOR_ALTERED] = {"T1", "unless it was smoothed or tuned on purpose, the model is not what it claims",
                            "check --fix --source restores it, if only a few differ"},
     [BM_CONFIG_DRIFT] = {"T2",
@@ -94,6 +96,7 @@ static const struct {
     [BM_STALE_CONFIG] = {"X1", "loaders expect codes and scales, and stop or cast the weights", NEW_CONFIG},
     [BM_SOURCE_MISREAD] = {"X1", NOISE, "quantize again: the source's scales were probably skipped or inverted"},
     [BM_CONVENTION_LOST] = {"X2", NOISE, "convert again from the original: a scale, an order or an offset was lost"},
+    [BM_MOVED_FAR] = {"X2", "none if it was tuned to cancel earlier errors; otherwise the model is damaged", SCORE},
     [BM_NORMS_SHIFTED] = {"X3", NOISE, "convert again, changing the norms and the convolutions together, once"},
     [BM_MTP_SHIFTS_NORMS] = {"X3", "mlx-lm up to 0.31 then adds 1 to the norms a second time, and emits noise",
                              "move the MTP tensors out of model*.safetensors"},

@@ -219,7 +219,7 @@ static bool restore(bm_mending *mending, const bm_weight *weight, bool lost, int
 /* Smoothing moves factors between norms and matrices, and fine-tuning changes everything. Putting the source's values
  * back into such a model would break it, and leave it looking sound. */
 static bool differs_by_design(const bm_audit *audit) {
-    int64_t altered = bm_found(&audit->findings, BM_TENSOR_ALTERED);
+    int64_t altered = bm_found(&audit->findings, BM_TENSOR_ALTERED) + bm_found(&audit->findings, BM_NORMS_TRAINED);
     bool by_design = altered >= bm_max(2, audit->model->layer_count / 2);
     if (by_design)
         bm_warn(audit->machine->observer,

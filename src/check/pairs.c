@@ -1,6 +1,7 @@
 #include "check/pairs.h"
 
 #include "base/sizes.h"
+#include "check/smoothed.h"
 #include "source/stretches.h"
 
 #include <stdlib.h>
@@ -116,6 +117,19 @@ bool bm_pairs_add(bm_pairs *pairs, const bm_weight *weight, bm_matrix *misfit, b
     return true;
 }
 
+bool bm_pair_compare(const bm_pairs *pairs, const bm_pair *pair, bm_comparer *comparer, const bm_smoothing *smoothing,
+                     bm_observer *observer, bm_difference *difference, bm_error *err) {
+    bm_matrix source = {0};
+    bm_counterpart(pairs->source, pair->weight, pair->index, &source);
+    const bm_matrix model = unpadded(pairs, pair->weight, pair->index, &source);
+    bm_scheme scheme = bm_weight_scheme(pair->weight);
+    bool by_groups = scheme.group && bm_matrix_is_direct(&model) && !pair->weight->stored->reordered &&
+                     model.cols % scheme.group == 0;
+    int64_t group = !bm_scheme_is_quantized(scheme) ? 0 : by_groups ? scheme.group : model.cols;
+    return bm_compare_matrices(comparer, &model, &source, group, pairs->will_shift && model.addend != 0, smoothing,
+                               observer, difference, err);
+}
+
 typedef struct comparison {
     bm_pairs *pairs;
     bm_comparer *comparers; /* one for each worker */
@@ -124,16 +138,14 @@ typedef struct comparison {
 
 static bool run_pair(void *context, int64_t index, int worker, bm_error *err) {
     const comparison *state = context;
-    bm_pair *p = &state->pairs->list.items[index];
-    bm_matrix source = {0};
-    bm_counterpart(state->pairs->source, p->weight, p->index, &source);
-    const bm_matrix model = unpadded(state->pairs, p->weight, p->index, &source);
-    bm_scheme scheme = bm_weight_scheme(p->weight);
-    bool by_groups =
-        scheme.group && bm_matrix_is_direct(&model) && !p->weight->stored->reordered && model.cols % scheme.group == 0;
-    int64_t group = !bm_scheme_is_quantized(scheme) ? 0 : by_groups ? scheme.group : model.cols;
-    return bm_compare_matrices(&state->comparers[worker], &model, &source, group,
-                               state->pairs->will_shift && model.addend != 0, state->observer, &p->difference, err);
+    bm_pair *pair = &state->pairs->list.items[index];
+    return bm_pair_compare(state->pairs, pair, &state->comparers[worker], NULL, state->observer, &pair->difference,
+                           err);
+}
+
+static bool run_layer(void *context, int64_t index, int worker, bm_error *err) {
+    const comparison *state = context;
+    return bm_allow_for_smoothing(state->pairs, (int32_t)index, &state->comparers[worker], state->observer, err);
 }
 
 /* Has one side, if it is on a hub, fetched ahead within `room`. Without enough of that, reading is only slower. */
@@ -174,7 +186,8 @@ bool bm_pairs_compare(bm_pairs *pairs, const bm_machine *machine, bm_error *err)
         ok = (state.comparers[i].readers[0] = bm_reader_new(pairs->model->store, machine->kernels, WINDOW, err)) &&
              (state.comparers[i].readers[1] = bm_reader_new(pairs->source->store, machine->kernels, WINDOW, err));
     ok = ok && bm_pool_run_on(machine->pool, workers, (int64_t)pairs->list.count, run_pair, &state, err) &&
-         stop_reading_ahead(pairs->model, err) && stop_reading_ahead(pairs->source, err);
+         stop_reading_ahead(pairs->model, err) && stop_reading_ahead(pairs->source, err) &&
+         bm_pool_run_on(machine->pool, workers, pairs->model->layer_count, run_layer, &state, err);
     for (int i = 0; state.comparers && i < workers; i++)
         bm_comparer_free(&state.comparers[i]);
     free(state.comparers);

@@ -27,8 +27,12 @@ const bm_weight *bm_counterpart(const bm_source *other, const bm_weight *weight,
  * gives the source's in `misfit`, which otherwise has no rows. */
 bool bm_pairs_add(bm_pairs *pairs, const bm_weight *weight, bm_matrix *misfit, bm_error *err);
 
-/* Decodes both sides, and fills each pair's difference. */
+/* Decodes both sides, and fills each pair's difference, allowing for smoothing. */
 bool bm_pairs_compare(bm_pairs *pairs, const bm_machine *machine, bm_error *err);
+
+/* One pair, as bm_compare_matrices. */
+bool bm_pair_compare(const bm_pairs *pairs, const bm_pair *pair, bm_comparer *comparer, const bm_smoothing *smoothing,
+                     bm_observer *observer, bm_difference *difference, bm_error *err);
 
 /* About what each thread takes to compare this matrix with a checkpoint made from it. */
 int64_t bm_pair_bytes(const bm_matrix *source);

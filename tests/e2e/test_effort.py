@@ -8,8 +8,10 @@ import pytest
 
 from support.command import bitmill_json, quantize, refusal
 from support.decoding import decode_folder
+from support.editing import edit_tensors
 from support.folders import contents
 from support.forward import lively_model
+from support.tensors import read_folder
 from support.tuning import damage, kill_after_layers, kill_when, recorded_layers, recorded_work, text_options
 
 LAYERS = 8
@@ -49,6 +51,66 @@ def test_the_weights_allow_for_quantized_activations(tmp_path: Path, more: str) 
     assert last_matrix("normal", more) != last_matrix("normal", "--scheme nvfp4")
 
 
+@pytest.mark.parametrize("effort", ["fast", "normal"])
+def test_an_expert_that_is_nearly_silent_keeps_its_weights(tmp_path: Path, effort: str) -> None:
+    """Only a huge down projection would let it cancel anything."""
+    model, experts = lively_model("mixtral"), "model.layers.1.block_sparse_moe.experts"
+    for expert, size in enumerate([1e-2, 1e-3, 1e-5]):
+        for name in (f"{experts}.{expert}.w1.weight", f"{experts}.{expert}.w3.weight"):
+            model.put(name, model.tensors[name].values * size)
+    settings = ["--format", "compressed-tensors", "--scheme", "int4-g32", "--effort", effort]
+    found = decode_folder(
+        quantize(model.save(tmp_path / "source"), tmp_path / "out", *settings, *text_options(tmp_path, 4, spare=0))
+    )
+    for name in (f"{experts}.{expert}.w2.weight" for expert in range(3)):
+        values = model.tensors[name].values
+        assert np.linalg.norm(found[name] - values) < 0.4 * np.linalg.norm(values), name
+
+
+def test_check_allows_for_the_coarser_errors_that_a_matrix_cancels(tmp_path: Path) -> None:
+    source, settings = lively_model().save(tmp_path / "source"), ["--format", "mlx", "--bits", 2]
+    settings += ["--set", "*.layers.1.*=affine8-g64", *text_options(tmp_path, 8, spare=0)]
+    result = bitmill_json("check", quantize(source, tmp_path / "out", *settings), "--source", source)
+    assert result["relative_errors"]["model.layers.1.self_attn.o_proj"] > 0.05  # 8 bits alone give 0.007
+    assert "X2" not in [finding["kind"] for finding in result["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("module", "change", "severities"),
+    [
+        ("up_proj", "a row moved", []),
+        ("up_proj", "a group moved", ["error"]),
+        ("up_proj", "a row scaled", ["error"]),
+        ("up_proj", "added to", ["error"]),
+        ("down_proj", "added to", ["warning"]),
+        ("down_proj", "partly replaced", ["error"]),
+        ("down_proj", "a group moved", ["error"]),
+    ],
+)
+def test_check_tells_what_tuning_does_from_damage(
+    tmp_path: Path, module: str, change: str, severities: list[str]
+) -> None:
+    model, name = lively_model(), f"model.layers.1.mlp.{module}.weight"
+    source, values = model.save(tmp_path / "source"), model.tensors[name].values.copy()
+    noise = model.random.standard_normal(values.shape) * values.std()
+    match change:
+        case "a row moved":
+            values[5] += 1.2 * noise[5]
+            values[5, 70] += 14 * values.std()
+        case "a group moved":
+            values[5, 64:128] += 20 * values.std()
+        case "a row scaled":
+            values[5] *= 5
+        case "added to":
+            values += 0.7 * noise
+        case "partly replaced":
+            values[::4] = noise[::4]
+    model.put(name, values)
+    output = quantize(model.save(tmp_path / "changed"), tmp_path / "out", "--format", "mlx", "--group-size", 64)
+    result = bitmill_json("check", output, "--source", source, status=int("error" in severities))
+    assert [finding["severity"] for finding in result["findings"] if finding["kind"] == "X2"] == severities
+
+
 def outlying_source(folder: Path) -> Path:
     """The same model, with a few channels of each norm and each up projection far larger than the rest."""
     model = lively_model()
@@ -75,6 +137,20 @@ def test_int8_activations_are_smoothed(tmp_path: Path) -> None:
     assert normal["quality"]["kl"] < 0.1 * fast["quality"]["kl"]
     assert high["training"]["kl_before"] == pytest.approx(normal["quality"]["kl"], rel=0.02)
     assert high["quality"]["kl"] <= normal["quality"]["kl"]
+
+
+def test_check_allows_for_smoothing_that_is_whole(tmp_path: Path) -> None:
+    source, settings = outlying_source(tmp_path), ["--format", "compressed-tensors", "--scheme", "W8A8"]
+    plain = read_folder(quantize(source, tmp_path / "plain", *settings))
+    smoothed = quantize(source, tmp_path / "smoothed", *settings, *text_options(tmp_path, 4, spare=0))
+    result = bitmill_json("check", smoothed, "--source", source)
+    assert (result["errors"], result["warnings"]) == (0, [])
+    assert max(result["relative_errors"].values()) < 0.05
+    for part in ("input_layernorm", "self_attn.k_proj", "mlp.up_proj", "mlp.down_proj"):
+        mixed = shutil.copytree(smoothed, tmp_path / part)
+        with edit_tensors(mixed) as tensors:
+            tensors |= {name: tensor for name, tensor in plain.items() if f"layers.1.{part}." in name}
+        assert bitmill_json("check", mixed, "--source", source, status=1)["errors"], part
 
 
 def test_an_effort_that_does_not_exist_or_does_nothing(tmp_path: Path) -> None:

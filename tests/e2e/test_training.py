@@ -32,6 +32,8 @@ def test_training_lessens_the_damage_on_other_text(tmp_path: Path, blocks: int) 
     assert damage(model, tmp_path / "high") < 0.95 * damage(model, normal)
     assert contents(tmp_path / "high").keys() == contents(normal).keys()
     assert not np.array_equal(decode_folder(tmp_path / "high")[NORM], model.tensors[NORM].values)
+    checked = bitmill_json("check", tmp_path / "high", "--source", tmp_path / "source")
+    assert [finding["severity"] for finding in checked["findings"] if finding["kind"] == "T1"] == ["warning"]
 
 
 @pytest.mark.parametrize(
@@ -67,6 +69,7 @@ def test_training_in_gguf(tmp_path: Path, preset: str) -> None:
     assert result["quality"]["kl"] == pytest.approx(result["training"]["kl_after"], rel=1e-3)
     gain = result["training"]["kl_before"] - result["training"]["kl_after"]
     assert gain > 0 if preset == "Q2_K" else gain >= 0
+    assert bitmill_json("check", tmp_path / "model.gguf", "--source", source)["errors"] == 0
 
 
 def test_training_that_does_not_pay_leaves_normals_bytes(tmp_path: Path) -> None:
