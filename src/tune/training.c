@@ -92,7 +92,9 @@ static bool find_reserve(const bm_tuning_job *job, const bm_student *student, in
     bm_simulation simulation = {0};
     const bm_pass sizes = {.sequences = job->text->windows, .length = job->text->length, .simulation = &simulation};
     bool ok = bm_simulate_output(&simulation, job->tuned_tiles, NULL, err);
-    *reserve = bm_lesson_bytes(job->teacher ? job->teacher : network, job->machine, &sizes, step_windows(job)) +
+    const bm_pass exact = {.sequences = sizes.sequences, .length = sizes.length}; /* a teacher has other weights */
+    *reserve = bm_max(bm_lesson_bytes(network, job->machine, &sizes, step_windows(job)),
+                      job->teacher ? bm_lesson_bytes(job->teacher, job->machine, &exact, step_windows(job)) : 0) +
                bm_loader_bytes(network, job->machine) +
                bm_student_bytes(student, step_windows(job) * sizes.length, outside) +
                bytes_of(COPIED + bm_fisher_floats(job->effort, network->widest_state));

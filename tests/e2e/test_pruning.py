@@ -195,3 +195,14 @@ def test_tuning_aims_at_the_whole_model(tmp_path: Path) -> None:
     assert scores[0]["kl"] < 0.95 * scores[1]["kl"]
     assert result["quality"]["kl"] == pytest.approx(scores[0]["kl"], rel=0.5)
     bitmill("check", tmp_path / "whole", "--source", source)
+
+
+def test_training_aims_at_the_whole_model(tmp_path: Path) -> None:
+    """`quality` is of the finished output against the source with all its experts."""
+    source = lively_model("mixtral").save(tmp_path / "model")
+    save_ids(tmp_path / "ids.json", 6, 32)
+    options = ["--format", "mlx", "--bits", 2, "--text", tmp_path / "ids.json", "--windows", 4, "--window", 32]
+    options += ["--keep-experts", 2, "--effort", "high", "--train-layers", 1]
+    result = bitmill_json("quantize", source, "-o", tmp_path / "out", *options)
+    assert result["training"]["blocks"] == 2
+    assert result["quality"]["kl"] == pytest.approx(result["training"]["kl_after"], rel=1e-3)
