@@ -1,4 +1,4 @@
-"""Times `bitmill quantize` beside `cp -r`, the floor and the peers, and measures peak memory.
+"""Times `bitmill quantize` beside the floor, `cp -r` and the peers, and measures peak memory.
 
     python3 bench/quantize.py --peers               the standard cases, on 2 GB slices that ../shared can make
     python3 bench/quantize.py MODEL                 the standard formats on any local model
@@ -35,19 +35,20 @@ FLOOR_READ, FLOOR_PIECE = 256 << 10, 2 << 20
 class Case:
     model: str
     job: str
-    target: float | None  # the most time allowed, in units of cp's
+    target: float | None  # the most time allowed, in units of the floor's
     peers: tuple[str, ...] = ()  # jobs of peer.py that write the same scheme
 
 
 INT4_PEERS = ("auto-round W4A16", "llm-compressor W4A16")
+INTEGER_TARGET, NVFP4_TARGET = 1.6, 2.2
 STANDARD = [
-    Case("trinity-large", "--format mlx", 0.5, ("mlx-lm",)),
-    Case("trinity-large", "--format autoround", 0.5, INT4_PEERS),
-    Case("trinity-large", "--format awq", 0.5),
-    Case("trinity-large", "--format compressed-tensors", 0.5),
-    Case("trinity-large", "--format modelopt --scheme nvfp4", 0.8, ("llm-compressor NVFP4A16",)),
-    Case("deepseek-v4-flash", "--format int4-map", 1.0),
-    Case("glm-5.3-flash", "--format modelopt --scheme nvfp4", 1.5),
+    Case("trinity-large", "--format mlx", INTEGER_TARGET, ("mlx-lm",)),
+    Case("trinity-large", "--format autoround", INTEGER_TARGET, INT4_PEERS),
+    Case("trinity-large", "--format awq", INTEGER_TARGET),
+    Case("trinity-large", "--format compressed-tensors", INTEGER_TARGET),
+    Case("trinity-large", "--format modelopt --scheme nvfp4", NVFP4_TARGET, ("llm-compressor NVFP4A16",)),
+    Case("deepseek-v4-flash", "--format int4-map", INTEGER_TARGET),
+    Case("glm-5.3-flash", "--format modelopt --scheme nvfp4", NVFP4_TARGET),
 ]
 
 
@@ -85,7 +86,7 @@ def peak_of(run: Run) -> int:
     return int(json.loads(run.printed)["peak_memory"])
 
 
-def against_copying(case: Case, source: Path, options: argparse.Namespace) -> bool:
+def against_floor(case: Case, source: Path, options: argparse.Namespace) -> bool:
     first = quantize(case, source, options)
     copying, floor, ours = alternate(
         options.runs,
@@ -93,8 +94,8 @@ def against_copying(case: Case, source: Path, options: argparse.Namespace) -> bo
         lambda: floor_seconds(source, first.written_bytes, options),
         lambda: quantize(case, source, options).seconds,
     )
-    met = case.target is None or Ratio(ours, copying).typical <= case.target
-    figures = f"{median(copying):.2f}", f"{Ratio(floor, copying).typical:.2f}", Ratio(ours, copying)
+    met = case.target is None or Ratio(ours, floor).typical <= case.target
+    figures = f"{median(floor):.2f}", Ratio(ours, floor), f"{Ratio(ours, copying).typical:.2f}"
     outcome = "" if case.target is None else verdict(case.target, met)
     print_row(source.name, f"`{case.job}`", *figures, f"{peak_of(first) / 2**20:.0f}", outcome)
     return met
@@ -152,8 +153,8 @@ def main() -> int:
         for case, source in work:
             against_build(case, source, options)
         return 0
-    print_heading("Source", "Job", "cp, s", "Floor over cp", "bitmill over cp", "Peak, MiB", "Target")
-    met = [against_copying(case, source, options) for case, source in work]
+    print_heading("Source", "Job", "Floor, s", "bitmill over the floor", "Over cp", "Peak, MiB", "Target")
+    met = [against_floor(case, source, options) for case, source in work]
     if options.peers:
         print_heading(
             "Job", "Peer", "Its time, s", "With imports", "Its peak, MiB", "Speed-up", "Less memory", "Targets"

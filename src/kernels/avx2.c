@@ -1,4 +1,4 @@
-/* The primitives of vector/lanes.h in AVX2 and F16C. */
+/* The primitives of vector/lanes.h in AVX2, FMA and F16C. */
 #include "kernels/levels.h"
 
 #if defined(__x86_64__)
@@ -7,6 +7,7 @@
 #include "kernels/vector/coding.h"
 #include "kernels/vector/convert.h"
 #include "kernels/vector/fields.h"
+#include "kernels/vector/ranges.h"
 #include "kernels/vector/transpose.h"
 #include "kernels/vector/trials.h"
 
@@ -26,6 +27,26 @@ INLINE ints greater_ints(ints a, ints b) {
 
 INLINE run_bytes greater_bytes(run_bytes a, run_bytes b) {
     return (run_bytes)_mm_max_epu8((__m128i)a, (__m128i)b);
+}
+
+INLINE chars clamp_chars(chars values, chars low, chars high) {
+    return (chars)_mm256_min_epi8(_mm256_max_epi8((__m256i)values, (__m256i)low), (__m256i)high);
+}
+
+INLINE words greater_halves(words a, words b) {
+    return (words)_mm256_max_epu16((__m256i)a, (__m256i)b);
+}
+
+INLINE words greater_signed_halves(words a, words b) {
+    return (words)_mm256_max_epi16((__m256i)a, (__m256i)b);
+}
+
+INLINE bool any_negative(ints values) {
+    return _mm256_movemask_ps((floats)values) != 0;
+}
+
+INLINE floats multiply_add(floats a, floats b, floats c) {
+    return _mm256_fmadd_ps(a, b, c);
 }
 
 INLINE floats splat(float value) {
@@ -58,8 +79,22 @@ INLINE halves load_signed_bytes(const uint8_t *from) {
     return (halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from));
 }
 
-INLINE words load_halves(const void *from) {
-    return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+INLINE floats load_bf16(const void *from) {
+    const words upper_halves = (words){0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    return (floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)), (__m256i)upper_halves);
+}
+
+INLINE chars saturate(const ints four[4]) {
+    __m256i blocks = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)four[0], (__m256i)four[1]),
+                                        _mm256_packs_epi32((__m256i)four[2], (__m256i)four[3]));
+    return (chars)_mm256_permutevar8x32_epi32(blocks, (__m256i)(ints){0, 4, 1, 5, 2, 6, 3, 7});
+}
+
+INLINE chars pair_nibbles(chars a, chars b) {
+    const __m256i places = _mm256_set1_epi16(0x1001);
+    __m256i blocks =
+        _mm256_packus_epi16(_mm256_maddubs_epi16((__m256i)a, places), _mm256_maddubs_epi16((__m256i)b, places));
+    return (chars)_mm256_permute4x64_epi64(blocks, 0xD8);
 }
 
 INLINE void store_bytes(uint8_t *to, const words run[RUN_VECTORS]) {
@@ -92,6 +127,7 @@ INLINE longs shuffle_blocks(longs blocks, longs pattern) {
 
 void bm_kernels_add_avx2(bm_kernels *kernels) {
     add_conversions(kernels);
+    add_ranges(kernels);
     add_coding(kernels);
     add_trials(kernels);
     add_fields(kernels);

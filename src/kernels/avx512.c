@@ -7,6 +7,7 @@
 #include "kernels/vector/coding.h"
 #include "kernels/vector/convert.h"
 #include "kernels/vector/fields.h"
+#include "kernels/vector/ranges.h"
 #include "kernels/vector/trials.h"
 
 #include <immintrin.h>
@@ -29,6 +30,26 @@ INLINE ints greater_ints(ints a, ints b) {
 
 INLINE run_bytes greater_bytes(run_bytes a, run_bytes b) {
     return (run_bytes)_mm_max_epu8((__m128i)a, (__m128i)b);
+}
+
+INLINE chars clamp_chars(chars values, chars low, chars high) {
+    return (chars)_mm512_min_epi8(_mm512_max_epi8((__m512i)values, (__m512i)low), (__m512i)high);
+}
+
+INLINE words greater_halves(words a, words b) {
+    return (words)_mm512_max_epu16((__m512i)a, (__m512i)b);
+}
+
+INLINE words greater_signed_halves(words a, words b) {
+    return (words)_mm512_max_epi16((__m512i)a, (__m512i)b);
+}
+
+INLINE bool any_negative(ints values) {
+    return _mm512_cmpgt_epi32_mask(_mm512_setzero_si512(), (__m512i)values) != 0;
+}
+
+INLINE floats multiply_add(floats a, floats b, floats c) {
+    return _mm512_fmadd_ps(a, b, c);
 }
 
 INLINE floats splat(float value) {
@@ -59,8 +80,22 @@ INLINE halves load_signed_bytes(const uint8_t *from) {
     return (halves)_mm256_cvtepi8_epi16(load_block(from));
 }
 
-INLINE words load_halves(const void *from) {
-    return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+INLINE floats load_bf16(const void *from) {
+    return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
+}
+
+INLINE chars saturate(const ints four[4]) {
+    __m512i blocks = _mm512_packs_epi16(_mm512_packs_epi32((__m512i)four[0], (__m512i)four[1]),
+                                        _mm512_packs_epi32((__m512i)four[2], (__m512i)four[3]));
+    return (chars)_mm512_permutexvar_epi32((__m512i)(ints){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15},
+                                           blocks);
+}
+
+INLINE chars pair_nibbles(chars a, chars b) {
+    const __m512i places = _mm512_set1_epi16(0x1001);
+    __m512i blocks =
+        _mm512_packus_epi16(_mm512_maddubs_epi16((__m512i)a, places), _mm512_maddubs_epi16((__m512i)b, places));
+    return (chars)_mm512_permutexvar_epi64((__m512i)(longs){0, 2, 4, 6, 1, 3, 5, 7}, blocks);
 }
 
 INLINE void store_bytes(uint8_t *to, const words run[RUN_VECTORS]) {
@@ -97,6 +132,7 @@ INLINE longs shuffle_blocks(longs blocks, longs pattern) {
 
 void bm_kernels_add_avx512(bm_kernels *kernels) {
     add_conversions(kernels);
+    add_ranges(kernels);
     add_coding(kernels);
     add_trials(kernels);
     add_fields(kernels);

@@ -13,7 +13,8 @@ const char BM_LEVEL_AVX2[] = "avx2", BM_LEVEL_AVX512[] = "avx512";
 /* The compiler's test also asks whether the system saves the wide registers. Not every compiler's knows F16C. */
 static bool has_avx2(void) {
     unsigned eax, ebx, ecx, edx;
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+           (ecx & bit_F16C);
 }
 
 static bool has_avx512(void) {

@@ -27,6 +27,14 @@ typedef struct bm_coding {
     bool zero_point_first; /* the integer is rint(T(T(…) + zero point - middle)) + middle */
 } bm_coding;
 
+/* Weights in BF16, F16 or F32, which are the first of bm_dtype. */
+enum { BM_WEIGHT_DTYPES = BM_F32 + 1 };
+typedef struct bm_weights {
+    const void *data;
+    bm_dtype type;
+    float peak; /* no magnitude is greater; INFINITY is always right, but slower */
+} bm_weights;
+
 /* A panel is one group of each of BM_PANEL_ROWS rows, transposed: [size][BM_PANEL_ROWS]. A vector then holds one
  * column, so sums over a group run in column order on every level. */
 enum { BM_PANEL_ROWS = 16, BM_SWEEP_COLUMNS = 128 };
@@ -63,14 +71,18 @@ typedef struct bm_kernels {
     /* Narrows and widens again, in place. Gives the largest magnitude that results, as `widen` does. */
     float (*round_to[BM_KERNEL_DTYPES])(float *values, size_t count);
 
-    /* The least and greatest of each group of `size` values, none of them NaN. A zero is given as +0. */
-    void (*ranges)(const float *values, size_t groups, size_t size, float *lows, float *highs);
+    /* The least and greatest of each group of `size` values, with a zero as +0. Gives the largest magnitude, as `widen`
+     * does; the ranges mean nothing if that is NaN. No F32 value may be NaN. */
+    float (*ranges[BM_WEIGHT_DTYPES])(const void *values, size_t groups, size_t size, float *lows, float *highs);
 
     /* No quotient may be NaN. */
-    void (*encode[BM_ELEMENT_COUNT])(const bm_coding *coding, const float *values, uint8_t *codes);
+    void (*encode[BM_ELEMENT_COUNT])(const bm_coding *coding, bm_weights weights, uint8_t *codes);
 
     /* Gives the largest magnitude, as `widen` does. */
     float (*decode[BM_ELEMENT_COUNT])(const bm_coding *coding, const uint8_t *codes, float *values);
+
+    /* What decode[BM_E4M3] would give. */
+    float (*e4m3_peak)(const bm_coding *coding, const uint8_t *codes);
 
     /* The weighted sum of squared errors that encoding and decoding would leave. */
     void (*errors[BM_TRIAL_ELEMENTS])(const bm_trials *trials, float *errors);

@@ -6,6 +6,7 @@
 #include "kernels/vector/coding.h"
 #include "kernels/vector/convert.h"
 #include "kernels/vector/fields.h"
+#include "kernels/vector/ranges.h"
 #include "kernels/vector/transpose.h"
 #include "kernels/vector/trials.h"
 
@@ -37,6 +38,26 @@ INLINE run_bytes greater_bytes(run_bytes a, run_bytes b) {
     return vmaxq_u8(a, b);
 }
 
+INLINE chars clamp_chars(chars values, chars low, chars high) {
+    return vminq_s8(vmaxq_s8(values, low), high);
+}
+
+INLINE words greater_halves(words a, words b) {
+    return (words)vmaxq_u16((uint16x8_t)a, (uint16x8_t)b);
+}
+
+INLINE words greater_signed_halves(words a, words b) {
+    return (words)vmaxq_s16((int16x8_t)a, (int16x8_t)b);
+}
+
+INLINE bool any_negative(ints values) {
+    return vminvq_s32(values) < 0;
+}
+
+INLINE floats multiply_add(floats a, floats b, floats c) {
+    return vfmaq_f32(c, a, b);
+}
+
 INLINE floats splat(float value) {
     return vdupq_n_f32(value);
 }
@@ -66,8 +87,17 @@ INLINE halves load_signed_bytes(const uint8_t *from) {
     return vreinterpret_u16_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(load_four(from)))));
 }
 
-INLINE words load_halves(const void *from) {
-    return vmovl_u16(vreinterpret_u16_u8(vld1_u8(from)));
+INLINE floats load_bf16(const void *from) {
+    return (floats)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16);
+}
+
+INLINE chars saturate(const ints four[4]) {
+    return vqmovn_high_s16(vqmovn_s16(vqmovn_high_s32(vqmovn_s32(four[0]), four[1])),
+                           vqmovn_high_s32(vqmovn_s32(four[2]), four[3]));
+}
+
+INLINE chars pair_nibbles(chars a, chars b) {
+    return vsliq_n_s8(vuzp1q_s8(a, b), vuzp2q_s8(a, b), 4);
 }
 
 INLINE void store_bytes(uint8_t *to, const words run[RUN_VECTORS]) {
@@ -101,6 +131,7 @@ INLINE longs shuffle_blocks(longs blocks, longs pattern) {
 
 void bm_kernels_add_neon(bm_kernels *kernels) {
     add_conversions(kernels);
+    add_ranges(kernels);
     add_coding(kernels);
     add_trials(kernels);
     add_fields(kernels);

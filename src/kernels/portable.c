@@ -62,24 +62,37 @@ CONVERSIONS(f32, BM_F32)
 CONVERSIONS(e4m3, BM_F8_E4M3)
 CONVERSIONS(e8m0, BM_F8_E8M0)
 
-static void ranges(const float *values, size_t groups, size_t size, float *lows, float *highs) {
-    for (size_t g = 0; g < groups; g++, values += size) {
-        float low = values[0], high = values[0];
-        for (size_t i = 1; i < size; i++) {
-            low = bm_lesser(values[i], low);
-            high = bm_greater(values[i], high);
+static inline float ranges(const void *values, bm_dtype type, size_t groups, size_t size, float *lows, float *highs) {
+    float peak = 0;
+    for (size_t g = 0, i = 0; g < groups; g++) {
+        float low = INFINITY, high = -INFINITY;
+        for (const size_t end = i + size; i < end; i++) {
+            const float value = load(values, i, type);
+            low = bm_lesser(value, low);
+            high = bm_greater(value, high);
+            peak = bm_raise_peak(peak, value);
         }
         lows[g] = low + 0.0f;
         highs[g] = high + 0.0f;
     }
+    return peak;
 }
 
-static void encode_integers(const bm_coding *coding, const float *values, uint8_t *codes) {
+#define RANGES(name, type)                                                                                  \
+    static float ranges_##name(const void *values, size_t groups, size_t size, float *lows, float *highs) { \
+        return ranges(values, type, groups, size, lows, highs);                                             \
+    }
+
+RANGES(bf16, BM_BF16)
+RANGES(f16, BM_F16)
+RANGES(f32, BM_F32)
+
+static void encode_integers(const bm_coding *coding, bm_weights weights, uint8_t *codes) {
     const bm_coding c = *coding;
-    for (size_t g = 0; g < c.groups; g++, values += c.size, codes += c.size) {
+    for (size_t g = 0, i = 0; g < c.groups; g++) {
         float bias = c.biases ? c.biases[g] : 0, zero = c.zero_points ? c.zero_points[g] : c.middle;
-        for (size_t i = 0; i < c.size; i++) {
-            float steps = bm_round_to((values[i] - bias) / c.scales[g], c.working_type);
+        for (const size_t end = i + c.size; i < end; i++) {
+            float steps = bm_round_to((load(weights.data, i, weights.type) - bias) / c.scales[g], c.working_type);
             float code = c.zero_point_first ? bm_rint(bm_round_to(steps + (zero - c.middle), c.working_type)) + c.middle
                                             : bm_rint(steps) + zero;
             codes[i] = (uint8_t)bm_clamp(code, c.bottom, c.top);
@@ -87,25 +100,22 @@ static void encode_integers(const bm_coding *coding, const float *values, uint8_
     }
 }
 
-static void encode_e2m1(const bm_coding *coding, const float *values, uint8_t *codes) {
-    const bm_coding c = *coding;
-    for (size_t g = 0; g < c.groups; g++, values += c.size, codes += c.size)
-        for (size_t i = 0; i < c.size; i++)
-            codes[i] = bm_to_e2m1(bm_round_to(values[i] / c.scales[g], c.working_type));
+static inline void encode_floats(const bm_coding c, bm_weights weights, uint8_t *codes, uint8_t (*nearest)(float)) {
+    for (size_t g = 0, i = 0; g < c.groups; g++)
+        for (const size_t end = i + c.size; i < end; i++)
+            codes[i] = nearest(bm_round_to(load(weights.data, i, weights.type) / c.scales[g], c.working_type));
 }
 
-static void encode_table(const bm_coding *coding, const float *values, uint8_t *codes) {
-    const bm_coding c = *coding;
-    for (size_t g = 0; g < c.groups; g++, values += c.size, codes += c.size)
-        for (size_t i = 0; i < c.size; i++)
-            codes[i] = bm_to_table(bm_round_to(values[i] / c.scales[g], c.working_type));
+static void encode_e2m1(const bm_coding *coding, bm_weights weights, uint8_t *codes) {
+    encode_floats(*coding, weights, codes, bm_to_e2m1);
 }
 
-static void encode_e4m3(const bm_coding *coding, const float *values, uint8_t *codes) {
-    const bm_coding c = *coding;
-    for (size_t g = 0; g < c.groups; g++, values += c.size, codes += c.size)
-        for (size_t i = 0; i < c.size; i++)
-            codes[i] = bm_to_e4m3(bm_round_to(values[i] / c.scales[g], c.working_type));
+static void encode_table(const bm_coding *coding, bm_weights weights, uint8_t *codes) {
+    encode_floats(*coding, weights, codes, bm_to_table);
+}
+
+static void encode_e4m3(const bm_coding *coding, bm_weights weights, uint8_t *codes) {
+    encode_floats(*coding, weights, codes, bm_to_e4m3);
 }
 
 static float decode_integers(const bm_coding *c, const uint8_t *codes, float *values) {
@@ -141,6 +151,14 @@ static float decode_table(const bm_coding *coding, const uint8_t *codes, float *
 
 static float decode_e4m3(const bm_coding *coding, const uint8_t *codes, float *values) {
     return decode_floats(coding, codes, values, bm_from_e4m3);
+}
+
+static float e4m3_peak(const bm_coding *c, const uint8_t *codes) {
+    float peak = 0;
+    for (size_t g = 0; g < c->groups; g++, codes += c->size)
+        for (size_t i = 0; i < c->size; i++)
+            peak = bm_raise_peak(peak, bm_from_e4m3(codes[i]) * c->scales[g]);
+    return peak;
 }
 
 static void pack(const uint8_t *codes, size_t count, int bits, uint8_t *stream) {
@@ -203,9 +221,10 @@ const bm_kernels BM_PORTABLE = {
     .widen = {widen_bf16, widen_f16, widen_f32, widen_e4m3, widen_e8m0},
     .narrow = {narrow_bf16, narrow_f16, narrow_f32, narrow_e4m3, narrow_e8m0},
     .round_to = {round_to_bf16, round_to_f16, round_to_f32, round_to_e4m3, round_to_e8m0},
-    .ranges = ranges,
+    .ranges = {ranges_bf16, ranges_f16, ranges_f32},
     .encode = {encode_integers, encode_e2m1, encode_table, encode_e4m3},
     .decode = {decode_integers, decode_e2m1, decode_table, decode_e4m3},
+    .e4m3_peak = e4m3_peak,
     .errors = {bm_integer_errors, bm_e2m1_errors, bm_table_errors},
     .moments = {bm_integer_moments, bm_e2m1_moments, bm_table_moments},
     .losses = {bm_integer_losses, bm_e2m1_losses, bm_table_losses},

@@ -1,6 +1,7 @@
 #include "mill/erasure.h"
 
 #include "base/sizes.h"
+#include "kernels/numbers.h"
 
 #include <math.h>
 
@@ -33,14 +34,22 @@ bool bm_sample_meets(int64_t height, int64_t first, int64_t count) {
     return false;
 }
 
-void bm_sample_take(bm_sample *sample, const float *values, int64_t height, int64_t first, const bm_tile *tile) {
+static float weight_at(bm_weights weights, int64_t index) {
+    if (weights.type == BM_F32)
+        return ((const float *)weights.data)[index];
+    uint16_t bits;
+    memcpy(&bits, (const char *)weights.data + 2 * index, sizeof bits);
+    return weights.type == BM_BF16 ? bm_from_bf16(bits) : bm_from_f16(bits);
+}
+
+void bm_sample_take(bm_sample *sample, bm_weights weights, int64_t height, int64_t first, const bm_tile *tile) {
     const int64_t step = column_step(tile);
     sample->count = 0;
     for (int64_t index = 0, row; (row = sample_row(height, index)) >= 0 && row < first + tile->rows; index++) {
         if (row < first)
             continue;
         for (int64_t i = 0; i * step < tile->cols; i++)
-            sample->values[sample->count][i] = values[(row - first) * tile->cols + i * step];
+            sample->values[sample->count][i] = weight_at(weights, (row - first) * tile->cols + i * step);
         sample->rows[sample->count++] = row - first;
     }
 }

@@ -27,8 +27,8 @@ typedef struct bm_sample {
 /* Whether any of `count` rows from `first`, in a matrix of `height` rows, belongs to the sample. */
 bool bm_sample_meets(int64_t height, int64_t first, int64_t count);
 
-/* Before rounding. `values` is [tile rows][cols], and the tile starts at row `first` of the matrix. */
-void bm_sample_take(bm_sample *sample, const float *values, int64_t height, int64_t first, const bm_tile *tile);
+/* Before rounding. `weights` are [tile rows][cols], and the tile starts at row `first` of the matrix. */
+void bm_sample_take(bm_sample *sample, bm_weights weights, int64_t height, int64_t first, const bm_tile *tile);
 
 /* After rounding: adds what became of the sample to `seen`. `scratch` has room for a row. */
 void bm_sample_compare(const bm_sample *sample, const bm_kernels *kernels, const bm_tile *tile, float *scratch,

@@ -272,8 +272,8 @@ bool bm_piece_measure(bm_worker *worker, const bm_piece *piece, double *measure,
         return bm_repack_measure(worker, piece, measure, err);
     float peak = 0;
     for (int64_t row = 0; row < piece->count; row += piece->cuts.tile)
-        if (!bm_read_values(worker->reader, slab, piece->first + row, bm_min(piece->cuts.tile, piece->count - row),
-                            bm_worker_values(worker), &peak, err))
+        if (!bm_read_peak(worker->reader, slab, piece->first + row, bm_min(piece->cuts.tile, piece->count - row),
+                          bm_worker_values(worker), &peak, err))
             return false;
     *measure = fmax(*measure, piece->item->action == BM_REPACK ? bm_recast_factor(peak) : peak);
     return true;

@@ -5,8 +5,13 @@
 #include "rounding/panels.h"
 #include "rounding/rules.h"
 
+static bm_weights weights_of(bm_weights all, bm_strip strip) {
+    all.data = (const char *)all.data + strip.weight * bm_dtype_bytes(all.type);
+    return all;
+}
+
 /* Leaves in each group's scale and offset the least and greatest value of the block of rows that shares them. */
-static void find_block_ranges(const bm_kernels *kernels, const float *values, float peak, bm_tile *tile) {
+static void share_ranges(float peak, bm_tile *tile) {
     const int64_t block_rows = tile->grid->scheme.block_rows, groups = tile->groups;
     float *lows = tile->scales, *highs = tile->offsets;
     if (block_rows == 0) {
@@ -16,8 +21,6 @@ static void find_block_ranges(const bm_kernels *kernels, const float *values, fl
         }
         return;
     }
-    for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);)
-        kernels->ranges(values + strip.weight, strip.groups, strip.size, lows + strip.group, highs + strip.group);
     for (int64_t first = 0; first < tile->rows; first += block_rows) {
         int64_t rows = bm_min(block_rows, tile->rows - first);
         for (int64_t row = 1; row < rows; row++) {
@@ -35,17 +38,28 @@ static void find_block_ranges(const bm_kernels *kernels, const float *values, fl
     }
 }
 
-static bool round_strip(bm_rule_args *ruling, const float *values, bm_strip strip, bm_tile *tile) {
+/* Raises `largest` to the strip's largest magnitude, and gives that. */
+static float find_ranges(const bm_kernels *kernels, bm_weights weights, bm_strip strip, float *lows, float *highs,
+                         float *largest) {
+    const float peak = kernels->ranges[weights.type](weights.data, strip.groups, strip.size, lows, highs);
+    *largest = bm_raise_peak(*largest, peak);
+    return peak;
+}
+
+static bool round_strip(bm_rule_args *ruling, bm_weights weights, bm_strip strip, bm_tile *tile, float *largest) {
     const bm_kernels *kernels = ruling->kernels;
     const bm_grid *grid = tile->grid;
     float *scales = tile->scales + strip.group, *offsets = tile->offsets + strip.group;
     const size_t count = ruling->count = strip.groups, bytes = count * sizeof(float);
     if (grid->scheme.block_rows == 1) {
-        kernels->ranges(values, count, strip.size, ruling->lows, ruling->highs);
+        weights.peak = find_ranges(kernels, weights, strip, ruling->lows, ruling->highs, largest);
     } else {
+        weights.peak = *largest;
         memcpy(ruling->lows, scales, bytes);
         memcpy(ruling->highs, offsets, bytes);
     }
+    if (!isfinite(weights.peak))
+        return false;
     bm_apply_rule(ruling);
     if (!isfinite(kernels->widen[BM_F32](ruling->scales, scales, count)))
         return false;
@@ -54,30 +68,49 @@ static bool round_strip(bm_rule_args *ruling, const float *values, bm_strip stri
 
     float steps[BM_STRIP_GROUPS];
     bm_coding coding = bm_rule_coding(tile, strip, steps);
-    kernels->encode[bm_grid_element(grid)](&coding, values, tile->codes + strip.weight);
+    kernels->encode[bm_grid_element(grid)](&coding, weights, tile->codes + strip.weight);
     return true;
 }
 
-bool bm_round_nearest(const bm_kernels *kernels, float *values, bm_dtype exact_in, float peak, bm_tile *tile) {
+static bool round_tile(const bm_kernels *kernels, bm_weights weights, float peak, bm_tile *tile, float *largest) {
     const bm_grid *grid = tile->grid;
-    if (bm_scheme_is_always_searched(grid->scheme))
-        return bm_search_panels(kernels, values, peak, NULL, bm_candidates_propose, tile);
-    if (!bm_round_inputs(kernels, values, exact_in, tile))
-        return false;
     peak = bm_grid_needs_peak(grid) ? bm_round_to(peak, grid->input_type) : 0;
     if (!isfinite(peak))
         return false;
     tile->tensor_scale = bm_grid_tensor_scale(grid, peak);
     tile->group_of = NULL;
-    if (grid->scheme.block_rows != 1)
-        find_block_ranges(kernels, values, peak, tile);
+    if (grid->scheme.block_rows != 1) {
+        for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);)
+            find_ranges(kernels, weights_of(weights, strip), strip, tile->scales + strip.group,
+                        tile->offsets + strip.group, largest);
+        share_ranges(peak, tile);
+    }
 
     bm_rule_args ruling;
     ruling.kernels = kernels;
     ruling.grid = grid;
     ruling.tensor_scale = tile->tensor_scale;
     for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);)
-        if (!round_strip(&ruling, values + strip.weight, strip, tile))
+        if (!round_strip(&ruling, weights_of(weights, strip), strip, tile, largest))
             return false;
     return !bm_scheme_has_biases(grid->scheme) || bm_round_affine(kernels, tile);
+}
+
+bool bm_round_nearest(const bm_kernels *kernels, float *values, bm_dtype exact_in, float peak, bm_tile *tile) {
+    float largest = 0;
+    if (bm_scheme_is_always_searched(tile->grid->scheme))
+        return bm_search_panels(kernels, values, peak, NULL, bm_candidates_propose, tile);
+    return bm_round_inputs(kernels, values, exact_in, tile) &&
+           round_tile(kernels, (bm_weights){values, BM_F32, INFINITY}, peak, tile, &largest);
+}
+
+bool bm_nearest_takes_halves(const bm_grid *grid, bm_dtype type) {
+    return (type == BM_BF16 || type == BM_F16) && (grid->input_type == type || grid->input_type == BM_F32) &&
+           !bm_scheme_is_always_searched(grid->scheme);
+}
+
+bool bm_round_halves(const bm_kernels *kernels, const void *halves, bm_dtype type, float peak, bm_tile *tile,
+                     float *largest) {
+    *largest = 0;
+    return round_tile(kernels, (bm_weights){halves, type, INFINITY}, peak, tile, largest);
 }

@@ -20,8 +20,8 @@ static void normalise_weights(const float *weights, const bm_tile *tile, float *
 /* The groups' ranges pass through the tile's scales and offsets. */
 static void choose_supers(const bm_kernels *kernels, const float *values, bm_tile *tile) {
     const int64_t groups = tile->groups / tile->supers;
-    kernels->ranges(values, (size_t)(tile->rows * tile->groups), (size_t)tile->grid->scheme.group, tile->scales,
-                    tile->offsets);
+    kernels->ranges[BM_F32](values, (size_t)(tile->rows * tile->groups), (size_t)tile->grid->scheme.group, tile->scales,
+                            tile->offsets);
     for (int64_t s = 0; s < tile->rows * tile->supers; s++) {
         const bm_scale_pair super = bm_choose_super(tile->grid, tile->scales + s * groups, tile->offsets + s * groups);
         tile->super_scales[s] = super.scale;
@@ -93,7 +93,8 @@ bool bm_search_panels(const bm_kernels *kernels, const float *values, float peak
     float steps[BM_STRIP_GROUPS];
     for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);) {
         bm_coding coding = bm_tile_coding_to_encode(tile, strip, steps);
-        kernels->encode[bm_grid_element(tile->grid)](&coding, values + strip.weight, tile->codes + strip.weight);
+        kernels->encode[bm_grid_element(tile->grid)](&coding, (bm_weights){values + strip.weight, BM_F32, INFINITY},
+                                                     tile->codes + strip.weight);
     }
     return true;
 }

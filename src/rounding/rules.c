@@ -1,6 +1,7 @@
 #include "rounding/rules.h"
 
 #include "kernels/numbers.h"
+#include "kernels/wide.h"
 
 #define AUTOROUND_LEAST_SCALE (168 * 0x1p-24f) /* 1e-5 in F16 */
 
@@ -212,17 +213,29 @@ static void ggml_power(bm_rule_args *r) {
         r->scales[i] = bm_greater(bm_float_of(bm_bits_of(r->scales[i]) & BM_INFINITY_BITS), 0x1p-127f);
 }
 
+/* The rules that divide most, for the smallest groups, run in the widest vectors at hand. */
+#define WIDE_RULE(name)                               \
+    BM_WIDEN(name, (bm_rule_args * ruling), (ruling)) \
+    static void wide_##name(bm_rule_args *ruling) {   \
+        BM_WIDEST(ruling->kernels, name)(ruling);     \
+    }
+
+WIDE_RULE(mlx_affine)
+WIDE_RULE(autoround_uint)
+WIDE_RULE(compressed_nvfp4)
+WIDE_RULE(modelopt_nvfp4)
+
 typedef void rule(bm_rule_args *ruling);
 
 void bm_apply_rule(bm_rule_args *ruling) {
     static rule *const OF_NVFP4[] = {[BM_NO_TENSOR_SCALE] = mlx_nvfp4,
-                                     [BM_TENSOR_SCALE_MULTIPLIES] = modelopt_nvfp4,
-                                     [BM_TENSOR_SCALE_DIVIDES] = compressed_nvfp4};
+                                     [BM_TENSOR_SCALE_MULTIPLIES] = wide_modelopt_nvfp4,
+                                     [BM_TENSOR_SCALE_DIVIDES] = wide_compressed_nvfp4};
     static rule *const OF_KIND[BM_KIND_COUNT][2] = {
         /* the usual rule, and compressed-tensors' */
-        [BM_INT] = {autoround_int, compressed_int},     [BM_UINT] = {autoround_uint, compressed_uint},
-        [BM_AFFINE] = {mlx_affine, mlx_affine},         [BM_FP8] = {modelopt_fp8, compressed_fp8},
-        [BM_MXFP4] = {ceiling_power, compressed_power}, [BM_MXFP8] = {ceiling_power, compressed_power},
+        [BM_INT] = {autoround_int, compressed_int},       [BM_UINT] = {wide_autoround_uint, compressed_uint},
+        [BM_AFFINE] = {wide_mlx_affine, wide_mlx_affine}, [BM_FP8] = {modelopt_fp8, compressed_fp8},
+        [BM_MXFP4] = {ceiling_power, compressed_power},   [BM_MXFP8] = {ceiling_power, compressed_power},
     };
     static rule *const OF_GGML[BM_KIND_COUNT] = {
         [BM_INT] = ggml_int, [BM_AFFINE] = ggml_affine, [BM_MXFP4] = ggml_power};

@@ -143,6 +143,17 @@ float bm_tile_decode(const bm_kernels *kernels, const bm_tile *tile, float *valu
     return peak;
 }
 
+float bm_tile_peak(const bm_kernels *kernels, const bm_tile *tile, float *scratch) {
+    if (bm_grid_element(tile->grid) != BM_E4M3)
+        return bm_tile_decode(kernels, tile, scratch);
+    float peak = 0, steps[BM_STRIP_GROUPS];
+    for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);) {
+        bm_coding coding = coding_of(tile, strip, steps);
+        peak = bm_raise_peak(peak, kernels->e4m3_peak(&coding, tile->codes + strip.weight));
+    }
+    return peak;
+}
+
 bool bm_all_within(float least, float most, const float *values, size_t count) {
     int within = 1; /* without an early exit, the loop is vectorised */
     for (size_t i = 0; i < count; i++)

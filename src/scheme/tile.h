@@ -50,6 +50,9 @@ bm_coding bm_tile_coding_to_encode(const bm_tile *tile, bm_strip strip, float *s
 /* Writes the values, [rows][cols]. Gives their largest magnitude, which is not finite if any value is not. */
 float bm_tile_decode(const bm_kernels *kernels, const bm_tile *tile, float *values);
 
+/* The same magnitude, for less where the codes tell it. `scratch` has room for the values. */
+float bm_tile_peak(const bm_kernels *kernels, const bm_tile *tile, float *scratch);
+
 /* No NaN is. */
 bool bm_all_within(float least, float most, const float *values, size_t count);
 

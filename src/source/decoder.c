@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "kernels/numbers.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -214,6 +215,18 @@ bool bm_decode_rows(bm_decoder *decoder, const bm_stored *stored, int64_t first,
             !note_peak(decoder, stored, (first + done) * stored->cols, to, bm_tile_decode(decoder->kernels, &tile, to),
                        peak, err))
             return false;
+    }
+    return true;
+}
+
+bool bm_decode_peak(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t count, float *scratch,
+                    float *peak, bm_error *err) {
+    bm_tile tile;
+    *peak = 0;
+    for (int64_t done = 0; done < count; done += tile.rows) {
+        if (!unpack_from(decoder, stored, first + done, count - done, &tile, err))
+            return false;
+        *peak = bm_raise_peak(*peak, bm_tile_peak(decoder->kernels, &tile, scratch));
     }
     return true;
 }

@@ -32,6 +32,10 @@ bool bm_decode_elements(bm_decoder *decoder, const bm_stored *stored, int64_t fi
 bool bm_decode_rows(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t count, float *values,
                     float *peak, bm_error *err);
 
+/* Gives only the largest magnitude of such rows, finite or not. `scratch` has room for their values. */
+bool bm_decode_peak(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t count, float *scratch,
+                    float *peak, bm_error *err);
+
 /* Fills rows 0, spread, 2 * spread, … of a tile on the stored grid with rows first, first + step, … */
 bool bm_decode_codes(bm_decoder *decoder, const bm_stored *stored, int64_t first, int64_t step, bm_tile *tile,
                      int64_t spread, bm_error *err);

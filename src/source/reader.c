@@ -267,6 +267,42 @@ bool bm_read_values(bm_reader *reader, const bm_matrix *matrix, int64_t first, i
     return true;
 }
 
+static bool is_as_stored(const bm_matrix *matrix) {
+    return bm_matrix_is_direct(matrix) && matrix->row_step == 1;
+}
+
+bm_dtype bm_matrix_stored_type(const bm_matrix *matrix) {
+    return is_plain(matrix) && is_as_stored(matrix) ? matrix->stored->parts[0]->dtype : BM_DTYPE_COUNT;
+}
+
+bool bm_read_as_stored(bm_reader *reader, const bm_matrix *matrix, int64_t first, int64_t count, void *data,
+                       bm_error *err) {
+    const bm_tensor *tensor = matrix->stored->parts[0];
+    const int64_t row_bytes = matrix->width * bm_dtype_bytes(tensor->dtype);
+    return bm_store_read(reader->decoder.store, tensor, (matrix->first_row + first) * row_bytes, data,
+                         count * row_bytes, err);
+}
+
+/* Whatever is not finite is read again as values, for the error to name its place. */
+bool bm_read_peak(bm_reader *reader, const bm_matrix *matrix, int64_t first, int64_t count, float *scratch, float *peak,
+                  bm_error *err) {
+    const bm_dtype type = bm_matrix_stored_type(matrix);
+    float largest = NAN, low = 0, high = 0;
+    if ((type == BM_BF16 || type == BM_F16) && count * matrix->cols > 0) {
+        if (!bm_read_as_stored(reader, matrix, first, count, scratch, err))
+            return false;
+        largest = reader->decoder.kernels->ranges[type](scratch, 1, (size_t)(count * matrix->cols), &low, &high);
+    } else if (is_as_stored(matrix) && !is_plain(matrix) &&
+               !bm_decode_peak(&reader->decoder, matrix->stored, matrix->first_row + first, count, scratch, &largest,
+                               err)) {
+        return false;
+    }
+    if (!isfinite(largest))
+        return bm_read_values(reader, matrix, first, count, scratch, peak, err);
+    *peak = largest > *peak ? largest : *peak;
+    return true;
+}
+
 bool bm_read_codes(bm_reader *reader, const bm_matrix *matrix, int64_t first, bm_tile *tile, bm_error *err) {
     if (matrix->stored)
         return bm_decode_codes(&reader->decoder, matrix->stored, matrix->first_row + first * matrix->row_step,

@@ -30,6 +30,17 @@ int64_t bm_reader_window_rows(const bm_matrix *matrix, int64_t window_bytes);
 bool bm_read_values(bm_reader *reader, const bm_matrix *matrix, int64_t first, int64_t count, float *values,
                     float *peak, bm_error *err);
 
+/* The same, for the peak alone. `scratch` has room for the values. */
+bool bm_read_peak(bm_reader *reader, const bm_matrix *matrix, int64_t first, int64_t count, float *scratch, float *peak,
+                  bm_error *err);
+
+/* The type of a matrix that is consecutive rows of a plain tensor, and BM_DTYPE_COUNT for any other. */
+bm_dtype bm_matrix_stored_type(const bm_matrix *matrix);
+
+/* Rows of such a matrix in that type, unexamined. */
+bool bm_read_as_stored(bm_reader *reader, const bm_matrix *matrix, int64_t first, int64_t count, void *data,
+                       bm_error *err);
+
 /* Fills a tile, which is on the stored grid, with the rows from `first` of a direct, quantized matrix, or of
  * such matrices of one scheme that are interleaved whole. */
 bool bm_read_codes(bm_reader *reader, const bm_matrix *matrix, int64_t first, bm_tile *tile, bm_error *err);

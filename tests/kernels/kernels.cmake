@@ -3,7 +3,7 @@ target_include_directories(test_kernels PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_kernels PRIVATE bitmill m)
 
 # Status 77 means that the CPU lacks the level, or that SIMDe is not installed.
-set(levels scalar avx2 avx512 neon)
+set(levels division scalar avx2 avx512 neon)
 if(BITMILL_X86)
   list(APPEND levels avx512-emulated)
   find_path(SIMDE_INCLUDE_DIR simde/x86/avx512.h)

@@ -88,7 +88,7 @@ static void roll_scales(call *c, size_t count, int bits) {
 }
 
 static bm_coding roll_coding(call *c, int *bits) {
-    static const size_t SIZES[] = {16, 16, 32, 64, 128, 48, 1, 7, 24, 100};
+    static const size_t SIZES[] = {16, 16, 32, 32, 64, 128, 192, 48, 1, 7, 24, 100};
     *bits = c->variant == BM_E2M1 || c->variant == BM_TABLE ? 4
             : c->variant == BM_E4M3                         ? 8
                                                             : 2 + (int)roll_below(&c->dice, 7);
@@ -104,16 +104,66 @@ static bm_coding roll_coding(call *c, int *bits) {
     return coding;
 }
 
-static void ranges(call *c) {
-    int bits;
-    bm_coding shape = roll_coding(c, &bits);
-    c->kernels->ranges(roll_input(c, shape.groups * shape.size), shape.groups, shape.size, c->floats, c->floats + MOST);
+/* The first `count` of `values` in a weight type, made finite unless `any`. */
+static bm_weights stored_as(call *c, bm_dtype type, size_t count, bool any) {
+    const size_t bytes = count * (type == BM_F32 ? 4 : 2);
+    for (size_t i = 0; !any && i < count; i++)
+        c->values[i] = isfinite(bm_round_to(c->values[i], type)) ? c->values[i] : 1;
+    BM_PORTABLE.narrow[type](c->values, c->bytes, count);
+    return (bm_weights){exactly(c, c->bytes, bytes), type, BM_PORTABLE.widen[type](c->bytes, c->values, count)};
 }
 
+static void ranges(call *c) {
+    int bits;
+    const bm_coding shape = roll_coding(c, &bits);
+    const size_t count = shape.groups * shape.size;
+    roll_values(&c->dice, c->flavour, c->values, count);
+    for (size_t g = 0; c->flavour == ONE_SIGNED && g < shape.groups; g++) /* some negative, and some mixed */
+        for (size_t i = 0, negatives = shape.size * roll_below(&c->dice, 3) / 2; i < negatives; i++)
+            c->values[g * shape.size + i] *= -1;
+    if (count && c->variant != BM_F32 && !roll_below(&c->dice, 8))
+        c->values[roll_below(&c->dice, (uint32_t)count)] = copysignf(NAN, roll_uniform(&c->dice));
+    const bm_weights weights = stored_as(c, (bm_dtype)c->variant, count, true);
+    c->result = c->kernels->ranges[c->variant](weights.data, shape.groups, shape.size, c->floats, c->floats + MOST);
+    for (size_t g = 0; isnan(c->result) && g < shape.groups; g++)
+        c->floats[g] = c->floats[MOST + g] = 0;
+}
+
+/* Weights whose quotients, by any scales, fall on or just beside a tie between codes or in the working type. */
+static void roll_hard_quotients(call *c, const bm_coding *coding) {
+    for (size_t g = 0, i = 0; g < coding->groups; g++) {
+        for (; i < (g + 1) * coding->size; i++) {
+            float steps = (float)((int)roll_below(&c->dice, 81) - 40) / (roll_below(&c->dice, 2) ? 2 : 4);
+            if (coding->working_type != BM_F32)
+                steps =
+                    bm_float_of(bm_bits_of(steps + 0x1p-30f) +
+                                (roll_below(&c->dice, 3) - 1) * (coding->working_type == BM_BF16 ? 0x8000 : 0x1000));
+            float weight = steps * c->scales[g] + (coding->biases ? c->biases[g] : 0);
+            c->values[i] = weight == 0 ? weight : bm_float_of(bm_bits_of(weight) + roll_below(&c->dice, 3) - 1);
+        }
+    }
+}
+
+/* Half the calls are as plain rounding makes them, with scales that let the vector kernels multiply. */
 static void encode(call *c) {
     int bits;
     bm_coding coding = roll_coding(c, &bits);
-    c->kernels->encode[c->variant](&coding, roll_input(c, coding.groups * coding.size), (uint8_t *)c->words + 1);
+    const bool usual = roll_below(&c->dice, 2);
+    if (usual) {
+        coding.working_type = c->variant == BM_INTEGER ? coding.working_type : BM_F32;
+        coding.biases = coding.working_type == BM_F32 ? coding.biases : NULL;
+        coding.zero_point_first &= coding.working_type != BM_F32;
+        for (size_t g = 0; g < coding.groups; g++)
+            c->scales[g] = (c->variant == BM_INTEGER ? c->scales[g] : fabsf(c->scales[g])) / 16;
+    }
+    roll_values(&c->dice, c->flavour, c->values, coding.groups * coding.size);
+    if (c->flavour == BELL || c->flavour == ONE_SIGNED)
+        roll_hard_quotients(c, &coding);
+    for (size_t g = 0; usual && c->flavour == SUBNORMALS && g < coding.groups; g++)
+        c->scales[g] *= 0x1p119f;
+    bm_weights weights = stored_as(c, (bm_dtype)roll_below(&c->dice, 3), coding.groups * coding.size, false);
+    weights.peak = roll_below(&c->dice, 8) ? weights.peak : INFINITY;
+    c->kernels->encode[c->variant](&coding, weights, (uint8_t *)c->words + 1);
 }
 
 static const uint8_t *roll_code_input(call *c, int bits, size_t count) {
@@ -121,14 +171,26 @@ static const uint8_t *roll_code_input(call *c, int bits, size_t count) {
     return exactly(c, c->bytes, count);
 }
 
-static void decode(call *c) {
+static const uint8_t *roll_coded(call *c, bm_coding *coding) {
     int bits;
-    bm_coding coding = roll_coding(c, &bits);
-    size_t count = coding.groups * coding.size;
+    *coding = roll_coding(c, &bits);
+    size_t count = coding->groups * coding->size;
     roll_codes(&c->dice, bits, c->bytes, count);
     for (size_t i = 0; c->variant == BM_E4M3 && c->flavour != ANY_FINITE && i < count; i++)
         c->bytes[i] -= (c->bytes[i] & 0x7F) == 0x7F; /* or the peak would always be NaN */
-    c->result = c->kernels->decode[c->variant](&coding, exactly(c, c->bytes, count), c->floats);
+    return exactly(c, c->bytes, count);
+}
+
+static void decode(call *c) {
+    bm_coding coding;
+    const uint8_t *codes = roll_coded(c, &coding);
+    c->result = c->kernels->decode[c->variant](&coding, codes, c->floats);
+}
+
+static void e4m3_peak(call *c) {
+    bm_coding coding;
+    const uint8_t *codes = roll_coded(c, &coding);
+    c->result = c->kernels->e4m3_peak(&coding, codes);
 }
 
 static bm_trials roll_trials(call *c) {
@@ -259,9 +321,10 @@ static const struct kernel {
     KERNEL(widen, 0, BM_KERNEL_DTYPES),
     KERNEL(narrow, 0, BM_KERNEL_DTYPES),
     KERNEL(round_to, 0, BM_KERNEL_DTYPES),
-    KERNEL(ranges, 0, 1),
+    KERNEL(ranges, 0, BM_WEIGHT_DTYPES),
     KERNEL(encode, 0, BM_ELEMENT_COUNT),
     KERNEL(decode, 0, BM_ELEMENT_COUNT),
+    KERNEL(e4m3_peak, BM_E4M3, 1),
     KERNEL(errors, 0, BM_TRIAL_ELEMENTS),
     KERNEL(moments, 0, BM_TRIAL_ELEMENTS),
     KERNEL(losses, 0, BM_TRIAL_ELEMENTS),
@@ -380,6 +443,35 @@ static int check_number_types(void) {
     return failures;
 }
 
+/* vector/multiplying.h finds x / y by way of 1 / y. Before its last rounding it is within 2^-22 of a last place of the
+ * truth, so it could round wrongly only that near a tie. With whole x and y of 24 bits, and a tie written as an odd m
+ * over 2^p, that is where |x 2^p - m y| <= 8. This tries every such pair; exponents make no difference. */
+static int check_division(void) {
+    long tried = 0, wrong = 0;
+    for (uint32_t y = (1 << 23) + 1; y < 1 << 24; y++) {
+        const int twos = __builtin_ctz(y);
+        const float scale = (float)y, inverse = 1 / scale;
+        uint32_t undo = y >> twos; /* becomes the inverse of y's odd part, modulo 2^32 */
+        for (int i = 0; i < 4; i++)
+            undo *= 2 - (y >> twos) * undo;
+        for (int p = 24; p <= 25 && twos <= 3; p++) {
+            const uint32_t modulus = 1u << (p - twos);
+            for (int k = -(8 >> twos) | 1; k <= 8 >> twos; k += 2) {
+                for (uint32_t m = (uint32_t)k * undo & (modulus - 1); m < 1 << 25; m += modulus) {
+                    const uint64_t whole = ((uint64_t)m * y + 8) >> p;
+                    if (m < 1 << 24 || whole >> 23 != 1)
+                        continue;
+                    const float x = (float)whole, estimate = x * inverse;
+                    wrong += fmaf(fmaf(-estimate, scale, x), inverse, estimate) != x / scale;
+                    tried++;
+                }
+            }
+        }
+    }
+    printf("division: %ld of %ld quotients are wrong\n", wrong, tried);
+    return wrong || !tried;
+}
+
 void add_emulated_avx512(bm_kernels *kernels);
 
 static bool select_level(const char *level, bm_kernels *kernels) {
@@ -395,9 +487,11 @@ static bool select_level(const char *level, bm_kernels *kernels) {
 int main(int argc, char **argv) {
     bm_kernels kernels;
     if (argc != 2) {
-        printf("usage: test_kernels scalar|avx2|avx512|avx512-emulated|neon\n");
+        printf("usage: test_kernels division|scalar|avx2|avx512|avx512-emulated|neon\n");
         return 2;
     }
+    if (strcmp(argv[1], "division") == 0)
+        return check_division();
     if (!select_level(argv[1], &kernels)) {
         printf("%s: skipped, as this CPU or build lacks it\n", argv[1]);
         return SKIPPED;

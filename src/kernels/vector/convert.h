@@ -83,7 +83,7 @@ INLINE floats load_as(const uint8_t *from, bm_dtype dtype) {
         return from_f16(bits);
     }
     if (dtype == BM_BF16)
-        return (floats)(load_halves(from) << 16);
+        return load_bf16(from);
     return dtype == BM_F8_E4M3 ? load_e4m3(from) : dtype == BM_F8_E8M0 ? load_e8m0(from) : load(from);
 }
 

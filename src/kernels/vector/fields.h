@@ -54,15 +54,10 @@ INLINE void unpack_as(const uint8_t *stream, size_t count, int bits, uint8_t *co
     BM_PORTABLE.unpack(stream, count - whole, bits, codes + whole);
 }
 
-/* Pairs of nibbles are whole bytes already, so one step and a shuffle do. */
 static void pack_nibbles(const uint8_t *codes, size_t count, uint8_t *stream) {
-    static const uint8_t EVEN_BYTES[BLOCK] = {0, 2, 4, 6, 8, 10, 12, 14};
-    const longs pattern = load_blocks(EVEN_BYTES, 0);
-    const size_t whole = vector_codes(count, 4);
-    for (size_t i = 0; i < whole; i += CODES) {
-        longs lanes = (longs)load(codes + i);
-        store_blocks(stream + i / 2, BLOCK / 2, shuffle_blocks(lanes | lanes >> 4, pattern));
-    }
+    const size_t step = 2 * (size_t)CODES, whole = count / step * step;
+    for (size_t i = 0; i < whole; i += step)
+        store(stream + i / 2, (floats)pair_nibbles((chars)load(codes + i), (chars)load(codes + i + CODES)));
     BM_PORTABLE.pack(codes + whole, count - whole, 4, stream + whole / 2);
 }
 

@@ -19,6 +19,7 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint64_t longs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+typedef int8_t chars __attribute__((vector_size(4 * LANES)));
 typedef uint8_t run_bytes __attribute__((vector_size(RUN)));
 
 /* Of numbers that are not NaN; of two zeros, either. */
@@ -26,6 +27,16 @@ INLINE floats lesser(floats a, floats b);
 INLINE floats greater(floats a, floats b);
 INLINE ints greater_ints(ints a, ints b);
 INLINE run_bytes greater_bytes(run_bytes a, run_bytes b);
+INLINE chars clamp_chars(chars values, chars low, chars high);
+
+/* Of each lane's two 16-bit halves, separately. */
+INLINE words greater_halves(words a, words b);
+INLINE words greater_signed_halves(words a, words b);
+
+INLINE bool any_negative(ints values);
+
+/* a * b + c, rounded once. */
+INLINE floats multiply_add(floats a, floats b, floats c);
 
 INLINE floats splat(float value);
 INLINE floats nearest_whole(floats values);
@@ -38,11 +49,17 @@ INLINE floats look_up(const float *table, ints indexes);
 /* Loads LANES elements. */
 INLINE words load_bytes(const uint8_t *from);
 INLINE halves load_signed_bytes(const uint8_t *from);
-INLINE words load_halves(const void *from);
+INLINE floats load_bf16(const void *from);
 
 /* Stores a run of elements, which fit. */
 INLINE void store_bytes(uint8_t *to, const words run[RUN_VECTORS]);
 INLINE void store_halves(void *to, const words run[RUN_VECTORS]);
+
+/* Each lane as the nearest byte, in order. */
+INLINE chars saturate(const ints four[4]);
+
+/* The bytes of `a` and then `b`, all below 16, two to a byte with the first lowest. */
+INLINE chars pair_nibbles(chars a, chars b);
 
 /* Splits the lanes of two vectors between two others, such that stages 0 to log2(LANES) - 1, each taking vectors 2i and
  * 2i + 1 to places i and i + LANES / 2, transpose LANES vectors. Taking even and odd lanes does so. */
@@ -64,6 +81,19 @@ INLINE floats load(const void *from) {
 
 INLINE void store(void *to, floats values) {
     memcpy(to, &values, sizeof values);
+}
+
+/* These two move `count` values, at most LANES. */
+INLINE floats load_first(const float *from, size_t count, float others) {
+    if (count == LANES)
+        return load(from);
+    floats values = splat(others);
+    memcpy(&values, from, count * sizeof *from);
+    return values;
+}
+
+INLINE void store_first(float *to, floats values, size_t count) {
+    memcpy(to, &values, count * sizeof *to);
 }
 
 INLINE floats magnitude(floats values) {
