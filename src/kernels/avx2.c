@@ -29,8 +29,12 @@ INLINE run_bytes greater_bytes(run_bytes a, run_bytes b) {
     return (run_bytes)_mm_max_epu8((__m128i)a, (__m128i)b);
 }
 
-INLINE chars clamp_chars(chars values, chars low, chars high) {
-    return (chars)_mm256_min_epi8(_mm256_max_epi8((__m256i)values, (__m256i)low), (__m256i)high);
+INLINE chars lesser_chars(chars a, chars b) {
+    return (chars)_mm256_min_epu8((__m256i)a, (__m256i)b);
+}
+
+INLINE chars greater_chars(chars a, chars b) {
+    return (chars)_mm256_max_epu8((__m256i)a, (__m256i)b);
 }
 
 INLINE words greater_halves(words a, words b) {
@@ -39,6 +43,10 @@ INLINE words greater_halves(words a, words b) {
 
 INLINE words greater_signed_halves(words a, words b) {
     return (words)_mm256_max_epi16((__m256i)a, (__m256i)b);
+}
+
+INLINE words add_signed_halves(words a, words b) {
+    return (words)_mm256_adds_epi16((__m256i)a, (__m256i)b);
 }
 
 INLINE bool any_negative(ints values) {
@@ -55,6 +63,10 @@ INLINE floats splat(float value) {
 
 INLINE floats nearest_whole(floats values) {
     return _mm256_round_ps(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+INLINE ints nearest_ints(floats values) {
+    return (ints)_mm256_cvtps_epi32(values);
 }
 
 INLINE floats from_f16(halves bits) {
@@ -84,10 +96,17 @@ INLINE floats load_bf16(const void *from) {
     return (floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)), (__m256i)upper_halves);
 }
 
-INLINE chars saturate(const ints four[4]) {
-    __m256i blocks = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)four[0], (__m256i)four[1]),
-                                        _mm256_packs_epi32((__m256i)four[2], (__m256i)four[3]));
-    return (chars)_mm256_permutevar8x32_epi32(blocks, (__m256i)(ints){0, 4, 1, 5, 2, 6, 3, 7});
+INLINE words saturate_to_halves(ints a, ints b) {
+    return (words)_mm256_packs_epi32((__m256i)a, (__m256i)b);
+}
+
+INLINE chars saturate_to_chars(words a, words b, bool is_signed) {
+    return (chars)(is_signed ? _mm256_packs_epi16((__m256i)a, (__m256i)b)
+                             : _mm256_packus_epi16((__m256i)a, (__m256i)b));
+}
+
+INLINE chars in_order(chars saturated) {
+    return (chars)_mm256_permutevar8x32_epi32((__m256i)saturated, (__m256i)(ints){0, 4, 1, 5, 2, 6, 3, 7});
 }
 
 INLINE chars pair_nibbles(chars a, chars b) {
@@ -105,6 +124,14 @@ INLINE void store_bytes(uint8_t *to, const words run[RUN_VECTORS]) {
 
 INLINE void store_halves(void *to, const words run[RUN_VECTORS]) {
     _mm256_storeu_si256(to, _mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)run[0], (__m256i)run[1]), 0xD8));
+}
+
+INLINE void stream(void *to, floats values) {
+    _mm256_stream_ps(to, values);
+}
+
+INLINE void end_streaming(void) {
+    _mm_sfence();
 }
 
 INLINE void unzip(floats a, floats b, int stage, floats *first, floats *second) {

@@ -32,8 +32,12 @@ INLINE run_bytes greater_bytes(run_bytes a, run_bytes b) {
     return (run_bytes)_mm_max_epu8((__m128i)a, (__m128i)b);
 }
 
-INLINE chars clamp_chars(chars values, chars low, chars high) {
-    return (chars)_mm512_min_epi8(_mm512_max_epi8((__m512i)values, (__m512i)low), (__m512i)high);
+INLINE chars lesser_chars(chars a, chars b) {
+    return (chars)_mm512_min_epu8((__m512i)a, (__m512i)b);
+}
+
+INLINE chars greater_chars(chars a, chars b) {
+    return (chars)_mm512_max_epu8((__m512i)a, (__m512i)b);
 }
 
 INLINE words greater_halves(words a, words b) {
@@ -42,6 +46,10 @@ INLINE words greater_halves(words a, words b) {
 
 INLINE words greater_signed_halves(words a, words b) {
     return (words)_mm512_max_epi16((__m512i)a, (__m512i)b);
+}
+
+INLINE words add_signed_halves(words a, words b) {
+    return (words)_mm512_adds_epi16((__m512i)a, (__m512i)b);
 }
 
 INLINE bool any_negative(ints values) {
@@ -58,6 +66,10 @@ INLINE floats splat(float value) {
 
 INLINE floats nearest_whole(floats values) {
     return _mm512_roundscale_ps(values, _MM_FROUND_TO_NEAREST_INT);
+}
+
+INLINE ints nearest_ints(floats values) {
+    return (ints)_mm512_cvtps_epi32(values);
 }
 
 INLINE floats from_f16(halves bits) {
@@ -84,18 +96,26 @@ INLINE floats load_bf16(const void *from) {
     return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
 }
 
-INLINE chars saturate(const ints four[4]) {
-    __m512i blocks = _mm512_packs_epi16(_mm512_packs_epi32((__m512i)four[0], (__m512i)four[1]),
-                                        _mm512_packs_epi32((__m512i)four[2], (__m512i)four[3]));
-    return (chars)_mm512_permutexvar_epi32((__m512i)(ints){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15},
-                                           blocks);
+INLINE words saturate_to_halves(ints a, ints b) {
+    return (words)_mm512_packs_epi32((__m512i)a, (__m512i)b);
+}
+
+INLINE chars saturate_to_chars(words a, words b, bool is_signed) {
+    return (chars)(is_signed ? _mm512_packs_epi16((__m512i)a, (__m512i)b)
+                             : _mm512_packus_epi16((__m512i)a, (__m512i)b));
+}
+
+INLINE chars in_order(chars saturated) {
+    const ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    return (chars)_mm512_permutexvar_epi32((__m512i)order, (__m512i)saturated);
 }
 
 INLINE chars pair_nibbles(chars a, chars b) {
     const __m512i places = _mm512_set1_epi16(0x1001);
     __m512i blocks =
         _mm512_packus_epi16(_mm512_maddubs_epi16((__m512i)a, places), _mm512_maddubs_epi16((__m512i)b, places));
-    return (chars)_mm512_permutexvar_epi64((__m512i)(longs){0, 2, 4, 6, 1, 3, 5, 7}, blocks);
+    const longs order = {0, 2, 4, 6, 1, 3, 5, 7};
+    return (chars)_mm512_permutexvar_epi64((__m512i)order, blocks);
 }
 
 INLINE void store_bytes(uint8_t *to, const words run[RUN_VECTORS]) {

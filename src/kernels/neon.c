@@ -38,8 +38,12 @@ INLINE run_bytes greater_bytes(run_bytes a, run_bytes b) {
     return vmaxq_u8(a, b);
 }
 
-INLINE chars clamp_chars(chars values, chars low, chars high) {
-    return vminq_s8(vmaxq_s8(values, low), high);
+INLINE chars lesser_chars(chars a, chars b) {
+    return vminq_u8(a, b);
+}
+
+INLINE chars greater_chars(chars a, chars b) {
+    return vmaxq_u8(a, b);
 }
 
 INLINE words greater_halves(words a, words b) {
@@ -48,6 +52,10 @@ INLINE words greater_halves(words a, words b) {
 
 INLINE words greater_signed_halves(words a, words b) {
     return (words)vmaxq_s16((int16x8_t)a, (int16x8_t)b);
+}
+
+INLINE words add_signed_halves(words a, words b) {
+    return (words)vqaddq_s16((int16x8_t)a, (int16x8_t)b);
 }
 
 INLINE bool any_negative(ints values) {
@@ -64,6 +72,10 @@ INLINE floats splat(float value) {
 
 INLINE floats nearest_whole(floats values) {
     return vrndnq_f32(values);
+}
+
+INLINE ints nearest_ints(floats values) {
+    return vcvtnq_s32_f32(values);
 }
 
 INLINE floats from_f16(halves bits) {
@@ -91,13 +103,22 @@ INLINE floats load_bf16(const void *from) {
     return (floats)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16);
 }
 
-INLINE chars saturate(const ints four[4]) {
-    return vqmovn_high_s16(vqmovn_s16(vqmovn_high_s32(vqmovn_s32(four[0]), four[1])),
-                           vqmovn_high_s32(vqmovn_s32(four[2]), four[3]));
+INLINE words saturate_to_halves(ints a, ints b) {
+    return (words)vqmovn_high_s32(vqmovn_s32(a), b);
+}
+
+INLINE chars saturate_to_chars(words a, words b, bool is_signed) {
+    if (is_signed)
+        return (chars)vqmovn_high_s16(vqmovn_s16((int16x8_t)a), (int16x8_t)b);
+    return vqmovun_high_s16(vqmovun_s16((int16x8_t)a), (int16x8_t)b);
+}
+
+INLINE chars in_order(chars saturated) {
+    return saturated;
 }
 
 INLINE chars pair_nibbles(chars a, chars b) {
-    return vsliq_n_s8(vuzp1q_s8(a, b), vuzp2q_s8(a, b), 4);
+    return vsliq_n_u8(vuzp1q_u8(a, b), vuzp2q_u8(a, b), 4);
 }
 
 INLINE void store_bytes(uint8_t *to, const words run[RUN_VECTORS]) {
@@ -107,6 +128,14 @@ INLINE void store_bytes(uint8_t *to, const words run[RUN_VECTORS]) {
 INLINE void store_halves(void *to, const words run[RUN_VECTORS]) {
     vst1q_u8(to, low_halves(run[0], run[1]));
     vst1q_u8((uint8_t *)to + 16, low_halves(run[2], run[3]));
+}
+
+/* NEON has no intrinsic for such a store. */
+INLINE void stream(void *to, floats values) {
+    store(to, values);
+}
+
+INLINE void end_streaming(void) {
 }
 
 INLINE void unzip(floats a, floats b, int stage, floats *first, floats *second) {

@@ -84,13 +84,21 @@ bool bm_tile_next_strip(const bm_tile *tile, bm_strip *strip) {
     return true;
 }
 
-static bm_coding coding_of(const bm_tile *tile, bm_strip strip, float *steps) {
+/* Each group's scale under the tensor scale, with `if_vanished` for a zero unless that is 0 too. */
+static void find_steps(const bm_tile *tile, bm_strip strip, float if_vanished, float *restrict steps) {
+    const bm_grid grid = *tile->grid;
+    const float *scales = tile->scales + strip.group, tensor_scale = grid.tensor_scale ? tile->tensor_scale : 1;
+    for (size_t g = 0; g < strip.groups; g++) {
+        const float step = bm_grid_step(&grid, scales[g], tensor_scale);
+        steps[g] = step == 0 && if_vanished != 0 ? if_vanished : step;
+    }
+}
+
+static bm_coding coding_of(const bm_tile *tile, bm_strip strip, float if_vanished, float *steps) {
     const bm_grid grid = *tile->grid;
     const float *scales = tile->scales + strip.group, *offsets = tile->offsets + strip.group;
-    if (grid.tensor_scale != BM_NO_TENSOR_SCALE) {
-        const float tensor_scale = tile->tensor_scale;
-        for (size_t g = 0; g < strip.groups; g++)
-            steps[g] = bm_grid_step(&grid, scales[g], tensor_scale);
+    if (grid.tensor_scale != BM_NO_TENSOR_SCALE || if_vanished != 0) {
+        find_steps(tile, strip, if_vanished, steps);
         scales = steps;
     }
     return (bm_coding){.groups = strip.groups,
@@ -105,13 +113,8 @@ static bm_coding coding_of(const bm_tile *tile, bm_strip strip, float *steps) {
 }
 
 bm_coding bm_tile_coding_to_encode(const bm_tile *tile, bm_strip strip, float *steps) {
-    bm_coding coding = coding_of(tile, strip, steps);
-    if (tile->grid->scale_type == BM_F8_E4M3 || tile->grid->rule == BM_RULE_GGML) { /* a scale may be zero */
-        for (size_t g = 0; g < strip.groups; g++)
-            steps[g] = coding.scales[g] == 0 ? INFINITY : coding.scales[g];
-        coding.scales = steps;
-    }
-    return coding;
+    const bool may_vanish = tile->grid->scale_type == BM_F8_E4M3 || tile->grid->rule == BM_RULE_GGML;
+    return coding_of(tile, strip, may_vanish ? INFINITY : 0, steps);
 }
 
 /* Only integers come with their columns out of group order. */
@@ -136,7 +139,7 @@ float bm_tile_decode(const bm_kernels *kernels, const bm_tile *tile, float *valu
     bm_element element = bm_grid_element(tile->grid);
     float peak = 0, steps[BM_STRIP_GROUPS];
     for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);) {
-        bm_coding coding = coding_of(tile, strip, steps);
+        bm_coding coding = coding_of(tile, strip, 0, steps);
         peak =
             bm_raise_peak(peak, kernels->decode[element](&coding, tile->codes + strip.weight, values + strip.weight));
     }
@@ -148,7 +151,7 @@ float bm_tile_peak(const bm_kernels *kernels, const bm_tile *tile, float *scratc
         return bm_tile_decode(kernels, tile, scratch);
     float peak = 0, steps[BM_STRIP_GROUPS];
     for (bm_strip strip = {0}; bm_tile_next_strip(tile, &strip);) {
-        bm_coding coding = coding_of(tile, strip, steps);
+        bm_coding coding = coding_of(tile, strip, 0, steps);
         peak = bm_raise_peak(peak, kernels->e4m3_peak(&coding, tile->codes + strip.weight));
     }
     return peak;

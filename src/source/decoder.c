@@ -200,6 +200,10 @@ static bool unpack_from(bm_decoder *decoder, const bm_stored *stored, int64_t fi
     if (!bm_buffer_reserve(&decoder->tile, bm_tile_bytes(grid, chunk_rows(stored), stored->cols), err))
         return false;
     bm_tile whole = bm_tile_at(decoder->tile.data, grid, end - start, stored->cols);
+    if (!load(decoder, stored, start, whole.rows, err))
+        return false;
+    uint8_t *codes = bm_packed_codes(&decoder->packed, start);
+    whole.codes = codes ? codes : whole.codes;
     if (!unpack_into(decoder, stored, start, &whole, err))
         return false;
     *tile = bm_tile_rows(&whole, first - start, bm_min(count, end - first));

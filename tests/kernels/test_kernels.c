@@ -153,6 +153,8 @@ static void encode(call *c) {
         coding.working_type = c->variant == BM_INTEGER ? coding.working_type : BM_F32;
         coding.biases = coding.working_type == BM_F32 ? coding.biases : NULL;
         coding.zero_point_first &= coding.working_type != BM_F32;
+        coding.zero_points = coding.biases ? NULL : coding.zero_points;
+        coding.middle = coding.biases ? 0 : coding.middle;
         for (size_t g = 0; g < coding.groups; g++)
             c->scales[g] = (c->variant == BM_INTEGER ? c->scales[g] : fabsf(c->scales[g])) / 16;
     }
@@ -371,9 +373,23 @@ static bool agree(const call *a, const call *b) {
     return all;
 }
 
+/* A target of some megabytes, in whole cache lines, takes another path than the small ones above. */
+static int check_large_transposition(const bm_kernels *kernels) {
+    enum { ROWS = 43, COLS = 603, STRIDE = 1024 };
+    static uint32_t from[ROWS * COLS];
+    static _Alignas(64) uint32_t to[COLS * STRIDE];
+    for (uint32_t i = 0; i < ROWS * COLS; i++)
+        from[i] = i + 1;
+    kernels->transpose_words(from, COLS, to, STRIDE, ROWS, COLS);
+    for (size_t i = 0; i < BM_COUNT(to); i++)
+        if (to[i] != (i % STRIDE < ROWS ? from[i % STRIDE * COLS + i / STRIDE] : 0))
+            return printf("a large transposition differs at word %zu\n", i) > 0;
+    return 0;
+}
+
 static int compare_level(const bm_kernels *kernels) {
     static call expected, found;
-    int failures = 0;
+    int failures = check_large_transposition(kernels);
     size_t covered = sizeof kernels->name;
     for (const struct kernel *k = KERNELS; k < KERNELS + BM_COUNT(KERNELS); k++) {
         covered += k->table_bytes;

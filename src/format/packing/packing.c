@@ -172,12 +172,21 @@ void bm_pack(const bm_kernels *kernels, const bm_tile *tile, int64_t row, const 
     }
 }
 
+uint8_t *bm_packed_codes(const bm_packed *packed, int64_t row) {
+    const bm_part *part = &packed->encoding->parts[0];
+    const bool as_held = part->content == BM_CODES && part->arrangement == BM_BY_ROWS &&
+                         packed->encoding->grid.scheme.bits == 8 && bm_dtype_bits(part->dtype) == 8;
+    return as_held ? packed->data[0] + (row - packed->first_row) * packed->cols : NULL;
+}
+
 bool bm_unpack(const bm_kernels *kernels, const bm_packed *packed, int64_t row, bm_tile *tile) {
     tile->tensor_scale = tile->input_scale = 1;
     tile->group_of = NULL;
     for (int i = 0; i < packed->encoding->part_count && tile->rows > 0; i++) {
         const bm_part_rows place = bm_place_of(packed, i, row, tile);
         const bm_content content = place.part->content;
+        if (place.data == tile->codes)
+            continue;
         if (place.part->block)
             bm_unpack_blocks(kernels, place.data, place.part->block, tile);
         else if (content == BM_CODES)

@@ -49,5 +49,9 @@ void bm_packed_place(bm_packed *packed, void *memory);
  * Packing also fills the BM_WHOLE parts, and leaves the tile as it was. */
 void bm_pack(const bm_kernels *kernels, const bm_tile *tile, int64_t row, const bm_packed *packed);
 
+/* The codes from `row`, if they are stored just as a tile holds them; otherwise NULL. A tile that is only read may have
+ * these as its own, and is then unpacked without a copy. */
+uint8_t *bm_packed_codes(const bm_packed *packed, int64_t row);
+
 /* False if a group index points outside the groups. A band that is left with a `group_of` cannot be decoded. */
 bool bm_unpack(const bm_kernels *kernels, const bm_packed *packed, int64_t row, bm_tile *tile);

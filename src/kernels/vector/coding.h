@@ -3,6 +3,9 @@
 
 #include "kernels/vector/multiplying.h"
 
+/* Adding 1.5 * 2^23 rounds to a whole number, and leaves that number in the sum's low bits. */
+#define ROUNDER 0x1.8p23f
+
 INLINE floats load_weights(bm_weights weights, size_t first) {
     const uint8_t *from = weights.data;
     return weights.type == BM_F32    ? load(from + 4 * first)

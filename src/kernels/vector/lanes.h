@@ -19,7 +19,7 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint64_t longs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
-typedef int8_t chars __attribute__((vector_size(4 * LANES)));
+typedef uint8_t chars __attribute__((vector_size(4 * LANES)));
 typedef uint8_t run_bytes __attribute__((vector_size(RUN)));
 
 /* Of numbers that are not NaN; of two zeros, either. */
@@ -27,11 +27,13 @@ INLINE floats lesser(floats a, floats b);
 INLINE floats greater(floats a, floats b);
 INLINE ints greater_ints(ints a, ints b);
 INLINE run_bytes greater_bytes(run_bytes a, run_bytes b);
-INLINE chars clamp_chars(chars values, chars low, chars high);
+INLINE chars lesser_chars(chars a, chars b);
+INLINE chars greater_chars(chars a, chars b);
 
 /* Of each lane's two 16-bit halves, separately. */
 INLINE words greater_halves(words a, words b);
 INLINE words greater_signed_halves(words a, words b);
+INLINE words add_signed_halves(words a, words b); /* saturating */
 
 INLINE bool any_negative(ints values);
 
@@ -40,6 +42,7 @@ INLINE floats multiply_add(floats a, floats b, floats c);
 
 INLINE floats splat(float value);
 INLINE floats nearest_whole(floats values);
+INLINE ints nearest_ints(floats values); /* which fit */
 INLINE floats from_f16(halves bits);
 INLINE halves to_f16(floats values);
 
@@ -55,8 +58,11 @@ INLINE floats load_bf16(const void *from);
 INLINE void store_bytes(uint8_t *to, const words run[RUN_VECTORS]);
 INLINE void store_halves(void *to, const words run[RUN_VECTORS]);
 
-/* Each lane as the nearest byte, in order. */
-INLINE chars saturate(const ints four[4]);
+/* Signed lanes go to the nearest 16-bit ones, and those to the nearest bytes, in whatever order is cheapest. The third
+ * puts the bytes of four vectors back in the order of their lanes. */
+INLINE words saturate_to_halves(ints a, ints b);
+INLINE chars saturate_to_chars(words a, words b, bool is_signed);
+INLINE chars in_order(chars saturated);
 
 /* The bytes of `a` and then `b`, all below 16, two to a byte with the first lowest. */
 INLINE chars pair_nibbles(chars a, chars b);

@@ -4,17 +4,14 @@
 
 #include "kernels/vector/convert.h"
 
-/* Adding 1.5 * 2^23 rounds to a whole number, and leaves that number in the sum's low bits. */
-#define ROUNDER 0x1.8p23f
-
 /* Weights that give one vector of codes. */
 enum { STEP = 4 * LANES };
 
 /* A batch's numbers, by group. */
 typedef struct batch {
     float scales[LANES], inverses[LANES], biases[LANES];
-    float shifts[LANES];   /* the zero point less the middle */
-    int32_t floors[LANES]; /* taken from the bits of ROUNDER + steps, it leaves the code less 128 */
+    float shifts[LANES];     /* the zero point less the middle */
+    uint32_t addends[LANES]; /* what turns rounded steps into a code, in both halves */
 } batch;
 
 /* What a batch's loop does besides dividing. */
@@ -30,65 +27,81 @@ INLINE floats quotient(floats values, float scale, float inverse) {
     return multiply_add(multiply_add(-estimate, splat(scale), values), splat(inverse), estimate);
 }
 
-/* To nearest even, in a type of fewer bits and unlimited range: the first sum has that type's last place. */
-INLINE floats shorten(floats values, float splitter) {
-    return multiply_add(values, splat(splitter), -multiply_add(values, splat(splitter), -values));
+/* To the nearest multiple, ties to even, of the last place of `sizes` times `splitter`. With the values as their own
+ * sizes, that rounds to a type of fewer bits and unlimited range. */
+INLINE floats shorten(floats values, floats sizes, float splitter) {
+    return multiply_add(sizes, splat(splitter), -multiply_add(sizes, splat(splitter), -values));
 }
 
-INLINE ints integer_of(floats values, const batch *b, size_t g, extras x) {
-    floats steps = quotient(x.biased ? values - b->biases[g] : values, b->scales[g], b->inverses[g]);
-    if (x.narrow)
-        steps = shorten(steps, x.splitter);
-    if (x.zero_point_first)
-        steps = x.narrow ? shorten(steps + b->shifts[g], x.splitter) : steps + b->shifts[g];
-    return (ints)(steps + ROUNDER) - b->floors[g];
-}
-
-/* E2M1's magnitudes are three runs of even steps, so a code is the least of three lines, rounded. */
-INLINE ints e2m1_magnitude_of(floats steps) {
-    const floats size = magnitude(steps), lowest = multiply_add(size, splat(2), splat(ROUNDER));
-    const floats highest = multiply_add(size, splat(0.5f), splat(ROUNDER + 4));
-    return (ints)lesser(lesser(lowest, size + (ROUNDER + 2)), highest) - (int32_t)bm_bits_of(ROUNDER);
-}
-
-/* A step's weights belong to `span` groups from `g`. */
-INLINE chars encode_step(const bm_coding *c, const uint8_t *from, bm_dtype type, const batch *b, size_t g, size_t span,
-                         extras x, bm_element element) {
-    ints codes[4], signs[4];
+/* The divider would stand idle, so it takes one vector of the four. A step's weights belong to `span` groups from `g`,
+ * here one or two. */
+INLINE chars integers_of(const bm_coding *c, const floats four[4], const batch *b, size_t g, size_t span, extras x) {
+    ints levels[4];
+    words pairs[2];
 #pragma GCC unroll 4
     for (size_t v = 0; v < 4; v++) {
         const size_t own = g + v * span / 4;
-        const floats values = load_as(from + v * LANES * size_of(type), type);
-        if (element == BM_INTEGER) {
-            codes[v] = integer_of(values, b, own, x);
-        } else {
-            signs[v] = (ints)quotient(values, b->scales[own], b->inverses[own]);
-            codes[v] = e2m1_magnitude_of((floats)signs[v]);
-        }
+        const floats values = x.biased ? four[v] - b->biases[own] : four[v];
+        floats steps = v ? quotient(values, b->scales[own], b->inverses[own]) : values / b->scales[own];
+        if (x.narrow)
+            steps = shorten(steps, steps, x.splitter);
+        if (x.zero_point_first)
+            steps = shorten(steps + b->shifts[own], steps + b->shifts[own], x.splitter);
+        levels[v] = nearest_ints(steps);
     }
-    const chars none = {0};
-    if (element == BM_E2M1)
-        return clamp_chars(saturate(codes), none, none + 7) | ((saturate(signs) < 0) & 8);
-    return clamp_chars(saturate(codes), none + (int8_t)(c->bottom - 128), none + (int8_t)(c->top - 128)) ^ INT8_MIN;
+    for (size_t p = 0; p < 2; p++) {
+        pairs[p] = saturate_to_halves(levels[2 * p], levels[2 * p + 1]);
+        pairs[p] = x.biased ? pairs[p] : add_signed_halves(pairs[p], (words){0} + b->addends[g + p * span / 2]);
+    }
+    const chars codes = greater_chars(saturate_to_chars(pairs[0], pairs[1], false), (chars){0} + (uint8_t)c->bottom);
+    return in_order(lesser_chars(codes, (chars){0} + (uint8_t)c->top));
+}
+
+/* The batch's scales are halved, so that every E2M1 number is whole. Those from 2 up have two bits, and the smaller
+ * ones the last place of 2.5. */
+INLINE chars e2m1_of(const floats four[4], const batch *b, size_t g, size_t span) {
+    static const uint8_t CODE_OF_DOUBLED[16] = {0, 1, 2, 3, 4, [6] = 5, [8] = 6, [12] = 7};
+    ints doubled[4], signs[4];
+#pragma GCC unroll 4
+    for (size_t v = 0; v < 4; v++) {
+        const floats steps = quotient(four[v], b->scales[g + v * span / 4], b->inverses[g + v * span / 4]);
+        signs[v] = (ints)steps;
+        doubled[v] = nearest_ints(shorten(magnitude(steps), greater(magnitude(steps), splat(2.5f)), 0x1p22f));
+    }
+    const chars sizes = saturate_to_chars(saturate_to_halves(doubled[0], doubled[1]),
+                                          saturate_to_halves(doubled[2], doubled[3]), false);
+    const chars negative =
+        saturate_to_chars(saturate_to_halves(signs[0], signs[1]), saturate_to_halves(signs[2], signs[3]), true);
+    const longs codes = shuffle_blocks(load_blocks(CODE_OF_DOUBLED, 0), (longs)lesser_chars(sizes, (chars){0} + 12));
+    return in_order((chars)codes | ((chars)((words)negative >> 4) & 8));
+}
+
+INLINE chars encode_step(const bm_coding *c, const uint8_t *from, bm_dtype type, const batch *b, size_t g, size_t span,
+                         extras x, bm_element element) {
+    floats four[4];
+#pragma GCC unroll 4
+    for (size_t v = 0; v < 4; v++)
+        four[v] = load_as(from + v * LANES * size_of(type), type);
+    return element == BM_INTEGER ? integers_of(c, four, b, g, span, x) : e2m1_of(four, b, g, span);
 }
 
 /* False for a batch that needs true division. Scales of at most 1 keep a tiny negative weight's quotient from becoming
  * -0, whose E2M1 code has no sign. */
 INLINE bool prepare_batch(const bm_coding *c, size_t first, size_t count, float peak, bm_element element, batch *b) {
-    const floats scales = load_first(c->scales + first, count, 1), inverses = 1 / scales;
+    const floats scales = load_first(c->scales + first, count, 1) * (element == BM_E2M1 ? 0.5f : 1);
     floats reach = splat(peak);
     store(b->scales, scales);
-    store(b->inverses, inverses);
+    store(b->inverses, 1 / scales);
     if (element == BM_INTEGER) {
         const floats biases = c->biases ? load_first(c->biases + first, count, 0) : splat(0);
         const floats zeros = c->zero_points ? load_first(c->zero_points + first, count, 0) : splat(c->middle);
         store(b->biases, biases);
         store(b->shifts, zeros - c->middle);
-        store(b->floors, ROUNDER + 128 - (c->zero_point_first ? splat(c->middle) : zeros));
+        store(b->addends, (floats)(nearest_ints(c->zero_point_first ? splat(c->middle) : zeros) * 0x10001));
         reach += magnitude(biases);
     }
     const floats size = element == BM_INTEGER ? magnitude(scales) : scales;
-    return !any_negative(~((size >= 0x1p-60f) & (size <= 1) & (reach <= size * 0x1p23f)));
+    return !any_negative(~((size >= 0x1p-60f) & (size <= 1) & (reach <= size * 0x1p30f)));
 }
 
 /* Gives how many groups from `first` were encoded: all, or those before a batch that was declined. */
@@ -116,7 +129,7 @@ INLINE size_t encode_spans(const bm_coding *c, bm_weights weights, size_t first,
         return encode_batches(*c, weights, first, 1, x, element, codes);
     if (c->size * 2 == STEP && STEP >= 2 * RUN)
         return encode_batches(*c, weights, first, 2, x, element, codes);
-    if (c->size * 4 == STEP && STEP >= 4 * RUN)
+    if (c->size * 4 == STEP && STEP >= 4 * RUN && element == BM_E2M1)
         return encode_batches(*c, weights, first, 4, x, element, codes);
     return 0;
 }
@@ -127,11 +140,12 @@ INLINE size_t encode_with_extras(const bm_coding *c, bm_weights weights, size_t 
     const float splitter = c->working_type == BM_BF16 ? 0x1p16f : 0x1p13f;
     if (element == BM_E2M1)
         return narrow ? 0 : encode_spans(c, weights, first, (extras){0}, element, codes);
-    if (!narrow && !c->zero_point_first)
-        return c->biases ? encode_spans(c, weights, first, (extras){.biased = true}, element, codes)
-                         : encode_spans(c, weights, first, (extras){0}, element, codes);
-    if (c->biases || !narrow)
-        return 0;
+    if (c->biases) /* as in every affine scheme, where a code is its level */
+        return narrow || c->zero_point_first || c->zero_points || c->middle != 0
+                   ? 0
+                   : encode_spans(c, weights, first, (extras){.biased = true}, element, codes);
+    if (!narrow)
+        return c->zero_point_first ? 0 : encode_spans(c, weights, first, (extras){0}, element, codes);
     return c->zero_point_first
                ? encode_spans(c, weights, first, (extras){false, true, true, splitter}, element, codes)
                : encode_spans(c, weights, first, (extras){false, true, false, splitter}, element, codes);
