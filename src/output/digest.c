@@ -27,15 +27,20 @@ static bm_digest conclude(const XXH3_state_t *state) {
     return digest;
 }
 
-static bool add_file(XXH3_state_t *state, const char *path, bm_error *err) {
+static bool add_contents(XXH3_state_t *state, const bm_input *input, bm_error *err) {
     char block[BLOCK_BYTES];
-    bm_file file = {0};
-    bool ok = bm_file_open(&file, path, err);
-    for (int64_t done = 0; ok && done < file.size; done += BLOCK_BYTES) {
-        int64_t bytes = bm_min(BLOCK_BYTES, file.size - done);
-        ok = bm_file_read(&file, done, block, bytes, err);
-        XXH3_128bits_update(state, block, ok ? (size_t)bytes : 0);
+    for (int64_t done = 0; done < input->size; done += BLOCK_BYTES) {
+        int64_t bytes = bm_min(BLOCK_BYTES, input->size - done);
+        if (!bm_input_read(input, done, block, bytes, err))
+            return false;
+        XXH3_128bits_update(state, block, (size_t)bytes);
     }
+    return true;
+}
+
+static bool add_file(XXH3_state_t *state, const char *path, bm_error *err) {
+    bm_file file = {0};
+    bool ok = bm_file_open(&file, path, err) && add_contents(state, &(bm_input){.size = file.size, .local = file}, err);
     bm_file_close(&file);
     return ok;
 }
@@ -47,7 +52,7 @@ static bool add_adapter(XXH3_state_t *state, const bm_overlay *overlay, bm_error
     add_text(state, bm_text_string(&config));
     bm_text_free(&config);
     for (size_t i = 0; ok && i < overlay->adapter->files.count; i++)
-        ok = add_file(state, overlay->adapter->files.items[i].local.path, err);
+        ok = add_contents(state, &overlay->adapter->files.items[i], err);
     return ok;
 }
 
@@ -208,16 +213,11 @@ bool bm_digest_pass(const bm_store *store, const void *input, size_t bytes, int6
 
 /* A hub's commit names every byte. */
 static bool add_side_file(XXH3_state_t *state, const bm_side_file *file, bm_error *err) {
-    char block[BLOCK_BYTES];
     bm_input input = {0};
     add_text(state, file->name);
     add_text(state, file->place->commit ? file->place->commit : "");
-    bool ok = file->place->commit || bm_input_open(&input, file->place, file->name, err);
-    for (int64_t done = 0; ok && done < input.size; done += BLOCK_BYTES) {
-        int64_t bytes = bm_min(BLOCK_BYTES, input.size - done);
-        ok = bm_input_read(&input, done, block, bytes, err);
-        XXH3_128bits_update(state, block, ok ? (size_t)bytes : 0);
-    }
+    bool ok = file->place->commit ||
+              (bm_input_open(&input, file->place, file->name, err) && add_contents(state, &input, err));
     bm_input_close(&input);
     return ok;
 }
