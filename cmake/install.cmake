@@ -47,6 +47,21 @@ else()
   include(cmake/debian.cmake)
 endif()
 
+# For a library that is loaded at run time. The command and the shared library seek it beside themselves, and the command
+# also in the folder of libraries.
+function(bitmill_install_module target)
+  if(SKBUILD)
+    install(TARGETS ${target} DESTINATION bitmill)
+    install(TARGETS ${target} DESTINATION "${SKBUILD_DATA_DIR}/lib")
+    set(command_to_libraries ../lib)
+  else()
+    install(TARGETS ${target} DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+    file(RELATIVE_PATH command_to_libraries "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
+  endif()
+  set_target_properties(bitmill_command PROPERTIES BUILD_RPATH $ORIGIN INSTALL_RPATH $ORIGIN/${command_to_libraries})
+  set_target_properties(bitmill_shared PROPERTIES BUILD_RPATH $ORIGIN INSTALL_RPATH $ORIGIN)
+endfunction()
+
 # The manual and the completions are written by a program that reads the command's own tables.
 if(NOT CMAKE_CROSSCOMPILING OR CMAKE_CROSSCOMPILING_EMULATOR)
   file(GLOB describe_sources CONFIGURE_DEPENDS cli/describe/*.c)

@@ -8,8 +8,8 @@ from pathlib import Path
 from checks.tree import ROOT, sources
 
 LAYERS = (
-    "base", "kernels", "matrix", "device", "store", "text", "scheme", "rounding", "cuda", "model", "format", "runtime",
-    "source", "engine", "measure", "prune", "plan", "output", "mill", "tune", "check", "report", "jobs",
+    "base", "mpi", "kernels", "matrix", "device", "store", "text", "scheme", "rounding", "cuda", "model", "format",
+    "runtime", "source", "engine", "measure", "prune", "plan", "output", "mill", "tune", "check", "report", "jobs",
 )  # fmt: skip
 CLIENTS = ("cli", "examples", "include", "python")
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')

@@ -60,12 +60,14 @@ def cuda() -> list[Command]:
 
 FUZZ = f"-DBITMILL_FUZZ={'OFF' if sys.platform == 'darwin' else 'ON'}"  # Apple's clang has no libFuzzer
 
+MPI = f"-DBITMILL_MPI={'ON' if shutil.which('mpicc') else 'OFF'}"
+
 # Each command and format once, the bytes of the release, and the manual's commands.
 QUICK = ("guides", "released", "formats", "choices", "command_line", "forward_section", "recipes", "soundness")
 
 # Stages start in this order as cores come free, so the slow ones stand early.
 STAGES = [
-    Stage("configure", "lay out the optimised build", lambda: [configure(RELEASE)]),
+    Stage("configure", "lay out the optimised build", lambda: [configure(RELEASE, MPI)]),
     Stage("build", "compile with warnings as errors", lambda: [build(RELEASE)], ("configure",)),
     Stage(
         "sanitize-build",

@@ -46,6 +46,7 @@ def passes(build: str, entry: dict[str, str], rules: bytes) -> bool:
 def main(build: str, *names: str) -> int:
     entries = {Path(entry["file"]): entry for entry in json.loads(Path(build, "compile_commands.json").read_text())}
     usual = [name for name in sources(".c") if not name.startswith("src/cuda/")]  # that has a build of its own
+    usual = [name for name in usual if not name.startswith("src/mpi/") or ROOT / name in entries]  # it is optional
     wanted = [ROOT / name for name in names or usual]
     unbuilt = [path for path in wanted if path not in entries]
     for path in unbuilt:

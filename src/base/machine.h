@@ -3,6 +3,7 @@
 
 #include "base/observer.h"
 #include "base/pool.h"
+#include "base/team.h"
 
 typedef struct bm_machine {
     const struct bm_kernels *kernels;
@@ -11,6 +12,7 @@ typedef struct bm_machine {
     bm_observer *observer;
     int64_t memory;          /* the cap on peak resident bytes */
     int64_t memory_borrowed; /* resident bytes that the cap does not count: those of a program that embeds us */
+    bm_team *team;           /* NULL unless ranks share the job */
 } bm_machine;
 
 /* How many more bytes may become resident, after a margin for stacks and small allocations. May be negative. */

@@ -2,7 +2,7 @@
 
 #include "base/sizes.h"
 #include "engine/head_gradient.h"
-#include "engine/step.h"
+#include "engine/sharing.h"
 
 #include <stdlib.h>
 
@@ -96,7 +96,8 @@ bool bm_run_step_backward(bm_pass *pass, const bm_step *step, bm_tape *values, b
     const bm_hook *hook = &pass->hook;
     if ((step->op && hook->operation_gradient &&
          !hook->operation_gradient(hook->context, step, tapes.out, of.out, err)) ||
-        !KINDS[step->kind].run(pass, step, &tapes, &of, err))
+        !(pass->share && step->experts ? bm_share_experts_backward : KINDS[step->kind].run)(pass, step, &tapes, &of,
+                                                                                            err))
         return false;
     if (step->op || !step->in[BM_IN_ONTO].id)
         return true;
@@ -116,30 +117,39 @@ static bool take_input(bm_backward *backward, bm_tape *input, bm_error *err) {
 
 /* What only leads to a discrete choice never gets a gradient, and is passed over. A last product is not run again,
  * since nothing reads it. */
-bool bm_backward_run_stage(bm_backward *backward, bm_error *err) {
-    bm_pass *pass = &backward->pass;
-    const bm_stage *stage = &pass->loader->network->stages[--backward->stage];
+bool bm_stage_backward(bm_pass *pass, int32_t number, bm_tape *input, bm_tape *gradient, bm_error *err) {
+    const bm_stage *stage = &pass->loader->network->stages[number];
     const size_t steps = stage->steps.count, count = BM_STAGE_INPUT + steps + 1;
     bm_tape *values = bm_allocate_zeroed(2 * (int64_t)count, sizeof *values, err);
     if (!values)
         return false;
     bm_tape *gradients = values + count;
-    bm_tape_close(pass->state);
     pass->loader->backward = true;
-    gradients[count - 1] = bm_tape_move(&backward->gradient);
-    bool ok = take_input(backward, &values[BM_STAGE_INPUT], err) &&
-              run_forward(pass, stage, steps - (steps && !stage->steps.items[steps - 1].op), values, err);
+    gradients[count - 1] = bm_tape_move(gradient);
+    values[BM_STAGE_INPUT] = bm_tape_move(input);
+    bool ok = run_forward(pass, stage, steps - (steps && !stage->steps.items[steps - 1].op), values, err);
     for (size_t at = steps; ok && at-- > 0;) {
         const bm_step *step = &stage->steps.items[at];
         ok = !gradients[step->out.id].space || bm_run_step_backward(pass, step, values, gradients, err);
         bm_tape_close(&values[step->out.id]);
         bm_tape_close(&gradients[step->out.id]);
     }
-    backward->gradient = bm_tape_move(&gradients[BM_STAGE_INPUT]);
+    *gradient = bm_tape_move(&gradients[BM_STAGE_INPUT]);
     for (size_t i = 0; i < 2 * count; i++)
         bm_tape_close(&values[i]);
     free(values);
     pass->loader->backward = false;
+    return ok;
+}
+
+bool bm_backward_run_stage(bm_backward *backward, bm_error *err) {
+    bm_pass *pass = &backward->pass;
+    bm_tape input = {0};
+    bm_tape_close(pass->state);
+    backward->stage--;
+    bool ok = take_input(backward, &input, err) && (pass->team ? bm_share_stage_backward : bm_stage_backward)(
+                                                       pass, backward->stage, &input, &backward->gradient, err);
+    bm_tape_close(&input);
     return ok;
 }
 

@@ -35,3 +35,6 @@ bool bm_backward_begin(bm_backward *backward, int32_t stages, bm_error *err);
 /* Takes `gradient` back through one stage. */
 bool bm_backward_run_stage(bm_backward *backward, bm_error *err);
 void bm_backward_end(bm_backward *backward);
+
+/* Its work, on tapes of the caller's. It may close `input`, and replaces `gradient` by that of the input. */
+bool bm_stage_backward(bm_pass *pass, int32_t number, bm_tape *input, bm_tape *gradient, bm_error *err);

@@ -11,8 +11,12 @@
 
 enum { BATCH_LOGITS = 1 << 21, CHORE_TOKENS = 16 };
 
+/* A power of two, so that products are cut at the same tokens wherever a rank's begin. */
 static int64_t batch_tokens(const bm_network *network, int64_t tokens) {
-    return bm_min(tokens, bm_ceil_div(BATCH_LOGITS, network->head[0]->rows));
+    int64_t batch = 1;
+    while (2 * batch * network->head[0]->rows <= BATCH_LOGITS)
+        batch *= 2;
+    return bm_min(tokens, batch);
 }
 
 int64_t bm_head_gradient_floats(const bm_network *network, int64_t tokens) {
@@ -22,6 +26,7 @@ int64_t bm_head_gradient_floats(const bm_network *network, int64_t tokens) {
 
 typedef struct {
     bm_loader *loader;
+    int64_t skipped; /* tokens of the text before the first of these */
     int32_t *labels;
     float *tops, *sums; /* [tokens]: the largest logit, and the sum of exp(logit - top) */
     float *slopes;      /* [tokens]: the soft cap's, at the label */
@@ -61,7 +66,7 @@ static void absorb(void *context, int64_t first, int64_t end) {
         d->shrinks[t] = expf(d->tops[token] - top);
         d->sums[token] = d->sums[token] * d->shrinks[t] + mass;
         d->tops[token] = top;
-        uint64_t seed = (uint64_t)token << 32 | (uint64_t)d->slice->first_row;
+        uint64_t seed = (uint64_t)(d->skipped + token) << 32 | (uint64_t)d->slice->first_row;
         const double point = bm_random(&seed) * d->sums[token];
         if (d->labels[token] >= 0 && point < mass) {
             const int32_t entry = entry_at(masses, count, point);
@@ -168,10 +173,10 @@ static bool add_slices(drawing *d, const bm_tape *states, const bm_tape *sums, b
     return ok;
 }
 
-bool bm_head_gradient(bm_loader *loader, bm_tape *states, const bm_batch *text, int32_t *labels, bm_tape *gradient,
-                      bm_error *err) {
+bool bm_head_gradient(bm_loader *loader, bm_tape *states, const bm_batch *text, int64_t first, int32_t *labels,
+                      bm_tape *gradient, bm_error *err) {
     const int64_t tokens = states->rows;
-    drawing d = {loader, labels, .tops = bm_take(loader->space, 3 * tokens, err)};
+    drawing d = {loader, first, labels, .tops = bm_take(loader->space, 3 * tokens, err)};
     if (!d.tops)
         return false;
     d.sums = d.tops + tokens;
@@ -183,7 +188,8 @@ bool bm_head_gradient(bm_loader *loader, bm_tape *states, const bm_batch *text, 
         d.slopes[t] = 1;
     }
     for (int64_t i = 0; i < text->count; i++)
-        labels[text->positions[i]] = 0;
+        if (text->positions[i] >= first && text->positions[i] < first + tokens)
+            labels[text->positions[i] - first] = 0;
     bool ok = bm_tape_open_on_device(gradient, loader->space, tokens, states->width, err) &&
               bm_tape_send_to_device(states, err) && add_slices(&d, states, gradient, err) &&
               bm_tape_bring_to_host(gradient, err) &&

@@ -1,7 +1,8 @@
 #include "base/sizes.h"
 #include "engine/head.h"
-#include "engine/step.h"
+#include "engine/sharing.h"
 
+#include <float.h>
 #include <stdlib.h>
 
 static const struct {
@@ -83,17 +84,43 @@ bool bm_pass_begin(bm_pass *pass, bm_error *err) {
 
 /* ---- The simulation ---- */
 
+/* Ranks that have some of the tokens each must agree on the peak. Floats above 0 are in the order of their bits. */
+static bool coarsen(const bm_pass *pass, bm_coarsening how, const bm_tape *in, const bm_tape *out, bm_error *err) {
+    if (how.own_peak && pass->share) {
+        int32_t bits = 0;
+        how.own_peak = false;
+        how.peak = FLT_MIN;
+        if (!bm_tape_peak(in, &how.peak, err))
+            return false;
+        memcpy(&bits, &how.peak, sizeof bits);
+        int64_t highest = bits;
+        if (!bm_team_highest(in->space->machine->team, &highest, err))
+            return false;
+        memcpy(&how.peak, &(int32_t){(int32_t)highest}, sizeof how.peak);
+    }
+    return bm_coarsen(&how, in, out, err);
+}
+
+bool bm_pass_coarsen(const bm_pass *pass, const bm_coarsening *how, const bm_tape *tapes, bm_error *err) {
+    const bm_tape *last = &tapes[pass->streams - 1];
+    return !how || coarsen(pass, *how, last, last, err);
+}
+
+static bool run_as_it_is(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bm_error *err) {
+    return (pass->share && step->experts ? bm_share_experts : KINDS[step->kind].run)(pass, step, tapes, err);
+}
+
 /* Other steps may want `x` as it is, so a matrix gets a quantized copy. All of a layer's experts read the same one. */
 static bool run_step(bm_pass *pass, const bm_step *step, bm_step_tapes tapes, bm_error *err) {
     const bm_coarsening *how = step->linears ? bm_simulated_inputs(pass->simulation, step->linears->matrix) : NULL;
     if (!how)
-        return KINDS[step->kind].run(pass, step, &tapes, err);
+        return run_as_it_is(pass, step, &tapes, err);
     bm_tape x[BM_MAX_STREAMS], *copy = &x[pass->streams - 1]; /* the others are borrowed */
     const bm_tape *exact = &tapes.in[BM_IN_X][pass->streams - 1];
     memcpy(x, tapes.in[BM_IN_X], (size_t)pass->streams * sizeof *x);
     tapes.in[BM_IN_X] = x;
-    bool ok = bm_tape_open(copy, exact->space, exact->rows, exact->width, err) && bm_coarsen(how, exact, copy, err) &&
-              KINDS[step->kind].run(pass, step, &tapes, err);
+    bool ok = bm_tape_open(copy, exact->space, exact->rows, exact->width, err) &&
+              coarsen(pass, *how, exact, copy, err) && run_as_it_is(pass, step, &tapes, err);
     bm_tape_close(copy);
     return ok;
 }
@@ -128,6 +155,8 @@ bool bm_run_steps(bm_pass *pass, const bm_stage *stage, size_t count, bm_tape *v
 }
 
 bool bm_pass_run_stage(bm_pass *pass, bm_error *err) {
+    if (pass->team)
+        return bm_share_stage(pass, err);
     const bm_stage *stage = &pass->loader->network->stages[pass->stage++];
     int64_t last = BM_STAGE_INPUT + (int64_t)stage->steps.count, count = (last + 1) * pass->streams;
     bm_tape *values = bm_allocate_zeroed(count, sizeof *values, err);

@@ -75,15 +75,29 @@ typedef struct bm_hook {
     bool (*operation_gradient)(void *context, const bm_step *step, const bm_tape *out, const bm_tape *of_out,
                                bm_error *err);
 
-    /* Before a step's experts going forward, and after them going backward. */
+    /* Around a step's experts going forward, and after them going backward. */
     bool (*before_experts)(void *context, const bm_mixture *mixture, bm_error *err);
     bool (*after_experts)(void *context, const bm_mixture *mixture, bm_error *err);
+    bool (*after_expert_gradients)(void *context, const bm_mixture *mixture, bm_error *err);
 
     /* Whether `product`, `gradient` and `expert_output` may be called for several experts at once, and what they then
      * need for each. Otherwise they see the experts one by one, in order. */
     bool at_once;
     bm_thread_needs needs;
+
+    /* Where ranks share the pass. `receive` takes what followers post for their experts. The others spare the leader
+     * tapes that `output` and `gradient` would not read; `product` finds its `sums` closed in stream 0. */
+    bm_receiver *receive;
+    bool (*wants_output)(void *context, const bm_step *step);
+    bool ignores_inputs;
 } bm_hook;
+
+/* The subjects of letters. */
+enum {
+    BM_LETTER_STATISTIC, /* bytes at an offset within a tensor, which is the item */
+    BM_LETTER_CURVATURE, /* bytes at an offset within its file */
+    BM_LETTER_TILE       /* that of the item among the step's linears */
+};
 
 /* What a pass with one stream remembers of earlier tokens, so that the next can go on from them. */
 typedef struct bm_cache {
@@ -106,11 +120,13 @@ typedef struct bm_pass {
     bm_hook hook;
     bm_cache *cache;                 /* or NULL */
     const bm_simulation *simulation; /* or NULL. The last stream follows it, and hooks see what it has quantized */
+    bm_team *team;                   /* the ranks that share its stages, or NULL: see sharing.h */
 
     int32_t stage;                 /* the next to run */
     bm_tape state[BM_MAX_STREAMS]; /* its input; in the end, the head's. The caller may change them between stages */
     int64_t cache_used;
-    bool retains; /* no activation is closed or overwritten by its last reader */
+    bool retains;           /* no activation is closed or overwritten by its last reader */
+    struct bm_share *share; /* not NULL if this is one rank's windows of such a pass */
 } bm_pass;
 
 /* The reserve that a pass and a reading of its head take, the loader's included. Only `pass`'s sizes, its simulation
@@ -129,10 +145,7 @@ static inline bool bm_pass_done(const bm_pass *pass) {
 }
 
 /* Quantizes in place the last of `tapes`, which has one for each stream. `how` may be NULL, to leave it. */
-static inline bool bm_pass_coarsen(const bm_pass *pass, const bm_coarsening *how, const bm_tape *tapes, bm_error *err) {
-    const bm_tape *last = &tapes[pass->streams - 1];
-    return !how || bm_coarsen(how, last, last, err);
-}
+bool bm_pass_coarsen(const bm_pass *pass, const bm_coarsening *how, const bm_tape *tapes, bm_error *err);
 
 /* The same for a matrix's inputs, if the simulation quantizes them. */
 static inline bool bm_pass_coarsen_inputs(const bm_pass *pass, const bm_operand *matrix, const bm_tape *in,

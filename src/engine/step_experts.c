@@ -144,7 +144,8 @@ bool bm_run_experts(bm_pass *pass, const bm_step *step, const bm_step_tapes *tap
          bm_waves_run(&m.waves,
                       needs_of(&m, forward_floats(step, bm_waves_most_rows(&m.waves)),
                                pass->streams * (2 * inner_width(step) + step->in[BM_IN_X].width)),
-                      run_expert, &m, tapes->out, err);
+                      run_expert, &m, tapes->out, err) &&
+         show_mixture(&m, pass->hook.after_experts, err);
     for (int s = 0; ok && s < pass->streams; s++)
         ok = bm_tape_bring_to_host(&tapes->out[s], err);
     bm_waves_close(&m.waves);
@@ -294,7 +295,8 @@ bool bm_experts_backward(bm_pass *pass, const bm_step *step, const bm_step_tapes
                       needs_of(&m, backward_floats(step, bm_waves_most_rows(&m.waves)),
                                4 * inner_width(step) + step->in[BM_IN_X].width + step->out.width),
                       expert_backward, &m, of->in[BM_IN_X], err) &&
-         show_mixture(&m, pass->hook.after_experts, err);
+         bm_team_merge(pass->team, m.of_shares, choices * (int64_t)sizeof(float), err) &&
+         show_mixture(&m, pass->hook.after_expert_gradients, err);
     for (size_t i = 0; ok && i < BM_COUNT(moved); i++)
         ok = bm_tape_bring_to_host(moved[i], err);
     ok = ok && add_share_gradients(&m, err);

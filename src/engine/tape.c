@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { STRETCH_BYTES = 32 << 20 };
+enum { STRETCH_BYTES = 32 << 20, MESSAGE_FLOATS = 1 << 21 };
 
 static int64_t bytes_of(const bm_tape *tape, int64_t rows) {
     return rows * tape->width * (int64_t)sizeof(float);
@@ -22,7 +22,7 @@ const char *bm_temporary_folder(void) {
     return access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp";
 }
 
-static bool open_file(bm_tape *tape, bm_error *err) {
+bool bm_open_scratch_file(bm_file *file, const char *what, bm_error *err) {
     const char *folder = bm_temporary_folder();
     char path[4096];
     snprintf(path, sizeof path, "%s/bitmill-XXXXXX", folder);
@@ -31,9 +31,14 @@ static bool open_file(bm_tape *tape, bm_error *err) {
         return bm_fail_system(err, errno, "cannot keep activations in %s (set TMPDIR, or raise --memory)", folder);
     unlink(path);
     fcntl(descriptor, F_SETFD, FD_CLOEXEC);
-    tape->file = (bm_file){.path = "the activations on disk (set TMPDIR to move them, or raise --memory)",
-                           .descriptor = descriptor,
-                           .size = bytes_of(tape, tape->rows)};
+    *file = (bm_file){.path = what, .descriptor = descriptor};
+    return true;
+}
+
+static bool open_file(bm_tape *tape, bm_error *err) {
+    if (!bm_open_scratch_file(&tape->file, "the activations on disk (set TMPDIR to move them, or raise --memory)", err))
+        return false;
+    tape->file.size = bytes_of(tape, tape->rows);
     tape->space->spilled += tape->file.size;
     return true;
 }
@@ -294,5 +299,25 @@ bool bm_tape_bring_to_host(bm_tape *tape, bm_error *err) {
     bool ok = bm_tape_open(tape, old.space, old.rows, old.width, err) &&
               bm_sweep_run(&(bm_sweep){{tape}, .writes = 1}, read_stretch, &old, err);
     bm_tape_close(&old);
+    return ok;
+}
+
+/* ---- Moving between ranks ---- */
+
+bool bm_tape_send(const bm_tape *tape, int from, int to, bm_error *err) {
+    bm_team *team = tape->space->machine->team;
+    const bool sends = team->ranks.own == from, receives = !sends && (to == BM_ALL_RANKS || to == team->ranks.own);
+    const bool staged = (sends || receives) && (!tape->data || tape->on_accelerator);
+    const int64_t stretch = bm_min(tape->rows, bm_ceil_div(MESSAGE_FLOATS, tape->width));
+    float *buffer = staged ? bm_take(tape->space, stretch * tape->width, err) : NULL;
+    bool ok = !staged || buffer;
+    for (int64_t first = 0; ok && first < tape->rows; first += stretch) {
+        const int64_t count = bm_min(stretch, tape->rows - first);
+        float *rows = staged || !(sends || receives) ? buffer : tape->data + first * tape->width;
+        ok = (!(staged && sends) || bm_tape_read(tape, first, count, rows, err)) &&
+             bm_team_send(team, from, to, rows, bytes_of(tape, count), err) &&
+             (!(staged && receives) || bm_tape_write(tape, first, count, rows, err));
+    }
+    bm_give(tape->space, buffer);
     return ok;
 }

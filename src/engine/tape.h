@@ -10,6 +10,9 @@
 /* $TMPDIR, or else /var/tmp, since /tmp is often memory itself. */
 const char *bm_temporary_folder(void);
 
+/* An empty file there with no name. Errors call it `what`, which is static. */
+bool bm_open_scratch_file(bm_file *file, const char *what, bm_error *err);
+
 /* Zero-initialised means closed. */
 typedef struct bm_tape {
     bm_workspace *space;
@@ -36,6 +39,9 @@ bm_tape bm_tape_part(const bm_tape *tape, int64_t first, int64_t count);
 /* Moves the rows to the accelerator, if there is one with room, or back to the host. */
 bool bm_tape_send_to_device(bm_tape *tape, bm_error *err);
 bool bm_tape_bring_to_host(bm_tape *tape, bm_error *err);
+
+/* As bm_team_send, between tapes of one shape. A rank that takes no part needs only the shape and the `space`. */
+bool bm_tape_send(const bm_tape *tape, int from, int to, bm_error *err);
 
 /* Opens `copy` with the rows of `tape`. */
 bool bm_tape_copy(bm_tape *copy, const bm_tape *tape, bm_error *err);
@@ -72,7 +78,7 @@ bool bm_tape_add_rows(const bm_tape *tape, const int32_t *rows, float gain, cons
 
 /* ---- Sweeps: tapes of one length, brought into memory side by side, a stretch at a time ---- */
 
-enum { BM_SWEEP_TAPES = 32, BM_SWEEP_ROWS = 512 };
+enum { BM_SWEEP_TAPES = 32, BM_SWEEP_ROWS = BM_PRODUCT_ROWS };
 
 typedef struct bm_sweep {
     const bm_tape *tapes[BM_SWEEP_TAPES]; /* the first is open; NULL or closed ones get empty views */

@@ -49,6 +49,7 @@ int64_t bm_waves_most_rows(const bm_waves *waves) {
 typedef struct {
     int32_t expert;
     int64_t rows;
+    int rank; /* that runs it */
 } task;
 
 typedef struct {
@@ -86,6 +87,9 @@ static bm_tape results_of(const running *r, int stream, int32_t expert) {
 
 static bool run_expert(void *context, int64_t index, int worker, bm_error *err) {
     const running *r = context;
+    const bm_team *team = r->waves->pass->team;
+    if (team && r->tasks[index].rank != team->ranks.own)
+        return true;
     bm_tape results[BM_MAX_STREAMS];
     for (int s = 0; s < r->waves->streams; s++)
         results[s] = results_of(r, s, r->tasks[index].expert);
@@ -97,13 +101,40 @@ static int by_rows(const void *a, const void *b) {
     return x->rows != y->rows ? (x->rows < y->rows ? 1 : -1) : x->expert - y->expert;
 }
 
+/* There and back again, which evens the rows out. The leader comes last, so it is never given more. */
+static int rank_of(const bm_team *team, int32_t place) {
+    const int count = team ? team->ranks.count : 1;
+    return place / count % 2 ? place % count : count - 1 - place % count;
+}
+
+static bool exchange_results(const running *r, bm_error *err) {
+    const bm_pass *pass = r->waves->pass;
+    bool ok = true;
+    for (const task *one = r->tasks; one < r->tasks + (r->end - r->first); one++)
+        for (int s = 0; ok && s < r->waves->streams; s++) {
+            const bm_tape results = results_of(r, s, one->expert);
+            ok = bm_tape_send(&results, one->rank, BM_ALL_RANKS, err);
+        }
+    int64_t largest = pass->team->largest;
+    float *buffer = NULL;
+    ok = ok && bm_team_highest(pass->team, &largest, err) &&
+         (buffer = bm_take(r->sums->space, bm_ceil_div(largest, sizeof *buffer), err)) &&
+         bm_team_deliver(pass->team, buffer, pass->hook.receive, pass->hook.context, err);
+    bm_give(r->sums->space, buffer);
+    return ok;
+}
+
 /* A hook that sees experts one by one sees them in order, and has waves of one. */
 static bool run_experts(running *r, bm_error *err) {
     const int32_t count = r->end - r->first;
     for (int32_t i = 0; i < count; i++)
-        r->tasks[i] = (task){r->first + i, bm_routing_rows(r->waves->routings, r->first + i).count};
+        r->tasks[i] = (task){r->first + i, .rows = bm_routing_rows(r->waves->routings, r->first + i).count};
     bm_sort(r->tasks, (size_t)count, sizeof *r->tasks, by_rows);
-    return bm_pool_run_on(r->sums->space->machine->pool, r->workers, count, run_expert, r, err);
+    const bm_team *team = r->waves->pass->team;
+    for (int32_t i = 0; i < count; i++)
+        r->tasks[i].rank = rank_of(team, i);
+    return bm_pool_run_on(r->sums->space->machine->pool, r->workers, count, run_expert, r, err) &&
+           (!team || exchange_results(r, err));
 }
 
 typedef struct {
@@ -144,7 +175,8 @@ static int widen(const bm_waves *waves, bm_thread_needs needs, int64_t width) {
     int64_t results = 0;
     for (int s = 0; s < waves->streams; s++)
         results += bm_claim_bytes(wave_rows(&waves->routings[s], size) * width);
-    return bm_workspace_widen(space, (int)bm_min(bm_pool_size(space->machine->pool), size), needs, results);
+    const int64_t own = bm_ceil_div(size, waves->pass->team ? waves->pass->team->ranks.count : 1);
+    return bm_workspace_widen(space, (int)bm_min(bm_pool_size(space->machine->pool), own), needs, results);
 }
 
 bool bm_waves_run(const bm_waves *waves, bm_thread_needs needs, bm_expert_work *work, void *context,
@@ -155,7 +187,7 @@ bool bm_waves_run(const bm_waves *waves, bm_thread_needs needs, bm_expert_work *
     needs.reserve += pass->hook.needs.reserve;
     needs.outside += pass->hook.needs.outside;
     running r = {waves, work, context, sums, .workers = can_run_at_once(pass) ? widen(waves, needs, sums->width) : 1};
-    r.size = pass->in_waves || r.workers > 1 ? waves->routings->wave : 1;
+    r.size = pass->in_waves || pass->team || r.workers > 1 ? waves->routings->wave : 1;
     bool ok = (r.tasks = bm_allocate(r.size, sizeof *r.tasks, err)) != NULL;
     for (int s = 0; ok && s < waves->streams; s++)
         ok = bm_tape_open_on_device(&r.results[s], space, wave_rows(&waves->routings[s], r.size), sums->width, err);

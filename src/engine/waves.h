@@ -1,6 +1,8 @@
 /* A step's routed experts run in waves, whose size follows from the model alone. The experts of a wave run at once, as
  * far as threads and memory go, and each leaves its results in the wave's tapes. Only then are those added to the sums,
- * in the experts' order. So no result depends on what ran beside what. */
+ * in the experts' order. So no result depends on what ran beside what.
+ *
+ * The ranks of a team are dealt a wave's experts, send each other the results, and each add them all. */
 #pragma once
 
 #include "engine/pass.h"

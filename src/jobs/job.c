@@ -7,6 +7,7 @@
 #include "jobs/accelerator.h"
 #include "jobs/groundwork.h"
 #include "jobs/paths.h"
+#include "jobs/ranks.h"
 #include "kernels/kernels.h"
 #include "source/adapter/adapter.h"
 
@@ -159,9 +160,13 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
     bm_arena arena = {0};
     bm_groundwork groundwork = {0};
     call->groundwork = &groundwork;
-    bool ok = bm_json_check(call->result, err) && check_arguments(call, err) &&
-              bm_call_check_paths(call, &arena, err) && bm_progress_add(&job->observer, 0, err) &&
-              set_up_machine(call, &kernels, err) && call->command->run(call, err);
+    bm_team team;
+    bool ok = bm_call_join_ranks(call, &team, err);
+    const bool follows = bm_team_follows(call->machine.team);
+    ok = ok && bm_json_check(call->result, err) && check_arguments(call, err) &&
+         (follows || bm_call_check_paths(call, &arena, err)) && bm_progress_add(&job->observer, 0, err) &&
+         set_up_machine(call, &kernels, err) && (follows ? bm_call_follow : call->command->run)(call, err);
+    ok = bm_call_leave_ranks(call, ok, err);
     if (!ok && bm_is_hopeless(err))
         bm_groundwork_abandon(&groundwork);
     bm_groundwork_clear(&groundwork);
@@ -176,7 +181,7 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
     bm_observer_collect(&job->observer, call->result);
     if (!ok || !bm_json_write(call->result, STYLE, &job->result, err))
         return false;
-    return summarise(call, &job->summary, err);
+    return follows || summarise(call, &job->summary, err);
 }
 
 /* Everything from the first header to the result's text is held under the job's memory cap. */

@@ -23,8 +23,9 @@ typedef struct bm_call {
 typedef struct bm_command {
     const char *name;
     bool needs_output;
-    bool writes_model; /* always; `check` does so with --fix */
-    bool forward_pass; /* whatever its options. Such a job downloads a hub's model, and has a larger default cap */
+    bool writes_model;  /* always; `check` does so with --fix */
+    bool forward_pass;  /* whatever its options. Such a job downloads a hub's model, and has a larger default cap */
+    bool has_followers; /* where it tunes on several ranks: see ranks.h */
     bool (*run)(bm_call *call, bm_error *err);
     void (*summarise)(const bm_json *result, bm_text *out); /* from src/report/ */
 } bm_command;

@@ -59,7 +59,7 @@ bool bm_launcher_rank(bm_rank *rank, bm_error *err) {
                        "--part auto: this process was not started by srun, mpirun or a job array; start it with one "
                        "of them, or give --part I/N");
     int64_t ranks = bm_max(process.count, 1);
-    *rank = (bm_rank){task.index * ranks + process.index, bm_max(task.count, 1) * ranks};
+    *rank = (bm_rank){task.index * ranks + process.index, bm_max(task.count, 1) * ranks, task.count > 1};
     return rank->count <= BM_MOST_PARTS ||
            bm_fail(err, BITMILL_ERROR_USAGE, "--part auto: %lld tasks of %lld ranks are more than the %d parts allowed",
                    (long long)task.count, (long long)ranks, BM_MOST_PARTS);

@@ -22,6 +22,13 @@ static bool refuse_finished(const bm_call *call, bm_arena *arena, bm_error *err)
                              call->output));
 }
 
+bool bm_lone_file_name(const bm_call *call, bm_plan_options *plan_options, bm_arena *arena, bm_error *err) {
+    const char *name = bm_after_last(call->output, '/');
+    return bm_format_of_file(call->output) != plan_options->format ||
+           (plan_options->lone_file =
+                bm_arena_copy_prefix(arena, name, strlen(name) - strlen(plan_options->format->container->ending), err));
+}
+
 bool bm_lone_file_begin(bm_call *call, bm_planning *planning, bm_arena *arena, bm_error *err) {
     bm_plan_options *plan_options = &planning->plan_options;
     const char *file = call->output, *name = bm_after_last(file, '/');
@@ -33,9 +40,7 @@ bool bm_lone_file_begin(bm_call *call, bm_planning *planning, bm_arena *arena, b
                            file);
     const char *parent = bm_path_parent(arena, file, err);
     call->lone_file = file;
-    return parent &&
-           (plan_options->lone_file = bm_arena_copy_prefix(
-                arena, name, strlen(name) - strlen(plan_options->format->container->ending), err)) &&
+    return parent && bm_lone_file_name(call, plan_options, arena, err) &&
            bm_call_check_outside(planning->source->store, file, err) && bm_make_folder(parent, err) &&
            bm_call_check_new_file(call, planning->source->store, file, err) &&
            (call->output = bm_arena_format(arena, err, "%s" BM_PARTIAL, file)) && refuse_finished(call, arena, err);

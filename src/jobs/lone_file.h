@@ -16,3 +16,6 @@ bool bm_lone_file_finish(const bm_call *call, bm_error *err);
 
 /* The output as it is opened: a self-describing container's first file, or else the folder. */
 const char *bm_call_written(const bm_call *call);
+
+/* The part of bm_lone_file_begin that decides the plan, and touches no file. */
+bool bm_lone_file_name(const bm_call *call, bm_plan_options *plan_options, bm_arena *arena, bm_error *err);

@@ -6,6 +6,7 @@
 #include "jobs/groundwork.h"
 #include "jobs/products.h"
 #include "jobs/quantize_tuned.h"
+#include "jobs/ranks.h"
 #include "measure/probing.h"
 #include "output/copies.h"
 #include "output/digest.h"
@@ -36,6 +37,7 @@ static bool share_with_tuning(const bm_call *call, bm_gradient_job *job, bm_erro
     job->origin = bm_digest_more(ground->pass, &content, sizeof content);
     job->spares_other = !ground->gradients && !call->options->force && bm_output_is_unfinished(call->output, NULL);
     job->path = ground->gradients ? ground->gradients : bm_groundwork_early_gradients(call, err);
+    job->team = call->machine.team;
     return job->path != NULL;
 }
 
@@ -68,7 +70,8 @@ static bool find_prices(const bm_call *call, bm_gradient_job *job, bm_batch *sho
                             bm_check_held_out(call, job->effort, err) &&
                             (!call->command->writes_model || share_with_tuning(call, job, err))
                       : get_short_text(call, job->network, MOST_WINDOWS, short_text, err)) &&
-              announce(call, job, err) && bm_take_gradients(job, &gradients, err);
+              announce(call, job, err) && (!job->team || bm_call_to_gradients(call, job, err)) &&
+              bm_take_gradients(job, &gradients, err);
     bm_gradients_close(&gradients);
     return ok;
 }

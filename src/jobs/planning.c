@@ -325,11 +325,17 @@ bool bm_planning_rehearse(bm_planning *planning, const bm_call *call, bm_error *
     return possible;
 }
 
+bool bm_planning_prepare(bm_planning *planning, const bm_call *call, bm_error *err) {
+    const bm_plan_options *plan_options = &planning->plan_options;
+    const bool prunes = call->options->keep_experts || plan_options->keep_experts;
+    return (plan_options->allocator == BM_ALLOCATOR_MEASURED || prunes ? bm_planning_rehearse : vet)(planning, call,
+                                                                                                     err);
+}
+
 bool bm_planning_plan(bm_planning *planning, bm_call *call, bm_error *err) {
     bm_plan_options *plan_options = &planning->plan_options;
     const bool measures = plan_options->allocator == BM_ALLOCATOR_MEASURED;
-    const bool prunes = call->options->keep_experts || plan_options->keep_experts;
-    bool ok = (measures || prunes ? bm_planning_rehearse : vet)(planning, call, err) &&
+    bool ok = bm_planning_prepare(planning, call, err) &&
               (!bm_pruning_is_pending(call) || bm_pruning_finish(call, plan_options, err)) &&
               (!measures || bm_call_measure(call, plan_options, err));
     return ok &&

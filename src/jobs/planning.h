@@ -23,5 +23,8 @@ bool bm_planning_open_conversion(bm_planning *planning, const bm_call *call, bm_
 /* A plan by rule, made in silence and dropped: it costs a moment, and finds a refusal before any long pass. */
 bool bm_planning_rehearse(bm_planning *planning, const bm_call *call, bm_error *err);
 
+/* The first step of bm_planning_plan: all that comes before any pass. */
+bool bm_planning_prepare(bm_planning *planning, const bm_call *call, bm_error *err);
+
 bool bm_planning_plan(bm_planning *planning, bm_call *call, bm_error *err);
 void bm_planning_free(bm_planning *planning);

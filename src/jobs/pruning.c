@@ -117,3 +117,11 @@ bool bm_pruning_finish(bm_call *call, const bm_plan_options *plan_options, bm_er
     free(kept);
     return ok;
 }
+
+bool bm_pruning_adopt(const bm_call *call, const int32_t *kept, bm_error *err) {
+    bm_source *source = call->groundwork->source;
+    const int32_t count = source->store->pruning->count;
+    forget_model(call->groundwork);
+    return bm_source_restore(source, &call->options->families, err) &&
+           bm_source_prune(source, count, kept, &call->options->families, err);
+}

@@ -13,3 +13,6 @@ bool bm_pruning_is_pending(const bm_call *call);
 
 /* Puts the most salient experts in their place. */
 bool bm_pruning_finish(bm_call *call, const bm_plan_options *plan_options, bm_error *err);
+
+/* In place of that, takes another rank's choice: `kept` is as in bm_pruning. */
+bool bm_pruning_adopt(const bm_call *call, const int32_t *kept, bm_error *err);

@@ -32,8 +32,10 @@ static bool check_part(const bm_call *call, const bm_plan_options *plan_options,
     return bm_call_part(call, &part, &parts, err) &&
            (parts == 1 || plan_options->method != BM_TUNED ||
             bm_fail(err, BITMILL_ERROR_USAGE,
-                    "tuned rounding takes the layers in order, so it cannot be run in parts; run "
-                    "`bitmill calibrate`, and give its file to each part with --stats"));
+                    "tuned rounding takes the layers in order, so it cannot be run in parts that do not talk to each "
+                    "other; start one "
+                    "mpirun or srun with --part auto, or run `bitmill calibrate` and give its file to each part with "
+                    "--stats"));
 }
 
 static bool run(bm_call *call, bm_error *err) {
@@ -53,7 +55,11 @@ static bool run(bm_call *call, bm_error *err) {
 }
 
 bitmill_status bitmill_quantize(bitmill_job *job, const char *model, const char *output) {
-    static const bm_command QUANTIZE = {
-        .name = "quantize", .needs_output = true, .writes_model = true, .run = run, .summarise = bm_summarise_output};
+    static const bm_command QUANTIZE = {.name = "quantize",
+                                        .needs_output = true,
+                                        .writes_model = true,
+                                        .has_followers = true,
+                                        .run = run,
+                                        .summarise = bm_summarise_output};
     return bm_job_run(job, &QUANTIZE, &model, 1, output);
 }

@@ -6,6 +6,7 @@
 #include "jobs/groundwork.h"
 #include "jobs/lone_file.h"
 #include "jobs/products.h"
+#include "jobs/ranks.h"
 #include "measure/compare.h"
 #include "tune/layers.h"
 #include "tune/smoothing.h"
@@ -217,6 +218,8 @@ bool bm_tuned_write(bm_tuned *tuned, const bm_call *call, bm_writing *writing, b
                                       bm_job_smooths(&job) ? writing->destination.job.text : "");
     tuned->statistics = tuned->statistics ? tuned->statistics : bm_groundwork_statistics(ground, origin.text);
     job.gathered = tuned->statistics && !call->options->stats ? bm_statistics_file(tuned->statistics) : NULL;
+    if (!bm_call_to_tuning(call, &job, !tuned->statistics, err))
+        return false;
     bool ok =
         tuned->statistics
             ? bm_tune(&job, NULL, err)

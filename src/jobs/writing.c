@@ -15,7 +15,7 @@
 #include <stdlib.h>
 
 bool bm_call_part(const bm_call *call, int *part, int *parts, bm_error *err) {
-    const char *text = call->options->part, *slash = text ? strchr(text, '/') : NULL;
+    const char *text = call->machine.team ? NULL : call->options->part, *slash = text ? strchr(text, '/') : NULL;
     int64_t index = 1, count = 1;
     if (bm_equal(text, "auto")) {
         bm_rank rank;

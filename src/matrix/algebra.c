@@ -118,8 +118,16 @@ bool bm_multiply_as(bm_dtype type, bm_pool *pool, float alpha, bm_view a, bm_vie
         return bm_multiply_as(type, pool, alpha, bm_view_transpose(b), bm_view_transpose(a), beta,
                               bm_view_transpose(out), err);
     /* Each tile packs its operands anew, so tiles grow where there are plenty of them. */
-    int64_t most = out.rows >= 8 * TILE ? 2 * TILE : TILE;
-    operation work = {multiply_part,   alpha, beta, a, b, out, cut_side(out.rows, most), cut_side(out.cols, most),
+    const int64_t most = (a.transposed ? out.rows : out.cols) >= 8 * TILE ? 2 * TILE : TILE;
+    const cut bands = {out.rows, BM_PRODUCT_ROWS, bm_ceil_div(out.rows, BM_PRODUCT_ROWS)};
+    operation work = {multiply_part,
+                      alpha,
+                      beta,
+                      a,
+                      b,
+                      out,
+                      a.transposed ? cut_side(out.rows, most) : bands,
+                      cut_side(out.cols, most),
                       .operands = type};
     return run_product(pool, &work, err);
 }

@@ -7,6 +7,9 @@
 #include "base/dtype.h"
 #include "base/pool.h"
 
+/* The rows of a product whose left side is not transposed may be taken apart at multiples of this: no bit changes. */
+enum { BM_PRODUCT_ROWS = 512 };
+
 /* Rows of floats that someone else owns, or their transpose. No side reaches 2^31. */
 typedef struct bm_view {
     float *data;

@@ -118,8 +118,13 @@ bool bm_statistics_create(bm_file *file, const char *path, const bm_source *sour
 /* Writes row `index` of a tensor whose rows have `bytes`. */
 static bool put(const gatherer *g, bm_statistic_name name, int64_t index, const void *row, int64_t bytes,
                 bm_error *err) {
-    const bm_tensor *tensor = &g->tensors.items[bm_map_get(&g->by_name, name.text)];
-    return bm_file_write(&g->file, tensor->offset + index * bytes, row, bytes, err);
+    const bm_letter letter = {BM_LETTER_STATISTIC, bm_map_get(&g->by_name, name.text), index * bytes, .bytes = bytes};
+    bm_team *team = g->latest.machine->team;
+    return bm_team_follows(team) ? bm_team_post(team, letter, row, err) : bm_gatherer_receive(g, &letter, row, err);
+}
+
+bool bm_gatherer_receive(const bm_gatherer *g, const bm_letter *letter, const void *data, bm_error *err) {
+    return bm_file_write(&g->file, g->tensors.items[letter->item].offset + letter->offset, data, letter->bytes, err);
 }
 
 /* ---- Watching the pass ---- */
@@ -294,7 +299,7 @@ bm_gatherer *bm_gatherer_new(const bm_network *network, const bm_machine *machin
     *use = (bm_expert_use){0};
     *g = (gatherer){network, machine->kernels, .use = use};
     if (open_figures(&g->latest, machine, widest_input(network), err) && declare_all(g, err) &&
-        bm_statistics_create(&g->file, path, network->source, &g->tensors, tokens, err))
+        (!path || bm_statistics_create(&g->file, path, network->source, &g->tensors, tokens, err)))
         return g;
     bm_gatherer_free(g);
     return NULL;

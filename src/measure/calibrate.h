@@ -42,4 +42,7 @@ bm_expert_use *bm_gatherer_use(const bm_gatherer *g);
 
 /* Completes the file, from the pass's final states. */
 bool bm_gatherer_finish(bm_gatherer *g, const bm_tape *states, bm_error *err);
+
+/* A follower's has no path, and posts its experts' figures for the leader's to receive. */
+bool bm_gatherer_receive(const bm_gatherer *gatherer, const bm_letter *letter, const void *data, bm_error *err);
 void bm_gatherer_free(bm_gatherer *g);

@@ -180,20 +180,24 @@ static bool put_whole_parts(const bm_tuned_tiles *tuned_tiles, const bm_item *it
     return ok;
 }
 
+static void pack_band(const bm_kernels *kernels, const slot *one, bm_tile *band, bm_packed *packed) {
+    band->input_scale = 1; /* the mill writes the real one, once the whole pass has been seen */
+    for (int64_t row = 0; row < band->rows; row += run_rows(one, band)) {
+        bm_tile run = bm_tile_rows(band, row, run_rows(one, band));
+        bm_pack(kernels, &run, packed->first_row + row * one->turns + one->turn, packed);
+    }
+}
+
 static bool put_band(const bm_tuned_tiles *tuned_tiles, const slot *one, int64_t first, bm_tile *band,
                      bm_buffer *buffer, bm_error *err) {
     const bm_kernels *kernels = tuned_tiles->machine->kernels;
     bm_packed packed;
     if (!lay_out(one, first, band->rows, buffer, &packed, err))
         return false;
-    band->input_scale = 1; /* the mill writes the real one, once the whole pass has been seen */
     if (!one->item->encoding.grid.scheme.decoded) {
         if (one->turns > 1 && !bm_output_read_packed(tuned_tiles->output, one->item, &packed, err))
             return false;
-        for (int64_t row = 0; row < band->rows; row += run_rows(one, band)) {
-            bm_tile run = bm_tile_rows(band, row, run_rows(one, band));
-            bm_pack(kernels, &run, packed.first_row + row * one->turns + one->turn, &packed);
-        }
+        pack_band(kernels, one, band, &packed);
         return bm_output_write_packed(tuned_tiles->output, one->item, &packed, err) &&
                (first || !one->slab || put_whole_parts(tuned_tiles, one->item, &packed, err));
     }
@@ -243,21 +247,25 @@ bool bm_tuned_tiles_get_decoded(const bm_tuned_tiles *tuned_tiles, const bm_weig
     return true;
 }
 
-static bool get_band(const bm_tuned_tiles *tuned_tiles, const slot *one, int64_t first, bm_tile *band,
-                     bm_buffer *buffer, bm_error *err) {
-    bm_packed packed;
-    if (!lay_out(one, first, band->rows, buffer, &packed, err) ||
-        !bm_output_read_packed(tuned_tiles->output, one->item, &packed, err))
-        return false;
+static bool unpack_band(const bm_kernels *kernels, const slot *one, const bm_packed *packed, bm_tile *band,
+                        bm_error *err) {
     for (int64_t row = 0; row < band->rows; row += run_rows(one, band)) {
         bm_tile run = bm_tile_rows(band, row, run_rows(one, band));
-        if (!bm_unpack(tuned_tiles->machine->kernels, &packed, packed.first_row + row * one->turns + one->turn, &run))
+        if (!bm_unpack(kernels, packed, packed->first_row + row * one->turns + one->turn, &run))
             return bm_fail(err, BITMILL_ERROR_INPUT,
                            "%s was damaged in the unfinished output; remove the folder and start again",
                            one->item->name);
         band->tensor_scale = run.tensor_scale;
     }
     return true;
+}
+
+static bool get_band(const bm_tuned_tiles *tuned_tiles, const slot *one, int64_t first, bm_tile *band,
+                     bm_buffer *buffer, bm_error *err) {
+    bm_packed packed;
+    return lay_out(one, first, band->rows, buffer, &packed, err) &&
+           bm_output_read_packed(tuned_tiles->output, one->item, &packed, err) &&
+           unpack_band(tuned_tiles->machine->kernels, one, &packed, band, err);
 }
 
 bool bm_tuned_tiles_get(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
@@ -294,10 +302,48 @@ bool bm_tuned_tiles_recall(bm_tuned_tiles *tuned_tiles, const bm_weight *weight,
     for (int64_t row = 0; ok && row < count; row += band_rows(cols))
         ok = recall_band(tuned_tiles, weight, expert, first + row, bm_min(band_rows(cols), count - row), buffers,
                          values + row * cols, err);
-    for (slot *one = NULL; (one = find(tuned_tiles, weight, expert, one));)
-        one->rows_recalled += bm_max(bm_min(first + count, one->first + one->rows) - bm_max(first, one->first), 0);
+    bm_tuned_tiles_count_rows(tuned_tiles, weight, expert, first, count);
     free(buffers[0].data);
     free(buffers[1].data);
+    return ok;
+}
+
+void bm_tuned_tiles_count_rows(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
+                               int64_t count) {
+    for (slot *one = NULL; (one = find(tuned_tiles, weight, expert, one));)
+        one->rows_recalled += bm_max(bm_min(first + count, one->first + one->rows) - bm_max(first, one->first), 0);
+}
+
+/* A format may store a scale in another form, so the tile goes through its bytes. */
+static bool foresee_band(const bm_kernels *kernels, const slot *one, int64_t first, bm_tile *band, float *values,
+                         bm_buffer *buffer, bm_error *err) {
+    bm_packed packed;
+    if (band->grid->scheme.decoded) {
+        bm_tile_decode(kernels, band, values);
+        kernels->round_to[BM_BF16](values, (size_t)(band->rows * band->cols));
+        return true;
+    }
+    if (!lay_out(one, first, band->rows, buffer, &packed, err))
+        return false;
+    pack_band(kernels, one, band, &packed);
+    if (!unpack_band(kernels, one, &packed, band, err))
+        return false;
+    bm_tile_decode(kernels, band, values);
+    return true;
+}
+
+bool bm_tuned_tiles_foresee(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
+                            const bm_tile *tile, float *values, bm_error *err) {
+    bm_buffer buffer = {0};
+    bool ok = true;
+    for (int64_t row = 0, rows = 0; ok && row < tile->rows; row += rows) {
+        const int64_t end = first + bm_min(row + band_rows(tile->cols), tile->rows);
+        const slot *one = holder_of(tuned_tiles, weight, expert, first + row, end, &rows);
+        bm_tile band = bm_tile_rows(tile, row, rows);
+        ok = foresee_band(tuned_tiles->machine->kernels, one, first + row - one->first, &band,
+                          values + row * tile->cols, &buffer, err);
+    }
+    free(buffer.data);
     return ok;
 }
 

@@ -26,6 +26,14 @@ bool bm_tuned_tiles_put(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, in
 bool bm_tuned_tiles_recall(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
                            int64_t count, float *values, bm_error *err);
 
+/* Counts rows as recalled, where their values are not wanted. */
+void bm_tuned_tiles_count_rows(bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
+                               int64_t count);
+
+/* Gives the values that putting and recalling the tile would, with no output. The tile is used up. */
+bool bm_tuned_tiles_foresee(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,
+                            const bm_tile *tile, float *values, bm_error *err);
+
 /* Fills a tile, on the matrix's grid, with rows that were put; or for a ":decoded" scheme, gives their values. `buffer`
  * is the caller's, and with one each, any number of threads may get rows at once. */
 bool bm_tuned_tiles_get(const bm_tuned_tiles *tuned_tiles, const bm_weight *weight, int32_t expert, int64_t first,

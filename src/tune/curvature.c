@@ -4,8 +4,10 @@
 
 #include "tune/covariance.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 enum {
     BATCH = 1024,        /* tokens in one product */
@@ -47,13 +49,17 @@ static int64_t set_aside(bm_curvature *c, int64_t floats) {
     return (c->floats += floats) - floats;
 }
 
+static int64_t block_floats(int64_t rows, int64_t block) {
+    return rows / block * triangle(block) + triangle(rows % block);
+}
+
 /* `share` is that of the tokens whose gradients it will get. */
 static int64_t place_blocks(bm_curvature *c, int64_t rows, int64_t block, double share) {
     c->adding_floats =
         bm_max(c->adding_floats, c->tokens + 2 * BATCH + (bm_round_up(rows, block) + block) * block +
                                      bm_min(BATCH, c->tokens) * rows + bm_sweep_floats(c->tokens, rows, 0));
     c->operations += share * (double)c->tokens * (double)(rows * block);
-    return set_aside(c, rows / block * triangle(block) + triangle(rows % block));
+    return set_aside(c, block_floats(rows, block));
 }
 
 /* The squares of an earlier plain product of the stage with the same input, or 0. */
@@ -193,8 +199,13 @@ static bool add_stretch(void *context, int64_t first, const bm_view *views, bm_e
     return ok;
 }
 
+bool bm_curvature_receive(const bm_curvature *curvature, const bm_letter *letter, const void *data, bm_error *err) {
+    return bm_file_write(curvature->file, letter->offset, data, letter->bytes, err);
+}
+
 static bool write_blocks(const summing *s, int64_t at, bm_error *err) {
     bm_workspace *space = s->curvature->space;
+    bm_team *team = space->machine->team;
     float *square = bm_take(space, s->block * s->block, err);
     bool ok = square != NULL;
     for (int64_t i = 0; ok && i * s->block < s->scaled.cols; i++) {
@@ -202,8 +213,10 @@ static bool write_blocks(const summing *s, int64_t at, bm_error *err) {
         ok = bm_device_download(&space->device, square, block.data, bytes_of(block.rows * block.cols), err);
         for (int64_t row = 0; ok && row < block.rows; row++)
             memmove(square + triangle(row), square + row * block.cols, (size_t)bytes_of(row + 1));
-        ok = ok && bm_file_write(s->curvature->file, bytes_of(at + i * triangle(s->block)), square,
-                                 bytes_of(triangle(block.rows)), err);
+        const bm_letter letter = {BM_LETTER_CURVATURE, .offset = bytes_of(at + i * triangle(s->block)),
+                                  .bytes = bytes_of(triangle(block.rows))};
+        ok = ok && (bm_team_follows(team) ? bm_team_post(team, letter, square, err)
+                                          : bm_curvature_receive(s->curvature, &letter, square, err));
     }
     bm_give(space, square);
     return ok;
@@ -254,8 +267,10 @@ static bool begin_experts(bm_curvature *c, const bm_step *step, bm_error *err) {
     return c->chosen_squares != NULL;
 }
 
-bool bm_curvature_end_experts(bm_curvature *c, const bm_step *step, bm_error *err) {
+bool bm_curvature_end_experts(bm_curvature *c, const bm_step *step, bm_team *team, bm_error *err) {
     const int64_t chosen = step->in[BM_IN_CHOICES].width;
+    if (!bm_team_merge(team, c->chosen_squares, bytes_of(c->tokens * chosen), err))
+        return false;
     int64_t at = 0;
     for (int64_t i = 0; !at && i < linear_count(step); i++)
         at = bm_curvature_is_shared(step, step->linears[i].matrix) ? 0 : c->places[step->linears[i].matrix->id].squares;
@@ -265,7 +280,8 @@ bool bm_curvature_end_experts(bm_curvature *c, const bm_step *step, bm_error *er
             sum += c->chosen_squares[token * chosen + i];
         c->chosen_squares[token] = sum;
     }
-    bool ok = !at || bm_file_write(c->file, bytes_of(at), c->chosen_squares, bytes_of(c->tokens), err);
+    bool ok = !at || bm_team_follows(team) ||
+              bm_file_write(c->file, bytes_of(at), c->chosen_squares, bytes_of(c->tokens), err);
     free(c->chosen_squares);
     c->chosen_squares = NULL;
     return ok;
@@ -276,7 +292,8 @@ bool bm_curvature_add(bm_curvature *c, const bm_gradient *gradient, bm_error *er
         return false;
     const bm_operand *matrix = matrix_of(c, gradient);
     const bm_curvature_place place = c->places[matrix->id];
-    if (!place.blocks || (gradient->matrix && bm_curvature_is_shared(gradient->step, matrix)))
+    if (!place.blocks ||
+        (gradient->matrix ? bm_curvature_is_shared(gradient->step, matrix) : bm_team_follows(c->space->machine->team)))
         return true;
     return add_rows(c, gradient, place, bm_curvature_cuts(c->effort, gradient->step, matrix).block, err) ||
            bm_fail_within(err, "%s", matrix->weight->module.name);
@@ -315,6 +332,25 @@ bool bm_curvature_restore(const bm_curvature *curvature, int slot, const bm_tape
 }
 
 /* ---- Reading ---- */
+
+/* A step's places lie together, and its first squares before all else. */
+bool bm_curvature_share_experts(const bm_curvature *c, const bm_step *step, bm_team *team, bm_error *err) {
+    int64_t first = c->floats, end = 0;
+    for (int64_t i = 0; c->places && i < linear_count(step); i++) {
+        const bm_operand *matrix = step->linears[i].matrix;
+        const bm_curvature_place place = c->places[matrix->id];
+        if (!place.blocks)
+            continue;
+        first = bm_min(first, place.squares);
+        end = bm_max(end, place.blocks + block_floats(matrix->rows, bm_curvature_cuts(c->effort, step, matrix).block));
+    }
+    if (!team || !end)
+        return true;
+    if (bm_team_follows(team) && ftruncate(c->file->descriptor, 0) != 0)
+        return bm_fail_system(err, errno, "%s: cannot empty", c->file->path);
+    const bm_tape floats = {c->space, end - first, 1, .file = *c->file, .skipped = first};
+    return bm_tape_send(&floats, BM_LEADER, BM_ALL_RANKS, err);
+}
 
 bool bm_curvature_emphases(const bm_curvature *curvature, const bm_operand *matrix, float *emphases, bm_error *err) {
     const bm_effort *effort = curvature->effort;

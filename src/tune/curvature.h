@@ -55,9 +55,11 @@ bm_row_cuts bm_curvature_cuts(const bm_effort *effort, const bm_step *step, cons
 /* Forgets what an interrupted run has added for the stage. */
 bool bm_curvature_clear(const bm_curvature *curvature, const bm_stage *stage, bm_error *err);
 
-/* For a bm_hook's `gradient`, of several experts at once too, and for its `after_experts`. */
+/* For a bm_hook's `gradient`, of several experts at once too, and for its `after_expert_gradients` and its
+ * `receive`. `team` is the pass's. */
 bool bm_curvature_add(bm_curvature *curvature, const bm_gradient *gradient, bm_error *err);
-bool bm_curvature_end_experts(bm_curvature *curvature, const bm_step *step, bm_error *err);
+bool bm_curvature_end_experts(bm_curvature *curvature, const bm_step *step, bm_team *team, bm_error *err);
+bool bm_curvature_receive(const bm_curvature *curvature, const bm_letter *letter, const void *data, bm_error *err);
 
 /* The same with the gradient of a layer's output. */
 bool bm_curvature_add_output(const bm_curvature *curvature, int32_t stage, const bm_tape *gradient, bm_error *err);
@@ -67,6 +69,9 @@ bool bm_curvature_save(const bm_curvature *curvature, int slot, const bm_tape *g
 bool bm_curvature_restore(const bm_curvature *curvature, int slot, const bm_tape *gradient, bm_error *err);
 
 /* ---- Reading, for a matrix that has a place ---- */
+
+/* Gives each follower, in a scratch file, what the leader has for this step's experts in place of any other's. */
+bool bm_curvature_share_experts(const bm_curvature *curvature, const bm_step *step, bm_team *team, bm_error *err);
 
 /* Fills `emphases`, [tokens], with the root of how many times each token counts. It takes as many floats again. */
 bool bm_curvature_emphases(const bm_curvature *curvature, const bm_operand *matrix, float *emphases, bm_error *err);

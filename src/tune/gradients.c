@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "engine/backward.h"
 #include "engine/head_gradient.h"
+#include "engine/sharing.h"
 #include "output/digest.h"
 #include "tune/kept_inputs.h"
 
@@ -41,7 +42,8 @@ static bm_pass pass_of(const bm_gradient_job *job) {
                      job->text->windows,
                      job->text->length,
                      .streams = 1,
-                     .filler_rows = job->path ? job->effort->filler_rows : 0};
+                     .filler_rows = job->path ? job->effort->filler_rows : 0,
+                     .team = job->team};
 }
 
 /* ---- The cost ---- */
@@ -85,9 +87,12 @@ static bool at_gradient(void *context, const bm_gradient *gradient, bm_error *er
 
 static bool after_experts(void *context, const bm_mixture *mixture, bm_error *err) {
     taking *t = context;
-    if (t->job->prices)
-        bm_price_experts(&t->pricer, mixture->step);
-    return !t->curvature || bm_curvature_end_experts(t->curvature, mixture->step, err);
+    return (!t->job->prices || bm_price_experts(&t->pricer, mixture->step, t->job->team, err)) &&
+           (!t->curvature || bm_curvature_end_experts(t->curvature, mixture->step, t->job->team, err));
+}
+
+static bool receive(void *context, const bm_letter *letter, void *data, bm_error *err) {
+    return bm_curvature_receive(((const taking *)context)->curvature, letter, data, err);
 }
 
 /* Takes the loss back through the head and the stage before it. */
@@ -97,9 +102,12 @@ static bool start_at_head(taking *t, bm_error *err) {
     bm_progress_start(job->machine->observer, "drawing labels", "slices",
                       job->network->head_slices * (job->prices ? 2 : 1));
     int32_t *labels = (int32_t *)bm_take(&t->space, pass->state->rows, err);
-    bool ok = labels && bm_head_gradient(&t->loader, pass->state, job->text, labels, &t->backward.gradient, err) &&
-              (!job->prices ||
-               (bm_tape_bring_to_host(pass->state, err) && bm_price_head(&t->pricer, pass->state, labels, err)));
+    bool ok =
+        labels &&
+        (pass->team ? bm_share_head_gradient(pass, job->text, labels, &t->backward.gradient, err)
+                    : bm_head_gradient(&t->loader, pass->state, job->text, 0, labels, &t->backward.gradient, err)) &&
+        (!job->prices ||
+         (bm_tape_bring_to_host(pass->state, err) && bm_price_head(&t->pricer, pass->state, labels, err)));
     bm_give(&t->space, (float *)labels);
     return ok && bm_backward_run_stage(&t->backward, err);
 }
@@ -156,24 +164,33 @@ static bool run_forward(taking *t, int32_t stages, int64_t file_bytes, bm_error 
     return bm_backward_begin(&t->backward, stages, err);
 }
 
+static bool open_pass(taking *t, bm_gradient_cost *cost, bm_error *err) {
+    const bm_gradient_job *job = t->job;
+    t->backward.pass = pass_of(job);
+    t->backward.pass.loader = &t->loader;
+    t->pricer = (bm_pricer){&t->loader, job->text, job->pricing, .prices = job->prices};
+    if (!bm_gradient_cost_of(job, cost, err) ||
+        !bm_workspace_open(&t->space, job->machine, cost->reserve,
+                           job->prices ? "measuring this model" : "tuning this model", err))
+        return false;
+    t->backward.pass.hook = (bm_hook){t,
+                                      .gradient = at_gradient,
+                                      .after_expert_gradients = after_experts,
+                                      .at_once = true,
+                                      .needs = {.reserve = cost->expert_bytes},
+                                      .receive = receive,
+                                      .ignores_inputs = !job->prices};
+    t->space.limit -= cost->outside;
+    t->space.products = job->products;
+    return bm_loader_open(&t->loader, job->network, &t->space, false, err);
+}
+
 /* Prices also need the first stage, which leads from the embedding. */
 static bool run(taking *t, bm_error *err) {
     const bm_gradient_job *job = t->job;
     const int32_t layers = layers_of(job), done = t->at.stages;
     bm_gradient_cost cost;
-    t->backward.pass = pass_of(job);
-    t->backward.pass.loader = &t->loader;
-    t->pricer = (bm_pricer){&t->loader, job->text, job->pricing, .prices = job->prices};
-    if (!bm_gradient_cost_of(job, &cost, err) ||
-        !bm_workspace_open(&t->space, job->machine, cost.reserve,
-                           job->prices ? "measuring this model" : "tuning this model", err))
-        return false;
-    t->backward.pass.hook = (bm_hook){t, .gradient = at_gradient, .after_experts = after_experts, .at_once = true,
-                                      .needs = {.reserve = cost.expert_bytes}};
-    t->space.limit -= cost.outside;
-    t->space.products = job->products;
-    bool ok = bm_loader_open(&t->loader, job->network, &t->space, false, err) &&
-              run_forward(t, done ? 1 + layers - done : layers + 2, cost.file_bytes, err) &&
+    bool ok = open_pass(t, &cost, err) && run_forward(t, done ? 1 + layers - done : layers + 2, cost.file_bytes, err) &&
               (done ? start_at_slot(t, err) : start_at_head(t, err));
     if (ok)
         bm_progress_start(job->machine->observer, "finding gradients", "layers", layers - done);
@@ -209,13 +226,37 @@ static bool open_file(taking *t, bm_error *err) {
                   : bm_workfile_create(file, job->path, job->beside, "start again with --force --effort fast", err);
 }
 
+static bool lead(taking *t, bm_error *err) {
+    const bm_gradient_job *job = t->job;
+    if (job->path && !open_file(t, err))
+        return false;
+    if (t->at.stages && job->prices)
+        bm_note(job->machine->observer, "going on from the gradients that an earlier run found");
+    bool has_curvature = t->curvature != NULL;
+    return bm_team_tell(job->team, &has_curvature, sizeof has_curvature, err) &&
+           (t->at.stages >= layers_of(job) + (job->prices != NULL) ? tell_journal(t, err) : run(t, err)) &&
+           bm_dismiss_followers(job->team, err) && (!t->curvature || bm_kept_inputs_remove(&t->inputs, job->path, err));
+}
+
+/* A follower's file is only for bm_curvature_share_experts to fill. */
+static bool follow(taking *t, bm_error *err) {
+    const bm_gradient_job *job = t->job;
+    bm_curvature *curvature = &t->gradients->curvature;
+    bool has_curvature = false;
+    bm_gradient_cost cost;
+    if (!bm_team_tell(job->team, &has_curvature, sizeof has_curvature, err) ||
+        !bm_curvature_lay_out(curvature, job->network, job->effort, job->text->windows * job->text->length, err) ||
+        !bm_open_scratch_file(&t->gradients->file.file, "a layer's gradients (set TMPDIR to move them)", err))
+        return false;
+    t->curvature = has_curvature ? curvature : NULL;
+    curvature->file = &t->gradients->file.file;
+    curvature->space = &t->space;
+    return open_pass(t, &cost, err) && bm_follow(&t->backward.pass, job->text, err);
+}
+
 bool bm_take_gradients(const bm_gradient_job *job, bm_gradients *gradients, bm_error *err) {
     taking t = {job, .gradients = gradients};
-    bool ok = !job->path || open_file(&t, err);
-    if (ok && t.at.stages && job->prices)
-        bm_note(job->machine->observer, "going on from the gradients that an earlier run found");
-    ok = ok && (t.at.stages >= layers_of(job) + (job->prices != NULL) ? tell_journal(&t, err) : run(&t, err));
-    ok = ok && (!t.curvature || bm_kept_inputs_remove(&t.inputs, job->path, err));
+    bool ok = bm_team_follows(job->team) ? follow(&t, err) : lead(&t, err);
     gradients->curvature.space = NULL;
     bm_kept_inputs_close(&t.inputs);
     bm_pricer_end(&t.pricer);

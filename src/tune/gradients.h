@@ -23,6 +23,8 @@ typedef struct bm_gradient_job {
     bool spares_other; /* a file there that is not of this job is left alone, and the pass goes without */
     bm_output *output; /* or NULL. Its journal counts the layers too, as its first */
     int64_t beside;    /* bytes that the disk must have room for as well */
+
+    bm_team *team; /* that shares the pass, or NULL. A follower has only an empty path, and its prices mean nothing */
 } bm_gradient_job;
 
 /* Zero-initialised means closed. */

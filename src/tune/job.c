@@ -36,8 +36,9 @@ static bm_gradient_job gradient_job(const bm_tuning_job *job, const char *path) 
 }
 
 bool bm_tuning_gradients(const bm_tuning_job *job, bm_gradients *gradients, bm_error *err) {
-    bm_gradient_job backward = gradient_job(job, bm_output_gradients_path(job->output));
-    backward.origin = bm_output_origin(job->output);
+    bm_gradient_job backward = gradient_job(job, job->output ? bm_output_gradients_path(job->output) : "");
+    backward.team = job->machine->team;
+    backward.origin = job->output ? bm_output_origin(job->output) : (bm_digest){0};
     backward.output = job->output;
     backward.beside = bm_tuned_tiles_plan(job->tuned_tiles)->file_bytes;
     return bm_take_gradients(&backward, gradients, err);

@@ -20,7 +20,7 @@ typedef struct bm_tuning_job {
     const bm_effort *effort;
     bm_dtype products; /* as in bm_multiply_as: the operands of the products over all tokens */
     bm_tuned_tiles *tuned_tiles;
-    bm_output *output; /* records each finished layer. Those that it has already are read back, not tuned again */
+    bm_output *output;           /* records each finished layer, which is then not tuned again. NULL for a follower */
     bm_dtype gradient_products;  /* as `products`, for the backward pass, which serves every width */
     bm_head_inputs *head_inputs; /* kept from one job to the next on the same text; or NULL */
     const bm_network *teacher;   /* the model before it was pruned; NULL if it was not */

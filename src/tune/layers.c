@@ -1,9 +1,11 @@
 #include "tune/layers.h"
 
 #include "base/sizes.h"
+#include "engine/sharing.h"
 #include "rounding/gptq.h"
 #include "rounding/search.h"
 #include "tune/covariance.h"
+#include "tune/posted_tiles.h"
 #include "tune/smoothing.h"
 #include "tune/streams.h"
 #include "tune/teacher.h"
@@ -24,6 +26,7 @@ typedef struct {
 
 /* What the experts of a step share. It is made before them, and they only read it. */
 typedef struct {
+    const bm_step *step;
     bm_covariance covariance; /* of all tokens that reach them */
     bm_coupling *downs;       /* of the outputs of their down projections */
     float *emphases[2];       /* [tokens], for gate and up projections and for down projections; or NULL, for ones */
@@ -132,9 +135,12 @@ static bool round_matrix(tuning *t, const bm_operand *matrix, const bm_product *
                      bm_dtype_name(grid->scale_type));
     if (!ok)
         bm_error_prefix(err, "%s", matrix->weight->module.name);
-    ok = ok && bm_tuned_tiles_put(t->job->tuned_tiles, matrix->weight, matrix->expert, matrix->first_row, &tile, err);
+    const bool follows = bm_team_follows(machine->team);
+    ok = ok && (follows ? bm_post_tile(t->job, t->experts.step, matrix, &tile, values, err)
+                        : bm_tuned_tiles_put(t->job->tuned_tiles, matrix->weight, matrix->expert, matrix->first_row,
+                                             &tile, err));
     bm_give(&t->space, memory);
-    return ok && recall(t, matrix, values, err);
+    return ok && (follows || recall(t, matrix, values, err));
 }
 
 /* Gives NULL in `emphases` if the matrix has no gradients. */
@@ -257,8 +263,23 @@ static bool prepare_experts(tuning *t, const bm_mixture *shown, bm_error *err) {
 static bool before_experts(void *context, const bm_mixture *shown, bm_error *err) {
     tuning *t = context;
     forget_inputs(t, t->inputs);
-    return (!t->watcher.before_experts || t->watcher.before_experts(t->watcher.context, shown, err)) &&
-           (t->replaying || prepare_experts(t, shown, err));
+    t->experts.step = shown->step;
+    return (!t->watcher.before_experts || bm_team_follows(t->pass.team) ||
+            t->watcher.before_experts(t->watcher.context, shown, err)) &&
+           (t->replaying || (bm_curvature_share_experts(&t->gradients.curvature, shown->step, t->pass.team, err) &&
+                             prepare_experts(t, shown, err)));
+}
+
+static bool after_experts(void *context, const bm_mixture *shown, bm_error *err) {
+    (void)shown, (void)err;
+    forget_experts(context);
+    return true;
+}
+
+static bool receive(void *context, const bm_letter *letter, void *data, bm_error *err) {
+    const tuning *t = context;
+    return letter->subject == BM_LETTER_TILE ? bm_receive_tile(t->job, t->experts.step, letter, data, err)
+                                             : bm_gatherer_receive(t->watcher.context, letter, data, err);
 }
 
 static const bm_stage *current_stage(const tuning *t) {
@@ -274,9 +295,14 @@ static bool at_product(void *context, const bm_product *product, int stream, flo
     return !t->watcher.product || t->watcher.product(t->watcher.context, product, stream, values, err);
 }
 
+/* The gatherer reads only what is cached. */
+static bool wants_output(void *context, const bm_step *step) {
+    const tuning *t = context;
+    return step->table || (step->cached && t->watcher.output) || bm_step_is_smoothed(t->job, current_stage(t), step);
+}
+
 static bool after_step(void *context, int32_t layer, const bm_step *step, const bm_tape *out, bm_error *err) {
     tuning *t = context;
-    forget_experts(t);
     if ((step->table && !bm_foresee_look_up(t->job->tuned_tiles, step, &out[1], err)) ||
         !bm_smooth_output(&t->smoother, current_stage(t), step, out, t->replaying, err))
         return false;
@@ -368,7 +394,9 @@ static bool tune_head(tuning *t, bm_error *err) {
            each_slice(t, "tuning the head", tune_head_slice, err);
 }
 
+/* Only the leader can read back what an earlier run wrote. */
 static bool tune_stage(tuning *t, bm_error *err) {
+    t->pass.team = t->replaying ? NULL : t->job->machine->team;
     return bm_run_stage_toward(&t->pass, &t->teacher, err);
 }
 
@@ -401,8 +429,9 @@ static bool run(tuning *t, bm_gatherer *gatherer, bm_error *err) {
 /* The file is not needed once every layer is rounded, and may be gone by then. */
 static bool find_curvature(tuning *t, bm_error *err) {
     t->backward_layers = t->job->network->stage_count - 2;
-    bool ok = bm_output_progress(t->job->output).layers >= 2 * t->backward_layers ||
-              bm_tuning_gradients(t->job, &t->gradients, err);
+    bool wanted = t->job->output && bm_output_progress(t->job->output).layers < 2 * t->backward_layers;
+    bool ok = bm_team_tell(t->job->machine->team, &wanted, sizeof wanted, err) &&
+              (!wanted || bm_tuning_gradients(t->job, &t->gradients, err));
     t->gradients.curvature.space = &t->space;
     return ok;
 }
@@ -412,19 +441,24 @@ bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
     t.pass.loader = &t.loader;
     t.smoother = (bm_smoother){job, .loader = &t.loader};
     t.pass.simulation = &t.simulation;
+    t.pass.team = job->machine->team;
     bm_tuning_cost cost = {0};
     const int threads = bm_pool_size(job->machine->pool);
     bool ok = (t.inputs = bm_allocate_zeroed(threads, sizeof *t.inputs, err)) &&
               (!job->effort->gradients || find_curvature(&t, err)) && bm_tuning_cost_of(job, &cost, err) &&
               (!job->effort->whole_damage || bm_simulate_output(&t.simulation, job->tuned_tiles, NULL, err)) &&
               bm_workspace_open(&t.space, job->machine, cost.reserve, "tuning this model", err);
-    t.pass.hook =
-        (bm_hook){&t, at_product, after_step, .before_experts = before_experts, .at_once = true, .needs = cost.expert};
+    t.pass.hook = (bm_hook){
+        &t,          at_product, after_step,  .before_experts = before_experts, after_experts, .at_once = true,
+        cost.expert, receive,    wants_output};
     t.space.limit -= cost.outside;
     t.space.products = job->products;
-    ok = ok && bm_streams_open(&t.streams, job, gatherer, cost.file_bytes, err);
+    const bool follows = bm_team_follows(job->machine->team);
+    ok = ok && (follows || bm_streams_open(&t.streams, job, gatherer, cost.file_bytes, err));
     ok = ok && (!job->teacher || bm_loader_open(&t.teacher, job->teacher, &t.space, false, err));
-    ok = ok && bm_loader_open(&t.loader, job->network, &t.space, false, err) && run(&t, gatherer, err);
+    ok = ok && bm_loader_open(&t.loader, job->network, &t.space, false, err) &&
+         (follows ? bm_follow(&t.pass, job->text, err)
+                  : run(&t, gatherer, err) && bm_dismiss_followers(job->machine->team, err));
     for (int i = 0; t.inputs && i < threads; i++)
         forget_inputs(&t, &t.inputs[i]);
     free(t.inputs);

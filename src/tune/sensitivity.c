@@ -316,14 +316,17 @@ bool bm_price_matrix(bm_pricer *pricer, const bm_gradient *gradient, bm_error *e
                        (double)step->gain * step->gain, sample_matrix, matrix, err);
 }
 
-void bm_price_experts(bm_pricer *pricer, const bm_step *step) {
-    for (int64_t i = 0; i < step->experts * bm_step_projections(step); i++) {
+bool bm_price_experts(bm_pricer *pricer, const bm_step *step, bm_team *team, bm_error *err) {
+    const int64_t count = step->experts * bm_step_projections(step);
+    const bool ok = bm_team_merge(team, pricer->of_experts, count * (int64_t)sizeof(bm_price), err);
+    for (int64_t i = 0; ok && i < count; i++) {
         bm_price *price = price_of(pricer, step->linears[i].matrix->weight);
         price->plain += pricer->of_experts[i].plain;
         price->own += pricer->of_experts[i].own;
     }
     free(pricer->of_experts);
     pricer->of_experts = NULL;
+    return ok;
 }
 
 /* ---- The head. A logit's error counts p (1 - p) times: the mean of 1 - p over labels drawn by p. ---- */

@@ -38,7 +38,7 @@ bool bm_price_head(bm_pricer *pricer, const bm_tape *states, const int32_t *labe
 
 /* For each gradient that the pass shows, of several experts at once too; and after a step's experts. */
 bool bm_price_matrix(bm_pricer *pricer, const bm_gradient *gradient, bm_error *err);
-void bm_price_experts(bm_pricer *pricer, const bm_step *step);
+bool bm_price_experts(bm_pricer *pricer, const bm_step *step, bm_team *team, bm_error *err);
 
 /* The embedding, from the gradient of the first stage's input. */
 bool bm_price_embedding(bm_pricer *pricer, const bm_tape *gradient, bm_error *err);

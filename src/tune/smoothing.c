@@ -90,6 +90,10 @@ static const bm_operand *maker_of(const bm_tuning_job *job, const bm_stage *stag
     return maker && is_used_once(job->network, maker->weight) ? maker : NULL;
 }
 
+bool bm_step_is_smoothed(const bm_tuning_job *job, const bm_stage *stage, const bm_step *step) {
+    return job->effort->whole_damage && maker_of(job, stage, step);
+}
+
 /* ---- The factors ---- */
 
 static bool raise_peaks(void *context, int64_t first, const bm_view *views, bm_error *err) {

@@ -18,6 +18,9 @@ typedef struct bm_smoother {
 /* Whether the job may smooth anything. */
 bool bm_job_smooths(const bm_tuning_job *job);
 
+/* Whether it smooths this step's output. */
+bool bm_step_is_smoothed(const bm_tuning_job *job, const bm_stage *stage, const bm_step *step);
+
 /* After each step, with both streams' outputs. When `replaying`, the output folder has been smoothed already. */
 bool bm_smooth_output(bm_smoother *smoother, const bm_stage *stage, const bm_step *step, const bm_tape *out,
                       bool replaying, bm_error *err);

@@ -32,7 +32,7 @@ static bool write_gradient(bm_pass pass, char **paths, bm_error *err) {
     bm_backward backward = {.pass = pass};
     backward.pass.filler_rows = 40;
     bool ok = values && bm_backward_begin(&backward, network->stage_count, err) &&
-              bm_head_gradient(pass.loader, backward.pass.state, &text, labels, &backward.gradient, err);
+              bm_head_gradient(pass.loader, backward.pass.state, &text, 0, labels, &backward.gradient, err);
     while (ok && backward.stage)
         ok = bm_backward_run_stage(&backward, err);
     ok = ok && bm_tape_read(&backward.gradient, 0, tokens, values, err) &&
