@@ -125,8 +125,8 @@ typedef struct bm_pass {
     int32_t stage;                 /* the next to run */
     bm_tape state[BM_MAX_STREAMS]; /* its input; in the end, the head's. The caller may change them between stages */
     int64_t cache_used;
-    bool retains;           /* no activation is closed or overwritten by its last reader */
-    struct bm_share *share; /* not NULL if this is one rank's windows of such a pass */
+    bool retains;                 /* no activation is closed or overwritten by its last reader */
+    struct bm_stage_share *share; /* not NULL if this is one rank's windows of such a pass */
 } bm_pass;
 
 /* The reserve that a pass and a reading of its head take, the loader's included. Only `pass`'s sizes, its simulation

@@ -2,28 +2,28 @@
 
 #include "base/sizes.h"
 
-static int64_t most_rows(const bm_routing *r) {
+static int64_t most_rows(const bm_routes *r) {
     return r->tokens * r->chosen + r->experts * bm_min(r->filler_rows, r->tokens);
 }
 
-int64_t bm_routing_floats(const bm_routing *r) {
+int64_t bm_routes_floats(const bm_routes *r) {
     return 2 * (2 * r->experts + 1) + 2 * r->tokens * r->chosen + 4 * most_rows(r);
 }
 
 /* The expert at a place in [tokens][chosen], or -1 if it names none. */
-static int32_t expert_at(const bm_routing *r, int64_t place) {
+static int32_t expert_at(const bm_routes *r, int64_t place) {
     const float choice = r->choices[place];
     return choice >= 0 && choice < (float)r->experts && choice == (float)(int32_t)choice ? (int32_t)choice : -1;
 }
 
 /* A table may name an expert twice for a token. */
-static bool is_repeat(const bm_routing *r, int64_t first, int64_t place) {
+static bool is_repeat(const bm_routes *r, int64_t first, int64_t place) {
     while (first < place && r->choices[first] != r->choices[place])
         first++;
     return first < place;
 }
 
-static void count_rows(const bm_routing *r) {
+static void count_rows(const bm_routes *r) {
     memset(r->routed, 0, (size_t)r->experts * sizeof *r->routed);
     for (int64_t first = 0; first < r->tokens * r->chosen; first += r->chosen)
         for (int64_t place = first; place < first + r->chosen; place++)
@@ -36,7 +36,7 @@ static void count_rows(const bm_routing *r) {
     }
 }
 
-static int32_t company_of(const bm_routing *r, int64_t first, int32_t expert) {
+static int32_t company_of(const bm_routes *r, int64_t first, int32_t expert) {
     const int64_t start = bm_round_down(expert, r->wave);
     int32_t count = 0;
     for (int64_t place = first; place < first + r->chosen; place++)
@@ -44,7 +44,7 @@ static int32_t company_of(const bm_routing *r, int64_t first, int32_t expert) {
     return count;
 }
 
-static void list_token(const bm_routing *r, int64_t token, const float *shares) {
+static void list_token(const bm_routes *r, int64_t token, const float *shares) {
     for (int64_t first = token * r->chosen, place = first; place < first + r->chosen; place++) {
         const int32_t expert = expert_at(r, place);
         if (expert < 0)
@@ -61,7 +61,7 @@ static void list_token(const bm_routing *r, int64_t token, const float *shares) 
 }
 
 /* Steps of the golden ratio spread them over sequences and positions alike. */
-static void list_filler_rows(const bm_routing *r, int32_t expert) {
+static void list_filler_rows(const bm_routes *r, int32_t expert) {
     uint32_t turn = (uint32_t)expert;
     for (int64_t row = r->starts[expert] + r->routed[expert]; row < r->starts[expert + 1]; row++) {
         turn += 0x9E3779B9U;
@@ -70,8 +70,8 @@ static void list_filler_rows(const bm_routing *r, int32_t expert) {
     }
 }
 
-bool bm_routing_read(bm_routing *r, const bm_tape *choices, const bm_tape *shares, bm_error *err) {
-    if (!(r->memory = bm_take(r->space, bm_routing_floats(r), err)))
+bool bm_routes_read(bm_routes *r, const bm_tape *choices, const bm_tape *shares, bm_error *err) {
+    if (!(r->memory = bm_take(r->space, bm_routes_floats(r), err)))
         return false;
     float *read = r->memory + 2 * (2 * r->experts + 1), *read_shares = read + r->tokens * r->chosen;
     r->routed = (int64_t *)(void *)r->memory;
@@ -91,12 +91,12 @@ bool bm_routing_read(bm_routing *r, const bm_tape *choices, const bm_tape *share
     return true;
 }
 
-void bm_routing_free(bm_routing *routing) {
+void bm_routes_free(bm_routes *routing) {
     bm_give(routing->space, routing->memory);
     routing->memory = NULL;
 }
 
-bm_expert_rows bm_routing_rows(const bm_routing *r, int32_t expert) {
+bm_expert_rows bm_routes_rows(const bm_routes *r, int32_t expert) {
     const int64_t first = r->starts[expert];
     return (bm_expert_rows){r->routed[expert],     r->starts[expert + 1] - first, r->row_tokens + first,
                             r->row_shares + first, r->row_choices + first,        r->row_company + first};

@@ -15,7 +15,7 @@ typedef struct bm_expert_rows {
 } bm_expert_rows;
 
 /* The caller fills the first part and zeroes the rest. */
-typedef struct bm_routing {
+typedef struct bm_routes {
     bm_workspace *space;
     int64_t tokens, chosen, experts;
     int64_t wave;        /* experts in each */
@@ -26,13 +26,13 @@ typedef struct bm_routing {
     int64_t *routed, *starts; /* [experts] and [experts + 1]: each one's tokens, and its first row in the lists */
     int32_t *row_tokens, *row_choices, *row_company;
     float *row_shares;
-} bm_routing;
+} bm_routes;
 
 /* The reserve that it takes. */
-int64_t bm_routing_floats(const bm_routing *routing);
+int64_t bm_routes_floats(const bm_routes *routing);
 
-/* From two tapes of [tokens][chosen]. bm_routing_free follows, whatever happens. */
-bool bm_routing_read(bm_routing *routing, const bm_tape *choices, const bm_tape *shares, bm_error *err);
-void bm_routing_free(bm_routing *routing);
+/* From two tapes of [tokens][chosen]. bm_routes_free follows, whatever happens. */
+bool bm_routes_read(bm_routes *routing, const bm_tape *choices, const bm_tape *shares, bm_error *err);
+void bm_routes_free(bm_routes *routing);
 
-bm_expert_rows bm_routing_rows(const bm_routing *routing, int32_t expert);
+bm_expert_rows bm_routes_rows(const bm_routes *routing, int32_t expert);

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 /* One stage on one rank. */
-typedef struct bm_share {
+typedef struct bm_stage_share {
     bm_team *team;
     bm_workspace *space;
     const bm_pass *whole;

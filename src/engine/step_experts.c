@@ -53,7 +53,7 @@ static int64_t begin_expert(expert *e, const mixture *m, int32_t number, int wor
     int64_t rows = 0;
     *e = (expert){m, bm_expert_linears(m->step, number), .down = bm_expert_down(m->step, number)};
     for (int s = 0; s < m->waves.streams; s++) {
-        e->rows[s] = bm_routing_rows(&m->waves.routings[s], number);
+        e->rows[s] = bm_routes_rows(&m->waves.routings[s], number);
         e->tokens[s] = e->rows[s].tokens;
         e->shares[s] = e->rows[s].shares;
         e->routed[s] = e->rows[s].routed;
@@ -219,7 +219,7 @@ static bool down_backward(unmixing *u, bm_error *err) {
 
 static bool shares_backward(const unmixing *u, bm_error *err) {
     const mixture *m = u->e.mixture;
-    const bm_routing *routing = m->waves.routings;
+    const bm_routes *routing = m->waves.routings;
     const bm_expert_rows *rows = u->e.rows;
     float *pulls = bm_take(m->space, rows->count, err);
     bool ok =

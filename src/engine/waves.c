@@ -7,18 +7,18 @@
 
 enum { COMPANY = 2 }; /* the experts of one wave that a token meets, on average */
 
-static bm_routing routing_of(const bm_pass *pass, const bm_step *step) {
+static bm_routes routing_of(const bm_pass *pass, const bm_step *step) {
     const int64_t chosen = step->in[BM_IN_CHOICES].width;
-    return (bm_routing){.tokens = pass->sequences * pass->length,
-                        chosen,
-                        step->experts,
-                        bm_ceil_div(step->experts, bm_ceil_div(chosen, COMPANY)),
-                        pass->filler_rows};
+    return (bm_routes){.tokens = pass->sequences * pass->length,
+                       chosen,
+                       step->experts,
+                       bm_ceil_div(step->experts, bm_ceil_div(chosen, COMPANY)),
+                       pass->filler_rows};
 }
 
 int64_t bm_waves_floats(const bm_pass *pass, const bm_step *step, int threads) {
-    const bm_routing routing = routing_of(pass, step);
-    return bm_max(pass->streams, 1) * bm_routing_floats(&routing) + threads * step->out.width;
+    const bm_routes routing = routing_of(pass, step);
+    return bm_max(pass->streams, 1) * bm_routes_floats(&routing) + threads * step->out.width;
 }
 
 bool bm_waves_open(bm_waves *waves, const bm_tape *choices, const bm_tape *shares, bm_error *err) {
@@ -26,21 +26,21 @@ bool bm_waves_open(bm_waves *waves, const bm_tape *choices, const bm_tape *share
     for (int s = 0; ok && s < waves->streams; s++) {
         waves->routings[s] = routing_of(waves->pass, waves->step);
         waves->routings[s].space = waves->pass->loader->space;
-        ok = bm_routing_read(&waves->routings[s], &choices[s], &shares[s], err);
+        ok = bm_routes_read(&waves->routings[s], &choices[s], &shares[s], err);
     }
     return ok;
 }
 
 void bm_waves_close(bm_waves *waves) {
     for (int s = 0; s < waves->streams; s++)
-        bm_routing_free(&waves->routings[s]);
+        bm_routes_free(&waves->routings[s]);
 }
 
 int64_t bm_waves_most_rows(const bm_waves *waves) {
     int64_t most = 0;
     for (int s = 0; s < waves->streams; s++)
         for (int32_t expert = 0; expert < waves->step->experts; expert++)
-            most = bm_max(most, bm_routing_rows(&waves->routings[s], expert).count);
+            most = bm_max(most, bm_routes_rows(&waves->routings[s], expert).count);
     return most;
 }
 
@@ -65,7 +65,7 @@ typedef struct {
     task *tasks;        /* its experts, those with the most rows first */
 } running;
 
-static int64_t rows_between(const bm_routing *routing, int64_t first, int64_t end) {
+static int64_t rows_between(const bm_routes *routing, int64_t first, int64_t end) {
     int64_t rows = 0;
     for (int64_t expert = first; expert < bm_min(end, routing->experts); expert++)
         rows += routing->routed[expert];
@@ -73,7 +73,7 @@ static int64_t rows_between(const bm_routing *routing, int64_t first, int64_t en
 }
 
 /* The most routed rows in a wave of this size. */
-static int64_t wave_rows(const bm_routing *routing, int64_t size) {
+static int64_t wave_rows(const bm_routes *routing, int64_t size) {
     int64_t most = 0;
     for (int64_t first = 0; first < routing->experts; first += size)
         most = bm_max(most, rows_between(routing, first, first + size));
@@ -81,7 +81,7 @@ static int64_t wave_rows(const bm_routing *routing, int64_t size) {
 }
 
 static bm_tape results_of(const running *r, int stream, int32_t expert) {
-    const bm_routing *routing = &r->waves->routings[stream];
+    const bm_routes *routing = &r->waves->routings[stream];
     return bm_tape_part(&r->results[stream], rows_between(routing, r->first, expert), routing->routed[expert]);
 }
 
@@ -128,7 +128,7 @@ static bool exchange_results(const running *r, bm_error *err) {
 static bool run_experts(running *r, bm_error *err) {
     const int32_t count = r->end - r->first;
     for (int32_t i = 0; i < count; i++)
-        r->tasks[i] = (task){r->first + i, .rows = bm_routing_rows(r->waves->routings, r->first + i).count};
+        r->tasks[i] = (task){r->first + i, .rows = bm_routes_rows(r->waves->routings, r->first + i).count};
     bm_sort(r->tasks, (size_t)count, sizeof *r->tasks, by_rows);
     const bm_team *team = r->waves->pass->team;
     for (int32_t i = 0; i < count; i++)
@@ -153,7 +153,7 @@ static bool add_results(const running *r, bm_error *err) {
     for (int s = 0; s < r->waves->streams; s++)
         for (int32_t expert = r->first; ok && expert < r->end; expert++) {
             const bm_tape results = results_of(r, s, expert);
-            adding a = {&r->sums[s], r->waves->step->gain, bm_routing_rows(&r->waves->routings[s], expert)};
+            adding a = {&r->sums[s], r->waves->step->gain, bm_routes_rows(&r->waves->routings[s], expert)};
             ok = !results.rows || bm_sweep_run(&(bm_sweep){{&results}, .on_device = true}, add_stretch, &a, err);
         }
     return ok;

@@ -17,7 +17,7 @@ typedef struct bm_waves {
     const bm_step *step;
     int streams;
 
-    bm_routing routings[BM_MAX_STREAMS];
+    bm_routes routings[BM_MAX_STREAMS];
 } bm_waves;
 
 /* The reserve that waves take beside one expert's work. */
