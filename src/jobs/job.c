@@ -167,8 +167,6 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
          (follows || bm_call_check_paths(call, &arena, err)) && bm_progress_add(&job->observer, 0, err) &&
          set_up_machine(call, &kernels, err) && (follows ? bm_call_follow : call->command->run)(call, err);
     ok = bm_call_leave_ranks(call, ok, err);
-    if (!ok && bm_is_hopeless(err))
-        bm_groundwork_abandon(&groundwork);
     bm_groundwork_clear(&groundwork);
     call->groundwork = NULL;
     bm_call_close_accelerator(call, ok);

@@ -48,6 +48,8 @@ static bool run(bm_call *call, bm_error *err) {
               bm_reporting_check_memory(call, planning.plan, err) && bm_report_plan(planning.plan, call->result, err) &&
               write_plan(planning.plan, call, err);
     bm_planning_free(&planning);
+    if (!ok && bm_is_hopeless(err))
+        bm_groundwork_abandon(call->groundwork);
     bm_groundwork_clear(call->groundwork); /* the check takes its place in memory */
     ok = ok && bm_closing_run(call, err) && bm_lone_file_finish(call, err);
     bm_arena_free(&arena);

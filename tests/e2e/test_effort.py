@@ -159,6 +159,16 @@ def test_an_effort_that_does_not_exist_or_does_nothing(tmp_path: Path) -> None:
     assert "--effort has no effect" in " ".join(bitmill_json(*command, "--effort", "fast")["warnings"])
 
 
+@pytest.mark.parametrize("size", ["--bits", "--target-bpw"])
+def test_a_backward_pass_that_cannot_succeed_leaves_nothing(tmp_path: Path, size: str) -> None:
+    model = lively_model()
+    for name in ("model.layers.0.mlp.gate_proj.weight", "model.layers.0.mlp.up_proj.weight"):
+        model.put(name, model.tensors[name].values * 1e25)  # their product overflows
+    command = ["quantize", model.save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "mlx", size, 4]
+    assert "not finite" in refusal(*command, *text_options(tmp_path, 2, 32), "--products", "f32")
+    assert not (tmp_path / "out").exists()
+
+
 # ---- After a kill ----
 
 
