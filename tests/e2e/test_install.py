@@ -1,5 +1,6 @@
 """Each way of installing runs the main job outside the checkout."""
 
+import json
 import os
 import shutil
 import sys
@@ -9,8 +10,9 @@ import pytest
 
 from support.command import BITMILL, execute, quantize
 from support.folders import contents
-from support.models import make_model
+from support.forward import lively_model
 from support.places import ROOT
+from support.tuning import text_options
 
 pytestmark = pytest.mark.unsanitized
 BUILD = BITMILL.parent
@@ -18,12 +20,25 @@ BUILD = BITMILL.parent
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return make_model("llama").save(tmp_path_factory.mktemp("model"))
+    return lively_model().save(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
 def expected(model: Path, tmp_path_factory: pytest.TempPathFactory) -> dict[str, str]:
     return contents(quantize(model, tmp_path_factory.mktemp("expected") / "out", "--format", "mlx"))
+
+
+@pytest.fixture(scope="module")
+def tuning(tmp_path_factory):
+    """Tuned rounding needs what plain rounding does not: the libraries that are loaded at run time."""
+    return ["--format", "mlx", *text_options(tmp_path_factory.mktemp("text"), windows=2, spare=1)]
+
+
+@pytest.fixture(scope="module")
+def tuned(model, tuning, expected, tmp_path_factory):
+    files = contents(quantize(model, tmp_path_factory.mktemp("tuned") / "out", *tuning))
+    assert files["model.safetensors"] != expected["model.safetensors"]
+    return files
 
 
 @pytest.fixture(scope="module")
@@ -34,13 +49,19 @@ def prefix(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return (folder / "first").rename(folder / "moved")
 
 
-def made_by(command: Path, model: Path, folder: Path) -> dict[str, str]:
-    execute(command, "quantize", model, "--format", "mlx", "-o", "by-command", cwd=folder)
-    return contents(folder / "by-command")
+@pytest.fixture
+def check_command(model, expected, tuning, tuned, tmp_path):
+    def check(command):
+        execute(command, "quantize", model, "--format", "mlx", "-o", "plain", cwd=tmp_path)
+        execute(command, "quantize", model, *tuning, "-o", "tuned", cwd=tmp_path)
+        assert contents(tmp_path / "plain") == expected
+        assert contents(tmp_path / "tuned") == tuned
+
+    return check
 
 
-def test_cmake_install(prefix: Path, model: Path, expected: dict[str, str], tmp_path: Path) -> None:
-    assert made_by(prefix / "bin/bitmill", model, tmp_path) == expected
+def test_cmake_install(prefix, check_command):
+    check_command(prefix / "bin/bitmill")
     assert (prefix / "share/man/man1/bitmill.1").exists()
     assert (prefix / "share/bash-completion/completions/bitmill.bash").exists()
 
@@ -75,7 +96,7 @@ def test_the_example_builds_with_cmake(prefix: Path, model: Path, expected: dict
         assert contents(tmp_path / f"by-{program}") == expected
 
 
-def test_the_deb(model: Path, expected: dict[str, str], tmp_path: Path) -> None:
+def test_the_deb(check_command, tmp_path):
     if not (shutil.which("dpkg-shlibdeps") and shutil.which("file")):
         pytest.skip("making a .deb needs the packages dpkg-dev and file")
     execute("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path, cwd=tmp_path)
@@ -84,12 +105,12 @@ def test_the_deb(model: Path, expected: dict[str, str], tmp_path: Path) -> None:
     assert all(name in needs for name in ("libjson-c", "libcurl4", "libopenblas0"))
     execute("dpkg-deb", "--extract", package, tmp_path / "root")
     assert (tmp_path / "root/usr/share/zsh/vendor-completions/_bitmill").exists()
-    assert made_by(tmp_path / "root/usr/bin/bitmill", model, tmp_path) == expected
+    check_command(tmp_path / "root/usr/bin/bitmill")
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_pip(source: str, model: Path, expected: dict[str, str], tmp_path: Path) -> None:
+def test_pip(source, model, expected, tuning, tuned, check_command, tmp_path):
     """The git URL gives the last commit, and the wheel the working tree."""
     execute(sys.executable, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv/bin"
@@ -97,8 +118,10 @@ def test_pip(source: str, model: Path, expected: dict[str, str], tmp_path: Path)
         execute(programs / "pip", "wheel", ROOT, "-w", tmp_path)
     wanted = next(tmp_path.glob("bitmill-*-py3-none-*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
     execute(programs / "pip", "install", wanted)
-    assert made_by(programs / "bitmill", model, tmp_path) == expected
-    script = "import bitmill, sys; bitmill.quantize(sys.argv[1], 'by-module', format='mlx')"
-    execute(programs / "python", "-I", "-c", script, model, cwd=tmp_path)
-    assert contents(tmp_path / "by-module") == expected
+    check_command(programs / "bitmill")
+    script = "import bitmill, json, sys; bitmill.quantize(sys.argv[1], sys.argv[2], **json.loads(sys.argv[3]))"
+    keywords = {name.lstrip("-"): str(value) for name, value in zip(tuning[::2], tuning[1::2], strict=True)}
+    for name, options, files in ("plain-by-module", {"format": "mlx"}, expected), ("tuned-by-module", keywords, tuned):
+        execute(programs / "python", "-I", "-c", script, model, name, json.dumps(options), cwd=tmp_path)
+        assert contents(tmp_path / name) == files
     assert list(tmp_path.glob("venv/lib/*/site-packages/bitmill/py.typed"))
