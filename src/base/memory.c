@@ -3,6 +3,7 @@
 #include "base/cap.h"
 #include "base/pool.h"
 #include "base/sizes.h"
+#include "base/system.h"
 
 #include <stdalign.h>
 #include <stdarg.h>
@@ -44,6 +45,7 @@ void *bm_allocate_with(bm_pool *pool, int64_t bytes, bm_error *err) {
     if (bytes < 0 || !bm_checked_add(bytes, CACHE_LINE, &bytes) || !bm_cap_take((size_t)bytes) ||
         posix_memalign(&memory, CACHE_LINE, (size_t)bytes) != 0)
         return out_of_memory(err);
+    bm_advise_huge_pages(memory, bytes);
     bm_pool_share(pool, bytes, TOUCHED_BYTES, touch_part, memory);
     return memory;
 }

@@ -50,10 +50,15 @@ void bm_trim_memory(void) {
     malloc_zone_pressure_relief(NULL, 0);
 }
 
+void bm_advise_huge_pages(void *memory, int64_t bytes) {
+    (void)memory, (void)bytes;
+}
+
 #else
 
 #include <malloc.h>
 #include <sched.h>
+#include <sys/mman.h>
 
 enum { LINE_BYTES = 1024 };
 
@@ -96,6 +101,13 @@ void bm_trim_memory(void) {
 #ifdef __GLIBC__
     malloc_trim(0);
 #endif
+}
+
+/* A smaller block may lie in malloc's heap, where the advice would outlive it and make later blocks take more. */
+void bm_advise_huge_pages(void *memory, int64_t bytes) {
+    const int64_t page = 2 * BM_MIB, least = 32 * BM_MIB, skipped = (int64_t)(-(uintptr_t)memory % (uintptr_t)page);
+    if (bytes >= least)
+        madvise((char *)memory + skipped, (size_t)bm_round_down(bytes - skipped, page), MADV_HUGEPAGE);
 }
 
 #endif
