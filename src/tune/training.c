@@ -13,13 +13,15 @@
 enum {
     MOST_STEPS = 64,  /* in a round */
     MOST_EPOCHS = 3,  /* of a block */
-    MOST_MISSES = 2,  /* rounds of a block that gain less than LEAST_GAIN */
+    MOST_MISSES = 2,  /* rounds of a block that gain less than LEAST_GAIN; after one that gains more, just one */
     STEP_SHARE = 8,   /* a step shows the average expert about a window's tokens over this */
     CHORE = 1 << 14,  /* parameters that a thread moves at a time */
     COPIED = 1 << 18, /* parameters that are copied at a time */
 };
 
-#define RATE 0.008     /* of the first round, at its peak, in paces */
+/* The first round's rate at its peak, in paces, times the root of its steps: the gradients' noise then moves a
+ * parameter as far in a short round as in a long one. */
+#define RATE 0.064
 #define AFTER_GAIN 0.7 /* what a round multiplies the rate by */
 #define AFTER_LOSS 0.35
 #define WARM_UP 0.125 /* the share of a round over which the rate rises; it then falls to nothing */
@@ -233,7 +235,7 @@ static bool run_round(training *t, bm_error *err) {
     if (!take_steps(t, err) || !score(t, &t->held, &loss, err))
         return false;
     const bool gained = loss < at->loss;
-    at->misses += !(loss < (1 - LEAST_GAIN) * at->loss);
+    at->misses = loss < (1 - LEAST_GAIN) * at->loss ? MOST_MISSES - 1 : at->misses + 1;
     at->rate *= gained ? AFTER_GAIN : AFTER_LOSS;
     at->loss = gained ? loss : at->loss;
     at->rounds++;
@@ -288,7 +290,7 @@ static bool train_block(training *t, int32_t end, bm_error *err) {
         (last || bm_fisher_read(&t->fisher, &t->gradients.curvature, end - 1, t->text.teacher.state->width, err)) &&
         (at->rounds || score(t, &t->held, &at->loss, err));
     at->result.kl_before = at->first || !last || at->rounds ? at->result.kl_before : at->loss;
-    at->rate = at->rounds ? at->rate : RATE;
+    at->rate = at->rounds ? at->rate : RATE / sqrt((double)round_steps(t->job));
     while (ok && t->end > t->first && at->rounds < most_rounds(t->job) && at->misses < MOST_MISSES)
         ok = run_round(t, err);
     bm_fisher_free(&t->fisher, &t->space);
