@@ -5,17 +5,17 @@
 #include "base/system.h"
 #include "engine/generate.h"
 #include "engine/tape.h"
+#include "jobs/estimate.h"
 #include "jobs/groundwork.h"
 #include "output/digest.h"
 #include "source/tie.h"
 
 #include <errno.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { WINDOW = 512, WINDOWS = 64, SCALE_WINDOWS = 16, EXPERT_TOKENS = 1024, SAMPLING_SLOWDOWN = 2 };
+enum { WINDOW = 512, WINDOWS = 64, SCALE_WINDOWS = 16, EXPERT_TOKENS = 1024 };
 
 bool bm_runnable_open(bm_runnable *model, const bm_call *call, const char *path, const char *adapter, bm_error *err) {
     *model = (bm_runnable){bm_call_open(call, path, adapter, err), NULL};
@@ -27,50 +27,6 @@ void bm_runnable_close(bm_runnable *model) {
     bm_network_free(model->network);
     bm_source_close(model->source);
     *model = (bm_runnable){0};
-}
-
-/* ---- Time ---- */
-
-#define EFFICIENCY 0.7    /* of the whole job, against one large product */
-#define SERIAL_SHARE 0.04 /* of the work, in effect: matrices go one at a time, and each has only so many parts */
-
-static int64_t timed_threads(const bm_pool *pool) {
-    return bm_min(bm_pool_size(pool), 7);
-}
-
-int64_t bm_timing_bytes(const bm_machine *machine) {
-    return (1 + timed_threads(machine->pool)) * BM_MIB;
-}
-
-/* Operations a second on one thread, while others work too. */
-static double product_rate(bm_pool *pool, bm_dtype operands) {
-    enum { SIDE = 512, TRIES = 3 };
-    int64_t rows = SIDE * timed_threads(pool);
-    bm_error ignored;
-    float *zeros = bm_allocate_zeroed(2 * rows * SIDE, sizeof *zeros, &ignored);
-    double least = 1;
-    for (int i = 0; zeros && i < TRIES; i++) {
-        double started = bm_seconds();
-        if (bm_multiply_as(operands, pool, 1, bm_view_of(zeros, rows, SIDE), bm_view_of(zeros, SIDE, SIDE), 0,
-                           bm_view_of(zeros + rows * SIDE, rows, SIDE), &ignored))
-            least = fmin(least, bm_seconds() - started);
-    }
-    free(zeros);
-    return 2.0 * SIDE * SIDE * SIDE / least;
-}
-
-double bm_forward_seconds(const bm_machine *machine, bm_dtype operands, double operations) {
-    double on_one_thread = operations / EFFICIENCY / product_rate(machine->pool, operands);
-    return on_one_thread * (SERIAL_SHARE + (1 - SERIAL_SHARE) / bm_pool_size(machine->pool));
-}
-
-double bm_pass_operations(const bm_network *network, int64_t tokens) {
-    return 2.0 * (double)tokens * (double)(network->active_floats + network->vocabulary * network->hidden);
-}
-
-double bm_sampling_operations(const bm_call *call, const bm_network *network) {
-    int64_t tokens = bm_calibration_count(call, network) * bm_window_length(call);
-    return call->options->text ? 0 : SAMPLING_SLOWDOWN * bm_pass_operations(network, tokens);
 }
 
 /* ---- Calibration text ---- */
@@ -178,14 +134,17 @@ static bool announce_gathering(const bm_call *call, const bm_network *network, i
     if (!bm_algebra_load(err))
         return false;
     int64_t tokens = windows * bm_window_length(call);
-    double operations = 2.0 * (double)tokens * (double)network->active_floats + bm_sampling_operations(call, network);
+    bm_work work = {0};
+    bm_count_pass(&work, network, &(bm_batch){.windows = windows, .length = bm_window_length(call)}, BM_F32);
+    if (!*call->groundwork->pass.text)
+        bm_count_writing(&work, call, network, windows, bm_window_length(call));
     if (call->machine.accelerator)
         bm_note(call->machine.observer, "gathering statistics on %s tokens, with the %s", bm_show_count(tokens).text,
                 call->machine.accelerator->facts.name);
     else
         bm_note(call->machine.observer, "gathering statistics on %s tokens, with %s: about %s",
                 bm_show_count(tokens).text, bm_algebra_name(),
-                bm_show_seconds(bm_forward_seconds(&call->machine, BM_F32, operations)).text);
+                bm_show_seconds(bm_estimate_seconds(&work, &call->machine, network)).text);
     return true;
 }
 

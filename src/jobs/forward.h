@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jobs/job.h"
+#include "jobs/pace.h"
 #include "measure/calibrate.h"
 #include "measure/statistics.h"
 #include "output/journal.h"
@@ -15,16 +16,6 @@ typedef struct bm_runnable {
 /* bm_runnable_close follows, whatever happens. */
 bool bm_runnable_open(bm_runnable *model, const bm_call *call, const char *path, const char *adapter, bm_error *err);
 void bm_runnable_close(bm_runnable *model);
-
-/* About how long work of this many floating-point operations takes here. The BLAS must be loaded. */
-double bm_forward_seconds(const bm_machine *machine, bm_dtype operands, double operations);
-
-/* What that leaves resident, since it runs the libraries' products. */
-int64_t bm_timing_bytes(const bm_machine *machine);
-
-/* The operations of a pass and its head; and what writing the calibration text is worth, which with --text is 0. */
-double bm_pass_operations(const bm_network *network, int64_t tokens);
-double bm_sampling_operations(const bm_call *call, const bm_network *network);
 
 enum { BM_HELD_WINDOWS = 8 };
 

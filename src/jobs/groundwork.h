@@ -26,6 +26,7 @@ typedef struct bm_groundwork {
     bm_digest pass;       /* of `text`; empty until that is there */
     bm_own_text own_text; /* `text` and `held`, if the model wrote them, until the output folder has them */
 
+    bool has_gradients; /* the backward pass has been taken, and its file serves the next tuning */
     bm_statistics *statistics;
     bm_name statistics_origin; /* how they were gathered; they serve only a job that would do the same */
     bm_head_inputs head_inputs;

@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "base/sizes.h"
+#include "jobs/estimate.h"
 #include "jobs/forward.h"
 #include "jobs/groundwork.h"
 #include "jobs/products.h"
@@ -18,12 +19,17 @@
 /* Where the rounding has no backward pass to share, a few tokens are enough to rank matrices. */
 enum { USUAL_WINDOWS = 8, MOST_WINDOWS = 32, MOST_LENGTH = 256 };
 
+static bm_batch short_sizes(const bm_options *options, int64_t most) {
+    return (bm_batch){.windows = options->windows ? bm_min(options->windows, most) : USUAL_WINDOWS,
+                      .length = options->window ? bm_min(options->window, MOST_LENGTH) : MOST_LENGTH};
+}
+
 static bool get_short_text(const bm_call *call, const bm_network *network, int64_t most, bm_batch *text,
                            bm_error *err) {
     bm_options options = *call->options;
     bm_call shorter = *call;
-    options.windows = options.windows ? bm_min(options.windows, most) : USUAL_WINDOWS;
-    options.window = options.window ? bm_min(options.window, MOST_LENGTH) : MOST_LENGTH;
+    options.windows = short_sizes(call->options, most).windows;
+    options.window = short_sizes(call->options, most).length;
     shorter.options = &options;
     return bm_calibration_text(&shorter, network, text, NULL, err);
 }
@@ -41,37 +47,78 @@ static bool share_with_tuning(const bm_call *call, bm_gradient_job *job, bm_erro
     return job->path != NULL;
 }
 
-static bool announce(const bm_call *call, const bm_gradient_job *job, bm_error *err) {
+static bool require_memory(const bm_call *call, const bm_gradient_job *job, bm_error *err) {
     const bm_machine *machine = &call->machine;
     bm_gradient_cost cost;
     if (!bm_algebra_load(err) || !bm_gradient_cost_of(job, &cost, err))
         return false;
     const int64_t reserve = bm_max(cost.reserve, bm_trial_bytes(job->network, machine, job->text));
-    if (!bm_machine_require(machine, bm_workspace_bytes(machine, reserve) + bm_timing_bytes(machine),
-                            "measuring this model", err))
+    return bm_machine_require(machine, bm_workspace_bytes(machine, reserve) + bm_timing_bytes(machine),
+                              "measuring this model", err);
+}
+
+static bool shares_pass(const bm_gradient_job *job) {
+    return job->pricing == BM_TUNED && job->effort->gradients;
+}
+
+static bm_batch tuning_sizes(const bm_call *call, const bm_network *network) {
+    const bm_batch asked = {.windows = bm_calibration_count(call, network), .length = bm_window_length(call)};
+    return call->groundwork->text.ids ? call->groundwork->text : asked;
+}
+
+/* This is the first time that a job gives, so it covers any tuning that follows, although there is no plan yet. */
+static double seconds_of(const bm_call *call, const bm_gradient_job *job, const bm_batch *sizes, bool tunes) {
+    const bm_network *network = job->network;
+    const bm_batch text = tuning_sizes(call, network);
+    const bm_batch held = {.windows = bm_min(BM_HELD_WINDOWS, text.windows), .length = text.length};
+    bm_tuning_job tuning = {network, NULL, &text, job->effort, BM_F32, .held = &held};
+    bm_work work = {.team = tunes ? call->machine.team : NULL};
+    bm_error later;
+    if (!shares_pass(job))
+        bm_count_writing(&work, call, network, sizes->windows, sizes->length);
+    if ((tunes || shares_pass(job)) && !text.ids)
+        bm_count_writing(&work, call, network, text.windows + held.windows, text.length);
+    bm_count_gradients(&work, network, sizes, job->products, tunes && shares_pass(job) ? job->effort : NULL, true);
+    if (tunes && bm_choose_products(call, true, &tuning.products, &later))
+        bm_count_tuning(&work, &tuning);
+    return bm_estimate_seconds(&work, &call->machine, network);
+}
+
+static bool announce(const bm_call *call, const bm_gradient_job *job, bm_error *err) {
+    const bm_machine *machine = &call->machine;
+    const bool tunes = job->pricing == BM_TUNED && call->command->writes_model;
+    const bm_batch sizes = job->text->ids     ? *job->text
+                           : shares_pass(job) ? tuning_sizes(call, job->network)
+                                              : short_sizes(call->options, MOST_WINDOWS);
+    if (!bm_algebra_load(err))
         return false;
-    const bm_name time =
-        machine->accelerator
-            ? bm_name_of("with the %s", machine->accelerator->facts.name)
-            : bm_name_of("about %s", bm_show_seconds(bm_forward_seconds(machine, job->products, cost.operations)).text);
+    const bm_name time = machine->accelerator
+                             ? bm_name_of("with the %s", machine->accelerator->facts.name)
+                             : bm_name_of("about %s%s", bm_show_seconds(seconds_of(call, job, &sizes, tunes)).text,
+                                          !tunes                     ? ""
+                                          : call->groundwork->shared ? " with the first size's tuning"
+                                                                     : " with the tuning");
     bm_note(machine->observer, "measured allocator: one backward pass over %s tokens%s, %s",
-            bm_show_count(job->text->windows * job->text->length).text, job->path ? ", which tuning shares" : "",
+            bm_show_count(sizes.windows * sizes.length).text, tunes && shares_pass(job) ? ", which tuning shares" : "",
             time.text);
     return true;
 }
 
+/* A file settles the number of windows. Otherwise the estimate comes first, since sampling is slow. */
 static bool find_prices(const bm_call *call, bm_gradient_job *job, bm_batch *short_text, bm_error *err) {
     bm_gradients gradients = {0};
     if (!(job->effort = bm_effort_find(call->options->effort, err)))
         return false;
-    const bool shares = job->pricing == BM_TUNED && job->effort->gradients;
+    const bool shares = shares_pass(job), from_file = call->options->text != NULL;
     job->text = shares ? &call->groundwork->text : short_text;
-    bool ok = (shares ? bm_choose_products(call, true, &job->products, err) && bm_groundwork_text(call, true, err) &&
-                            bm_check_held_out(call, job->effort, err) &&
+    bool ok = (!shares || bm_choose_products(call, true, &job->products, err)) &&
+              (from_file || announce(call, job, err)) &&
+              (shares ? bm_groundwork_text(call, true, err) && bm_check_held_out(call, job->effort, err) &&
                             (!call->command->writes_model || share_with_tuning(call, job, err))
                       : get_short_text(call, job->network, MOST_WINDOWS, short_text, err)) &&
-              announce(call, job, err) && (!job->team || bm_call_to_gradients(call, job, err)) &&
-              bm_take_gradients(job, &gradients, err);
+              require_memory(call, job, err) && (!from_file || announce(call, job, err)) &&
+              (!job->team || bm_call_to_gradients(call, job, err)) && bm_take_gradients(job, &gradients, err);
+    call->groundwork->has_gradients = ok && job->path;
     bm_gradients_close(&gradients);
     return ok;
 }

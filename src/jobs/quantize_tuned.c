@@ -3,6 +3,7 @@
 #include "base/quantity.h"
 #include "base/sizes.h"
 #include "engine/simulation.h"
+#include "jobs/estimate.h"
 #include "jobs/groundwork.h"
 #include "jobs/lone_file.h"
 #include "jobs/products.h"
@@ -16,14 +17,27 @@
 typedef struct {
     bm_batch sizes; /* of the text, or until that is there, of what was asked for */
     bm_tuning_cost cost;
+    bm_work work;
     int64_t bytes, stream_bytes; /* of memory, and of disk */
 } needs;
+
+/* What is still to do. The measured allocator has taken the backward pass, and so has a ladder's first size. */
+static void count_work(const bm_tuning_job *job, const bm_call *call, bm_work *work) {
+    const bm_groundwork *ground = call->groundwork;
+    work->team = call->machine.team;
+    if (!job->text->ids)
+        bm_count_writing(work, call, job->network, job->text->windows + job->held->windows, job->text->length);
+    if (job->effort->gradients && !ground->has_gradients)
+        bm_count_gradients(work, job->network, job->text, job->gradient_products, job->effort, false);
+    bm_count_tuning(work, job);
+}
 
 static bool require_memory(const bm_tuned *tuned, const bm_call *call, const bm_plan *plan, needs *need,
                            bm_error *err) {
     const bm_machine *machine = &call->machine;
     bm_batch asked = {.windows = bm_calibration_count(call, tuned->network), .length = bm_window_length(call)};
     need->sizes = call->groundwork->text.windows ? call->groundwork->text : asked;
+    const bm_batch to_hold = {.windows = bm_min(BM_HELD_WINDOWS, asked.windows), .length = asked.length};
     bm_tuning_job job = {tuned->network,
                          machine,
                          &need->sizes,
@@ -32,12 +46,13 @@ static bool require_memory(const bm_tuned *tuned, const bm_call *call, const bm_
                          .tuned_tiles = bm_tuned_tiles_new(plan, machine, NULL, err),
                          .gradient_products = tuned->gradient_products,
                          .teacher = tuned->teacher == tuned->network ? NULL : tuned->teacher,
-                         .held = &(bm_batch){.windows = bm_min(BM_HELD_WINDOWS, need->sizes.windows)}};
+                         .held = need->sizes.ids ? &call->groundwork->held : &to_hold};
     if (!job.tuned_tiles || !bm_tuning_cost_of(&job, &need->cost, err) ||
         (tuned->effort->trains && !bm_add_training_cost(&job, &need->cost, err))) {
         bm_tuned_tiles_free(job.tuned_tiles);
         return false;
     }
+    count_work(&job, call, &need->work);
     need->stream_bytes = bm_streams_bytes(&job);
     need->bytes = bm_workspace_bytes(machine, need->cost.reserve);
     if (!need->sizes.ids) /* the text, and as much held out */
@@ -53,18 +68,15 @@ static bm_name means_and_time(const bm_tuned *tuned, const bm_call *call, const 
     const bm_machine *machine = &call->machine;
     if (machine->accelerator)
         return bm_name_of("%s, and the %s", bm_algebra_name(), machine->accelerator->facts.name);
-    double operations =
-        need->cost.operations + bm_sampling_operations(call, tuned->network) +
-        2 * bm_pass_operations(tuned->network, bm_min(BM_HELD_WINDOWS, need->sizes.windows) * need->sizes.length);
-    double seconds = bm_forward_seconds(machine, BM_F32, operations) +
-                     bm_forward_seconds(machine, tuned->products, need->cost.token_operations);
-    return bm_name_of("%s%s, about %s", bm_algebra_name(), bm_products_means(tuned->products),
-                      bm_show_seconds(seconds).text);
+    const double seconds = bm_estimate_seconds(&need->work, machine, tuned->network);
+    return bm_name_of("%s%s, about %s%s", bm_algebra_name(), bm_products_means(tuned->products),
+                      bm_show_seconds(seconds).text,
+                      bm_output_is_unfinished(call->output, NULL) ? " if none of it is done" : "");
 }
 
 static bool announce(const bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_error *err) {
     const bm_machine *machine = &call->machine;
-    needs need;
+    needs need = {0};
     if (!require_memory(tuned, call, plan, &need, err))
         return false;
     int64_t tokens = need.sizes.windows * need.sizes.length;
@@ -225,6 +237,7 @@ bool bm_tuned_write(bm_tuned *tuned, const bm_call *call, bm_writing *writing, b
             ? bm_tune(&job, NULL, err)
             : (tuned->statistics = bm_groundwork_keep(
                    ground, bm_passing_statistics(call, plan->source, tune_and_gather, &job, err), origin.text)) != NULL;
+    ground->has_gradients |= ground->gradients && tuned->effort->gradients;
     writing->milling.tuned_tiles = tuned->tuned_tiles;
     writing->milling.statistics = tuned->statistics;
     return ok && (!tuned->effort->trains || train(job, tuned->statistics, call, err));

@@ -18,18 +18,18 @@ typedef struct trial {
     uint8_t *bits; /* the copies' */
 } trial;
 
-static bm_batch sizes_of(const bm_batch *text) {
+bm_batch bm_trial_sizes(const bm_batch *text) {
     return (bm_batch){.windows = bm_min(text->windows, WINDOWS), .length = bm_min(text->length, LENGTH)};
 }
 
 int64_t bm_trial_bytes(const bm_network *network, const bm_machine *machine, const bm_batch *text) {
-    const bm_batch sizes = sizes_of(text);
+    const bm_batch sizes = bm_trial_sizes(text);
     return bm_copies_bytes(&(bm_copies){network, machine, &sizes, .streams = STREAMS});
 }
 
 /* The starts of a few windows, spread over the text. */
 static bool shorten(trial *t, const bm_batch *text, bm_error *err) {
-    const int64_t count = sizes_of(text).windows, length = sizes_of(text).length;
+    const int64_t count = bm_trial_sizes(text).windows, length = bm_trial_sizes(text).length;
     bm_windows windows = {bm_allocate(count * length, sizeof(int32_t), err), count, length};
     for (int64_t i = 0; windows.ids && i < count; i++)
         memcpy(windows.ids + i * length, text->ids + i * text->windows / count * text->length,

@@ -11,7 +11,8 @@ typedef struct bm_prediction_check {
     double rank_correlation; /* Spearman's */
 } bm_prediction_check;
 
-/* The reserve of a trial on a part of this text. Only the text's sizes are read. */
+/* The sizes of the part of this text that a trial reads, and its reserve. Only the text's sizes are read. */
+bm_batch bm_trial_sizes(const bm_batch *text);
 int64_t bm_trial_bytes(const bm_network *network, const bm_machine *machine, const bm_batch *text);
 
 /* `sensitivity` is for plain rounding, by weight; those with a negative one are left as they are. */

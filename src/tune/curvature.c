@@ -53,12 +53,10 @@ static int64_t block_floats(int64_t rows, int64_t block) {
     return rows / block * triangle(block) + triangle(rows % block);
 }
 
-/* `share` is that of the tokens whose gradients it will get. */
-static int64_t place_blocks(bm_curvature *c, int64_t rows, int64_t block, double share) {
+static int64_t place_blocks(bm_curvature *c, int64_t rows, int64_t block) {
     c->adding_floats =
         bm_max(c->adding_floats, c->tokens + 2 * BATCH + (bm_round_up(rows, block) + block) * block +
                                      bm_min(BATCH, c->tokens) * rows + bm_sweep_floats(c->tokens, rows, 0));
-    c->operations += share * (double)c->tokens * (double)(rows * block);
     return set_aside(c, block_floats(rows, block));
 }
 
@@ -83,9 +81,8 @@ static void place_step(bm_curvature *c, const bm_stage *stage, const bm_step *st
         bm_curvature_place *place = bm_curvature_is_shared(step, matrix) ? &sum : &inputs;
         if (!place->squares)
             place->squares = set_aside(c, c->tokens);
-        const double share = step->experts && place != &sum ? (double)step->in[BM_IN_CHOICES].width / step->experts : 1;
         if (!place->blocks || place != &sum)
-            place->blocks = place_blocks(c, matrix->rows, block, share);
+            place->blocks = place_blocks(c, matrix->rows, block);
         c->places[matrix->id] = *place;
     }
 }
@@ -107,7 +104,7 @@ bool bm_curvature_lay_out(bm_curvature *curvature, const bm_network *network, co
         }
         if (width)
             curvature->places[curvature->operands + s].blocks =
-                place_blocks(curvature, width, even_block(width, effort->dense.block), 1);
+                place_blocks(curvature, width, even_block(width, effort->dense.block));
     }
     return true;
 }

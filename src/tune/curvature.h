@@ -27,7 +27,6 @@ typedef struct bm_curvature {
     int64_t operands;
     int64_t adding_floats; /* the most reserve that bm_curvature_add takes */
     int64_t choices;       /* the most floats in `chosen_squares`, which is not from the reserve */
-    double operations;     /* of all its products */
     float *chosen_squares; /* [tokens][chosen], while a step's experts are added: each has places of its own there */
 
     /* The caller sets these before anything is read or written. */

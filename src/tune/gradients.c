@@ -52,7 +52,6 @@ int64_t bm_products_bytes(const bm_machine *machine, bm_dtype products) {
     return machine->accelerator ? 0 : bm_products_extra_bytes(products, bm_pool_size(machine->pool));
 }
 
-/* The layers run forward, most of each runs again, and all go backward; the head's logits are found and taken back. */
 bool bm_gradient_cost_of(const bm_gradient_job *job, bm_gradient_cost *cost, bm_error *err) {
     const bm_network *network = job->network;
     const bm_pass pass = pass_of(job);
@@ -70,9 +69,6 @@ bool bm_gradient_cost_of(const bm_gradient_job *job, bm_gradient_cost *cost, bm_
     cost->reserve = bm_backward_bytes(network, job->machine, &pass) + beside + bytes_of(tokens) + products +
                     network->operand_count * (int64_t)sizeof(bm_curvature_place);
     cost->file_bytes = job->path ? bytes_of(curvature.floats) + 2 * price_bytes(job) : 0;
-    cost->operations = curvature.operations + 2 * (double)tokens *
-                                                  ((job->prices ? 3.25 : 2.75) * (double)network->active_floats +
-                                                   2 * (double)(network->vocabulary * network->hidden));
     bm_curvature_free(&curvature);
     return ok;
 }

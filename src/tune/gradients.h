@@ -38,7 +38,6 @@ typedef struct bm_gradient_cost {
     int64_t expert_bytes;     /* what each further expert that runs at once adds to the pass's own needs */
     int64_t file_bytes;       /* 0 without a path */
     int64_t kept_bytes;       /* of the layers' inputs, which the pass keeps until it ends */
-    double operations;        /* of the products over all tokens */
 } bm_gradient_cost;
 
 /* From shapes alone. Of the text it reads only the sizes, and of `prices` and `path` only whether they are there. */

@@ -9,8 +9,8 @@
 
 enum {
     FILLER_ROWS = 256, /* rows that every expert sees, so that one with no tokens still shows the sizes of its inputs */
-    BAND_MULTIPLE = 128, /* at which the rows of a matrix can be put in parts */
-    ROUNDING_COST = 3000 /* operations that the search for scales is worth, for each weight */
+    HEAD_TOKENS = 8192, /* the fewest for a tied head, if the text has them */
+    BAND_MULTIPLE = 128 /* at which the rows of a matrix can be put in parts */
 };
 
 const bm_grid *bm_tuning_grid(const bm_tuning_job *job, const bm_operand *matrix) {
@@ -42,6 +42,10 @@ bool bm_tuning_gradients(const bm_tuning_job *job, bm_gradients *gradients, bm_e
     backward.output = job->output;
     backward.beside = bm_tuned_tiles_plan(job->tuned_tiles)->file_bytes;
     return bm_take_gradients(&backward, gradients, err);
+}
+
+int64_t bm_tied_head_length(const bm_batch *text) {
+    return bm_min(text->length, bm_max(text->length / 4, bm_ceil_div(HEAD_TOKENS, text->windows)));
 }
 
 bm_operand bm_embedding_slice(const bm_network *network, const bm_operand *like) {
@@ -81,8 +85,6 @@ static int64_t add_gradient_cost(costing *c, const bm_step *step, const bm_opera
     const bm_effort *effort = c->job->effort;
     const bm_row_cuts cuts = bm_curvature_cuts(effort, step, matrix);
     const bool shared = bm_curvature_is_shared(step, matrix);
-    const double area = (double)matrix->rows * (double)cuts.block, count = (double)bm_max(step->experts, 1);
-    c->cost->operations += count * area * (double)matrix->cols;
     const bm_operand *down = step->experts && !shared ? bm_expert_down(step, 0)->matrix : NULL;
     return bm_coupling_bytes(matrix->rows, cuts.block) + bytes_of(cuts.block * cuts.block) +
            (down ? bm_coupling_bytes(down->rows, bm_curvature_cuts(effort, step, down).block) : 0) +
@@ -97,8 +99,8 @@ static void add_needs(costing *c, const bm_operand *matrix, int64_t reserve, int
         *expert = (bm_thread_needs){bm_max(expert->reserve, reserve), .outside = bm_max(expert->outside, outside)};
 }
 
-/* Adds `count` matrices like this one, each `fed` so many tokens. `step` is NULL for the embedding and the head. */
-static void add_cost(costing *c, const bm_step *step, const bm_operand *matrix, int64_t count, double fed) {
+/* `step` is NULL for the embedding and the head. */
+static void add_cost(costing *c, const bm_step *step, const bm_operand *matrix) {
     const bm_tuning_job *job = c->job;
     const bm_grid *grid = bm_tuned_tiles_grid(job->tuned_tiles, matrix->weight, matrix->expert);
     const int64_t tile = grid ? bm_tile_bytes(grid, matrix->rows, matrix->cols) : 0;
@@ -106,9 +108,6 @@ static void add_cost(costing *c, const bm_step *step, const bm_operand *matrix, 
         add_needs(c, matrix, job->effort->whole_damage ? tile : 0, 0);
         return;
     }
-    double rows = (double)matrix->rows, cols = (double)matrix->cols;
-    c->cost->token_operations += (double)count * fed * 1.5 * cols * cols;
-    c->cost->operations += (double)count * cols * (cols * cols + rows * (8 * cols + ROUNDING_COST));
     int64_t squares = (matrix->expert < 0 ? 2 : 4) * matrix->cols * matrix->cols;
     int64_t work = bm_covariance_work_floats(c->tokens, matrix->rows, matrix->cols);
     const bm_device device = bm_machine_device(job->machine);
@@ -124,16 +123,14 @@ static void add_cost(costing *c, const bm_step *step, const bm_operand *matrix, 
 static void add_matrices(costing *c) {
     const bm_network *network = c->job->network;
     for (const bm_stage *stage = network->stages; stage < network->stages + network->stage_count; stage++)
-        for (const bm_step *step = stage->steps.items; step < stage->steps.items + stage->steps.count; step++) {
-            double share = step->experts ? (double)step->in[BM_IN_CHOICES].width / step->experts : 1;
+        for (const bm_step *step = stage->steps.items; step < stage->steps.items + stage->steps.count; step++)
             for (int i = 0; i < bm_step_projections(step); i++)
-                add_cost(c, step, step->linears[i].matrix, bm_max(step->experts, 1), (double)c->tokens * share);
-        }
+                add_cost(c, step, step->linears[i].matrix);
     bm_operand embedding = *network->head[0];
     embedding.weight = network->embedding->weight;
-    add_cost(c, NULL, &embedding, network->head_slices, 0);
+    add_cost(c, NULL, &embedding);
     if (!bm_has_tied_head(network))
-        add_cost(c, NULL, network->head[0], network->head_slices, 0);
+        add_cost(c, NULL, network->head[0]);
 }
 
 /* It has a workspace of its own, before the rounding's. */
@@ -143,7 +140,6 @@ static bool add_backward_pass(const bm_tuning_job *job, bm_tuning_cost *cost, bm
     bool ok = bm_gradient_cost_of(&backward, &own, err);
     cost->file_bytes = own.file_bytes;
     cost->kept_bytes = own.kept_bytes;
-    cost->token_operations += own.operations;
     cost->reserve =
         bm_max(cost->reserve + job->network->operand_count * (int64_t)sizeof(bm_curvature_place), own.reserve);
     return ok;
@@ -154,7 +150,7 @@ bool bm_tuning_cost_of(const bm_tuning_job *job, bm_tuning_cost *cost, bm_error 
     bm_simulation simulation = {0};
     bm_pass pass = bm_tuning_pass(job);
     costing c = {job, cost, .tokens = pass.sequences * pass.length};
-    *cost = (bm_tuning_cost){.token_operations = 2 * 2 * (double)c.tokens * (double)network->active_floats};
+    *cost = (bm_tuning_cost){0};
     bool ok = !job->effort->whole_damage || bm_simulate_output(&simulation, job->tuned_tiles, NULL, err);
     pass.simulation = &simulation;
     add_matrices(&c);
@@ -164,7 +160,6 @@ bool bm_tuning_cost_of(const bm_tuning_job *job, bm_tuning_cost *cost, bm_error 
         const bm_pass whole = {.sequences = pass.sequences, .length = pass.length};
         cost->reserve = bm_max(cost->reserve, bm_pass_bytes(job->teacher, job->machine, &whole)) +
                         bm_loader_bytes(job->teacher, job->machine);
-        cost->token_operations += 2 * (double)c.tokens * (double)job->teacher->active_floats;
     }
     bm_simulation_close(&simulation);
     const int64_t products = bm_products_bytes(job->machine, job->products);

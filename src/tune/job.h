@@ -45,6 +45,9 @@ static inline bool bm_has_tied_head(const bm_network *network) {
     return network->embedding->weight == network->head[0]->weight;
 }
 
+/* The tokens of each window from which such a head's inputs are taken. */
+int64_t bm_tied_head_length(const bm_batch *text);
+
 /* What the journal counts once every matrix is rounded: the layers backward and forward, and the head. */
 static inline int64_t bm_tuning_layers(const bm_tuning_job *job) {
     return (job->effort->gradients ? 2 : 1) * (int64_t)(job->network->stage_count - 2) + 1;
@@ -60,11 +63,9 @@ bool bm_embed_slice(const bm_operand *slice, const float *values, const int32_t 
 typedef struct bm_tuning_cost {
     int64_t reserve; /* bytes of a workspace */
     int64_t outside; /* those of them that are not taken from it, so that its idle buffers must leave them room */
-    bm_thread_needs expert;  /* what the hook takes for each further expert that is rounded at once */
-    int64_t file_bytes;      /* of its gradients, and of what it trains */
-    int64_t kept_bytes;      /* of the layers' inputs, which the backward pass keeps until it ends */
-    double operations;       /* floating-point in F32, or what takes as long */
-    double token_operations; /* those of the products over all tokens, beside the rest */
+    bm_thread_needs expert; /* what the hook takes for each further expert that is rounded at once */
+    int64_t file_bytes;     /* of its gradients, and of what it trains */
+    int64_t kept_bytes;     /* of the layers' inputs, which the backward pass keeps until it ends */
 } bm_tuning_cost;
 
 /* From shapes alone: it needs only the text's sizes, and no output. */

@@ -14,8 +14,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { HEAD_TOKENS = 8192 }; /* the fewest for a tied head, if the text has them */
-#define BORROWED_TOKENS 0.5  /* for each of an expert's inputs */
+#define BORROWED_TOKENS 0.5 /* for each of an expert's inputs */
 
 /* Of one thread's latest inputs, for all the matrices that share them. Each is made when it is first wanted. */
 typedef struct {
@@ -316,7 +315,7 @@ static bool after_step(void *context, int32_t layer, const bm_step *step, const 
 static bool measure_tied_head(tuning *t, bm_error *err) {
     const bm_batch *text = t->job->text;
     int64_t count = text->windows;
-    int64_t length = bm_min(text->length, bm_max(text->length / 4, bm_ceil_div(HEAD_TOKENS, count)));
+    int64_t length = bm_tied_head_length(text);
     int32_t *ids = bm_allocate(count * length, sizeof *ids, err);
     for (int64_t i = 0; ids && i < count; i++)
         memcpy(ids + i * length, text->ids + i * text->length, (size_t)length * sizeof *ids);

@@ -88,6 +88,10 @@ static int64_t most_rounds(const bm_tuning_job *job) {
 
 /* ---- The cost ---- */
 
+bm_training_extent bm_training_extent_of(const bm_tuning_job *job) {
+    return (bm_training_extent){most_rounds(job), round_steps(job), step_windows(job)};
+}
+
 static bool find_reserve(const bm_tuning_job *job, const bm_student *student, int64_t *reserve, int64_t *outside,
                          bm_error *err) {
     const bm_network *network = job->network;
@@ -104,20 +108,13 @@ static bool find_reserve(const bm_tuning_job *job, const bm_student *student, in
     return ok;
 }
 
-/* A step runs its layers forward twice and takes two products back. The time is that of the most rounds. */
 bool bm_add_training_cost(const bm_tuning_job *job, bm_tuning_cost *cost, bm_error *err) {
     const bm_network *network = job->network;
     bm_student *student = bm_student_new(job, err);
     int64_t reserve = 0, outside = 0;
     bool ok = student && find_reserve(job, student, &reserve, &outside, err);
-    const double pass =
-        2 * (double)job->text->length * (double)(network->active_floats + network->vocabulary * network->hidden);
-    const double rounds = (double)most_rounds(job);
     cost->reserve = bm_max(cost->reserve, reserve + bm_products_bytes(job->machine, job->products));
     cost->file_bytes += ok ? 2 * bytes_of(bm_student_first_parameter(student, network->stage_count)) : 0;
-    cost->token_operations +=
-        pass * ((double)job->text->windows + 4 * rounds * (double)(round_steps(job) * step_windows(job)));
-    cost->operations += pass * (rounds + 2) * (double)job->held->windows;
     bm_student_free(student);
     return ok;
 }

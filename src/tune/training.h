@@ -10,6 +10,12 @@ typedef struct bm_training_result {
     double kl_before, kl_after; /* on the held-out text; equal if the output was left as it was */
 } bm_training_result;
 
+/* The most rounds, the steps of each, and the windows of a step. Only the sizes of the job's text are read. */
+typedef struct bm_training_extent {
+    int64_t rounds, steps, step_windows;
+} bm_training_extent;
+bm_training_extent bm_training_extent_of(const bm_tuning_job *job);
+
 /* Adds to what the job takes. Only the sizes of its texts are read. */
 bool bm_add_training_cost(const bm_tuning_job *job, bm_tuning_cost *cost, bm_error *err);
 
