@@ -1,15 +1,32 @@
-/* A *panel* holds PANEL rows of the matrix: their scales, and then [quads of columns][PANEL][QUAD] codes, each with 128
- * added. Inputs have only 7 bits so that, without VNNI, a pair of products fits in 16. Both are filled up with zeros.
- */
+/* A *panel* holds PANEL rows of the matrix: their scales, and then [quads of columns][PANEL][QUAD] codes, each with
+ * BIAS added. Inputs have only 7 bits so that, without VNNI, a pair of products fits in 16. Both are filled up with
+ * zeros. */
 #include "matrix/int8.h"
 
 #include "base/sizes.h"
+
+#include <string.h>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#define BASE __attribute__((target("avx2")))
+enum { BIAS = 128 }; /* its instructions take one factor unsigned */
+#else
+#define BASE
+enum { BIAS = 0 };
+#endif
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#define UNROLLED _Pragma("GCC unroll 16") for
 
 enum { QUAD = 4, GROUP = 64, PANEL = 32, LINE_BYTES = 64, TASK_PRODUCTS = 4 << 20, TASK_INPUTS = 1 << 16 };
 
 typedef struct {
     int32_t quads[GROUP / QUAD];
-    int32_t start; /* of a sum of products: it takes back the 128 of each code */
+    int32_t start; /* of a sum of products: it takes back the BIAS of each code */
     float scale;
 } input_group;
 
@@ -25,19 +42,19 @@ int64_t bm_int8_scratch_floats(int64_t rows, int64_t cols) {
     return rows * bm_ceil_div(cols, GROUP) * (int64_t)(sizeof(input_group) / sizeof(float));
 }
 
-#ifdef __x86_64__
-
-#include <immintrin.h>
-#include <string.h>
-
-#define AVX2 __attribute__((target("avx2")))
-#define UNROLLED _Pragma("GCC unroll 16") for
-
 bm_int8_variant bm_int8_best(void) {
+#ifdef __x86_64__
     return !__builtin_cpu_supports("avx2")         ? BM_INT8_NONE
-           : !__builtin_cpu_supports("avx512bw")   ? BM_INT8_AVX2
+           : !__builtin_cpu_supports("avx512bw")   ? BM_INT8_BASE
            : !__builtin_cpu_supports("avx512vnni") ? BM_INT8_AVX512
                                                    : BM_INT8_VNNI;
+#elif defined(__aarch64__) && defined(__linux__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? BM_INT8_BASE : BM_INT8_NONE;
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+    return BM_INT8_BASE;
+#else
+    return BM_INT8_NONE;
+#endif
 }
 
 /* ---- Rounding ---- */
@@ -51,15 +68,14 @@ static const float *group_at(const float *row, int64_t cols, int64_t first, floa
 }
 
 /* The bits of the largest magnitude. Compared as integers, a NaN is the largest. */
-AVX2 static inline int32_t peak_bits(const float *values) {
-    __m256i most = _mm256_setzero_si256();
-    UNROLLED(int i = 0; i < GROUP; i += 8) {
-        most = _mm256_max_epi32(
-            most, _mm256_and_si256(_mm256_castps_si256(_mm256_loadu_ps(values + i)), _mm256_set1_epi32(INT32_MAX)));
+BASE static inline int32_t peak_bits(const float *values) {
+    int32_t most = 0;
+    for (int i = 0; i < GROUP; i++) {
+        int32_t bits = 0;
+        memcpy(&bits, &values[i], sizeof bits);
+        most = (bits & INT32_MAX) > most ? bits & INT32_MAX : most;
     }
-    __m128i half = _mm_max_epi32(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1));
-    half = _mm_max_epi32(half, _mm_shuffle_epi32(half, 0x4e));
-    return _mm_cvtsi128_si32(_mm_max_epi32(half, _mm_shuffle_epi32(half, 0xb1)));
+    return most;
 }
 
 /* It is never so small that its inverse overflows. */
@@ -69,24 +85,19 @@ static float scale_of(int32_t bits, float top) {
     return (peak < 1e-30F ? 1e-30F : peak) / top;
 }
 
-/* Gives the sum of the codes. */
-AVX2 static inline int32_t encode(const float *values, float scale, int32_t quads[GROUP / QUAD]) {
-    const __m256 factor = _mm256_set1_ps(1 / scale);
-    __m256i sum = _mm256_setzero_si256();
-    UNROLLED(int first = 0; first < GROUP; first += 32) {
-        __m256i codes[4];
-        UNROLLED(int i = 0; i < 4; i++) {
-            codes[i] = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(values + first + 8 * i), factor));
-        }
-        const __m256i low = _mm256_packs_epi32(codes[0], codes[1]), high = _mm256_packs_epi32(codes[2], codes[3]);
-        sum = _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_add_epi16(low, high), _mm256_set1_epi16(1)));
-        _mm256_storeu_si256(
-            (__m256i *)(quads + first / QUAD),
-            _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+/* Gives the sum of the codes. Adding 1.5 · 2^23 leaves the nearest integer in a float's lowest bits. */
+BASE static inline int32_t encode(const float *values, float scale, int32_t quads[GROUP / QUAD]) {
+    const float factor = 1 / scale;
+    int8_t codes[GROUP];
+    int32_t sum = 0;
+    for (int i = 0; i < GROUP; i++) {
+        const float shifted = values[i] * factor + 0x1.8p23F;
+        int32_t bits = 0;
+        memcpy(&bits, &shifted, sizeof bits);
+        sum += codes[i] = (int8_t)bits;
     }
-    __m128i half = _mm_add_epi32(_mm256_castsi256_si128(sum), _mm256_extracti128_si256(sum, 1));
-    half = _mm_add_epi32(half, _mm_shuffle_epi32(half, 0x4e));
-    return _mm_cvtsi128_si32(_mm_add_epi32(half, _mm_shuffle_epi32(half, 0xb1)));
+    memcpy(quads, codes, sizeof codes);
+    return sum;
 }
 
 typedef struct {
@@ -95,7 +106,7 @@ typedef struct {
 } packing;
 
 /* The rows that fill up the last panel repeat the last. */
-AVX2 static void pack_rows(void *context, int64_t first, int64_t end) {
+BASE static void pack_rows(void *context, int64_t first, int64_t end) {
     const packing *work = context;
     const int64_t cols = work->matrix.cols;
     float padded[GROUP];
@@ -109,7 +120,7 @@ AVX2 static void pack_rows(void *context, int64_t first, int64_t end) {
         for (int64_t col = 0; col < cols; col += GROUP) {
             encode(group_at(values, cols, col, padded), scale, quads);
             for (int i = 0; i < GROUP / QUAD; i++)
-                memcpy(to += PANEL, &(uint32_t){(uint32_t)quads[i] ^ 0x80808080U}, sizeof *to);
+                memcpy(to += PANEL, &(uint32_t){(uint32_t)quads[i] ^ BIAS * 0x01010101U}, sizeof *to);
         }
     }
 }
@@ -137,7 +148,7 @@ typedef struct {
     const char *next, *next_end; /* the panel after it, which is empty for the last */
 } panel;
 
-AVX2 static void round_inputs(void *context, int64_t first, int64_t end) {
+BASE static void round_inputs(void *context, int64_t first, int64_t end) {
     const product *p = context;
     float padded[GROUP];
     for (int64_t row = first; row < end; row++)
@@ -145,9 +156,13 @@ AVX2 static void round_inputs(void *context, int64_t first, int64_t end) {
             const float *values = group_at(bm_view_at(p->x, row, 0), p->x.cols, group * GROUP, padded);
             input_group *to = &p->inputs[row * p->groups + group];
             to->scale = scale_of(peak_bits(values), 63);
-            to->start = -128 * encode(values, to->scale, to->quads);
+            to->start = -BIAS * encode(values, to->scale, to->quads);
         }
 }
+
+typedef void panel_work(const product *p, panel at);
+
+#ifdef __x86_64__
 
 typedef int32_t ints8 __attribute__((vector_size(32)));
 typedef float floats8 __attribute__((vector_size(32)));
@@ -158,8 +173,8 @@ typedef float floats16 __attribute__((vector_size(64)));
 #define LANES 8
 #define INTS ints8
 #define FLOATS floats8
-#define NAME(name) name##_avx2
-#define TARGET AVX2
+#define NAME(name) name##_base
+#define TARGET BASE
 #define ADD_QUADS(sums, weights, inputs) \
     (sums) +=                            \
         (ints8)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)(weights), (__m256i)(inputs)), _mm256_set1_epi16(1))
@@ -186,9 +201,36 @@ typedef float floats16 __attribute__((vector_size(64)));
 #define ADD_QUADS(sums, weights, inputs) __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs))
 #include "matrix/int8_patch.h"
 
+static panel_work *const VARIANTS[] = {NULL, panel_base, panel_avx512, panel_vnni};
+
+#elif defined(__aarch64__)
+
+typedef int32_t ints4 __attribute__((vector_size(16)));
+typedef float floats4 __attribute__((vector_size(16)));
+
+#define ROWS 8
+#define LANES 4
+#define INTS ints4
+#define FLOATS floats4
+#define NAME(name) name##_base
+#ifdef __clang__
+#define TARGET __attribute__((target("dotprod")))
+#else
+#define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
+#endif
+/* In assembly, since older compilers declare the intrinsic only where the whole file is built for it. */
+#define ADD_QUADS(sums, weights, inputs) __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(weights), "w"(inputs))
+#include "matrix/int8_patch.h"
+
+static panel_work *const VARIANTS[] = {NULL, panel_base};
+
+#else
+
+static panel_work *const VARIANTS[] = {NULL};
+
+#endif
+
 static void multiply_panels(void *context, int64_t first, int64_t end) {
-    static void (*const VARIANTS[])(const product *, panel) = {
-        [BM_INT8_AVX2] = panel_avx2, [BM_INT8_AVX512] = panel_avx512, [BM_INT8_VNNI] = panel_vnni};
     const product *p = context;
     const int64_t floats = panel_floats(p->x.cols);
     for (int64_t i = first; i < end; i++) {
@@ -208,22 +250,3 @@ void bm_int8_multiply(bm_int8_variant variant, bm_pool *pool, float alpha, bm_vi
     bm_pool_share(pool, bm_ceil_div(out.cols, PANEL), bm_ceil_div(TASK_PRODUCTS, bm_max(x.rows, 16) * x.cols * PANEL),
                   multiply_panels, &p);
 }
-
-#else
-
-bm_int8_variant bm_int8_best(void) {
-    return BM_INT8_NONE;
-}
-
-void bm_int8_pack(bm_pool *pool, bm_view matrix, float *packed) {
-    (void)pool, (void)matrix, (void)packed;
-    __builtin_trap();
-}
-
-void bm_int8_multiply(bm_int8_variant variant, bm_pool *pool, float alpha, bm_view x, const float *packed, bool adding,
-                      bm_view out, float *scratch) {
-    (void)variant, (void)pool, (void)alpha, (void)x, (void)packed, (void)adding, (void)out, (void)scratch;
-    __builtin_trap();
-}
-
-#endif

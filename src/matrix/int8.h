@@ -5,7 +5,8 @@
 
 #include "matrix/algebra.h"
 
-typedef enum bm_int8_variant { BM_INT8_NONE, BM_INT8_AVX2, BM_INT8_AVX512, BM_INT8_VNNI } bm_int8_variant;
+/* The base is AVX2, or on arm64 the dot products of NEON. */
+typedef enum bm_int8_variant { BM_INT8_NONE, BM_INT8_BASE, BM_INT8_AVX512, BM_INT8_VNNI } bm_int8_variant;
 
 /* The best that this CPU has. It has all before that too. Nothing below may be called with none. */
 bm_int8_variant bm_int8_best(void);

@@ -2,6 +2,10 @@ add_executable(test_kernels ${CMAKE_CURRENT_LIST_DIR}/test_kernels.c)
 target_include_directories(test_kernels PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_kernels PRIVATE bitmill m)
 
+# Only run-neon runs this. It is listed here for clang-tidy.
+add_library(neon_int8 OBJECT EXCLUDE_FROM_ALL ${CMAKE_CURRENT_LIST_DIR}/neon_int8.c)
+target_include_directories(neon_int8 PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+
 # Status 77 means that the CPU lacks the level, or that SIMDe is not installed.
 set(levels division scalar avx2 avx512 neon)
 if(BITMILL_X86)

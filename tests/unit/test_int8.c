@@ -51,9 +51,9 @@ static void every_variant_gives_the_same_near_product(void **state) {
     bm_pool *pool = bm_pool_new(3, &err);
     for (int i = 0; i < 5; i++) {
         const bm_view x = random_view(SHAPES[i][0], SHAPES[i][2], 1), matrix = random_view(SHAPES[i][1], x.cols, 2);
-        const bm_view first = multiply(BM_INT8_AVX2, NULL, x, matrix, i % 2);
+        const bm_view first = multiply(BM_INT8_BASE, NULL, x, matrix, i % 2);
         assert_product(x, bm_view_transpose(matrix), first, i % 2, 0.008 * sqrt((double)x.cols)); /* 5 deviations */
-        for (bm_int8_variant variant = BM_INT8_AVX2; variant <= bm_int8_best(); variant++) {
+        for (bm_int8_variant variant = BM_INT8_BASE; variant <= bm_int8_best(); variant++) {
             const bm_view out = multiply(variant, pool, x, matrix, i % 2);
             assert_memory_equal(out.data, first.data, (size_t)(out.rows * out.stride) * sizeof(float));
             free(out.data);
@@ -76,7 +76,7 @@ static void extremes_neither_saturate_nor_hide(void **state) {
     }
     inputs[2][9] = NAN;
     inputs[3][9] = INFINITY;
-    for (bm_int8_variant variant = BM_INT8_AVX2; variant <= bm_int8_best(); variant++) {
+    for (bm_int8_variant variant = BM_INT8_BASE; variant <= bm_int8_best(); variant++) {
         const bm_view out = multiply(variant, NULL, bm_view_of(inputs[0], 4, 64), bm_view_of(weights, 1, 64), false);
         assert_true(fabsf(out.data[0] - 32) < 1e-4F && *bm_view_at(out, 1, 0) == 0);
         assert_false(isfinite(*bm_view_at(out, 2, 0)) || isfinite(*bm_view_at(out, 3, 0)));
