@@ -254,6 +254,8 @@ static bool write_samples(writer *w, const bm_tokenizer *tokenizer, const bm_pro
     for (int64_t s = 0; s < w->sequences; s++)
         work.latest[s] = first_token(s, w->network->vocabulary, tokenizer);
     bm_progress_start(machine->observer, "writing calibration text", "tokens", w->sequences * length);
+    if (!bm_preload_factors(&w->loader, err))
+        return false;
     for (; work.position < length; work.position++) {
         if (work.position && (!feed(w, work.latest, work.position - 1, 1, w->sequences, err) ||
                               !bm_pool_run(machine->pool, w->sequences, draw, &work, err)))

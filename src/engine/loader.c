@@ -85,8 +85,12 @@ bool bm_load_into(const bm_loader *loader, const bm_operand *operand, float *val
 }
 
 void bm_loader_keep(bm_loader *loader, const bm_operand *operand, float *values, int64_t floats) {
-    if (loader->kept && loader->space->spare - bm_claim_bytes(floats) >= loader->left_free &&
-        bm_claim(loader->space, floats)) {
+    if (!loader->kept)
+        return;
+    pthread_mutex_lock(&loader->space->lock);
+    const bool has_room = loader->space->spare - bm_claim_bytes(floats) >= loader->left_free;
+    pthread_mutex_unlock(&loader->space->lock);
+    if (has_room && bm_claim(loader->space, floats)) {
         loader->kept[operand->id] = values;
         loader->kept_bytes += bm_claim_bytes(floats);
     }

@@ -13,8 +13,9 @@ typedef struct bm_loader {
     bm_reader **readers; /* one for each thread */
     float *head_bias;    /* [vocabulary], or NULL if the head has none */
     float **kept;        /* by operand; NULL unless it keeps what it has loaded */
-    int64_t kept_bytes;
-    int64_t left_free;     /* spare bytes that it does not fill; the caller may set them */
+    _Atomic int64_t kept_bytes;
+    bool preloaded;    /* it keeps all the matrices that it ever will, so the rest of the memory is free for threads */
+    int64_t left_free; /* spare bytes that it does not fill; the caller may set them */
     bm_prefetch *prefetch; /* NULL for a small model, and for one that is kept */
     bool backward;         /* the stages are being taken from the last to the first */
 

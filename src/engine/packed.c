@@ -50,6 +50,26 @@ bool bm_load_factor(bm_loader *loader, const bm_operand *matrix, float **values,
     return ok;
 }
 
+static bool preload(bm_loader *loader, const bm_operand *matrix, bm_error *err) {
+    float *values = NULL;
+    bool ok = bm_load_factor(loader, matrix, &values, err) && bm_progress_add(loader->space->machine->observer, 0, err);
+    bm_unload(loader, matrix, values);
+    return ok;
+}
+
+bool bm_preload_factors(bm_loader *loader, bm_error *err) {
+    const bm_network *network = loader->network;
+    bool ok = true;
+    for (const bm_stage *stage = network->stages; stage < network->stages + network->stage_count; stage++)
+        for (const bm_step *step = stage->steps.items; step < stage->steps.items + stage->steps.count; step++)
+            for (int64_t i = 0; ok && i < bm_step_projections(step) * bm_max(step->experts, 1); i++)
+                ok = preload(loader, step->linears[i].matrix, err);
+    for (int64_t i = 0; ok && i < network->head_slices; i++)
+        ok = preload(loader, network->head[i], err);
+    loader->preloaded = ok;
+    return ok;
+}
+
 bool bm_multiply_factor(bm_workspace *space, float gain, bm_view x, bm_view factor, bool adding, bm_view out,
                         bm_error *err) {
     if (space->products != BM_I8)

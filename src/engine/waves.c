@@ -161,11 +161,12 @@ static bool add_results(const running *r, bm_error *err) {
 
 /* ---- All of them ---- */
 
-/* An accelerator is filled by one expert, and a loader that keeps or replaces operands serves one thread. */
+/* An accelerator is filled by one expert, and a loader that is still filling, or replaces operands, serves one thread.
+ */
 static bool can_run_at_once(const bm_pass *pass) {
     const bm_hook *hook = &pass->hook;
     const bm_loader *loader = pass->loader;
-    return bm_device_is_cpu(&loader->space->device) && !loader->kept && !loader->substitute &&
+    return bm_device_is_cpu(&loader->space->device) && (!loader->kept || loader->preloaded) && !loader->substitute &&
            (hook->at_once || !(hook->product || hook->gradient || hook->expert_output));
 }
 
@@ -176,7 +177,8 @@ static int widen(const bm_waves *waves, bm_thread_needs needs, int64_t width) {
     for (int s = 0; s < waves->streams; s++)
         results += bm_claim_bytes(wave_rows(&waves->routings[s], size) * width);
     const int64_t own = bm_ceil_div(size, waves->pass->team ? waves->pass->team->ranks.count : 1);
-    return bm_workspace_widen(space, (int)bm_min(bm_pool_size(space->machine->pool), own), needs, results);
+    return bm_workspace_widen(space, (int)bm_min(bm_pool_size(space->machine->pool), own), needs,
+                              results + waves->pass->loader->left_free);
 }
 
 bool bm_waves_run(const bm_waves *waves, bm_thread_needs needs, bm_expert_work *work, void *context,
