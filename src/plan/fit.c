@@ -95,10 +95,10 @@ static bool fail_impossible(const bm_plan *plan, int64_t size, int64_t parameter
                    8.0 * (double)size / (double)bm_max(1, parameters));
 }
 
-/* Whoever names a machine wants a quantized model for it, even if the floats would fit. */
+/* Whoever names a size or a machine wants a quantized model for it, even if the floats would fit. */
 static void leave_room(fitting *work, bm_observer *observer) {
     const bm_units *units = &work->menu.units;
-    bool floats = work->plan->options->fit_bytes && !work->plan->source->declaration, narrowed = false;
+    bool floats = !work->plan->source->declaration, narrowed = false;
     for (size_t i = 0; i < units->count; i++)
         floats &= !bm_scheme_is_quantized(units->items[i].options[units->items[i].chosen].wish);
     for (bm_unit *unit = units->items; floats && unit < units->items + units->count; unit++) {

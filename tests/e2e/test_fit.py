@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from support.command import bitmill, bitmill_json, quantize, refusal
+from support.gguf_files import source as gguf_source
 from support.models import DENSE_WIDTH, HIDDEN, VOCABULARY, make_model
 
 MEASURING = ["--window", 32, "--windows", 4]
@@ -230,3 +231,12 @@ def test_saved_measurements_give_the_same_plan_and_suit_one_model(moe: Path, tmp
 )
 def test_options_that_do_not_go_together(moe: Path, options: list[object]) -> None:
     assert "--" in refusal("plan", moe, "--format", "mlx", *options, status=2)
+
+
+@pytest.mark.parametrize("format_", ["mlx", "gguf", "compressed-tensors", "gptq"])
+@pytest.mark.parametrize("target", ["--target-size 24GB", "--target-bpw 20"])
+def test_a_target_that_the_floats_fit_gives_the_widest_codes(tmp_path: Path, format_: str, target: str) -> None:
+    source = gguf_source(tmp_path / "source")
+    result = bitmill_json("quantize", source, "-o", tmp_path / "out", "--format", format_, *target.split())
+    body = {role["scheme"] for role in result["roles"] if role["role"] in ("attention", "mlp")}
+    assert result["checked"] and all(re.match(r"(affine|int|q)8", scheme) for scheme in body)
