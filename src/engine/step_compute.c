@@ -99,14 +99,14 @@ static bool compute_span(void *context, int64_t index, int worker, bm_error *err
 }
 
 /* Heads read a strip each of a history that has left the cache, which is much slower than reading it straight through.
- */
+ * These are real reads, since GCC drops a function that only prefetches. */
 static void fetch_history(const computation *work, int64_t sequence) {
     enum { LINE_FLOATS = 16, MOST_FLOATS = 1 << 17 };
     for (unsigned i = 0; i < BM_STEP_INPUTS; i++) {
         const int64_t floats = looks_back(work->step, i) ? work->pass->cache->position * work->step->in[i].width : 0;
-        const float *history = remembered(work, sequence, i);
+        const volatile float *history = remembered(work, sequence, i);
         for (int64_t at = 0; floats <= MOST_FLOATS && at < floats; at += LINE_FLOATS)
-            __builtin_prefetch(history + at, 0, 2);
+            (void)history[at];
     }
 }
 
