@@ -20,9 +20,10 @@
 #define SMALL_PRODUCTS 1.6 /* how much longer an operation takes in attention and in triangles */
 #define ATTENTION_BACK 2.5 /* forward passes */
 
-/* Of the work, in effect. Dense matrices go one at a time, and each has only so many parts. */
+/* The share of the work that is serial, in effect. Dense matrices go one at a time, and each has only so many parts.
+ * With experts it falls as their number grows, to the second over that number. */
 #define SERIAL_DENSE 0.04
-#define SERIAL_EXPERTS 0.005
+#define SERIAL_EXPERTS 0.64
 
 /* Writing takes as long to read a matrix as to multiply it by so many rows. */
 enum { PACKED_ROWS = 16, EXACT_ROWS = 32 };
@@ -276,5 +277,6 @@ void bm_count_tuning(bm_work *work, const bm_tuning_job *job) {
 }
 
 double bm_estimate_seconds(const bm_work *work, const bm_machine *machine, const bm_network *network) {
-    return bm_work_seconds(work, machine, per_token_of(network).experts > 0 ? SERIAL_EXPERTS : SERIAL_DENSE);
+    return bm_work_seconds(work, machine,
+                           fmin(SERIAL_DENSE, SERIAL_EXPERTS / (double)bm_max(network->source->expert_count, 1)));
 }
