@@ -72,16 +72,27 @@ static void free_oldest(bm_workspace *space) {
     if (bytes >= BM_MIB)
         space->device.driver->pin(space->device.session, buffer - HEADER_FLOATS, 0);
     free(buffer - HEADER_FLOATS);
-    if (bytes >= BM_MIB)
-        bm_trim_memory();
     pthread_mutex_lock(&space->lock);
     space->held -= bytes;
+    space->freed += bytes >= BM_MIB ? bytes : 0;
+}
+
+/* Trimming takes the free pages of every thread, which then fault them in again. So it waits while there is room. */
+static void trim_to(bm_workspace *space, int64_t bytes) {
+    if (!space->freed || (space->held + space->freed <= bytes && space->freed < space->most_in_use / 4))
+        return;
+    const int64_t freed = space->freed;
+    pthread_mutex_unlock(&space->lock);
+    bm_trim_memory();
+    pthread_mutex_lock(&space->lock);
+    space->freed = bm_max(space->freed - freed, 0);
 }
 
 static void shrink_to(bm_workspace *space, int64_t bytes) {
     pthread_mutex_lock(&space->lock);
     while (space->idle_count && space->held > bytes)
         free_oldest(space);
+    trim_to(space, bytes);
     pthread_mutex_unlock(&space->lock);
 }
 
@@ -116,6 +127,7 @@ static float *reuse(bm_workspace *space, int64_t bytes) {
     space->held += bytes;
     while (space->idle_count && space->held > bm_min(space->limit, space->most_in_use * 3 / 2))
         free_oldest(space);
+    trim_to(space, space->limit);
     return NULL;
 }
 

@@ -16,6 +16,7 @@ typedef struct bm_workspace {
     bm_dtype products;    /* the operands of products over all tokens: BM_F32, unless its owner sets another */
     int64_t limit, held;  /* bytes of all buffers, idle ones included */
     int64_t in_use, most_in_use;
+    int64_t freed;           /* bytes that the C library may still hold, since it was last trimmed */
     int64_t spare;           /* bytes that may still be claimed */
     _Atomic int64_t spilled; /* bytes of activations that went to disk so far */
     int64_t thread_room;     /* bytes set aside for threads that work beside the caller: see bm_workspace_widen */

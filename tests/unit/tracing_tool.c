@@ -4,6 +4,7 @@
  *
  * Each line starts with the CPU seconds since the one before. Then: "stage NAME"; "call COUNT" or, for a wave of
  * experts, "wave COUNT"; "task INDEX" within that; and "end". Only a sample of a wave's experts is run. */
+#include "base/memory.h"
 #include "base/pool.h"
 #include "base/sizes.h"
 #include "base/text.h"
@@ -18,7 +19,6 @@
 
 enum { SAMPLED = 3, LEAST_WAVE = 8, NOISE_VALUES = 1000003, PROBED_BYTES = 64 };
 
-static int claimed_threads;
 static char stage[128]; /* as it is printed */
 
 static double cpu_seconds(void) {
@@ -36,18 +36,18 @@ static void trace(const char *event, int64_t number) {
 /* ---- The pool ---- */
 
 bm_pool *bm_pool_new(int threads, bm_error *err) {
-    (void)err;
-    claimed_threads = threads;
-    return (bm_pool *)&claimed_threads;
+    int *size = bm_allocate(1, sizeof *size, err);
+    if (size)
+        *size = threads;
+    return (bm_pool *)size;
 }
 
 void bm_pool_free(bm_pool *pool) {
-    (void)pool;
+    free(pool);
 }
 
 int bm_pool_size(const bm_pool *pool) {
-    (void)pool;
-    return claimed_threads;
+    return *(const int *)pool;
 }
 
 /* A wave's experts come with the most rows first. That one is run, and the middle one of each of equal parts. */
