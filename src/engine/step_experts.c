@@ -123,7 +123,7 @@ static bool run_expert(void *context, int32_t number, int worker, const bm_tape 
     e.product.sums = m->tapes->out;
     e.product.outputs = results;
     e.product.company = e.rows->company;
-    ok = ok && bm_pass_coarsen_inputs(pass, e.down->matrix, e.gate, err) &&
+    ok = ok && bm_pass_coarsen_inputs(pass, e.down->matrix, e.gate, err) && bm_waves_wait(&m->waves, number, err) &&
          bm_each_stream(pass, e.down, &e.product, project_down, &pass->hook, err);
     close_streams(e.gate);
     return ok;
@@ -258,7 +258,8 @@ static bool expert_backward(void *context, int32_t number, int worker, const bm_
     close_streams(e->gate);
     close_streams(e->up);
     bm_tape_close(&u.of_out);
-    ok = ok && shares_backward(&u, err) && project_backward(e, &e->linears[BM_GATE], &u.of_gate, of_x, err) &&
+    ok = ok && shares_backward(&u, err) && bm_waves_wait(&m->waves, number, err) &&
+         project_backward(e, &e->linears[BM_GATE], &u.of_gate, of_x, err) &&
          (m->step->glu.squared || project_backward(e, &e->linears[BM_UP], &u.of_up, of_x, err));
     close_streams(e->x);
     bm_tape_close(&u.of_gate);

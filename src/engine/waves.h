@@ -8,7 +8,9 @@
 #include "engine/pass.h"
 #include "engine/routing.h"
 
-/* Fills `results`, which is [routed][width] for each stream. */
+/* Fills `results`, which is [routed][width] for each stream. It calls bm_waves_wait before it touches those or the
+ * sums.
+ */
 typedef bool bm_expert_work(void *context, int32_t expert, int worker, const bm_tape *results, bm_error *err);
 
 /* The caller fills the first part and zeroes the rest. */
@@ -18,6 +20,7 @@ typedef struct bm_waves {
     int streams;
 
     bm_routes routings[BM_MAX_STREAMS];
+    struct bm_running_waves *running;
 } bm_waves;
 
 /* The reserve that waves take beside one expert's work. */
@@ -32,5 +35,8 @@ int64_t bm_waves_most_rows(const bm_waves *waves);
 
 /* Adds gain · share · result to each token's row of `sums`, which has a tape for each stream. `needs` are those of one
  * expert's `work`, without the hook's. */
-bool bm_waves_run(const bm_waves *waves, bm_thread_needs needs, bm_expert_work *work, void *context,
-                  const bm_tape *sums, bm_error *err);
+bool bm_waves_run(bm_waves *waves, bm_thread_needs needs, bm_expert_work *work, void *context, const bm_tape *sums,
+                  bm_error *err);
+
+/* An expert may start before its wave does. This returns once the earlier waves are in the sums, unless one fails. */
+bool bm_waves_wait(const bm_waves *waves, int32_t expert, bm_error *err);

@@ -63,3 +63,9 @@ def test_the_engine_and_its_roundings(model: Path, text: list[object], tmp_path:
     bitmill("quantize", model, "-o", tmp_path / "out", "--format", *options.split(), *text, *THREADS)
     bitmill("eval", tmp_path / "out", "--source", model, *text, *THREADS)
     assert len(bitmill_json("run", tmp_path / "out", "--prompt", "abc", "--tokens", 3, *THREADS)["ids"]) == 3
+
+
+def test_waves_of_experts_that_overlap(text: list[object], tmp_path: Path) -> None:
+    model = lively_model("granitemoe")
+    model.config["num_experts_per_tok"] = 3  # which makes two waves
+    bitmill("quantize", model.save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "gptq", *text, *THREADS)

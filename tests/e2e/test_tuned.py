@@ -128,6 +128,15 @@ def test_experts_that_run_at_once_change_no_byte(tmp_path: Path, how: str) -> No
     assert contents(tmp_path / "1") == contents(tmp_path / "5")
 
 
+def test_an_expert_that_fails_ends_those_that_wait_for_its_wave(tmp_path: Path) -> None:
+    model = lively_model("qwen3_moe")
+    model.config["num_experts_per_tok"] = 3
+    name = "model.layers.1.mlp.experts.0.up_proj.weight"
+    model.put(name, model.tensors[name].values * 1e38)
+    line = ["calibrate", model.save(tmp_path / "source"), "-o", tmp_path / "statistics.safetensors"]
+    assert "experts.0.down_proj are not finite" in refusal(*line, *text_options(tmp_path, 4), "--threads", 5)
+
+
 def kill_late(source: Path, output: Path, *settings: Any, piped: str = "") -> Path:
     """Kills a job two thirds of the way through its writes. Returns the output of the run that counted them."""
     whole = output.with_name("whole")
