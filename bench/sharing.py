@@ -2,7 +2,7 @@
 
     python3 bench/sharing.py MODEL --text FILE [--layers 2] [--windows 16] [--only threads]
 
-It takes the model's first layers. The targets are for the time until the checkpoint is complete: the score that follows
+It takes the model's first layers. The targets are for the time until the weights are written: the score that follows
 is taken by one rank, and with so few layers its head counts for much more than in a whole model. Ranks get one core
 each, and need a build with -DBITMILL_MPI=ON. Exits with 1 if the bytes differ or a target is missed.
 """
@@ -55,7 +55,7 @@ def write_first_layers(model: Path, layers: int, folder: Path) -> Path:
 
 
 def run(launcher: list[str], threads: int, options: argparse.Namespace, model: Path) -> tuple[float, float, str]:
-    """Its seconds until the checkpoint is complete and until it ends, and a digest of the weights."""
+    """Its seconds until the weights are written and until it ends, and a digest of the weights."""
     output = model.with_name("out")
     how = [*shlex.split(options.job), "--text", options.text, "--windows", options.windows, "--threads", threads]
     command = [
@@ -71,8 +71,9 @@ def run(launcher: list[str], threads: int, options: argparse.Namespace, model: P
     ]
     before = time.time()
     subprocess.run([str(word) for word in command], stdout=subprocess.DEVNULL, check=True)
-    seconds, written = time.time() - before, (output / "config.json").stat().st_mtime - before
+    seconds = time.time() - before
     weights = sorted(path for path in output.iterdir() if path.suffix in {".safetensors", ".gguf"})
+    written = max(path.stat().st_mtime for path in weights) - before
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in weights)).hexdigest()
     shutil.rmtree(output)
     return written, seconds, digest

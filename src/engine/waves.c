@@ -6,7 +6,8 @@
 #include <stdlib.h>
 
 enum {
-    COMPANY = 2,    /* the experts of one wave that a token meets, on average */
+    COMPANY = 2, /* the experts of one wave that a token meets, on average */
+    ROUNDING_ROWS = 3,
     SMALL_WAVE = 32 /* the end of a larger one leaves threads idle for little of its time */
 };
 
@@ -171,10 +172,20 @@ static int by_rows(const void *a, const void *b) {
     return x->rows != y->rows ? (x->rows < y->rows ? 1 : -1) : x->expert - y->expert;
 }
 
-/* There and back again, which evens the rows out. The leader comes last, so it is never given more. */
-static int rank_of(const bm_team *team, int32_t place) {
-    const int count = team ? team->ranks.count : 1;
-    return place / count % 2 ? place % count : count - 1 - place % count;
+/* The rank with the least work among the `count` tasks that are dealt already; of equals, not the leader. Rounding an
+ * expert takes about as long as ROUNDING_ROWS tokens for each of its inputs. */
+static int idlest_rank(const bm_waves *waves, const task *dealt, int32_t count) {
+    const int64_t fixed = waves->pass->in_waves ? ROUNDING_ROWS * waves->step->out.width : 1;
+    int64_t least = INT64_MAX;
+    int idlest = BM_LEADER;
+    for (int rank = 0; waves->pass->team && rank < waves->pass->team->ranks.count; rank++) {
+        int64_t work = 0;
+        for (const task *one = dealt; one < dealt + count; one++)
+            work += one->rank == rank ? fixed + one->rows : 0;
+        idlest = work <= least ? rank : idlest;
+        least = bm_min(least, work);
+    }
+    return idlest;
 }
 
 static bool exchange_results(const running *r, bm_error *err) {
@@ -201,7 +212,7 @@ static void list_tasks(const running *r) {
             r->tasks[i] = (task){i, .rows = bm_routes_rows(r->waves->routings, i).count};
         bm_sort(r->tasks + first, (size_t)(end_of(r, first) - first), sizeof *r->tasks, by_rows);
         for (int32_t i = first; i < end_of(r, first); i++)
-            r->tasks[i].rank = rank_of(r->waves->pass->team, i - first);
+            r->tasks[i].rank = idlest_rank(r->waves, r->tasks + first, i - first);
     }
 }
 
