@@ -6,6 +6,7 @@ import shutil
 import signal
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -46,20 +47,23 @@ def recorded_work(path: Path) -> list[int]:
         return [0] * 56
 
 
-def _spelt(settings: tuple[object, ...]) -> list[str]:
+def _suffer(mishap: str, call: int, source: Path, output: Path, settings: tuple[object, ...], **options: Any) -> str:
+    """The clock adds no records of progress, so every run of a job makes the same calls, however slow it is."""
     pairs = zip(settings[::2], settings[1::2], strict=True)
-    return [f"{str(name).removeprefix('--')}={value}" for name, value in pairs]
+    spelt = [f"{str(name).removeprefix('--')}={value}" for name, value in pairs]
+    timeless = os.environ | {"BITMILL_RECORD_SECONDS": "1e6"}
+    return execute(tool("mishap_tool"), mishap, call, source, output, *spelt, env=timeless, **options).stdout
 
 
 def count_calls(source: Path, output: Path, *settings: object, piped: str = "") -> int:
     """Runs the job to its end, and counts the calls by which it changes the disk."""
-    return int(execute(tool("mishap_tool"), "kill", 10**9, source, output, *_spelt(settings), input=piped).stdout)
+    return int(_suffer("kill", 10**9, source, output, settings, input=piped))
 
 
 def stop_at(mishap: str, call: int, source: Path, output: Path, *settings: object, piped: str = "") -> None:
     """Begins the job anew, and has it killed or its power cut at one of those calls."""
     shutil.rmtree(output, ignore_errors=True)
-    execute(tool("mishap_tool"), mishap, call, source, output, *_spelt(settings), input=piped, status=-signal.SIGKILL)
+    _suffer(mishap, call, source, output, settings, input=piped, status=-signal.SIGKILL)
 
 
 def kill_after_layers(layers: int, source: Path, output: Path, *settings: object) -> None:
