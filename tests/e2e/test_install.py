@@ -12,6 +12,7 @@ from support.command import BITMILL, execute, quantize
 from support.folders import contents
 from support.forward import lively_model
 from support.places import ROOT
+from support.ranks import HAS_MPI, LAUNCHER
 from support.tuning import text_options
 
 pytestmark = pytest.mark.unsanitized
@@ -51,11 +52,15 @@ def prefix(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 @pytest.fixture
 def check_command(model, expected, tuning, tuned, tmp_path):
-    def check(command):
+    def check(command, with_mpi=HAS_MPI):
         execute(command, "quantize", model, "--format", "mlx", "-o", "plain", cwd=tmp_path)
         execute(command, "quantize", model, *tuning, "-o", "tuned", cwd=tmp_path)
         assert contents(tmp_path / "plain") == expected
         assert contents(tmp_path / "tuned") == tuned
+        if with_mpi:  # with nothing of the build on the loader's path
+            rank = [command, "quantize", model, *tuning, "-o", tmp_path / "shared", "--threads", 1]
+            execute(*LAUNCHER.split(), "-n", 2, *rank, "--part", "auto")
+            assert contents(tmp_path / "shared") == tuned
 
     return check
 
@@ -111,14 +116,14 @@ def test_the_deb(check_command, tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_pip(source, model, expected, tuning, tuned, check_command, tmp_path):
-    """The git URL gives the last commit, and the wheel the working tree."""
+    """The git URL gives the last commit, and the wheel the working tree, with MPI if the build under test has it."""
     execute(sys.executable, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv/bin"
     if source == "wheel":
-        execute(programs / "pip", "wheel", ROOT, "-w", tmp_path)
+        execute(programs / "pip", "wheel", ROOT, "-w", tmp_path, "-C", f"cmake.define.BITMILL_MPI={HAS_MPI}")
     wanted = next(tmp_path.glob("bitmill-*-py3-none-*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
     execute(programs / "pip", "install", wanted)
-    check_command(programs / "bitmill")
+    check_command(programs / "bitmill", HAS_MPI and source == "wheel")
     script = "import bitmill, json, sys; bitmill.quantize(sys.argv[1], sys.argv[2], **json.loads(sys.argv[3]))"
     keywords = {name.lstrip("-"): str(value) for name, value in zip(tuning[::2], tuning[1::2], strict=True)}
     for name, options, files in ("plain-by-module", {"format": "mlx"}, expected), ("tuned-by-module", keywords, tuned):
