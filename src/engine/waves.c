@@ -6,17 +6,17 @@
 #include <stdlib.h>
 
 enum {
-    COMPANY = 2, /* the experts of one wave that a token meets, on average */
     ROUNDING_ROWS = 3,
     SMALL_WAVE = 32 /* the end of a larger one leaves threads idle for little of its time */
 };
 
+/* A token meets one expert of a wave, on average. Experts that share a wave cannot cancel each other's errors. */
 static bm_routes routing_of(const bm_pass *pass, const bm_step *step) {
     const int64_t chosen = step->in[BM_IN_CHOICES].width;
     return (bm_routes){.tokens = pass->sequences * pass->length,
                        chosen,
                        step->experts,
-                       bm_ceil_div(step->experts, bm_ceil_div(chosen, COMPANY)),
+                       bm_ceil_div(step->experts, chosen),
                        pass->filler_rows};
 }
 

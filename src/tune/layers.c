@@ -154,8 +154,8 @@ typedef struct {
     float *emphases;
 } weighing;
 
-/* The experts of a wave that a token meets all find the same gap between its sums. Each takes on the part of it with
- * which, between them, they cancel about as much as they would one after another. */
+/* The experts of a wave that a token meets all find the same gap between its sums. Each can cancel only a little of it,
+ * and seldom the same, so each takes on most of it. */
 static bool weigh_rows(tuning *t, const bm_product *product, weighing *w, bm_error *err) {
     if (!product->routed) {
         bool ok = take_emphases(t, product->matrix, &w->weights, err);
@@ -170,7 +170,7 @@ static bool weigh_rows(tuning *t, const bm_product *product, weighing *w, bm_err
     for (int64_t row = 0; row < rows; row++) {
         const float emphasis = of_tokens ? of_tokens[product->tokens[0][row]] : 1;
         w->weights[row] = emphasis * product->shares[0][row];
-        w->emphases[row] = product->company ? emphasis / sqrtf((float)product->company[row]) : emphasis;
+        w->emphases[row] = product->company ? emphasis / sqrtf(sqrtf((float)product->company[row])) : emphasis;
     }
     return true;
 }

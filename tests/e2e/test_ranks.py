@@ -23,7 +23,7 @@ WINDOWS = 17  # of 64 tokens: ranks part at every eighth, so three have 8, 8 and
 def job(folder: Path, family: str, how: str, windows: int = WINDOWS, window: int = 64) -> list[object]:
     model = lively_model(family)
     if family == "granitemoe":
-        model.config["num_experts_per_tok"] = 3  # which makes two waves
+        model.config["num_experts_per_tok"] = 3  # which makes several waves
     text = text_options(folder, windows, window, spare=1)
     return ["quantize", model.save(folder / "source"), *how.split(), *text]
 

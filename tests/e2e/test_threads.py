@@ -67,5 +67,5 @@ def test_the_engine_and_its_roundings(model: Path, text: list[object], tmp_path:
 
 def test_waves_of_experts_that_overlap(text: list[object], tmp_path: Path) -> None:
     model = lively_model("granitemoe")
-    model.config["num_experts_per_tok"] = 3  # which makes two waves
+    model.config["num_experts_per_tok"] = 3  # which makes several waves
     bitmill("quantize", model.save(tmp_path / "source"), "-o", tmp_path / "out", "--format", "gptq", *text, *THREADS)

@@ -115,7 +115,7 @@ def test_the_bytes_depend_on_neither_threads_nor_memory(tmp_path: Path, threads:
 @pytest.mark.parametrize("how", ["mlx --target-bpw 4.5", "modelopt --scheme nvfp4 --effort fast"])
 def test_experts_that_run_at_once_change_no_byte(tmp_path: Path, how: str) -> None:
     model = lively_model("granitemoe")
-    model.config["num_experts_per_tok"] = 3  # which makes two waves
+    model.config["num_experts_per_tok"] = 3  # which makes several waves
     command = [
         "quantize",
         model.save(tmp_path / "source"),
