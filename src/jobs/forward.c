@@ -44,7 +44,7 @@ bool bm_call_corpus(const bm_call *call, const bm_network *network, int64_t pass
     if (bm_corpus_read(corpus, &request, network->source->store, network->vocabulary, err))
         return true;
     if (err->status == BITMILL_ERROR_MEMORY && bm_algebra_load(err))
-        bm_machine_require(&call->machine, pass_bytes + bm_timing_bytes(&call->machine), what, err);
+        bm_machine_require(&call->machine, pass_bytes + bm_timing_bytes(&call->machine, BM_F32), what, err);
     return false;
 }
 
@@ -74,7 +74,8 @@ bool bm_check_own_peaks(const bm_call *call, const bm_network *network, bm_error
     machine.memory = bm_call_forward_memory(call);
     int64_t count = scale_windows(call), length = bm_window_length(call);
     return bm_check_sampling(network, &machine, (bm_sampling){count, length, bm_own_text_is_exact(call)},
-                             gathering_bytes(network, &machine, count, length) + bm_timing_bytes(&machine), err);
+                             gathering_bytes(network, &machine, count, length) + bm_timing_bytes(&machine, BM_F32),
+                             err);
 }
 
 static bool cut_text(const bm_call *call, const bm_network *network, int64_t count, int64_t held_count,

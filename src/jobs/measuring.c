@@ -53,7 +53,7 @@ static bool require_memory(const bm_call *call, const bm_gradient_job *job, bm_e
     if (!bm_algebra_load(err) || !bm_gradient_cost_of(job, &cost, err))
         return false;
     const int64_t reserve = bm_max(cost.reserve, bm_trial_bytes(job->network, machine, job->text));
-    return bm_machine_require(machine, bm_workspace_bytes(machine, reserve) + bm_timing_bytes(machine),
+    return bm_machine_require(machine, bm_workspace_bytes(machine, reserve) + bm_timing_bytes(machine, job->products),
                               "measuring this model", err);
 }
 

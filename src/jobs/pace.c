@@ -25,8 +25,9 @@ static int64_t timed_threads(const bm_pool *pool) {
     return bm_min(bm_pool_size(pool), 7);
 }
 
-int64_t bm_timing_bytes(const bm_machine *machine) {
-    return (1 + timed_threads(machine->pool)) * BM_MIB;
+int64_t bm_timing_bytes(const bm_machine *machine, bm_dtype products) {
+    enum { ONEDNN_MIB = 16 };
+    return (1 + timed_threads(machine->pool) + (products == BM_BF16 ? ONEDNN_MIB : 0)) * BM_MIB;
 }
 
 static void finish_try(timing *t, double started) {

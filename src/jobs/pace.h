@@ -30,5 +30,5 @@ bm_work_kind bm_work_of_products(bm_dtype operands);
  * must whatever the work's products need. */
 double bm_work_seconds(const bm_work *work, const bm_machine *machine, double serial);
 
-/* What that leaves resident, since it runs the libraries' products. */
-int64_t bm_timing_bytes(const bm_machine *machine);
+/* What that leaves resident, since it runs the libraries' products. oneDNN keeps the code that it makes for them. */
+int64_t bm_timing_bytes(const bm_machine *machine, bm_dtype products);

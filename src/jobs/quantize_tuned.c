@@ -57,8 +57,9 @@ static bool require_memory(const bm_tuned *tuned, const bm_call *call, const bm_
     need->bytes = bm_workspace_bytes(machine, need->cost.reserve);
     if (!need->sizes.ids) /* the text, and as much held out */
         need->bytes += 8 * asked.windows * asked.length * (int64_t)sizeof(int32_t);
+    const bm_dtype products = tuned->effort->gradients ? tuned->gradient_products : tuned->products;
     bool ok = bm_algebra_load(err) &&
-              bm_machine_require(machine, need->bytes + bm_timing_bytes(machine), "tuning this model", err);
+              bm_machine_require(machine, need->bytes + bm_timing_bytes(machine, products), "tuning this model", err);
     bm_tuned_tiles_free(job.tuned_tiles);
     return ok;
 }

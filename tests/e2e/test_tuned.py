@@ -101,11 +101,18 @@ def test_experts_with_no_tokens_get_sound_weights_and_scales(tmp_path: Path) -> 
 
 
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("threads", [pytest.param(2, marks=pytest.mark.long), 8])
-def test_the_bytes_depend_on_neither_threads_nor_memory(tmp_path: Path, threads: int) -> None:
+@pytest.mark.parametrize(
+    ("threads", "how"),
+    [(8, ""), *(pytest.param(*row, marks=pytest.mark.long) for row in [(2, ""), (8, "--products bf16")])],
+)
+def test_the_bytes_depend_on_neither_threads_nor_memory(tmp_path: Path, threads: int, how: str) -> None:
     source = lively_model("mixtral").save(tmp_path / "source")
-    command = ["quantize", source, "--format", "mlx", *text_options(tmp_path, 24, 256, spare=1), "--threads", threads]
-    least = re.findall(r"pass --memory (\d+)MiB", refusal(*command, "-o", tmp_path / "none", "--memory", "16MiB"))[0]
+    text = text_options(tmp_path, 24, 256, spare=1)
+    command = ["quantize", source, "--format", "mlx", *how.split(), *text, "--threads", threads]
+    message = refusal(*command, "-o", tmp_path / "none", "--memory", "16MiB")
+    if how and f"{how}: they need" in message:
+        pytest.skip(f"{how} does not run here")
+    least = re.findall(r"pass --memory (\d+)MiB", message)[0]
     assert not (tmp_path / "none").exists()
     assert peak_memory(BITMILL, *command, "-o", tmp_path / "tight", "--memory", f"{least}MiB") <= int(least) << 20
     bitmill(*command[:-1], 3, "-o", tmp_path / "roomy")
