@@ -19,6 +19,7 @@ endif()
 if(BITMILL_SANITIZE)
   add_compile_options(-fsanitize=${BITMILL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${BITMILL_SANITIZE})
+  add_compile_definitions(BM_SANITIZED)
   set_source_files_properties(src/base/memory.c PROPERTIES COMPILE_DEFINITIONS BM_ARENA_BLOCK_BYTES=1)
   # The end of an empty list is NULL + 0, which every compiler and the next C standard allow, but older clangs report.
   add_compile_options($<$<C_COMPILER_ID:Clang,AppleClang>:-fno-sanitize=pointer-overflow>)

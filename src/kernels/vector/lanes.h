@@ -9,7 +9,12 @@
 #define LANES 4 /* for tools that read this file alone */
 #endif
 
+/* Under sanitizers, inlining all of a kernel's variants takes the compiler minutes. */
+#ifdef BM_SANITIZED
+#define INLINE static inline __attribute__((unused))
+#else
 #define INLINE static inline __attribute__((always_inline, unused))
+#endif
 
 /* Kernels step by a run of weights, which is a whole number of vectors on every level. */
 enum { RUN = 16, RUN_VECTORS = RUN / LANES };
