@@ -11,8 +11,12 @@ from auto_round.data_type.int import quant_tensor_asym, quant_tensor_sym
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle.forward import quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from support.command import execute, tool
+
+# Importing auto_round adds this row, which then overrides every model's own RoPE in the other tests of this process.
+ROPE_INIT_FUNCTIONS.pop("default", None)
 
 ROWS, COLS = 256, 256
 DTYPES = ["bfloat16", "float16", "float32"]
