@@ -128,8 +128,12 @@ EXPORTED void *realloc(void *block, size_t bytes) {
     return fails(ALLOCATIONS, ENOMEM) ? NULL : REAL(realloc)(block, bytes);
 }
 
+EXPORTED void *aligned_alloc(size_t alignment, size_t bytes) {
+    return fails(ALLOCATIONS, ENOMEM) ? NULL : counted(REAL(memalign)(alignment, bytes));
+}
+
 EXPORTED int posix_memalign(void **block, size_t alignment, size_t bytes) {
-    void *made = fails(ALLOCATIONS, ENOMEM) ? NULL : counted(REAL(memalign)(alignment, bytes));
+    void *made = aligned_alloc(alignment, bytes);
     if (made)
         *block = made;
     return made ? 0 : ENOMEM;
