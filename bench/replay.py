@@ -61,7 +61,7 @@ def record(tool: Path, workers: int, effort: str, windows: int) -> list[str]:
         text.write_text(json.dumps({"input_ids": random.Random(0).choices(range(VOCABULARY), k=windows * WINDOW)}))
         job = ["format=autoround", f"text={text}", f"windows={windows}", f"effort={effort}", "memory=512GiB"]
         command = [tool, str(workers), make_model(folder / "model"), folder / "out", *job]
-        return subprocess.check_output(command, text=True).splitlines()
+        return subprocess.check_output([str(word) for word in command], text=True).splitlines()
 
 
 def read_stages(lines: Iterable[str]) -> dict[str, Task]:

@@ -1,6 +1,6 @@
 /* Preloaded by slow_disk.py: files of over 64 MB seem to lie on one disk that reads SLOW_DISK_RATE bytes a second,
  * behind a page cache that starts empty and has room for all. */
-#define _GNU_SOURCE
+#define _GNU_SOURCE /* NOLINT: the name is libc's, for pread64 */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -15,12 +15,14 @@ static pthread_mutex_t disk = PTHREAD_MUTEX_INITIALIZER;
 
 static void fetch(atomic_bool *block) {
     pthread_mutex_lock(&disk);
-    if (!*block)
-        usleep((useconds_t)(1e6 * BLOCK / strtod(getenv("SLOW_DISK_RATE"), NULL)));
+    const char *rate = getenv("SLOW_DISK_RATE");
+    if (rate && !*block)
+        usleep((useconds_t)(1e6 * BLOCK / strtod(rate, NULL)));
     *block = 1;
     pthread_mutex_unlock(&disk);
 }
 
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): libc's names are reserved */
 ssize_t pread64(int descriptor, void *data, size_t bytes, off64_t offset) {
     struct stat status;
     if (fstat(descriptor, &status) == 0 && status.st_size > 64000000)

@@ -17,3 +17,6 @@ target_link_libraries(stepping_tool PRIVATE m)
 add_dependencies(stepping_tool bitmill_command)
 
 include(${PROJECT_SOURCE_DIR}/tests/kernels/kernels.cmake OPTIONAL)
+
+# A benchmark compiles this itself. It is listed here for clang-tidy.
+add_library(slow_disk OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/slow_disk.c)
