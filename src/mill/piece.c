@@ -40,7 +40,9 @@ static void own_needs(const bm_item *item, bm_cuts cuts, int64_t bytes[BM_READER
         bytes[BM_SPARE_TILE_BUFFER] =
             bm_max(bytes[BM_TILE_BUFFER],
                    bm_tile_bytes(&bm_matrix_origin(item->slabs)->encoding.grid, bm_min(cuts.tile, rows), cols));
-        bytes[BM_VALUES_BUFFER] += cols * (int64_t)sizeof(float); /* two rows are compared */
+        const bool decodes = !is_packed(item) || bm_item_needs_measure(item);
+        bytes[BM_VALUES_BUFFER] =
+            ((decodes ? weights : cols) + cols) * (int64_t)sizeof(float); /* two rows are compared */
     }
     if (item->action == BM_CAST)
         bytes[BM_SPARE_TILE_BUFFER] = bytes[BM_VALUES_BUFFER];

@@ -34,8 +34,14 @@ static bool is_finite(const bm_worker *worker, const bm_tile *tile) {
     const bm_kernels *kernels = worker->kernels;
     bm_scheme scheme = tile->grid->scheme;
     size_t count = (size_t)(tile->rows * tile->groups);
-    if (bm_scheme_element(scheme) == BM_E4M3)
-        return isfinite(bm_tile_decode(kernels, tile, bm_worker_values(worker)));
+    if (bm_scheme_element(scheme) == BM_E4M3) {
+        bool finite = true;
+        for (int64_t r = 0; finite && r < tile->rows; r++) {
+            const bm_tile row = bm_tile_rows(tile, r, 1);
+            finite = isfinite(bm_tile_decode(kernels, &row, bm_worker_values(worker)));
+        }
+        return finite;
+    }
     return isfinite(kernels->widen[BM_F32](tile->scales, tile->scales, count) * tensor_factor(tile)) &&
            (!bm_scheme_has_biases(scheme) || isfinite(kernels->widen[BM_F32](tile->offsets, tile->offsets, count)));
 }
@@ -79,10 +85,13 @@ static bool source_tile(bm_worker *worker, const bm_piece *piece, int64_t rows, 
 
 static bool read_codes(bm_worker *worker, const bm_piece *piece, int64_t first, bm_tile *tile, bm_error *err) {
     const bm_matrix *slab = bm_piece_slab(piece);
-    return bm_read_codes(worker->reader, slab, first, tile, err) &&
-           check_passable(worker, piece->item, bm_matrix_origin(slab), tile, err) &&
-           (is_finite(worker, tile) || /* reading the values names the place */
-            bm_read_values(worker->reader, slab, first, tile->rows, bm_worker_values(worker), NULL, err));
+    bool ok = bm_read_codes(worker->reader, slab, first, tile, err) &&
+              check_passable(worker, piece->item, bm_matrix_origin(slab), tile, err);
+    if (!ok || is_finite(worker, tile))
+        return ok;
+    for (int64_t row = first; ok && row < first + tile->rows; row++) /* reading the values names the place */
+        ok = bm_read_values(worker->reader, slab, row, 1, bm_worker_values(worker), NULL, err);
+    return ok;
 }
 
 bool bm_repack_measure(bm_worker *worker, const bm_piece *piece, double *measure, bm_error *err) {

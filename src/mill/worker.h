@@ -13,7 +13,7 @@
 
 /* A thread's buffers. They grow to the largest item's needs, and so each to its own largest. */
 enum {
-    BM_VALUES_BUFFER,     /* floats, [cuts.tile][cols] */
+    BM_VALUES_BUFFER,     /* floats, [cuts.tile][cols]; two rows where codes only move */
     BM_TILE_BUFFER,       /* the tile that is being filled, of cuts.pack rows */
     BM_SPARE_TILE_BUFFER, /* the source's tile while repacking, or the source's bytes while casting */
     BM_STAGING_BUFFER,    /* cuts.write rows as they are stored */
