@@ -45,8 +45,7 @@ static int64_t worker_bytes(const bm_plan *plan, bm_allowance allowance) {
         total += bytes[kind];
     /* A reader has several buffers, which different matrices may stretch; and the allocator does not always return a
      * buffer that was outgrown. */
-    total += bytes[BM_READER_BUFFERS];
-    return total + total / 4 + 1;
+    return total + bytes[BM_READER_BUFFERS] + (total - bytes[BM_READER_BUFFERS]) / 4 + 1;
 }
 
 /* A second staging buffer is the first thing to go when memory is short, and is of no use to a lone thread. */
