@@ -1,7 +1,7 @@
 #include "mill/erasure.h"
 
 #include "base/sizes.h"
-#include "kernels/numbers.h"
+#include "kernels/kernels.h"
 
 #include <math.h>
 
@@ -35,11 +35,9 @@ bool bm_sample_meets(int64_t height, int64_t first, int64_t count) {
 }
 
 static float weight_at(bm_weights weights, int64_t index) {
-    if (weights.type == BM_F32)
-        return ((const float *)weights.data)[index];
-    uint16_t bits;
-    memcpy(&bits, (const char *)weights.data + 2 * index, sizeof bits);
-    return weights.type == BM_BF16 ? bm_from_bf16(bits) : bm_from_f16(bits);
+    float value = 0;
+    BM_PORTABLE.widen[weights.type]((const char *)weights.data + index * bm_dtype_bytes(weights.type), &value, 1);
+    return value;
 }
 
 void bm_sample_take(bm_sample *sample, bm_weights weights, int64_t height, int64_t first, const bm_tile *tile) {
