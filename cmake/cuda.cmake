@@ -9,7 +9,7 @@ find_package(CUDAToolkit 11.7 REQUIRED)
 file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.c src/cuda/*.cu)
 add_library(bitmill_cuda MODULE ${cuda_sources})
 set_target_properties(bitmill_cuda PROPERTIES OUTPUT_NAME bitmill-cuda CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
-                                              CUDA_RUNTIME_LIBRARY Shared INSTALL_RPATH_USE_LINK_PATH ON)
+                                              CUDA_RUNTIME_LIBRARY Shared)
 set_property(TARGET bitmill_cuda PROPERTY COMPILE_OPTIONS "") # the directory's are a C compiler's
 target_compile_options(bitmill_cuda PRIVATE "$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow>"
                                             "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>")

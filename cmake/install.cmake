@@ -11,8 +11,10 @@ if(NOT APPLE) # only the public names, whatever a compiler or a static library w
   target_link_options(bitmill_shared PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map")
 endif()
 
-# System libraries outside the loader's path, as Homebrew's and conda's are, stay findable.
-set_target_properties(bitmill_shared bitmill_command PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+# System libraries outside the loader's path, as Homebrew's and conda's are, stay findable. What is built has the run path
+# that it is installed with, or CMake would pad it with empty entries, which the loader takes for the working folder.
+set(run_path INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
+set_target_properties(bitmill_shared bitmill_command PROPERTIES ${run_path})
 
 if(SKBUILD)
   set(data "${SKBUILD_DATA_DIR}/share")
@@ -58,8 +60,9 @@ function(bitmill_install_module target)
     install(TARGETS ${target} DESTINATION "${CMAKE_INSTALL_LIBDIR}")
     file(RELATIVE_PATH command_to_libraries "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
   endif()
-  set_target_properties(bitmill_command PROPERTIES BUILD_RPATH $ORIGIN INSTALL_RPATH $ORIGIN/${command_to_libraries})
-  set_target_properties(bitmill_shared PROPERTIES BUILD_RPATH $ORIGIN INSTALL_RPATH $ORIGIN)
+  set_target_properties(bitmill_command PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/${command_to_libraries}")
+  set_target_properties(bitmill_shared PROPERTIES INSTALL_RPATH $ORIGIN)
+  set_target_properties(${target} PROPERTIES ${run_path})
 endfunction()
 
 # The manual and the completions are written by a program that reads the command's own tables.

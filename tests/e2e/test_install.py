@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -69,6 +70,14 @@ def test_cmake_install(prefix, check_command):
     check_command(prefix / "bin/bitmill")
     assert (prefix / "share/man/man1/bitmill.1").exists()
     assert (prefix / "share/bash-completion/completions/bitmill.bash").exists()
+
+
+def test_no_library_is_sought_in_the_working_folder(prefix: Path) -> None:
+    if sys.platform != "linux":
+        pytest.skip("reads the run paths of ELF files")
+    for file in (BITMILL, *BUILD.glob("*.so"), prefix / "bin/bitmill", *prefix.glob("lib*/*.so")):
+        for run_path in re.findall(r"path: \[(.*)\]", execute("readelf", "-d", file).stdout):
+            assert all(folder.startswith(("/", "$ORIGIN")) for folder in run_path.split(":")), file
 
 
 def test_the_shared_library_offers_the_header_and_nothing_else(prefix: Path) -> None:
