@@ -98,8 +98,7 @@ static bool hold_contest(const bm_call *call, const char *const *paths, size_t c
 
 static bool publish(const bm_call *call, const bm_json *entries, bm_error *err) {
     const bm_options *options = call->options;
-    bm_card_score score = {NULL, entries, bm_json_get_string(call->result, "source_name"), options->text,
-                           options->more_text};
+    bm_card_score score = {NULL, entries, bm_json_get_string(call->result, "source_name"), *call->texts};
     bool ok = bm_json_check(entries, err);
     if (ok && options->markdown) {
         bm_text table = {0};

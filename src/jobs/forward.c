@@ -41,8 +41,10 @@ bool bm_call_corpus(const bm_call *call, const bm_network *network, int64_t pass
     const bm_options *options = call->options;
     bm_corpus_request request = {options->text, options->more_text, options->column, bm_machine_room(&call->machine),
                                  call->machine.observer};
-    if (bm_corpus_read(corpus, &request, network->source->store, network->vocabulary, err))
+    if (bm_corpus_read(corpus, &request, network->source->store, network->vocabulary, err)) {
+        corpus->used = call->texts;
         return true;
+    }
     if (err->status == BITMILL_ERROR_MEMORY && bm_algebra_load(err))
         bm_machine_require(&call->machine, pass_bytes + bm_timing_bytes(&call->machine, BM_F32), what, err);
     return false;

@@ -160,6 +160,8 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
     bm_arena arena = {0};
     bm_groundwork groundwork = {0};
     call->groundwork = &groundwork;
+    bm_names texts = {0};
+    call->texts = &texts;
     bm_team team;
     bool ok = bm_call_join_ranks(call, &team, err);
     const bool follows = bm_team_follows(call->machine.team);
@@ -169,6 +171,8 @@ static bool run_and_report(bitmill_job *job, bm_call *call, bm_error *err) {
     ok = bm_call_leave_ranks(call, ok, err);
     bm_groundwork_clear(&groundwork);
     call->groundwork = NULL;
+    free(texts.items);
+    call->texts = NULL;
     bm_call_close_accelerator(call, ok);
     free(call->inputs.items);
     bm_arena_free(&arena);

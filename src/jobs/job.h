@@ -16,6 +16,7 @@ typedef struct bm_call {
     const char *output;    /* NULL if none was given */
     const char *lone_file; /* the output, if it is one file; `output` is then the folder in which that is made */
     bm_names inputs;       /* the paths of the local files that it reads, if it writes anything */
+    bm_names *texts;       /* those of --text that have given windows, for cards to name */
     bm_json *result; /* an object for the command to fill; "seconds", "peak_memory", "notes" and "warnings" follow */
     bool unsound;    /* the command ran to its end, and found a fault in the model */
 } bm_call;

@@ -161,10 +161,8 @@ static bool score(ladder *l, bm_error *err) {
 /* ---- Cards, the report and the result ---- */
 
 static bool write_cards(const ladder *l, bm_error *err) {
-    const bm_options *options = l->call->options;
     bm_card_score score = {.siblings = bm_json_get(l->call->result, "models"),
-                           .text_file = l->held_out ? NULL : options->text,
-                           .more_text = options->more_text};
+                           .texts = l->held_out ? (bm_names){0} : *l->call->texts};
     bool ok = bm_json_check(l->call->result, err);
     for (int i = 0; ok && i < l->sizes.count; i++) {
         score.figures = l->rungs[i].call.result;

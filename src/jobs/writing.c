@@ -101,9 +101,8 @@ bm_making bm_writing_making(const bm_writing *writing, const bm_call *call) {
                        milling->tuned_tiles,
                        bm_json_get(call->result, "quality"),
                        bm_json_get(call->result, "static_scales"),
-                       call->options->text,
+                       *call->texts,
                        call->options->stats,
-                       call->options->more_text,
                        call->options->base_model};
 }
 

@@ -124,16 +124,13 @@ static void append_calibration(const bm_making *making, bm_text *out) {
     const bool rounded = plan->options->method >= BM_WEIGHTED && (making->tuned_tiles || making->statistics);
     if (!rounded && !(plan->source->store->pruning && !plan->options->kept_experts))
         return;
-    const char *file = making->tuned_tiles || !making->statistics_file ? making->text_file : making->statistics_file;
     bm_text_append(out, "- **Calibration:** ");
-    bm_text_append(out, !file                       ? "text that the base model wrote"
-                        : file == making->text_file ? "the text of "
-                                                    : "the statistics of ");
-    if (file)
-        bm_markdown_file_name(file, out);
-    for (size_t i = 0; file && file == making->text_file && i < making->more_text.count; i++) {
-        bm_text_append(out, ", ");
-        bm_markdown_file_name(making->more_text.items[i], out);
+    if (making->statistics_file && !making->tuned_tiles) {
+        bm_text_append(out, "the statistics of ");
+        bm_markdown_file_name(making->statistics_file, out);
+    } else {
+        bm_text_append(out, making->texts.count ? "the text of " : "text that the base model wrote");
+        bm_markdown_file_names(making->texts, out);
     }
     bm_text_append(out, "\n");
 }

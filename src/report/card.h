@@ -9,11 +9,11 @@ typedef struct bm_making {
     const bm_plan *plan;
     const bm_statistics *statistics;
     const bm_tuned_tiles *tuned_tiles;
-    const bm_json *quality;                  /* "kl" and "tokens", and perhaps more, on held-out calibration text */
-    const bm_json *scales;                   /* as bm_report_scales puts them */
-    const char *text_file, *statistics_file; /* the job's --text and --stats, if it has them */
-    bm_names more_text;
-    const char *base_model; /* the source's name on a hub, if the user has given it */
+    const bm_json *quality;      /* "kl" and "tokens", and perhaps more, on held-out calibration text */
+    const bm_json *scales;       /* as bm_report_scales puts them */
+    bm_names texts;              /* the files that it calibrated on; none if the model wrote the text */
+    const char *statistics_file; /* the job's --stats, if it has that */
+    const char *base_model;      /* the source's name on a hub, if the user has given it */
 } bm_making;
 
 /* Appends the card, which depends on nothing but `making` and the source's card. */

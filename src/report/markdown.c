@@ -33,3 +33,10 @@ void bm_markdown_file_name(const char *path, bm_text *out) {
     bm_markdown_code(bm_is_hub_address(path) ? path : bm_after_last(bm_ends_with(path, "/") ? whole.text : path, '/'),
                      out);
 }
+
+void bm_markdown_file_names(bm_names paths, bm_text *out) {
+    for (size_t i = 0; i < paths.count; i++) {
+        bm_text_append(out, i ? ", " : "");
+        bm_markdown_file_name(paths.items[i], out);
+    }
+}

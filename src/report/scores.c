@@ -19,13 +19,8 @@ static void append_source(const bm_card_score *score, bm_text *out) {
 
 static void append_sample(const bm_card_score *score, const bm_json *figures, bm_text *out) {
     bm_text_format(out, "on %s %s", bm_show_count(bm_json_get_integer(figures, "tokens", 0)).text,
-                   score->text_file ? "tokens of " : "held-out tokens of the calibration text");
-    if (score->text_file)
-        bm_markdown_file_name(score->text_file, out);
-    for (size_t i = 0; score->text_file && i < score->more_text.count; i++) {
-        bm_text_append(out, ", ");
-        bm_markdown_file_name(score->more_text.items[i], out);
-    }
+                   score->texts.count ? "tokens of " : "held-out tokens of the calibration text");
+    bm_markdown_file_names(score->texts, out);
 }
 
 void bm_describe_score(const bm_card_score *score, bm_text *out) {

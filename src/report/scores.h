@@ -9,8 +9,7 @@ typedef struct bm_card_score {
     const bm_json *figures;  /* as `eval` gives them for one model, with its "name"; NULL if there are none */
     const bm_json *siblings; /* an array of such, this model's among them */
     const char *source;      /* the label of the model that they were held against, unless that is the base model */
-    const char *text_file;   /* what they were scored on; NULL for text held out of the calibration */
-    bm_names more_text;
+    bm_names texts;          /* what they were scored on; none for text held out of the calibration */
 } bm_card_score;
 
 /* Appends the card's line on quality. */

@@ -14,6 +14,7 @@ typedef struct bm_corpus {
     bm_tokens tokens;
     BM_LIST(bm_corpus_part) parts;
     bm_observer *observer;
+    bm_names *used; /* unless NULL, cutting it lists there the paths that give windows */
 } bm_corpus;
 
 typedef struct bm_corpus_request {

@@ -55,16 +55,23 @@ typedef struct share {
     int64_t counts[SETS];
 } share;
 
-static void warn_of_unused_parts(const bm_corpus *corpus, const share *shares, int64_t count, int64_t length) {
+static bool account_for_parts(const bm_corpus *corpus, const share *shares, int64_t count, int64_t length,
+                              bm_error *err) {
     const bool all = count == bm_corpus_capacity(corpus, length);
     int64_t start = 0;
+    if (corpus->used)
+        corpus->used->count = 0;
     for (size_t i = 0; i < corpus->parts.count; start = corpus->parts.items[i++].end) {
         const bm_corpus_part *part = &corpus->parts.items[i];
-        if (shares[i].counts[CALIBRATION] || part->end == start || (all && start < count * length))
+        if (part->end == start)
             continue;
-        bm_warn(corpus->observer, "%s gives none of the windows: %s", part->path,
-                shares[i].slots ? "there are fewer --windows than texts" : "it is shorter than one");
+        if (!shares[i].counts[CALIBRATION] && !(all && start < count * length))
+            bm_warn(corpus->observer, "%s gives none of the windows: %s", part->path,
+                    shares[i].slots ? "there are fewer --windows than texts" : "it is shorter than one");
+        else if (corpus->used && !bm_names_add(corpus->used, part->path, err))
+            return false;
     }
+    return true;
 }
 
 /* Each set in turn goes round the parts that have slots left. The corpus has enough for all. Release with free(). */
@@ -90,12 +97,11 @@ static share *share_out(const bm_corpus *corpus, const int64_t counts[SETS], int
 bool bm_corpus_first(const bm_corpus *corpus, int64_t count, int64_t length, bm_windows *windows, bm_error *err) {
     share *shares =
         require(corpus, count, 0, length, err) ? share_out(corpus, (int64_t[SETS]){count}, length, err) : NULL;
-    const bool ok = shares && allocate(windows, count, length, err);
+    const bool ok =
+        shares && account_for_parts(corpus, shares, count, length, err) && allocate(windows, count, length, err);
     for (size_t i = 0; ok && i < corpus->parts.count; i++)
         for (int64_t slot = 0; slot < shares[i].counts[CALIBRATION]; slot++)
             take(windows, corpus, shares[i].first + slot);
-    if (ok)
-        warn_of_unused_parts(corpus, shares, count, length);
     free(shares);
     return ok;
 }
@@ -122,13 +128,13 @@ static void deal_share(const bm_corpus *corpus, const share *part, bm_windows *c
 static bool deal(const bm_corpus *corpus, const int64_t counts[SETS], int64_t length, bm_windows *const sets[SETS],
                  bm_error *err) {
     share *shares = share_out(corpus, counts, length, err);
+    const bool ok =
+        shares && (!sets[CALIBRATION] || account_for_parts(corpus, shares, counts[CALIBRATION], length, err));
     int made = 0;
-    while (shares && made < SETS && (!sets[made] || allocate(sets[made], counts[made], length, err)))
+    while (ok && made < SETS && (!sets[made] || allocate(sets[made], counts[made], length, err)))
         made++;
     for (size_t i = 0; made == SETS && i < corpus->parts.count; i++)
         deal_share(corpus, &shares[i], sets);
-    if (made == SETS && sets[CALIBRATION])
-        warn_of_unused_parts(corpus, shares, counts[CALIBRATION], length);
     for (int set = 0; made < SETS && set < made; set++)
         if (sets[set]) {
             free(sets[set]->ids);

@@ -278,6 +278,12 @@ def test_each_text_gives_an_equal_share_of_the_windows(runnable: Path, tmp_path:
     warnings = bitmill("eval", runnable, *texts(long * 9, "a", short * 9), "--windows", 1).stderr
     assert "3-1.jsonl gives none of the windows: it is shorter than one" in warnings
     assert "3-2.jsonl gives none of the windows: there are fewer --windows than texts" in warnings
+    some = [*texts(long * 9, "a", short * 9, tiny * 9), "--windows", 2]
+    card = quantize(runnable, tmp_path / "out", "--format", "mlx", "--rounding", "weighted", *some) / "README.md"
+    bitmill("eval", card.parent, *some, "--card")
+    assert "the text of `4-0.jsonl`, `4-2.jsonl`\n" in card.read_text()
+    assert "tokens of `4-0.jsonl`, `4-2.jsonl`" in card.read_text()
+    assert "4-3.jsonl" not in card.read_text()
 
 
 def test_a_file_of_a_data_set(model: Path, tmp_path: Path) -> None:
