@@ -7,7 +7,8 @@
 
 enum {
     ROUNDING_ROWS = 3,
-    SMALL_WAVE = 32 /* the end of a larger one leaves threads idle for little of its time */
+    RANK_EXPERTS = 8, /* with fewer between two meetings, ranks wait long for each other */
+    SMALL_WAVE = 32   /* the end of a larger one leaves threads idle for little of its time */
 };
 
 /* A token meets one expert of a wave, on average. Experts that share a wave cannot cancel each other's errors. */
@@ -245,9 +246,15 @@ static bool may_overlap(const bm_waves *waves) {
     return !waves->pass->team && waves->routings->wave <= SMALL_WAVE;
 }
 
+/* Only experts that cancel each other's errors need the routing's own size. */
+static int64_t wave_size(const bm_waves *waves) {
+    const bm_pass *pass = waves->pass;
+    return bm_max(waves->routings->wave, pass->team && !pass->in_waves ? RANK_EXPERTS * pass->team->ranks.count : 1);
+}
+
 static int widen(const bm_waves *waves, bm_thread_needs needs, int64_t width) {
     bm_workspace *space = waves->pass->loader->space;
-    const int64_t size = waves->routings->wave;
+    const int64_t size = wave_size(waves);
     int64_t results = 0;
     for (int s = 0; s < waves->streams; s++)
         results += bm_claim_bytes(wave_rows(&waves->routings[s], size) * width);
@@ -274,7 +281,7 @@ bool bm_waves_run(bm_waves *waves, bm_thread_needs needs, bm_expert_work *work, 
                  .failed = experts};
     r.overlaps = r.workers > 1 && may_overlap(waves);
     waves->running = &r;
-    r.size = pass->in_waves || pass->team || r.workers > 1 ? waves->routings->wave : 1;
+    r.size = pass->in_waves || pass->team || r.workers > 1 ? wave_size(waves) : 1;
     bool ok = (r.tasks = bm_allocate(experts, sizeof *r.tasks, err)) != NULL;
     for (int s = 0; ok && s < waves->streams; s++)
         ok = bm_tape_open_on_device(&r.results[s], space, wave_rows(&waves->routings[s], r.size), sums->width, err);
