@@ -245,7 +245,7 @@ static void add_ends(const counting *c) {
     end.fed = 0;
     add_rounding(c, &end);
     const bm_batch starts = {.windows = c->job->text->windows, .length = bm_tied_head_length(c->job->text)};
-    if (bm_has_tied_head(network) && is_tuned(c, &end))
+    if (!c->job->effort->gradients && bm_has_tied_head(network) && is_tuned(c, &end))
         bm_count_pass(c->work, network, &starts, c->job->products);
 }
 

@@ -168,7 +168,7 @@ static bool make_room_for_head_inputs(bm_groundwork *ground, const bm_plan *plan
 bool bm_tuned_prepare(bm_tuned *tuned, const bm_call *call, const bm_plan *plan, bm_writing *writing, bm_error *err) {
     if (!(tuned->effort = bm_effort_find(call->options->effort, err)) || !choose_products(tuned, call, plan, err) ||
         !(tuned->network = bm_groundwork_network(call, err)) || !(tuned->teacher = bm_groundwork_teacher(call, err)) ||
-        !make_room_for_head_inputs(call->groundwork, plan, err) ||
+        (!tuned->effort->gradients && !make_room_for_head_inputs(call->groundwork, plan, err)) ||
         (call->options->stats && !(tuned->statistics = bm_groundwork_given_statistics(call, err))))
         return false;
     /* A file settles the number of windows, and with an unfinished folder the text settles the effort. Otherwise the

@@ -8,11 +8,12 @@ enum { BATCH = 1024 }; /* rows in one product */
 typedef struct {
     bm_covariance *covariance;
     bm_workspace *space;
-    const float *weights;             /* the host's; NULL for all alike */
-    const bm_product *product;        /* NULL unless its sums are wanted */
-    const float *emphases;            /* the host's, for those sums; NULL for all alike */
-    bm_view total;                    /* += errorsᵀ inputs */
-    bm_upload shares, stresses, bias; /* `weights`, `emphases`, and the product's bias */
+    const float *weights;                  /* the host's; NULL for all alike */
+    const bm_product *product;             /* NULL unless its sums are wanted */
+    const float *emphases;                 /* the host's, for those sums; NULL for all alike */
+    const float *shift;                    /* the host's, for those too; or NULL */
+    bm_view total;                         /* += errorsᵀ inputs */
+    bm_upload shares, stresses, map, bias; /* `weights`, `emphases`, `shift`, and the product's bias */
 
     /* The current batch. */
     int64_t first;
@@ -25,6 +26,13 @@ int64_t bm_covariance_work_floats(int64_t tokens, int64_t rows, int64_t cols) {
 
 static bm_view square(const bm_covariance *covariance, const float *data) {
     return bm_view_of(data, covariance->cols, covariance->cols);
+}
+
+static bool shift_target(const summing *s, bm_error *err) {
+    const bm_device *device = &s->space->device;
+    const bm_view map = bm_view_of(s->map.address, s->errors.cols, s->errors.cols);
+    return !s->shift || (bm_device_multiply(device, BM_F32, 1, s->errors, map, 0, s->spare, err) &&
+                         bm_device_add(device, s->errors, 1, s->spare, err));
 }
 
 /* Finds what stream 1's product, under each token's share, must add to its sum for that to equal stream 0's. An
@@ -40,7 +48,7 @@ static bool find_lacking(const summing *s, const float *shares, bm_error *err) {
                               bm_view_repeat(s->bias.address, s->errors.rows, s->errors.cols), .alpha = -1,
                               .factors = shares};
     const bm_row_op add_own = {BM_ROWS_SCATTER, s->errors, s->spare, .alpha = 1, .factors = shares};
-    return bm_tape_pick(&product->sums[0], tokens, s->first, s->errors, err) &&
+    return bm_tape_pick(&product->sums[0], tokens, s->first, s->errors, err) && shift_target(s, err) &&
            bm_tape_pick(&product->sums[1], tokens, s->first, s->spare, err) && bm_device_apply(device, subtract, err) &&
            (!product->outputs ||
             (bm_tape_pick(product->outputs, NULL, s->first, s->spare, err) && bm_device_apply(device, add_own, err))) &&
@@ -100,11 +108,13 @@ static bool sum_up(summing *s, const bm_tape *in, bm_error *err) {
     s->spare = bm_view_of(s->errors.data + batch * width, batch, width);
     bool ok = bm_upload_open(&s->shares, device, s->weights, m->tokens, sizeof(float), err) &&
               bm_upload_open(&s->stresses, device, s->emphases, m->tokens, sizeof(float), err) &&
+              bm_upload_open(&s->map, device, s->shift, width * width, sizeof(float), err) &&
               bm_upload_open(&s->bias, device, s->product ? s->product->bias : NULL, width, sizeof(float), err) &&
               take_zeros(s->space, m->cols, &m->hessian, err) &&
               bm_sweep_run(&(bm_sweep){{&in[0], &in[1]}, .on_device = true}, add_stretch, s, err);
     bm_upload_close(&s->shares, device);
     bm_upload_close(&s->stresses, device);
+    bm_upload_close(&s->map, device);
     bm_upload_close(&s->bias, device);
     bm_give_on_device(s->space, memory);
     return ok;
@@ -119,10 +129,12 @@ bool bm_covariance_of_inputs(bm_covariance *covariance, const bm_tape *in, int64
 
 /* Eᵀ X̃ = lackingᵀ X̃ - W X̃ᵀ X̃, which spares a product over all tokens. */
 bool bm_covariance_of_sums(bm_covariance *covariance, const bm_product *product, const float *weights,
-                           const float *emphases, const float *values, float *drift, bm_error *err) {
+                           const float *emphases, const float *shift, const float *values, float *drift,
+                           bm_error *err) {
     int64_t rows = product->matrix->rows, cols = product->matrix->cols;
     *covariance = (bm_covariance){.cols = cols, .tokens = product->routed ? product->routed[0] : product->in->rows};
-    summing s = {covariance, product->in->space, weights, product, emphases, .total = bm_view_of(drift, rows, cols)};
+    summing s = {
+        covariance, product->in->space, weights, product, emphases, shift, .total = bm_view_of(drift, rows, cols)};
     return bm_device_fill(&s.space->device, s.total, 0, err) && sum_up(&s, product->in, err) &&
            bm_device_multiply(&s.space->device, BM_F32, -1, bm_view_of(values, rows, cols),
                               square(covariance, covariance->hessian), 1, s.total, err);

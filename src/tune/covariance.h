@@ -19,9 +19,10 @@ bool bm_covariance_of_inputs(bm_covariance *covariance, const bm_tape *in, int64
 
 /* Of a product that adds to a running sum, when stream 0 has run. `drift`, [rows][cols], gets Eᵀ X̃, where E is all that
  * stream 1's sum would still lack after adding the product with `values`. A row's own terms are multiplied by its entry
- * in `weights`, and the gap between the sums by that in `emphases`; each may be NULL, for ones. */
+ * in `weights`, and the gap between the sums by that in `emphases`; each may be NULL, for ones. Unless `shift`, the
+ * host's [rows][rows], is NULL, stream 0's sum is taken to be larger by its product with that. */
 bool bm_covariance_of_sums(bm_covariance *covariance, const bm_product *product, const float *weights,
-                           const float *emphases, const float *values, float *drift, bm_error *err);
+                           const float *emphases, const float *shift, const float *values, float *drift, bm_error *err);
 
 /* Adds `other`, scaled to count as this many tokens of its own average weight. */
 bool bm_covariance_borrow(bm_covariance *covariance, const bm_device *device, const bm_covariance *other, double tokens,

@@ -5,9 +5,11 @@
 #include "engine/head_gradient.h"
 #include "engine/sharing.h"
 #include "output/digest.h"
+#include "tune/job.h"
 #include "tune/kept_inputs.h"
 
-/* The file's record. Behind the curvature lie two slots for the prices so far. */
+/* The file's record. Behind the curvature lie the Hessian of a tied head's inputs, and two slots for the prices so far.
+ */
 typedef struct {
     int32_t stages; /* taken back, not counting the last, which goes with the head */
     int32_t priced; /* 1 + the method that all of those were priced for, or 0 */
@@ -31,6 +33,14 @@ static int64_t bytes_of(int64_t floats) {
 
 static int64_t price_bytes(const bm_gradient_job *job) {
     return (int64_t)(job->network->source->weights.count * sizeof(bm_price));
+}
+
+static int64_t head_floats(const bm_network *network) {
+    return bm_has_tied_head(network) ? network->hidden * network->hidden : 0;
+}
+
+static int64_t file_bytes_of(const bm_gradient_job *job, const bm_curvature *curvature) {
+    return bytes_of(curvature->floats + head_floats(job->network)) + 2 * price_bytes(job);
 }
 
 static int32_t layers_of(const bm_gradient_job *job) {
@@ -66,9 +76,14 @@ bool bm_gradient_cost_of(const bm_gradient_job *job, bm_gradient_cost *cost, bm_
     beside += bytes_of(curvature.choices);
     cost->outside +=
         products + bytes_of(curvature.choices) + network->operand_count * (int64_t)sizeof(bm_curvature_place);
-    cost->reserve = bm_backward_bytes(network, job->machine, &pass) + beside + bytes_of(tokens) + products +
-                    network->operand_count * (int64_t)sizeof(bm_curvature_place);
-    cost->file_bytes = job->path ? bytes_of(curvature.floats) + 2 * price_bytes(job) : 0;
+    const int64_t head =
+        job->path && head_floats(network)
+            ? bytes_of(3 * head_floats(network) + bm_covariance_work_floats(tokens, network->hidden, network->hidden)) +
+                  bm_loader_bytes(network, job->machine)
+            : 0;
+    cost->reserve = bm_max(bm_backward_bytes(network, job->machine, &pass), head) + beside + bytes_of(tokens) +
+                    products + network->operand_count * (int64_t)sizeof(bm_curvature_place);
+    cost->file_bytes = job->path ? file_bytes_of(job, &curvature) : 0;
     bm_curvature_free(&curvature);
     return ok;
 }
@@ -91,6 +106,33 @@ static bool receive(void *context, const bm_letter *letter, void *data, bm_error
     return bm_curvature_receive(((const taking *)context)->curvature, letter, data, err);
 }
 
+static bool keep_head_inputs(taking *t, bm_error *err) {
+    const int64_t floats = head_floats(t->job->network);
+    if (!t->curvature || !floats)
+        return true;
+    const bm_tape *states = t->backward.pass.state;
+    bm_covariance covariance = {0};
+    float *hessian = bm_take(&t->space, floats, err);
+    bool ok = hessian && bm_covariance_of_inputs(&covariance, (bm_tape[]){*states, *states}, states->rows, NULL, err) &&
+              bm_device_download(&t->space.device, hessian, covariance.hessian, bytes_of(floats), err) &&
+              bm_file_write(t->curvature->file, bytes_of(t->curvature->floats), hessian, bytes_of(floats), err);
+    bm_covariance_free(&covariance, &t->space);
+    bm_give(&t->space, hessian);
+    return ok;
+}
+
+bool bm_gradients_head_inputs(const bm_gradients *gradients, int64_t hidden, bm_covariance *covariance, bm_error *err) {
+    const bm_curvature *curvature = &gradients->curvature;
+    const int64_t floats = hidden * hidden;
+    float *hessian = bm_take(curvature->space, floats, err);
+    *covariance = (bm_covariance){hidden, .tokens = curvature->tokens};
+    bool ok = hessian && (covariance->hessian = bm_take_on_device(curvature->space, floats, err)) &&
+              bm_file_read(curvature->file, bytes_of(curvature->floats), hessian, bytes_of(floats), err) &&
+              bm_device_upload(&curvature->space->device, covariance->hessian, hessian, bytes_of(floats), err);
+    bm_give(curvature->space, hessian);
+    return ok;
+}
+
 /* Takes the loss back through the head and the stage before it. */
 static bool start_at_head(taking *t, bm_error *err) {
     const bm_gradient_job *job = t->job;
@@ -99,7 +141,7 @@ static bool start_at_head(taking *t, bm_error *err) {
                       job->network->head_slices * (job->prices ? 2 : 1));
     int32_t *labels = (int32_t *)bm_take(&t->space, pass->state->rows, err);
     bool ok =
-        labels &&
+        labels && keep_head_inputs(t, err) &&
         (pass->team ? bm_share_head_gradient(pass, job->text, labels, &t->backward.gradient, err)
                     : bm_head_gradient(&t->loader, pass->state, job->text, 0, labels, &t->backward.gradient, err)) &&
         (!job->prices ||
@@ -114,7 +156,7 @@ static bool start_at_slot(taking *t, bm_error *err) {
 }
 
 static int64_t price_slot(const taking *t) {
-    return bytes_of(t->curvature->floats) + t->at.stages % 2 * price_bytes(t->job);
+    return bytes_of(t->curvature->floats + head_floats(t->job->network)) + t->at.stages % 2 * price_bytes(t->job);
 }
 
 static bool tell_journal(const taking *t, bm_error *err) {
@@ -208,8 +250,8 @@ static bool open_file(taking *t, bm_error *err) {
     bm_workfile *file = &t->gradients->file;
     bm_curvature *curvature = &t->gradients->curvature;
     if (!bm_curvature_lay_out(curvature, job->network, job->effort, job->text->windows * job->text->length, err) ||
-        !bm_workfile_open(file, job->path, key_of(job, curvature), bytes_of(curvature->floats) + 2 * price_bytes(job),
-                          &t->at, sizeof t->at, err))
+        !bm_workfile_open(file, job->path, key_of(job, curvature), file_bytes_of(job, curvature), &t->at, sizeof t->at,
+                          err))
         return false;
     const bool serves = t->at.stages && (!job->prices || t->at.priced == 1 + (int32_t)job->pricing);
     t->at = serves ? t->at : (progress){0};

@@ -4,6 +4,7 @@
 
 #include "output/output.h"
 #include "output/workfile.h"
+#include "tune/covariance.h"
 #include "tune/curvature.h"
 #include "tune/sensitivity.h"
 
@@ -47,6 +48,9 @@ bool bm_gradient_cost_of(const bm_gradient_job *job, bm_gradient_cost *cost, bm_
  * as those only if their inputs are no longer beside it. bm_gradients_close follows, whatever happens. */
 bool bm_take_gradients(const bm_gradient_job *job, bm_gradients *gradients, bm_error *err);
 void bm_gradients_close(bm_gradients *gradients);
+
+/* The Hessian of a tied head's inputs, from the file. bm_covariance_free follows. */
+bool bm_gradients_head_inputs(const bm_gradients *gradients, int64_t hidden, bm_covariance *covariance, bm_error *err);
 
 /* What products of this type hold outside the workspace. */
 int64_t bm_products_bytes(const bm_machine *machine, bm_dtype products);

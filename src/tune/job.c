@@ -5,6 +5,7 @@
 #include "rounding/search.h"
 #include "tune/covariance.h"
 #include "tune/curvature.h"
+#include "tune/head_shift.h"
 #include "tune/untuned.h"
 
 enum {
@@ -156,6 +157,7 @@ bool bm_tuning_cost_of(const bm_tuning_job *job, bm_tuning_cost *cost, bm_error 
     add_matrices(&c);
     cost->reserve =
         bm_pass_bytes(network, job->machine, &pass) + bm_max(c.rounding, bm_gatherer_bytes(network, c.tokens));
+    cost->reserve += bm_job_shifts(job) ? bytes_of(network->hidden * network->hidden) : 0;
     if (job->teacher) {
         const bm_pass whole = {.sequences = pass.sequences, .length = pass.length};
         cost->reserve = bm_max(cost->reserve, bm_pass_bytes(job->teacher, job->machine, &whole)) +

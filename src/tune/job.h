@@ -45,7 +45,7 @@ static inline bool bm_has_tied_head(const bm_network *network) {
     return network->embedding->weight == network->head[0]->weight;
 }
 
-/* The tokens of each window from which such a head's inputs are taken. */
+/* The tokens of each window from which such a head's inputs are taken, if there is no backward pass. */
 int64_t bm_tied_head_length(const bm_batch *text);
 
 /* What the journal counts once every matrix is rounded: the layers backward and forward, and the head. */

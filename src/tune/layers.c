@@ -5,6 +5,7 @@
 #include "rounding/gptq.h"
 #include "rounding/search.h"
 #include "tune/covariance.h"
+#include "tune/head_shift.h"
 #include "tune/posted_tiles.h"
 #include "tune/smoothing.h"
 #include "tune/streams.h"
@@ -45,6 +46,7 @@ typedef struct {
     bm_hook watcher;         /* the gatherer's */
     inputs *inputs;          /* by thread; what is not an expert has the first */
     mixture experts;
+    float *shift; /* see head_shift.h; NULL before the last layer, and in a job that has none */
 } tuning;
 
 /* ---- One matrix ---- */
@@ -65,6 +67,10 @@ static void forget_experts(tuning *t) {
 
 static inputs *inputs_of(const tuning *t, const bm_product *product) {
     return &t->inputs[product ? product->worker : 0];
+}
+
+static const bm_stage *current_stage(const tuning *t) {
+    return &t->job->network->stages[t->pass.stage - 1];
 }
 
 static bool has_gradients(const tuning *t, const bm_operand *matrix) {
@@ -188,7 +194,8 @@ static bool measure_inputs(tuning *t, const bm_product *product, const weighing 
 static bool measure_sums(tuning *t, const bm_product *product, const weighing *w, const float *values, float *drift,
                          bm_error *err) {
     bm_covariance *covariance = &inputs_of(t, product)->covariance;
-    return bm_covariance_of_sums(covariance, product, w->weights, w->emphases, values, drift, err) &&
+    const float *shift = bm_step_closes_stage(current_stage(t), product->step) ? t->shift : NULL;
+    return bm_covariance_of_sums(covariance, product, w->weights, w->emphases, shift, values, drift, err) &&
            (!product->routed || bm_covariance_borrow_squares(covariance, &product->in[1],
                                                              BORROWED_TOKENS * (double)product->matrix->cols, err));
 }
@@ -259,6 +266,19 @@ static bool prepare_experts(tuning *t, const bm_mixture *shown, bm_error *err) {
             (m->downs = bm_curvature_coupling(curvature, shown->step, down, curvature->tokens, err)));
 }
 
+/* Makes room for the shift, if the layer is the last and there is one. */
+static bool take_shift(tuning *t, int32_t layer, bm_error *err) {
+    const bm_network *network = t->job->network;
+    return t->shift || layer < network->stage_count - 3 || !bm_job_shifts(t->job) ||
+           (t->shift = bm_take(&t->space, network->hidden * network->hidden, err));
+}
+
+static bool share_shift(tuning *t, bm_error *err) {
+    const int64_t side = t->job->network->hidden;
+    return take_shift(t, t->pass.stage - 2, err) &&
+           (!t->shift || bm_team_tell(t->pass.team, t->shift, side * side * (int64_t)sizeof *t->shift, err));
+}
+
 static bool before_experts(void *context, const bm_mixture *shown, bm_error *err) {
     tuning *t = context;
     forget_inputs(t, t->inputs);
@@ -266,7 +286,7 @@ static bool before_experts(void *context, const bm_mixture *shown, bm_error *err
     return (!t->watcher.before_experts || bm_team_follows(t->pass.team) ||
             t->watcher.before_experts(t->watcher.context, shown, err)) &&
            (t->replaying || (bm_curvature_share_experts(&t->gradients.curvature, shown->step, t->pass.team, err) &&
-                             prepare_experts(t, shown, err)));
+                             share_shift(t, err) && prepare_experts(t, shown, err)));
 }
 
 static bool after_experts(void *context, const bm_mixture *shown, bm_error *err) {
@@ -279,10 +299,6 @@ static bool receive(void *context, const bm_letter *letter, void *data, bm_error
     const tuning *t = context;
     return letter->subject == BM_LETTER_TILE ? bm_receive_tile(t->job, t->experts.step, letter, data, err)
                                              : bm_gatherer_receive(t->watcher.context, letter, data, err);
-}
-
-static const bm_stage *current_stage(const tuning *t) {
-    return &t->job->network->stages[t->pass.stage - 1];
 }
 
 /* The second stream is given the values as the first has left them. */
@@ -310,8 +326,8 @@ static bool after_step(void *context, int32_t layer, const bm_step *step, const 
 
 /* ---- The embedding and the head, a slice at a time ---- */
 
-/* A tied embedding is also the head, so it is rounded against the head's inputs in the original model. Variety
- * counts for more than length there, so it takes the start of every window. */
+/* A tied embedding is also the head, so it is rounded against the head's inputs in the original model. Where no
+ * backward pass has met those, variety counts for more than length, so it takes the start of every window. */
 static bool measure_tied_head(tuning *t, bm_error *err) {
     const bm_batch *text = t->job->text;
     int64_t count = text->windows;
@@ -335,6 +351,8 @@ static bool find_tied_head(tuning *t, bm_error *err) {
     bm_head_inputs *kept = t->job->head_inputs;
     const bm_device *device = &t->space.device;
     const int64_t cols = t->job->network->hidden, bytes = cols * cols * (int64_t)sizeof(float);
+    if (t->job->effort->gradients)
+        return bm_gradients_head_inputs(&t->gradients, cols, &t->inputs->covariance, err);
     if (kept && kept->tokens && kept->products == t->job->products) {
         t->inputs->covariance =
             (bm_covariance){cols, kept->tokens, .hessian = bm_take_on_device(&t->space, cols * cols, err)};
@@ -399,6 +417,13 @@ static bool tune_stage(tuning *t, bm_error *err) {
     return bm_run_stage_toward(&t->pass, &t->teacher, err);
 }
 
+static bool tune_layer(tuning *t, bm_error *err) {
+    forget_inputs(t, t->inputs);
+    return (t->replaying || (take_shift(t, t->pass.stage - 1, err) &&
+                             (!t->shift || bm_find_head_shift(t->job, &t->loader, t->shift, err)))) &&
+           tune_stage(t, err);
+}
+
 /* Does the work of one layer, or replays it if it was recorded. The head counts as one more layer. */
 static bool take_up(tuning *t, int64_t layer, bool (*work)(tuning *t, bm_error *err), bm_error *err) {
     bm_progress_record progress = bm_output_progress(t->job->output);
@@ -417,7 +442,7 @@ static bool run(tuning *t, bm_gatherer *gatherer, bm_error *err) {
         return false;
     bm_progress_start(observer, "tuning", "layers", layers + 1 - t->pass.stage);
     for (int32_t layer = t->pass.stage - 1; layer < layers; layer++)
-        if (!take_up(t, layer, tune_stage, err) || !bm_streams_keep(&t->streams, &t->pass, err) ||
+        if (!take_up(t, layer, tune_layer, err) || !bm_streams_keep(&t->streams, &t->pass, err) ||
             !bm_progress_add(observer, 1, err))
             return false;
     t->replaying = bm_output_progress(t->job->output).layers > t->backward_layers + layers; /* recorded with the head */
@@ -462,6 +487,7 @@ bool bm_tune(const bm_tuning_job *job, bm_gatherer *gatherer, bm_error *err) {
         forget_inputs(&t, &t.inputs[i]);
     free(t.inputs);
     forget_experts(&t);
+    bm_give(&t.space, t.shift);
     bm_smoother_end(&t.smoother);
     bm_streams_close(&t.streams);
     bm_gradients_close(&t.gradients);

@@ -73,6 +73,15 @@ def test_tuning_does_the_damage_that_it_does_on_the_cpu(
     assert damage(model, tmp_path / "out") == pytest.approx(damage(model, tmp_path / "cpu"), rel=0.1)
 
 
+def test_a_tied_head_does_the_damage_that_it_does_on_the_cpu(tmp_path: Path, device: Variables) -> None:
+    model = lively_model(tied=True)
+    model.put("model.norm.weight", model.tensors["model.norm.weight"].values / 40)
+    command = tuning(tmp_path, model, "mlx --bits 3", windows=8)
+    bitmill_json(*command, "-o", tmp_path / "cpu")
+    bitmill_json(*command, "-o", tmp_path / "out", *CUDA, env=device)
+    assert damage(model, tmp_path / "out") == pytest.approx(damage(model, tmp_path / "cpu"), rel=0.1)
+
+
 def test_measuring_and_training_agree_with_the_cpu(tmp_path: Path, device: Variables) -> None:
     command = tuning(tmp_path, lively_model("mixtral"), "mlx --target-bpw 3 --effort high --products f32", windows=4)
     on_cpu = bitmill_json(*command, "-o", tmp_path / "cpu")

@@ -10,7 +10,7 @@ from support.command import bitmill_json, quantize, refusal
 from support.decoding import decode_folder
 from support.editing import edit_tensors
 from support.folders import contents
-from support.forward import lively_model
+from support.forward import Forward, lively_model, save_ids
 from support.tensors import read_folder
 from support.tuning import damage, kill_after_layers, kill_when, recorded_layers, recorded_work, text_options
 
@@ -35,6 +35,27 @@ def test_later_matrices_cancel_the_error_of_fp8(tmp_path: Path) -> None:
     settings += ["--scheme", "fp8-channel", "--set", "*.down_proj=int8-g32", "--allow-unsound"]
     fast = quantize(source, tmp_path / "fast", *settings, "--effort", "fast")
     assert damage(model, quantize(source, tmp_path / "normal", *settings)) < 0.7 * damage(model, fast)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_the_last_layer_makes_up_for_a_tied_head(tmp_path: Path, family: str) -> None:
+    """Of the layers only that one is tuned, at 8 bits, so the efforts differ in little but their aim."""
+    model, embedding = lively_model(family, tied=True), "model.embed_tokens.weight"
+    source, settings = model.save(tmp_path / "source"), ["--format", "dense", "--scheme", "keep", "--allow-unsound"]
+    settings += ["--set", "embedding=affine3-g64:decoded", "--set", "*.layers.1.*=affine8-g64:decoded"]
+    settings += text_options(tmp_path, 48)
+    ids, untied = save_ids(tmp_path / "other.jsonl", 8, 64, seed=1), model.config | {"tie_word_embeddings": False}
+    wanted = Forward.of(model).run(ids)
+
+    def cost_of_rounding_the_head(effort: str) -> float:
+        found = decode_folder(quantize(source, tmp_path / effort, *settings, "--effort", effort))
+        rounded, exact = (
+            (Forward(untied, found | {"lm_head.weight": head}).run(ids) - wanted).var(-1).mean()
+            for head in (found[embedding], model.tensors[embedding].values)
+        )
+        return float(rounded - exact)
+
+    assert cost_of_rounding_the_head("normal") < 0.95 * cost_of_rounding_the_head("fast")
 
 
 @pytest.mark.parametrize("more", ["--scheme nvfp4-a4", "--scheme nvfp4 --kv-cache fp8"])

@@ -21,7 +21,7 @@ WINDOWS = 17  # of 64 tokens: ranks part at every eighth, so three have 8, 8 and
 
 
 def job(folder: Path, family: str, how: str, windows: int = WINDOWS, window: int = 64) -> list[object]:
-    model = lively_model(family)
+    model = lively_model(family.removeprefix("tied "), tied=family.startswith("tied "))
     if family == "granitemoe":
         model.config["num_experts_per_tok"] = 3  # which makes several waves
     text = text_options(folder, windows, window, spare=1)
@@ -48,6 +48,7 @@ def long(*values: object) -> object:
         ("granitemoe", "--format mlx --target-bpw 4.5", 2),  # prices, an embedding and a head
         ("mixtral", "--format modelopt --scheme nvfp4-a4 --kv-cache fp8", 4),  # peaks of all tokens, and statistics
         ("llama", "--format compressed-tensors --scheme W8A8", 3),  # smoothing
+        ("tied mixtral", "--format mlx --allow-unsound", 2),  # the last layer's shift
         ("gpt_oss", "--format mxfp4 --effort fast", 2),  # biases, and gate and up rows in turns
         ("qwen3_moe", "--format gptq --keep-experts 3", 2),
         long("mixtral", "--format compressed-tensors --scheme nvfp4", 3),

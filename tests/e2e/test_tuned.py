@@ -72,10 +72,8 @@ def test_bf16_products_are_not_chosen_for_8_bits(tmp_path: Path) -> None:
 
 
 def test_a_tied_embedding_is_tuned_as_the_head(tmp_path: Path) -> None:
-    model = lively_model()
-    model.config["tie_word_embeddings"] = True
+    model = lively_model(tied=True)
     model.put("model.norm.weight", np.exp(1.5 * model.random.standard_normal(model.config["hidden_size"])) / 40)
-    del model.tensors["lm_head.weight"]
     source, settings = (
         model.save(tmp_path / "source"),
         ["--format", "mlx", "--scheme", "keep", "--set", "embedding=affine3-g64"],

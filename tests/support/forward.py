@@ -12,7 +12,7 @@ from support.models import VOCABULARY, Model, make_model
 from support.tensors import Array
 
 
-def lively_model(family: str = "llama") -> Model:
+def lively_model(family: str = "llama", tied: bool = False) -> Model:
     """A made-up model whose channels differ in size, as a real one's do, and whose logits spread by about 2."""
     model = make_model(family)
     for name, tensor in list(model.tensors.items()):
@@ -20,6 +20,9 @@ def lively_model(family: str = "llama") -> Model:
             model.put(name, np.exp(model.random.standard_normal(tensor.shape)) / 2)
         elif "embed_tokens" in name or "lm_head" in name:
             model.put(name, tensor.values * (40 if "embed" in name else 5))
+    if tied:
+        model.config["tie_word_embeddings"] = True
+        del model.tensors["lm_head.weight"]
     return model
 
 
