@@ -31,6 +31,7 @@ static bool get_short_text(const bm_call *call, const bm_network *network, int64
     options.windows = short_sizes(call->options, most).windows;
     options.window = short_sizes(call->options, most).length;
     shorter.options = &options;
+    shorter.texts = NULL;
     return bm_calibration_text(&shorter, network, text, NULL, err);
 }
 

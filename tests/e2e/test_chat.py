@@ -286,6 +286,14 @@ def test_each_text_gives_an_equal_share_of_the_windows(runnable: Path, tmp_path:
     assert "4-3.jsonl" not in card.read_text()
 
 
+def test_measuring_on_fewer_windows_takes_no_text_off_a_card(runnable: Path, tmp_path: Path) -> None:
+    paths = [saved(tmp_path / f"{n}.jsonl", {"text": "a mill. " * 9}) for n in range(10)]
+    settings = ["--format", "mlx", "--sizes", "4.7bpw", "--rounding", "weighted", "--allocator", "measured"]
+    settings += ["--allow-unsound", "--window", "8", *(f"--text={path}" for path in paths)]
+    bitmill("ladder", runnable, "-o", tmp_path / "out", *settings)
+    assert ", ".join(f"`{path.name}`" for path in paths) in next(tmp_path.glob("out/*/README.md")).read_text()
+
+
 def test_a_file_of_a_data_set(model: Path, tmp_path: Path) -> None:
     saved(tmp_path / "data/train/a b.jsonl", {"messages": TURNS})
     root = f"hf://datasets/{NAME}"
