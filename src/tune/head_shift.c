@@ -20,10 +20,21 @@ static const bm_step *last_norm(const bm_network *network) {
     return !norm->centred && norm->width == network->hidden && step->out.width == network->hidden ? step : NULL;
 }
 
+static bool ends_in_a_sum(const bm_stage *stage) {
+    const bm_step *last = stage->steps.count ? stage->steps.items + stage->steps.count - 1 : NULL;
+    return last && last->linears && last->in[BM_IN_ONTO].id;
+}
+
+/* A tied source may store its head as well. If the output keeps that, it has errors of its own. */
+static bool keeps_stored_head(const bm_plan *plan) {
+    return plan->source->head && !bm_plan_choice(plan, plan->source->head)->dropped;
+}
+
 bool bm_job_shifts(const bm_tuning_job *job) {
     const bm_network *network = job->network;
     return job->effort->whole_damage && bm_has_tied_head(network) && bm_tuning_grid(job, network->embedding) &&
-           last_norm(network);
+           !keeps_stored_head(bm_tuned_tiles_plan(job->tuned_tiles)) && last_norm(network) &&
+           network->stage_count > 2 && ends_in_a_sum(&network->stages[network->stage_count - 2]);
 }
 
 bool bm_step_closes_stage(const bm_stage *stage, const bm_step *step) {

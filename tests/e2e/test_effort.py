@@ -37,10 +37,12 @@ def test_later_matrices_cancel_the_error_of_fp8(tmp_path: Path) -> None:
     assert damage(model, quantize(source, tmp_path / "normal", *settings)) < 0.7 * damage(model, fast)
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_the_last_layer_makes_up_for_a_tied_head(tmp_path: Path, family: str) -> None:
+@pytest.mark.parametrize(("family", "own_head"), [("llama", False), ("mixtral", False), ("llama", True)])
+def test_the_last_layer_makes_up_for_a_tied_head(tmp_path: Path, family: str, own_head: bool) -> None:
     """Of the layers only that one is tuned, at 8 bits, so the efforts differ in little but their aim."""
     model, embedding = lively_model(family, tied=True), "model.embed_tokens.weight"
+    if own_head:
+        model.put("lm_head.weight", model.tensors[embedding].values)
     source, settings = model.save(tmp_path / "source"), ["--format", "dense", "--scheme", "keep", "--allow-unsound"]
     settings += ["--set", "embedding=affine3-g64:decoded", "--set", "*.layers.1.*=affine8-g64:decoded"]
     settings += text_options(tmp_path, 48)
@@ -55,7 +57,8 @@ def test_the_last_layer_makes_up_for_a_tied_head(tmp_path: Path, family: str) ->
         )
         return float(rounded - exact)
 
-    assert cost_of_rounding_the_head("normal") < 0.95 * cost_of_rounding_the_head("fast")
+    left = cost_of_rounding_the_head("normal") / cost_of_rounding_the_head("fast")
+    assert left > 0.97 if own_head else left < 0.95
 
 
 @pytest.mark.parametrize("more", ["--scheme nvfp4-a4", "--scheme nvfp4 --kv-cache fp8"])
