@@ -26,6 +26,7 @@ JOBS = {
     "quantize-example": "quantize ../llama made/out recipe=../gptq format=aligned",
     "quantize-weighted": "quantize ../llama made/out format=modelopt scheme=nvfp4-a4 kv-cache=fp8 stats=../statistics",
     "quantize-tuned": f"quantize ../llama made/out format=awq {TEXT}",
+    "quantize-tied": f"quantize ../tied made/out format=mlx {TEXT}",
     "quantize-threads": "quantize ../moe made/out format=int4-map threads=3",
     "convert": "convert ../gptq made/out format=compressed-tensors",
     "check": "check ../gptq source=../llama runtime=vllm",
@@ -44,6 +45,10 @@ def inputs(tmp_path_factory: pytest.TempPathFactory) -> Path:
         pytest.skip("calls are made to fail only on Linux")
     folder = tmp_path_factory.mktemp("failures")
     llama = miniature(layers=1).save(folder / "llama")
+    tied = miniature(layers=1)
+    tied.config["tie_word_embeddings"] = True
+    del tied.tensors["lm_head.weight"]
+    tied.save(folder / "tied")
     miniature("qwen3_moe", layers=1).save(folder / "moe", shards=2)
     model = {"type": "BPE", "vocab": {"a": 0, "b": 1, "c": 2, "ab": 3, "é": 4}, "merges": ["a b"], "unk_token": "c"}
     parts = {"normalizer": {"type": "NFC"}, "pre_tokenizer": SPLIT, "decoder": {"type": "Fuse"}}
