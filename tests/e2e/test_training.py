@@ -101,9 +101,10 @@ def test_a_kill_in_training_changes_nothing(tmp_path: Path, shares: list[float])
         execute(tool("mishap_tool"), *words, status=-signal.SIGKILL)
         recorded = any(recorded_work(output / TRAINING))  # the file goes as the folder is finished
         assert recorded or share != 0.55
-        result = bitmill_json("quantize", source, "-o", output, *settings)
-        assert (result["resumed"], result["effort"]) == (True, "high")
-        assert not recorded or result["training"]["kl_after"] < result["training"]["kl_before"]
+        if (output / "bitmill.unfinished").exists():  # the last call flushes a folder that is finished already
+            result = bitmill_json("quantize", source, "-o", output, *settings)
+            assert (result["resumed"], result["effort"]) == (True, "high")
+            assert not recorded or result["training"]["kl_after"] < result["training"]["kl_before"]
         assert contents(output).keys() == contents(tmp_path / "whole").keys()
         assert contents(output)["model.safetensors"] == contents(tmp_path / "whole")["model.safetensors"]
 
