@@ -47,14 +47,16 @@ const failure *last_failure(void) {
 }
 
 /* OpenBLAS checks none of its allocations, and oneDNN not all. The parser of json-c before 0.17 does not check its copy
- * of a key, and leaks a value that it cannot store. json-c also leaks the key for which an object cannot grow. */
+ * of a key, and leaks a value that it cannot store. json-c also leaks the key for which an object cannot grow.
+ * AddressSanitizer aborts if it cannot ask for a new thread's stack. */
 static bool can_be_reported(failure *call, bool copies_text) {
     bool in_json = false;
     for (int i = 0; i < call->depth && i < 12; i++) {
         Dl_info place = {0};
         if (!dladdr(call->frames[i], &place))
             continue;
-        if (strstr(place.dli_fname, "blas") || strstr(place.dli_fname, "dnnl") || strstr(place.dli_fname, "gomp"))
+        if (strstr(place.dli_fname, "blas") || strstr(place.dli_fname, "dnnl") || strstr(place.dli_fname, "gomp") ||
+            bm_equal(place.dli_sname, "pthread_getattr_np"))
             return false;
         bool parsing = json_c_version_num() < 17 << 8 && bm_equal(place.dli_sname, "json_tokener_parse_ex");
         if (parsing && copies_text && !in_json)
