@@ -20,8 +20,14 @@ static const bm_step *last_norm(const bm_network *network) {
     return !norm->centred && norm->width == network->hidden && step->out.width == network->hidden ? step : NULL;
 }
 
-static bool ends_in_a_sum(const bm_stage *stage) {
-    const bm_step *last = stage->steps.count ? stage->steps.items + stage->steps.count - 1 : NULL;
+/* With routed experts, the shift does more harm than good. */
+static bool is_dense_and_ends_in_a_sum(const bm_stage *stage) {
+    const bm_step *last = NULL;
+    for (size_t i = 0; i < stage->steps.count; i++) {
+        last = &stage->steps.items[i];
+        if (last->experts)
+            return false;
+    }
     return last && last->linears && last->in[BM_IN_ONTO].id;
 }
 
@@ -34,7 +40,7 @@ bool bm_job_shifts(const bm_tuning_job *job) {
     const bm_network *network = job->network;
     return job->effort->whole_damage && bm_has_tied_head(network) && bm_tuning_grid(job, network->embedding) &&
            !keeps_stored_head(bm_tuned_tiles_plan(job->tuned_tiles)) && last_norm(network) &&
-           network->stage_count > 2 && ends_in_a_sum(&network->stages[network->stage_count - 2]);
+           network->stage_count > 2 && is_dense_and_ends_in_a_sum(&network->stages[network->stage_count - 2]);
 }
 
 bool bm_step_closes_stage(const bm_stage *stage, const bm_step *step) {

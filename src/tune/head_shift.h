@@ -5,7 +5,8 @@
 
 #include "tune/job.h"
 
-/* It takes a tuned, tied head that only an RMS norm parts from the last layer, and an effort that bears all damage. */
+/* It takes a tuned, tied head that only an RMS norm parts from a dense last layer, and an effort that bears all damage.
+ */
 bool bm_job_shifts(const bm_tuning_job *job);
 
 /* Whether what the step adds goes straight into the residual stream as it leaves the stage. */

@@ -266,19 +266,6 @@ static bool prepare_experts(tuning *t, const bm_mixture *shown, bm_error *err) {
             (m->downs = bm_curvature_coupling(curvature, shown->step, down, curvature->tokens, err)));
 }
 
-/* Makes room for the shift, if the layer is the last and there is one. */
-static bool take_shift(tuning *t, int32_t layer, bm_error *err) {
-    const bm_network *network = t->job->network;
-    return t->shift || layer < network->stage_count - 3 || !bm_job_shifts(t->job) ||
-           (t->shift = bm_take(&t->space, network->hidden * network->hidden, err));
-}
-
-static bool share_shift(tuning *t, bm_error *err) {
-    const int64_t side = t->job->network->hidden;
-    return take_shift(t, t->pass.stage - 2, err) &&
-           (!t->shift || bm_team_tell(t->pass.team, t->shift, side * side * (int64_t)sizeof *t->shift, err));
-}
-
 static bool before_experts(void *context, const bm_mixture *shown, bm_error *err) {
     tuning *t = context;
     forget_inputs(t, t->inputs);
@@ -286,7 +273,7 @@ static bool before_experts(void *context, const bm_mixture *shown, bm_error *err
     return (!t->watcher.before_experts || bm_team_follows(t->pass.team) ||
             t->watcher.before_experts(t->watcher.context, shown, err)) &&
            (t->replaying || (bm_curvature_share_experts(&t->gradients.curvature, shown->step, t->pass.team, err) &&
-                             share_shift(t, err) && prepare_experts(t, shown, err)));
+                             prepare_experts(t, shown, err)));
 }
 
 static bool after_experts(void *context, const bm_mixture *shown, bm_error *err) {
@@ -417,11 +404,15 @@ static bool tune_stage(tuning *t, bm_error *err) {
     return bm_run_stage_toward(&t->pass, &t->teacher, err);
 }
 
-static bool tune_layer(tuning *t, bm_error *err) {
+static bool find_shift(tuning *t, bm_error *err) {
+    const int64_t side = t->job->network->hidden;
     forget_inputs(t, t->inputs);
-    return (t->replaying || (take_shift(t, t->pass.stage - 1, err) &&
-                             (!t->shift || bm_find_head_shift(t->job, &t->loader, t->shift, err)))) &&
-           tune_stage(t, err);
+    return (t->shift = bm_take(&t->space, side * side, err)) && bm_find_head_shift(t->job, &t->loader, t->shift, err);
+}
+
+static bool tune_layer(tuning *t, bm_error *err) {
+    const bool last = t->pass.stage == t->job->network->stage_count - 2;
+    return (t->replaying || !last || !bm_job_shifts(t->job) || find_shift(t, err)) && tune_stage(t, err);
 }
 
 /* Does the work of one layer, or replays it if it was recorded. The head counts as one more layer. */

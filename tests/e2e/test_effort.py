@@ -38,7 +38,7 @@ def test_later_matrices_cancel_the_error_of_fp8(tmp_path: Path) -> None:
 
 
 @pytest.mark.parametrize(("family", "own_head"), [("llama", False), ("mixtral", False), ("llama", True)])
-def test_the_last_layer_makes_up_for_a_tied_head(tmp_path: Path, family: str, own_head: bool) -> None:
+def test_a_dense_last_layer_makes_up_for_a_tied_head(tmp_path: Path, family: str, own_head: bool) -> None:
     """Of the layers only that one is tuned, at 8 bits, so the efforts differ in little but their aim."""
     model, embedding = lively_model(family, tied=True), "model.embed_tokens.weight"
     if own_head:
@@ -58,7 +58,7 @@ def test_the_last_layer_makes_up_for_a_tied_head(tmp_path: Path, family: str, ow
         return float(rounded - exact)
 
     left = cost_of_rounding_the_head("normal") / cost_of_rounding_the_head("fast")
-    assert left > 0.97 if own_head else left < 0.95
+    assert left > 0.97 if own_head or family == "mixtral" else left < 0.95
 
 
 @pytest.mark.parametrize("more", ["--scheme nvfp4-a4", "--scheme nvfp4 --kv-cache fp8"])

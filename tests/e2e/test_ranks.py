@@ -48,7 +48,7 @@ def long(*values: object) -> object:
         ("granitemoe", "--format mlx --target-bpw 4.5", 2),  # prices, an embedding and a head
         ("mixtral", "--format modelopt --scheme nvfp4-a4 --kv-cache fp8", 4),  # peaks of all tokens, and statistics
         ("llama", "--format compressed-tensors --scheme W8A8", 3),  # smoothing
-        ("tied mixtral", "--format mlx --allow-unsound", 2),  # the last layer's shift
+        ("tied llama", "--format mlx --allow-unsound", 2),  # the last layer's shift
         ("gpt_oss", "--format mxfp4 --effort fast", 2),  # biases, and gate and up rows in turns
         ("qwen3_moe", "--format gptq --keep-experts 3", 2),
         long("mixtral", "--format compressed-tensors --scheme nvfp4", 3),
