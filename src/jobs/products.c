@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "matrix/algebra.h"
+#include "matrix/int16.h"
 
 /* In order of preference. */
 static const struct kind {
@@ -22,6 +23,8 @@ static const char *obstacle_to(const struct kind *kind, const bm_machine *machin
 
 /* Without AMX, BF16 products are no faster than the more exact int16, which every CPU with BF16 has. */
 static bool is_worth_it(const struct kind *kind, const bm_machine *machine, bool coarse) {
+    if (kind->type == BM_I16)
+        return bm_int16_is_faster();
     return !kind->coarse || (coarse && (machine->accelerator || bm_cpu_has_amx()));
 }
 

@@ -69,7 +69,7 @@ static int stride(bm_view view) {
 
 const char *bm_products_load(bm_dtype operands) {
     if (operands == BM_I16)
-        return bm_int16_is_present() ? NULL : "they need a CPU with AVX-512 VNNI";
+        return bm_int16_best() ? NULL : "they need a CPU with AVX2";
     return operands == BM_BF16 ? bm_bf16_load() : NULL;
 }
 
@@ -96,7 +96,7 @@ static void multiply_in_f32(float alpha, bm_view a, bm_view b, float beta, bm_vi
 static void multiply_tile(operation *work, bm_view a, bm_view b, bm_view out, bool gram) {
     if (work->operands == BM_F32 || !a.cols)
         multiply_in_f32(work->alpha, a, b, work->beta, out);
-    else if (!(work->operands == BM_I16 ? bm_int16_multiply(work->alpha, a, b, work->beta, out, gram)
+    else if (!(work->operands == BM_I16 ? bm_int16_multiply(bm_int16_best(), work->alpha, a, b, work->beta, out, gram)
                                         : bm_bf16_multiply(work->alpha, a, b, work->beta, out)))
         work->out_of_memory = true;
 }

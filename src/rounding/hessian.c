@@ -151,14 +151,16 @@ static bool sum_blocks(const bm_tuner *tuner, bm_error *err) {
 
 bool bm_tuner_narrows(const bm_device *device, bool narrow, int64_t cols, int32_t group) {
     return narrow && cols >= LEAST_NARROW_COLS && cols % BM_INT16_LANES == 0 && group % BM_INT16_LANES == 0 &&
-           bm_device_is_cpu(device) && !bm_products_load(BM_I16);
+           bm_device_is_cpu(device) && bm_int16_is_faster();
 }
 
 static bool make_narrow_copies(bm_tuner *tuner, bm_error *err) {
     bm_pool *pool = bm_device_pool(&tuner->device);
     const bm_factors *factors = &tuner->factors;
-    return (tuner->narrow_hessian = bm_int16_square_new(pool, bm_tuner_view(tuner, factors->hessian), false, err)) &&
-           (tuner->narrow_feedback = bm_int16_square_new(pool, bm_tuner_view(tuner, factors->feedback), true, err));
+    return (tuner->narrow_hessian =
+                bm_int16_square_new(bm_int16_best(), pool, bm_tuner_view(tuner, factors->hessian), false, err)) &&
+           (tuner->narrow_feedback =
+                bm_int16_square_new(bm_int16_best(), pool, bm_tuner_view(tuner, factors->feedback), true, err));
 }
 
 static bool prepare(bm_tuner *tuner, bm_view hessian, int64_t size, bm_error *err) {

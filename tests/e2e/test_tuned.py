@@ -50,6 +50,13 @@ def test_it_says_what_it_needs_and_ends_with_the_damage_on_held_out_text(tmp_pat
     assert "held-out tokens: KL" in bitmill(*command, "-o", tmp_path / "again").stdout
 
 
+def lacks_only_vnni() -> bool:
+    """AVX-512 multiplies floats faster than AVX2 does integers."""
+    from numpy._core._multiarray_umath import __cpu_features__ as features
+
+    return features["AVX512F"] and not features["AVX512VNNI"]
+
+
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 @pytest.mark.parametrize(("products", "bits"), [("bf16", 4), ("int16", 4), ("int16", 8)])
 def test_narrow_products_do_no_more_damage(tmp_path: Path, family: str, products: str, bits: int) -> None:
@@ -63,7 +70,8 @@ def test_narrow_products_do_no_more_damage(tmp_path: Path, family: str, products
     assert bitmill_json(*command, "-o", tmp_path / "f32", "--products", "f32")["products"] == "f32"
     assert contents(tmp_path / "narrow")["model.safetensors"] != contents(tmp_path / "f32")["model.safetensors"]
     assert damage(model, tmp_path / "narrow") < 1.1 * damage(model, tmp_path / "f32")
-    assert bitmill_json(*command, "-o", tmp_path / "chosen")["products"] in {"int16", "bf16" if bits < 8 else ""}
+    chosen = bitmill_json(*command, "-o", tmp_path / "chosen")["products"]
+    assert chosen in {"f32" if lacks_only_vnni() else "int16", "bf16" if bits < 8 else ""}
 
 
 def test_bf16_products_are_not_chosen_for_8_bits(tmp_path: Path) -> None:

@@ -132,6 +132,25 @@ static void int16_products_are_near_the_exact_ones(void **state) {
     free(x.data), free(square.data);
 }
 
+/* Results of every height and width near a patch's, with nothing written beyond them. */
+static void every_variant_of_int16_products_keeps_to_its_edges(void **state) {
+    (void)state;
+    need_products(BM_I16);
+    for (int variant = BM_INT16_AVX2; variant <= (int)bm_int16_best(); variant++)
+        for (int64_t i = 0; i < 4 * 50; i++) {
+            const int64_t rows = 1 + i / 4, cols = 1 + i / 4 * 7 % 50, terms = 1 + i * 37 % 420;
+            bm_view a = random_view(rows, terms, i & 1), b = random_view(terms, cols, i & 2);
+            bm_view around = random_view(rows + 1, cols, false), before = copy_of(around);
+            const bm_view out = bm_view_rows(around, 0, rows);
+            assert_true(bm_int16_multiply((bm_int16_variant)variant, 1, a, b, 0, out, false));
+            assert_product_within(a, b, out, int16_tolerance(terms));
+            for (int64_t row = 0; row < rows; row++)
+                memcpy(bm_view_at(before, row, 0), bm_view_at(out, row, 0), (size_t)cols * sizeof(float));
+            assert_same_bits_and_free(around, before);
+            free(a.data), free(b.data);
+        }
+}
+
 /* The parts start and end inside slabs, and one has an odd number of rows. */
 static void any_part_of_a_packed_square_multiplies(void **state) {
     (void)state;
@@ -140,10 +159,11 @@ static void any_part_of_a_packed_square_multiplies(void **state) {
     const int64_t parts[][4] = {{0, SIDE, 0, SIDE}, {368, 433, 304, 64}, {400, 32, 384, 16}, {784, 17, 16, 100}};
     bm_error err;
     bm_view square = random_view(SIDE, SIDE, false);
-    for (int i = 0; i < 4; i++) {
+    for (int trial = 0; trial < 4 * (int)bm_int16_best(); trial++) {
+        const int i = trial % 4;
         const bm_view b = bm_view_part(square, parts[i][0], parts[i][1], parts[i][2], parts[i][3]);
         bm_view a = random_view(ROWS, b.rows, false), out = random_view(ROWS, b.cols, false);
-        bm_int16_square *packed = bm_int16_square_new(pool, square, i > 0, &err);
+        bm_int16_square *packed = bm_int16_square_new((bm_int16_variant)(1 + trial / 4), pool, square, i > 0, &err);
         assert_true(packed && bm_int16_multiply_square(a, packed, parts[i][0], parts[i][2], out, &err));
         assert_product_within(a, b, out, int16_tolerance(b.rows));
         free(packed), free(a.data), free(out.data);
@@ -265,6 +285,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(products_in_every_layout),
                                        cmocka_unit_test(bf16_products_are_those_of_rounded_operands),
                                        cmocka_unit_test(int16_products_are_near_the_exact_ones),
+                                       cmocka_unit_test(every_variant_of_int16_products_keeps_to_its_edges),
                                        cmocka_unit_test(int16_products_keep_any_size_and_pass_on_what_is_not_finite),
                                        cmocka_unit_test(any_part_of_a_packed_square_multiplies),
                                        cmocka_unit_test(factors_and_solves),

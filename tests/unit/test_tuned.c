@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "kernels/kernels.h"
 #include "matrix/algebra.h"
+#include "matrix/int16.h"
 #include "rounding/gptq.h"
 #include "rounding/search.h"
 #include "rounding/two_sided.h"
@@ -117,8 +118,8 @@ static void drift_is_cancelled(void **state) {
 /* The copies are used, for the bytes differ, and the error is that of F32 to within chance. */
 static void narrow_copies_of_the_hessian_cost_nothing(void **state) {
     (void)state;
-    if (bm_products_load(BM_I16)) {
-        print_message("skipped: %s\n", bm_products_load(BM_I16));
+    if (!bm_int16_is_faster()) {
+        print_message("skipped: this CPU gains nothing by 16-bit products\n");
         skip();
     }
     const bm_grid grid = grid_of(BM_RULE_AUTOROUND, "int4-g32");
