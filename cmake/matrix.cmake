@@ -9,3 +9,6 @@ if(NOT APPLE)
   target_include_directories(bitmill_dependencies SYSTEM INTERFACE ${OPENBLAS_INCLUDE_DIRS})
   set_source_files_properties(src/matrix/blas.c PROPERTIES COMPILE_DEFINITIONS BM_OPENBLAS="${BITMILL_OPENBLAS}")
 endif()
+
+# No other build has to give its bits.
+set_source_files_properties(src/matrix/halves.c PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)

@@ -28,8 +28,7 @@ typedef struct {
 } writer;
 
 static int64_t own_floats(const writer *w) {
-    return bm_cache_floats(w->network, w->sequences, w->cache.capacity) +
-           w->sequences * w->logit_rows * w->network->vocabulary;
+    return bm_cache_floats(w->network, w->sequences, &w->cache) + w->sequences * w->logit_rows * w->network->vocabulary;
 }
 
 /* More than the activations of one new token a sequence take. They must not lose their room to weights. */
@@ -276,7 +275,8 @@ int64_t bm_sample_length(int64_t window) {
 static writer sample_writer(const bm_network *network, bm_sampling sampling) {
     int64_t sample = bm_sample_length(sampling.length),
             sequences = bm_ceil_div(sampling.count * sampling.length, sample);
-    return (writer){network, sequences, 1, 1, .cache.capacity = sample, .packs = !sampling.exact};
+    return (writer){
+        network, sequences, 1, 1, .cache = {.capacity = sample, .hasty = !sampling.exact}, .packs = !sampling.exact};
 }
 
 bool bm_check_sampling(const bm_network *network, const bm_machine *machine, bm_sampling sampling, int64_t afterwards,

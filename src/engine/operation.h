@@ -21,7 +21,7 @@ typedef struct bm_op_args {
     float *state; /* this part's: zero at position 0, and kept from one span to the next */
     float *scratch;
     const bm_kernels *kernels;
-    bool hasty; /* its sums may be taken in any order that is quick */
+    int64_t capacity; /* the positions of the pass's cache, if it has one */
 } bm_op_args;
 
 /* How one step's work is cut up, and the floats that each task needs. */
@@ -52,6 +52,10 @@ typedef struct bm_op {
      * the output, and there is no `state`: with parts or a history, the span is a whole sequence. NULL only if the
      * output is not BM_NUMBERS. */
     void (*backward)(const bm_op_args *span, bm_view of_output, const bm_view of_inputs[BM_STEP_INPUTS]);
+
+    /* For a hasty cache of so many positions: may give a copy of the step another operation and other needs. Or NULL.
+     */
+    void (*hasten)(struct bm_step *step, int64_t capacity);
 } bm_op;
 
 extern const bm_op BM_OP_NORM, BM_OP_COPY_RUNS, BM_OP_JOIN, BM_OP_SUM, BM_OP_PRODUCT, BM_OP_SCALE, BM_OP_GATE,

@@ -104,9 +104,10 @@ typedef struct bm_cache {
     float *memory;    /* bm_cache_floats of them */
     int64_t capacity; /* positions in each sequence */
     int64_t position; /* of the next pass's first token; the caller moves it on */
+    bool hasty;       /* keys and values are kept in BF16. It needs a CPU that matrix/int8.h runs on */
 } bm_cache;
 
-int64_t bm_cache_floats(const bm_network *network, int64_t sequences, int64_t capacity);
+int64_t bm_cache_floats(const bm_network *network, int64_t sequences, const bm_cache *cache);
 
 /* The caller fills the first part and zeroes the rest. */
 typedef struct bm_pass {
@@ -130,7 +131,7 @@ typedef struct bm_pass {
 } bm_pass;
 
 /* The reserve that a pass and a reading of its head take, the loader's included. Only `pass`'s sizes, its simulation
- * and its cache's capacity are read. */
+ * and its cache's capacity and haste are read. */
 int64_t bm_pass_bytes(const bm_network *network, const bm_machine *machine, const bm_pass *pass);
 
 /* Fails, saying why, if the network cannot run sequences of this length. */

@@ -21,11 +21,21 @@ static int64_t remembered_floats(const bm_step *step, int64_t capacity) {
     return history_floats(step, BM_STEP_INPUTS, capacity) + step->needs.parts * step->needs.state;
 }
 
-int64_t bm_cache_floats(const bm_network *network, int64_t sequences, int64_t capacity) {
+/* The step as it runs under a cache, which may be NULL. */
+static bm_step step_under(const bm_cache *cache, const bm_step *step) {
+    bm_step run = *step;
+    if (cache && cache->hasty && step->op && step->op->hasten)
+        step->op->hasten(&run, cache->capacity);
+    return run;
+}
+
+int64_t bm_cache_floats(const bm_network *network, int64_t sequences, const bm_cache *cache) {
     int64_t floats = 0;
     for (int32_t s = 0; s < network->stage_count; s++)
-        for (size_t i = 0; i < network->stages[s].steps.count; i++)
-            floats += remembered_floats(&network->stages[s].steps.items[i], capacity);
+        for (size_t i = 0; i < network->stages[s].steps.count; i++) {
+            const bm_step step = step_under(cache, &network->stages[s].steps.items[i]);
+            floats += remembered_floats(&step, cache->capacity);
+        }
     return floats * sequences;
 }
 
@@ -36,7 +46,8 @@ static int64_t worker_floats(const bm_pass *pass, const bm_step *step) {
 }
 
 int64_t bm_compute_floats(const bm_pass *pass, const bm_step *step, int threads) {
-    int64_t width = step->out.width, floats = threads * worker_floats(pass, step);
+    const bm_step run = step_under(pass->cache, step);
+    int64_t width = step->out.width, floats = threads * worker_floats(pass, &run);
     for (int i = 0; i < BM_STEP_INPUTS; i++)
         width += step->in[i].width;
     for (int i = 0; i < BM_STEP_CONSTANTS; i++)
@@ -78,7 +89,7 @@ static bool compute_span(void *context, int64_t index, int worker, bm_error *err
                        .settings = step->settings,
                        .kernels = pass->loader->space->machine->kernels,
                        .scratch = work->scratch + worker * own,
-                       .hasty = pass->loader->space->products == BM_I8};
+                       .capacity = pass->cache ? pass->cache->capacity : 0};
     memcpy(span.constants, work->constants, sizeof span.constants);
     for (unsigned i = 0; i < BM_STEP_INPUTS; i++) {
         if (!step->in[i].id)
@@ -151,7 +162,8 @@ static bool compute_stream(computation *work, const bm_step_tapes *tapes, int st
            bm_sweep_run(&sweep, compute_stretch, work, err);
 }
 
-bool bm_run_compute(bm_pass *pass, const bm_step *step, const bm_step_tapes *tapes, bm_error *err) {
+bool bm_run_compute(bm_pass *pass, const bm_step *given, const bm_step_tapes *tapes, bm_error *err) {
+    const bm_step run = step_under(pass->cache, given), *step = &run;
     bm_workspace *space = pass->loader->space;
     computation work = {pass, step, .tasks = step->needs.parts ? step->needs.parts : bm_ceil_div(pass->length, PIECE)};
     work.scratch = bm_take(space, bm_pool_size(space->machine->pool) * worker_floats(pass, step), err);

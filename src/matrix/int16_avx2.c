@@ -3,12 +3,12 @@
 #ifdef __x86_64__
 
 #include "base/sizes.h"
+#include "matrix/unrolled.h"
 
 #include <immintrin.h>
 
 #define AVX2 __attribute__((target("avx2,fma")))
 #define INLINE_AVX2 static inline __attribute__((always_inline)) AVX2
-#define UNROLLED _Pragma("GCC unroll 16") for
 
 enum {
     LANES = BM_INT16_LANES,

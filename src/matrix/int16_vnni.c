@@ -3,12 +3,12 @@
 #ifdef __x86_64__
 
 #include "base/sizes.h"
+#include "matrix/unrolled.h"
 
 #include <immintrin.h>
 
 #define VNNI __attribute__((target("avx512f,avx512bw,avx512vnni")))
 #define INLINE_VNNI static inline __attribute__((always_inline)) VNNI
-#define UNROLLED _Pragma("GCC unroll 24") for
 
 enum {
     LANES = BM_INT16_LANES,

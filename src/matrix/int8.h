@@ -1,6 +1,6 @@
 /* Products of a few rows with a matrix that is met again and again, where an error of a percent or two does no harm.
- * The matrix is packed once, to 8 bits under a scale for each row. The inputs are rounded to 7 bits, under a scale for
- * each 64. Every variant gives the same bits. */
+ * The matrix is packed once, to at most 8 bits under a scale for each row. The inputs are rounded to at most 7, under a
+ * scale for each 64. Every variant gives the same bits. */
 #pragma once
 
 #include "matrix/algebra.h"

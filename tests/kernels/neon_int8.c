@@ -36,7 +36,7 @@ int main(int argc, char **argv) {
             double sum = 0;
             for (int k = 0; k < COLS; k++)
                 sum += (double)x[r][k] * matrix[c][k];
-            if (!(fabs(sum - out[r][c]) <= 0.016 * sqrt(COLS))) { /* 5 deviations */
+            if (!(fabs(sum - out[r][c]) <= 0.025 * sqrt(COLS))) { /* 5 deviations, with steps of 1/53 and 1/44 */
                 printf("row %d, column %d: %g for %g\n", r, c, out[r][c], sum);
                 return 1;
             }

@@ -59,6 +59,14 @@ def test_logits(name: str, mode: str, tmp_path: Path) -> None:
     assert_same(our_logits(model, ids, tmp_path, mode), expected)
 
 
+@pytest.mark.parametrize("name", RUN | SETTINGS)
+def test_keys_and_values_in_bf16_stay_close(name: str, tmp_path: Path) -> None:
+    """As when a model writes its own text."""
+    model, ids, expected = tiny_model(name)
+    errors = (our_logits(model, ids, tmp_path, "hasty") - expected).std(axis=-1) / expected.std()
+    assert np.quantile(errors, 0.75) < 0.02
+
+
 RESPELLED = """llama qwen3_5_moe gpt_oss deepseek_v3 deepseek_v4 glm5_next bailing_hybrid-full-query gemma3 olmo3
 qwen2_5_vl phi3-longrope minimax_m2 mistral3 nemotron_h granitemoehybrid lfm2-numbered glm4_moe_lite deepseek_v2
 gemma4 llama4 gemma4_small gemma3n_text kimi_linear glm_moe_dsa-shared step3p7 mimo_v2_flash-window falcon_h1 jamba

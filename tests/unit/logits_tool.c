@@ -1,9 +1,10 @@
 /* Runs a model on token ids and writes its logits, for tests against other implementations.
  *
- *     logits_tool MODEL IDS LENGTH LOGITS [whole | spilled | cached]
+ *     logits_tool MODEL IDS LENGTH LOGITS [whole | spilled | cached | hasty | packed]
  *
  * IDS holds I32 [sequences][LENGTH], and LOGITS gets F32 [sequences][LENGTH][vocabulary]. `spilled` keeps every
- * activation on disk. `cached` feeds a few tokens and then one at a time, or a diffusion model's blocks. */
+ * activation on disk. `cached` feeds a few tokens and then one at a time, or a diffusion model's blocks. `hasty` does
+ * that with a hasty cache, and `packed` also with 8-bit products. */
 #include "pass_tool.h"
 
 #include "base/sizes.h"
@@ -39,15 +40,13 @@ static bool run_positions(bm_pass whole, int64_t first, int64_t count, float *lo
 
 static bool run_cached(bm_pass pass, float *logits, bm_error *err) {
     const bm_network *network = pass.loader->network;
-    bm_cache cache = {bm_allocate(bm_cache_floats(network, pass.sequences, pass.length), sizeof(float), err),
-                      .capacity = pass.length};
-    pass.cache = &cache;
-    bool ok = cache.memory != NULL;
+    pass.cache->memory = bm_allocate(bm_cache_floats(network, pass.sequences, pass.cache), sizeof(float), err);
+    bool ok = pass.cache->memory != NULL;
     for (int64_t first = 0, count = 0; ok && first < pass.length; first += count) {
         count = bm_min(network->block ? network->block : first ? 1 : PROMPT_TOKENS, pass.length - first);
         ok = run_positions(pass, first, count, logits, err);
     }
-    free(cache.memory);
+    free(pass.cache->memory);
     return ok;
 }
 
@@ -58,10 +57,15 @@ static bool run(const bm_network *network, const bm_machine *machine, bm_pass pa
     bm_workspace space = {0};
     bm_loader loader = {0};
     pass.loader = &loader;
-    bool cached = bm_equal(mode, "cached");
+    const bool packed = bm_equal(mode, "packed");
+    bm_cache cache = {.capacity = pass.length, .hasty = packed || bm_equal(mode, "hasty")};
+    const bool cached = cache.hasty || bm_equal(mode, "cached");
+    pass.cache = cached ? &cache : NULL;
     bool ok = logits && bm_pass_check_length(network, pass.length, err) &&
               bm_workspace_open(&space, machine, bm_pass_bytes(network, machine, &pass), "this", err) &&
               bm_loader_open(&loader, network, &space, cached, err);
+    if (packed)
+        space.products = BM_I8;
     if (bm_equal(mode, "spilled"))
         space.spare = 0;
     ok = ok && (cached ? run_cached(pass, logits, err) : run_positions(pass, 0, pass.length, logits, err)) &&
@@ -93,7 +97,7 @@ static bool check_and_run(const bm_network *network, const bm_machine *machine, 
 int main(int argc, char **argv) {
     int64_t length = argc >= 5 ? strtol(argv[3], NULL, 10) : 0;
     if (length < 1) {
-        fputs("usage: logits_tool MODEL IDS LENGTH LOGITS [whole | spilled | cached]\n", stderr);
+        fputs("usage: logits_tool MODEL IDS LENGTH LOGITS [whole | spilled | cached | hasty | packed]\n", stderr);
         return 2;
     }
     return run_pass_tool(argv, length, check_and_run);

@@ -2,8 +2,9 @@
 #include "unit.h"
 
 #include "base/memory.h"
+#include "kernels/numbers.h"
+#include "matrix/halves.h"
 #include "matrix/int8.h"
-#include "matrix/one_row.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -52,7 +53,8 @@ static void every_variant_gives_the_same_near_product(void **state) {
     for (int i = 0; i < 5; i++) {
         const bm_view x = random_view(SHAPES[i][0], SHAPES[i][2], 1), matrix = random_view(SHAPES[i][1], x.cols, 2);
         const bm_view first = multiply(BM_INT8_BASE, NULL, x, matrix, i % 2);
-        assert_product(x, bm_view_transpose(matrix), first, i % 2, 0.008 * sqrt((double)x.cols)); /* 5 deviations */
+        assert_product(x, bm_view_transpose(matrix), first, i % 2,
+                       0.0125 * sqrt((double)x.cols)); /* 5 deviations, with steps of 1/53 and 1/44 */
         for (bm_int8_variant variant = BM_INT8_BASE; variant <= bm_int8_best(); variant++) {
             const bm_view out = multiply(variant, pool, x, matrix, i % 2);
             assert_memory_equal(out.data, first.data, (size_t)(out.rows * out.stride) * sizeof(float));
@@ -84,26 +86,57 @@ static void extremes_neither_saturate_nor_hide(void **state) {
     }
 }
 
-static void one_row_meets_keys_and_values(void **state) {
+/* Strands that are as long as they may be, and parallel, make the largest sums of either sign. */
+static void sums_in_16_bits_come_out_right(void **state) {
     (void)state;
-    for (int64_t tokens = 1; tokens < 20; tokens += 3)
-        for (int keys = 0; keys < 2; keys++) {
-            const bm_view history = random_view(tokens, 80, 2), b = keys ? bm_view_transpose(history) : history;
-            const bm_view a = random_view(1, b.rows, 1), out = random_view(1, b.cols, 3);
-            const bool done = bm_multiply_one_row(0.5F, a, b, out);
-            if (done)
-                assert_product(a, b, out, false, 1e-5);
-            free(history.data);
-            free(a.data);
+    if (bm_int8_best() == BM_INT8_NONE)
+        skip();
+    for (int filled = 1; filled <= 64; filled++) {
+        float rows[2][64] = {0};
+        for (int i = 0; i < filled; i++)
+            rows[1][i] = -(rows[0][i] = 1);
+        const bm_view x = bm_view_of(rows[0], 2, 64);
+        for (bm_int8_variant variant = BM_INT8_BASE; variant <= bm_int8_best(); variant++) {
+            const bm_view out = multiply(variant, NULL, x, x, false);
+            assert_product(x, bm_view_transpose(x), out, false, 0.02 * filled);
             free(out.data);
-            if (!done)
-                skip();
         }
+    }
+}
+
+static void a_matrix_in_halves_multiplies_as_it_grows(void **state) {
+    (void)state;
+    if (bm_int8_best() == BM_INT8_NONE)
+        skip();
+    enum { TERMS = 37, COLS = 21, WIDE = 2 * BM_HALVES_LANES };
+    const bm_view b = random_view(TERMS, COLS, 2), turned = random_view(COLS, TERMS, 2);
+    for (int i = 0; i < 2 * 9; i++) {
+        uint32_t *words = bm_allocate_zeroed(bm_halves_words(TERMS, COLS), sizeof *words, &err);
+        const bm_halves matrix = i % 2 ? bm_halves_by_terms(words, COLS) : bm_halves_by_columns(words, TERMS);
+        for (int at = 0; at < (i % 2 ? TERMS : COLS); at++)
+            if (i % 2)
+                bm_halves_put_term(matrix, at, bm_view_at(b, at, 0), COLS);
+            else
+                bm_halves_put_column(matrix, at, bm_view_at(turned, at, 0), TERMS);
+        const bm_view a = random_view(1 + i / 2, TERMS + 1, 1), out = random_view(a.rows, WIDE, 3);
+        bm_halves_multiply(a, matrix, out, words);
+        for (int64_t at = 0; at < out.rows * WIDE; at++) {
+            const int64_t row = at / WIDE, col = at % WIDE;
+            double sum = 0;
+            for (int term = 0; col < COLS && term < TERMS; term++)
+                sum += *bm_view_at(a, row, term) *
+                       bm_round_to(i % 2 ? *bm_view_at(b, term, col) : *bm_view_at(turned, col, term), BM_BF16);
+            assert_true(fabs(sum - *bm_view_at(out, row, col)) < 1e-5);
+        }
+        free(words), free(a.data), free(out.data);
+    }
+    free(b.data), free(turned.data);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(every_variant_gives_the_same_near_product),
                                        cmocka_unit_test(extremes_neither_saturate_nor_hide),
-                                       cmocka_unit_test(one_row_meets_keys_and_values)};
+                                       cmocka_unit_test(sums_in_16_bits_come_out_right),
+                                       cmocka_unit_test(a_matrix_in_halves_multiplies_as_it_grows)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

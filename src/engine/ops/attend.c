@@ -1,10 +1,6 @@
 /* softmax(q kᵀ · scale) v for one head of one sequence, a band of queries at a time. */
-#include "engine/ops/ops.h"
-#include "matrix/one_row.h"
+#include "engine/ops/attend.h"
 
-#include <math.h>
-
-enum { QUERIES, KEYS, VALUES, SHARED_KEYS, ENTRIES, PICKS };
 enum { BAND = 64 }; /* queries: few enough that little is computed only to be masked */
 
 typedef struct {
@@ -13,8 +9,7 @@ typedef struct {
 
 static range seen_from(const bm_attention *a, int64_t position, int64_t known) {
     int64_t end = a->block ? bm_min(bm_round_up(position + 1, a->block), known) : position + 1;
-    int64_t first = a->chunk ? bm_round_down(position, a->chunk) : 0;
-    return (range){a->window ? bm_max(position + 1 - a->window, first) : first, end};
+    return (range){bm_first_seen(a, position), end};
 }
 
 static void fill(float *x, int64_t first, int64_t end, float value) {
@@ -81,17 +76,12 @@ static head_band cut_band(const bm_op_args *span, const bm_view in[BM_STEP_INPUT
     return h;
 }
 
-static void multiply(const bm_op_args *span, float alpha, bm_view a, bm_view b, bm_view out) {
-    if (!span->hasty || !bm_multiply_one_row(alpha, a, b, out))
-        bm_multiply(NULL, alpha, a, b, 0, out);
-}
-
 /* [queries][tokens, then entries], at the start of the scratch. */
 static bm_view find_logits(const bm_op_args *span, const head_band *h) {
     const bm_attention *a = span->settings;
     bm_view logits = bm_view_of(span->scratch, h->q.rows, h->k.rows + h->entries.rows);
     bm_view on_tokens = bm_view_cols(logits, 0, h->k.rows);
-    multiply(span, a->scale, bm_view_cols(h->q, 0, h->k.cols), bm_view_transpose(h->k), on_tokens);
+    bm_multiply(NULL, a->scale, bm_view_cols(h->q, 0, h->k.cols), bm_view_transpose(h->k), 0, on_tokens);
     if (h->shared.cols)
         bm_multiply(NULL, a->scale, bm_view_cols(h->q, h->k.cols, h->shared.cols), bm_view_transpose(h->shared), 1,
                     on_tokens);
@@ -116,7 +106,7 @@ static void attend(const bm_op_args *span) {
         head_band h = cut_band(span, span->in, first, bm_min(BAND, span->out.rows - first));
         bm_view weights = find_weights(span, &h, first);
         bm_view out = head_of(bm_view_rows(span->out, first, h.q.rows), span->part, a->heads);
-        multiply(span, 1, bm_view_cols(weights, 0, h.k.rows), h.v, out);
+        bm_multiply(NULL, 1, bm_view_cols(weights, 0, h.k.rows), h.v, 0, out);
         if (h.entries.rows)
             bm_multiply(NULL, 1, bm_view_cols(weights, h.k.rows, h.entries.rows), h.entries, 1, out);
     }
@@ -185,6 +175,7 @@ const bm_op BM_OP_ATTEND = {"attend",
                             .forward = attend,
                             .backward = attend_backward,
                             .needs = attention_needs,
+                            .hasten = bm_hasten_attention,
                             .history = 1 << KEYS | 1 << VALUES | 1 << SHARED_KEYS | 1 << ENTRIES,
                             .discrete_inputs = 1 << PICKS};
 
