@@ -9,6 +9,7 @@
 #include <execinfo.h>
 #include <fcntl.h>
 #include <json-c/json_c_version.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -24,16 +25,31 @@ static struct {
     call_kind kind;
     long fatal;
     uint64_t *places;
+    call_chooser *chooser;
     atomic_long calls, blocks;
     failure failure;
 } state;
 
-void start_counting(call_kind kind, long fatal, uint64_t *places) {
+void start_counting(call_kind kind, uint64_t *places) {
     backtrace(state.failure.frames, 1); /* which loads a library the first time */
     state.failure = (failure){0};
     state.calls = 0;
-    state.fatal = fatal;
+    state.fatal = -1;
     state.places = places;
+    state.kind = kind;
+}
+
+void set_chooser(call_chooser *chooser) {
+    state.chooser = chooser;
+}
+
+static void consult_chooser(bool last) {
+    const call_kind kind = state.kind;
+    if (!state.chooser || kind == NO_CALLS)
+        return;
+    state.kind = NO_CALLS;
+    state.fatal = state.chooser(state.calls, last);
+    state.chooser = state.fatal < 0 && !last ? state.chooser : NULL;
     state.kind = kind;
 }
 
@@ -68,6 +84,7 @@ static bool can_be_reported(failure *call, bool copies_text) {
 }
 
 static bool decide(bool copies_text, int cause) {
+    consult_chooser(false);
     long number = state.calls++;
     if (number != state.fatal && !(state.places && number < MOST_CALLS))
         return false;
@@ -85,6 +102,8 @@ static bool decide(bool copies_text, int cause) {
 }
 
 EARLY static bool fails(call_kind kind, int cause) {
+    if (kind == WRITES)
+        consult_chooser(true);
     return kind == state.kind && decide(false, cause);
 }
 
@@ -181,6 +200,15 @@ int __wrap_open64(const char *path, int flags, ...) {
     mode_t mode = flags & O_CREAT ? va_arg(arguments, mode_t) : 0;
     va_end(arguments);
     return fails(flags & O_ACCMODE ? WRITES : READS, EMFILE) ? -1 : __real_open64(path, flags, mode);
+}
+
+/* ---- Threads ---- */
+
+int __real_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*work)(void *), void *argument);
+
+int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*work)(void *), void *argument) {
+    consult_chooser(true);
+    return __real_pthread_create(thread, attributes, work, argument);
 }
 
 /* NOLINTEND(*-reserved-identifier,cert-dcl*,*-internal-linkage,*-parameter-name) */

@@ -16,9 +16,14 @@ typedef struct failure {
     void *frames[MOST_FRAMES];
 } failure;
 
-/* Counts calls of the kind from 0, and makes number `fatal` fail. If `places` is given, it gets a digest of each call's
- * stack, and none fails. */
-void start_counting(call_kind kind, long fatal, uint64_t *places);
+/* Counts calls of the kind from 0. If `places` is given, it gets a digest of each call's stack. */
+void start_counting(call_kind kind, uint64_t *places);
+
+/* Called before each counted call, while the process has one thread and has changed no file; and with `last`, just
+ * before either changes. `next` is the number of the next call, and its own calls are not counted. It gives the number
+ * of the call that is to fail, after which it is called no more, or -1. */
+typedef long call_chooser(long next, bool last);
+void set_chooser(call_chooser *chooser);
 
 /* Gives how many there were. */
 long stop_counting(void);

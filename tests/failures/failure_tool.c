@@ -3,15 +3,19 @@
  *     failure_tool allocations|writes|reads all|places|TRIALS COMMAND MODEL [OUTPUT] [OPTION=VALUE]...
  *
  * `places` takes the first call from each stack, and a number takes that many of those, by seeded dice. The job must
- * write only within ./made. */
+ * write only within ./made.
+ *
+ * A trial is a process that is forked as late in the job as it can be: at its call, or else just before the job first
+ * changes a file or starts a thread. */
+#define _GNU_SOURCE /* NOLINT(*-reserved-identifier,cert-dcl*) */
 #include "base/json.h"
 #include "calls.h"
 #include "failing.h"
 #include "store/store.h"
-#include "trees.h"
 
 #include <execinfo.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <signal.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -33,7 +37,12 @@ static struct {
     char **words;
     int word_count;
     outcome right;
+    long calls;
+    uint64_t places[MOST_CALLS]; /* 0 for a call that gets no trial */
 } plan;
+
+static long verdicts[WRONG + 1];
+static long fatal = -1; /* in a trial, its call */
 
 static uint64_t digest_file(const char *path) {
     bm_text contents = {0};
@@ -79,8 +88,8 @@ static void digest_result(const char *result, outcome *seen) {
     bm_json_free(json);
 }
 
-static outcome run(long fatal, uint64_t *places, long *calls) {
-    start_counting(plan.kind, fatal, places);
+static outcome run(uint64_t *places, long *calls) {
+    start_counting(plan.kind, places);
     bitmill_job *job = bitmill_job_new();
     outcome seen = {.status = job ? call_words(job, plan.words, plan.word_count) : BITMILL_ERROR_MEMORY};
     *calls = stop_counting();
@@ -91,9 +100,14 @@ static outcome run(long fatal, uint64_t *places, long *calls) {
     return seen;
 }
 
+static int remove_within(const char *path, const struct stat *facts, int type, struct FTW *place) {
+    (void)facts, (void)type;
+    return place->level ? remove(path) : 0;
+}
+
+/* It runs in the middle of the library's calls, and so makes none. */
 static void clear(void) {
-    remove_tree("made");
-    if (mkdir("made", 0777) != 0)
+    if (nftw("made", remove_within, 8, FTW_DEPTH | FTW_PHYS) != 0 && mkdir("made", 0777) != 0)
         abort();
 }
 
@@ -128,11 +142,9 @@ static void report_crash(int signal_number) {
 }
 /* NOLINTEND(bugprone-signal-handler,cert-sig30-c,cert-msc54-cpp) */
 
-/* In a process of its own. */
-static int try_failing(long fatal) {
-    long memory = memory_in_use(), calls = 0;
-    int descriptors = open_descriptors();
-    outcome seen = run(fatal, NULL, &calls);
+/* `memory` and `descriptors` were in use before the job. */
+static int verdict_on(outcome seen, long memory, int descriptors) {
+    long calls = 0;
     failure call = *last_failure();
     const char *fault = fault_of(&seen);
     if (!fault && memory_in_use() != memory && !call.may_leak)
@@ -140,7 +152,7 @@ static int try_failing(long fatal) {
     if (!fault && open_descriptors() != descriptors)
         fault = "it leaks a descriptor";
     if (!fault && plan.kind == WRITES && !seen.looks_whole && seen.status != plan.right.status) {
-        outcome again = run(-1, NULL, &calls);
+        outcome again = run(NULL, &calls);
         fault = again.status != plan.right.status || fault_of(&again) ? "the same command does not go on" : NULL;
     }
     if (!fault)
@@ -150,22 +162,38 @@ static int try_failing(long fatal) {
     return WRONG;
 }
 
-static int verdict_on(long fatal) {
-    clear();
-    pid_t child = fork();
+/* True in the trial, and false in the caller once that has ended. The two share their files' offsets. */
+static bool fork_trial(long call) {
+    off_t offsets[DESCRIPTORS];
+    for (int descriptor = STDERR_FILENO + 1; descriptor < DESCRIPTORS; descriptor++)
+        offsets[descriptor] = lseek(descriptor, 0, SEEK_CUR);
+    const pid_t child = fork();
     if (child == 0) {
         signal(SIGSEGV, report_crash);
         signal(SIGABRT, report_crash);
         signal(SIGALRM, report_crash);
         alarm(TRIAL_SECONDS);
-        _exit(try_failing(fatal));
+        fatal = call;
+        return true;
     }
     int status = -1;
     waitpid(child, &status, 0);
-    if (WIFEXITED(status) && WEXITSTATUS(status) >= SPARED && WEXITSTATUS(status) <= WRONG)
-        return WEXITSTATUS(status);
-    dprintf(STDOUT_FILENO, "call %ld: it crashes or hangs (wait status %d)\n", fatal, status);
-    return WRONG;
+    const bool judged = WIFEXITED(status) && WEXITSTATUS(status) >= SPARED && WEXITSTATUS(status) <= WRONG;
+    if (!judged)
+        dprintf(STDOUT_FILENO, "call %ld: it crashes or hangs (wait status %d)\n", call, status);
+    verdicts[judged ? WEXITSTATUS(status) : WRONG]++;
+    clear();
+    for (int descriptor = STDERR_FILENO + 1; descriptor < DESCRIPTORS; descriptor++)
+        if (offsets[descriptor] >= 0)
+            lseek(descriptor, offsets[descriptor], SEEK_SET);
+    return false;
+}
+
+static long fork_trials(long next, bool last) {
+    for (long call = next; call < plan.calls && (last || call == next); call++)
+        if (plan.places[call] && fork_trial(call))
+            return call;
+    return -1;
 }
 
 /* Zeroes each place after its first appearance, and gives how many are left. */
@@ -185,9 +213,21 @@ static long keep_firsts(uint64_t *places, long count) {
     return kept;
 }
 
+/* Zeroes the places that get no trial, and gives how many are left. */
+static long choose_trials(const char *trials) {
+    long left = bm_equal(trials, "all") ? plan.calls : keep_firsts(plan.places, plan.calls), chosen = 0;
+    const long wanted = strtol(trials, NULL, 10) > 0 ? strtol(trials, NULL, 10) : left;
+    unsigned dice = 1;
+    for (long call = 0; call < plan.calls; call++)
+        if (plan.places[call] && rand_r(&dice) % left-- < wanted - chosen)
+            chosen++;
+        else
+            plan.places[call] = 0;
+    return chosen;
+}
+
 int main(int argc, char **argv) {
     static const char *const KINDS[] = {[ALLOCATIONS] = "allocations", [WRITES] = "writes", [READS] = "reads"};
-    static uint64_t places[MOST_CALLS];
     bm_error err;
     int kind = argc < 5 ? -1 : bm_choose("kind", argv[1], KINDS, BM_COUNT(KINDS), &err);
     if (kind < 0)
@@ -195,23 +235,28 @@ int main(int argc, char **argv) {
     plan.kind = (call_kind)kind;
     plan.words = argv + 3;
     plan.word_count = argc - 3;
-    long calls = 0, verdicts[WRONG + 1] = {0};
     for (int round = 0; round < 2; round++) { /* the first also loads libraries */
         clear();
-        plan.right = run(-1, round ? places : NULL, &calls);
+        plan.right = run(round ? plan.places : NULL, &plan.calls);
     }
-    if (*plan.right.error || calls > MOST_CALLS)
-        return fprintf(stderr, "the job makes %ld calls, and says: %s\n", calls, plan.right.error) != 0;
-    long left = bm_equal(argv[2], "all") ? calls : keep_firsts(places, calls);
-    long wanted = strtol(argv[2], NULL, 10) > 0 ? strtol(argv[2], NULL, 10) : left;
-    unsigned dice = 1;
-    for (long fatal = 0; fatal < calls; fatal++) {
-        if (places[fatal] && rand_r(&dice) % left-- < wanted) {
-            verdicts[verdict_on(fatal)]++;
-            wanted--;
-        }
-    }
-    printf("%ld calls: %ld refused, %ld endured, %ld spared, %ld wrong\n", calls, verdicts[REFUSED], verdicts[ENDURED],
-           verdicts[SPARED], verdicts[WRONG]);
+    if (*plan.right.error || plan.calls > MOST_CALLS)
+        return fprintf(stderr, "the job makes %ld calls, and says: %s\n", plan.calls, plan.right.error) != 0;
+    long untried = choose_trials(argv[2]), calls = 0;
+    clear();
+    set_chooser(fork_trials);
+    const long memory = memory_in_use();
+    const int descriptors = open_descriptors();
+    const outcome seen = run(NULL, &calls);
+    if (fatal >= 0)
+        _exit(verdict_on(seen, memory, descriptors));
+    for (int verdict = SPARED; verdict <= WRONG; verdict++)
+        untried -= verdicts[verdict];
+    const char *fault = untried                            ? "it makes fewer calls"
+                        : seen.status != plan.right.status ? seen.error
+                                                           : fault_of(&seen);
+    if (fault)
+        return fprintf(stderr, "the job that the trials were forked from went wrong: %s\n", fault) != 0;
+    printf("%ld calls: %ld refused, %ld endured, %ld spared, %ld wrong\n", plan.calls, verdicts[REFUSED],
+           verdicts[ENDURED], verdicts[SPARED], verdicts[WRONG]);
     return verdicts[WRONG] > 0;
 }
