@@ -96,9 +96,15 @@ static bool hold_contest(const bm_call *call, const char *const *paths, size_t c
     return ok;
 }
 
-static bool publish(const bm_call *call, const bm_json *entries, bm_error *err) {
+/* With no source, each model reads the text with its own tokenizer. */
+static size_t models_in_contest(const bm_call *call) {
+    return call->options->source ? BM_MAX_COMPARED - 1 : 1;
+}
+
+/* `texts` has those that gave each contest its windows. */
+static bool publish(const bm_call *call, const bm_json *entries, const bm_names *texts, bm_error *err) {
     const bm_options *options = call->options;
-    bm_card_score score = {NULL, entries, bm_json_get_string(call->result, "source_name"), *call->texts};
+    bm_card_score score = {NULL, entries, bm_json_get_string(call->result, "source_name"), *texts};
     bool ok = bm_json_check(entries, err);
     if (ok && options->markdown) {
         bm_text table = {0};
@@ -109,6 +115,7 @@ static bool publish(const bm_call *call, const bm_json *entries, bm_error *err) 
     }
     for (size_t i = 0; ok && options->card && i < call->model_count; i++) {
         score.figures = bm_json_at(entries, i);
+        score.texts = texts[i / models_in_contest(call)];
         ok = bm_documents_edit_card(call->models[i], bm_card_put_score, &score, err);
         if (ok)
             bm_note(call->machine.observer, "the score is in the " BM_CARD_FILE " of %s", call->models[i]);
@@ -121,15 +128,20 @@ static bool evaluate(bm_call *call, bm_error *err) {
         return bm_fail(err, BITMILL_ERROR_USAGE, "eval needs text to score: --text FILE");
     bm_json *entries = bm_json_put(call->result, "models", bm_json_new_array());
     int64_t spilled = 0;
-    /* With no source, each model reads the text with its own tokenizer. */
-    size_t together = call->options->source ? BM_MAX_COMPARED - 1 : 1;
+    const size_t together = models_in_contest(call);
+    bm_names *texts = bm_allocate_zeroed((int64_t)call->model_count, sizeof *texts, err);
     bm_json *page = NULL;
-    bool ok = bm_reporting_begin(call, &page, err);
+    bool ok = texts && bm_reporting_begin(call, &page, err);
     for (size_t i = 0; ok && i < call->model_count; i += together) {
         size_t left = call->model_count - i;
         ok = hold_contest(call, call->models + i, left < together ? left : together, entries, page, &spilled, err);
+        texts[i / together] = *call->texts;
+        *call->texts = (bm_names){0};
     }
-    ok = ok && bm_reporting_finish(call, page, err) && publish(call, entries, err);
+    ok = ok && bm_reporting_finish(call, page, err) && publish(call, entries, texts, err);
+    for (size_t i = 0; texts && i < call->model_count; i++)
+        free(texts[i].items);
+    free(texts);
     bm_json_free(page);
     if (!ok)
         return false;

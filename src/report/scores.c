@@ -75,7 +75,7 @@ void bm_describe_siblings(const bm_card_score *score, bm_text *out) {
     if (!scored)
         return;
     bm_text_append(out, "\nMeasured ");
-    append_sample(score, first, out);
+    append_sample(score, bm_json_get(score->figures, "tokens") ? score->figures : first, out);
     if (kl) {
         bm_text_append(out, ".\nKL is the divergence from ");
         append_source(score, out);

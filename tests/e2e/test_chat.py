@@ -1,6 +1,7 @@
 """Conversations, folders and data sets as --text, `run --chat`, and a template's limits. Here, ids are bytes."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -284,6 +285,16 @@ def test_each_text_gives_an_equal_share_of_the_windows(runnable: Path, tmp_path:
     assert "the text of `4-0.jsonl`, `4-2.jsonl`\n" in card.read_text()
     assert "tokens of `4-0.jsonl`, `4-2.jsonl`" in card.read_text()
     assert "4-3.jsonl" not in card.read_text()
+
+
+def test_each_card_names_the_texts_that_its_own_tokenizer_found_long_enough(runnable: Path, tmp_path: Path) -> None:
+    terse = shutil.copytree(runnable, tmp_path / "terse")
+    squeeze = {"type": "Replace", "pattern": {"String": "xxx"}, "content": "x"}
+    (terse / "tokenizer.json").write_text(json.dumps(byte_tokenizer(normalizer=squeeze)))
+    paths = saved(tmp_path / "a.jsonl", {"text": "a mill. " * 9}), saved(tmp_path / "b.jsonl", {"text": "x" * 12})
+    bitmill("eval", runnable, terse, *(f"--text={path}" for path in paths), "--window", 8, "--windows", 2, "--card")
+    assert (runnable / "README.md").read_text().count("tokens of `a.jsonl`, `b.jsonl`") == 2
+    assert "b.jsonl" not in (terse / "README.md").read_text()
 
 
 def test_measuring_on_fewer_windows_takes_no_text_off_a_card(runnable: Path, tmp_path: Path) -> None:
