@@ -50,17 +50,8 @@ bool bm_step_closes_stage(const bm_stage *stage, const bm_step *step) {
     return at == step;
 }
 
-static bool embed_as_written(const bm_tuning_job *job, bm_pass *pass, bm_error *err) {
-    bool ok = true;
-    for (int64_t i = 0; ok && i < job->network->head_slices; i++) {
-        const bm_operand slice = bm_embedding_slice(job->network, job->network->head[i]);
-        float *values = bm_take(pass->loader->space, bm_operand_floats(&slice), err);
-        ok = values &&
-             bm_tuned_tiles_recall(job->tuned_tiles, slice.weight, -1, slice.first_row, slice.rows, values, err) &&
-             bm_embed_slice(&slice, values, pass->ids, &pass->state[1], err);
-        bm_give(pass->loader->space, values);
-    }
-    return ok;
+static bool recall_slice(void *tiles, const bm_operand *slice, float *values, bm_error *err) {
+    return bm_tuned_tiles_recall(tiles, slice->weight, -1, slice->first_row, slice->rows, values, err);
 }
 
 /* Σ q qᵀ and Σ (w - q) qᵀ, as yet without the gain. */
@@ -69,7 +60,7 @@ static bool sum_rows(const bm_tuning_job *job, bm_loader *loader, bm_view square
     const int64_t bytes = square.rows * square.cols * (int64_t)sizeof(float);
     bm_pass pass = {loader, job->text->ids, job->text->windows, job->text->length, .streams = 2};
     bm_covariance sums = {0};
-    bool ok = bm_pass_begin(&pass, err) && embed_as_written(job, &pass, err) &&
+    bool ok = bm_pass_begin(&pass, err) && bm_embed_anew(&pass, 1, recall_slice, job->tuned_tiles, err) &&
               bm_covariance_of_inputs(&sums, pass.state, pass.state->rows, NULL, err) &&
               bm_device_download(device, square.data, sums.hessian, bytes, err) &&
               bm_device_download(device, cross.data, sums.cross, bytes, err);

@@ -49,22 +49,30 @@ int64_t bm_tied_head_length(const bm_batch *text) {
     return bm_min(text->length, bm_max(text->length / 4, bm_ceil_div(HEAD_TOKENS, text->windows)));
 }
 
-bm_operand bm_embedding_slice(const bm_network *network, const bm_operand *like) {
-    bm_operand slice = *network->embedding;
-    slice.matrix = bm_matrix_rows(slice.matrix, like->first_row, like->rows, 1);
-    slice.first_row = like->first_row;
-    slice.rows = like->rows;
-    return slice;
-}
-
-bool bm_embed_slice(const bm_operand *slice, const float *values, const int32_t *ids, const bm_tape *states,
-                    bm_error *err) {
+static bool embed_slice(const bm_operand *slice, const float *values, const int32_t *ids, const bm_tape *states,
+                        bm_error *err) {
     for (int64_t token = 0; token < states->rows; token++) {
         const int64_t row = ids[token] - slice->first_row;
         if (row >= 0 && row < slice->rows && !bm_tape_write(states, token, 1, values + row * slice->cols, err))
             return false;
     }
     return true;
+}
+
+bool bm_embed_anew(const bm_pass *pass, int stream, bm_slice_filler *fill, void *context, bm_error *err) {
+    const bm_network *network = pass->loader->network;
+    bool ok = true;
+    for (int64_t i = 0; ok && i < network->head_slices; i++) {
+        bm_operand slice = *network->embedding;
+        slice.first_row = network->head[i]->first_row;
+        slice.rows = network->head[i]->rows;
+        slice.matrix = bm_matrix_rows(slice.matrix, slice.first_row, slice.rows, 1);
+        float *values = bm_take(pass->loader->space, bm_operand_floats(&slice), err);
+        ok = values && fill(context, &slice, values, err) &&
+             embed_slice(&slice, values, pass->ids, &pass->state[stream], err);
+        bm_give(pass->loader->space, values);
+    }
+    return ok;
 }
 
 /* ---- The cost ---- */

@@ -53,12 +53,9 @@ static inline int64_t bm_tuning_layers(const bm_tuning_job *job) {
     return (job->effort->gradients ? 2 : 1) * (int64_t)(job->network->stage_count - 2) + 1;
 }
 
-/* The rows of the embedding that a slice of the head has. */
-bm_operand bm_embedding_slice(const bm_network *network, const bm_operand *like);
-
-/* Gives the tokens that are in such a slice their rows of its `values`. */
-bool bm_embed_slice(const bm_operand *slice, const float *values, const int32_t *ids, const bm_tape *states,
-                    bm_error *err);
+/* Gives one stream of a pass that has just begun other rows of the embedding, in slices as large as the head's. */
+typedef bool bm_slice_filler(void *context, const bm_operand *slice, float *values, bm_error *err);
+bool bm_embed_anew(const bm_pass *pass, int stream, bm_slice_filler *fill, void *context, bm_error *err);
 
 typedef struct bm_tuning_cost {
     int64_t reserve; /* bytes of a workspace */

@@ -354,14 +354,10 @@ static bool find_tied_head(tuning *t, bm_error *err) {
     return true;
 }
 
-/* Rounds a slice of the embedding, and gives the tokens in it their new rows. */
-static bool tune_embedding_slice(tuning *t, const bm_operand *like, bm_error *err) {
-    const bm_operand slice = bm_embedding_slice(t->job->network, like);
-    float *values = NULL;
-    bool ok = bm_load(&t->loader, &slice, &values, err) && round_or_recall(t, &slice, NULL, values, err) &&
-              bm_embed_slice(&slice, values, t->pass.ids, &t->pass.state[1], err);
-    bm_unload(&t->loader, &slice, values);
-    return ok;
+static bool tune_embedding_slice(void *context, const bm_operand *slice, float *values, bm_error *err) {
+    tuning *t = context;
+    return bm_load_into(&t->loader, slice, values, err) && round_or_recall(t, slice, NULL, values, err) &&
+           bm_progress_add(t->job->machine->observer, 1, err);
 }
 
 static bool tune_head_slice(tuning *t, const bm_operand *slice, bm_error *err) {
@@ -372,30 +368,27 @@ static bool tune_head_slice(tuning *t, const bm_operand *slice, bm_error *err) {
     return ok;
 }
 
-static bool each_slice(tuning *t, const char *stage, bool (*tune)(tuning *t, const bm_operand *slice, bm_error *err),
-                       bm_error *err) {
-    const bm_network *network = t->job->network;
-    bm_progress_start(t->job->machine->observer, stage, "slices", network->head_slices);
-    for (int64_t i = 0; i < network->head_slices; i++)
-        if (!tune(t, network->head[i], err) || !bm_progress_add(t->job->machine->observer, 1, err))
-            return false;
-    return true;
-}
-
 /* ---- The whole ---- */
 
 static bool tune_embedding(tuning *t, bm_error *err) {
     const bm_network *network = t->job->network;
     if (!bm_tuning_grid(t->job, network->embedding))
         return bm_pass_begin(&t->pass, err);
-    return (!bm_has_tied_head(network) || t->replaying || find_tied_head(t, err)) && bm_pass_begin(&t->pass, err) &&
-           each_slice(t, "tuning the embedding", tune_embedding_slice, err);
+    if (bm_has_tied_head(network) && !t->replaying && !find_tied_head(t, err))
+        return false;
+    bm_progress_start(t->job->machine->observer, "tuning the embedding", "slices", network->head_slices);
+    return bm_pass_begin(&t->pass, err) && bm_embed_anew(&t->pass, 1, tune_embedding_slice, t, err);
 }
 
 static bool tune_head(tuning *t, bm_error *err) {
     const bm_network *network = t->job->network;
-    return bm_has_tied_head(network) || !bm_tuning_grid(t->job, network->head[0]) ||
-           each_slice(t, "tuning the head", tune_head_slice, err);
+    if (bm_has_tied_head(network) || !bm_tuning_grid(t->job, network->head[0]))
+        return true;
+    bm_progress_start(t->job->machine->observer, "tuning the head", "slices", network->head_slices);
+    for (int64_t i = 0; i < network->head_slices; i++)
+        if (!tune_head_slice(t, network->head[i], err) || !bm_progress_add(t->job->machine->observer, 1, err))
+            return false;
+    return true;
 }
 
 /* Only the leader can read back what an earlier run wrote. */

@@ -278,19 +278,13 @@ void bm_student_open(bm_student *student, const bm_file *file, bm_loader *source
     loader->context = student;
 }
 
+static bool load_slice(void *loader, const bm_operand *slice, float *values, bm_error *err) {
+    return bm_load_into(loader, slice, values, err);
+}
+
 bool bm_student_embed(bm_student *student, bm_pass *pass, bm_error *err) {
-    const bm_network *network = student->job->network;
-    bool ok = true;
-    if (!bm_tuned_tiles_grid(student->job->tuned_tiles, network->embedding->weight, -1))
-        return true;
-    for (int64_t i = 0; ok && i < network->head_slices; i++) {
-        const bm_operand slice = bm_embedding_slice(network, network->head[i]);
-        float *values = NULL;
-        ok = bm_load(student->loader, &slice, &values, err) &&
-             bm_embed_slice(&slice, values, pass->ids, pass->state, err);
-        bm_unload(student->loader, &slice, values);
-    }
-    return ok;
+    return !bm_tuned_tiles_grid(student->job->tuned_tiles, student->job->network->embedding->weight, -1) ||
+           bm_embed_anew(pass, 0, load_slice, student->loader, err);
 }
 
 /* ---- Gradients ---- */
