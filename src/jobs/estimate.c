@@ -10,10 +10,8 @@
 
 #include <math.h>
 
-/* BM_WORK_VECTOR for one of each. Most of it is waiting for memory. */
-#define PER_ACTIVATION 5.0 /* that a pass makes */
-#define PER_LOADED 3.0     /* weight */
-#define PER_CACHED 2.0     /* float of the KV cache that writing reads */
+/* BM_WORK_VECTOR for one of each. */
+#define PER_ACTIVATION 2.0 /* that a pass makes, and that also goes through memory once */
 #define PER_LOGIT 3.0
 #define PER_TUNED 100.0 /* weight, which is rehearsed, reordered, packed, written and read back */
 
@@ -79,6 +77,11 @@ static void add_products(bm_work *work, bm_dtype products, double operations) {
     work->amounts[bm_work_of_products(products)] += operations;
 }
 
+static void add_activations(bm_work *work, double floats) {
+    work->amounts[BM_WORK_VECTOR] += PER_ACTIVATION * floats;
+    work->amounts[BM_WORK_MEMORY] += floats;
+}
+
 /* The layers' matrices meet the text `products_times`, and the rest takes as long as `other_times` forward. */
 static void add_layers(bm_work *work, const bm_network *network, const bm_batch *text, bm_dtype products,
                        double products_times, double other_times) {
@@ -86,8 +89,9 @@ static void add_layers(bm_work *work, const bm_network *network, const bm_batch 
     const double tokens = tokens_of(text);
     add_products(work, products, products_times * 2 * tokens * (double)network->active_floats);
     add_products(work, BM_F32, other_times * SMALL_PRODUCTS * tokens * token.attending * (double)text->length / 2);
-    work->amounts[BM_WORK_VECTOR] += other_times * tokens * (PER_ACTIVATION * token.activations + token.states) +
-                                     products_times * PER_LOADED * (double)network->floats;
+    add_activations(work, other_times * tokens * token.activations);
+    work->amounts[BM_WORK_VECTOR] += other_times * tokens * token.states;
+    work->amounts[BM_WORK_MEMORY] += products_times * (double)network->floats;
 }
 
 static void add_head(bm_work *work, const bm_network *network, double tokens, bm_dtype products, double times) {
@@ -126,8 +130,8 @@ void bm_count_writing(bm_work *work, const bm_call *call, const bm_network *netw
     add_products(work, exact ? BM_F32 : BM_I8,
                  2 * steps * (dense * hypot(rows, least) + hypot(rows * token.routed, least * met)));
     work->amounts[BM_WORK_VECTOR] +=
-        tokens * (token.activations + token.states + PER_CACHED * token.cached * steps / 2 +
-                  2 * PER_LOGIT * (double)network->vocabulary);
+        tokens * (token.activations + token.states + 2 * PER_LOGIT * (double)network->vocabulary);
+    work->amounts[BM_WORK_MEMORY] += tokens * token.cached * (exact ? 1 : 0.5) * steps / 2;
 }
 
 /* ---- Work on each matrix ---- */
@@ -202,7 +206,7 @@ void bm_count_gradients(bm_work *work, const bm_network *network, const bm_batch
         return;
     const bm_batch tried = bm_trial_sizes(text);
     add_scoring(work, network, &tried, 1 + BM_CHECKED_PLANS);
-    work->amounts[BM_WORK_VECTOR] += 2 * BM_CHECKED_PLANS * PER_LOADED * (double)network->floats;
+    work->amounts[BM_WORK_MEMORY] += 2 * BM_CHECKED_PLANS * (double)network->floats;
 }
 
 static bool is_tuned(const counting *c, const matrices *m) {
@@ -232,7 +236,7 @@ static void add_rounding(const counting *c, const matrices *m) {
     const double crossed = m->matrix->weight->module.writes_residual ? m->rows : m->cols;
     add_products(c->work, job->products, tokens * m->cols * (m->cols + 2 * crossed));
     add_products(c->work, BM_F32, SMALL_PRODUCTS * m->count * m->cols * m->cols * m->cols);
-    c->work->amounts[BM_WORK_VECTOR] += PER_ACTIVATION * tokens * m->cols;
+    add_activations(c->work, tokens * m->cols);
 }
 
 static void add_ends(const counting *c) {

@@ -13,6 +13,8 @@
 
 enum { SIDE = 512, PACKED_ROWS = 32, TRIES = 2 };
 
+#define FLOATS_A_SECOND 3e9 /* from memory to one core */
+
 typedef struct {
     const bm_machine *machine;
     const bm_grid *grid;
@@ -96,7 +98,7 @@ static double time_rounding(timing *t, bm_dtype operands) {
 static const struct {
     double (*time)(timing *t, bm_dtype operands);
     bm_dtype operands;
-} KINDS[BM_WORK_KINDS] = {
+} KINDS[BM_WORK_MEMORY] = {
     [BM_WORK_F32] = {time_products, BM_F32},  [BM_WORK_BF16] = {time_products, BM_BF16},
     [BM_WORK_I16] = {time_products, BM_I16},  [BM_WORK_I8] = {time_packed, BM_I8},
     [BM_WORK_VECTOR] = {time_vector, BM_F32}, [BM_WORK_ROUNDING] = {time_rounding, BM_F32},
@@ -132,8 +134,8 @@ double bm_work_seconds(const bm_work *work, const bm_machine *machine, double se
     uint64_t seed = 1;
     for (int i = 0; i < SIDE * SIDE; i++)
         t.in[i] = (float)(bm_random(&seed) - bm_random(&seed));
-    double seconds = 0;
-    for (int kind = 0; kind < BM_WORK_KINDS; kind++)
+    double seconds = work->amounts[BM_WORK_MEMORY] / FLOATS_A_SECOND;
+    for (int kind = 0; kind < (int)BM_COUNT(KINDS); kind++)
         seconds += work->amounts[kind] > 0 ? seconds_of(&t, (bm_work_kind)kind, work->amounts[kind]) : 0;
     free(t.in);
     return seconds * (serial + (1 - serial) / bm_pool_size(machine->pool));

@@ -1,4 +1,4 @@
-/* How long work takes on this machine. Each kind of work is timed on the spot, by the code that will do it. */
+/* How long work takes on this machine. Arithmetic is timed on the spot, by the code that will do it. */
 #pragma once
 
 #include "base/dtype.h"
@@ -12,6 +12,7 @@ typedef enum bm_work_kind {
     BM_WORK_I8,
     BM_WORK_VECTOR,   /* exponentials of floats in the cache, or what takes as long */
     BM_WORK_ROUNDING, /* weights that are swept, in a matrix of BM_TIMED_COLS columns */
+    BM_WORK_MEMORY,   /* floats that come from beyond the caches. That is not timed: it varies little between CPUs */
     BM_WORK_KINDS
 } bm_work_kind;
 
