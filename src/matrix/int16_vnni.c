@@ -160,7 +160,7 @@ INLINE_VNNI void multiply_patch(const bm_int16_product *p, int64_t row, int64_t 
             _mm512_mul_ps(_mm512_load_ps(p->right.scales + col + c * LANES), _mm512_set1_ps(p->alpha));
         UNROLLED(int r = 0; r < ROWS; r++) {
             if (r >= rows)
-                break;
+                continue;
             float *at = out + r * stride + c * LANES;
             const __m512 sum = _mm512_mul_ps(_mm512_cvtepi32_ps(sums[r * PANELS + c]), scales);
             _mm512_mask_storeu_ps(at, inside,

@@ -202,13 +202,18 @@ int __wrap_open64(const char *path, int flags, ...) {
     return fails(flags & O_ACCMODE ? WRITES : READS, EMFILE) ? -1 : __real_open64(path, flags, mode);
 }
 
-/* ---- Threads ---- */
+/* ---- What a forked process cannot share ---- */
 
-int __real_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*work)(void *), void *argument);
+#define ANNOUNCE(type, name, parameters, arguments) \
+    type __real_##name parameters;                  \
+    type __wrap_##name parameters {                 \
+        consult_chooser(true);                      \
+        return __real_##name arguments;             \
+    }
 
-int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*work)(void *), void *argument) {
-    consult_chooser(true);
-    return __real_pthread_create(thread, attributes, work, argument);
-}
+ANNOUNCE(char *, mkdtemp, (char *path), (path))
+ANNOUNCE(int, mkstemp64, (char *path), (path))
+ANNOUNCE(int, pthread_create, (pthread_t * thread, const pthread_attr_t *how, void *(*work)(void *), void *argument),
+         (thread, how, work, argument))
 
 /* NOLINTEND(*-reserved-identifier,cert-dcl*,*-internal-linkage,*-parameter-name) */

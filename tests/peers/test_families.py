@@ -59,12 +59,28 @@ def test_logits(name: str, mode: str, tmp_path: Path) -> None:
     assert_same(our_logits(model, ids, tmp_path, mode), expected)
 
 
+def hasty_errors(name: str, mode: str, scratch: Path) -> Array:
+    """Of each token's logits, as when a model writes its own text."""
+    model, ids, expected = tiny_model(name)
+    ids.astype(np.int32).tofile(scratch / "ids")
+    run = execute(tool("logits_tool"), model, scratch / "ids", ids.shape[1], scratch / "logits", mode, status=None)
+    if "no 8-bit products" in run.stderr:
+        pytest.skip(run.stderr)
+    assert run.returncode == 0, run.stderr
+    found = np.fromfile(scratch / "logits", np.float32).reshape(expected.shape)
+    return (found - expected).std(axis=-1) / expected.std()
+
+
 @pytest.mark.parametrize("name", RUN | SETTINGS)
 def test_keys_and_values_in_bf16_stay_close(name: str, tmp_path: Path) -> None:
-    """As when a model writes its own text."""
-    model, ids, expected = tiny_model(name)
-    errors = (our_logits(model, ids, tmp_path, "hasty") - expected).std(axis=-1) / expected.std()
-    assert np.quantile(errors, 0.75) < 0.02
+    assert np.quantile(hasty_errors(name, "hasty", tmp_path), 0.75) < 0.02
+
+
+@pytest.mark.parametrize(("mode", "least", "most"), [("hasty", 1e-4, 0.02), ("packed", 5e-3, 0.2)])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_haste_costs_every_token_a_little(name: str, mode: str, least: float, most: float, tmp_path: Path) -> None:
+    errors = hasty_errors(name, mode, tmp_path)
+    assert least < errors.min() < errors.max() < most
 
 
 RESPELLED = """llama qwen3_5_moe gpt_oss deepseek_v3 deepseek_v4 glm5_next bailing_hybrid-full-query gemma3 olmo3

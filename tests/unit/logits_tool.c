@@ -10,6 +10,7 @@
 #include "base/sizes.h"
 #include "engine/head.h"
 #include "engine/pass.h"
+#include "matrix/int8.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -52,13 +53,15 @@ static bool run_cached(bm_pass pass, float *logits, bm_error *err) {
 
 static bool run(const bm_network *network, const bm_machine *machine, bm_pass pass, const char *mode, const char *path,
                 bm_error *err) {
+    const bool packed = bm_equal(mode, "packed");
+    bm_cache cache = {.capacity = pass.length, .hasty = packed || bm_equal(mode, "hasty")};
+    if (cache.hasty && bm_int8_best() == BM_INT8_NONE)
+        return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "this CPU has no 8-bit products");
     int64_t floats = pass.sequences * pass.length * network->vocabulary;
     float *logits = bm_allocate(floats, sizeof *logits, err);
     bm_workspace space = {0};
     bm_loader loader = {0};
     pass.loader = &loader;
-    const bool packed = bm_equal(mode, "packed");
-    bm_cache cache = {.capacity = pass.length, .hasty = packed || bm_equal(mode, "hasty")};
     const bool cached = cache.hasty || bm_equal(mode, "cached");
     pass.cache = cached ? &cache : NULL;
     bool ok = logits && bm_pass_check_length(network, pass.length, err) &&
