@@ -105,9 +105,10 @@ static int remove_within(const char *path, const struct stat *facts, int type, s
     return place->level ? remove(path) : 0;
 }
 
-/* It runs in the middle of the library's calls, and so makes none. */
+/* It runs in the middle of the library's calls, and so makes none. Listing a folder is avoided where it can be, since a
+ * sanitizer holds on to the buffer, and every fork then takes longer. */
 static void clear(void) {
-    if (nftw("made", remove_within, 8, FTW_DEPTH | FTW_PHYS) != 0 && mkdir("made", 0777) != 0)
+    if ((rmdir("made") == 0 || nftw("made", remove_within, 8, FTW_DEPTH | FTW_PHYS) != 0) && mkdir("made", 0777) != 0)
         abort();
 }
 
@@ -160,6 +161,11 @@ static int verdict_on(outcome seen, long memory, int descriptors) {
     dprintf(STDOUT_FILENO, "call %ld: %s (status %d: %s)\n", fatal, fault, seen.status, seen.error);
     backtrace_symbols_fd(call.frames, call.depth, STDOUT_FILENO);
     return WRONG;
+}
+
+static void end_trial(int verdict) {
+    clear();
+    _exit(verdict);
 }
 
 /* True in the trial, and false in the caller once that has ended. The two share their files' offsets. */
@@ -248,7 +254,7 @@ int main(int argc, char **argv) {
     const int descriptors = open_descriptors();
     const outcome seen = run(NULL, &calls);
     if (fatal >= 0)
-        _exit(verdict_on(seen, memory, descriptors));
+        end_trial(verdict_on(seen, memory, descriptors));
     for (int verdict = SPARED; verdict <= WRONG; verdict++)
         untried -= verdicts[verdict];
     const char *fault = untried                            ? "it makes fewer calls"
