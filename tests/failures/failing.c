@@ -27,6 +27,7 @@ static struct {
     uint64_t *places;
     call_chooser *chooser;
     atomic_long calls, blocks;
+    atomic_bool written;
     failure failure;
 } state;
 
@@ -51,6 +52,10 @@ static void consult_chooser(bool last) {
     state.fatal = state.chooser(state.calls, last);
     state.chooser = state.fatal < 0 && !last ? state.chooser : NULL;
     state.kind = kind;
+}
+
+bool files_have_changed(void) {
+    return atomic_exchange(&state.written, false);
 }
 
 long stop_counting(void) {
@@ -102,8 +107,10 @@ static bool decide(bool copies_text, int cause) {
 }
 
 EARLY static bool fails(call_kind kind, int cause) {
-    if (kind == WRITES)
+    if (kind == WRITES && state.kind == WRITES)
         consult_chooser(true);
+    if (kind == WRITES && state.kind != NO_CALLS)
+        state.written = true;
     return kind == state.kind && decide(false, cause);
 }
 

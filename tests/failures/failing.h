@@ -19,11 +19,15 @@ typedef struct failure {
 /* Counts calls of the kind from 0. If `places` is given, it gets a digest of each call's stack. */
 void start_counting(call_kind kind, uint64_t *places);
 
-/* Called before each counted call, while the process has one thread and has changed no file; and with `last`, just
- * before either changes. `next` is the number of the next call, and its own calls are not counted. It gives the number
- * of the call that is to fail, after which it is called no more, or -1. */
+/* Called before each counted call, while the process could be forked; and with `last`, just before that ends. It ends
+ * with a second thread or a temporary file. Where writes are counted it ends at the first, since a trial then runs the
+ * job again, and must not share a lock. `next` is the number of the next call, and its own calls are not counted. It
+ * gives the number of the call that is to fail, after which it is called no more, or -1. */
 typedef long call_chooser(long next, bool last);
 void set_chooser(call_chooser *chooser);
+
+/* Whether a counted job has written since the last time of asking. */
+bool files_have_changed(void);
 
 /* Gives how many there were. */
 long stop_counting(void);

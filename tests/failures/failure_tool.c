@@ -5,20 +5,20 @@
  * `places` takes the first call from each stack, and a number takes that many of those, by seeded dice. The job must
  * write only within ./made.
  *
- * A trial is a process that is forked as late in the job as it can be: at its call, or else just before the job first
- * changes a file or starts a thread. */
-#define _GNU_SOURCE /* NOLINT(*-reserved-identifier,cert-dcl*) */
+ * A trial is a process that is forked from one run of the job, as late as it can be: see call_chooser. */
 #include "base/json.h"
 #include "calls.h"
 #include "failing.h"
+#include "made.h"
 #include "store/store.h"
 
 #include <execinfo.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 enum { SPARED = 20, REFUSED, ENDURED, WRONG, TRIAL_SECONDS = 60, DESCRIPTORS = 64 };
@@ -100,18 +100,6 @@ static outcome run(uint64_t *places, long *calls) {
     return seen;
 }
 
-static int remove_within(const char *path, const struct stat *facts, int type, struct FTW *place) {
-    (void)facts, (void)type;
-    return place->level ? remove(path) : 0;
-}
-
-/* It runs in the middle of the library's calls, and so makes none. Listing a folder is avoided where it can be, since a
- * sanitizer holds on to the buffer, and every fork then takes longer. */
-static void clear(void) {
-    if ((rmdir("made") == 0 || nftw("made", remove_within, 8, FTW_DEPTH | FTW_PHYS) != 0) && mkdir("made", 0777) != 0)
-        abort();
-}
-
 static int open_descriptors(void) {
     int count = 0;
     for (int descriptor = 0; descriptor < DESCRIPTORS; descriptor++)
@@ -163,16 +151,13 @@ static int verdict_on(outcome seen, long memory, int descriptors) {
     return WRONG;
 }
 
-static void end_trial(int verdict) {
-    clear();
-    _exit(verdict);
-}
-
 /* True in the trial, and false in the caller once that has ended. The two share their files' offsets. */
 static bool fork_trial(long call) {
     off_t offsets[DESCRIPTORS];
     for (int descriptor = STDERR_FILENO + 1; descriptor < DESCRIPTORS; descriptor++)
         offsets[descriptor] = lseek(descriptor, 0, SEEK_CUR);
+    if (files_have_changed())
+        remember_made();
     const pid_t child = fork();
     if (child == 0) {
         signal(SIGSEGV, report_crash);
@@ -188,7 +173,7 @@ static bool fork_trial(long call) {
     if (!judged)
         dprintf(STDOUT_FILENO, "call %ld: it crashes or hangs (wait status %d)\n", call, status);
     verdicts[judged ? WEXITSTATUS(status) : WRONG]++;
-    clear();
+    restore_made();
     for (int descriptor = STDERR_FILENO + 1; descriptor < DESCRIPTORS; descriptor++)
         if (offsets[descriptor] >= 0)
             lseek(descriptor, offsets[descriptor], SEEK_SET);
@@ -242,19 +227,22 @@ int main(int argc, char **argv) {
     plan.words = argv + 3;
     plan.word_count = argc - 3;
     for (int round = 0; round < 2; round++) { /* the first also loads libraries */
-        clear();
+        clear_made();
         plan.right = run(round ? plan.places : NULL, &plan.calls);
     }
     if (*plan.right.error || plan.calls > MOST_CALLS)
         return fprintf(stderr, "the job makes %ld calls, and says: %s\n", plan.calls, plan.right.error) != 0;
     long untried = choose_trials(argv[2]), calls = 0;
-    clear();
+    clear_made();
     set_chooser(fork_trials);
     const long memory = memory_in_use();
     const int descriptors = open_descriptors();
     const outcome seen = run(NULL, &calls);
-    if (fatal >= 0)
-        end_trial(verdict_on(seen, memory, descriptors));
+    if (fatal >= 0) {
+        const int verdict = verdict_on(seen, memory, descriptors);
+        clear_made();
+        _exit(verdict);
+    }
     for (int verdict = SPARED; verdict <= WRONG; verdict++)
         untried -= verdicts[verdict];
     const char *fault = untried                            ? "it makes fewer calls"
