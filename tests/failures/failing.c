@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 
+#include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <execinfo.h>
@@ -26,7 +27,8 @@ static struct {
     long fatal;
     uint64_t *places;
     call_chooser *chooser;
-    atomic_long calls, blocks;
+    atomic_long calls, blocks, listings;
+    bool in_listing[MOST_CALLS];
     atomic_bool written;
     failure failure;
 } state;
@@ -46,12 +48,16 @@ void set_chooser(call_chooser *chooser) {
 
 static void consult_chooser(bool last) {
     const call_kind kind = state.kind;
-    if (!state.chooser || kind == NO_CALLS)
+    if (!state.chooser || kind == NO_CALLS || state.listings)
         return;
     state.kind = NO_CALLS;
     state.fatal = state.chooser(state.calls, last);
     state.chooser = state.fatal < 0 && !last ? state.chooser : NULL;
     state.kind = kind;
+}
+
+bool came_in_listing(long call) {
+    return state.in_listing[call];
 }
 
 bool files_have_changed(void) {
@@ -96,6 +102,7 @@ static bool decide(bool copies_text, int cause) {
     failure call = {.happened = true};
     call.depth = backtrace(call.frames, MOST_FRAMES);
     if (state.places) {
+        state.in_listing[number] = state.listings;
         state.places[number] = XXH3_64bits(call.frames, (size_t)call.depth * sizeof *call.frames);
         return false;
     }
@@ -222,5 +229,20 @@ ANNOUNCE(char *, mkdtemp, (char *path), (path))
 ANNOUNCE(int, mkstemp64, (char *path), (path))
 ANNOUNCE(int, pthread_create, (pthread_t * thread, const pthread_attr_t *how, void *(*work)(void *), void *argument),
          (thread, how, work, argument))
+
+DIR *__real_opendir(const char *path);
+int __real_closedir(DIR *listing);
+
+DIR *__wrap_opendir(const char *path) {
+    state.listings++;
+    DIR *listing = __real_opendir(path);
+    state.listings -= !listing;
+    return listing;
+}
+
+int __wrap_closedir(DIR *listing) {
+    state.listings--;
+    return __real_closedir(listing);
+}
 
 /* NOLINTEND(*-reserved-identifier,cert-dcl*,*-internal-linkage,*-parameter-name) */

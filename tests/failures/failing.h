@@ -26,6 +26,9 @@ void start_counting(call_kind kind, uint64_t *places);
 typedef long call_chooser(long next, bool last);
 void set_chooser(call_chooser *chooser);
 
+/* Whether a folder was being listed at that call, in the job that gave the `places`. The chooser is not called then. */
+bool came_in_listing(long call);
+
 /* Whether a counted job has written since the last time of asking. */
 bool files_have_changed(void);
 

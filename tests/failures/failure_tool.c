@@ -181,7 +181,7 @@ static bool fork_trial(long call) {
 }
 
 static long fork_trials(long next, bool last) {
-    for (long call = next; call < plan.calls && (last || call == next); call++)
+    for (long call = next; call < plan.calls && (last || call == next || came_in_listing(call)); call++)
         if (plan.places[call] && fork_trial(call))
             return call;
     return -1;
