@@ -70,7 +70,7 @@ def main() -> None:
     torch.manual_seed(0)
     ids = torch.randint(VOCABULARY, (WINDOWS + HELD_WINDOWS, WINDOW)).tolist()
     print(f"{torch.cuda.get_device_name()}; {options.threads} threads of {timing.processor()}")
-    timing.print_heading("Model", "bitmill, GPU", "Peer over that", "bitmill on the CPU over that", "Peak host memory")
+    timing.print_heading("Model", "Effort", "bitmill", "Peer", "Peer over bitmill", "CPU over GPU", "Peak host memory")
     for name in options.models:
         with tempfile.TemporaryDirectory() as temporary:
             scratch = Path(temporary)
@@ -78,15 +78,20 @@ def main() -> None:
             text.write_text("".join(json.dumps({"input_ids": window}) + "\n" for window in ids))
             command = [options.bitmill, "quantize", model, "--format", "compressed-tensors", "--scheme", "int4-g128"]
             command += ["--text", text, "--windows", WINDOWS, "--threads", options.threads, "--json"]
-            gpu = timing.timed([*command, "--device", "cuda", "-o"], scratch)
-            cpu = None if options.no_cpu else timing.timed([*command, "-o"], scratch)
-            timing.print_row(
-                name,
-                f"{gpu.seconds:.1f} s",
-                f"{peer_seconds(model, ids[:WINDOWS]) / gpu.seconds:.2f}",
-                f"{cpu.seconds / gpu.seconds:.2f}" if cpu else "not run",
-                f"{json.loads(gpu.printed)['peak_memory'] / 2**30:.1f} GiB",
-            )
+            peer = peer_seconds(model, ids[:WINDOWS])
+            torch.cuda.empty_cache()
+            for effort in ("fast", "normal"):
+                gpu = timing.timed([*command, "--effort", effort, "--device", "cuda", "-o"], scratch)
+                cpu = None if options.no_cpu else timing.timed([*command, "--effort", effort, "-o"], scratch)
+                timing.print_row(
+                    name,
+                    effort,
+                    f"{gpu.seconds:.1f} s",
+                    f"{peer:.1f} s",
+                    f"{peer / gpu.seconds:.2f}",
+                    f"{cpu.seconds / gpu.seconds:.2f}" if cpu else "not run",
+                    f"{json.loads(gpu.printed)['peak_memory'] / 2**30:.1f} GiB",
+                )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@
 
 /* The library stays loaded: CUDA's runtime cannot be unloaded safely. It is sought as any shared library is, and the
  * command and libbitmill.so have its folder in their run paths. */
-bool bm_device_open(bm_device *device, const char *name, bm_error *err) {
+bool bm_device_open(bm_device *device, const char *name, int threads, bm_error *err) {
     char file[64];
     snprintf(file, sizeof file, "libbitmill-%s.so", name);
     void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
@@ -21,7 +21,7 @@ bool bm_device_open(bm_device *device, const char *name, bm_error *err) {
     if (!bm_equal(driver->version, BITMILL_VERSION))
         return bm_fail(err, BITMILL_ERROR_UNSUPPORTED, "%s is of bitmill %s, not %s; install them together", file,
                        driver->version, BITMILL_VERSION);
-    if (!driver->open(&device->session, &device->facts, err))
+    if (!driver->open(&device->session, threads, &device->facts, err))
         return false;
     device->driver = driver;
     return true;
@@ -31,6 +31,15 @@ void bm_device_close(bm_device *device) {
     if (device->driver)
         device->driver->close(device->session);
     *device = (bm_device){0};
+}
+
+bool bm_device_use_queue(const bm_device *device, int number, bm_error *err) {
+    return bm_device_is_cpu(device) || device->driver->use_queue(device->session, number, err);
+}
+
+bool bm_device_finish(const bm_device *device, bool ok, bm_error *err) {
+    bm_error later;
+    return (bm_device_is_cpu(device) || device->driver->finish(device->session, ok ? err : &later)) && ok;
 }
 
 bool bm_device_run(const bm_device *device, int64_t count, bm_task *task, void *context, bm_error *err) {

@@ -19,12 +19,17 @@ bm_device bm_cpu_device(bm_pool *pool, const struct bm_kernels *kernels);
 bool bm_device_is_cpu(const bm_device *device);
 bm_pool *bm_device_pool(const bm_device *device); /* NULL for an accelerator */
 
-/* Runs tasks that use the device: on the CPU's threads, or one by one for an accelerator, which serves one thread. */
+/* Runs tasks that use the device: on the CPU's threads, or for an accelerator one by one, in the caller's queue. */
 bool bm_device_run(const bm_device *device, int64_t count, bm_task *task, void *context, bm_error *err);
 
 /* Loads an accelerator's back end. Closing a zeroed device does nothing. */
-bool bm_device_open(bm_device *device, const char *name, bm_error *err);
+bool bm_device_open(bm_device *device, const char *name, int threads, bm_error *err);
 void bm_device_close(bm_device *device);
+
+/* Threads side by side: see bm_driver. The CPU queues nothing, so there these do nothing. Finishing also follows work
+ * that has failed: `ok` says how that went, and its error is kept. */
+bool bm_device_use_queue(const bm_device *device, int number, bm_error *err);
+bool bm_device_finish(const bm_device *device, bool ok, bm_error *err);
 
 /* ---- Memory ---- */
 

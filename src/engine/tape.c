@@ -69,22 +69,21 @@ bool bm_tape_open_zeroed(bm_tape *tape, bm_workspace *space, int64_t rows, int64
            bm_sweep_run(&(bm_sweep){{tape}, .writes = 1, .at_once = true}, clear_stretch, NULL, err);
 }
 
-static bool fits_accelerator(const bm_workspace *space, int64_t floats) {
-    return !bm_device_is_cpu(&space->device) && bm_claim_bytes(floats) <= space->device_spare;
+/* Its room is claimed already. */
+static bool open_on_accelerator(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err) {
+    *tape = (bm_tape){space, rows, width, bm_take_on_device(space, rows * width, err), .on_accelerator = true};
+    return tape->data != NULL;
 }
 
 bool bm_tape_open_on_device(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err) {
-    if (!fits_accelerator(space, rows * width))
-        return bm_tape_open(tape, space, rows, width, err);
-    *tape = (bm_tape){space, rows, width, bm_take_on_device(space, rows * width, err), .on_accelerator = true};
-    space->device_spare -= bm_claim_bytes(rows * width);
-    return tape->data != NULL;
+    return (bm_claim_on_accelerator(space, rows * width) ? open_on_accelerator : bm_tape_open)(tape, space, rows, width,
+                                                                                               err);
 }
 
 void bm_tape_close(bm_tape *tape) {
     if (tape->on_accelerator) {
         bm_give_on_device(tape->space, tape->data);
-        tape->space->device_spare += bm_claim_bytes(tape->rows * tape->width);
+        bm_release_on_accelerator(tape->space, tape->rows * tape->width);
     } else if (tape->data) {
         bm_give(tape->space, tape->data);
         bm_release(tape->space, tape->rows * tape->width);
@@ -202,7 +201,7 @@ static bool visit_stretch(void *context, int64_t index, int worker, bm_error *er
     return true;
 }
 
-/* There is one set of buffers, and an accelerator serves one thread, so with either the stretches take turns. */
+/* There is one set of buffers, and one queue of an accelerator, so with either the stretches take turns. */
 bool bm_sweep_run(const bm_sweep *sweep, bm_visit *visit, void *context, bm_error *err) {
     bm_workspace *space = sweep->tapes[0]->space;
     int64_t rows = sweep->tapes[0]->rows, width = 0;
@@ -284,10 +283,10 @@ bool bm_tape_assign(const bm_tape *to, const bm_tape *tape, bm_error *err) {
 }
 
 bool bm_tape_send_to_device(bm_tape *tape, bm_error *err) {
-    if (tape->on_accelerator || !fits_accelerator(tape->space, tape->rows * tape->width))
+    if (tape->on_accelerator || !bm_claim_on_accelerator(tape->space, tape->rows * tape->width))
         return true;
     bm_tape old = bm_tape_move(tape);
-    bool ok = bm_tape_open_on_device(tape, old.space, old.rows, old.width, err) && bm_tape_assign(tape, &old, err);
+    bool ok = open_on_accelerator(tape, old.space, old.rows, old.width, err) && bm_tape_assign(tape, &old, err);
     bm_tape_close(&old);
     return ok;
 }

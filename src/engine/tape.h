@@ -63,7 +63,8 @@ bool bm_tape_add_squares(const bm_tape *tape, float *squares, bm_error *err);
 /* Raises `peak` to the tape's largest magnitude. */
 bool bm_tape_peak(const bm_tape *tape, float *peak, bm_error *err);
 
-/* To and from the host's memory. Threads may call these at once for different rows, but not on an accelerator. */
+/* To and from the host's memory. Threads may call these at once for different rows, but on an accelerator
+ * only those with a queue of their own. */
 bool bm_tape_read(const bm_tape *tape, int64_t first, int64_t count, float *values, bm_error *err);
 bool bm_tape_write(const bm_tape *tape, int64_t first, int64_t count, const float *values, bm_error *err);
 

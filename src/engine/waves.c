@@ -124,7 +124,7 @@ static bool add_results(const running *r, int32_t first, bm_error *err) {
             adding a = {&r->sums[s], r->waves->step->gain, bm_routes_rows(&r->waves->routings[s], expert)};
             ok = !results.rows || bm_sweep_run(&(bm_sweep){{&results}, .on_device = true}, add_stretch, &a, err);
         }
-    return ok;
+    return bm_device_finish(&r->sums->space->device, ok, err);
 }
 
 /* ---- Running ---- */
@@ -164,7 +164,9 @@ static bool run_expert(void *context, int64_t index, int worker, bm_error *err) 
     bm_tape results[BM_MAX_STREAMS];
     for (int s = 0; s < r->waves->streams; s++)
         results[s] = results_of(r, s, one->expert);
-    const bool ok = r->work(r->context, one->expert, worker, results, err);
+    const bm_device *device = &r->sums->space->device;
+    const bool ok = bm_device_use_queue(device, worker, err) &&
+                    bm_device_finish(device, r->work(r->context, one->expert, worker, results, err), err);
     return r->overlaps ? finish_expert(r, one->expert, ok && bm_waves_wait(r->waves, one->expert, err), err) : ok;
 }
 
@@ -221,6 +223,8 @@ static bool run_all(running *r, bm_error *err) {
     bm_pool *pool = r->sums->space->machine->pool;
     const int32_t experts = r->waves->step->experts;
     list_tasks(r);
+    if (!bm_device_finish(&r->sums->space->device, true, err))
+        return false;
     if (r->overlaps)
         return bm_pool_run_on(pool, r->workers, experts, run_expert, r, err);
     bool ok = true;
@@ -232,12 +236,11 @@ static bool run_all(running *r, bm_error *err) {
 
 /* ---- Threads and memory ---- */
 
-/* An accelerator is filled by one expert, and a loader that is still filling, or replaces operands, serves one thread.
- */
+/* A loader that is still filling, or replaces operands, serves one thread. */
 static bool can_run_at_once(const bm_pass *pass) {
     const bm_hook *hook = &pass->hook;
     const bm_loader *loader = pass->loader;
-    return bm_device_is_cpu(&loader->space->device) && (!loader->kept || loader->preloaded) && !loader->substitute &&
+    return (!loader->kept || loader->preloaded) && !loader->substitute &&
            (hook->at_once || !(hook->product || hook->gradient || hook->expert_output));
 }
 

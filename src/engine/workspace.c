@@ -104,7 +104,12 @@ void bm_workspace_close(bm_workspace *space) {
 /* The C library keeps what a thread has freed for that thread, so the room stays set aside for good. */
 int bm_workspace_widen(bm_workspace *space, int wanted, bm_thread_needs needs, int64_t left) {
     const int64_t each = with_rounding(needs.reserve), room = space->spare + space->thread_room - left - needs.tapes;
-    const int64_t more = bm_min(wanted - 1, bm_max(room, 0) / (each + needs.tapes));
+    int64_t more = bm_min(wanted - 1, bm_max(room, 0) / (each + needs.tapes));
+    if (!bm_device_is_cpu(&space->device)) {
+        const int64_t fitting = bm_max(space->device_spare - left - needs.tapes, 0) / (each + needs.tapes);
+        more = bm_min(more, bm_min(space->device.facts.queues - 1, fitting));
+        space->device_spare -= more * each;
+    }
     const int64_t growth = bm_max(more * each - space->thread_room, 0);
     space->thread_room += growth;
     space->spare -= growth;
@@ -115,6 +120,8 @@ int bm_workspace_widen(bm_workspace *space, int wanted, bm_thread_needs needs, i
 
 void bm_workspace_narrow(bm_workspace *space, int threads, bm_thread_needs needs) {
     space->limit -= (threads - 1) * (with_rounding(needs.reserve) - needs.outside);
+    if (!bm_device_is_cpu(&space->device))
+        space->device_spare += (threads - 1) * with_rounding(needs.reserve);
 }
 
 /* Counts the bytes as in use. Gives an idle buffer of them, or NULL once it has made room for a new one. */
@@ -170,17 +177,33 @@ void bm_give_on_device(bm_workspace *space, float *buffer) {
         bm_device_release(&space->device, buffer);
 }
 
-bool bm_claim(bm_workspace *space, int64_t floats) {
+static bool claim_from(bm_workspace *space, int64_t *spare, int64_t floats) {
     const int64_t bytes = bm_claim_bytes(floats);
     pthread_mutex_lock(&space->lock);
-    const bool fits = bytes <= space->spare;
-    space->spare -= fits ? bytes : 0;
+    const bool fits = bytes <= *spare;
+    *spare -= fits ? bytes : 0;
     pthread_mutex_unlock(&space->lock);
     return fits;
 }
 
-void bm_release(bm_workspace *space, int64_t floats) {
+static void release_to(bm_workspace *space, int64_t *spare, int64_t floats) {
     pthread_mutex_lock(&space->lock);
-    space->spare += bm_claim_bytes(floats);
+    *spare += bm_claim_bytes(floats);
     pthread_mutex_unlock(&space->lock);
+}
+
+bool bm_claim(bm_workspace *space, int64_t floats) {
+    return claim_from(space, &space->spare, floats);
+}
+
+void bm_release(bm_workspace *space, int64_t floats) {
+    release_to(space, &space->spare, floats);
+}
+
+bool bm_claim_on_accelerator(bm_workspace *space, int64_t floats) {
+    return !bm_device_is_cpu(&space->device) && claim_from(space, &space->device_spare, floats);
+}
+
+void bm_release_on_accelerator(bm_workspace *space, int64_t floats) {
+    release_to(space, &space->device_spare, floats);
 }

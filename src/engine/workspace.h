@@ -1,6 +1,6 @@
 /* The memory of a job with a forward pass. Work in hand (a matrix, a stretch of activations) draws on a reserve that is
  * sized before the job starts. What remains under the cap holds whatever may as well be on disk.
- * An accelerator's memory is split in the same way, with a reserve of the same size. On the CPU, any number of threads
+ * An accelerator's memory is split in the same way, with a reserve of the same size. Any number of threads
  * may take, give, claim and release at once. */
 #pragma once
 
@@ -44,8 +44,9 @@ typedef struct bm_thread_needs {
     int64_t tapes;            /* what it claims */
 } bm_thread_needs;
 
-/* Makes room for as many threads as fit, up to `wanted`, while `left` bytes can still be claimed. Gives their number,
- * the caller included. bm_workspace_narrow follows, with that number. */
+/* Makes room for as many threads as fit, up to `wanted`, while `left` bytes can still be claimed. On an accelerator
+ * each also needs room and a queue there. Gives their number, the caller included. bm_workspace_narrow follows, with
+ * that number. */
 int bm_workspace_widen(bm_workspace *space, int wanted, bm_thread_needs needs, int64_t left);
 void bm_workspace_narrow(bm_workspace *space, int threads, bm_thread_needs needs);
 
@@ -60,6 +61,10 @@ void bm_give_on_device(bm_workspace *space, float *buffer);
 /* Whether a buffer of this size fits beside the reserve. If so, its room is set aside until it is released. */
 bool bm_claim(bm_workspace *space, int64_t floats);
 void bm_release(bm_workspace *space, int64_t floats);
+
+/* The same on an accelerator. With none, nothing fits. */
+bool bm_claim_on_accelerator(bm_workspace *space, int64_t floats);
+void bm_release_on_accelerator(bm_workspace *space, int64_t floats);
 
 /* The bytes that a claim takes. */
 int64_t bm_claim_bytes(int64_t floats);

@@ -20,7 +20,7 @@ bool bm_call_open_accelerator(bm_call *call, bm_error *err) {
     if (!bm_algebra_load(err) || !bm_machine_require(machine, LIBRARY_BYTES, "starting the GPU", err) ||
         !(machine->accelerator = bm_allocate_zeroed(1, sizeof *machine->accelerator, err)))
         return false;
-    if (!bm_device_open(machine->accelerator, wanted(call), err) ||
+    if (!bm_device_open(machine->accelerator, wanted(call), bm_pool_size(machine->pool), err) ||
         !bm_compare_with_cpu(machine->accelerator, machine->kernels, err))
         return bm_fail_within(err, "--device %s", wanted(call));
     bm_json_put_string(call->result, "device", machine->accelerator->facts.name);

@@ -15,7 +15,7 @@ static bm_error err;
 
 static int open_gpu(void **state) {
     (void)state;
-    return !bm_algebra_load(&err) || !bitmill_driver.open(&gpu.session, &gpu.facts, &err);
+    return !bm_algebra_load(&err) || !bitmill_driver.open(&gpu.session, 1, &gpu.facts, &err);
 }
 
 static int close_gpu(void **state) {
@@ -120,10 +120,11 @@ static bool work_in_a_session(void) {
     float memory[2][FLOATS];
     bool positive = false;
     bm_device own = {.driver = &bitmill_driver};
-    if (!bitmill_driver.open(&own.session, &own.facts, &err))
+    if (!bitmill_driver.open(&own.session, 2, &own.facts, &err))
         return false;
     const bm_view lower = triangle_in(memory[0], M), square = matrix_in(memory[1], M, M, false);
     const bool ok = bm_device_multiply(&own, BM_F32, 1, lower, bm_view_transpose(lower), 0, square, &err) &&
+                    bm_device_finish(&own, true, &err) && bm_device_use_queue(&own, 1, &err) &&
                     bm_device_cholesky(&own, square, &positive, &err) && bm_device_solve(&own, lower, square, &err);
     bm_device_close(&own);
     return ok;

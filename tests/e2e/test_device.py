@@ -90,11 +90,15 @@ def test_measuring_and_training_agree_with_the_cpu(tmp_path: Path, device: Varia
     assert result["training"] == pytest.approx(on_cpu["training"], rel=0.1)
 
 
-def test_the_same_job_gives_the_same_bytes(tmp_path: Path, device: Variables) -> None:
-    command = [*tuning(tmp_path, lively_model("mixtral")), *CUDA]
-    for threads in (1, 3):
-        bitmill_json(*command, "-o", tmp_path / str(threads), "--threads", threads, env=device)
-    assert contents(tmp_path / "1")["model.safetensors"] == contents(tmp_path / "3")["model.safetensors"]
+@pytest.mark.parametrize("how", ["gptq --group-size 32", "mlx --target-bpw 4 --effort fast"])
+def test_experts_in_several_queues_give_the_bytes_of_one(tmp_path: Path, device: Variables, how: str) -> None:
+    command, report = [*tuning(tmp_path, lively_model("mixtral"), how), *CUDA], tmp_path / "report"
+    for threads in (1, 6):
+        variables = device | {"SEALED_REPORT": str(report)}
+        bitmill_json(*command, "-o", tmp_path / str(threads), "--threads", threads, env=variables)
+    if str(SEALED) in device.get("LD_LIBRARY_PATH", ""):
+        assert int(report.read_text().split()[2]) > 1
+    assert contents(tmp_path / "1")["model.safetensors"] == contents(tmp_path / "6")["model.safetensors"]
 
 
 def test_eval_and_calibrate_agree_with_the_cpu(tmp_path: Path, device: Variables) -> None:

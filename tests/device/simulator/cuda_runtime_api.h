@@ -29,6 +29,7 @@ struct cudaMemPoolProps {
 cudaError_t cudaGetLastError(void);
 const char *cudaGetErrorString(cudaError_t status);
 cudaError_t cudaGetDevice(int *device);
+cudaError_t cudaSetDevice(int device);
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *card, int device);
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total);
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags);

@@ -55,6 +55,10 @@ cudaError_t cudaGetDevice(int *device) {
     return outcome(true);
 }
 
+cudaError_t cudaSetDevice(int device) {
+    return outcome(device == 0);
+}
+
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *card, int device) {
     *card = (struct cudaDeviceProp){"simulator"};
     return outcome(true);
