@@ -34,9 +34,9 @@ static bool measure(const rehearsal *work, bm_worker *worker, const bm_piece *ma
 static bool round_sample(const rehearsal *work, bm_worker *worker, const bm_piece *matrix, bm_error *err) {
     const bm_item *item = matrix->item;
     worker->seen = (bm_erasure){0};
-    for (int64_t row = 0; row < matrix->count; row += matrix->cuts.tile) {
+    for (int64_t row = 0; row < matrix->count; row += matrix->cuts.least) {
         bm_tile tile = bm_tile_at(worker->buffers[BM_TILE_BUFFER].data, &item->encoding.grid,
-                                  bm_min(matrix->cuts.tile, matrix->count - row), item->slabs->cols);
+                                  bm_min(matrix->cuts.least, matrix->count - row), item->slabs->cols);
         if (bm_sample_meets(matrix->count, row, tile.rows) &&
             !bm_round_rows(worker, matrix, row, work->peaks[item->leader], &tile, err))
             return false;

@@ -25,7 +25,8 @@ bm_cuts bm_cuts_for(const bm_plan *plan, const bm_item *item, bm_allowance allow
     if (item->action == BM_REPACK && bm_encoding_is_strided(&bm_matrix_origin(item->slabs)->encoding) &&
         unit % BM_TURNED_ROWS)
         unit = BM_TURNED_ROWS % unit ? unit * BM_TURNED_ROWS : BM_TURNED_ROWS;
-    bm_cuts cuts = {.tile = bm_round_up(bm_max(1, (plain ? PLAIN_TILE_WEIGHTS : TILE_WEIGHTS) / cols), unit)};
+    bm_cuts cuts = {.least = unit};
+    cuts.tile = bm_round_up(bm_max(1, (plain ? PLAIN_TILE_WEIGHTS : TILE_WEIGHTS) / cols), unit);
     cuts.pack = strided ? bm_round_up(bm_max(STRIDED_PACK_ROWS, cuts.tile), alignment) : cuts.tile;
     int64_t wanted =
         strided ? rows : bm_max(PIECE_WEIGHTS / cols, bm_reader_window_rows(item->slabs, allowance.window));

@@ -5,6 +5,7 @@
 
 /* How an item's rows are cut up. A piece is a multiple of a pack. The bytes written depend on none of them. */
 typedef struct bm_cuts {
+    int64_t least; /* the fewest that can be rounded alone */
     int64_t tile;  /* read and rounded at once, within the cache */
     int64_t pack;  /* packed at once */
     int64_t write; /* written at once */
