@@ -45,7 +45,7 @@ enum { BM_CACHED_KEYS = 1, BM_CACHED_VALUES = 2 };
 typedef struct bm_step {
     bm_step_kind kind;
     bm_value in[BM_STEP_INPUTS], out;
-    unsigned last_reader; /* bit i: no later step reads input i */
+    unsigned last_reader; /* bit i: no later step reads input i, and it is none of this step's earlier inputs */
     unsigned cached;
 
     const bm_op *op; /* NULL for the other kinds */

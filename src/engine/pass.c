@@ -115,13 +115,15 @@ static bool run_step(bm_pass *pass, const bm_step *step, bm_step_tapes tapes, bm
     const bm_coarsening *how = step->linears ? bm_simulated_inputs(pass->simulation, step->linears->matrix) : NULL;
     if (!how)
         return run_as_it_is(pass, step, &tapes, err);
-    bm_tape x[BM_MAX_STREAMS], *copy = &x[pass->streams - 1]; /* the others are borrowed */
-    const bm_tape *exact = &tapes.in[BM_IN_X][pass->streams - 1];
-    memcpy(x, tapes.in[BM_IN_X], (size_t)pass->streams * sizeof *x);
+    bm_tape *owned = tapes.in[BM_IN_X], x[BM_MAX_STREAMS], *copy = &x[pass->streams - 1];
+    const bm_tape *exact = &owned[pass->streams - 1];
+    const size_t lent = (size_t)(pass->streams - 1) * sizeof *x;
+    memcpy(x, owned, lent);
     tapes.in[BM_IN_X] = x;
     bool ok = bm_tape_open(copy, exact->space, exact->rows, exact->width, err) &&
               coarsen(pass, *how, exact, copy, err) && run_as_it_is(pass, step, &tapes, err);
     bm_tape_close(copy);
+    memcpy(owned, x, lent); /* the step may have sent them to an accelerator */
     return ok;
 }
 

@@ -17,6 +17,7 @@ from support.tensors import read_folder
 SEALED = BITMILL.parent / "tests/device"
 HAS_GPU = (BITMILL.parent / "libbitmill-cuda.so").exists() and shutil.which("nvidia-smi")
 CUDA = ["--device", "cuda"]
+QUEUES = ["--threads", "4"]
 
 Variables = dict[str, str]
 
@@ -57,6 +58,7 @@ def damage(model: Model, output: Path) -> float:
         ("llama", "mlx --bits 2 --products f32"),
         ("llama", "compressed-tensors --scheme uint4-channel"),
         ("mixtral", "modelopt"),
+        ("mixtral", "modelopt --scheme nvfp4-a4"),
         ("mixtral", "compressed-tensors --scheme mxfp4"),
     ],
 )
@@ -116,7 +118,7 @@ def test_eval_and_calibrate_agree_with_the_cpu(tmp_path: Path, device: Variables
 
 def test_the_size_of_the_device_changes_no_byte(tmp_path: Path) -> None:
     """With the least that it accepts, no tape stays on the device."""
-    command, report = [*tuning(tmp_path, lively_model("mixtral"), windows=96), *CUDA], tmp_path / "report"
+    command, report = [*tuning(tmp_path, lively_model("mixtral"), windows=96), *CUDA, *QUEUES], tmp_path / "report"
     message = refusal(*command, "-o", tmp_path / "none", env=sealed(memory=2 << 20))
     assert "on the sealed device, which has 2MiB free" in message
     least = int(message.split(" needs ")[-1].split("MiB")[0]) << 20
@@ -130,7 +132,7 @@ def test_the_size_of_the_device_changes_no_byte(tmp_path: Path) -> None:
 
 def test_a_failure_anywhere_is_reported_and_the_cpu_can_finish_the_job(tmp_path: Path) -> None:
     model = lively_model("mixtral")
-    command, report = tuning(tmp_path, model, windows=2), tmp_path / "report"
+    command, report = [*tuning(tmp_path, model, windows=2), *QUEUES], tmp_path / "report"
     bitmill_json(*command, "-o", tmp_path / "whole", *CUDA, env=sealed(report=report))
     calls = int(report.read_text().split()[0])
     for call in [1, *np.linspace(2, 0.7 * calls, 11).astype(int)]:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from support.command import bitmill, bitmill_json, quantize, refusal
-from support.forward import lively_model, save_ids
+from support.forward import Forward, lively_model, save_ids
 from support.models import HIDDEN, VOCABULARY, Model, make_model
 from support.places import ROOT
 
@@ -101,6 +101,20 @@ def test_a_section_for_the_model_at_hand_amends_its_pass(tmp_path: Path, text: l
     amended = perplexity(model, tmp_path / "llama", "--family", family, *text)
     model.config |= {"model_type": "mistral", "sliding_window": 5}
     assert amended == perplexity(model, tmp_path / "mistral", *text)
+
+
+def test_experts_without_a_norm_read_the_residual_that_they_add_to(tmp_path: Path, text: list[object]) -> None:
+    class Bare(Forward):
+        def _norm(self, module: str, x: np.ndarray) -> np.ndarray:
+            return x if "post_attention" in module else super()._norm(module, x)
+
+    model = lively_model("mixtral")
+    model.tensors = {name: tensor for name, tensor in model.tensors.items() if "post_attention" not in name}
+    family = save_family(tmp_path, forward={"sublayers": {"experts": {"norm_before": None}}})
+    ids = save_ids(tmp_path / "text.jsonl", 4, 64)
+    logs = Bare(model.config, Forward.of(model).weights).run(ids)
+    expected = np.exp(-np.take_along_axis(logs[:, :-1], ids[:, 1:, None], -1).mean())
+    assert perplexity(model, tmp_path / "model", "--family", family, *text) == pytest.approx(expected, rel=1e-3)
 
 
 def test_layers_of_one_sublayer_each(tmp_path: Path, text: list[object]) -> None:
