@@ -9,6 +9,7 @@
 #include "device/device.h"
 #include "rounding/band_cpu.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -147,7 +148,7 @@ static void *allocate(void *session, int64_t bytes, bm_error *err) {
     if (!block)
         return NULL;
     memcpy(block, &bytes, sizeof bytes);
-    const int64_t held = sealed.held += bytes;
+    const int64_t held = atomic_fetch_add(&sealed.held, bytes) + bytes;
     sealed.most_held = bm_max(sealed.most_held, held);
     return flip(memset(block + HEADER, 0xFF, (size_t)bytes), false);
 }
