@@ -14,6 +14,7 @@ from collections import OrderedDict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -95,6 +96,7 @@ def _add_clamps(model: Any, config: Config) -> None:
 
 def _instantiate(config: Config) -> Any:
     import transformers
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     settings = copy.deepcopy(config.get("llm_config", config))
     settings.pop("quantization_config", None)
@@ -111,7 +113,9 @@ def _instantiate(config: Config) -> Any:
     kind = (
         transformers.AutoModelForImageTextToText if "vision_config" in settings else transformers.AutoModelForCausalLM
     )
-    model = kind.from_config(transformers.AutoConfig.for_model(**settings), attn_implementation="eager")
+    with mock.patch.dict(ROPE_INIT_FUNCTIONS):
+        ROPE_INIT_FUNCTIONS.pop("default", None)  # importing AutoRound adds one, which overrides every family's own
+        model = kind.from_config(transformers.AutoConfig.for_model(**settings), attn_implementation="eager")
     if settings["model_type"] == "bailing_hybrid" and settings["q_lora_rank"]:
         _add_low_rank_query(model, settings)
     if "expert_swiglu_limit_list" in settings:
