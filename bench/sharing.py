@@ -4,7 +4,8 @@
 
 It takes the model's first layers. The targets are for the time until the weights are written: the score that follows
 is taken by one rank, and with so few layers its head counts for much more than in a whole model. Ranks get one core
-each, and need a build with -DBITMILL_MPI=ON. Exits with 1 if the bytes differ or a target is missed.
+each, and need a build with -DBITMILL_MPI=ON. Separate jobs, one on each core, show the most that the machine gives.
+Exits with 1 if the bytes differ or a target is missed.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import timing
@@ -56,7 +58,7 @@ def write_first_layers(model: Path, layers: int, folder: Path) -> Path:
 
 def run(launcher: list[str], threads: int, options: argparse.Namespace, model: Path) -> tuple[float, float, str]:
     """Its seconds until the weights are written and until it ends, and a digest of the weights."""
-    output = model.with_name("out")
+    output = Path(tempfile.mkdtemp(dir=model.parent))
     how = [*shlex.split(options.job), "--text", options.text, "--windows", options.windows, "--threads", threads]
     command = [
         *launcher,
@@ -103,6 +105,10 @@ def main() -> int:
             same = "the same" if own == digest else "DIFFERENT"
             timing.print_row(f"{cores} {name}", *cells, f"{whole / scored:.2f}", same)
             sound &= met and own == digest
+        with ThreadPoolExecutor(cores) as pool:
+            jobs = list(pool.map(lambda _: run([], 1, options, model), range(cores)))
+        most, most_scored = sum(alone / job[0] for job in jobs), sum(whole / job[1] for job in jobs)
+        timing.print_row(f"{cores} separate jobs", "", f"{most:.2f}", "", f"{most_scored:.2f}", "")
     return 0 if sound else 1
 
 
