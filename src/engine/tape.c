@@ -76,8 +76,9 @@ static bool open_on_accelerator(bm_tape *tape, bm_workspace *space, int64_t rows
 }
 
 bool bm_tape_open_on_device(bm_tape *tape, bm_workspace *space, int64_t rows, int64_t width, bm_error *err) {
-    return (bm_claim_on_accelerator(space, rows * width) ? open_on_accelerator : bm_tape_open)(tape, space, rows, width,
-                                                                                               err);
+    if (bm_claim_on_accelerator(space, rows * width))
+        return open_on_accelerator(tape, space, rows, width, err);
+    return bm_tape_open(tape, space, rows, width, err);
 }
 
 void bm_tape_close(bm_tape *tape) {
